@@ -1,0 +1,74 @@
+"""Images and class numbers, in the manner of ImageNet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+import shardpipes as sp
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def image_classification(
+    urls: Any,
+    *,
+    batch_size: int = 64,
+    image_size: int = 224,
+    train: bool = True,
+    normalize: bool | tuple[Sequence[float], Sequence[float]] = False,
+    transform: Callable[..., Any] | None = None,
+    image_field: str = "jpg;jpeg;png;webp",
+    label_field: str = "cls",
+    interleave: int | None = None,
+    shuffle_buffer: int | None = 20_000,
+    drop_last: bool = False,
+    on_error: sp.OnError = "raise",
+) -> sp.Pipe:
+    """Batches of `(uint8 images N×3×H×W, int64 labels)`.
+
+    Args:
+        train: Shuffle, take a random resized crop and flip. Otherwise keep the order, resize and take
+            the centre.
+        normalize: Give float32 images, standardised with ImageNet's statistics or with `(mean, std)`.
+        transform: From an RGB PIL image to a tensor, in place of the built-in crop.
+        interleave: Shards read at a time: by default 32 for training, else 1.
+        shuffle_buffer: For training. `None` shuffles the rank's whole share.
+    """
+    if interleave is None:
+        interleave = 32 if train else 1
+    shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
+    pipe = shards.sharding_filter().load_tar(interleave=interleave, on_error=on_error).group_by_key()
+    if train:
+        pipe = pipe.detshuffle(shuffle_buffer)
+
+    codecs = {label_field: "cls"} if transform is None else {label_field: "cls", image_field: "pil"}
+    pipe = pipe.decode(fields=codecs, only=list(codecs), on_error=on_error)
+    if transform is None:
+        crop = pipe.decode_random_crop if train else pipe.decode_center_crop
+        pipe = crop(image_size, field=image_field, on_error=on_error)
+    pipe = pipe.to_tuple(image_field, label_field, on_error=on_error)
+    if transform is not None:
+        pipe = pipe.map_tuple(transform)
+    if normalize:
+        pipe = pipe.map_tuple(partial(_normalize, *_statistics(normalize)), seed=False)
+    return pipe.batch(batch_size, drop_last).collate()
+
+
+def _statistics(normalize: Any) -> torch.Tensor:
+    try:
+        return torch.tensor(IMAGENET if normalize is True else normalize, dtype=torch.float32).view(
+            2, 3, 1, 1
+        )
+    except (RuntimeError, TypeError, ValueError):
+        raise sp.GraphError(
+            f"normalize must be True or (three means, three stds), not {normalize!r}."
+        ) from None
+
+
+def _normalize(mean: torch.Tensor, std: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
+    floats = image.float().div_(255) if image.dtype == torch.uint8 else image.clone()
+    return floats.sub_(mean).div_(std)

@@ -1,0 +1,41 @@
+"""Feed PyTorch from WebDataset tar shards, with exact epochs and exact resume."""
+
+from shardpipes import testing
+from shardpipes._core.graphs import graph, list_graphs, register_graph
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.skipping import OnError, Skip
+from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
+from shardpipes._loader.loader import DataLoader2
+from shardpipes._services.interface import InProcessReadingService, ReadingServiceInterface, SeedGenerator
+from shardpipes._services.multiprocess import MultiProcessingReadingService
+from shardpipes._stages.composing import functional_datapipe
+from shardpipes._stages.iterables import from_iterable
+from shardpipes._stages.shards import list_shards
+
+__all__ = [
+    "DataLoader2",
+    "GraphError",
+    "InProcessReadingService",
+    "MultiProcessingReadingService",
+    "OnError",
+    "Pipe",
+    "PipeError",
+    "ReadingServiceInterface",
+    "SampleError",
+    "SeedGenerator",
+    "ShardError",
+    "Skip",
+    "StateError",
+    "WorkerError",
+    "from_iterable",
+    "functional_datapipe",
+    "graph",
+    "list_graphs",
+    "list_shards",
+    "register_graph",
+    "testing",
+]
+
+# Tracebacks and pickles name these by their public home, so the private modules are free to move.
+for _public in (GraphError, PipeError, SampleError, ShardError, StateError, WorkerError):
+    _public.__module__ = __name__

@@ -1,0 +1,29 @@
+"""The commands, and how their errors are shown."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from shardpipes._cli.demo import demo
+from shardpipes._cli.run import run
+from shardpipes._cli.terminal import printable
+from shardpipes._errors import PipeError
+
+app = typer.Typer(
+    help="Feed PyTorch from WebDataset tar shards.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo)
+app.command()(run)
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardpipes")
+    except PipeError as error:
+        sys.exit(printable(f"{type(error).__name__}: {error}"))

@@ -1,0 +1,94 @@
+"""`shardpipes run`: how fast a named graph goes."""
+
+from __future__ import annotations
+
+import ast
+import json
+import os
+import time
+from collections.abc import Mapping
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+import shardpipes as sp
+from shardpipes._cli.terminal import printable, progress_bar
+
+
+def run(
+    graph: Annotated[str, typer.Argument(help="A named graph, such as image_classification.")],
+    urls: Annotated[list[str], typer.Argument(help="Shards: paths, braces, globs or folders.")],
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Default: the graph's own.")] = None,
+    workers: Annotated[int | None, typer.Option(min=0, help="Default: one for each usable core.")] = None,
+    epochs: Annotated[int, typer.Option(min=1)] = 1,
+    steps: Annotated[int | None, typer.Option(min=1, help="End each epoch after this many batches.")] = None,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    option: Annotated[
+        list[str] | None,
+        typer.Option("--option", "-o", help="NAME=VALUE for the graph, as in -o train=false."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each epoch.")] = False,
+) -> None:
+    """Read shards through a named graph, and report samples a second."""
+    options = dict(_parse_option(text) for text in option or [])
+    if batch_size is not None:
+        options["batch_size"] = batch_size
+    if workers is None:
+        workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    service = sp.MultiProcessingReadingService(workers)
+    with sp.DataLoader2(sp.graph(graph, urls, **options), reading_service=service, seed=seed) as loader:
+        total = steps
+        for epoch in range(epochs):
+            report = _run_epoch(loader, epoch, steps, total)
+            total = report["batches"]
+            skipped = sum(report["skipped"].values())
+            typer.echo(
+                json.dumps(report | {"workers": workers})
+                if as_json
+                else f"epoch {epoch}: {report['samples']:,} samples in {report['seconds']:.2f} s, "
+                f"{report['samples_per_second']:,.0f} samples/s with {workers} workers"
+                + (f", {skipped:,} skipped" if skipped else "")
+            )
+
+
+def _run_epoch(loader: sp.DataLoader2, epoch: int, steps: int | None, total: int | None) -> dict[str, Any]:
+    loader.set_epoch(epoch)
+    samples, started, drawn = 0, time.perf_counter(), 0.0
+    with progress_bar() as bar:
+        task = bar.add_task(f"epoch {epoch}", total=total, note="starting")
+        for step, batch in enumerate(islice(loader, steps), 1):
+            samples += _count(batch)
+            elapsed = time.perf_counter() - started
+            if elapsed - drawn > 0.1:
+                note = f"{samples:,} samples, {samples / elapsed:,.0f} samples/s"
+                bar.update(task, completed=step, note=note, refresh=True)
+                drawn = elapsed
+    seconds, stats = time.perf_counter() - started, loader.stats()
+    return {
+        "epoch": epoch,
+        "batches": stats["items"],
+        "samples": samples,
+        "seconds": seconds,
+        "samples_per_second": samples / seconds,
+        "skipped": stats["skipped"],
+    }
+
+
+def _count(batch: Any) -> int:
+    """The rows of the first column; 1 for a sample that is in no batch."""
+    while isinstance(batch, tuple | Mapping) and batch:
+        batch = batch[0] if isinstance(batch, tuple) else next(iter(batch.values()))
+    return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) else 1
+
+
+def _parse_option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise typer.BadParameter(printable(f"expected NAME=VALUE, not {text!r}"), param_hint="--option")
+    name, value = name.strip().replace("-", "_"), value.strip()
+    words = {"true": True, "false": False, "none": None, "null": None}
+    try:
+        return name, words[value.lower()] if value.lower() in words else ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value

@@ -1,0 +1,1 @@
+"""From bytes to values. Knows nothing of graphs."""

@@ -1,0 +1,56 @@
+"""Decoding no more of a JPEG than a crop needs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import Image
+
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
+_START_OF_SCAN = 0xDA
+_END_OF_IMAGE = b"\xff\xd9"
+
+
+class Frame(NamedTuple):
+    width: int
+    height: int
+    height_offset: int
+
+
+def read_frame(data: bytes) -> Frame | None:
+    """The size of an ordinary, complete 8-bit JPEG in grey or three colours. Anything else is Pillow's job.
+
+    A decode that stops early would not notice a cut, hence the look at the end.
+    """
+    if not data.startswith(b"\xff\xd8") or not data.endswith(_END_OF_IMAGE):
+        return None
+    at = 2
+    while at + 10 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
+        if data[at + 1] in _HUFFMAN_FRAMES:
+            height, width = int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9])
+            usual = data[at + 4] == 8 and data[at + 9] in (1, 3)
+            modest = 0 < width * height <= (Image.MAX_IMAGE_PIXELS or width * height)
+            return Frame(width, height, at + 5) if usual and modest else None
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    return None
+
+
+def decode_top(data: bytes, frame: Frame, rows: int, shrink: int) -> NDArray[np.uint8] | None:
+    """At least the first `rows` rows as RGBX, at 1/`shrink` of the size; `None` if libjpeg-turbo refuses."""
+    # Chroma is interpolated from the row below, so two more rows keep the pixels the same. With fewer
+    # than 8, two scales could round to one size, and simplejpeg picks the scale by the size.
+    rows = min(frame.height, max(8, rows + 2 * shrink))
+    patched = bytearray(data)
+    patched[frame.height_offset : frame.height_offset + 2] = rows.to_bytes(2)
+    shape = -(-rows // shrink), -(-frame.width // shrink)
+    try:
+        # Not strict: the rows that we leave are reported as surplus data. Pillow ignores such warnings too.
+        pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
+            patched, "RGBX", min_height=shape[0], min_width=shape[1], strict=False
+        )
+    except ValueError:
+        return None
+    return pixels if pixels.shape[:2] == shape else None

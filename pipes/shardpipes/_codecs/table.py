@@ -1,0 +1,54 @@
+"""Which codec reads which field."""
+
+from __future__ import annotations
+
+import gzip
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+from shardpipes._codecs import arrays, images, text
+
+Codec: TypeAlias = Callable[[bytes], Any]
+
+LARGEST_UNPACKED = 1 << 30
+
+
+def codecs(image_form: str | None, *, encoding: str, allow_pickle: bool) -> dict[str, Codec]:
+    """Codecs by extension."""
+    groups: dict[str, Codec] = {
+        "txt text transcript": partial(text.decode_text, encoding=encoding),
+        "json jsn": partial(text.decode_json, encoding=encoding),
+        "cls cls2 index inx id": partial(text.decode_class, encoding=encoding),
+        "npy": partial(arrays.decode_npy, allow_pickle=allow_pickle),
+        "npz": partial(arrays.decode_npz, allow_pickle=allow_pickle),
+        "pkl pickle pyd": partial(arrays.decode_pickle, allow_pickle=allow_pickle),
+        "pth": partial(arrays.decode_torch, allow_pickle=allow_pickle),
+        "mp msg msgpack": arrays.decode_msgpack,
+        "safetensors": arrays.decode_safetensors,
+        "ten tb": arrays.decode_ten,
+    }
+    table = {extension: codec for names, codec in groups.items() for extension in names.split()}
+    if image_form is not None:
+        table |= dict.fromkeys(images.EXTENSIONS, partial(images.decode_image, form=image_form))
+    return table
+
+
+def for_field(name: str, table: dict[str, Codec]) -> Codec | None:
+    """The codec for a field's last extension, behind gunzip for `.gz`."""
+    rest, _, extension = name.rpartition(".")
+    if extension == "gz":
+        return partial(_gunzip, then=for_field(rest, table))
+    return table.get(extension)
+
+
+def _gunzip(data: bytes, then: Codec | None) -> Any:
+    chunks, size = [], 0
+    with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
+        while chunk := stream.read1(1 << 20):
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > LARGEST_UNPACKED:
+                raise ValueError(f"it unpacks to more than the limit of {LARGEST_UNPACKED:,} bytes")
+    return b"".join(chunks) if then is None else then(b"".join(chunks))

@@ -1,0 +1,45 @@
+"""Text, JSON and class numbers, as editors on any system save them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from typing import Any
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_ANY_MARK = tuple(mark for mark, _ in _MARKS)
+
+
+def decode_text(data: bytes, encoding: str = "utf-8") -> str:
+    if data.startswith(_ANY_MARK):
+        encoding = next(name for mark, name in _MARKS if data.startswith(mark))
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"byte {error.start} is not {encoding}. Name the encoding, as in decode(encoding='cp1252')."
+        ) from None
+
+
+def decode_json(data: bytes, encoding: str = "utf-8") -> Any:
+    return json.loads(decode_text(data, encoding))
+
+
+def decode_class(data: bytes, encoding: str = "utf-8") -> int:
+    if data.isdigit():
+        return int(data)
+    text = decode_text(data, encoding)
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(
+            f"{text[:40]!r} is not a whole number. For other values name a codec, as in "
+            "decode(fields={'cls': 'txt'})."
+        ) from None

@@ -1,0 +1,1 @@
+"""Graphs, and how they run. Knows no particular stage, storage or service."""

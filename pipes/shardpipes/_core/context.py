@@ -1,0 +1,72 @@
+"""What a running stage knows besides its input."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+import torch.distributed as dist
+
+from shardpipes._core.keys import digest
+
+if TYPE_CHECKING:
+    from shardpipes._core.item import Stream
+    from shardpipes._core.program import Program, Results
+
+log = logging.getLogger("shardpipes")
+
+
+class Pool(Protocol):
+    """Runs programs somewhere else."""
+
+    def results(self, program: Program, key: int, source: Stream) -> Results:
+        """What `program.results(key, source)` gives, in the same order, errors included."""
+
+
+@dataclass
+class Run:
+    """The surroundings of one pass. Nothing here may change which items come, or their order."""
+
+    pool: Pool | None = None
+    scratch: str | None = None
+    """A folder for temporary files that is removed even if this process is killed."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    laps: int = 0
+    """How often an endless stage has gone round its input."""
+
+    def report_skip(self, stage: str, message: str) -> None:
+        self.skipped[stage] += 1
+        log.warning("skipped: %s", message)
+
+
+@dataclass(frozen=True)
+class Context:
+    """With the graph and the data, everything that decides a stream."""
+
+    seed: int = 0
+    epoch: int = 0
+    rank: int = 0
+    world_size: int = 1
+    laps: tuple[int, ...] = ()
+    """The lap of each `cycle` downstream, but for first laps, which equal a plain pass."""
+    branches: tuple[int, ...] = ()
+    """Which input this is of each combinator downstream, but for first inputs."""
+    may_cut: bool = False
+    """The items are shards on their way to `load_tar`, which can read a part of one."""
+    run: Run = field(default_factory=Run, compare=False)
+
+    def order_key(self, salt: int) -> int:
+        return digest("order", self.seed, self.epoch, self.rank, self.laps, salt)
+
+    def item_key(self) -> int:
+        """Without the rank: a sample's augmentation is the same whoever reads it."""
+        return digest("item", self.seed, self.epoch, self.laps, self.branches)
+
+
+def process_group() -> tuple[int, int]:
+    """This process's rank and world size."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1

@@ -1,0 +1,48 @@
+"""Keyed randomness: numbers as pure functions of a key and a position.
+
+Order is part of the state format, so it rests on these few lines (BLAKE2 and SplitMix64) and on no
+library's generator, whose streams may change between versions.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+_MASK = 2**64 - 1
+_GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def digest(*parts: object) -> int:
+    """A 64-bit key for JSON-safe values, the same in every interpreter."""
+    text = json.dumps(parts, sort_keys=True).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+
+
+def mix(number: int) -> int:
+    """Scatter an integer over 64 bits."""
+    number = number * _GAMMA & _MASK
+    number = (number ^ number >> 30) * _FIRST & _MASK
+    number = (number ^ number >> 27) * _SECOND & _MASK
+    return number ^ number >> 31
+
+
+def draws(key: int, start: int, count: int) -> NDArray[np.uint64]:
+    """`mix(key + position)` for `count` positions from `start`."""
+    numbers = np.arange(count, dtype=np.uint64) + np.uint64(key + start & _MASK)
+    numbers *= np.uint64(_GAMMA)
+    numbers = (numbers ^ numbers >> np.uint64(30)) * np.uint64(_FIRST)
+    numbers = (numbers ^ numbers >> np.uint64(27)) * np.uint64(_SECOND)
+    return numbers ^ numbers >> np.uint64(31)
+
+
+def permuted(items: Sequence[T], key: int) -> list[T]:
+    """The items in a uniformly drawn order."""
+    return [items[index] for index in np.argsort(draws(key, 0, len(items)), kind="stable").tolist()]

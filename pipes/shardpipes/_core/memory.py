@@ -1,0 +1,24 @@
+"""Where batches are allocated. A worker points this at shared memory, so a batch is written once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+LARGE = 32 * 1024
+"""From this many bytes on, sharing a buffer is cheaper than sending it."""
+
+allocator: ContextVar[Callable[[int], NDArray[np.uint8]] | None] = ContextVar("allocator", default=None)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    allocate = allocator.get()
+    if allocate is None or size < LARGE:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(allocate(size), dtype=dtype).view(shape)

@@ -1,0 +1,134 @@
+"""The pipe: a stage and its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardpipes._core.checks import whole_number
+from shardpipes._core.context import Context, process_group
+from shardpipes._core.keys import digest
+from shardpipes._core.reading import read
+from shardpipes._core.stage import Flow, Stage
+
+if TYPE_CHECKING:
+    from shardpipes._stages import (
+        batching,
+        collating,
+        combining,
+        composing,
+        cropping,
+        decoding,
+        fields,
+        grouping,
+        limiting,
+        loading,
+        mapping,
+        repeating,
+        shuffling,
+        splitting,
+    )
+
+
+class Pipe(IterableDataset[Any]):
+    """A graph of stages. Get one from `list_shards`, `from_iterable` or `graph`; each stage gives a new one.
+
+    Iterating a bare pipe runs it in the calling thread with seed 0, and stays on its epoch.
+
+    >>> sp.from_iterable(range(5)).map(lambda x: x * x).batch(2).peek(2)
+    [[0, 1], [4, 9]]
+    """
+
+    def __init__(self, stage: Stage, inputs: tuple[Pipe, ...], flow: Flow, label: str | None = None) -> None:
+        self._stage = stage
+        self._inputs = inputs
+        self._flow = flow
+        self._label = label or stage.name
+        self._epoch: int = inputs[0]._epoch if inputs else 0
+        # Only namesakes upstream count: adding any other stage leaves this one's draws as they were.
+        self._salt: int = digest(stage.name, sum(pipe._stage.name == stage.name for pipe in self._walk()))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that iterating this bare pipe gives. A `DataLoader2` has an epoch of its own."""
+        self._epoch = whole_number("set_epoch", "epoch", epoch)
+
+    def peek(self, n: int = 1) -> list[Any]:
+        """The first `n` items."""
+        return list(islice(self, whole_number("peek", "n", n)))
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        turn = None if worker is None else (worker.id, worker.num_workers)
+        return (value for value, _ in read(self, self._context(), turn=turn))
+
+    def __len__(self) -> int:
+        length = self._length(self._context())
+        if length is not None:
+            return length
+        if self._flow.endless:
+            raise TypeError("This pipe is endless. Give it a length with .with_epoch(n).")
+        raise TypeError(
+            "The length of this pipe depends on its data. Declare it with .with_length(n), or fix it with "
+            ".with_epoch(n)."
+        )
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Pipe {self._describe()}>"
+
+    def _describe(self) -> str:
+        if len(self._inputs) > 1:
+            return f"{self._label}({', '.join(pipe._describe() for pipe in self._inputs)})"
+        return " > ".join([*(pipe._describe() for pipe in self._inputs), self._label])
+
+    def _then(self, stage: Stage, label: str | None = None, **changes: Any) -> Pipe:
+        return Pipe(stage, (self,), replace(self._flow, **changes), label)
+
+    def _walk(self) -> Iterator[Pipe]:
+        for pipe in self._inputs:
+            yield from pipe._walk()
+        yield self
+
+    def _context(self) -> Context:
+        return Context(0, self._epoch, *process_group())
+
+    def _length(self, context: Context) -> int | None:
+        upstream = self._stage.input_context(context)
+        return self._stage.length(context, *(pipe._length(upstream) for pipe in self._inputs))
+
+    if TYPE_CHECKING:
+        # The registry attaches the stages at run time. This list is for editors and type checkers.
+        batch = batching.batch
+        collate = collating.collate
+        compose = composing.compose
+        concat = combining.concat
+        cycle = repeating.cycle
+        decode = decoding.decode
+        decode_center_crop = cropping.decode_center_crop
+        decode_random_crop = cropping.decode_random_crop
+        detshuffle = shuffling.detshuffle
+        filter = mapping.filter
+        flatmap = mapping.flatmap
+        group_by_key = grouping.group_by_key
+        header = limiting.header
+        load_tar = loading.load_tar
+        map = mapping.map
+        map_dict = mapping.map_dict
+        map_tuple = mapping.map_tuple
+        mux = combining.mux
+        rename = fields.rename
+        resample = repeating.resample
+        sharding_filter = splitting.sharding_filter
+        shuffle = shuffling.detshuffle
+        slice = limiting.slice
+        to_tuple = fields.to_tuple
+        unbatch = batching.unbatch
+        with_epoch = repeating.with_epoch
+        with_length = limiting.with_length
+        zip = combining.zip

@@ -1,0 +1,74 @@
+"""From a graph to the tree that runs. Every service runs the same plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from shardpipes._core.apply import Apply
+from shardpipes._core.context import Context
+from shardpipes._core.item import State, Stream
+from shardpipes._core.program import ItemStage, Program, Returns, Step
+from shardpipes._core.stage import Flow, Stage
+
+if TYPE_CHECKING:
+    from shardpipes._core.pipe import Pipe
+
+
+class Gather(Stage):
+    """A stage whose items hold lists of input items, untouched: work on them may wait until after it."""
+
+    merges = True
+    defers = True
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    stage: Stage
+    inputs: tuple[Node, ...]
+    flow: Flow
+    salt: int = 0
+    label: str = ""
+
+    @property
+    def input(self) -> Node:
+        return self.inputs[0]
+
+    @property
+    def defers(self) -> bool:
+        own = self.stage.defers
+        return any(node.defers for node in self.inputs) if own is None else own
+
+    @property
+    def program(self) -> Program | None:
+        return self.stage.program if isinstance(self.stage, Apply) else None
+
+    def run(self, context: Context, state: State = None) -> Stream:
+        if self.stage.merges and context.may_cut:
+            context = replace(context, may_cut=False)
+        return self.stage.run(self, context, state)
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+    def then(self, program: Program) -> Node:
+        return Node(Apply(program), (self,), self.flow)
+
+
+def plan(pipe: Pipe) -> Node:
+    """Fuse neighbouring item stages, and a `batch` between them where no item can be dropped."""
+    stage, inputs = pipe._stage, tuple(plan(source) for source in pipe._inputs)
+    node = Node(stage, inputs, pipe._flow, pipe._salt, pipe._label)
+    program = inputs[0].program if inputs else None
+    if isinstance(stage, ItemStage):
+        step = Step(stage, pipe._salt, pipe._label)
+        # Leading filters stay apart, so that what passes them is still a reference.
+        if program is None or (program.selects and stage.returns is not Returns.VERDICT):
+            return node.input.then(Program((step,)))
+        return node.input.input.then(Program((*program.steps, step), program.each))
+    if isinstance(stage, Gather) and program is not None and program.one_to_one:
+        return replace(node, inputs=node.input.inputs).then(Program(each=program))
+    return node

@@ -1,0 +1,33 @@
+"""Stages by name: each becomes a method of every pipe."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shardpipes._core.pipe import Pipe
+from shardpipes._errors import GraphError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_owners: dict[str, str] = {}
+
+
+def definition(target: Any) -> str:
+    """What a function or class keeps when a notebook cell defines it again."""
+    return f"{getattr(target, '__module__', '')}.{getattr(target, '__qualname__', type(target).__name__)}"
+
+
+def register(name: str, method: Callable[..., Pipe], owner: str) -> None:
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name[0] == "_":
+        raise GraphError(f"{name!r} cannot name a stage: it must be able to name a public method.")
+    if hasattr(Pipe, name) and _owners.get(name) != owner:
+        raise GraphError(f"The name {name!r} is taken by {_owners.get(name, 'Pipe')}. Choose another.")
+    _owners[name] = owner
+    setattr(Pipe, name, method)
+
+
+def builtin(method: F) -> F:
+    register(method.__name__, method, definition(method))
+    return method

@@ -1,0 +1,59 @@
+"""A stage: the immutable description of one step of a graph."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardpipes._core.context import Context
+    from shardpipes._core.item import State, Stream
+    from shardpipes._core.plan import Node
+
+
+class Kind(enum.Enum):
+    """What a stream holds, as far as the graph can tell. The values read well in messages."""
+
+    SHARDS = "shard names"
+    MEMBERS = "tar members"
+    SAMPLES = "samples"
+    BATCHES = "batches"
+    UNKNOWN = "items"
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What is known of a stream before it runs. Stages check their input's when they are built."""
+
+    kind: Kind = Kind.UNKNOWN
+    endless: bool = False
+    split: bool = False
+    shuffled: bool = False
+    decoded: bool = False
+
+
+class Stage:
+    name: str
+
+    seeded = False
+    """Seeds the global generators, which the caller must therefore save."""
+    merges = False
+    """Its items do not each stem from one input item."""
+    defers: bool | None = None
+    """Whether its items still need work to become values. `None`: as its inputs'."""
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        """The items after `state`."""
+        raise NotImplementedError
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        """How many items, given how many each input has; `None` for unknown."""
+        return inputs[0]
+
+    def input_context(self, context: Context) -> Context:
+        return context
+
+    def signature(self) -> dict[str, Any] | None:
+        """The JSON-safe parameters that a state depends on; `None` if the stage does not matter to it."""
+        return {}

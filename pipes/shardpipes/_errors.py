@@ -1,0 +1,63 @@
+"""Everything that the library raises for bad graphs, data, state and workers."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class PipeError(Exception):
+    """The base of the library's errors. `stage`, `url`, `key` and `field` are `None` where unknown."""
+
+    def __init__(
+        self,
+        problem: str,
+        *,
+        stage: str | None = None,
+        url: str | None = None,
+        key: str | None = None,
+        field: str | None = None,
+    ) -> None:
+        super().__init__(problem)
+        self.stage = stage
+        self.url = url
+        self.key = key
+        self.field = field
+
+    def __str__(self) -> str:
+        # Names come from data, so they are quoted: a control character in one stays visible text.
+        places = {"shard": self.url, "key": self.key, "field": self.field}
+        where = [f"{label} {name!r}" for label, name in places.items() if name is not None]
+        if self.stage is not None:
+            where.insert(0, f"stage {self.stage}")
+        return f"{', '.join(where)}: {self.args[0]}" if where else str(self.args[0])
+
+
+class GraphError(PipeError):
+    """A graph, or an argument of one, that cannot be right."""
+
+
+class ShardError(PipeError):
+    """A shard that is missing, unreadable or damaged."""
+
+
+class SampleError(PipeError):
+    """An item on which a stage failed. The original exception is the `__cause__`."""
+
+
+class StateError(PipeError):
+    """A saved state that does not fit this loader."""
+
+
+class WorkerError(PipeError):
+    """A process of a reading service died, or a value could not travel to or from one."""
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to the message for a misspelt name, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,1 @@
+"""The loader: epochs, states and devices."""

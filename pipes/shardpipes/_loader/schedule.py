@@ -1,0 +1,49 @@
+"""Which epoch comes next, and where the loader stands."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from shardpipes._core.item import State
+from shardpipes._loader.state import Position
+
+
+class Schedule:
+    def __init__(self, seed: int) -> None:
+        self.upcoming = Position(seed, 0)
+        """Where the next pass starts."""
+        self.current = self.upcoming
+        """What a state saves."""
+        self._restored: Position | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._restored is not None and self._restored.epoch == epoch:
+            self.current = self.upcoming = self._restored
+        else:
+            self.current = self.upcoming = Position(self.upcoming.seed, epoch)
+
+    def set_seed(self, seed: int) -> None:
+        if self._restored is None or self._restored.seed != seed:
+            self.current = self.upcoming = Position(seed, 0)
+            self._restored = None
+
+    def restore(self, position: Position) -> None:
+        self.current = self._restored = position
+        self.upcoming = Position(position.seed, position.epoch + 1) if position.finished else position
+
+    def begin(self) -> Position:
+        self.current = self.upcoming
+        return self.current
+
+    def count_pass(self, start: Position) -> None:
+        """The pass from `start` is more than a look at its first item."""
+        if self.upcoming is start:  # else the user has already said what comes next
+            self.upcoming = Position(start.seed, start.epoch + 1)
+            self._restored = None
+
+    def advance(self, position: Position, stream: State) -> Position:
+        self.current = Position(position.seed, position.epoch, position.step + 1, stream)
+        return self.current
+
+    def finish(self, position: Position) -> None:
+        self.current = replace(position, stream=None, finished=True)

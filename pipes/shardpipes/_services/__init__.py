@@ -1,0 +1,1 @@
+"""Reading services: where a graph runs."""

@@ -1,0 +1,69 @@
+"""The reading service for the cores of one machine."""
+
+from __future__ import annotations
+
+import sys
+from multiprocessing.context import BaseContext
+from typing import Any
+
+from shardpipes._core.checks import whole_number
+from shardpipes._core.pipe import Pipe
+from shardpipes._errors import GraphError
+from shardpipes._services.interface import ReadingServiceInterface
+from shardpipes._services.processes.client import Served
+from shardpipes._services.processes.job import Job
+
+
+class MultiProcessingReadingService(ReadingServiceInterface):
+    """Runs the graph in a planner process and `num_workers` workers, which last until the loader shuts down.
+
+    Args:
+        num_workers: With 0 the graph runs in the calling thread. The items are the same for any number.
+        multiprocessing_context: `"fork"` (the default on Linux), `"spawn"`, `"forkserver"`, or a context
+            of that kind. Lambdas work with all, and none needs a `__main__` guard.
+        worker_prefetch_cnt: The most tasks under way for each worker. A task is a batch, or about 10 ms
+            of smaller items.
+        main_prefetch_cnt: The most batches, or bundles of smaller items, that wait for the trainer.
+        prefetch_bytes: Lowers both counts when items are large, down to one task a worker.
+    """
+
+    def __init__(
+        self,
+        num_workers: int = 0,
+        multiprocessing_context: str | BaseContext | None = None,
+        worker_prefetch_cnt: int = 10,
+        main_prefetch_cnt: int = 10,
+        *,
+        prefetch_bytes: int = 512 << 20,
+    ) -> None:
+        name = type(self).__name__
+        self.num_workers = whole_number(name, "num_workers", num_workers)
+        method = multiprocessing_context or ("fork" if sys.platform == "linux" else "spawn")
+        method = method.get_start_method() if isinstance(method, BaseContext) else method
+        if method not in ("fork", "spawn", "forkserver"):
+            raise GraphError(
+                f'multiprocessing_context must be "fork" or "spawn", not {method!r}.', stage=name
+            )
+        if self.num_workers and sys.platform == "win32":
+            raise GraphError("worker processes need Linux or macOS. Use num_workers=0.", stage=name)
+        self._fork = method == "fork"
+        self._worker_prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt, least=1)
+        self._main_prefetch = whole_number(name, "main_prefetch_cnt", main_prefetch_cnt, least=1)
+        self._prefetch_bytes = whole_number(name, "prefetch_bytes", prefetch_bytes, least=1)
+        self._served: Served | None = None
+
+    def initialize(self, datapipe: Pipe) -> Pipe:
+        if not self.num_workers:
+            return datapipe
+        job = Job(
+            datapipe, self.num_workers, self._worker_prefetch, self._main_prefetch, self._prefetch_bytes
+        )
+        self._served = Served(job, fork=self._fork)
+        return Pipe(self._served, (), datapipe._flow)
+
+    def finalize(self) -> None:
+        if self._served is not None:
+            self._served.stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_served": None}

@@ -1,0 +1,1 @@
+"""The processes behind `MultiProcessingReadingService`, and what passes between them."""

@@ -1,0 +1,127 @@
+"""Shared memory: one nameless file that all of a service's processes map.
+
+With no name it cannot outlive them, however they end, and the size of /dev/shm does not limit it. Blocks
+are reused, because fresh shared pages cost more to fault in than to fill.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Block: TypeAlias = tuple[int, int]
+"""An offset and a size."""
+
+_FIRST_SIZE = 256 << 20  # address space only: a page takes memory once it is written
+_MOST_IDLE = 256 << 20
+_PAGE = mmap.PAGESIZE
+
+
+def create_file() -> int:
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("shardpipes")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    os.ftruncate(fd, _FIRST_SIZE)
+    return fd
+
+
+class Arena:
+    """One process's access to the file. It reuses the blocks that it allocated itself."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._map = mmap.mmap(fd, 0)
+        self._idle: defaultdict[int, list[int]] = defaultdict(list)
+        self._idle_bytes = 0
+        self._emptied: defaultdict[int, list[int]] = defaultdict(list)
+        self._allocated: dict[int, tuple[int, weakref.ref[NDArray[np.uint8]]]] = {}
+        self._exported: dict[int, NDArray[np.uint8]] = {}
+
+    def view(self, block: Block) -> NDArray[np.uint8]:
+        offset, size = block
+        return np.frombuffer(self._mapped(offset + size), np.uint8, size, offset)
+
+    def allocate(self, size: int) -> NDArray[np.uint8]:
+        """The block is free again once the array is gone and any export of it has been released."""
+        grain = max(_PAGE, 1 << max(size.bit_length() - 3, 0))
+        capacity = -(-size // grain) * grain
+        if self._idle[capacity]:
+            offset = self._idle[capacity].pop()
+            self._idle_bytes -= capacity
+        else:
+            offset = self._emptied[capacity].pop() if self._emptied[capacity] else self._claim(capacity)
+        array = self.view((offset, size))
+        address = _address(array)
+        self._allocated[address] = offset, weakref.ref(array, lambda _: self._recycle(address, capacity))
+        return array
+
+    def export(self, buffer: memoryview) -> Block:
+        """A block with these bytes, kept until `release`. One that `allocate` gave is not copied."""
+        source = np.frombuffer(buffer, np.uint8)
+        offset, reference = self._allocated.get(_address(source), (0, lambda: None))
+        array = reference()
+        if array is None or offset in self._exported:
+            array = self.allocate(len(source))
+            array[:] = source
+            offset = self._allocated[_address(array)][0]
+        self._exported[offset] = array
+        return offset, len(source)
+
+    def release(self, offsets: Iterable[int]) -> None:
+        for offset in offsets:
+            del self._exported[offset]
+
+    def close(self, keep: Iterable[Block]) -> None:
+        """Give back all memory but these blocks, whose views keep the file itself alive."""
+        start, end = 0, os.fstat(self._fd).st_size
+        for offset, size in [*sorted(keep), (end, 0)]:
+            self._empty(start, offset - start)
+            start = max(start, -(-(offset + size) // _PAGE) * _PAGE)
+        os.close(self._fd)
+        del self._map
+
+    def _mapped(self, end: int) -> mmap.mmap:
+        if end > len(self._map):
+            self._map = mmap.mmap(self._fd, 0)  # the old mapping lasts as long as its views
+        return self._map
+
+    def _claim(self, capacity: int) -> int:
+        """Take new space. The first page of the file counts what all processes have taken."""
+        os.lockf(self._fd, os.F_LOCK, 0)
+        try:
+            offset = int.from_bytes(self._map[:8]) or _PAGE
+            self._map[:8] = (offset + capacity).to_bytes(8)
+            if offset + capacity > os.fstat(self._fd).st_size:
+                os.ftruncate(self._fd, -(-2 * (offset + capacity) // _PAGE) * _PAGE)
+        finally:
+            os.lockf(self._fd, os.F_ULOCK, 0)
+        return offset
+
+    def _recycle(self, address: int, capacity: int) -> None:
+        offset, _ = self._allocated.pop(address)
+        if self._idle_bytes < _MOST_IDLE:
+            self._idle[capacity].append(offset)
+            self._idle_bytes += capacity
+        else:
+            self._empty(offset, capacity)
+            self._emptied[capacity].append(offset)
+
+    def _empty(self, offset: int, size: int) -> None:
+        if size > 0 and hasattr(mmap, "MADV_REMOVE"):
+            with contextlib.suppress(OSError):
+                self._mapped(offset + size).madvise(mmap.MADV_REMOVE, offset, size)
+
+
+def _address(array: NDArray[np.uint8]) -> int:
+    return int(array.__array_interface__["data"][0])

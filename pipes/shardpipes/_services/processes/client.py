@@ -1,0 +1,175 @@
+"""The trainer's side: a stage whose items come from the planner."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+import weakref
+from collections import Counter, deque
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes._core.context import Context, Run
+from shardpipes._core.item import State, Stream
+from shardpipes._core.plan import Node
+from shardpipes._core.stage import Stage
+from shardpipes._errors import PipeError, WorkerError
+from shardpipes._services.processes import launch
+from shardpipes._services.processes.arena import Arena, Block, create_file
+from shardpipes._services.processes.channel import Channel
+from shardpipes._services.processes.failures import how_it_ended
+from shardpipes._services.processes.job import Job
+from shardpipes._services.processes.parcels import unpack
+from shardpipes._services.processes.planner import Bundle
+
+
+class Served(Stage):
+    """Stands in for a whole graph, with the same items and states. Processes start when first needed."""
+
+    name = "workers"
+    defers = False
+
+    def __init__(self, job: Job, *, fork: bool) -> None:
+        self._job = job
+        self._fork = fork
+        self._link: _Link | None = None
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        if self._link is None or not self._link.usable:
+            self._link = _Link(self._job, self._fork)
+            weakref.finalize(self, self._link.close)
+        return self._link.read(context, state)
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        return self._job.pipe._length(context)
+
+    def stop(self) -> None:
+        if self._link is not None:
+            self._link.close()
+
+
+class _Link:
+    """One set of processes, and the blocks of their memory that the trainer holds."""
+
+    def __init__(self, job: Job, fork: bool) -> None:
+        payload = None if fork else launch.pickled(job)
+        self._owner = os.getpid()
+        self._pass = 0
+        self._held: Counter[Block] = Counter()
+        self._dropped: deque[Block] = deque()
+        self._scratch = os.path.join(tempfile.gettempdir(), f"shardpipes-{secrets.token_hex(8)}")
+        fd = create_file()
+        self._arena = Arena(fd)
+        self._lifeline, lifeline = Channel.pair()
+        self._planner, trainer = Channel.pair()
+        self._pid: int | None = None
+        with self._closing_on_failure():
+            with launch.interrupts_held(), contextlib.closing(lifeline), contextlib.closing(trainer):
+                if fork:
+                    ours = [self._lifeline, self._planner]
+                    self._pid = launch.fork(job, lifeline, trainer, fd, self._scratch, closing=ours)
+                else:
+                    self._pid = launch.spawn(lifeline, trainer, fd, self._scratch)
+            if payload is not None:
+                self._lifeline.send(payload)
+
+    @property
+    def usable(self) -> bool:
+        """A fork of the trainer has a copy of this object, but the processes are not its own."""
+        return self._owner == os.getpid()
+
+    def read(self, context: Context, state: State) -> Stream:
+        self._pass += 1
+        number = self._pass
+        self._tell(False, (number, replace(context, run=Run()), state))
+        try:
+            while True:
+                bundle, buffers = self._next_bundle(number)
+                skips = deque(bundle.skips)
+                for index, ((data, _), after) in enumerate(bundle.items):
+                    while skips and skips[0][0] <= index:
+                        context.run.report_skip(*skips.popleft()[1:])
+                    yield (0, (None, None), None, unpack(data, buffers.popleft())), after
+                for _, stage, message in skips:
+                    context.run.report_skip(stage, message)
+                if bundle.failure is not None:
+                    raise bundle.failure.rebuild()
+                if bundle.last:
+                    return
+                self._tell(True, None)
+        finally:
+            if self.usable and self._pass == number:
+                with contextlib.suppress(PipeError):
+                    self._tell(False, (number, None, None))
+
+    def close(self) -> None:
+        if not self.usable:
+            return
+        self._owner = 0
+        with contextlib.suppress(EOFError):
+            self._lifeline.send(None, wait=False)
+        self._lifeline.close()
+        self._planner.close()
+        if self._pid is not None:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._take_dropped()
+        self._arena.close(keep=self._held)
+
+    def _next_bundle(self, number: int) -> tuple[Bundle, deque[list[NDArray[np.uint8]]]]:
+        while True:
+            with self._closing_on_failure():
+                bundle: Bundle = self._planner.receive()
+                if bundle.number is None and bundle.failure is not None:
+                    raise bundle.failure.rebuild()
+                buffers = deque([self._hold(block) for block in blocks] for (_, blocks), _ in bundle.items)
+            if bundle.number == number:
+                return bundle, buffers
+
+    def _hold(self, block: Block) -> NDArray[np.uint8]:
+        """The block goes back to its worker when the last tensor on it is gone."""
+        array = self._arena.view(block)
+        self._held[block] += 1
+        weakref.finalize(array, self._dropped.append, block).atexit = False
+        return array
+
+    def _take_dropped(self) -> list[int]:
+        blocks = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        for block in blocks:
+            self._held[block] -= 1
+            if not self._held[block]:
+                del self._held[block]
+        return [offset for offset, _ in blocks]
+
+    def _tell(self, consumed: bool, order: Any) -> None:
+        # If the planner has gone, its last words are still to be read.
+        with self._closing_on_failure(), contextlib.suppress(EOFError):
+            self._planner.send((self._take_dropped(), consumed, order))
+
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Any:
+        """After Ctrl-C a message may be half sent or half read, so the next pass starts new processes."""
+        if not self.usable:
+            raise WorkerError("the workers have been shut down, or belong to another process.")
+        try:
+            yield
+        except EOFError:
+            error = WorkerError(f"the planner process {how_it_ended(self._planner_exit_code())}.")
+            self.close()
+            raise error from None
+        except BaseException:
+            self.close()
+            raise
+
+    def _planner_exit_code(self) -> int | None:
+        try:
+            return self._lifeline.receive()  # type: ignore[no-any-return]
+        except EOFError:
+            return None

@@ -1,0 +1,44 @@
+"""Errors between processes. Pickle alone would lose their cause and their traceback."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import traceback
+from typing import NamedTuple
+
+from shardpipes._errors import PipeError, WorkerError, summary
+
+
+class Failure(NamedTuple):
+    error: PipeError
+    cause: bytes | None
+
+    def rebuild(self) -> PipeError:
+        if self.cause is not None:
+            with contextlib.suppress(Exception):  # many exception classes do not unpickle; the note remains
+                self.error.__cause__ = pickle.loads(self.cause)
+        return self.error
+
+
+def capture(error: BaseException, process: str) -> Failure:
+    original = error.__cause__ if isinstance(error, PipeError) else error
+    sent = error if isinstance(error, PipeError) else WorkerError(f"{process} failed: {summary(error)}")
+    if not getattr(sent, "__notes__", None):  # else it only passes through
+        lines = traceback.format_exception(original or error)
+        sent.add_note(f"\nIn {process} (pid {os.getpid()}):\n{''.join(lines).rstrip()}")
+    try:
+        return Failure(sent, None if original is None else pickle.dumps(original))
+    except Exception:
+        return Failure(sent, None)
+
+
+def how_it_ended(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "died"
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    hint = ", which is how the kernel ends a process when memory runs out" * (exit_code == -signal.SIGKILL)
+    return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"

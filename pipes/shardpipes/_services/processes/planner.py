@@ -1,0 +1,140 @@
+"""The planner: runs the cheap, ordered part of a graph and feeds the trainer.
+
+From the trainer it gets `(released offsets, bundles consumed, order)`, where an order is `None`, or
+`(pass number, context, state)`; one with no context ends the current pass. To the trainer it sends bundles.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+from shardpipes._core.context import Context, Run
+from shardpipes._core.item import Item, State, load, locate
+from shardpipes._core.plan import Node
+from shardpipes._errors import WorkerError
+from shardpipes._services.processes.arena import Arena
+from shardpipes._services.processes.channel import Channel
+from shardpipes._services.processes.failures import Failure, capture
+from shardpipes._services.processes.job import Job
+from shardpipes._services.processes.parcels import Packed, Parcel, Parcelled, pack, size_of
+from shardpipes._services.processes.pool import Halt, Workers
+from shardpipes._services.tasks import OrderedPool
+
+_BUNDLE_BYTES = 256 << 10
+_BUNDLE_SECONDS = 0.002
+
+
+@dataclass
+class Bundle:
+    number: int | None
+    """The pass that it belongs to. `None` if the processes have failed, whatever the pass."""
+    items: list[tuple[Packed, State]] = field(default_factory=list)
+    skips: list[tuple[int, str, str]] = field(default_factory=list)
+    """For each skipped item: how many of `items` come before it, the stage, and the message."""
+    last: bool = False
+    failure: Failure | None = None
+
+
+class _ReportingRun(Run):
+    """Skips are counted and logged by the trainer, whose logging is the one that the user has set up."""
+
+    planner: Planner
+
+    def report_skip(self, stage: str, message: str) -> None:
+        bundle = self.planner.bundle
+        bundle.skips.append((len(bundle.items), stage, message))
+
+
+class Planner:
+    def __init__(
+        self, job: Job, root: Node, workers: Workers, trainer: Channel, arena: Arena, scratch: str
+    ) -> None:
+        self._job = job
+        self._root = root
+        self._workers = workers
+        self._trainer = trainer
+        self._arena = arena
+        self._scratch = scratch
+        # The trainer's queue and each program's tasks share the budget.
+        self._budget = job.prefetch_bytes // (1 + sum(node.program is not None for node in root.walk()))
+        self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
+        self._order: tuple[int, Context | None, State] | None = None
+        self._lent: dict[int, list[Parcel]] = {}
+        self._unconsumed: deque[int] = deque()
+        self.bundle = Bundle(0)
+        self._bundle_bytes = 0
+        self._sent_at = 0.0
+        workers.before_waiting = self._send
+        workers.on_trainer_messages = self._hear
+
+    def serve(self) -> None:
+        while True:
+            try:
+                order, self._order = self._order, None
+                self._workers.forget_queue()
+                self._unconsumed.clear()
+                if order is not None and order[1] is not None:
+                    self._run(order[0], order[1], order[2])
+                while True:
+                    self._workers.return_blocks()
+                    self._workers.step()
+            except Halt as halt:
+                if halt.error is not None:
+                    self._send()
+                    self._trainer.send(Bundle(None, failure=Failure(halt.error, None)))
+                    return
+                self._send()  # the trainer drops it, and so releases its blocks
+
+    def _run(self, number: int, context: Context, state: State) -> None:
+        run = _ReportingRun(self._pool, self._scratch)
+        run.planner = self
+        self.bundle = Bundle(number)
+        try:
+            for item, after in self._root.run(replace(context, run=run), state):
+                self._add(item, after)
+        except Exception as error:
+            self.bundle.failure = capture(error, "the planner")
+        self.bundle.last = True
+        self._send()
+
+    def _add(self, item: Item, state: State) -> None:
+        try:
+            parcel = (
+                item[3]
+                if item[2] is Parcelled
+                else Parcel(pack(load(item), self._arena), self._arena.release)
+            )
+        except WorkerError as error:
+            locate(error, self._root.label, item[1])
+            raise
+        for offset, _ in parcel.packed[1]:
+            self._lent.setdefault(offset, []).append(parcel)
+        self.bundle.items.append((parcel.packed, state))
+        self._bundle_bytes += size_of(parcel.packed)
+        if self._bundle_bytes >= _BUNDLE_BYTES or time.perf_counter() - self._sent_at > _BUNDLE_SECONDS:
+            self._send()
+            self._workers.step(wait=False)
+        while len(self._unconsumed) >= self._job.main_prefetch or sum(self._unconsumed) >= self._budget:
+            self._workers.step()
+
+    def _send(self) -> None:
+        bundle = self.bundle
+        if bundle.items or bundle.skips or bundle.last:
+            self._trainer.send(bundle, wait=False)
+            self._unconsumed.append(self._bundle_bytes)
+            self.bundle, self._bundle_bytes, self._sent_at = Bundle(bundle.number), 0, time.perf_counter()
+
+    def _hear(self) -> None:
+        while self._trainer.inbox:
+            released, consumed, order = self._trainer.inbox.popleft()
+            for offset in released:
+                self._lent[offset].pop()
+                if not self._lent[offset]:
+                    del self._lent[offset]
+            if consumed and self._unconsumed:
+                self._unconsumed.popleft()
+            self._order = order or self._order
+        if self._order is not None:
+            raise Halt

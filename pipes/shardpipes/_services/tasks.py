@@ -1,0 +1,112 @@
+"""Cutting a stream into tasks and putting their results back in order, for any kind of worker."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from shardpipes._core.item import Item, State, Stream, locate
+from shardpipes._core.program import Program, Results, Trials
+from shardpipes._errors import PipeError
+
+_TASK_SECONDS = 0.01
+_TASK_BYTES = 4 << 20
+_TASK_ITEMS = 1024
+_TOP_UP_SECONDS = 0.002
+
+
+@dataclass(eq=False)
+class Task:
+    program: Program
+    key: int
+    items: list[Item] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    cancelled: bool = False
+    outcomes: list[tuple[list[Item], Trials, BaseException | None]] | None = None
+    """Once it is done, one for each item up to the first error."""
+    seconds: float = 0
+    size: int = 0
+
+
+class Executor(Protocol):
+    def submit(self, task: Task) -> None: ...
+
+    def step(self) -> None:
+        """Wait until something has happened, such as a task being done."""
+
+
+@dataclass
+class _Pace:
+    """How many items a task of one program should have, and how many tasks may be under way."""
+
+    items: int
+    window: int
+
+
+class OrderedPool:
+    """Sizes follow measurements. That is safe, because neither items nor states depend on them."""
+
+    def __init__(self, executor: Executor, workers: int, tasks_each: int, budget: int) -> None:
+        self._executor = executor
+        self._workers = workers
+        self._most_tasks = workers * tasks_each
+        self._budget = budget
+        self._paces: dict[Program, _Pace] = {}
+
+    def results(self, program: Program, key: int, source: Stream) -> Results:
+        pace = self._paces.setdefault(program, _Pace(1, min(2 * self._workers, self._most_tasks)))
+        pending: deque[Task] = deque()
+        more, error = True, None
+        try:
+            while True:
+                deadline = time.perf_counter() + _TOP_UP_SECONDS
+                while more and len(pending) < pace.window:
+                    task = Task(program, key)
+                    try:
+                        more = _gather(task, source, pace.items)
+                    except PipeError as upstream:
+                        more, error = False, upstream
+                    if task.items:
+                        self._submit(task)
+                        pending.append(task)
+                    # A slow source must not hold back what is ready.
+                    if pending and pending[0].outcomes is not None and time.perf_counter() > deadline:
+                        break
+                if not pending:
+                    break
+                while pending[0].outcomes is None:
+                    self._executor.step()
+                task = pending.popleft()
+                self._learn(pace, task)
+                for outcome, state in zip(task.outcomes or (), task.states, strict=False):
+                    yield *outcome, state
+        finally:
+            for task in pending:
+                task.cancelled = True
+        if error is not None:
+            raise error
+
+    def _submit(self, task: Task) -> None:
+        try:
+            self._executor.submit(task)
+        except PipeError as error:
+            task.outcomes = [([], [], locate(error, task.program.label, task.items[0][1]))]
+
+    def _learn(self, pace: _Pace, task: Task) -> None:
+        room = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
+        pace.items = max(1, min(int(len(task.items) * room), _TASK_ITEMS))
+        size = max(task.size, 1) * pace.items // len(task.items)
+        pace.window = max(self._workers, min(self._budget // max(size, 1), self._most_tasks))
+
+
+def _gather(task: Task, source: Stream, count: int) -> bool:
+    """Fill the task. False if the source has ended."""
+    deadline = time.perf_counter() + _TASK_SECONDS
+    for item, state in source:
+        task.items.append(item)
+        task.states.append(state)
+        if len(task.items) >= count or time.perf_counter() > deadline:
+            return True
+    return False

@@ -1,0 +1,87 @@
+"""Stages that make batches and take them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from shardpipes._core import checks
+from shardpipes._core.context import Context
+from shardpipes._core.item import Deferred, Origin, State, Stream, load
+from shardpipes._core.keys import mix
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Gather, Node
+from shardpipes._core.program import ItemStage, Returns
+from shardpipes._core.registry import builtin
+from shardpipes._core.stage import Kind
+from shardpipes._errors import SampleError
+
+
+@builtin
+def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
+    """Lists of `n` items. The last may be shorter, or is dropped with `drop_last`.
+
+    >>> list(sp.from_iterable(range(5)).batch(2))
+    [[0, 1], [2, 3], [4]]
+    """
+    size = checks.whole_number("batch", "n", n, least=1)
+    return pipe._then(_Batch(size, bool(drop_last)), kind=Kind.BATCHES)
+
+
+@builtin
+def unbatch(pipe: Pipe) -> Pipe:
+    """The items of each list, or the rows of each array, or of each tuple or dict of columns.
+
+    >>> list(sp.from_iterable([{"__key__": "k", "x": [1, 2]}]).unbatch())
+    [{'__key__': 'k', 'x': 1}, {'__key__': 'k', 'x': 2}]
+    """
+    return pipe._then(ItemStage("unbatch", _rows, Returns.ITEMS), kind=Kind.UNKNOWN)
+
+
+class _Listed(Deferred):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> list[Any]:
+        return [load(item) for item in data]
+
+
+@dataclass
+class _Batch(Gather):
+    size: int
+    drop_last: bool
+    name = "batch"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        source = node.input.run(context, state)
+        while pairs := list(islice(source, self.size)):
+            if self.drop_last and len(pairs) < self.size:
+                return
+            items = [item for item, _ in pairs]
+            yield (mix(items[0][0]), [item[1] for item in items], _Listed, items), pairs[-1][1]
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        if inputs[0] is None:
+            return None
+        return inputs[0] // self.size if self.drop_last else -(-inputs[0] // self.size)
+
+    def signature(self) -> dict[str, Any]:
+        return {"n": self.size, "drop_last": self.drop_last}
+
+
+def _rows(columns: Any) -> list[Any]:
+    if isinstance(columns, Mapping):
+        # A record that was stored as a batch has one key and one URL for all its rows.
+        shared = [name for name, value in columns.items() if str(name)[:2] == "__" and isinstance(value, str)]
+        names = [name for name in columns if name not in shared]
+        rows = _rows(tuple(columns[name] for name in names))
+        return [{**columns, **dict(zip(names, row, strict=True))} for row in rows]
+    if isinstance(columns, tuple):
+        parts = [_rows(column) for column in columns]
+        if len({len(part) for part in parts}) > 1:
+            raise SampleError(f"its columns differ in length: {[len(part) for part in parts]}.")
+        make = getattr(columns, "_make", tuple)
+        return [make(row) for row in zip(*parts, strict=True)]
+    if isinstance(columns, list | range) or getattr(columns, "ndim", 0):
+        return list(columns)
+    raise SampleError(f"{type(columns).__name__} has no rows: expected a list, an array, or columns of them.")

@@ -1,0 +1,109 @@
+"""The stage that turns a list of items into tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipes._core import checks, memory
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.program import BatchItemError, ItemStage
+from shardpipes._core.registry import builtin
+from shardpipes._core.seeding import takes_rng
+from shardpipes._core.stage import Kind
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._stages.mapping import labelled
+
+
+@builtin
+def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
+    """Merge each batch with `fn`, or as torch's `default_collate` does, except that tuples stay tuples.
+
+    >>> sp.from_iterable([(1, "a"), (2, "b")]).batch(2).collate().peek()
+    [(tensor([1, 2]), ['a', 'b'])]
+    """
+    if pipe._flow.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+        raise GraphError(
+            f"it works on batches, but gets {pipe._flow.kind.value}. Put .batch(n) before it.",
+            stage="collate",
+        )
+    if fn is None:
+        return pipe._then(ItemStage("collate", _collate_batch), kind=Kind.UNKNOWN)
+    stage = ItemStage("collate", checks.function("collate", fn), seeded=True, takes_rng=takes_rng(fn))
+    return pipe._then(stage, labelled("collate", fn), kind=Kind.UNKNOWN)
+
+
+def _collate_batch(items: Any) -> Any:
+    if not isinstance(items, list) or not items:
+        raise SampleError(f"expected a list of items, not {type(items).__name__}. Put .batch(n) before it.")
+    return _collate(items, "item")
+
+
+def _collate(values: Sequence[Any], path: str) -> Any:
+    first = values[0]
+    if isinstance(first, str | bytes) or first is None:
+        return list(values)
+    if isinstance(first, torch.Tensor | np.ndarray | np.generic):
+        return _stack(values, path)
+    if isinstance(first, int | float):
+        kinds = set(map(type, values))
+        if not all(issubclass(kind, int | float | np.number) for kind in kinds):
+            _check_alike(values, path, "type", lambda value: type(value).__name__)
+        floats = any(issubclass(kind, float | np.floating) for kind in kinds)
+        return torch.from_numpy(
+            np.array(values, np.float64 if floats else bool if kinds == {bool} else np.int64)
+        )
+    if isinstance(first, Mapping):
+        _check_alike(values, path, "fields", lambda value: set(value) if isinstance(value, Mapping) else None)
+        return {name: _collate([value[name] for value in values], f"{path}[{name!r}]") for name in first}
+    if isinstance(first, tuple | list):
+        _check_alike(
+            values, path, "length", lambda value: len(value) if isinstance(value, tuple | list) else None
+        )
+        columns = [_collate(column, f"{path}[{at}]") for at, column in enumerate(zip(*values, strict=True))]
+        return getattr(first, "_make", tuple)(columns) if isinstance(first, tuple) else columns
+    raise BatchItemError(
+        f"{path} is a {type(first).__name__}, which cannot be stacked. Turn it into a tensor first "
+        '(for images, decode("torchrgb8") or a transform), or pass a function to collate.'
+    )
+
+
+def _stack(values: Sequence[Any], path: str) -> Any:
+    first = values[0]
+    _check_alike(values, path, "shape", lambda value: getattr(value, "shape", None))
+    if isinstance(first, torch.Tensor):
+        tensors = [torch.as_tensor(value) for value in values]
+        plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+        if not plain or any(tensor.requires_grad or tensor.dtype != first.dtype for tensor in tensors):
+            return torch.stack(tensors)
+        return torch.stack(tensors, out=memory.empty((len(values), *first.shape), first.dtype))
+    dtype = np.result_type(*{np.asarray(value).dtype for value in values}).newbyteorder("=")
+    if dtype.kind not in "biufc":
+        return list(values)
+    out = memory.empty((len(values), *first.shape), torch.from_numpy(np.empty(0, dtype)).dtype)
+    if first.ndim and first.size:
+        np.concatenate(values, out=out.numpy().reshape(-1, *first.shape[1:]))
+    else:
+        out.numpy()[...] = values
+    return out
+
+
+def _check_alike(values: Sequence[Any], path: str, what: str, measure: Callable[[Any], Any]) -> None:
+    expected = measure(values[0])
+    for index, value in enumerate(values):
+        if measure(value) != expected:
+            found, wanted = (_shown(measure(each), each) for each in (value, values[0]))
+            raise BatchItemError(
+                f"{path} differs in {what} from the first of its batch: {found} against {wanted}. Make the "
+                "items alike, or pass a function to collate.",
+                index,
+            )
+
+
+def _shown(measured: Any, value: Any) -> Any:
+    if isinstance(measured, set):
+        return sorted(measured, key=str)
+    return f"a {type(value).__name__}" if measured is None else measured

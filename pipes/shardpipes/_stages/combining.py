@@ -1,0 +1,151 @@
+"""Stages with several inputs."""
+
+from __future__ import annotations
+
+import builtins
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardpipes._core import checks
+from shardpipes._core.context import Context
+from shardpipes._core.item import Deferred, Origin, State, Stream, load
+from shardpipes._core.keys import digest, mix
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.registry import builtin
+from shardpipes._core.stage import Flow, Kind, Stage
+from shardpipes._errors import GraphError, SampleError
+
+
+@builtin
+def concat(pipe: Pipe, *others: Pipe) -> Pipe:
+    """This pipe's items, then each other's.
+
+    >>> list(sp.from_iterable("ab").concat(sp.from_iterable("c")))
+    ['a', 'b', 'c']
+    """
+    combined = _combined(_Concat(), pipe, others, shortest=False)
+    for source in combined._inputs[:-1]:
+        checks.needs_an_end("concat", source._flow, "Only the last input may be.")
+    return combined
+
+
+@builtin
+def mux(pipe: Pipe, *others: Pipe, shortest: bool = False) -> Pipe:
+    """One item from each pipe in turn, until all have ended, or with `shortest` until one has.
+
+    >>> list(sp.from_iterable("abc").mux(sp.from_iterable("X")))
+    ['a', 'X', 'b', 'c']
+    """
+    return _combined(_Mux(shortest), pipe, others, shortest=shortest)
+
+
+@builtin
+def zip(pipe: Pipe, *others: Pipe, strict: bool = False) -> Pipe:
+    """Tuples of one item from each pipe, until one ends. With `strict` they must all end together.
+
+    >>> list(sp.from_iterable("ab").zip(sp.from_iterable(range(9))))
+    [('a', 0), ('b', 1)]
+    """
+    return _combined(_Zip(strict), pipe, others, shortest=True)
+
+
+def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bool) -> Pipe:
+    for other in others:
+        if not isinstance(other, Pipe):
+            raise GraphError(
+                f"expected a pipe, not {type(other).__name__}; see from_iterable.", stage=stage.name
+            )
+    flows = [source._flow for source in (pipe, *others)]
+    alike = not stage.merges and len({flow.kind for flow in flows}) == 1
+    flow = Flow(
+        kind=flows[0].kind if alike else Kind.UNKNOWN,
+        endless=(all if shortest else any)(flow.endless for flow in flows),
+        split=any(flow.split for flow in flows),
+        shuffled=any(flow.shuffled for flow in flows),
+        decoded=any(flow.decoded for flow in flows),
+    )
+    return Pipe(stage, (pipe, *others), flow)
+
+
+def _branch(node: Node, index: int, context: Context, state: State) -> Stream:
+    """An input in its own order, but with draws of its own: `p.zip(p)` gives two views of each sample."""
+    if index == 0:
+        return node.input.run(context, state)
+    key = digest(node.salt, index)
+    source = node.inputs[index].run(replace(context, branches=(*context.branches, key)), state)
+    return (((mix(uid + key), origin, form, data), after) for (uid, origin, form, data), after in source)
+
+
+class _Concat(Stage):
+    name = "concat"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        first, before = state or (0, None)
+        for index in range(first, len(node.inputs)):
+            for item, after in _branch(node, index, context, before if index == first else None):
+                yield item, (index, after)
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        return None if None in inputs else sum(length or 0 for length in inputs)
+
+
+@dataclass
+class _Mux(Stage):
+    shortest: bool
+    name = "mux"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        count = len(node.inputs)
+        turn, ended, states = state or (0, (), [None] * count)
+        states = list(states)
+        sources = [_branch(node, index, context, states[index]) for index in range(count)]
+        while len(ended) < (1 if self.shortest else count):
+            index, turn = turn, (turn + 1) % count
+            if index in ended:
+                continue
+            pair = next(sources[index], None)
+            if pair is None:
+                ended = (*ended, index)
+            else:
+                states[index] = pair[1]
+                yield pair[0], (turn, ended, tuple(states))
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        lengths = [length for length in inputs if length is not None]
+        if len(lengths) < len(inputs):
+            return None
+        return min(lengths) * len(lengths) + lengths.index(min(lengths)) if self.shortest else sum(lengths)
+
+    def signature(self) -> dict[str, Any]:
+        return {"shortest": self.shortest}
+
+
+class _Zipped(Deferred):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> tuple[Any, ...]:
+        return tuple([load(item) for item in data])
+
+
+@dataclass
+class _Zip(Stage):
+    strict: bool
+    name = "zip"
+    merges = True
+    defers = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        states = state or [None] * len(node.inputs)
+        sources = [_branch(node, index, context, before) for index, before in enumerate(states)]
+        while True:
+            pairs = [next(source, None) for source in sources]
+            present = [pair for pair in pairs if pair is not None]
+            if len(present) < len(pairs):
+                if present and self.strict:
+                    raise SampleError(f"input {pairs.index(None)} ended before the others.", stage=node.label)
+                return
+            items, states = builtins.zip(*present, strict=True)
+            yield (items[0][0], items[0][1], _Zipped, items), states
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        return None if None in inputs else min(length or 0 for length in inputs)

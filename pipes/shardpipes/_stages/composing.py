@@ -1,0 +1,115 @@
+"""Stages of a user's own."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardpipes._core import checks
+from shardpipes._core.context import Context
+from shardpipes._core.item import State, Stream, load
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.registry import builtin, definition, register
+from shardpipes._core.seeding import takes_rng
+from shardpipes._core.stage import Kind, Stage
+from shardpipes._errors import GraphError
+from shardpipes._stages.mapping import labelled
+from shardpipes._stages.replaying import Seeder, replay
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@builtin
+def compose(pipe: Pipe, fn: Callable[..., Iterable[Any]], *, seed: bool = True) -> Pipe:
+    """Run `fn(items)`, usually a generator, over the whole stream.
+
+    It runs in one place, not on the workers, and resumes by running again from the start of the epoch.
+
+    >>> import itertools
+    >>> list(sp.from_iterable([1, 2, 3]).compose(itertools.accumulate))
+    [1, 3, 6]
+    """
+    stage = _Compose(checks.function("compose", fn), seed)
+    # It may well end an endless input; there is no telling.
+    return pipe._then(stage, labelled("compose", fn), kind=Kind.UNKNOWN, endless=False)
+
+
+@dataclass
+class _Compose(Stage):
+    fn: Callable[..., Iterable[Any]]
+    seeded: bool
+    name = "compose"
+    merges = True
+    defers = False
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        seed = Seeder(context.order_key(node.salt), self.seeded)
+
+        def values() -> Iterator[Any]:
+            for item, _ in node.input.run(context):
+                seed.origin = item[1]
+                value = load(item)
+                seed()
+                yield value
+            seed()
+
+        options = {"rng": np.random.default_rng(seed.key)} if takes_rng(self.fn) else {}
+        return replay(lambda: self.fn(values(), **options), seed, node.label, state)
+
+    def length(self, context: Context, *inputs: int | None) -> None:
+        return None
+
+
+def functional_datapipe(name: str) -> Callable[[F], F]:
+    """Make `pipe.name(...)` a stage of every pipe.
+
+    A function from a pipe to a pipe is as parallel and resumable as the stages that it uses. A generator
+    function, or an iterable class, gets the stream of items and runs as `compose` does.
+
+    >>> @sp.functional_datapipe("scale")
+    ... def scale(pipe, factor):
+    ...     return pipe.map(lambda x: x * factor)
+    >>> list(sp.from_iterable([1, 2]).scale(10))
+    [10, 20]
+    """
+    if not isinstance(name, str):
+        raise GraphError('functional_datapipe needs a name: write @sp.functional_datapipe("name").')
+
+    def decorate(target: F) -> F:
+        streams = inspect.isgeneratorfunction(target) or inspect.isclass(target)
+
+        @functools.wraps(target, updated=())
+        def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Pipe:
+            if streams:
+                draws = takes_rng(target) and "rng" not in kwargs
+                call = _call_with_rng if draws else _call
+                result = compose(pipe, functools.partial(call, target, args, kwargs))
+            else:
+                result = target(pipe, *args, **kwargs)
+            if not isinstance(result, Pipe):
+                raise GraphError(f"it returned {type(result).__name__}, not a pipe.", stage=name)
+            given = [value for value in (pipe, *args, *kwargs.values()) if isinstance(value, Pipe)]
+            for added in set(result._walk()) - {part for value in given for part in value._walk()}:
+                added._label = name
+            return result
+
+        register(name, method, definition(target))
+        return target
+
+    return decorate
+
+
+def _call(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], items: Any) -> Any:
+    return target(items, *args, **kwargs)
+
+
+def _call_with_rng(
+    target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], items: Any, rng: Any
+) -> Any:
+    return target(items, *args, **kwargs, rng=rng)

@@ -1,0 +1,109 @@
+"""The stage that decodes fields."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from shardpipes._codecs import table
+from shardpipes._codecs.images import FORMS, decode_image
+from shardpipes._core import checks
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.program import ItemStage
+from shardpipes._core.registry import builtin
+from shardpipes._core.skipping import OnError, skip_policy
+from shardpipes._errors import GraphError, SampleError, suggestion, summary
+from shardpipes._stages.fields import alternatives
+
+
+@builtin
+def decode(
+    pipe: Pipe,
+    images: str | None = "pil",
+    *,
+    fields: Mapping[str, str | Callable[[bytes], Any]] | None = None,
+    only: str | Sequence[str] | None = None,
+    encoding: str = "utf-8",
+    allow_pickle: bool = False,
+    on_error: OnError = "raise",
+) -> Pipe:
+    """Decode each field by its extension. A field with no known extension stays `bytes`.
+
+    Args:
+        images: The form of images: `pil`, `rgb8`, `rgb`, `torchrgb8`, `torchrgb`, or the same with `l` or
+            `rgba`. `None` leaves them encoded.
+        fields: For a field, a function of its bytes or a codec's name: an extension, an image form, or
+            `"bytes"`.
+        only: Decode these fields and no others.
+        encoding: Of text without a byte-order mark.
+        allow_pickle: Load pickles, which can run code.
+
+    >>> list(sp.from_iterable([{"json": b"[1]", "label": b"7"}]).decode(fields={"label": "cls"}))
+    [{'json': [1], 'label': 7}]
+    """
+    checks.needs_samples("decode", pipe._flow)
+    if images is not None and images not in FORMS:
+        raise GraphError(f"images must be one of {', '.join(FORMS)} or None, not {images!r}.", stage="decode")
+    try:
+        codecs.lookup(encoding)
+    except LookupError:
+        raise GraphError(f"{encoding!r} is not a known encoding.", stage="decode") from None
+    options: dict[str, Any] = {"encoding": encoding, "allow_pickle": allow_pickle}
+    by_name = table.codecs(images or "pil", **options)
+    by_name |= {form: partial(decode_image, form=form) for form in FORMS} | {"bytes": bytes}
+    chosen = {
+        name: _named_codec(codec, by_name)
+        for names, codec in (fields or {}).items()
+        for name in alternatives("decode", names)
+    }
+    by_extension = table.codecs(images, **options)
+    if only is not None:
+        wanted = [
+            name
+            for names in ([only] if isinstance(only, str) else only)
+            for name in alternatives("decode", names)
+        ]
+        chosen = {name: chosen.get(name) or table.for_field(name, by_extension) or bytes for name in wanted}
+    decoder = _Decoder(dict(chosen), by_extension if only is None else None)
+    seeded = any(callable(codec) for codec in (fields or {}).values())
+    stage = ItemStage("decode", decoder, skip=skip_policy("decode", on_error), seeded=seeded)
+    return pipe._then(stage, decoded=True)
+
+
+def _named_codec(codec: str | table.Codec, by_name: dict[str, table.Codec]) -> table.Codec:
+    found = table.for_field(codec, by_name) if isinstance(codec, str) else checks.function("decode", codec)
+    if found is None:
+        raise GraphError(f"no codec is named {codec!r}.{suggestion(str(codec), by_name)}", stage="decode")
+    return found
+
+
+class _Decoder:
+    _MOST_NAMES = 4096
+
+    def __init__(
+        self, by_field: dict[str, table.Codec | None], by_extension: dict[str, table.Codec] | None
+    ) -> None:
+        self._by_field = by_field
+        self._by_extension = by_extension
+
+    def __call__(self, sample: Any) -> dict[str, Any]:
+        if type(sample) is not dict and not isinstance(sample, Mapping):
+            raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
+        decoded = dict(sample)
+        for field, value in sample.items():
+            if isinstance(value, bytes) and (codec := self._by_field.get(field) or self._find(field)):
+                try:
+                    decoded[field] = codec(value)
+                except Exception as error:
+                    raise SampleError(summary(error), field=field) from error
+        return decoded
+
+    def _find(self, field: str) -> table.Codec | None:
+        if self._by_extension is None or field in self._by_field:
+            return None
+        codec = table.for_field(str(field), self._by_extension)
+        if len(self._by_field) < self._MOST_NAMES:
+            self._by_field[field] = codec
+        return codec

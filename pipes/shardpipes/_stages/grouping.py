@@ -1,0 +1,92 @@
+"""The stage that groups members into samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardpipes._core.context import Context
+from shardpipes._core.item import Deferred, Item, Origin, State, Stream, load
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.registry import builtin
+from shardpipes._core.stage import Kind, Stage
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._stages.loading import LoadTar
+from shardpipes._storage.names import KEY_RULES, KeyRule, first_dot
+
+
+@builtin
+def group_by_key(
+    pipe: Pipe, key: Literal["first_dot", "last_dot"] | Callable[[str], tuple[str, str] | None] = "first_dot"
+) -> Pipe:
+    """Samples: dicts of `__key__`, `__url__`, and each member's bytes under its lower-case extension.
+
+    `key` says where in a file's base name the key ends, or is a function from a member's name to
+    `(key, field)`, or to `None` for a member to leave out.
+    """
+    name = _Group.name
+    if not callable(key) and key not in KEY_RULES:
+        raise GraphError(f'key must be "first_dot", "last_dot" or a function, not {key!r}.', stage=name)
+    if pipe._flow.kind is not Kind.MEMBERS:
+        advice = " Put .load_tar() before it." if pipe._flow.kind is not Kind.SAMPLES else ""
+        raise GraphError(f"it works on tar members, but gets {pipe._flow.kind.value}.{advice}", stage=name)
+    between = pipe
+    while not isinstance(between._stage, LoadTar):
+        if between._stage.name not in ("filter", "map", "map_dict") or key != "first_dot":
+            raise GraphError(
+                f"{between._label} between load_tar and group_by_key would tear samples apart. Move it after "
+                "group_by_key.",
+                stage=name,
+            )
+        between = between._inputs[0]
+    return pipe._then(_Group(key if callable(key) else KEY_RULES[key]), kind=Kind.SAMPLES)
+
+
+@dataclass
+class _Group(Stage):
+    rule: KeyRule
+    name = "group_by_key"
+    defers = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        if isinstance(node.input.stage, LoadTar):
+            return node.input.stage.samples(node.input, context, state, self.rule)
+        return _group_neighbours(node.input.run(context, state))
+
+    def signature(self) -> dict[str, Any]:
+        return {"key": next((name for name, rule in KEY_RULES.items() if rule is self.rule), "function")}
+
+
+def _group_neighbours(members: Stream) -> Stream:
+    """For members that other stages have filtered or changed on their way here."""
+    fields: dict[str, Item] = {}
+    uid, origin, before = 0, None, None
+    for member, after in members:
+        url, name = member[1]
+        key, field = first_dot(name) or (name, "")
+        if fields and ((url, key) != origin or field.lower() in fields):
+            yield (uid, origin, _Grouped, fields), before
+            fields = {}
+        fields[field.lower()] = member
+        uid, origin, before = member[0], (url, key), after
+    if fields:
+        yield (uid, origin, _Grouped, fields), before
+
+
+class _Grouped(Deferred):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, Any]:
+        sample = {"__key__": origin[1], "__url__": origin[0]}
+        for field, item in data.items():
+            member = load(item)
+            if not isinstance(member, dict) or member.get("name") != item[1][1] or "data" not in member:
+                raise SampleError(
+                    'a stage ahead of it may change a member\'s "data" alone. To change keys, use its `key`.',
+                    stage=_Group.name,
+                    url=origin[0],
+                    key=origin[1],
+                )
+            sample[field] = member["data"]
+        return sample

@@ -1,0 +1,95 @@
+"""The source that reads any iterable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipes._core.context import Context
+from shardpipes._core.item import State, Stream
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.stage import Flow, Stage
+from shardpipes._errors import GraphError
+from shardpipes._stages.replaying import Seeder, replay
+
+
+def from_iterable(items: Iterable[Any]) -> Pipe:
+    """The items of anything that can be iterated again, a torch `IterDataPipe` or a `torchdata.nodes` node.
+
+    A sequence or array resumes at once; anything else is read again up to the saved position.
+
+    >>> list(sp.from_iterable("abc"))
+    ['a', 'b', 'c']
+    """
+    if isinstance(items, Pipe):
+        return items
+    if isinstance(items, Sequence | np.ndarray | torch.Tensor):
+        return Pipe(_Indexed(items), (), Flow())
+    if isinstance(items, set | frozenset):
+        raise GraphError(
+            "a set's order differs between interpreters. Pass sorted(items).", stage=_Indexed.name
+        )
+    if isinstance(items, Iterator) and not _is_node(items):
+        raise GraphError(
+            "an iterator can be read only once, and a pipe is read every epoch. Pass a list, or an object "
+            "whose __iter__ starts afresh.",
+            stage=_Indexed.name,
+        )
+    if isinstance(items, Iterable):
+        return Pipe(_Iterated(items), (), Flow())
+    if hasattr(items, "__getitem__") and hasattr(items, "__len__"):
+        return Pipe(_Iterated(_ByIndex(items)), (), Flow())
+    raise GraphError(f"{type(items).__name__} is not iterable.", stage=_Indexed.name)
+
+
+def _is_node(items: object) -> bool:
+    return hasattr(items, "reset") and hasattr(items, "get_state")
+
+
+@dataclass
+class _ByIndex:
+    """A map-style dataset, which need not raise `IndexError` at its end."""
+
+    dataset: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.dataset[index] for index in range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+
+@dataclass
+class _Indexed(Stage):
+    items: Any
+    name = "from_iterable"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        for index in range(state or 0, len(self.items)):
+            yield (index, (None, index), None, self.items[index]), index + 1
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        try:
+            return len(self.items)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def signature(self) -> dict[str, Any]:
+        return {"length": self.length(Context())}
+
+
+class _Iterated(_Indexed):
+    seeded = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        return replay(self._start, Seeder(context.order_key(node.salt)), node.label, state)
+
+    def _start(self) -> Iterable[Any]:
+        if _is_node(self.items):
+            self.items.reset()
+        return self.items  # type: ignore[no-any-return]

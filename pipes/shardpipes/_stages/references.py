@@ -1,0 +1,66 @@
+"""Samples and members that are still in their shard. The data of each is `(store, places)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardpipes._core.item import Deferred, Origin, locate
+from shardpipes._errors import ShardError
+
+
+class StoredSample(Deferred):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, Any]:
+        store, fields = data
+        sample = {"__key__": origin[1], "__url__": origin[0]}
+        try:
+            for field, (offset, size) in fields.items():
+                sample[field] = store.read(offset, size)
+        except ShardError as error:
+            locate(error, "load_tar", origin)
+            raise
+        return sample
+
+    @classmethod
+    def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return _LazySample({"__key__": origin[1], "__url__": origin[0]}, origin, *data)
+
+
+class StoredMember(Deferred):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, Any]:
+        return dict(StoredMember.view(origin, data))
+
+    @classmethod
+    def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return _LazySample({"__url__": origin[0], "name": origin[1]}, origin, data[0], {"data": data[1]})
+
+
+class _LazySample(Mapping[str, Any]):
+    """Reads a field when it is first asked for."""
+
+    def __init__(self, known: dict[str, Any], origin: Origin, store: Any, fields: dict[str, Any]) -> None:
+        self._names = [*known, *fields]
+        self._known = known
+        self._origin = origin
+        self._store = store
+        self._fields = fields
+
+    def __getitem__(self, field: str) -> Any:
+        if field not in self._known:
+            one = StoredSample.load(self._origin, (self._store, {field: self._fields[field]}))
+            self._known[field] = one[field]
+        return self._known[field]
+
+    def __contains__(self, field: object) -> bool:
+        return field in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<{self._origin[1]!r} with fields {list(self._fields)}>"

@@ -1,0 +1,105 @@
+"""Stages that give items more than once."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardpipes._core import checks
+from shardpipes._core.context import Context
+from shardpipes._core.item import State, Stream
+from shardpipes._core.keys import digest, mix
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.registry import builtin
+from shardpipes._core.stage import Stage
+from shardpipes._errors import SampleError
+from shardpipes._stages.limiting import sliced
+
+
+@builtin
+def resample(pipe: Pipe, n: int | None = None) -> Pipe:
+    """Draw from the input with replacement, `n` times or for ever.
+
+    Each rank draws for itself, unless a `sharding_filter` follows: that deals one sequence of draws.
+
+    >>> len(list(sp.from_iterable("ab").resample(5)))
+    5
+    """
+    checks.needs_an_end("resample", pipe._flow, "Resample the shards, once.")
+    draws = None if n is None else checks.whole_number("resample", "n", n)
+    return pipe._then(_Resample(draws), endless=n is None, shuffled=True)
+
+
+@builtin
+def cycle(pipe: Pipe, count: int | None = None) -> Pipe:
+    """Go through the input `count` times or for ever. Each lap is shuffled and augmented anew.
+
+    >>> list(sp.from_iterable("ab").cycle(2))
+    ['a', 'b', 'a', 'b']
+    """
+    checks.needs_an_end("cycle", pipe._flow, "Leave it out.")
+    laps = None if count is None else checks.whole_number("cycle", "count", count)
+    return pipe._then(_Cycle(laps), endless=count is None)
+
+
+@builtin
+def with_epoch(pipe: Pipe, n: int) -> Pipe:
+    """Exactly `n` items an epoch on each rank, cycling if there are fewer. Each epoch starts afresh.
+
+    >>> list(sp.from_iterable("ab").with_epoch(3))
+    ['a', 'b', 'a']
+    """
+    endless = pipe if pipe._flow.endless else pipe._then(_Cycle(None), "with_epoch", endless=True)
+    return sliced(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
+
+
+@dataclass
+class _Resample(Stage):
+    draws: int | None
+    name = "resample"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        key = context.order_key(node.salt)
+        items = [item for item, _ in node.input.run(context)]
+        for draw in _counting(state or 0, self.draws):
+            if not items:
+                raise SampleError("its input is empty, so there is nothing to draw.", stage=node.label)
+            context.run.laps += draw % len(items) == 0
+            uid = mix(key + draw)
+            yield (uid, *items[uid % len(items)][1:]), draw + 1
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        return self.draws
+
+    def signature(self) -> dict[str, Any]:
+        return {"n": self.draws}
+
+
+@dataclass
+class _Cycle(Stage):
+    laps: int | None
+    name = "cycle"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        first, after = state or (0, None)
+        for lap in _counting(first, self.laps):
+            key = digest(node.salt, lap) if lap else 0
+            inner = replace(context, laps=(*context.laps, key)) if lap else context
+            for (uid, origin, form, data), after in node.input.run(inner, after):  # noqa: B020
+                yield (mix(uid + key) if lap else uid, origin, form, data), (lap, after)
+            if after is None and self.laps is None:
+                raise SampleError("a whole lap of its input gave nothing to repeat.", stage=node.label)
+            context.run.laps += 1
+            after = None
+
+    def length(self, context: Context, *inputs: int | None) -> int | None:
+        return None if self.laps is None or inputs[0] is None else self.laps * inputs[0]
+
+    def signature(self) -> dict[str, Any]:
+        return {"count": self.laps}
+
+
+def _counting(start: int, stop: int | None) -> itertools.count[int] | range:
+    return itertools.count(start) if stop is None else range(start, stop)

@@ -1,0 +1,114 @@
+"""Shuffles that resume without storing their buffer."""
+
+from __future__ import annotations
+
+import warnings
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from shardpipes._core import checks
+from shardpipes._core.context import Context
+from shardpipes._core.item import Item, State, Stream
+from shardpipes._core.keys import digest, draws, permuted
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.registry import builtin, definition, register
+from shardpipes._core.stage import Stage
+
+_SWEEP = 4
+"""Every fourth step takes the slots in order, so that no item stays for more than four buffers' worth."""
+_COSTLY_BUFFER = 1000
+
+
+@builtin
+def detshuffle(pipe: Pipe, buffer_size: int | None = None, *, seed: int = 0) -> Pipe:
+    """Shuffle through a sliding buffer of `buffer_size` items, or with `None` the whole stream.
+
+    The order follows from the loader's seed and the epoch. There is one buffer for each rank, whatever
+    the number of workers, and before `decode` it holds references, not bytes. Another `seed` gives
+    another order, for two shuffles of the same pipe.
+
+    >>> sorted(sp.from_iterable(range(5)).detshuffle(3))
+    [0, 1, 2, 3, 4]
+    """
+    size = None
+    if buffer_size is None:
+        checks.needs_an_end("detshuffle", pipe._flow, "Give it a buffer_size.")
+    else:
+        size = checks.whole_number("detshuffle", "buffer_size", buffer_size, least=1)
+    if pipe._flow.decoded and (size is None or size > _COSTLY_BUFFER):
+        warnings.warn(
+            f"detshuffle({size}) after decoding keeps that many decoded items in memory, and decodes them "
+            "again on resume. Before decoding it would hold only references.",
+            stacklevel=2,
+        )
+    return pipe._then(_Shuffle(size, checks.whole_number("detshuffle", "seed", seed)), shuffled=True)
+
+
+register("shuffle", detshuffle, definition(detshuffle))
+
+
+@dataclass
+class _Shuffle(Stage):
+    size: int | None
+    seed: int
+    name = "detshuffle"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        key = digest(context.order_key(node.salt), self.seed)
+        if self.size is None:
+            return _whole(node.input, context, key, state or 0)
+        return _sliding(node.input, context, key, self.size, state)
+
+    def signature(self) -> dict[str, Any]:
+        return {"buffer_size": self.size, "seed": self.seed}
+
+
+def _whole(source: Node, context: Context, key: int, given: int) -> Stream:
+    items = permuted([item for item, _ in source.run(context)], key)
+    yield from zip(items[given:], range(given + 1, len(items) + 1), strict=True)
+
+
+def _sliding(source: Node, context: Context, key: int, size: int, state: State) -> Stream:
+    """Each step gives out the item in one slot and puts the next input there.
+
+    The slot is a function of the step alone, and any `_SWEEP * size` steps in a row fill every slot. So
+    the state is the number of items given and a mark: the input's state at least that many steps ago.
+    Running on from the mark, with nothing given out, rebuilds the buffer.
+    """
+    given, mark = state or (0, (0, None))
+    step, after = mark
+    inputs = source.run(context, after)
+    marks = deque([(step, after)])
+    buffer: list[Any]
+    if after is None:
+        buffer = permuted([item for item, _ in islice(inputs, size)], digest(key, "fill"))
+    else:
+        buffer = [None] * size
+    stride = min(max(size // 4, 8), 4096)
+    while True:
+        while len(marks) > 1 and marks[1][0] <= step - _SWEEP * size:
+            marks.popleft()
+        mark, end = marks[0], step + stride
+        for slot, (item, after) in zip(_slots(key, size, step, stride), inputs, strict=False):  # noqa: B007
+            out: Item = buffer[slot]
+            buffer[slot] = item
+            step += 1
+            if step > given:
+                yield out, (step, mark)
+        if step < end:
+            break
+        marks.append((step, after))
+    for count, out in enumerate(permuted(buffer, digest(key, "drain")), step + 1):
+        if count > given:
+            yield out, (count, mark)
+
+
+def _slots(key: int, size: int, start: int, count: int) -> list[int]:
+    steps = np.arange(start, start + count, dtype=np.uint64)
+    choices = np.where(steps % _SWEEP == 0, steps // _SWEEP, draws(key, start, count))
+    return (choices % np.uint64(size)).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Shard lists, tar files and their bytes. Knows nothing of graphs."""

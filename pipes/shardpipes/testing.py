@@ -1,0 +1,104 @@
+"""Checks for your own stages and graphs."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from shardpipes._core.pipe import Pipe
+from shardpipes._errors import GraphError
+from shardpipes._loader.loader import DataLoader2
+from shardpipes._services.interface import ReadingServiceInterface
+
+__all__ = ["assert_resumable", "assert_same"]
+
+
+def assert_resumable(
+    pipe: Pipe,
+    *,
+    reading_service: ReadingServiceInterface | None = None,
+    resume_service: ReadingServiceInterface | None = None,
+    seed: int = 0,
+    epochs: int = 2,
+) -> None:
+    """Run `epochs` epochs, then restore the state of every step and compare the rest with that run.
+
+    The rest is what remains of the step's epoch, and the epoch after it. The first run is on
+    `reading_service`, and the restored ones on `resume_service`, by default the same. The work grows with
+    the square of the length, so use a small pipe.
+
+    >>> sp.testing.assert_resumable(sp.from_iterable(range(9)).detshuffle(4).batch(2))
+    """
+    if pipe._flow.endless:
+        raise GraphError("An endless pipe has no rest to compare. Add .header(n).")
+    with DataLoader2(pipe, reading_service=reading_service, seed=seed) as loader:
+        runs = [list(_steps(loader)) for _ in range(epochs + 1)]
+    with DataLoader2(pipe, reading_service=resume_service or reading_service, seed=seed + 1) as loader:
+        for epoch in range(epochs):
+            for start, (_, state) in enumerate(runs[epoch]):
+                loader.load_state_dict(json.loads(json.dumps(state)))
+                # After an epoch's end, the next pass is the next epoch.
+                passes = [runs[epoch][start + 1 :]] if start < len(runs[epoch]) - 1 else []
+                for number, expected in enumerate([*passes, runs[epoch + 1][1:]]):
+                    where = f"Restored in epoch {epoch} at step {state['step']}, pass {number}"
+                    found = list(islice(_steps(loader), 1, len(expected) + 2))
+                    assert_same(
+                        [item for item, _ in found[:-1]],
+                        [item for item, _ in expected[:-1]],
+                        f"{where}: items",
+                    )
+                    assert_same([now for _, now in found], [then for _, then in expected], f"{where}: states")
+
+
+def _steps(loader: DataLoader2) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """One pass: the state at its start, each item with the state after it, and the state at its end."""
+    loader.set_epoch(loader.epoch)
+    yield None, loader.state_dict()
+    for item in loader:
+        yield item, loader.state_dict()
+    yield None, loader.state_dict()
+
+
+def assert_same(actual: Any, expected: Any, path: str = "value") -> None:
+    """Compare nested dicts, lists, tuples, tensors, arrays and images exactly, and name the first difference.
+
+    >>> sp.testing.assert_same([{"a": 1}], [{"a": 2}])
+    Traceback (most recent call last):
+    AssertionError: value[0]['a']: 1 is not 2
+    """
+    if isinstance(actual, Image.Image) and isinstance(expected, Image.Image):
+        actual, expected = ((image.mode, np.asarray(image)) for image in (actual, expected))
+    if type(actual).__qualname__ != type(expected).__qualname__:
+        raise AssertionError(f"{path}: a {type(actual).__name__} is not a {type(expected).__name__}")
+    if dataclasses.is_dataclass(actual):
+        for field in dataclasses.fields(actual):
+            assert_same(getattr(actual, field.name), getattr(expected, field.name), f"{path}.{field.name}")
+    elif isinstance(actual, Mapping):
+        if actual.keys() != expected.keys():
+            raise AssertionError(f"{path}: the keys {list(actual)} are not {list(expected)}")
+        for key in actual:
+            assert_same(actual[key], expected[key], f"{path}[{key!r}]")
+    elif isinstance(actual, list | tuple):
+        for index, (one, other) in enumerate(zip(actual, expected, strict=False)):
+            assert_same(one, other, f"{path}[{index}]")
+        if len(actual) != len(expected):
+            raise AssertionError(f"{path}: {len(actual)} elements are not {len(expected)}")
+    elif isinstance(actual, torch.Tensor | np.ndarray):
+        forms = [(str(array.dtype), tuple(array.shape)) for array in (actual, expected)]
+        if forms[0] != forms[1]:
+            raise AssertionError(f"{path}: {forms[0]} is not {forms[1]}")
+        if count := int((~_equal(actual, expected)).sum()):
+            raise AssertionError(f"{path}: {count} of the values differ")
+    elif not _equal(actual, expected):
+        raise AssertionError(f"{path}: {actual!r:.200} is not {expected!r:.200}")
+
+
+def _equal(one: Any, other: Any) -> Any:
+    return (one == other) | ((one != one) & (other != other))  # NaN equals NaN here
