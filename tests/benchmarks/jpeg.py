@@ -36,8 +36,12 @@ def write_shard(path, seed):
             pixels = np.asarray(photo.resize(size, box=box)) + noise.normal(0, 5.5, (size[1], size[0], 1))
             jpeg = io.BytesIO()
             subsampling = rng.choice(("4:4:4", "4:2:0"))
-            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(jpeg, "JPEG", quality=95, subsampling=subsampling)
-            writer.write({"__key__": f"{seed:03d}{index:05d}", "jpg": jpeg.getvalue(), "cls": rng.randrange(1000)})
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+                jpeg, "JPEG", quality=95, subsampling=subsampling
+            )
+            writer.write(
+                {"__key__": f"{seed:03d}{index:05d}", "jpg": jpeg.getvalue(), "cls": rng.randrange(1000)}
+            )
 
 
 def write_shards(folder):

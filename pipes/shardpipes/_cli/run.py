@@ -79,7 +79,7 @@ def _count(batch: Any) -> int:
     """The rows of the first column; 1 for a sample that is in no batch."""
     while isinstance(batch, tuple | Mapping) and batch:
         batch = batch[0] if isinstance(batch, tuple) else next(iter(batch.values()))
-    return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) else 1
+    return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0 else 1
 
 
 def _parse_option(text: str) -> tuple[str, Any]:

@@ -8,14 +8,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
+from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from numpy.typing import NDArray
+from PIL import Image
 
 from shardpipes._codecs import jpeg
 from shardpipes._codecs.images import open_image
 
 _BILINEAR = ResizeAlg.convolution(FilterType.bilinear)
-_local = threading.local()
+_WHOLE = ResizeOptions(_BILINEAR)
 
 
 class Crop(NamedTuple):
@@ -32,50 +33,75 @@ def decode_crop(
     data: bytes, choose: Callable[[int, int], Crop], size: tuple[int, int]
 ) -> tuple[NDArray[np.uint8], Crop]:
     """The crop that `choose(width, height)` picks, as 3 × `size` (height, width), and that crop."""
-    crop = None
     if frame := jpeg.read_frame(data):
         crop = choose(frame.width, frame.height)
         room = min(crop.height / size[0], crop.width / size[1])
         # libjpeg-turbo has other scales, but they are not vectorised and take longer than a full decode.
-        shrink = next((factor for factor in (8, 4, 2) if factor <= room), 1)
-        rows = math.ceil(crop.top + crop.height + _margin(crop, size))
-        pixels = jpeg.decode_top(data, frame, rows, shrink)
+        shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+        pixels = jpeg.decode_top(data, frame, math.ceil(crop.top + crop.height + _margin(crop, size)), shrink)
         if pixels is not None:
             left, top, width, height = (edge / shrink for edge in crop[:4])
-            return _resize(pixels, Crop(left, top, width, height, crop.flip, crop.blend_edges), size), crop
+            return _resize(pixels, Crop(left, top, width, height, *crop[4:]), size), crop
     image = open_image(data, "RGB")
-    crop = crop or choose(image.width, image.height)
-    pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, 4)
-    return _resize(pixels, crop, size), crop
+    crop = choose(image.width, image.height)
+    padded = image.tobytes("raw", "RGBX") + bytes(4 * image.width)
+    return _resize(np.frombuffer(padded, "<u4").reshape(-1, image.width), crop, size), crop
 
 
 def _margin(crop: Crop, size: tuple[int, int]) -> float:
     return max(crop.height / size[0], crop.width / size[1], 1) if crop.blend_edges else 0
 
 
-def _resize(pixels: NDArray[np.uint8], crop: Crop, size: tuple[int, int]) -> NDArray[np.uint8]:
-    """Four bytes a pixel resize twice as fast as three, and split into planes as whole words."""
-    margin = _margin(crop, size)
+def _as_image(words: NDArray[np.uint32], width: int, height: int, stride: int) -> Image.Image:
+    """The resizer copies arrays, but works on Pillow images in place. CMYK is four bytes with no alpha."""
+    return Image.frombuffer("CMYK", (width, height), words, "raw", "CMYK", 4 * stride, 1)
+
+
+class _Workspace(threading.local):
+    def __init__(self) -> None:
+        self.resizer = Resizer()
+        self.targets: dict[tuple[int, int], tuple[NDArray[np.uint32], Image.Image]] = {}
+
+    def target(self, size: tuple[int, int]) -> tuple[NDArray[np.uint32], Image.Image]:
+        if size not in self.targets:
+            words = np.zeros(size, "<u4")
+            image = _as_image(words, size[1], size[0], size[1])
+            image.readonly = 0
+            self.targets[size] = words, image
+        return self.targets[size]
+
+
+_workspace = _Workspace()
+
+
+def _resize(pixels: NDArray[np.uint32], crop: Crop, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """`pixels` are RGBX words, which resize twice as fast as RGB, and split into planes by shifting.
+
+    They have a spare row at the end, so that a window on them can start in any column.
+    """
+    margin, stride = _margin(crop, size), pixels.shape[1]
     x, y = max(0, math.floor(crop.left - margin)), max(0, math.floor(crop.top - margin))
-    region = pixels[
-        y : math.ceil(crop.top + crop.height + margin), x : math.ceil(crop.left + crop.width + margin)
-    ]
-    height, width = region.shape[:2]
-    left, top = crop.left - x, crop.top - y
-    # Rounding can leave the box a hair outside its region, which the resizer refuses.
-    box = CropBox(left, top, _fit(left, crop.width, width), _fit(top, crop.height, height))
-    if not hasattr(_local, "resizer"):
-        _local.resizer = Resizer()
-    resized = ImageData(size[1], size[0], PixelType.U8x4)
-    source = ImageData(width, height, PixelType.U8x4, region.tobytes())
-    _local.resizer.resize(source, resized, ResizeOptions(_BILINEAR, crop_box=box, use_alpha=False))
-    words = np.frombuffer(resized.get_buffer(), "<u4").reshape(size)
+    width = min(stride, math.ceil(crop.left + crop.width + margin)) - x
+    height = min(len(pixels) - 1, math.ceil(crop.top + crop.height + margin)) - y
+    options = _WHOLE
+    if (crop.width, crop.height) != (width, height):
+        left, top = crop.left - x, crop.top - y
+        box = CropBox(left, top, _fit(left, crop.width, width), _fit(top, crop.height, height))
+        options = ResizeOptions(_BILINEAR, crop_box=box)
+    words, target = _workspace.target(size)
+    window = _as_image(pixels.reshape(-1)[y * stride + x :], width, height, stride)
+    _workspace.resizer.resize_pil(window, target, options)
     if crop.flip:
         words = words[:, ::-1].copy()
     planes = np.empty((3, *size), np.uint8)
-    planes[0], planes[1], planes[2] = words, words >> 8, words >> 16
+    planes[0] = words
+    words >>= 8
+    planes[1] = words
+    words >>= 8
+    planes[2] = words
     return planes
 
 
 def _fit(start: float, extent: float, limit: int) -> float:
+    """Rounding can leave a box a hair outside its window, which the resizer refuses."""
     return extent if start + extent <= limit else limit - start - 1e-9

@@ -38,19 +38,24 @@ def read_frame(data: bytes) -> Frame | None:
     return None
 
 
-def decode_top(data: bytes, frame: Frame, rows: int, shrink: int) -> NDArray[np.uint8] | None:
-    """At least the first `rows` rows as RGBX, at 1/`shrink` of the size; `None` if libjpeg-turbo refuses."""
+def decode_top(data: bytes, frame: Frame, rows: int, shrink: int) -> NDArray[np.uint32] | None:
+    """At least the first `rows` rows at 1/`shrink` of the size, as RGBX words, and then a spare row.
+
+    `None` if libjpeg-turbo refuses.
+    """
     # Chroma is interpolated from the row below, so two more rows keep the pixels the same. With fewer
     # than 8, two scales could round to one size, and simplejpeg picks the scale by the size.
     rows = min(frame.height, max(8, rows + 2 * shrink))
     patched = bytearray(data)
     patched[frame.height_offset : frame.height_offset + 2] = rows.to_bytes(2)
-    shape = -(-rows // shrink), -(-frame.width // shrink)
+    height, width = -(-rows // shrink), -(-frame.width // shrink)
+    pixels = np.empty((height + 1, width), "<u4")
+    pixels[height - 1, -1] = 0
     try:
-        # Not strict: the rows that we leave are reported as surplus data. Pillow ignores such warnings too.
-        pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
-            patched, "RGBX", min_height=shape[0], min_width=shape[1], strict=False
-        )
-    except ValueError:
-        return None
-    return pixels if pixels.shape[:2] == shape else None
+        simplejpeg.decode_jpeg(patched, "RGBX", min_height=height, min_width=width, buffer=pixels)
+    except ValueError as error:
+        # The rows that we leave are reported as surplus data, after the buffer has been filled.
+        # `strict=False` would hide that, but also any fatal error that follows a warning.
+        if "extraneous bytes" not in str(error):
+            return None
+    return pixels if pixels[height - 1, -1] else None  # a decoded pixel's fourth byte is 255

@@ -36,11 +36,12 @@ def mix(number: int) -> int:
 
 def draws(key: int, start: int, count: int) -> NDArray[np.uint64]:
     """`mix(key + position)` for `count` positions from `start`."""
-    numbers = np.arange(count, dtype=np.uint64) + np.uint64(key + start & _MASK)
+    numbers: NDArray[np.uint64] = np.arange(count, dtype=np.uint64) + np.uint64(key + start & _MASK)
     numbers *= np.uint64(_GAMMA)
     numbers = (numbers ^ numbers >> np.uint64(30)) * np.uint64(_FIRST)
     numbers = (numbers ^ numbers >> np.uint64(27)) * np.uint64(_SECOND)
-    return numbers ^ numbers >> np.uint64(31)
+    numbers ^= numbers >> np.uint64(31)
+    return numbers
 
 
 def permuted(items: Sequence[T], key: int) -> list[T]:

@@ -34,6 +34,8 @@ class ItemStage(Stage):
     skip: Skip | None = None
     seeded: bool = False
     takes_rng: bool = False
+    takes_key: bool = False
+    """Is called with the item's key as well, to `mix` draws from: far cheaper than making a generator."""
 
     @property
     def one_to_one(self) -> bool:
@@ -67,6 +69,8 @@ class Step(NamedTuple):
                 seed_globals(mix(key + self.salt))
             if stage.takes_rng:
                 result = stage.fn(value, rng=np.random.default_rng(mix(key + self.salt)))
+            elif stage.takes_key:
+                result = stage.fn(value, mix(key + self.salt))
             else:
                 result = stage.fn(value)
             if stage.returns is Returns.ITEM:

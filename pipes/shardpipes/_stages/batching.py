@@ -82,6 +82,6 @@ def _rows(columns: Any) -> list[Any]:
             raise SampleError(f"its columns differ in length: {[len(part) for part in parts]}.")
         make = getattr(columns, "_make", tuple)
         return [make(row) for row in zip(*parts, strict=True)]
-    if isinstance(columns, list | range) or getattr(columns, "ndim", 0):
+    if isinstance(columns, list | range) or getattr(columns, "ndim", 0) > 0:
         return list(columns)
     raise SampleError(f"{type(columns).__name__} has no rows: expected a list, an array, or columns of them.")

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from shardpipes._codecs.crops import Crop, decode_crop
 from shardpipes._core import checks
+from shardpipes._core.keys import mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.program import ItemStage
 from shardpipes._core.registry import builtin
@@ -51,7 +51,7 @@ def decode_random_crop(
     if not isinstance(flip, int | float) or not 0 <= flip <= 1:
         raise GraphError(f"flip must be a chance between 0 and 1, not {flip!r}.", stage=name)
     choose = partial(_random_crop, _bounds(name, "scale", scale), _bounds(name, "ratio", ratio), flip)
-    return _cropping(pipe, name, choose, _size(name, size), field, box_field, on_error, draws=True)
+    return _cropping(pipe, name, choose, _size(name, size), field, box_field, on_error)
 
 
 @builtin
@@ -74,7 +74,7 @@ def decode_center_crop(
     if resize is None:
         resize = round(max(shape) * 8 / 7)
     choose = partial(_center_crop, shape, checks.whole_number(name, "resize", resize, least=max(shape)))
-    return _cropping(pipe, name, choose, shape, field, box_field, on_error, draws=False)
+    return _cropping(pipe, name, choose, shape, field, box_field, on_error)
 
 
 def _size(stage: str, size: Any) -> tuple[int, int]:
@@ -99,12 +99,10 @@ def _cropping(
     field: str,
     box_field: str | None,
     on_error: OnError,
-    *,
-    draws: bool,
 ) -> Pipe:
     checks.needs_samples(name, pipe._flow)
     fn = _Cropper(choose, size, alternatives(name, field), box_field)
-    return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_rng=draws), decoded=True)
+    return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_key=True), decoded=True)
 
 
 @dataclass
@@ -114,15 +112,14 @@ class _Cropper:
     fields: tuple[str, ...]
     box_field: str | None
 
-    def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> dict[str, Any]:
+    def __call__(self, sample: Any, key: int) -> dict[str, Any]:
         field = find_field(sample, self.fields)
         if not isinstance(sample[field], bytes):
             raise SampleError(
                 "it is already decoded. Use decode(None) to leave images to this stage.", field=field
             )
-        choose = self.choose if rng is None else partial(self.choose, rng)
         try:
-            planes, crop = decode_crop(sample[field], choose, self.size)
+            planes, crop = decode_crop(sample[field], partial(self.choose, key), self.size)
         except Exception as error:
             raise SampleError(summary(error), field=field) from error
         cropped = {**sample, field: torch.from_numpy(planes)}
@@ -135,12 +132,14 @@ def _random_crop(
     scale: tuple[float, float],
     ratio: tuple[float, float],
     flip: float,
-    rng: np.random.Generator,
+    key: int,
     width: int,
     height: int,
 ) -> Crop:
-    across, down, mirror, *tries = rng.random(3 + 2 * _ATTEMPTS).tolist()
-    for share, stretch in zip(tries[:_ATTEMPTS], tries[_ATTEMPTS:], strict=True):
+    across, down = _two_draws(key)
+    mirror, _ = _two_draws(key + 1)
+    for attempt in range(_ATTEMPTS):
+        share, stretch = _two_draws(key + 2 + attempt)
         area = width * height * (scale[0] + share * (scale[1] - scale[0]))
         aspect = ratio[0] * (ratio[1] / ratio[0]) ** stretch
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
@@ -151,7 +150,12 @@ def _random_crop(
     return Crop((width - w) // 2, (height - h) // 2, w, h, mirror < flip)
 
 
-def _center_crop(size: tuple[int, int], resize: int, width: int, height: int) -> Crop:
+def _two_draws(key: int) -> tuple[float, float]:
+    high, low = divmod(mix(key), 2**32)
+    return high / 2**32, low / 2**32
+
+
+def _center_crop(size: tuple[int, int], resize: int, key: int, width: int, height: int) -> Crop:
     shorter = min(width, height)
     wide, high = resize * width // shorter, resize * height // shorter
     x, y = width / wide, height / high

@@ -65,7 +65,7 @@ class LoadTar(Stage):
         """Without a rule, samples whose fields go by the names of their members."""
         run = context.run
         opener = Opener(rule or first_dot, whole_names=rule is None, threads=self.width, scratch=run.scratch)
-        reader = _Reader(node, opener, self.skip and Tally(self.skip, run), Drought(run, patience=1))
+        reader = _Reader(node, opener, Tally(self.skip, run) if self.skip else None, Drought(run, patience=1))
         shards = replace(context, may_cut=True)
         try:
             with closing(opener):

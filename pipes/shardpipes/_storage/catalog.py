@@ -82,6 +82,7 @@ def scan(read: Read, rule: KeyRule, *, whole_names: bool = False) -> Catalog:
                 linked.append((key, label, name))
     except Damage as damage:
         catalog.damage = damage
+        damage.key = damage.key or last
         _follow_links(samples, linked, links, places, lenient=True)
         catalog.add(_whole_ones(samples, last, scattered))
     return catalog

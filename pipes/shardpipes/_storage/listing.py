@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from shardpipes._errors import ShardError
 
@@ -56,7 +56,7 @@ def _expand(pattern: str) -> list[str]:
     try:
         # Without `escape`, the backslashes of a Windows path stay as typed.
         names = list(islice(braceexpand(pattern, escape=False), MOST_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise ShardError(f"the braces in {pattern!r} do not pair up.") from None
     if len(names) > MOST_SHARDS:
         raise ShardError(f"{pattern!r} expands to more than {MOST_SHARDS:,} names.")

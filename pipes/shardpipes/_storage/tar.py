@@ -27,9 +27,9 @@ _EXTENSIONS = frozenset((_PAX, _GLOBAL_PAX, _SOLARIS_PAX, _LONG_NAME, _LONG_LINK
 _FOLDER_DUMP, _LABEL = b"DV"
 _ZEROS = bytes(BLOCK)
 
-# Past members smaller than this, reading on is cheaper than a system call for each header.
-_SMALL_MEMBER = 24 << 10
-_LONG_READ, _SHORT_READ = 256 << 10, 3 * BLOCK
+# While headers are closer than this on average, reading through is cheaper than a call for each.
+_CLOSE = 8 << 10
+_LONG_READ, _SHORT_READ = 256 << 10, 8 * BLOCK
 
 
 class Damage(ShardError):
@@ -41,14 +41,15 @@ def walk(read: Read) -> Iterator[tuple[int, str, int, int, str]]:
 
     A cut shows at the header after it, so a member is whole only once the walk has gone on past it.
     """
-    offset = start = size = 0
+    offset = start = headers = 0
     window = name = b""
     extended: dict[bytes, bytes] = {}
     while True:
         at = offset - start
         header = window[at : at + BLOCK]
         if len(header) < BLOCK:
-            window, start = read(offset, _LONG_READ if size < _SMALL_MEMBER else _SHORT_READ), offset
+            close = offset - start < headers * _CLOSE
+            window, start, headers = read(offset, _LONG_READ if close else _SHORT_READ), offset, 0
             header = window[:BLOCK]
             if len(header) < BLOCK:
                 raise _cut(read, offset, header, name)
@@ -62,6 +63,7 @@ def walk(read: Read) -> Iterator[tuple[int, str, int, int, str]]:
                 offset = following
                 continue
             _check_signed_sum(header, offset, window)
+        headers += 1
         size = _number(header[124:136])
         kind = header[156]
         if size < 0:
@@ -75,7 +77,6 @@ def walk(read: Read) -> Iterator[tuple[int, str, int, int, str]]:
                 raise _cut(read, offset - BLOCK, header, name)
             _extend(extended, kind, body, offset - BLOCK)
             offset += -(-size // BLOCK) * BLOCK
-            size = 0
             continue
         name = header[:100].partition(b"\0")[0]
         if header[345] and header[257:263] == b"ustar\0":

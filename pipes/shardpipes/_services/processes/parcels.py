@@ -111,7 +111,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         tensor = tensor.clone()  # which keeps a dense layout such as channels_last
     flat = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     return _rebuild_tensor, (
-        pickle.PickleBuffer(flat.numpy()),
+        pickle.PickleBuffer(flat.numpy().data),
         tensor.dtype,
         tuple(tensor.shape),
         tensor.stride(),

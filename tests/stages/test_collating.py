@@ -1,0 +1,50 @@
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+import shardpipes as sp
+from support import epochs, noise_image
+
+Point = namedtuple("Point", "x y")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_collate_agrees_with_torch(workers):
+    items = [
+        {
+            "int": n,
+            "float": n / 2,
+            "bool": n > 0,
+            "text": str(n),
+            "scalar": np.float32(n),
+            "array": np.full((200, 100), n, np.int16),
+            "tensor": torch.full((3, 90, 90), n, dtype=torch.bfloat16),
+            "list": [n, -n],
+            "point": Point(n, np.zeros(0)),
+        }
+        for n in range(3)
+    ]
+    [[batch]] = epochs(sp.from_iterable(items).batch(3).collate(), 1, workers)
+    sp.testing.assert_same(batch, default_collate(items))
+
+
+@pytest.mark.parametrize(
+    ("items", "message"),
+    [
+        ([np.zeros(2), np.zeros(2), np.zeros(3)], r"key '2'.*differs in shape.*\(3,\) against \(2,\)"),
+        ([{"a": 1}, {"b": 1}], "key '1'.*differs in fields"),
+        ([1, None], "key '1'.*differs in type"),
+        ([(noise_image(0),)], r"item\[0\] is a Image, which cannot be stacked"),
+    ],
+)
+def test_an_item_that_does_not_fit_is_named(items, message):
+    with pytest.raises(sp.SampleError, match=message):
+        list(sp.from_iterable(items).batch(3).collate())
+
+
+def test_unbatch_undoes_collate():
+    items = [(torch.tensor([n, n]), {"name": str(n)}) for n in range(5)]
+    sp.testing.assert_same(list(sp.from_iterable(items).batch(2).collate().unbatch()), items)

@@ -1,0 +1,138 @@
+"""Each built-in stage: its values, its length, and resume at every step, with and without workers."""
+
+import inspect
+import itertools
+import random
+
+import pytest
+import torch
+
+import shardpipes as sp
+from support import number, samples
+
+N = sp.from_iterable(range(7))
+LETTERS = sp.from_iterable("ab")
+ROWS = sp.from_iterable([{"a": 1, "b": b"2"}, {"a": 3, "b": b"4"}])
+
+
+class Countdown:
+    def __iter__(self):
+        yield from (3, 2, 1)
+
+
+class Squares(torch.utils.data.Dataset):
+    def __getitem__(self, index):
+        return index**2
+
+    def __len__(self):
+        return 3
+
+
+VALUES = {
+    "from_iterable": (sp.from_iterable(Countdown()), [3, 2, 1]),
+    "from_iterable dataset": (sp.from_iterable(Squares()), [0, 1, 4]),
+    "from_iterable datapipe": (
+        sp.from_iterable(torch.utils.data.datapipes.iter.IterableWrapper("xy")),
+        ["x", "y"],
+    ),
+    "map": (N.map(lambda x: x or None), [None, 1, 2, 3, 4, 5, 6]),
+    "filter": (N.filter(lambda x: x % 3), [1, 2, 4, 5]),
+    "flatmap": (N.header(4).flatmap(range), [0, 0, 1, 0, 1, 2]),
+    "flatmap twice": (N.header(4).flatmap(range).flatmap(lambda x: [x, -x][x:]), [0, 0, 0, 0, -1, 0, 0, -1]),
+    "map_dict": (ROWS.map_dict(**{"c;b": int}), [{"a": 1, "b": 2}, {"a": 3, "b": 4}]),
+    "to_tuple": (ROWS.to_tuple("b", "c;a"), [(b"2", 1), (b"4", 3)]),
+    "map_tuple": (ROWS.to_tuple("a b").map_tuple(None, int), [(1, 2), (3, 4)]),
+    "rename": (ROWS.rename(c="a", keep=False), [{"c": 1}, {"c": 3}]),
+    "decode": (ROWS.decode(fields={"b": "txt"}), [{"a": 1, "b": "2"}, {"a": 3, "b": "4"}]),
+    "batch": (N.map(str).batch(3), [["0", "1", "2"], ["3", "4", "5"], ["6"]]),
+    "batch drop_last": (N.batch(3, drop_last=True), [[0, 1, 2], [3, 4, 5]]),
+    "batch twice": (N.map(abs).batch(3).batch(2), [[[0, 1, 2], [3, 4, 5]], [[6]]]),
+    "collate": (N.batch(4).collate(), [torch.arange(4), torch.arange(4, 7)]),
+    "collate function": (N.batch(4).collate(sum), [6, 15]),
+    "unbatch": (N.batch(3).unbatch(), list(range(7))),
+    "header": (N.header(2), [0, 1]),
+    "header past the end": (LETTERS.header(9), ["a", "b"]),
+    "slice": (N.slice(1, 6, 2), [1, 3, 5]),
+    "cycle": (LETTERS.cycle(3), list("ababab")),
+    "with_epoch": (LETTERS.with_epoch(5), list("ababa")),
+    "with_length": (N.filter(bool).with_length(6), [1, 2, 3, 4, 5, 6]),
+    "concat": (LETTERS.concat(N.header(0), N.header(1)), ["a", "b", 0]),
+    "mux": (LETTERS.mux(N.header(4)), ["a", 0, "b", 1, 2, 3]),
+    "mux shortest": (N.mux(LETTERS, shortest=True), [0, "a", 1, "b", 2]),
+    "zip": (LETTERS.zip(N.map(float)), [("a", 0.0), ("b", 1.0)]),
+    "compose": (N.compose(itertools.accumulate), [0, 1, 3, 6, 10, 15, 21]),
+    "sharding_filter": (N.sharding_filter(), list(range(7))),
+}
+
+RANDOM = {
+    "detshuffle": lambda shards, _: N.detshuffle(),
+    "shuffle": lambda shards, _: sp.from_iterable(range(30)).shuffle(3),
+    "resample": lambda shards, _: N.resample(9),
+    "cycle": lambda shards, _: N.detshuffle(3).cycle().header(17),
+    "compose": lambda shards, _: N.compose(lambda items: (item + random.random() for item in items)),
+    "load_tar": lambda shards, _: sp.list_shards(shards).detshuffle().load_tar(interleave=2).header(15),
+    "group_by_key": lambda shards, _: (
+        sp.list_shards(shards).detshuffle().sharding_filter().load_tar(interleave=3).group_by_key()
+    ),
+    "group_by_key after a filter": lambda shards, _: (
+        sp.list_shards(shards).detshuffle().load_tar().filter(lambda m: "cls" in m["name"]).group_by_key()
+    ),
+    "resample shards": lambda shards, _: (
+        sp.list_shards(shards).resample().load_tar(interleave=2).group_by_key().shuffle(4).with_epoch(20)
+    ),
+    "unbatch, shuffle, batch": lambda shards, _: (
+        samples(shards).map(number).batch(4).unbatch().detshuffle(5).batch(3).collate()
+    ),
+    "decode_random_crop": lambda _, pictures: samples(pictures).header(5).decode_random_crop(8),
+    "decode_center_crop": lambda _, pictures: samples(pictures).detshuffle().header(5).decode_center_crop(8),
+}
+
+
+def assert_resumable_both_ways(pipe):
+    sp.testing.assert_resumable(pipe, resume_service=sp.MultiProcessingReadingService(2))
+    sp.testing.assert_resumable(
+        pipe, reading_service=sp.MultiProcessingReadingService(1), resume_service=sp.InProcessReadingService()
+    )
+
+
+@pytest.mark.parametrize("case", VALUES)
+def test_values_length_and_resume(case):
+    pipe, expected = VALUES[case]
+    sp.testing.assert_same(list(pipe), expected)
+    if case.split()[0] not in ("filter", "flatmap", "unbatch", "compose") and case != "from_iterable":
+        assert len(pipe) == len(expected)
+    assert_resumable_both_ways(pipe)
+
+
+@pytest.mark.parametrize("case", RANDOM)
+def test_random_stages_resume(case, numbered, pictures):
+    assert_resumable_both_ways(RANDOM[case](numbered, pictures))
+
+
+def test_no_built_in_stage_is_left_out():
+    stages = {
+        name
+        for name, method in vars(sp.Pipe).items()
+        if inspect.isfunction(method) and method.__module__.startswith("shardpipes._stages")
+    }
+    assert "map" in stages
+    assert stages <= {case.split()[0] for case in (*VALUES, *RANDOM)}
+
+
+def test_a_torchdata_node_is_a_source():
+    from torchdata import nodes
+
+    pipe = sp.from_iterable(nodes.Mapper(nodes.IterableWrapper(range(3)), str))
+    assert list(pipe) == list(pipe) == ["0", "1", "2"]
+
+
+def test_strict_zip_notices_unequal_inputs():
+    with pytest.raises(sp.SampleError, match="input 1 ended before the others"):
+        list(N.zip(LETTERS, strict=True))
+
+
+def test_zipping_a_pipe_with_itself_gives_two_views_of_each_item():
+    views = N.detshuffle().map(lambda x: (x, random.random()))
+    pairs = list(views.zip(views))
+    assert [one[0] for one, _ in pairs] == [other[0] for _, other in pairs]
+    assert len({view[1] for pair in pairs for view in pair}) == 14

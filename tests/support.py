@@ -1,0 +1,105 @@
+"""What the tests share: making shards, and running pipes and scripts."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import shardpipes as sp
+
+ROOT = Path(__file__).parent.parent
+
+
+def tar_bytes(members, format=tarfile.USTAR_FORMAT):
+    """Members are `(name, bytes)` or a `TarInfo` without data."""
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=format) as tar:
+        for member in members:
+            if isinstance(member, tarfile.TarInfo):
+                tar.addfile(member)
+            else:
+                info = tarfile.TarInfo(member[0])
+                info.size = len(member[1])
+                tar.addfile(info, io.BytesIO(member[1]))
+    return stream.getvalue()
+
+
+def write_tar(path, members, **options):
+    path.write_bytes(tar_bytes(members, **options))
+    return path
+
+
+def numbered_shards(folder, sizes):
+    """Shards with these many samples. `cls` counts through all of them, and `txt` names the shard."""
+    folder.mkdir(parents=True, exist_ok=True)
+    first = 0
+    for shard, size in enumerate(sizes):
+        numbers = range(first, first + size)
+        fields = [((f"{n:05d}.cls", b"%d" % n), (f"{n:05d}.txt", b"shard %d" % shard)) for n in numbers]
+        write_tar(folder / f"{shard:03d}.tar", [member for pair in fields for member in pair])
+        first += size
+    return folder
+
+
+def encoded(image, format="JPEG", **options):
+    stream = io.BytesIO()
+    image.save(stream, format, **options)
+    return stream.getvalue()
+
+
+def noise_image(seed, size=(40, 30)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+def samples(urls, **options):
+    return sp.list_shards(urls).load_tar(**options).group_by_key()
+
+
+def contents(pipe):
+    """Each sample without its `__url__`."""
+    return [{name: value for name, value in sample.items() if name != "__url__"} for sample in pipe]
+
+
+def number(sample):
+    return int(sample["cls"])
+
+
+def loader(pipe, workers=0, context=None, **options):
+    return sp.DataLoader2(pipe, reading_service=sp.MultiProcessingReadingService(workers, context), **options)
+
+
+def epochs(pipe, count=2, workers=0, context=None, **options):
+    with loader(pipe, workers, context, **options) as running:
+        return [list(running) for _ in range(count)]
+
+
+def start_script(code, *arguments, env=None, **options):
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env, **options)
+
+
+def run_script(code, *arguments, **options):
+    with start_script(code, *arguments, **options) as process:
+        output = process.communicate()[0]
+    assert process.returncode == 0
+    return output
+
+
+def command(*arguments):
+    """Run the `shardpipes` command."""
+    line = [sys.executable, "-m", "shardpipes", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+def eventually(condition):
+    """Wait for something that must happen. If it never does, the test's time limit ends the wait."""
+    while not condition():
+        time.sleep(0.02)
