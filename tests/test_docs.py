@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+
 from support import ROOT, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

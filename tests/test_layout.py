@@ -14,9 +14,10 @@ MAY_IMPORT = {
     "_codecs": set(),
     "_core": set(),
     "_stages": {"_core", "_storage", "_codecs"},
-    "_services": {"_core"},
+    "_services": {"_core", "_storage"},
     "_loader": {"_core", "_services"},
-    "_cli": {"_core", "_storage", "_codecs", "_stages", "_services", "_loader"},
+    "_writing": {"_core", "_storage", "_codecs", "_services", "_loader"},
+    "_cli": {"_writing", "_core", "_storage", "_codecs", "_stages", "_services", "_loader"},
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -27,6 +28,9 @@ def image_classification(
     shuffle_buffer: int | None = 20_000,
     drop_last: bool = False,
     on_error: sp.OnError = "raise",
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    whole_shards: bool | None = None,
 ) -> sp.Pipe:
     """Batches of `(uint8 images N×3×H×W, int64 labels)`.
 
@@ -41,7 +45,17 @@ def image_classification(
     if interleave is None:
         interleave = 32 if train else 1
     shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
-    pipe = shards.sharding_filter().load_tar(interleave=interleave, on_error=on_error).group_by_key()
+    pipe = (
+        shards.sharding_filter()
+        .load_tar(
+            interleave=interleave,
+            on_error=on_error,
+            cache_dir=cache_dir,
+            cache_size=cache_size,
+            whole_shards=whole_shards,
+        )
+        .group_by_key()
+    )
     if train:
         pipe = pipe.detshuffle(shuffle_buffer)
 

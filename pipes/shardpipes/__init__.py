@@ -11,6 +11,9 @@ from shardpipes._services.multiprocess import MultiProcessingReadingService
 from shardpipes._stages.composing import functional_datapipe
 from shardpipes._stages.iterables import from_iterable
 from shardpipes._stages.shards import list_shards
+from shardpipes._writing import saving as _saving  # noqa: F401 (registers `save`)
+from shardpipes._writing.shard_writer import ShardWriter
+from shardpipes._writing.tar_writer import TarWriter
 
 __all__ = [
     "DataLoader2",
@@ -24,8 +27,10 @@ __all__ = [
     "SampleError",
     "SeedGenerator",
     "ShardError",
+    "ShardWriter",
     "Skip",
     "StateError",
+    "TarWriter",
     "WorkerError",
     "from_iterable",
     "functional_datapipe",

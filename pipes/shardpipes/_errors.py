@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -26,7 +27,7 @@ class PipeError(Exception):
 
     def __str__(self) -> str:
         # Names come from data, so they are quoted: a control character in one stays visible text.
-        places = {"shard": self.url, "key": self.key, "field": self.field}
+        places = {"shard": self.url and shown(self.url), "key": self.key, "field": self.field}
         where = [f"{label} {name!r}" for label, name in places.items() if name is not None]
         if self.stage is not None:
             where.insert(0, f"stage {self.stage}")
@@ -51,6 +52,30 @@ class StateError(PipeError):
 
 class WorkerError(PipeError):
     """A process of a reading service died, or a value could not travel to or from one."""
+
+
+class Unfetched(BaseException):
+    """A filter asked for bytes that are not downloaded yet. No `Exception`, which it might catch."""
+
+
+_SECRETS = re.compile(
+    r"""(?ix)
+      (https?://)[^/\s]+(?=@) | (://[^/\s:]*:)[^/\s]+(?=@)
+    | (https?://[^\s'"?]+\?)[^\s'"]+
+    | ((?:authorization|cookie|[\w-]*(?:token|api-?key)):\s*)[^'"\n]+
+    | (\bbearer\s+ | (?:secret|token|password|credential|signature|access_?key|api_?key)\w*=['"]?)[^\s'"&]+
+    | (\s(?:-u|--user|--[\w-]*(?:password|token|secret|key))[=\s]\s*['"]?)[^\s'"]+
+    """
+)
+
+
+def redact(text: str) -> str:
+    """Text without the passwords, tokens and signatures that URLs and commands commonly hold."""
+    return _SECRETS.sub(lambda match: match[match.lastindex or 0] + "***", text)
+
+
+def shown(url: str) -> str:
+    return redact(url) if "://" in url or url.startswith("pipe:") else url
 
 
 def summary(error: BaseException) -> str:

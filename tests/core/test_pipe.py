@@ -22,9 +22,14 @@ def test_a_bare_pipe_stays_on_its_epoch_and_equals_a_loader_with_seed_0():
 
 
 def test_a_stage_leaves_its_input_pipe_as_it_was():
-    source = sp.from_iterable([{"a": 1}])
-    assert list(source.map(lambda sample: sample.pop("a"))) == [1]
-    assert list(source) == [{"a": 1}]
+    def edit(sample):
+        sample["tokens"].append(0)
+        sample["array"] += 1
+        return sample.pop("tokens"), sample["array"].item()
+
+    source = sp.from_iterable([{"tokens": [1], "array": np.zeros(1)}])
+    assert epochs(source.map(edit)) == [[([1, 0], 1)]] * 2
+    assert list(source.map(dict).resample(2).map(edit)) == [([1, 0], 1)] * 2
 
 
 def test_reading_leaves_the_callers_generators_alone():

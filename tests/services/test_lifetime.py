@@ -85,7 +85,7 @@ def test_however_the_trainer_ends_nothing_is_left(tmp_path, context, ending):
         assert trainer.stdout.readline() == "running\n"
         started = psutil.Process(trainer.pid).children(recursive=True)
         assert len(started) == 4
-        assert list(temporary.glob("shardpipes*/*"))
+        assert list(temporary.glob("shardpipes*/*/*.part"))
         assert not [m.path for p in started for m in p.memory_maps() if m.path.startswith("/dev/shm")]
         if ending == "Ctrl-C":
             os.killpg(trainer.pid, signal.SIGINT)
@@ -93,7 +93,7 @@ def test_however_the_trainer_ends_nothing_is_left(tmp_path, context, ending):
             trainer.kill()
         errors = trainer.communicate("\n")[1]
     eventually(lambda: all(map(is_gone, started)))
-    assert not list(temporary.glob("shardpipes*"))
+    assert not list(temporary.glob("shardpipes*/process*"))
     assert errors.count("Traceback") == (ending in ("exception", "Ctrl-C"))
 
 

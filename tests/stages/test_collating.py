@@ -28,7 +28,8 @@ def test_collate_agrees_with_torch(workers):
         for n in range(3)
     ]
     [[batch]] = epochs(sp.from_iterable(items).batch(3).collate(), 1, workers)
-    sp.testing.assert_same(batch, default_collate(items))
+    expected = default_collate(items)
+    sp.testing.assert_same(batch, expected | {"list": tuple(expected["list"])})
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,7 @@ def test_collate_agrees_with_torch(workers):
     [
         ([np.zeros(2), np.zeros(2), np.zeros(3)], r"key '2'.*differs in shape.*\(3,\) against \(2,\)"),
         ([{"a": 1}, {"b": 1}], "key '1'.*differs in fields"),
+        ([1, 2**70], "key '1'.*too large"),
         ([1, None], "key '1'.*differs in type"),
         ([(noise_image(0),)], r"item\[0\] is a Image, which cannot be stacked"),
     ],
@@ -48,3 +50,11 @@ def test_an_item_that_does_not_fit_is_named(items, message):
 def test_unbatch_undoes_collate():
     items = [(torch.tensor([n, n]), {"name": str(n)}) for n in range(5)]
     sp.testing.assert_same(list(sp.from_iterable(items).batch(2).collate().unbatch()), items)
+
+
+def test_lists_within_samples_stay_with_their_sample_through_unbatch():
+    items = [{"captions": ["a", "b"]}, {"captions": ["c", "d"]}]
+    assert list(sp.from_iterable(items).batch(2).collate().unbatch()) == [
+        {"captions": ("a", "b")},
+        {"captions": ("c", "d")},
+    ]

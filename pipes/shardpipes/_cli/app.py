@@ -6,7 +6,11 @@ import sys
 
 import typer
 
+from shardpipes._cli.check import check
 from shardpipes._cli.demo import demo
+from shardpipes._cli.index import index
+from shardpipes._cli.inspect import inspect
+from shardpipes._cli.pack import pack
 from shardpipes._cli.run import run
 from shardpipes._cli.terminal import printable
 from shardpipes._errors import PipeError
@@ -18,8 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo)
-app.command()(run)
+for command in (demo, pack, index, check, inspect, run):
+    app.command()(command)
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import json
-import os
 import time
 from collections.abc import Mapping
 from itertools import islice
@@ -13,14 +12,16 @@ from typing import Annotated, Any
 import typer
 
 import shardpipes as sp
+from shardpipes._cli.arguments import Shards, Workers
 from shardpipes._cli.terminal import printable, progress_bar
+from shardpipes._services.cores import usable_cores
 
 
 def run(
     graph: Annotated[str, typer.Argument(help="A named graph, such as image_classification.")],
-    urls: Annotated[list[str], typer.Argument(help="Shards: paths, braces, globs or folders.")],
+    urls: Shards,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Default: the graph's own.")] = None,
-    workers: Annotated[int | None, typer.Option(min=0, help="Default: one for each usable core.")] = None,
+    workers: Workers = None,
     epochs: Annotated[int, typer.Option(min=1)] = 1,
     steps: Annotated[int | None, typer.Option(min=1, help="End each epoch after this many batches.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
@@ -35,7 +36,7 @@ def run(
     if batch_size is not None:
         options["batch_size"] = batch_size
     if workers is None:
-        workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = usable_cores()
     service = sp.MultiProcessingReadingService(workers)
     with sp.DataLoader2(sp.graph(graph, urls, **options), reading_service=service, seed=seed) as loader:
         total = steps
@@ -87,7 +88,7 @@ def _parse_option(text: str) -> tuple[str, Any]:
     if not equals:
         raise typer.BadParameter(printable(f"expected NAME=VALUE, not {text!r}"), param_hint="--option")
     name, value = name.strip().replace("-", "_"), value.strip()
-    words = {"true": True, "false": False, "none": None, "null": None}
+    words = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
     try:
         return name, words[value.lower()] if value.lower() in words else ast.literal_eval(value)
     except (ValueError, SyntaxError):

@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+import json
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from shardpipes._errors import PipeError, shown
+
+T = TypeVar("T")
 
 
 def printable(text: str) -> str:
@@ -27,3 +37,29 @@ def progress_bar() -> Progress:
         redirect_stdout=False,
         redirect_stderr=False,
     )
+
+
+def tracked(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
+    drawn = 0.0
+    with progress_bar() as bar:
+        task = bar.add_task(unit, total=total, note="")
+        for done, item in enumerate(items, 1):
+            yield item
+            if time.monotonic() - drawn > 0.1:
+                bar.update(task, completed=done, note=f"{done:,} of {total:,}", refresh=True)
+                drawn = time.monotonic()
+
+
+def problem(error: PipeError) -> dict[str, Any]:
+    return {"shard": shown(error.url or ""), "key": error.key, "field": error.field, "problem": error.args[0]}
+
+
+def finish(report: dict[str, Any], lines: list[str], errors: list[PipeError], as_json: bool) -> None:
+    """Print a command's result. Any errors make its exit status 1."""
+    if as_json:
+        typer.echo(json.dumps(report | {"problems": [problem(error) for error in errors]}))
+    else:
+        for line in [*map(str, errors), *lines]:
+            typer.echo(printable(line))
+    if errors:
+        raise typer.Exit(1)

@@ -7,40 +7,62 @@ import io
 import math
 import pickle
 import struct
+import zipfile
 from typing import Any
 
+import msgpack
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+LARGEST_UNPACKED = 1 << 30
 _TEN_MAGIC = b"~TenBin~"
 _OPT_IN = "Pickles can run code when loaded. If you trust these shards, use decode(allow_pickle=True)."
 
 
+def too_large() -> ValueError:
+    return ValueError(f"it unpacks to more than the limit of {LARGEST_UNPACKED:,} bytes")
+
+
 def decode_npy(data: bytes, allow_pickle: bool = False) -> NDArray[Any]:
-    if data.startswith(b"\x93NUMPY\x01\x00"):
-        start = 10 + int.from_bytes(data[8:10], "little")
-        shape, fortran_order, dtype = _npy_header(data[8:start])
-        if dtype.hasobject and not allow_pickle:
-            raise ValueError(f"this array holds pickled objects. {_OPT_IN}")
-        if dtype.itemsize and not dtype.hasobject:
-            flat = np.frombuffer(data, dtype, math.prod(shape), start).copy()
-            return flat.reshape(shape, order="F" if fortran_order else "C")
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+    if not data.startswith(b"\x93NUMPY"):
+        raise ValueError(f"not an npy file: it starts with {data[:24]!r}")
+    length = data[8:10] if data[6:7] == b"\x01" else data[8:12]
+    start = 8 + len(length) + int.from_bytes(length, "little")
+    shape, fortran_order, dtype = _npy_header(data[6:start])
+    if dtype.hasobject and not allow_pickle:
+        raise ValueError(f"this array holds pickled objects. {_OPT_IN}")
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - start:
+        raise ValueError(f"it is too short for the shape {shape} that it claims")
+    if dtype.hasobject or not dtype.itemsize or data[6] > 2:
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+    flat = np.frombuffer(data, dtype, math.prod(shape), start).copy()
+    return flat.reshape(shape, order="F" if fortran_order else "C")
 
 
 @functools.lru_cache(maxsize=1024)
 def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """Cached: parsing takes far longer than copying a small array, and a dataset has few distinct headers."""
-    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
+    parse = np.lib.format.read_array_header_1_0 if header[0] == 1 else np.lib.format.read_array_header_2_0
+    shape, fortran_order, dtype = parse(io.BytesIO(header[2:]))
     if any(extent < 0 for extent in shape):
         raise ValueError(f"the shape {shape} is negative")
     return shape, fortran_order, dtype
 
 
 def decode_npz(data: bytes, allow_pickle: bool = False) -> dict[str, NDArray[Any]]:
-    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=allow_pickle) as archive:
-        return dict(archive)
+    with _modest_zip(data) as archive:
+        return {
+            name.removesuffix(".npy"): decode_npy(archive.read(name), allow_pickle)
+            for name in archive.namelist()
+        }
+
+
+def _modest_zip(data: bytes) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    if sum(member.file_size for member in archive.infolist()) > max(LARGEST_UNPACKED, len(data)):
+        raise too_large()
+    return archive
 
 
 def decode_pickle(data: bytes, allow_pickle: bool = False) -> Any:
@@ -50,12 +72,12 @@ def decode_pickle(data: bytes, allow_pickle: bool = False) -> Any:
 
 
 def decode_torch(data: bytes, allow_pickle: bool = False) -> Any:
+    if data.startswith(b"PK"):
+        _modest_zip(data).close()
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
 
 
 def decode_msgpack(data: bytes) -> Any:
-    import msgpack
-
     return msgpack.unpackb(data, strict_map_key=False)
 
 
@@ -81,3 +103,16 @@ def decode_ten(data: bytes) -> list[NDArray[Any]]:
         shape = struct.unpack_from(f"<{rank}Q", header, 24)
         arrays.append(np.frombuffer(values, code.rstrip(b"\0").decode()).reshape(shape).copy())
     return arrays
+
+
+def encode_ten(arrays: list[NDArray[Any]]) -> bytes:
+    chunks = []
+    for array in [arrays] if isinstance(arrays, np.ndarray) else map(np.asarray, arrays):
+        if array.dtype.kind not in "iuf":
+            raise TypeError(f"tenbin holds integers and floats, not {array.dtype}")
+        code = array.dtype.str[1:]
+        chunks.append(struct.pack(f"<8s8sQ{array.ndim}Q", code.encode(), b"", array.ndim, *array.shape))
+        chunks.append(array.astype(code).tobytes())
+    return b"".join(
+        struct.pack("<8sQ", _TEN_MAGIC, len(chunk)) + chunk + bytes(-len(chunk) % 64) for chunk in chunks
+    )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipes._codecs import jpeg
-from shardpipes._codecs.images import open_image
+from shardpipes._codecs.images import identify, is_rotated, open_image
 
 _BILINEAR = ResizeAlg.convolution(FilterType.bilinear)
 _WHOLE = ResizeOptions(_BILINEAR)
@@ -30,10 +30,10 @@ class Crop(NamedTuple):
 
 
 def decode_crop(
-    data: bytes, choose: Callable[[int, int], Crop], size: tuple[int, int]
+    data: bytes, choose: Callable[[int, int], Crop], size: tuple[int, int], exif_rotate: bool
 ) -> tuple[NDArray[np.uint8], Crop]:
     """The crop that `choose(width, height)` picks, as 3 × `size` (height, width), and that crop."""
-    if frame := jpeg.read_frame(data):
+    if (frame := jpeg.read_frame(data)) and not (exif_rotate and is_rotated(identify(data))):
         crop = choose(frame.width, frame.height)
         room = min(crop.height / size[0], crop.width / size[1])
         # libjpeg-turbo has other scales, but they are not vectorised and take longer than a full decode.
@@ -42,7 +42,7 @@ def decode_crop(
         if pixels is not None:
             left, top, width, height = (edge / shrink for edge in crop[:4])
             return _resize(pixels, Crop(left, top, width, height, *crop[4:]), size), crop
-    image = open_image(data, "RGB")
+    image = open_image(data, "RGB", exif_rotate)
     crop = choose(image.width, image.height)
     padded = image.tobytes("raw", "RGBX") + bytes(4 * image.width)
     return _resize(np.frombuffer(padded, "<u4").reshape(-1, image.width), crop, size), crop

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from shardpipes._codecs import arrays, images, text
+from shardpipes._codecs.arrays import LARGEST_UNPACKED
 
 Codec: TypeAlias = Callable[[bytes], Any]
 
-LARGEST_UNPACKED = 1 << 30
 
-
-def codecs(image_form: str | None, *, encoding: str, allow_pickle: bool) -> dict[str, Codec]:
+def codecs(
+    image_form: str | None, *, encoding: str, allow_pickle: bool, exif_rotate: bool
+) -> dict[str, Codec]:
     """Codecs by extension."""
     groups: dict[str, Codec] = {
         "txt text transcript": partial(text.decode_text, encoding=encoding),
@@ -31,7 +32,9 @@ def codecs(image_form: str | None, *, encoding: str, allow_pickle: bool) -> dict
     }
     table = {extension: codec for names, codec in groups.items() for extension in names.split()}
     if image_form is not None:
-        table |= dict.fromkeys(images.EXTENSIONS, partial(images.decode_image, form=image_form))
+        table |= dict.fromkeys(
+            images.EXTENSIONS, partial(images.decode_image, form=image_form, exif_rotate=exif_rotate)
+        )
     return table
 
 
@@ -44,11 +47,16 @@ def for_field(name: str, table: dict[str, Codec]) -> Codec | None:
 
 
 def _gunzip(data: bytes, then: Codec | None) -> Any:
+    # The trailer has the size, modulo 4 GiB: enough to refuse most of what is too large at once.
+    if data.startswith(b"\x1f\x8b") and LARGEST_UNPACKED < int.from_bytes(data[-4:], "little") < 1032 * len(
+        data
+    ):
+        raise arrays.too_large()
     chunks, size = [], 0
     with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
         while chunk := stream.read1(1 << 20):
             chunks.append(chunk)
             size += len(chunk)
             if size > LARGEST_UNPACKED:
-                raise ValueError(f"it unpacks to more than the limit of {LARGEST_UNPACKED:,} bytes")
+                raise arrays.too_large()
     return b"".join(chunks) if then is None else then(b"".join(chunks))

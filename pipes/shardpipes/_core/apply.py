@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardpipes._core.context import Context
-from shardpipes._core.item import State, Stream
-from shardpipes._core.program import Program
+from shardpipes._core.fetching import fetched
+from shardpipes._core.item import State, Stream, view
+from shardpipes._core.program import Program, Results
 from shardpipes._core.skipping import Drought, Tally
 from shardpipes._core.stage import Stage
-from shardpipes._errors import SampleError
+from shardpipes._errors import SampleError, Unfetched
 
 if TYPE_CHECKING:
     from shardpipes._core.plan import Node
@@ -30,10 +32,10 @@ class Apply(Stage):
         self.defers = None if self.program.selects else False
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        program, run, key = self.program, context.run, context.item_key()
+        program, run = self.program, context.run
         before, given = state if program.fans_out and state is not None else (state, 0)
-        source = node.input.run(context, before)
-        results = program.results(key, source) if run.pool is None else run.pool.results(program, key, source)
+        lazy = program.selects and node.flow.remote
+        results = (self._lazily if lazy else self._results)(node, context, before)
         tallies = {
             index: Tally(step.stage.skip, run) for index, step in enumerate(program.steps) if step.stage.skip
         }
@@ -54,9 +56,33 @@ class Apply(Stage):
             elif node.flow.endless and drought.hopeless():
                 raise SampleError(
                     f"nothing passed in {drought.misses} items of an endless stream, which is many laps "
-                    "of the data. Check what is being dropped.",
+                    f"of the data. Check what is being dropped.{_fields_seen(node.input, context)}",
                     stage=program.label,
                 )
         if state is None:
             for tally in tallies.values():
                 tally.check_some_passed()
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return node.input.length(context) if self.program.one_to_one else None
+
+    def _results(self, node: Node, context: Context, state: State, *, fetch: bool = True) -> Results:
+        source = fetched(node.input, context, state) if fetch else node.input.run(context, state)
+        pool, key = context.run.pool, context.item_key()
+        return self.program.results(key, source) if pool is None else pool.results(self.program, key, source)
+
+    def _lazily(self, node: Node, context: Context, state: State) -> Results:
+        """A filter of keys needs no download. One that asks for bytes goes on from there with them."""
+        for result in self._results(node, context, state, fetch=False):
+            if isinstance(result[2], Unfetched):
+                break
+            state = result[3]
+            yield result
+        else:
+            return
+        yield from self._results(node, context, state)
+
+
+def _fields_seen(source: Node, context: Context) -> str:
+    first = view(next(source.run(context))[0])
+    return f" The first item has the fields {list(first)}." if isinstance(first, Mapping) else ""

@@ -22,6 +22,12 @@ def whole_number(stage: str, name: str, value: Any, *, least: int = 0) -> int:
     return int(value)
 
 
+def flag(stage: str, name: str, value: Any) -> bool:
+    if value not in (True, False):  # "false" would count as true
+        raise GraphError(f"{name} must be True or False, not {value!r}.", stage=stage)
+    return bool(value)
+
+
 def function(stage: str, fn: Any) -> Callable[..., Any]:
     if not callable(fn):
         raise GraphError(f"expected a function, not {fn!r}.", stage=stage)

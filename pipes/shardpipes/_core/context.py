@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch.distributed as dist
 
@@ -24,17 +24,24 @@ class Pool(Protocol):
     def results(self, program: Program, key: int, source: Stream) -> Results:
         """What `program.results(key, source)` gives, in the same order, errors included."""
 
+    def tick(self) -> bool:
+        """Look after the work that is under way, without waiting. False if there is none."""
+
 
 @dataclass
 class Run:
     """The surroundings of one pass. Nothing here may change which items come, or their order."""
 
     pool: Pool | None = None
-    scratch: str | None = None
-    """A folder for temporary files that is removed even if this process is killed."""
     skipped: Counter[str] = field(default_factory=Counter)
     laps: int = 0
     """How often an endless stage has gone round its input."""
+    memo: dict[object, Any] = field(default_factory=dict)
+    """For what stages would otherwise work out again for each rank."""
+
+    def tick(self) -> bool:
+        """A stage that waits calls this now and then."""
+        return self.pool is not None and self.pool.tick()
 
     def report_skip(self, stage: str, message: str) -> None:
         self.skipped[stage] += 1
@@ -49,12 +56,16 @@ class Context:
     epoch: int = 0
     rank: int = 0
     world_size: int = 1
+    counted: bool = False
+    """Shards are split by their numbers of samples. A state keeps this, so a new index changes no epoch."""
     laps: tuple[int, ...] = ()
     """The lap of each `cycle` downstream, but for first laps, which equal a plain pass."""
     branches: tuple[int, ...] = ()
     """Which input this is of each combinator downstream, but for first inputs."""
     may_cut: bool = False
     """The items are shards on their way to `load_tar`, which can read a part of one."""
+    proven: bool = False
+    """Asks for a length that rests neither on a declaration nor on a user's function."""
     run: Run = field(default_factory=Run, compare=False)
 
     def order_key(self, salt: int) -> int:

@@ -55,6 +55,10 @@ def graph(name: str, urls: Any, **options: Any) -> Pipe:
             f"it has no option {unknown[0]!r}.{suggestion(unknown[0], known)}" if unknown else f"{error}."
         )
         raise GraphError(f"Graph {name!r}: {problem} Its options: {', '.join(known)}.") from None
+    for option, value in options.items():
+        parameter = signature.parameters.get(option)
+        if parameter is not None and isinstance(parameter.default, bool) and isinstance(value, str):
+            raise GraphError(f"Graph {name!r}: {option} must be True or False, not the text {value!r}.")
     pipe = builder(urls, **options)
     if not isinstance(pipe, Pipe):
         raise GraphError(f"Graph {name!r} returned {type(pipe).__name__}, not a pipe.")

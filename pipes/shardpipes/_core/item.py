@@ -4,7 +4,8 @@ An item is a plain tuple, because the planner makes and pickles one for every sa
 
 - `uid`: its identity in this epoch, from which its seeds derive.
 - `origin`: where it came from, for error messages. `(url, key)`; `(None, position)` for an item of no
-  shard; `(url, None, part)` for a shard that ranks share; a list of origins for a batch.
+  shard; a list of origins for a batch. A shard's has a third element, the piece of it to read, and so has
+  a sample's that comes from a mixture: the name of its source.
 - `form`: `None` if `data` is the value itself, else the `Deferred` that turns `data` into the value.
 - `data`.
 """
@@ -12,7 +13,10 @@ An item is a plain tuple, because the planner makes and pickles one for every sa
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
 
 from shardpipes._errors import PipeError
 
@@ -24,6 +28,17 @@ State: TypeAlias = Any
 
 Stream: TypeAlias = "Iterator[tuple[Item, State]]"
 """Items, each with the state that continues after it."""
+
+
+class Download(Protocol):
+    """Bytes of an item that must arrive before it can be loaded."""
+
+    size: int
+
+    def request(self, needed: bool) -> bool:
+        """Start it, if there is room or it is `needed` now."""
+
+    def wait(self) -> None: ...
 
 
 class Deferred:
@@ -38,13 +53,41 @@ class Deferred:
         """The value for a predicate, which may need only a part of it."""
         return cls.load(origin, data)
 
+    @staticmethod
+    def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
+        return []
+
+
+class Composite(Deferred):
+    """Its data is a sequence of items."""
+
+    @staticmethod
+    def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
+        return [download for item in data for download in downloads(item)]
+
+
+class Copied(Deferred):
+    """For a value that is given more than once. A worker's function edits a copy, so here it must too."""
+
+    @staticmethod
+    def load(origin: Origin, data: Any) -> Any:
+        kind = type(data)
+        if kind is dict:
+            return {name: Copied.load(origin, part) for name, part in data.items()}
+        if kind is list or kind is tuple:
+            return kind([part if type(part) is int else Copied.load(origin, part) for part in data])
+        if kind is torch.Tensor:
+            return data.clone()
+        return data.copy("K") if kind is np.ndarray else data
+
 
 def load(item: Item) -> Any:
     _, origin, form, data = item
-    if form is not None:
-        return form.load(origin, data)
-    # Functions often edit their sample. In a worker that touches a copy, so it must here too.
-    return dict(data) if type(data) is dict else data
+    return data if form is None else form.load(origin, data)
+
+
+def downloads(item: Item) -> list[tuple[Download, Origin]]:
+    return [] if item[2] is None else item[2].downloads(item[1], item[3])
 
 
 def view(item: Item) -> Any:

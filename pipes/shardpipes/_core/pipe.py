@@ -12,8 +12,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardpipes._core.checks import whole_number
 from shardpipes._core.context import Context, process_group
 from shardpipes._core.keys import digest
+from shardpipes._core.plan import plan
 from shardpipes._core.reading import read
+from shardpipes._core.seeding import globals_kept
 from shardpipes._core.stage import Flow, Stage
+from shardpipes._errors import suggestion
 
 if TYPE_CHECKING:
     from shardpipes._stages import (
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
         shuffling,
         splitting,
     )
+    from shardpipes._writing import saving
 
 
 class Pipe(IterableDataset[Any]):
@@ -71,9 +75,10 @@ class Pipe(IterableDataset[Any]):
             return length
         if self._flow.endless:
             raise TypeError("This pipe is endless. Give it a length with .with_epoch(n).")
+        cure = "Index the shards, with `shardpipes index` or list_shards(index=True). Or declare"
         raise TypeError(
-            "The length of this pipe depends on its data. Declare it with .with_length(n), or fix it with "
-            ".with_epoch(n)."
+            f"The length of this pipe depends on its data. {'Declare' if self._flow.counted else cure} it "
+            "with .with_length(n), or fix it with .with_epoch(n). After .batch(), n counts batches."
         )
 
     def __bool__(self) -> bool:
@@ -96,11 +101,11 @@ class Pipe(IterableDataset[Any]):
         yield self
 
     def _context(self) -> Context:
-        return Context(0, self._epoch, *process_group())
+        return Context(0, self._epoch, *process_group(), counted=self._flow.counted)
 
     def _length(self, context: Context) -> int | None:
-        upstream = self._stage.input_context(context)
-        return self._stage.length(context, *(pipe._length(upstream) for pipe in self._inputs))
+        with globals_kept():  # counting samples runs any functions of shard names
+            return plan(self).length(context)
 
     if TYPE_CHECKING:
         # The registry attaches the stages at run time. This list is for editors and type checkers.
@@ -124,6 +129,7 @@ class Pipe(IterableDataset[Any]):
         mux = combining.mux
         rename = fields.rename
         resample = repeating.resample
+        save = saving.save
         sharding_filter = splitting.sharding_filter
         shuffle = shuffling.detshuffle
         slice = limiting.slice
@@ -132,3 +138,8 @@ class Pipe(IterableDataset[Any]):
         with_epoch = repeating.with_epoch
         with_length = limiting.with_length
         zip = combining.zip
+    else:
+
+        def __getattr__(self, name):
+            hint = suggestion(name, [known for known in vars(Pipe) if known[0] != "_"])
+            raise AttributeError(f"A pipe has no stage or attribute {name!r}.{hint}")

@@ -49,6 +49,9 @@ class Node:
             context = replace(context, may_cut=False)
         return self.stage.run(self, context, state)
 
+    def length(self, context: Context) -> int | None:
+        return self.stage.length(self, context)
+
     def walk(self) -> Iterator[Node]:
         for node in self.inputs:
             yield from node.walk()

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shardpipes._core.context import Context
 from shardpipes._core.item import Item, Origin, State, Stream, load, locate, view
 from shardpipes._core.keys import mix
 from shardpipes._core.seeding import seed_globals
 from shardpipes._core.skipping import Skip
 from shardpipes._core.stage import Stage
-from shardpipes._errors import PipeError, SampleError, ShardError, summary
+from shardpipes._errors import PipeError, SampleError, ShardError, Unfetched, summary
 
 
 class Returns(enum.Enum):
@@ -40,9 +39,6 @@ class ItemStage(Stage):
     @property
     def one_to_one(self) -> bool:
         return self.returns is Returns.ITEM and self.skip is None
-
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        return inputs[0] if self.one_to_one else None
 
     def signature(self) -> dict[str, Any] | None:
         # `skip` is left out so that a run which bad data stopped can resume with on_error="skip".
@@ -121,7 +117,7 @@ class Program:
         trials: Trials = []
         try:
             self._push(0, key, item[0], item[1], self._input(key, item), outputs, trials)
-        except PipeError as error:
+        except (PipeError, Unfetched) as error:
             return outputs, trials, error
         return [item] if outputs and self.selects else outputs, trials, None
 

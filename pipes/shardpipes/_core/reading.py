@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from shardpipes._core.context import Context
+from shardpipes._core.fetching import fetched
 from shardpipes._core.item import State, Stream, load
 from shardpipes._core.plan import Node, plan
 from shardpipes._core.seeding import globals_kept
@@ -26,7 +27,7 @@ def read(
     if turn is not None:
         node = _shared(node, _Turns(*turn))
     guard = globals_kept if any(part._stage.seeded for part in pipe._walk()) else nullcontext
-    stream = node.run(context, state)
+    stream = fetched(node, context, state)
     while True:
         with guard():
             pair = next(stream, None)

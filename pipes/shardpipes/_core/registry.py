@@ -19,7 +19,7 @@ def definition(target: Any) -> str:
     return f"{getattr(target, '__module__', '')}.{getattr(target, '__qualname__', type(target).__name__)}"
 
 
-def register(name: str, method: Callable[..., Pipe], owner: str) -> None:
+def register(name: str, method: Callable[..., Any], owner: str) -> None:
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name[0] == "_":
         raise GraphError(f"{name!r} cannot name a stage: it must be able to name a public method.")
     if hasattr(Pipe, name) and _owners.get(name) != owner:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,9 @@ class Flow:
     split: bool = False
     shuffled: bool = False
     decoded: bool = False
+    counted: bool = True
+    """Every listed shard has a known number of samples."""
+    remote: bool = False
 
 
 class Stage:
@@ -47,13 +51,20 @@ class Stage:
         """The items after `state`."""
         raise NotImplementedError
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        """How many items, given how many each input has; `None` for unknown."""
-        return inputs[0]
-
-    def input_context(self, context: Context) -> Context:
-        return context
+    def length(self, node: Node, context: Context) -> int | None:
+        """How many items; `None` for unknown."""
+        return node.input.length(context)
 
     def signature(self) -> dict[str, Any] | None:
         """The JSON-safe parameters that a state depends on; `None` if the stage does not matter to it."""
         return {}
+
+
+def total(lengths: Iterable[int | None]) -> int | None:
+    """The sum, if all are known."""
+    known = 0
+    for length in lengths:
+        if length is None:
+            return None
+        known += length
+    return known

@@ -162,7 +162,9 @@ class _Engine:
         started = time.perf_counter()
         schedule, run = self.schedule, Run()
         position = start = schedule.begin()
-        context = Context(start.seed, start.epoch, *process_group(), run=run)
+        context = Context(
+            start.seed, start.epoch, *process_group(), counted=self._pipe._flow.counted, run=run
+        )
         stats = self.stats = {"items": 0, "wait_seconds": 0.0}
         self.skipped = run.skipped
         pipe = self._prepare(context)

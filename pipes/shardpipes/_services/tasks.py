@@ -36,6 +36,9 @@ class Executor(Protocol):
     def step(self) -> None:
         """Wait until something has happened, such as a task being done."""
 
+    def tick(self) -> bool:
+        """Handle what has happened, without waiting. False if no task is under way."""
+
 
 @dataclass
 class _Pace:
@@ -68,7 +71,7 @@ class OrderedPool:
                         more = _gather(task, source, pace.items)
                     except PipeError as upstream:
                         more, error = False, upstream
-                    if task.items:
+                    if task.states:
                         self._submit(task)
                         pending.append(task)
                     # A slow source must not hold back what is ready.
@@ -88,6 +91,9 @@ class OrderedPool:
         if error is not None:
             raise error
 
+    def tick(self) -> bool:
+        return self._executor.tick()
+
     def _submit(self, task: Task) -> None:
         try:
             self._executor.submit(task)
@@ -96,8 +102,8 @@ class OrderedPool:
 
     def _learn(self, pace: _Pace, task: Task) -> None:
         room = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
-        pace.items = max(1, min(int(len(task.items) * room), _TASK_ITEMS))
-        size = max(task.size, 1) * pace.items // len(task.items)
+        pace.items = max(1, min(int(len(task.states) * room), _TASK_ITEMS))
+        size = max(task.size, 1) * pace.items // len(task.states)
         pace.window = max(self._workers, min(self._budget // max(size, 1), self._most_tasks))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
-from shardpipes._core.item import Deferred, Origin, State, Stream, load
+from shardpipes._core.item import Composite, Origin, State, Stream, load
 from shardpipes._core.keys import mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Gather, Node
@@ -27,7 +27,7 @@ def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
     [[0, 1], [2, 3], [4]]
     """
     size = checks.whole_number("batch", "n", n, least=1)
-    return pipe._then(_Batch(size, bool(drop_last)), kind=Kind.BATCHES)
+    return pipe._then(_Batch(size, checks.flag("batch", "drop_last", drop_last)), kind=Kind.BATCHES)
 
 
 @builtin
@@ -40,7 +40,7 @@ def unbatch(pipe: Pipe) -> Pipe:
     return pipe._then(ItemStage("unbatch", _rows, Returns.ITEMS), kind=Kind.UNKNOWN)
 
 
-class _Listed(Deferred):
+class _Listed(Composite):
     @staticmethod
     def load(origin: Origin, data: Any) -> list[Any]:
         return [load(item) for item in data]
@@ -60,10 +60,10 @@ class _Batch(Gather):
             items = [item for item, _ in pairs]
             yield (mix(items[0][0]), [item[1] for item in items], _Listed, items), pairs[-1][1]
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        if inputs[0] is None:
+    def length(self, node: Node, context: Context) -> int | None:
+        if (items := node.input.length(context)) is None:
             return None
-        return inputs[0] // self.size if self.drop_last else -(-inputs[0] // self.size)
+        return items // self.size if self.drop_last else -(-items // self.size)
 
     def signature(self) -> dict[str, Any]:
         return {"n": self.size, "drop_last": self.drop_last}

@@ -20,7 +20,9 @@ from shardpipes._stages.mapping import labelled
 
 @builtin
 def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
-    """Merge each batch with `fn`, or as torch's `default_collate` does, except that tuples stay tuples.
+    """Merge each batch with `fn`, or as torch's `default_collate` does.
+
+    The columns of tuples and lists come as a tuple, so in the result a list always has one entry an item.
 
     >>> sp.from_iterable([(1, "a"), (2, "b")]).batch(2).collate().peek()
     [(tensor([1, 2]), ['a', 'b'])]
@@ -53,9 +55,13 @@ def _collate(values: Sequence[Any], path: str) -> Any:
         if not all(issubclass(kind, int | float | np.number) for kind in kinds):
             _check_alike(values, path, "type", lambda value: type(value).__name__)
         floats = any(issubclass(kind, float | np.floating) for kind in kinds)
-        return torch.from_numpy(
-            np.array(values, np.float64 if floats else bool if kinds == {bool} else np.int64)
-        )
+        try:
+            return torch.from_numpy(
+                np.array(values, np.float64 if floats else bool if kinds == {bool} else np.int64)
+            )
+        except OverflowError:
+            index = max(range(len(values)), key=lambda at: abs(values[at]))
+            raise BatchItemError(f"{path} is too large for 64 bits.", index) from None
     if isinstance(first, Mapping):
         _check_alike(values, path, "fields", lambda value: set(value) if isinstance(value, Mapping) else None)
         return {name: _collate([value[name] for value in values], f"{path}[{name!r}]") for name in first}
@@ -64,7 +70,7 @@ def _collate(values: Sequence[Any], path: str) -> Any:
             values, path, "length", lambda value: len(value) if isinstance(value, tuple | list) else None
         )
         columns = [_collate(column, f"{path}[{at}]") for at, column in enumerate(zip(*values, strict=True))]
-        return getattr(first, "_make", tuple)(columns) if isinstance(first, tuple) else columns
+        return getattr(first, "_make", tuple)(columns)
     raise BatchItemError(
         f"{path} is a {type(first).__name__}, which cannot be stacked. Turn it into a tensor first "
         '(for images, decode("torchrgb8") or a transform), or pass a function to collate.'

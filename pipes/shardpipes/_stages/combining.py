@@ -8,12 +8,12 @@ from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
-from shardpipes._core.item import Deferred, Origin, State, Stream, load
+from shardpipes._core.item import Composite, Origin, State, Stream, load
 from shardpipes._core.keys import digest, mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
-from shardpipes._core.stage import Flow, Kind, Stage
+from shardpipes._core.stage import Flow, Kind, Stage, total
 from shardpipes._errors import GraphError, SampleError
 
 
@@ -64,6 +64,8 @@ def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: b
         split=any(flow.split for flow in flows),
         shuffled=any(flow.shuffled for flow in flows),
         decoded=any(flow.decoded for flow in flows),
+        counted=all(flow.counted for flow in flows),
+        remote=any(flow.remote for flow in flows),
     )
     return Pipe(stage, (pipe, *others), flow)
 
@@ -77,6 +79,11 @@ def _branch(node: Node, index: int, context: Context, state: State) -> Stream:
     return (((mix(uid + key), origin, form, data), after) for (uid, origin, form, data), after in source)
 
 
+def _lengths(node: Node, context: Context) -> list[int] | None:
+    lengths = [length for source in node.inputs if (length := source.length(context)) is not None]
+    return lengths if len(lengths) == len(node.inputs) else None
+
+
 class _Concat(Stage):
     name = "concat"
 
@@ -86,8 +93,8 @@ class _Concat(Stage):
             for item, after in _branch(node, index, context, before if index == first else None):
                 yield item, (index, after)
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        return None if None in inputs else sum(length or 0 for length in inputs)
+    def length(self, node: Node, context: Context) -> int | None:
+        return total(source.length(context) for source in node.inputs)
 
 
 @dataclass
@@ -111,9 +118,8 @@ class _Mux(Stage):
                 states[index] = pair[1]
                 yield pair[0], (turn, ended, tuple(states))
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        lengths = [length for length in inputs if length is not None]
-        if len(lengths) < len(inputs):
+    def length(self, node: Node, context: Context) -> int | None:
+        if (lengths := _lengths(node, context)) is None:
             return None
         return min(lengths) * len(lengths) + lengths.index(min(lengths)) if self.shortest else sum(lengths)
 
@@ -121,7 +127,7 @@ class _Mux(Stage):
         return {"shortest": self.shortest}
 
 
-class _Zipped(Deferred):
+class _Zipped(Composite):
     @staticmethod
     def load(origin: Origin, data: Any) -> tuple[Any, ...]:
         return tuple([load(item) for item in data])
@@ -147,5 +153,6 @@ class _Zip(Stage):
             items, states = builtins.zip(*present, strict=True)
             yield (items[0][0], items[0][1], _Zipped, items), states
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        return None if None in inputs else min(length or 0 for length in inputs)
+    def length(self, node: Node, context: Context) -> int | None:
+        lengths = _lengths(node, context)
+        return None if lengths is None else min(lengths)

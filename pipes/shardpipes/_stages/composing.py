@@ -12,6 +12,7 @@ import numpy as np
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
+from shardpipes._core.fetching import fetched
 from shardpipes._core.item import State, Stream, load
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
@@ -52,7 +53,7 @@ class _Compose(Stage):
         seed = Seeder(context.order_key(node.salt), self.seeded)
 
         def values() -> Iterator[Any]:
-            for item, _ in node.input.run(context):
+            for item, _ in fetched(node.input, context, None):
                 seed.origin = item[1]
                 value = load(item)
                 seed()
@@ -62,7 +63,7 @@ class _Compose(Stage):
         options = {"rng": np.random.default_rng(seed.key)} if takes_rng(self.fn) else {}
         return replay(lambda: self.fn(values(), **options), seed, node.label, state)
 
-    def length(self, context: Context, *inputs: int | None) -> None:
+    def length(self, node: Node, context: Context) -> None:
         return None
 
 

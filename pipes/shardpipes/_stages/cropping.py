@@ -34,6 +34,7 @@ def decode_random_crop(
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
     flip: float = 0.5,
     box_field: str | None = None,
+    exif_rotate: bool = False,
     on_error: OnError = "raise",
 ) -> Pipe:
     """Replace an encoded image with a random resized crop of it, a uint8 tensor 3×H×W.
@@ -46,12 +47,13 @@ def decode_random_crop(
         ratio: The least and most of a crop's width over its height.
         flip: The chance of a mirror image.
         box_field: A field to receive `(left, top, width, height, flipped)`, in the source's pixels.
+        exif_rotate: First turn the image as its EXIF tag says.
     """
     name = "decode_random_crop"
     if not isinstance(flip, int | float) or not 0 <= flip <= 1:
         raise GraphError(f"flip must be a chance between 0 and 1, not {flip!r}.", stage=name)
     choose = partial(_random_crop, _bounds(name, "scale", scale), _bounds(name, "ratio", ratio), flip)
-    return _cropping(pipe, name, choose, _size(name, size), field, box_field, on_error)
+    return _cropping(pipe, name, choose, _size(name, size), field, box_field, exif_rotate, on_error)
 
 
 @builtin
@@ -62,6 +64,7 @@ def decode_center_crop(
     field: str = _IMAGE_FIELDS,
     resize: int | None = None,
     box_field: str | None = None,
+    exif_rotate: bool = False,
     on_error: OnError = "raise",
 ) -> Pipe:
     """Replace an encoded image with its centre, as torchvision's `Resize(resize)` and `CenterCrop(size)` do.
@@ -74,7 +77,7 @@ def decode_center_crop(
     if resize is None:
         resize = round(max(shape) * 8 / 7)
     choose = partial(_center_crop, shape, checks.whole_number(name, "resize", resize, least=max(shape)))
-    return _cropping(pipe, name, choose, shape, field, box_field, on_error)
+    return _cropping(pipe, name, choose, shape, field, box_field, exif_rotate, on_error)
 
 
 def _size(stage: str, size: Any) -> tuple[int, int]:
@@ -98,10 +101,13 @@ def _cropping(
     size: tuple[int, int],
     field: str,
     box_field: str | None,
+    exif_rotate: bool,
     on_error: OnError,
 ) -> Pipe:
     checks.needs_samples(name, pipe._flow)
-    fn = _Cropper(choose, size, alternatives(name, field), box_field)
+    fn = _Cropper(
+        choose, size, alternatives(name, field), box_field, checks.flag(name, "exif_rotate", exif_rotate)
+    )
     return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_key=True), decoded=True)
 
 
@@ -111,6 +117,7 @@ class _Cropper:
     size: tuple[int, int]
     fields: tuple[str, ...]
     box_field: str | None
+    exif_rotate: bool
 
     def __call__(self, sample: Any, key: int) -> dict[str, Any]:
         field = find_field(sample, self.fields)
@@ -119,7 +126,7 @@ class _Cropper:
                 "it is already decoded. Use decode(None) to leave images to this stage.", field=field
             )
         try:
-            planes, crop = decode_crop(sample[field], partial(self.choose, key), self.size)
+            planes, crop = decode_crop(sample[field], partial(self.choose, key), self.size, self.exif_rotate)
         except Exception as error:
             raise SampleError(summary(error), field=field) from error
         cropped = {**sample, field: torch.from_numpy(planes)}

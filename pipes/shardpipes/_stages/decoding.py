@@ -27,18 +27,20 @@ def decode(
     only: str | Sequence[str] | None = None,
     encoding: str = "utf-8",
     allow_pickle: bool = False,
+    exif_rotate: bool = False,
     on_error: OnError = "raise",
 ) -> Pipe:
     """Decode each field by its extension. A field with no known extension stays `bytes`.
 
     Args:
         images: The form of images: `pil`, `rgb8`, `rgb`, `torchrgb8`, `torchrgb`, or the same with `l` or
-            `rgba`. `None` leaves them encoded.
+            `rgba`, or with `native` to keep each file's mode and depth. `None` leaves them encoded.
         fields: For a field, a function of its bytes or a codec's name: an extension, an image form, or
             `"bytes"`.
         only: Decode these fields and no others.
         encoding: Of text without a byte-order mark.
         allow_pickle: Load pickles, which can run code.
+        exif_rotate: Turn images as their EXIF tag says.
 
     >>> list(sp.from_iterable([{"json": b"[1]", "label": b"7"}]).decode(fields={"label": "cls"}))
     [{'json': [1], 'label': 7}]
@@ -50,9 +52,15 @@ def decode(
         codecs.lookup(encoding)
     except LookupError:
         raise GraphError(f"{encoding!r} is not a known encoding.", stage="decode") from None
-    options: dict[str, Any] = {"encoding": encoding, "allow_pickle": allow_pickle}
+    options: dict[str, Any] = {
+        "encoding": encoding,
+        "allow_pickle": checks.flag("decode", "allow_pickle", allow_pickle),
+        "exif_rotate": checks.flag("decode", "exif_rotate", exif_rotate),
+    }
     by_name = table.codecs(images or "pil", **options)
-    by_name |= {form: partial(decode_image, form=form) for form in FORMS} | {"bytes": bytes}
+    by_name |= {form: partial(decode_image, form=form, exif_rotate=exif_rotate) for form in FORMS} | {
+        "bytes": bytes
+    }
     chosen = {
         name: _named_codec(codec, by_name)
         for names, codec in (fields or {}).items()

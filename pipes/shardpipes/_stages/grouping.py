@@ -55,6 +55,14 @@ class _Group(Stage):
             return node.input.stage.samples(node.input, context, state, self.rule)
         return _group_neighbours(node.input.run(context, state))
 
+    def length(self, node: Node, context: Context) -> int | None:
+        loader = node.input.stage
+        return (
+            loader.count(node.input, context)
+            if isinstance(loader, LoadTar) and self.rule is first_dot
+            else None
+        )
+
     def signature(self) -> dict[str, Any]:
         return {"key": next((name for name, rule in KEY_RULES.items() if rule is self.rule), "function")}
 

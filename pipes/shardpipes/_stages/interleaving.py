@@ -18,11 +18,15 @@ class _Slot(NamedTuple):
 
 
 def interleave(
-    source: Callable[[State], Stream], start: Callable[[Item], Iterator[Item]], width: int, state: State
+    source: Callable[[State], Stream],
+    start: Callable[[Item], Iterator[Item]],
+    width: int,
+    ahead: int,
+    state: State,
 ) -> Stream:
     """Round the items of `width` inputs; an input that ends is replaced by the next.
 
-    `start` is called `width` inputs ahead of need, so it can begin slow work. The state names no input:
+    `start` is called `ahead` inputs early, so it can begin slow work. The state names no input:
     it holds the source's state ahead of the oldest open one, and numbers the open ones from there.
     """
     (before, numbers, pulled), positions, turn = state or ((None, (), 0), (), 0)
@@ -34,7 +38,7 @@ def interleave(
                 number, before, islice(start(item), positions[numbers.index(number)], None)
             )
         before = after
-    upcoming = _ahead(_slots(inputs, start, pulled, before), width)
+    upcoming = _ahead(_slots(inputs, start, pulled, before), ahead)
     slots = [reopened.pop(number) for number in numbers] if state else list(islice(upcoming, width))
     positions = list(positions) if state else [0] * len(slots)
     pulled = max(pulled, len(slots))

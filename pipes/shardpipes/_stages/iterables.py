@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardpipes._core.context import Context
-from shardpipes._core.item import State, Stream
+from shardpipes._core.item import Copied, State, Stream
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.stage import Flow, Stage
@@ -71,16 +71,16 @@ class _Indexed(Stage):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         for index in range(state or 0, len(self.items)):
-            yield (index, (None, index), None, self.items[index]), index + 1
+            yield (index, (None, index), Copied, self.items[index]), index + 1
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        try:
-            return len(self.items)
-        except (TypeError, NotImplementedError):
-            return None
+    def length(self, node: Node, context: Context) -> int | None:
+        return self.signature()["length"]  # type: ignore[no-any-return]
 
     def signature(self) -> dict[str, Any]:
-        return {"length": self.length(Context())}
+        try:
+            return {"length": len(self.items)}
+        except (TypeError, NotImplementedError):
+            return {"length": None}
 
 
 class _Iterated(_Indexed):

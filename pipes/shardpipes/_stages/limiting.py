@@ -76,8 +76,8 @@ class _Slice(Stage):
             if position >= self.start and (position - self.start) % self.step == 0:
                 yield item, (position + 1, after)
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        available = self.stop if self.fills else inputs[0]
+    def length(self, node: Node, context: Context) -> int | None:
+        available = self.stop if self.fills else node.input.length(context)
         return None if available is None else len(range(available)[self.start : self.stop : self.step])
 
     def signature(self) -> dict[str, Any]:
@@ -92,8 +92,8 @@ class _Declared(Stage):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         return node.input.run(context, state)
 
-    def length(self, context: Context, *inputs: int | None) -> int:
-        return self.declared
+    def length(self, node: Node, context: Context) -> int | None:
+        return node.input.length(context) if context.proven else self.declared
 
     def signature(self) -> None:
         return None

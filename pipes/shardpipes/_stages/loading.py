@@ -7,47 +7,76 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context, log
-from shardpipes._core.item import Item, State, Stream, load, locate
+from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.keys import mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
 from shardpipes._core.skipping import Drought, OnError, Skip, Tally, skip_policy
-from shardpipes._core.stage import Kind, Stage
-from shardpipes._errors import GraphError, PipeError, ShardError, summary
+from shardpipes._core.stage import Kind, Stage, total
+from shardpipes._errors import GraphError, ShardError, shown, summary
 from shardpipes._stages.interleaving import interleave
+from shardpipes._stages.pieces import Piece, piece_of
 from shardpipes._stages.references import StoredMember, StoredSample
+from shardpipes._storage import settings, urls
+from shardpipes._storage.catalog import Catalog, Naming
 from shardpipes._storage.files import close_files
 from shardpipes._storage.names import KeyRule, first_dot
-from shardpipes._storage.opening import Opener, OpenShard
+from shardpipes._storage.opening import OPEN_AHEAD, Opened, Opener, Reading
 
 
 @builtin
-def load_tar(pipe: Pipe, *, interleave: int | None = None, on_error: OnError = "raise") -> Pipe:
+def load_tar(
+    pipe: Pipe,
+    *,
+    interleave: int | None = None,
+    on_error: OnError = "raise",
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    whole_shards: bool | None = None,
+) -> Pipe:
     """The members of each shard, as `{"__url__", "name", "data"}`, those of one sample together.
 
     Args:
         interleave: How many shards are read at a time, a sample from each in turn. The default is 16
             after a shuffle or `resample`, else 1.
         on_error: `"skip"` gives the whole samples ahead of the damage in a shard, and goes on with the
-            next. A shard that cannot be read at all is always an error.
+            next. A shard whose bytes cannot be got is always an error.
+        cache_dir: A local folder that keeps remote shards. Ranks and jobs may share it.
+        cache_size: Its limit, in bytes or as in `"500GB"`. The default is half of the disk's room.
+        whole_shards: Whether to wait for the end of a remote or compressed shard before its first sample,
+            in case a sample's members are apart. By default the start of each shard decides.
     """
+    name = LoadTar.name
     if pipe._flow.kind not in (Kind.SHARDS, Kind.UNKNOWN):
-        raise GraphError(f"it works on shard names, but gets {pipe._flow.kind.value}.", stage=LoadTar.name)
+        raise GraphError(f"it works on shard names, but gets {pipe._flow.kind.value}.", stage=name)
     if interleave is None:
         interleave = 16 if pipe._flow.shuffled else 1
-    width = checks.whole_number(LoadTar.name, "interleave", interleave, least=1)
-    return pipe._then(LoadTar(width, skip_policy(LoadTar.name, on_error)), kind=Kind.MEMBERS)
+    width = checks.whole_number(name, "interleave", interleave, least=1)
+    if cache_dir is None and cache_size is not None:
+        raise GraphError("cache_size needs a cache_dir.", stage=name)
+    if cache_dir is not None and (
+        not isinstance(cache_dir, str | os.PathLike) or urls.protocol(str(cache_dir))
+    ):
+        raise GraphError(f"cache_dir must be a local folder, not {cache_dir!r}.", stage=name)
+    reading = Reading(
+        None if cache_dir is None else urls.absolute(cache_dir),
+        None if cache_size is None else settings.byte_count("cache_size", cache_size),
+        None if whole_shards is None else checks.flag(name, "whole_shards", whole_shards),
+    )
+    return pipe._then(LoadTar(width, skip_policy(name, on_error), reading), kind=Kind.MEMBERS)
 
 
 @dataclass
 class LoadTar(Stage):
     width: int
     skip: Skip | None
+    reading: Reading
     name = "load_tar"
     defers = True
 
@@ -64,19 +93,34 @@ class LoadTar(Stage):
     def samples(self, node: Node, context: Context, state: State, rule: KeyRule | None) -> Stream:
         """Without a rule, samples whose fields go by the names of their members."""
         run = context.run
-        opener = Opener(rule or first_dot, whole_names=rule is None, threads=self.width, scratch=run.scratch)
-        reader = _Reader(node, opener, Tally(self.skip, run) if self.skip else None, Drought(run, patience=1))
-        shards = replace(context, may_cut=True)
+        opener = Opener(
+            Naming(rule or first_dot, whole_names=rule is None), self.width, self.reading, run.tick
+        )
+        tally = Tally(self.skip, run) if self.skip else None
+        reader = _Reader(node, opener, rule is first_dot, tally, Drought(run, patience=1))
+        shards = partial(node.input.run, replace(context, may_cut=True))
+        ahead = max(self.width, OPEN_AHEAD * node.flow.remote)
         try:
             with closing(opener):
-                yield from interleave(lambda at: node.input.run(shards, at), reader.start, self.width, state)
+                yield from interleave(shards, reader.start, self.width, ahead, state)
         finally:
             close_files()
-        if reader.tally and state is None and not reader.found_any:
-            reader.tally.check_some_passed()
+        if tally and state is None and not reader.found_any:
+            tally.check_some_passed()
 
-    def length(self, context: Context, *inputs: int | None) -> None:
+    def length(self, node: Node, context: Context) -> None:
         return None
+
+    def count(self, node: Node, context: Context) -> int | None:
+        """The number of samples."""
+        flow = node.input.flow
+        if self.skip or flow.endless or not flow.counted or flow.kind is not Kind.SHARDS:
+            return None
+        # A function of shard names may be another one on another rank.
+        if context.proven and any(upstream.program for upstream in node.walk()):
+            return None
+        shards = node.input.run(replace(context, may_cut=True))
+        return total(piece_of(item, node.label).length for item, _ in shards)
 
     def signature(self) -> dict[str, Any]:
         return {"interleave": self.width}
@@ -86,50 +130,50 @@ class LoadTar(Stage):
 class _Reader:
     node: Node
     opener: Opener
+    indexable: bool
+    """Samples are grouped as an index groups them."""
     tally: Tally | None
     drought: Drought
     found_any: bool = False
 
-    def start(self, shard: Item) -> Iterator[Item]:
-        url = load(shard)
-        if not isinstance(url, str | os.PathLike):
-            raise GraphError(
-                f"it works on shard names, but gets {type(url).__name__}.", stage=self.node.label
-            )
-        url = os.fspath(url)
-        return self._samples(shard, url, self.opener.open(url))
+    def start(self, item: Item) -> Iterator[Item]:
+        piece = piece_of(item, self.node.label)
+        shard = piece.shard if self.indexable else piece.shard._replace(offsets=None)
+        return self._samples(mix(item[0]), piece, self.opener.open(shard))
 
-    def _samples(self, shard: Item, url: str, opening: Future[OpenShard]) -> Iterator[Item]:
-        label = self.node.label
+    def _samples(self, first: int, piece: Piece, opening: Future[Opened]) -> Iterator[Item]:
+        url, label, choices = piece.shard.url, self.node.label, piece.choices()
+        count, given = 0, False
         try:
-            store, catalog = opening.result()
-        except PipeError as error:
-            raise locate(ShardError(error.args[0], url=url), label, None) from error.__cause__
+            for count, (key, store, fields) in enumerate(self.opener.samples(opening), 1):
+                if choices is None or next(choices):
+                    given, self.drought.misses = True, 0
+                    yield first + count - 1, (url, key), StoredSample, (store, fields)
+        except ShardError as error:
+            raise ShardError(error.args[0], stage=label, url=url, key=error.key) from error.__cause__
+        except GraphError:
+            raise
         except Exception as error:
             raise ShardError(summary(error), stage=label, url=url) from error
-        if catalog.strays:
+        self._judge(piece, opening.result().notes, count, given)
+
+    def _judge(self, piece: Piece, notes: Catalog, count: int, given: bool) -> None:
+        error = partial(ShardError, stage=self.node.label, url=piece.shard.url)
+        if strays := notes.strays:
             log.warning(
-                "%r: %d files belong to no sample, such as %r", url, len(catalog.strays), catalog.strays[0]
+                "%r: %d files belong to no sample, such as %r", shown(piece.shard.url), len(strays), strays[0]
             )
-        origin = shard[1]
-        least, most, units = origin[2] if isinstance(origin, tuple) and len(origin) > 2 else (0, 1, 1)
-        first, ordinal = mix(shard[0]), -1
-        for ordinal, (key, fields) in enumerate(catalog):
-            if least <= ordinal % units < most:
-                self.drought.misses = 0
-                yield first + ordinal, (url, key), StoredSample, (store, fields)
-        damage = catalog.damage and ShardError(
-            catalog.damage.args[0], stage=label, url=url, key=catalog.damage.key
-        )
+        damage = notes.damage and error(notes.damage.args[0], key=notes.damage.key)
         if self.tally:
             self.tally.record(damage)
         elif damage:
             raise damage
-        self.found_any |= ordinal >= least
-        if ordinal < least and self.node.flow.endless and self.drought.hopeless():
-            seen = (
-                f" It has files, such as {catalog.strays[0]!r}, that have no extension."
-                if catalog.strays
-                else ""
+        if self.indexable and not damage and piece.shard.samples not in (None, count):
+            raise error(
+                f"it has {count} samples, but its index or _stats.json says {piece.shard.samples}. Run "
+                "`shardpipes index` on it, or pass index=False to list_shards."
             )
-            raise ShardError(f"neither this shard nor any other holds a sample.{seen}", stage=label, url=url)
+        self.found_any |= given
+        if not given and self.node.flow.endless and self.drought.hopeless():
+            seen = f" Its files, such as {strays[0]!r}, have no extension." if strays else ""
+            raise error(f"neither this shard nor any other holds a sample.{seen}")

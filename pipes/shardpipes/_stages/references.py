@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardpipes._core.item import Deferred, Origin, locate
+from shardpipes._core.item import Deferred, Download, Origin, locate
 from shardpipes._errors import ShardError
+from shardpipes._storage.files import read_member
+from shardpipes._storage.ranges import RemoteSample
 
 
 class StoredSample(Deferred):
@@ -15,8 +17,8 @@ class StoredSample(Deferred):
         store, fields = data
         sample = {"__key__": origin[1], "__url__": origin[0]}
         try:
-            for field, (offset, size) in fields.items():
-                sample[field] = store.read(offset, size)
+            for field, place in fields.items():
+                sample[field] = read_member(store, place)
         except ShardError as error:
             locate(error, "load_tar", origin)
             raise
@@ -25,6 +27,10 @@ class StoredSample(Deferred):
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
         return _LazySample({"__key__": origin[1], "__url__": origin[0]}, origin, *data)
+
+    @staticmethod
+    def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
+        return [(data[0], origin)] if type(data[0]) is RemoteSample else []
 
 
 class StoredMember(Deferred):
@@ -61,6 +67,9 @@ class _LazySample(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
 
     def __repr__(self) -> str:
         return f"<{self._origin[1]!r} with fields {list(self._fields)}>"

@@ -8,12 +8,12 @@ from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
-from shardpipes._core.item import State, Stream
+from shardpipes._core.item import Copied, State, Stream
 from shardpipes._core.keys import digest, mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
-from shardpipes._core.stage import Stage
+from shardpipes._core.stage import Stage, total
 from shardpipes._errors import SampleError
 from shardpipes._stages.limiting import sliced
 
@@ -62,15 +62,15 @@ class _Resample(Stage):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         key = context.order_key(node.salt)
-        items = [item for item, _ in node.input.run(context)]
+        items = [(origin, form or Copied, data) for (_, origin, form, data), _ in node.input.run(context)]
         for draw in _counting(state or 0, self.draws):
             if not items:
                 raise SampleError("its input is empty, so there is nothing to draw.", stage=node.label)
             context.run.laps += draw % len(items) == 0
             uid = mix(key + draw)
-            yield (uid, *items[uid % len(items)][1:]), draw + 1
+            yield (uid, *items[uid % len(items)]), draw + 1
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
+    def length(self, node: Node, context: Context) -> int | None:
         return self.draws
 
     def signature(self) -> dict[str, Any]:
@@ -85,8 +85,7 @@ class _Cycle(Stage):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         first, after = state or (0, None)
         for lap in _counting(first, self.laps):
-            key = digest(node.salt, lap) if lap else 0
-            inner = replace(context, laps=(*context.laps, key)) if lap else context
+            key, inner = _lap(node, context, lap)
             for (uid, origin, form, data), after in node.input.run(inner, after):  # noqa: B020
                 yield (mix(uid + key) if lap else uid, origin, form, data), (lap, after)
             if after is None and self.laps is None:
@@ -94,11 +93,19 @@ class _Cycle(Stage):
             context.run.laps += 1
             after = None
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
-        return None if self.laps is None or inputs[0] is None else self.laps * inputs[0]
+    def length(self, node: Node, context: Context) -> int | None:
+        if self.laps is None:
+            return None
+        # A rank's share of the shards, and so its length, may differ from lap to lap.
+        return total(node.input.length(_lap(node, context, lap)[1]) for lap in range(self.laps))
 
     def signature(self) -> dict[str, Any]:
         return {"count": self.laps}
+
+
+def _lap(node: Node, context: Context, lap: int) -> tuple[int, Context]:
+    key = digest(node.salt, lap)
+    return key, replace(context, laps=(*context.laps, key)) if lap else context
 
 
 def _counting(start: int, stop: int | None) -> itertools.count[int] | range:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shardpipes._core.item import Origin, State, Stream, locate
+from shardpipes._core.item import Copied, Origin, State, Stream, locate
 from shardpipes._core.keys import mix
 from shardpipes._core.seeding import seed_globals
 from shardpipes._errors import PipeError, SampleError, StateError, summary
@@ -36,7 +36,7 @@ def replay(start: Callable[[], Iterable[Any]], seed: Seeder, label: str, state: 
         seed()
         for count, value in enumerate(start(), 1):
             if count > given:
-                yield (seed.key + count, (None, count - 1), None, value), count
+                yield (seed.key + count, (None, count - 1), Copied, value), count
             seed()
     except PipeError:
         raise

@@ -69,8 +69,9 @@ class _Shuffle(Stage):
 
 
 def _whole(source: Node, context: Context, key: int, given: int) -> Stream:
-    items = permuted([item for item, _ in source.run(context)], key)
-    yield from zip(items[given:], range(given + 1, len(items) + 1), strict=True)
+    items = deque(permuted([item for item, _ in source.run(context)], key)[given:])
+    for count in range(given + 1, given + len(items) + 1):
+        yield items.popleft(), count  # an item that was kept would keep its bytes in the spool
 
 
 def _sliding(source: Node, context: Context, key: int, size: int, state: State) -> Stream:
@@ -103,7 +104,10 @@ def _sliding(source: Node, context: Context, key: int, size: int, state: State) 
         if step < end:
             break
         marks.append((step, after))
-    for count, out in enumerate(permuted(buffer, digest(key, "drain")), step + 1):
+    rest = deque(permuted(buffer, digest(key, "drain")))
+    buffer.clear()
+    for count in range(step + 1, step + len(rest) + 1):
+        out = rest.popleft()
         if count > given:
             yield out, (count, mark)
 

@@ -2,67 +2,92 @@
 
 from __future__ import annotations
 
-import marshal
 import posixpath
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from itertools import islice
+from typing import NamedTuple, TypeAlias
 
-from shardpipes._storage.names import KeyRule, is_litter, tidy
+import msgpack
+
+from shardpipes._storage.files import Place
+from shardpipes._storage.names import KeyRule, first_dot, is_litter, tidy
 from shardpipes._storage.tar import END, FILE, SYMLINK, Damage, Read, walk
 
-Fields: TypeAlias = dict[str, tuple[int, int]]
-"""Each field's offset and size."""
+Fields: TypeAlias = dict[str, Place]
 
 _PAGE = 256
 _LONGEST_LINK_CHAIN = 16
 
 
+class Naming(NamedTuple):
+    """How members become samples."""
+
+    rule: KeyRule = first_dot
+    whole_names: bool = False
+    """Fields go by their member's name."""
+    checks: bool = False
+    """Places hold their header's CRC, for an index."""
+
+
 @dataclass
 class Catalog:
-    """Kept in marshalled pages: a tenth of the memory of objects, and nothing for the collector to visit."""
+    """Kept in packed pages: a tenth of the memory of objects, and nothing for the collector to visit."""
 
     damage: Damage | None = None
     """What ended the walk, if it was not the end of the shard."""
     strays: list[str] = field(default_factory=list)
     """Files that belong to no sample."""
-    _pages: list[bytes] = field(default_factory=list)
+    end: int = 0
+    """Where the last end-of-archive mark is."""
+    count: int = 0
+    pages: list[bytes] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[tuple[str, Fields]]:
-        for page in self._pages:
-            yield from marshal.loads(page)
+        for page in self.pages:
+            yield from msgpack.unpackb(page, use_list=False, unicode_errors="surrogateescape")
 
-    def add(self, samples: dict[str, Any]) -> None:
-        rows = list(samples.items())
-        self._pages += [marshal.dumps(rows[at : at + _PAGE]) for at in range(0, len(rows), _PAGE)]
+    def add(self, samples: Iterable[tuple[str, Fields]]) -> None:
+        rows = iter(samples)
+        while page := list(islice(rows, _PAGE)):
+            self.pages.append(msgpack.packb(page, unicode_errors="surrogateescape"))
+            self.count += len(page)
 
 
-def scan(read: Read, rule: KeyRule, *, whole_names: bool = False) -> Catalog:
+def repeated(name: str, offset: int, key: str) -> Damage:
+    return Damage(f"member {name!r} at byte {offset} repeats a field of this sample.", key=key)
+
+
+def scan(read: Read, naming: Naming) -> Catalog:
     """Walk a whole shard, since a sample's members may lie anywhere in it.
 
-    Samples are in the order of their first member. With `whole_names`, fields go by their member's name.
+    Samples are in the order of their first member.
     """
+    rule, whole_names, checks = naming
     catalog = Catalog()
     samples: dict[str, Fields] = {}
-    places: dict[str, tuple[int, int]] = {}
+    places: dict[str, Place] = {}
     links: dict[str, str] = {}
     linked: list[tuple[str, str, str]] = []
     last, fields, scattered = None, {}, False
     labels: dict[str, str] = {}
     try:
-        for kind, name, offset, size, target in walk(read):
+        for kind, name, offset, size, extra in walk(read):
             if kind == END:
                 _follow_links(samples, linked, links, places)
-                catalog.add(samples)
+                catalog.add(samples.items())
+                catalog.end = offset
                 samples, places, links, linked, last, scattered = {}, {}, {}, [], None, False
                 continue
             if name[:2] == "./":
                 name = tidy(name)
-            place = offset, size
+            place = (offset, size, zlib.crc32(extra)) if checks else (offset, size)
             if kind == FILE:
                 places[name] = place
             else:
                 folder = posixpath.dirname(name) if kind == SYMLINK else ""
+                target = extra.decode("utf-8", "surrogateescape")
                 links[name] = posixpath.normpath(posixpath.join(folder, target))
             if is_litter(name):
                 continue
@@ -76,7 +101,7 @@ def scan(read: Read, rule: KeyRule, *, whole_names: bool = False) -> Catalog:
                 last, fields = key, samples.setdefault(key, {})
                 scattered = scattered or bool(fields)
             if label in fields:
-                raise Damage(f"member {name!r} at byte {offset} repeats a field of this sample.", key=key)
+                raise repeated(name, offset, key)
             fields[label] = place
             if kind != FILE:
                 linked.append((key, label, name))
@@ -84,7 +109,7 @@ def scan(read: Read, rule: KeyRule, *, whole_names: bool = False) -> Catalog:
         catalog.damage = damage
         damage.key = damage.key or last
         _follow_links(samples, linked, links, places, lenient=True)
-        catalog.add(_whole_ones(samples, last, scattered))
+        catalog.add(_whole_ones(samples, last, scattered).items())
     return catalog
 
 
@@ -92,7 +117,7 @@ def _follow_links(
     samples: dict[str, Fields],
     linked: list[tuple[str, str, str]],
     links: dict[str, str],
-    places: dict[str, tuple[int, int]],
+    places: dict[str, Place],
     *,
     lenient: bool = False,
 ) -> None:

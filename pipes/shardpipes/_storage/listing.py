@@ -5,87 +5,161 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import NamedTuple, TypeAlias
-from urllib.parse import urlparse
-from urllib.request import url2pathname
+import stat
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
-from braceexpand import braceexpand
-
-from shardpipes._errors import ShardError
+from shardpipes._errors import ShardError, shown
+from shardpipes._storage import patterns, urls
+from shardpipes._storage.crew import concurrently
+from shardpipes._storage.index import FOLDER
+from shardpipes._storage.remote import filesystems
+from shardpipes._storage.remote.retrying import Denied, Missing
+from shardpipes._storage.remote.routes import source_of
+from shardpipes._storage.urls import Options, Shard
 
 Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
-MOST_SHARDS = 10_000_000
-_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_TAR = re.compile(r"[^.].*\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)", re.IGNORECASE | re.DOTALL)
+_WORTH_A_LISTING = 64
+_LISTING_TIMEOUTS = 20
 
 
-class Shard(NamedTuple):
-    url: str
-    size: int
-
-
-def list_shards(urls: Urls) -> list[Shard]:
+def list_shards(typed: Urls, options: Options = None) -> list[Shard]:
     """The shards in the order typed; those of one glob or folder by name."""
-    patterns = [urls] if isinstance(urls, str | os.PathLike) or not isinstance(urls, Iterable) else urls
-    if isinstance(patterns, set | frozenset):
-        patterns = sorted(patterns, key=str)
-    shards = []
-    for pattern in patterns:
-        if not isinstance(pattern, str | os.PathLike):
-            raise ShardError(f"expected a path, a pattern or a list of them, not {pattern!r}.")
-        for part in os.fspath(pattern).split("::"):
-            shards += [shard for name in _expand(local_path(part)) for shard in _match(name, part)]
+    texts = [typed] if isinstance(typed, str | os.PathLike) or not isinstance(typed, Iterable) else typed
+    if isinstance(texts, set | frozenset):
+        texts = sorted(texts, key=str)
+    names = []
+    for text in texts:
+        if not isinstance(text, str | os.PathLike):
+            raise ShardError(f"expected a path, a pattern or a list of them, not {text!r}.")
+        # A `Path` is a file's name, whatever it looks like.
+        for part in patterns.parts(text) if isinstance(text, str) else [_never_a_command(os.fspath(text))]:
+            names += [(name, part) for name in patterns.expand(urls.plain(part))]
+    remote = _match_remote({name: part for name, part in names if urls.protocol(name)}, options)
+    shards = [shard for name, part in names for shard in remote.get(name) or _match_local(name, part)]
     if not shards:
         raise ShardError("the list of shards is empty.")
     return shards
 
 
-def local_path(url: str) -> str:
-    if url.startswith("file:"):
-        return url2pathname(url.removeprefix("file:").removeprefix("//" + urlparse(url).netloc))
-    if re.match(r"pipe:|[a-z][a-z0-9+]+://", url):
-        raise ShardError("only local files can be read.", url=url)
-    return os.path.expanduser(url)
+def _never_a_command(path: str) -> str:
+    return os.path.join(os.curdir, path) if path.startswith(("pipe:", "file:")) else path
 
 
-def _expand(pattern: str) -> list[str]:
-    if "{" not in pattern or os.path.exists(pattern):
-        return [pattern]
+def _match_local(name: str, pattern: str) -> Iterator[Shard]:
     try:
-        # Without `escape`, the backslashes of a Windows path stay as typed.
-        names = list(islice(braceexpand(pattern, escape=False), MOST_SHARDS + 1))
-    except ValueError:
-        raise ShardError(f"the braces in {pattern!r} do not pair up.") from None
-    if len(names) > MOST_SHARDS:
-        raise ShardError(f"{pattern!r} expands to more than {MOST_SHARDS:,} names.")
+        try:
+            found = os.stat(name)
+        except OSError:
+            if not re.search(r"[*?[]", name):
+                raise
+            paths = [path for path in sorted(glob.glob(name, recursive=True)) if not os.path.isdir(path)]
+            paths = _matches(name, paths)
+        else:
+            if not stat.S_ISDIR(found.st_mode):
+                yield _local(name, found)
+                return
+            paths = _tars(name, [os.path.join(name, base) for base in os.listdir(name)])
+        for path in paths:
+            yield _local(_never_a_command(path), os.stat(path))
+    except OSError as error:
+        raise ShardError(f"{error.strerror}.{_origin(error.filename, pattern)}", url=error.filename) from None
+
+
+def _local(path: str, found: os.stat_result) -> Shard:
+    if not stat.S_ISREG(found.st_mode):
+        raise ShardError("it is no regular file. To read a stream, use a `pipe:` command.", url=path)
+    return Shard(
+        path,
+        found.st_size,
+        str(found.st_mtime_ns),
+        directory="" if os.path.isabs(path) else sys.intern(os.getcwd()),
+    )
+
+
+def _match_remote(names: dict[str, str], options: Options) -> dict[str, list[Shard]]:
+    listed: dict[str, Shard] = {}
+    stored = [name for name in names if urls.protocol(name) != "pipe" and not urls.is_http(name)]
+    for folder, count in Counter(urls.split(name)[0] for name in stored).items():
+        if count >= _WORTH_A_LISTING and not re.search(r"[*?[]", folder):
+            try:
+                listed |= _listed(folder, options, "ls")
+            except (Denied, Missing):
+                continue  # the objects may be readable all the same
+
+    def match(name: str) -> list[Shard]:
+        try:
+            return _match_one(name, options)
+        except Missing as error:
+            raise ShardError(f"{error.args[0]}{_origin(name, names[name])}", url=name) from None
+
+    found = {name: [listed[name]] for name in names if name in listed}
+    found |= {name: [Shard(name, trusted=True)] for name in names if urls.protocol(name) == "pipe"}
+    if rest := [name for name in names if name not in found]:
+        # The first alone, so that a fault which they all share is met once.
+        found |= zip(rest, [match(rest[0]), *concurrently(match, rest[1:])], strict=True)
+    return found
+
+
+def _match_one(name: str, options: Options) -> list[Shard]:
+    is_glob = re.search(r"\*" if urls.is_http(name) else r"[*?[]", urls.without_query(name))
+    if not is_glob and not name.endswith("/") and "/" in name.partition("://")[2]:
+        try:
+            return [_described(name, options)]
+        except Missing:
+            if urls.is_http(name) or not _is_folder(name, options):
+                raise
+    listed = _listed(name, options, "glob" if is_glob else "ls")
+    chosen = _matches(name, sorted(listed)) if is_glob else _tars(name, listed)
+    if urls.is_http(name):  # a page of links gives no sizes
+        return concurrently(lambda url: _described(url, options), chosen)
+    return [listed[url] for url in chosen]
+
+
+def _described(url: str, options: Options) -> Shard:
+    return Shard(url, *source_of(Shard(url, options=options)).stat[:2], options)
+
+
+def _is_folder(url: str, options: Options) -> bool:
+    return bool(filesystems.call(url, options, lambda filesystem, path: filesystem.isdir(path)))
+
+
+def _listed(url: str, options: Options, method: str) -> dict[str, Shard]:
+    def entries(filesystem: Any, path: str) -> tuple[str, Iterable[Mapping[str, Any]]]:
+        found = getattr(filesystem, method)(path, detail=True)
+        return path, found.values() if isinstance(found, Mapping) else found
+
+    path, found = filesystems.call(url, options, entries, timeouts=_LISTING_TIMEOUTS)
+    # What the filesystem strips from a URL, such as its protocol and host, goes back in front of its names.
+    root = url.rstrip("/").removesuffix(path.strip("/"))
+    shards = {}
+    for info in found:
+        name = root + info["name"].lstrip("/")
+        if info["type"] != "directory" and "::" not in info["name"] and not name.endswith("/"):
+            shards[name] = Shard(name, info.get("size"), filesystems.version_of(info), options)
+    return shards
+
+
+def _matches(pattern: str, names: list[str]) -> list[str]:
+    names = [name for name in names if os.path.basename(urls.split(name)[0]) != FOLDER]
+    if not names:
+        raise ShardError(f"no file matches {shown(pattern)!r}.")
     return names
 
 
-def _match(name: str, pattern: str) -> Iterator[Shard]:
-    try:
-        if os.path.isdir(name):
-            paths = _tars_in(name)
-        elif not os.path.exists(name) and re.search(r"[*?[]", name):
-            found = sorted(glob.glob(name, recursive=True))
-            paths = [path for path in found if not os.path.isdir(path)]
-            if not paths:
-                raise ShardError(f"no file matches {name!r}.")
-        else:
-            paths = [name]
-        for path in paths:
-            yield Shard(path, os.stat(path).st_size)
-    except OSError as error:
-        source = f" It comes from {pattern!r}." if error.filename != pattern else ""
-        raise ShardError(f"{error.strerror}.{source}", url=error.filename) from None
-
-
-def _tars_in(folder: str) -> list[str]:
-    names = [name for name in os.listdir(folder) if name.lower().endswith(_TAR_SUFFIXES) and name[0] != "."]
-    if not names:
+def _tars(folder: str, names: Iterable[str]) -> list[str]:
+    tars = sorted(name for name in names if _TAR.fullmatch(urls.split(name)[1]))
+    if not tars:
         raise ShardError(
-            f"the folder {folder!r} holds no file that ends in {' or '.join(_TAR_SUFFIXES)}. For other names "
-            f"or for subfolders, use a glob such as {os.path.join(folder, '**', '*.tar')!r}."
+            f"the folder {shown(folder)!r} holds no file that ends in .tar, .tar.gz or the like. For other "
+            f"names or for subfolders, use a glob such as {shown(urls.join(folder, '**/*.tar'))!r}."
         )
-    return [os.path.join(folder, name) for name in sorted(names)]
+    return tars
+
+
+def _origin(name: str, pattern: str) -> str:
+    return f" It comes from {shown(pattern)!r}." if name != pattern else ""

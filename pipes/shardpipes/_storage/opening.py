@@ -1,89 +1,227 @@
-"""Opening shards ahead of their use, several at a time."""
+"""Opening shards ahead of their use, each in the way that suits where and what it is."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
-import time
 import weakref
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
-from shardpipes._storage.catalog import Catalog, scan
-from shardpipes._storage.files import Descriptor, LocalFile, Store, unreadable
-from shardpipes._storage.listing import local_path
-from shardpipes._storage.names import KeyRule
-from shardpipes._storage.spool import GZIP_MAGIC, unpack
+from shardpipes._errors import ShardError
+from shardpipes._storage import index
+from shardpipes._storage.catalog import Catalog, Naming
+from shardpipes._storage.crew import Crew
+from shardpipes._storage.disk import spool
+from shardpipes._storage.disk.cache import Cache, Draft, Pin
+from shardpipes._storage.files import Descriptor, LocalFile, Span, Store, stale_index, unreadable
+from shardpipes._storage.following import Samples, follow
+from shardpipes._storage.ranges import Ranges
+from shardpipes._storage.remote.routes import source_of
+from shardpipes._storage.remote.source import Chunks, Source
+from shardpipes._storage.scanning import Scanner
+from shardpipes._storage.streams import compression, unpacked
+from shardpipes._storage.tape import RangedTape, StreamedTape, Tape, read_ahead
+from shardpipes._storage.tar import BLOCK, Read
+from shardpipes._storage.urls import Shard, protocol
 
-_MOST_THREADS = 32
-_SLOW_READ = 200e-6
+OPEN_AHEAD = 8
+"""How many remote shards to open early, since each takes a few round trips."""
+_THREADS = 32
 
 
-class OpenShard(NamedTuple):
-    store: Store
-    catalog: Catalog
+class Reading(NamedTuple):
+    """`load_tar`'s options for where bytes wait."""
+
+    cache_dir: str | None = None
+    cache_size: int | None = None
+    whole_shards: bool | None = None
+
+
+@dataclass
+class Opened:
+    notes: Catalog = field(default_factory=Catalog)
+    """Whole once the samples have been read."""
+    store: Store | None = None
+    ranges: Ranges | None = None
+    tape: Tape | None = None
+    again: Callable[[], Tape] | None = None
+    draft: Draft | None = None
+    seekable: bool = True
+    """Its offsets are those of the stored bytes."""
 
 
 class Opener:
-    """Scans shards on threads.
+    """`open` starts slow work on threads. All else happens in the thread that reads the samples."""
 
-    On a cold or network disk the threads overlap their waits. Where reads are quick they take turns, a
-    shard each, because threads that drop the GIL at every header slow each other down many times over.
-    """
+    def __init__(self, naming: Naming, width: int, reading: Reading, tick: spool.Tick = bool) -> None:
+        self._naming = naming
+        self._width = width
+        self._reading = reading
+        self._tick = tick
+        self._cancel = threading.Event()
+        self._scanner = Scanner(naming, self._cancel)
+        self._openers, self._fetchers = Crew(min(max(width, OPEN_AHEAD), _THREADS)), Crew(_THREADS)
+        self._cache: Cache | None = None
+        self._local: weakref.WeakValueDictionary[str, Future[Opened]] = weakref.WeakValueDictionary()
+        self._unread: list[Future[Opened]] = []
+        self._commits: list[Future[None]] = []
+        self._consumed = 0
 
-    def __init__(self, rule: KeyRule, *, whole_names: bool, threads: int, scratch: str | None) -> None:
-        self._rule = rule
-        self._whole_names = whole_names
-        self._scratch = scratch
-        self._threads = ThreadPoolExecutor(min(threads, _MOST_THREADS), "shardpipes-scan")
-        self._turn = threading.Lock()
-        self._closed = False
-        self._in_use: weakref.WeakValueDictionary[str, Future[OpenShard]] = weakref.WeakValueDictionary()
-
-    def open(self, url: str) -> Future[OpenShard]:
-        """A shard that is drawn again while its future is held is scanned once."""
-        future = self._in_use.get(url)
-        if future is None:
-            future = self._in_use[url] = self._threads.submit(self._open, url)
+    def open(self, shard: Shard) -> Future[Opened]:
+        future = self._openers.submit(partial(self._open, shard, self._local.get(shard.url)))
+        if not protocol(shard.url):
+            self._local[shard.url] = future
+        self._unread.append(future)
         return future
 
+    def samples(self, future: Future[Opened]) -> Samples:
+        spool.wait_for(future, self._keep_busy)
+        opened = future.result()
+        if opened.tape is None or opened.again is None:
+            self._unread.remove(future)
+            store = opened.store
+            if store is not None:
+                yield from ((key, store, fields) for key, fields in opened.notes)
+            elif opened.ranges is not None:
+                yield from opened.ranges.samples(opened.notes)
+            return
+        opened.tape.tick = self._keep_busy
+        yield from follow(opened.tape, opened.again, self._naming, self._reading.whole_shards, opened.notes)
+        self._unread.remove(future)
+        self._consumed += opened.tape.reached
+        opened.tape.close()
+        if opened.draft is not None and opened.notes.damage is None:
+            self._commits = [commit for commit in self._commits if not commit.done()]
+            self._commits.append(self._fetchers.submit(opened.draft.commit))
+
     def close(self) -> None:
-        self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        """Samples that have been given stay readable."""
+        self._cancel.set()
+        for future in self._unread:
+            future.cancel()
+            future.add_done_callback(_discard)
+        self._unread.clear()
+        wait(self._commits)
 
-    def _check_wanted(self) -> None:
-        if self._closed or not threading.main_thread().is_alive():
-            raise CancelledError
+    def _keep_busy(self) -> bool:
+        ready = [future.result() for future in self._unread if future.done() and not future.exception()]
+        tapes = [opened.tape for opened in ready if opened.tape and not opened.tape.cancel.is_set()]
+        tapes.sort(key=lambda tape: not tape.reached)
+        read_ahead(tapes, self._width, self._consumed + sum(tape.reached for tape in tapes))
+        return self._tick()
 
-    def _open(self, url: str) -> OpenShard:
-        path = local_path(url)
+    def _open(self, shard: Shard, earlier: Future[Opened] | None) -> Opened:
+        # A shard that is drawn again while it is open is scanned once.
+        if earlier is not None and (opened := earlier.result()).tape is None:
+            return opened
         try:
-            file = Descriptor(path)
-            if file.read(0, len(GZIP_MAGIC)) != GZIP_MAGIC:
-                return OpenShard(LocalFile(path, file.stat.st_size, file.stat.st_mtime_ns), self._scan(file))
-            spooled, damage = unpack(path, self._scratch, self._check_wanted)
-            catalog = self._scan(Descriptor(spooled.path))
-            catalog.damage = damage or catalog.damage
-            return OpenShard(spooled, catalog)
+            return self._open_remote(shard) if protocol(shard.url) else self._open_file(shard, shard.path)
         except OSError as error:
             raise unreadable(error) from error
 
-    def _scan(self, file: Descriptor) -> Catalog:
-        slow = False
+    def _open_file(self, shard: Shard, path: str, pin: Pin | None = None) -> Opened:
+        file = Descriptor(path)
+        size = file.stat.st_size
+        if compression(file.read(0, BLOCK)):
 
-        def read(offset: int, size: int) -> bytes:
-            nonlocal slow
-            self._check_wanted()
-            overlap = slow
-            if overlap:
-                self._turn.release()
-            try:
-                started = time.perf_counter()
-                data = file.read(offset, size)
-                slow = time.perf_counter() - started > _SLOW_READ
-            finally:
-                if overlap:
-                    self._turn.acquire()
-            return data
+            def tape() -> Tape:
+                return StreamedTape(spool.current(), threading.Event(), unpacked(_file_chunks(file)))
 
-        with self._turn:
-            return scan(read, self._rule, whole_names=self._whole_names)
+            return Opened(tape=tape(), again=tape, seekable=False)
+        catalog = _indexed(shard, size, file.read) or self._scanner.scan(file)
+        return Opened(
+            catalog, Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
+        )
+
+    def _open_remote(self, shard: Shard) -> Opened:
+        source, draft = source_of(shard, self._cancel), None
+        size, _, ranged, head = source.stat
+        if self._reading.cache_dir is not None:
+            self._cache = self._cache or Cache(self._reading.cache_dir, self._reading.cache_size)
+            if pin := self._cache.find(source):
+                return self._open_file(shard, pin.path, pin)
+            draft = self._cache.begin(source)
+        elif ranged and size and (catalog := _indexed(shard, size, lambda at, n: source.read(at, at + n))):
+            return Opened(
+                catalog, ranges=Ranges(source.with_own_cancel(), spool.current(), self._fetchers, self._tick)
+            )
+        if head is None and ranged:
+            head = source.read(0, BLOCK)
+        seekable = head is not None and not compression(head)
+        tape = partial(self._tape, source, ranged and seekable)
+        return Opened(tape=tape(draft), again=partial(tape, None), draft=draft, seekable=seekable)
+
+    def _tape(self, source: Source, ranged: bool, draft: Draft | None) -> Tape:
+        source = source.with_own_cancel()
+
+        def fetch(start: int, stop: int | None) -> Chunks:
+            return (
+                source.chunks(start, stop) if draft is None else draft.copy(source.chunks(start, stop), start)
+            )
+
+        if ranged and source.stat.size:
+            return RangedTape(spool.current(), source.cancel, source.stat.size, fetch, self._fetchers)
+        return StreamedTape(spool.current(), source.cancel, unpacked(fetch(0, None)))
+
+
+def each_shard(shards: list[Shard]) -> Iterator[tuple[Shard, Samples, Opened]]:
+    """For tools that go through shards in order. Read a shard's samples before asking for the next."""
+    opener = Opener(Naming(checks=True), 1, Reading(whole_shards=True))
+    opening = ((shard, opener.open(shard)) for shard in shards)
+
+    def samples(shard: Shard, future: Future[Opened]) -> Samples:
+        with _blaming(shard):
+            yield from opener.samples(future)
+        if damage := future.result().notes.damage:
+            damage.url = shard.url
+
+    with contextlib.closing(opener):
+        waiting = deque(islice(opening, OPEN_AHEAD))
+        while waiting:
+            shard, future = waiting.popleft()
+            waiting.extend(islice(opening, 1))
+            with _blaming(shard):
+                opened = future.result()
+            yield shard, samples(shard, future), opened
+
+
+@contextlib.contextmanager
+def _blaming(shard: Shard) -> Iterator[None]:
+    try:
+        yield
+    except ShardError as error:
+        error.url = shard.url
+        raise
+
+
+def _indexed(shard: Shard, size: int, read: Read) -> Catalog | None:
+    """Each member's header is checked when it is read. Here, that nothing has been added after the last."""
+    found = index.read_offsets(shard)
+    if found is not None and (found[0] != size or read(found[1].end, BLOCK) != bytes(BLOCK)):
+        raise stale_index()
+    return found and found[1]
+
+
+def _file_chunks(file: Descriptor) -> Chunks:
+    offset = 0
+    try:
+        while chunk := file.read(offset, 1 << 20):
+            offset += len(chunk)
+            yield chunk
+    except OSError as error:
+        raise unreadable(error) from None
+
+
+def _discard(future: Future[Opened]) -> None:
+    if not future.cancelled() and not future.exception():
+        opened = future.result()
+        if opened.tape is not None:
+            opened.tape.close()
+        if opened.draft is not None:
+            opened.draft.discard()

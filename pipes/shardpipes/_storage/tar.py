@@ -11,13 +11,14 @@ from typing import TypeAlias
 from zlib import adler32
 
 from shardpipes._errors import ShardError
+from shardpipes._storage import settings
+from shardpipes._storage.diagnosis import foreign_bytes, looks_like
 
 Read: TypeAlias = Callable[[int, int], bytes]
 """`read(offset, size)`: at least `size` bytes from there, or all that there are."""
 
 BLOCK = 512
 LARGEST_EXTENSION = 1 << 20
-LARGEST_OFFSET = 1 << 62
 
 FILE, HARD_LINK, SYMLINK, END = b"012\xff"
 _FILES = frozenset(b"0\x007")
@@ -26,6 +27,8 @@ _PAX, _GLOBAL_PAX, _SOLARIS_PAX, _LONG_NAME, _LONG_LINK, _SPARSE = b"xgXLKS"
 _EXTENSIONS = frozenset((_PAX, _GLOBAL_PAX, _SOLARIS_PAX, _LONG_NAME, _LONG_LINK))
 _FOLDER_DUMP, _LABEL = b"DV"
 _ZEROS = bytes(BLOCK)
+_USUAL_RECORD = 20 * BLOCK
+_RECORDS = [blocks * BLOCK for blocks in (*range(1, 129), 256, 512, 1024, 2048)]
 
 # While headers are closer than this on average, reading through is cheaper than a call for each.
 _CLOSE = 8 << 10
@@ -36,13 +39,16 @@ class Damage(ShardError):
     """The bytes arrived and are wrong. Only this may be skipped, never a failure to get them."""
 
 
-def walk(read: Read) -> Iterator[tuple[int, str, int, int, str]]:
-    """Yield `(type, name, data offset, size, link target)` for files and links, and `END` after each archive.
+def walk(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:
+    """Yield `(type, name, data offset, size, header or link target)` for files and links.
+
+    `END` follows each archive.
 
     A cut shows at the header after it, so a member is whole only once the walk has gone on past it.
     """
-    offset = start = headers = 0
+    offset = start = headers = archive = 0
     window = name = b""
+    largest = settings.largest_member()
     extended: dict[bytes, bytes] = {}
     while True:
         at = offset - start
@@ -56,13 +62,13 @@ def walk(read: Read) -> Iterator[tuple[int, str, int, int, str]]:
         # The low half of Adler-32 is the sum of the bytes, modulo 65521, and is computed in C.
         if adler32(header, 0) & 0xFFFF != _expected_sum(header[148:156]):
             if header == _ZEROS and not extended:
-                following = _next_archive(read, offset)
-                yield END, "", offset, 0, ""
+                following = _next_archive(read, archive, offset)
+                yield END, "", offset, 0, b""
                 if following is None:
                     return
-                offset = following
+                offset = archive = following
                 continue
-            _check_signed_sum(header, offset, window)
+            _check_signed_sum(read, header, offset)
         headers += 1
         size = _number(header[124:136])
         kind = header[156]
@@ -89,20 +95,23 @@ def walk(read: Read) -> Iterator[tuple[int, str, int, int, str]]:
             if b"sparse" in extended:
                 kind, name = _SPARSE, extended[b"sparse"] or name
             extended = {}
+        if size > largest:
+            raise Damage(
+                f"member {_text(name)!r} at byte {offset} claims {size:,} bytes, and the limit is "
+                f"{largest:,}. If that is right, raise SHARDPIPES_MAX_MEMBER_SIZE."
+            )
         if kind in _FILES:
             if name[-1:] != b"/":  # the oldest tars mark a folder by its name alone
-                yield FILE, name.decode("utf-8", "surrogateescape"), offset, size, ""
+                yield FILE, name.decode("utf-8", "surrogateescape"), offset, size, header
         elif kind in _NO_DATA:
             size = 0
             if kind in (HARD_LINK, SYMLINK):
-                yield kind, _text(name), offset, 0, _text(link or header[157:257].partition(b"\0")[0])
+                yield kind, _text(name), offset, 0, link or header[157:257].partition(b"\0")[0]
         elif kind == _SPARSE:
             raise Damage(f"member {_text(name)!r} is sparse. Make the tar again without --sparse.")
         elif kind not in (_FOLDER_DUMP, _LABEL):
             raise Damage(f"member {_text(name)!r} at byte {offset} has the unknown type {chr(kind)!r}.")
         offset += -(-size // BLOCK) * BLOCK
-        if offset > LARGEST_OFFSET:
-            raise Damage(f"member {_text(name)!r} claims {size} bytes.")
 
 
 def _text(name: bytes) -> str:
@@ -125,14 +134,15 @@ def _expected_sum(field: bytes) -> int:
     return (stored - 8 * ord(" ") + sum(field)) % 65521 if stored > 0 else -1
 
 
-def _check_signed_sum(header: bytes, offset: int, window: bytes) -> None:
+def _check_signed_sum(read: Read, header: bytes, offset: int) -> None:
     """Some old tars summed signed bytes."""
     rest = header[:148] + header[156:]
     if _number(header[148:156]) == sum(memoryview(rest).cast("b")) + 8 * ord(" ") > 0:
         return
+    following = read(offset, _SHORT_READ)
     if offset == 0 and header[257:262] != b"ustar":
-        raise _not_a_tar(window)
-    raise Damage(f"the header at byte {offset} is damaged: its checksum is wrong.")
+        raise Damage(looks_like(following))
+    raise Damage(f"the header at byte {offset} is damaged: its checksum is wrong.{foreign_bytes(following)}")
 
 
 def _extend(extended: dict[bytes, bytes], kind: int, body: bytes, offset: int) -> None:
@@ -159,32 +169,37 @@ def _extend(extended: dict[bytes, bytes], kind: int, body: bytes, offset: int) -
         at = end
 
 
-def _next_archive(read: Read, end: int) -> int | None:
+def _next_archive(read: Read, archive: int, end: int) -> int | None:
     """Where the tar that `cat` put after the zeros at `end` starts, if there is one."""
-    offset = end
-    while data := read(offset, _LONG_READ):
+    offset, following = end, None
+    while following is None and offset - end < 2 * _RECORDS[-1] and (data := read(offset, _LONG_READ)):
         offset += len(data)
         if rest := len(data.lstrip(b"\0")):
-            following = (offset - rest) // BLOCK * BLOCK
-            if following - end < 2 * BLOCK:
-                raise Damage(f"the header at byte {end} is damaged: it is all zeros, and data follows.")
-            return following
-    return None
+            offset = following = (offset - rest) // BLOCK * BLOCK
+    if following is not None and following - end < 2 * BLOCK:
+        raise Damage(f"the header at byte {end} is damaged: it is all zeros, and data follows.")
+    if offset % BLOCK:
+        raise Damage(
+            f"it ends at byte {offset}, which is no multiple of {BLOCK}: it is cut short, or other bytes, "
+            "such as a tool's progress text, are mixed into it."
+        )
+    # An archive ends with two zero blocks and is padded to a whole record. More zeros have replaced members.
+    padding = offset - end - 2 * BLOCK
+    if padding >= _USUAL_RECORD and not any(padding < n and (offset - archive) % n == 0 for n in _RECORDS):
+        raise Damage(
+            f"from byte {end} it has at least {offset - end} zeros, too many for the end of an archive. An "
+            "interrupted download leaves that. Copy it again."
+        )
+    return following
 
 
 def _cut(read: Read, offset: int, header: bytes, name: bytes) -> Damage:
     if offset == 0 and header[257:262] != b"ustar":
-        return _not_a_tar(header)
+        return Damage(looks_like(header))
     if header:
         place = f"inside the header at byte {offset}"
     elif read(offset - 1, 1):
         place = f"at byte {offset}, after member {_text(name)!r}, without an end-of-archive mark"
     else:
         place = f"before byte {offset}, inside member {_text(name)!r}"
-    return Damage(f"the tar is cut short: it ends {place}. Copy or write it again.")
-
-
-def _not_a_tar(start: bytes) -> Damage:
-    if not start:
-        return Damage("it is empty (zero bytes), not a tar.")
-    return Damage(f"it is not a tar: it starts with {start[:60]!r}.")
+    return Damage(f"the tar is cut short: it ends {place}. Copy or write it again.{foreign_bytes(header)}")

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
-import shutil
-import tempfile
 import weakref
 from collections import Counter, deque
 from dataclasses import replace
@@ -46,7 +43,7 @@ class Served(Stage):
             weakref.finalize(self, self._link.close)
         return self._link.read(context, state)
 
-    def length(self, context: Context, *inputs: int | None) -> int | None:
+    def length(self, node: Node, context: Context) -> int | None:
         return self._job.pipe._length(context)
 
     def stop(self) -> None:
@@ -63,7 +60,6 @@ class _Link:
         self._pass = 0
         self._held: Counter[Block] = Counter()
         self._dropped: deque[Block] = deque()
-        self._scratch = os.path.join(tempfile.gettempdir(), f"shardpipes-{secrets.token_hex(8)}")
         fd = create_file()
         self._arena = Arena(fd)
         self._lifeline, lifeline = Channel.pair()
@@ -73,9 +69,9 @@ class _Link:
             with launch.interrupts_held(), contextlib.closing(lifeline), contextlib.closing(trainer):
                 if fork:
                     ours = [self._lifeline, self._planner]
-                    self._pid = launch.fork(job, lifeline, trainer, fd, self._scratch, closing=ours)
+                    self._pid = launch.fork(job, lifeline, trainer, fd, closing=ours)
                 else:
-                    self._pid = launch.spawn(lifeline, trainer, fd, self._scratch)
+                    self._pid = launch.spawn(lifeline, trainer, fd)
             if payload is not None:
                 self._lifeline.send(payload)
 
@@ -119,7 +115,6 @@ class _Link:
         if self._pid is not None:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(self._pid, 0)
-        shutil.rmtree(self._scratch, ignore_errors=True)
         self._take_dropped()
         self._arena.close(keep=self._held)
 

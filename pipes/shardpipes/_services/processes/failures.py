@@ -9,14 +9,14 @@ import signal
 import traceback
 from typing import NamedTuple
 
-from shardpipes._errors import PipeError, WorkerError, summary
+from shardpipes._errors import PipeError, Unfetched, WorkerError, summary
 
 
 class Failure(NamedTuple):
-    error: PipeError
+    error: PipeError | Unfetched
     cause: bytes | None
 
-    def rebuild(self) -> PipeError:
+    def rebuild(self) -> PipeError | Unfetched:
         if self.cause is not None:
             with contextlib.suppress(Exception):  # many exception classes do not unpickle; the note remains
                 self.error.__cause__ = pickle.loads(self.cause)
@@ -24,6 +24,8 @@ class Failure(NamedTuple):
 
 
 def capture(error: BaseException, process: str) -> Failure:
+    if isinstance(error, Unfetched):
+        return Failure(error, None)
     original = error.__cause__ if isinstance(error, PipeError) else error
     sent = error if isinstance(error, PipeError) else WorkerError(f"{process} failed: {summary(error)}")
     if not getattr(sent, "__notes__", None):  # else it only passes through

@@ -46,9 +46,7 @@ def pickled(job: Job) -> bytes:
         ) from error
 
 
-def fork(
-    job: Job, lifeline: Channel, trainer: Channel, arena_fd: int, scratch: str, closing: list[Channel]
-) -> int:
+def fork(job: Job, lifeline: Channel, trainer: Channel, arena_fd: int, closing: list[Channel]) -> int:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # or the children would print it again
@@ -58,17 +56,17 @@ def fork(
     try:
         for channel in closing:
             channel.close()
-        nursery.main(lambda: job, lifeline, trainer, arena_fd, parent, scratch)
+        nursery.main(lambda: job, lifeline, trainer, arena_fd, parent)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
 
 
-def spawn(lifeline: Channel, trainer: Channel, arena_fd: int, scratch: str) -> int:
+def spawn(lifeline: Channel, trainer: Channel, arena_fd: int) -> int:
     """The trainer's main module is not imported again: the job arrives by value, on the lifeline."""
     fds = [lifeline.fileno(), trainer.fileno(), arena_fd]
-    settings = json.dumps([[os.fspath(path) for path in sys.path], [*fds, os.getpid(), scratch]])
+    settings = json.dumps([[os.fspath(path) for path in sys.path], [*fds, os.getpid()]])
     for fd in fds:
         os.set_inheritable(fd, True)
     try:

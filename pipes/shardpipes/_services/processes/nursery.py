@@ -7,7 +7,6 @@ import ctypes
 import gc
 import multiprocessing
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -26,33 +25,29 @@ from shardpipes._services.processes.job import Job
 from shardpipes._services.processes.parcels import Parcelled
 from shardpipes._services.processes.planner import Bundle, Planner
 from shardpipes._services.processes.pool import Workers
+from shardpipes._storage.disk.spool import clear_abandoned
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def spawned(lifeline_fd: int, trainer_fd: int, arena_fd: int, trainer_pid: int, scratch: str) -> None:
+def spawned(lifeline_fd: int, trainer_fd: int, arena_fd: int, trainer_pid: int) -> None:
     """The entry point in a fresh interpreter, which is sent its job."""
     lifeline, trainer = (Channel(socket.socket(fileno=fd)) for fd in (lifeline_fd, trainer_fd))
     for fd in (lifeline_fd, trainer_fd, arena_fd):
         os.set_inheritable(fd, False)
-    main(lambda: cloudpickle.loads(lifeline.receive()), lifeline, trainer, arena_fd, trainer_pid, scratch)
+    main(lambda: cloudpickle.loads(lifeline.receive()), lifeline, trainer, arena_fd, trainer_pid)
 
 
 def main(
-    get_job: Callable[[], Job],
-    lifeline: Channel,
-    trainer: Channel,
-    arena_fd: int,
-    trainer_pid: int,
-    scratch: str,
+    get_job: Callable[[], Job], lifeline: Channel, trainer: Channel, arena_fd: int, trainer_pid: int
 ) -> None:
     """Returns once the trainer says so or dies, or the planner ends."""
     children: list[BaseProcess] = []
     try:
         _prepare_process()
         try:
-            reports = _start(get_job(), children, lifeline, trainer, arena_fd, scratch)
+            reports = _start(get_job(), children, lifeline, trainer, arena_fd)
         except Exception as error:
             trainer.send(Bundle(None, failure=capture(error, "starting the workers")))
             return
@@ -77,7 +72,7 @@ def main(
             child.kill()
         for child in children:
             child.join()
-        shutil.rmtree(scratch, ignore_errors=True)
+        clear_abandoned()
 
 
 def _prepare_process() -> None:
@@ -99,7 +94,7 @@ def _prepare_process() -> None:
 
 
 def _start(
-    job: Job, children: list[BaseProcess], lifeline: Channel, trainer: Channel, arena_fd: int, scratch: str
+    job: Job, children: list[BaseProcess], lifeline: Channel, trainer: Channel, arena_fd: int
 ) -> Channel:
     """Start the workers and then the planner. Returns the channel on which to tell it of their deaths."""
     root, programs = job.compile()
@@ -117,7 +112,7 @@ def _start(
     reports, nursery = Channel.pair()
 
     def plan(arena: Arena) -> None:
-        Planner(job, root, Workers(programs, ends, nursery, trainer, arena), trainer, arena, scratch).serve()
+        Planner(job, root, Workers(programs, ends, nursery, trainer, arena), trainer, arena).serve()
 
     children.append(_fork("planner", plan, arena_fd, closing=[lifeline, reports]))
     for channel in (*ends, nursery):

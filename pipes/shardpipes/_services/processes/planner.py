@@ -48,15 +48,12 @@ class _ReportingRun(Run):
 
 
 class Planner:
-    def __init__(
-        self, job: Job, root: Node, workers: Workers, trainer: Channel, arena: Arena, scratch: str
-    ) -> None:
+    def __init__(self, job: Job, root: Node, workers: Workers, trainer: Channel, arena: Arena) -> None:
         self._job = job
         self._root = root
         self._workers = workers
         self._trainer = trainer
         self._arena = arena
-        self._scratch = scratch
         # The trainer's queue and each program's tasks share the budget.
         self._budget = job.prefetch_bytes // (1 + sum(node.program is not None for node in root.walk()))
         self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
@@ -88,7 +85,7 @@ class Planner:
                 self._send()  # the trainer drops it, and so releases its blocks
 
     def _run(self, number: int, context: Context, state: State) -> None:
-        run = _ReportingRun(self._pool, self._scratch)
+        run = _ReportingRun(self._pool)
         run.planner = self
         self.bundle = Bundle(number)
         try:

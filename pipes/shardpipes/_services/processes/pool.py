@@ -58,6 +58,11 @@ class Workers:
         self._queue.append((task, Parcel(pack(task.items, self._arena), self._arena.release)))
         self.step(wait=False)
 
+    def tick(self) -> bool:
+        self.before_waiting()
+        self.step(wait=False)
+        return any(worker.running for worker in self._workers)
+
     def forget_queue(self) -> None:
         self._queue.clear()
 
@@ -139,3 +144,4 @@ def _finish(worker: _Worker, outcomes: list[Any], seconds: float) -> None:
             task.size += 0 if packed is None else size_of(packed)
         tried = [(step, skipped and skipped.rebuild()) for step, skipped in trials]
         task.outcomes.append((outputs, tried, failure and failure.rebuild()))
+    task.items = []  # their bytes may leave the spool

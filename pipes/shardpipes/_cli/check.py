@@ -1,0 +1,74 @@
+"""`shardpipes check`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+import shardpipes as sp
+from shardpipes._cli.arguments import AsJson, Shards, Workers
+from shardpipes._cli.terminal import finish, tracked
+from shardpipes._codecs import table
+from shardpipes._errors import PipeError, SampleError, ShardError, summary
+from shardpipes._services.cores import usable_cores
+from shardpipes._stages.shards import find_shards
+from shardpipes._storage.catalog import Catalog
+from shardpipes._storage.files import read_member, stale_index
+from shardpipes._storage.index import read_offsets
+from shardpipes._storage.opening import each_shard
+from shardpipes._storage.urls import Shard
+
+_PICKLES = ("pkl", "pickle", "pyd")
+
+
+def check(
+    urls: Shards,
+    decode: Annotated[bool, typer.Option(help="Decode every field whose extension is known.")] = True,
+    encoding: Annotated[str, typer.Option(help="Of text without a byte-order mark.")] = "utf-8",
+    workers: Workers = None,
+    as_json: AsJson = False,
+) -> None:
+    """List every damaged shard and sample, and every stale index entry."""
+    shards = find_shards("check", urls, None, None)
+    codecs = (
+        table.codecs("pilrgb", encoding=encoding, allow_pickle=False, exif_rotate=False) if decode else {}
+    )
+    codecs = {extension: codec for extension, codec in codecs.items() if extension not in _PICKLES}
+    service = sp.MultiProcessingReadingService(
+        min(usable_cores() if workers is None else workers, len(shards))
+    )
+    errors: list[PipeError] = []
+    samples = 0
+    with sp.DataLoader2(
+        sp.from_iterable(shards).map(partial(_check, codecs)), reading_service=service
+    ) as loader:
+        for count, found in tracked(loader, len(shards), "shards"):
+            samples += count
+            errors += found
+    line = f"Checked {samples:,} samples in {len(shards):,} shards: {len(errors) or 'no'} problem(s)."
+    finish({"shards": len(shards), "samples": samples}, [line], errors, as_json)
+
+
+def _check(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[PipeError]]:
+    errors: list[PipeError] = []
+    rows = []
+    try:
+        for _, samples, opened in each_shard([shard._replace(offsets=None)]):
+            for key, store, fields in samples:
+                rows.append((key, fields))
+                for field, place in fields.items():
+                    data = read_member(store, place)
+                    try:
+                        (table.for_field(field, codecs) or bytes)(data)
+                    except Exception as error:
+                        errors.append(SampleError(summary(error), url=shard.url, key=key, field=field))
+            if opened.notes.damage is not None:
+                raise opened.notes.damage
+        _, indexed = read_offsets(shard) or (None, Catalog())
+        if shard.samples not in (None, len(rows)) or (indexed.pages and list(indexed) != rows):
+            raise stale_index()
+    except ShardError as error:
+        errors.append(ShardError(error.args[0], url=shard.url, key=error.key))
+    return len(rows), errors

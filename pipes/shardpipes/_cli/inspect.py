@@ -1,0 +1,125 @@
+"""`shardpipes inspect`."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from typing import Annotated, Any
+
+import typer
+from PIL import Image
+from rich.filesize import decimal
+
+from shardpipes._cli.arguments import AsJson, Shards
+from shardpipes._cli.terminal import finish, tracked
+from shardpipes._codecs import table
+from shardpipes._codecs.text import decode_text
+from shardpipes._errors import PipeError, SampleError, shown, summary
+from shardpipes._stages.shards import find_shards
+from shardpipes._storage.files import Place, Store, read_member
+from shardpipes._storage.opening import each_shard
+from shardpipes._storage.ranges import RemoteSample
+from shardpipes._storage.urls import protocol
+
+_CODECS = table.codecs("pilnative", encoding="utf-8", allow_pickle=False, exif_rotate=False)
+_LONGEST_TEXT = 80
+
+
+def inspect(
+    urls: Shards,
+    first: Annotated[int, typer.Option(min=0, help="How many samples to show.")] = 3,
+    count: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="Count the values of this field.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the numbers of shards and samples, their sizes and fields, and the first samples."""
+    shards = find_shards("inspect", urls, None, None)
+    indexed = all(shard.samples is not None for shard in shards)
+    if count is not None:  # one pass over a remote shard is quicker than a request for each sample
+        shards = [shard._replace(offsets=None) if protocol(shard.url) else shard for shard in shards]
+    having, sizes, values = Counter[str](), Counter[str](), Counter[str]()
+    lengths, examples = [], list[dict[str, str]]()
+    errors: list[PipeError] = []
+    for shard, samples, opened in tracked(each_shard(shards), len(shards), "shards"):
+        lengths.append(0)
+        for key, store, fields in samples:
+            lengths[-1] += 1
+            for field, place in fields.items():
+                having[field] += 1
+                sizes[field] += place[1]
+            if len(examples) < first:
+                described = {field: _describe(field, _read(store, place)) for field, place in fields.items()}
+                examples.append({"__key__": key, "__url__": shown(shard.url), **described})
+            if count in fields:
+                try:
+                    values[_category(count, _read(store, fields[count]))] += 1
+                except ValueError as error:
+                    errors.append(SampleError(summary(error), url=shard.url, key=key, field=count))
+        errors += filter(None, [opened.notes.damage])
+    if count is not None and count not in having:
+        errors.append(SampleError(f"No sample has a field {count!r}. The fields are {list(having)}."))
+    report: dict[str, Any] = {
+        "shards": len(shards),
+        "samples": sum(lengths),
+        "bytes": None
+        if any(shard.size is None for shard in shards)
+        else sum(shard.size or 0 for shard in shards),
+        "indexed": indexed,
+        "samples_per_shard": {"least": min(lengths), "most": max(lengths)},
+        "fields": {field: {"samples": having[field], "bytes": sizes[field]} for field in having},
+        "first": examples,
+    }
+    if count is not None:
+        report["counts"] = dict(
+            sorted(values.items(), key=lambda pair: (not pair[0].isdecimal(), pair[0].zfill(20)))
+        )
+    finish(report, _lines(report), errors, as_json)
+
+
+def _read(store: Store, place: Place) -> bytes:
+    if isinstance(store, RemoteSample):
+        store.wait()
+    return read_member(store, place)
+
+
+def _category(field: str, data: bytes) -> str:
+    value = (table.for_field(field, _CODECS) or decode_text)(data)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return value.strip() if isinstance(value, str) else json.dumps(value, sort_keys=True, default=_shape)
+
+
+def _describe(field: str, data: bytes) -> str:
+    codec = table.for_field(field, _CODECS)
+    try:
+        text = _shape(data if codec is None else codec(data))
+    except Exception as error:
+        return f"{decimal(len(data))}, not decoded: {summary(error)}"
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({decimal(len(data))})"
+
+
+def _shape(value: Any) -> str:
+    if isinstance(value, Image.Image):
+        return f"{value.mode} image, {value.width}x{value.height}"
+    return f"{value.dtype} array {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    size, each = report["bytes"], report["samples_per_shard"]
+    lines = [
+        f"{report['samples']:,} samples in {report['shards']:,} shards ({each['least']:,} to "
+        f"{each['most']:,} each)"
+        + (f", {decimal(size)}" if size else "")
+        + (", indexed" if report["indexed"] else ", not indexed"),
+        "\nFields:",
+    ]
+    for name, field in report["fields"].items():
+        mean = decimal(field["bytes"] // field["samples"])
+        lines.append(f"  {name!r}: in {field['samples']:,} samples, {mean} on average")
+    for example in report["first"]:
+        lines.append(f"\nSample {example['__key__']!r}:")
+        lines += [f"  {name!r}: {text}" for name, text in example.items() if not name.startswith("__")]
+    if "counts" in report:
+        lines += ["\nCounts:", *(f"  {value!r}: {number:,}" for value, number in report["counts"].items())]
+    return lines

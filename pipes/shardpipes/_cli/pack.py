@@ -1,0 +1,66 @@
+"""`shardpipes pack`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import shardpipes as sp
+from shardpipes._cli.arguments import AsJson
+from shardpipes._cli.terminal import finish, tracked
+from shardpipes._errors import shown
+from shardpipes._storage import objects, urls
+from shardpipes._writing import folders
+
+
+def pack(
+    folder: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="Local files to pack.")],
+    pattern: Annotated[str, typer.Argument(help="A path or URL such as shards/train-%06d.tar.")],
+    classes: Annotated[
+        bool | None, typer.Option(help="Take subfolders as classes. Default: if they hold images alone.")
+    ] = None,
+    shuffle: bool = True,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    max_count: Annotated[int, typer.Option(min=1, help="The most samples in a shard.")] = 100_000,
+    max_size: Annotated[str, typer.Option(help="The most bytes in a shard.")] = "1GiB",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace shards that exist.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a folder's files to indexed shards: files with one stem make a sample, or subfolders classes."""
+    target = urls.split(urls.absolute(pattern))[0]
+    names, left_out = folders.files_in(folder, avoid=target)
+    labels = None
+    if folders.look_like_classes(names) if classes is None else classes:
+        samples, labels = folders.by_class(folder, names)
+        left_out += [name for name in names if "/" not in name]
+    else:
+        samples = folders.by_stem(folder, names)
+    if not samples:
+        raise sp.SampleError(f"{str(folder)!r} holds no file to pack.")
+    pipe = sp.from_iterable(samples).detshuffle() if shuffle else sp.from_iterable(samples)
+    loader = sp.DataLoader2(pipe.map(folders.read_files, seed=False), seed=seed)
+    with sp.ShardWriter(pattern, max_count=max_count, max_size=max_size, overwrite=overwrite) as writer:
+        for sample in tracked(loader, len(samples), "samples"):
+            writer.write(sample)
+    lines = [f"Wrote {len(samples):,} samples to {len(writer.shards):,} shards."]
+    if labels is not None:
+        listing = urls.join(urls.split(writer.shards[0])[0], _classes_name(pattern))
+        objects.write(listing, None, json.dumps(labels, indent=0).encode())
+        lines.append(f"The field cls numbers {len(labels):,} classes, whose names are in {shown(listing)!r}.")
+    if left_out:
+        lines.append(f"Left out {len(left_out):,} files with no extension or class, such as {left_out[0]!r}.")
+    shards = [shown(url) for url in writer.shards]
+    finish(
+        {"shards": shards, "samples": len(samples), "classes": labels, "left_out": left_out},
+        lines,
+        [],
+        as_json,
+    )
+
+
+def _classes_name(pattern: str) -> str:
+    """Training and validation shards may share a folder, and `train-*` should match shards alone."""
+    return f"classes-{urls.split(pattern)[1].partition('%')[0].strip('-_.')}".rstrip("-") + ".json"

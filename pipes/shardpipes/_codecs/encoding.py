@@ -1,0 +1,123 @@
+"""From values to bytes, by extension. The same value gives the same bytes."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import operator
+import pickle
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import msgpack
+import numpy as np
+import torch
+from PIL import Image
+
+from shardpipes._codecs import arrays, images
+
+_QUALITY = 95
+
+
+def encode(field: str, value: Any) -> bytes:
+    """Bytes are taken as already encoded."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    rest, _, extension = field.lower().rpartition(".")
+    if extension == "gz":
+        return gzip.compress(encode(rest, value), mtime=0)
+    return _ENCODERS.get(extension, _plain)(value)
+
+
+def _plain(value: Any) -> bytes:
+    if isinstance(value, str):
+        return value.encode()
+    if isinstance(value, int | np.integer):
+        return _whole_number(value)
+    raise TypeError(
+        f"this field's name does not say how to store a {type(value).__name__}. Pass bytes, or end the name "
+        "in json, npy, png or the like"
+    )
+
+
+def _whole_number(value: Any) -> bytes:
+    return b"%d" % (int(value) if isinstance(value, str) else operator.index(value))
+
+
+def _json(value: Any) -> bytes:
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        try:
+            json.loads(value)
+        except ValueError:
+            pass
+        else:
+            return value.encode()  # the caller has dumped it, as webdataset allows
+    return json.dumps(value, default=_as_list).encode()
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} cannot be stored in this format")
+    return value.tolist()
+
+
+def _array(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+
+
+def _written(write: Callable[[io.BytesIO, Any], object], value: Any) -> bytes:
+    stream = io.BytesIO()
+    write(stream, value)
+    return stream.getvalue()
+
+
+def _npz(stream: io.BytesIO, value: Mapping[str, Any]) -> None:
+    named = {name: _array(array) for name, array in value.items()}
+    if any(array.dtype.hasobject for array in named.values()):
+        raise TypeError("an array of objects would need a pickle")
+    np.savez(stream, **named)
+
+
+def _pth(stream: io.BytesIO, value: Any) -> None:
+    torch.save(
+        value.clone() if isinstance(value, torch.Tensor) else value, stream
+    )  # a view would bring its base
+
+
+def _safetensors(value: Mapping[str, Any]) -> bytes:
+    import safetensors.torch
+
+    return safetensors.torch.save(
+        {name: torch.as_tensor(tensor).contiguous() for name, tensor in value.items()}
+    )
+
+
+def _image(extension: str, stream: io.BytesIO, value: Any) -> None:
+    if not isinstance(value, Image.Image):
+        pixels = _array(value)
+        if pixels.ndim == 3:
+            pixels = pixels.transpose(1, 2, 0) if isinstance(value, torch.Tensor) else pixels
+            pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
+        if pixels.dtype.kind == "f":
+            if not 0 <= pixels.min() <= pixels.max() <= 1:
+                raise ValueError("an image of floats must lie between 0 and 1")
+            pixels = np.rint(pixels * 255).astype(np.uint8)
+        value = Image.fromarray(pixels)
+    value.save(stream, Image.registered_extensions()[f".{extension}"], quality=_QUALITY)
+
+
+_GROUPS: dict[str, Callable[[Any], bytes]] = {
+    "json jsn": _json,
+    "cls cls2 index inx": _whole_number,
+    "npy": partial(_written, lambda stream, value: np.save(stream, _array(value), allow_pickle=False)),
+    "npz": partial(_written, _npz),
+    "pkl pickle pyd": partial(pickle.dumps, protocol=4),
+    "pth": partial(_written, _pth),
+    "mp msg msgpack": partial(msgpack.packb, default=_as_list),
+    "safetensors": _safetensors,
+    "ten tb": arrays.encode_ten,
+    **{extension: partial(_written, partial(_image, extension)) for extension in images.EXTENSIONS},
+}
+_ENCODERS = {extension: encoder for names, encoder in _GROUPS.items() for extension in names.split()}

@@ -1,0 +1,63 @@
+"""Threads for work that waits."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Crew:
+    """Runs jobs in order of arrival on at most `size` threads, which end when there is nothing to do.
+
+    The threads of a `ThreadPoolExecutor` are joined at exit, so one stalled read would hold up the process.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._idle = size
+        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._lock = threading.RLock()  # a finalizer may submit
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._jobs.append((future, job))
+            if not self._idle:
+                return future
+            self._idle -= 1
+        threading.Thread(target=self._work, name="shardpipes", daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs:
+                    self._idle += 1
+                    return
+                job = self._jobs.popleft()
+            _run(*job)
+            del job
+
+
+def _run(future: Future[T], job: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def concurrently(fn: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    crew = Crew(32)
+    futures = [crew.submit(partial(fn, item)) for item in items]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()

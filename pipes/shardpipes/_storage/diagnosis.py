@@ -1,0 +1,48 @@
+"""Words for bytes that should have been a tar."""
+
+from __future__ import annotations
+
+import re
+
+from shardpipes._errors import redact
+
+_MAGIC_OFFSET = 257
+_MIXED = "A command's progress or log text must go to standard error; try its --quiet option."
+_KINDS = {
+    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+    rb"\s*<(!doctype html|html|head|body)": "an HTML page, perhaps an error or a login page. Check the URL",
+    rb"\s*<(\?xml|error)": "an XML document, perhaps a store's error page. Check the URL and the credentials",
+    rb"\s*[{\[]\s*[\"{]": "JSON. Check the URL, and that the pattern matches only shards",
+    rb"PK\x03\x04": "a zip file",
+    rb"PAR1": "a Parquet file. Check that the pattern matches only shards",
+    rb"\xff\xd8\xff|\x89PNG": "an image. `shardpipes pack` makes shards of files",
+}
+
+
+def looks_like(start: bytes) -> str:
+    if not start:
+        return "it is empty (zero bytes), not a tar."
+    for pattern, kind in _KINDS.items():
+        if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf"), re.IGNORECASE):
+            code = re.search(rb"<(?:Code|title)>([\w .:-]{1,60})</", start)
+            return f"it is not a tar, but looks like {kind}." + (
+                f" It says {code[1].decode()!r}." if code else ""
+            )
+    if _is_text(start[:20]):
+        line = redact(start[:200].decode(errors="replace"))[:60]
+        return f"it is not a tar, but starts with the text {line!r}. {_MIXED}"
+    return f"it is not a tar: it starts with {start[:60]!r}."
+
+
+def foreign_bytes(data: bytes) -> str:
+    """A sentence to add for a bad header, if `data`, which starts there, suggests inserted text."""
+    shifted = data.find(b"ustar", _MAGIC_OFFSET) - _MAGIC_OFFSET
+    if shifted > 0 and shifted % 512:
+        return f" It looks as if other bytes have been mixed into the tar. {_MIXED}"
+    if len(data.strip(b"\0")) > 8 and _is_text(data.strip(b"\0")[:200]):
+        return f" Text stands in its place. {_MIXED}"
+    return ""
+
+
+def _is_text(data: bytes) -> bool:
+    return data.isascii() and not re.search(rb"[\x00-\x07\x0e-\x1a]", data)

@@ -1,0 +1,1 @@
+"""Getting bytes from stores and commands, through faults."""

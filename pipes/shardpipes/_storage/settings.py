@@ -1,0 +1,60 @@
+"""Settings of the machine rather than of a graph, from the environment. None changes any order."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import tempfile
+
+from shardpipes._errors import GraphError
+
+
+def byte_count(name: str, size: object) -> int:
+    """A number of bytes, or text such as `"500MB"` or `"2 GiB"`."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if match:
+        unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+        if count := int(float(match[1]) * unit):
+            return count
+    raise GraphError(f'{name} must be a number of bytes, or text such as "50GB", not {size!r}.')
+
+
+def _size(name: str) -> int | None:
+    return byte_count(name, os.environ[name]) if os.environ.get(name) else None
+
+
+def _number(name: str, default: float, least: float) -> float:
+    try:
+        number = float(os.environ.get(name) or default)
+    except ValueError:
+        number = math.nan
+    if not least <= number < math.inf:
+        raise GraphError(f"{name} must be a number of at least {least}, not {os.environ[name]!r}.")
+    return number
+
+
+def timeout() -> float:
+    return _number("SHARDPIPES_TIMEOUT", 30, 0.001)
+
+
+def retries() -> int:
+    return int(_number("SHARDPIPES_RETRIES", 8, 0))
+
+
+def largest_member() -> int:
+    return _size("SHARDPIPES_MAX_MEMBER_SIZE") or 4 << 30
+
+
+def spool_size() -> int | None:
+    return _size("SHARDPIPES_SPOOL_SIZE")
+
+
+def spool_folder() -> str:
+    parent = os.path.expanduser(os.environ.get("SHARDPIPES_SPOOL_DIR") or tempfile.gettempdir())
+    return os.path.abspath(os.path.join(parent, f"shardpipes-spool-{getattr(os, 'getuid', int)()}"))
+
+
+def index_folder() -> str:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(caches, "shardpipes", "indexes")

@@ -1,0 +1,103 @@
+"""Which files of a folder make up which sample."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shardpipes._codecs.images import EXTENSIONS
+from shardpipes._errors import SampleError, ShardError
+from shardpipes._storage.index import FOLDER
+from shardpipes._storage.names import is_litter
+
+_EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.DOTALL)
+
+
+def files_in(root: Path, avoid: str) -> tuple[list[str], list[str]]:
+    """Relative names: of the files with an extension, and of those without. Hidden ones are left out."""
+    try:
+        names = sorted(
+            name for name in _walk(root, "", frozenset([os.path.realpath(avoid)])) if not is_litter(name)
+        )
+    except OSError as error:
+        raise ShardError(f"{error.filename!r} cannot be listed: {error.strerror}.") from None
+    return [n for n in names if _EXTENSION.fullmatch(n)], [n for n in names if not _EXTENSION.fullmatch(n)]
+
+
+def _walk(folder: Path, prefix: str, closed: frozenset[str]) -> Iterator[str]:
+    closed |= {os.path.realpath(folder)}  # links may lead in a circle
+    for entry in list(os.scandir(folder)):
+        if entry.name.startswith(".") or entry.name == FOLDER:
+            continue
+        if not entry.is_dir():
+            yield prefix + entry.name
+        elif os.path.realpath(entry) not in closed:
+            yield from _walk(Path(entry), f"{prefix}{entry.name}/", closed)
+
+
+def look_like_classes(names: list[str]) -> bool:
+    """Several subfolders of images, and beside them at most notes."""
+    inner = [name for name in names if "/" in name]
+    notes_alone = not any(_is_image(name) for name in names if "/" not in name)
+    return notes_alone and all(map(_is_image, inner)) and len({name.partition("/")[0] for name in inner}) > 1
+
+
+def by_class(root: Path, names: list[str]) -> tuple[list[dict[str, Any]], list[str]]:
+    """A sample for each file in a subfolder. Classes are numbered as torchvision's `ImageFolder` does it."""
+    classes = sorted({name.partition("/")[0] for name in names if "/" in name})
+    numbers = {name: number for number, name in enumerate(classes)}
+    samples = [
+        {"__key__": stem, field.lower(): root / name, "cls": numbers[name.partition("/")[0]]}
+        for name in names
+        if "/" in name
+        for stem, field in [_parts(name)]
+    ]
+    return _with_usable_keys(samples), classes
+
+
+def by_stem(root: Path, names: list[str]) -> list[dict[str, Any]]:
+    """`a.seg.png` joins `a.jpg` as its field `seg.png`. But `cat.1.jpg` and `take 2.0.mp3` are samples."""
+    stems = {_parts(name)[0] for name in names}
+    samples: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for name in names:
+        stem, field = _parts(name)
+        outer = _EXTENSION.fullmatch(stem)
+        if outer and outer[1] in stems and not outer[2].isdecimal():
+            stem, field = outer[1], f"{outer[2]}.{field}"
+        if field.lower() in samples[stem]:
+            raise SampleError(f"two files differ only in the case of their extension, one being {name!r}.")
+        samples[stem] |= {"__key__": stem, field.lower(): root / name}
+    return _with_usable_keys(list(samples.values()))
+
+
+def read_files(sample: dict[str, Any]) -> dict[str, Any]:
+    return {
+        field: value.read_bytes() if isinstance(value, Path) else value for field, value in sample.items()
+    }
+
+
+def _parts(name: str) -> tuple[str, str]:
+    match = _EXTENSION.fullmatch(name)
+    assert match is not None
+    return match[1], match[2]
+
+
+def _is_image(name: str) -> bool:
+    return _parts(name)[1].lower() in EXTENSIONS
+
+
+def _with_usable_keys(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A key's last part can have no dot."""
+    taken = set()
+    for sample in samples:
+        folder, slash, base = sample["__key__"].rpartition("/")
+        key = folder + slash + base.replace(".", "_")
+        while key in taken:
+            key += "_"
+        taken.add(key)
+        sample["__key__"] = key
+    return samples

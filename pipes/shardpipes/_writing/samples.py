@@ -1,0 +1,63 @@
+"""From a sample to the members of a tar, such that a reader finds the same sample again."""
+
+from __future__ import annotations
+
+import tarfile
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from shardpipes._codecs.encoding import encode
+from shardpipes._errors import SampleError, summary
+from shardpipes._storage import settings
+from shardpipes._storage.names import first_dot, is_litter
+from shardpipes._storage.tar import BLOCK
+
+
+class Member(NamedTuple):
+    field: str
+    header: bytes
+    data: bytes
+
+
+class Encoded(NamedTuple):
+    key: str
+    members: list[Member]
+
+    @property
+    def size(self) -> int:
+        return sum(len(header) + len(data) + -len(data) % BLOCK for _, header, data in self.members)
+
+
+def encoded(sample: Mapping[str, Any]) -> Encoded:
+    if not isinstance(sample, Mapping):
+        raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
+    key = sample.get("__key__")
+    if not isinstance(key, str):
+        raise SampleError(f'a sample needs a "__key__" that is text, and this one\'s is {key!r}.')
+    fields = [field for field in sample if not str(field).startswith("__")]
+    if not fields or len({str(field).lower() for field in fields}) < len(fields):
+        raise SampleError(f"it needs at least one field, and their names must differ: {fields}.", key=key)
+    return Encoded(key, [_member(key, field, sample[field]) for field in sorted(fields, key=str)])
+
+
+def _member(key: str, field: str, value: Any) -> Member:
+    name = f"{key}.{field}"
+    strange = "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")) or is_litter(name)
+    if strange or not field or first_dot(name) != (key, field):
+        raise SampleError(
+            f"{name!r} would not be read back as this key and field. A key is a relative path with no dot in "
+            "its last part, and a field has no slash.",
+            key=key,
+        )
+    try:
+        data = encode(field, value)
+        info = tarfile.TarInfo(name)  # no owner, and the time 0
+        info.size = len(data)
+        header = info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+    except Exception as error:
+        raise SampleError(summary(error), key=key, field=field) from error
+    if len(data) > settings.largest_member():
+        raise SampleError(
+            "it is larger than readers accept. See SHARDPIPES_MAX_MEMBER_SIZE.", key=key, field=field
+        )
+    return Member(field.lower(), header, data)

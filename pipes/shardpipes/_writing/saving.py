@@ -1,0 +1,44 @@
+"""Writing a pipe's samples to shards."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from shardpipes._core import checks
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.program import ItemStage
+from shardpipes._core.registry import builtin
+from shardpipes._loader.loader import DataLoader2
+from shardpipes._services.cores import usable_cores
+from shardpipes._services.interface import ReadingServiceInterface
+from shardpipes._services.multiprocess import MultiProcessingReadingService
+from shardpipes._writing.samples import encoded
+from shardpipes._writing.shard_writer import ShardWriter
+
+
+@builtin
+def save(
+    pipe: Pipe,
+    pattern: str | os.PathLike[str],
+    *,
+    reading_service: ReadingServiceInterface | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> list[str]:
+    """Write the samples of one epoch to shards, and return their names.
+
+    The graph and the encoding run on `reading_service`, by default a worker for each usable core. The bytes
+    do not depend on it. The other options are those of `ShardWriter`.
+    """
+    checks.needs_samples("save", pipe._flow)
+    checks.needs_an_end("save", pipe._flow, "Add .header(n).")
+    if reading_service is None:
+        reading_service = MultiProcessingReadingService(0 if sys.platform == "win32" else usable_cores())
+    loader = DataLoader2(pipe._then(ItemStage("save", encoded)), reading_service=reading_service, seed=seed)
+    loader.set_epoch(pipe._epoch)
+    with ShardWriter(pattern, **options) as writer, loader:
+        for sample in loader:
+            writer._add(sample)
+    return writer.shards

@@ -1,0 +1,126 @@
+"""Writing a numbered series of shards."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardpipes._core import checks
+from shardpipes._errors import GraphError, ShardError, shown
+from shardpipes._storage import index as indexes
+from shardpipes._storage import objects, settings, urls
+from shardpipes._writing.samples import Encoded, encoded
+from shardpipes._writing.tar_writer import END_OF_ARCHIVE, TarWriter, Writer
+
+_NUMBER = re.compile(r"%(0\d+)?d")
+
+
+class ShardWriter(Writer):
+    """Writes samples to numbered shards, each of which appears whole or not at all, and to their index.
+
+    Args:
+        pattern: A path or fsspec URL with one `%06d` or the like, as `TarWriter` takes them.
+        max_count: The most samples in a shard.
+        max_size: The most bytes in a shard before any compression, unless one sample is larger.
+        post: Called with the name of each shard once it is in place.
+        start_shard: The number of the first.
+        overwrite: Replace shards that exist.
+    """
+
+    def __init__(
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        max_count: int = 100_000,
+        max_size: int | str = 1 << 30,
+        post: Callable[[str], object] | None = None,
+        start_shard: int = 0,
+        overwrite: bool = False,
+        index: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        name = type(self).__name__
+        if not isinstance(pattern, str | os.PathLike) or len(_NUMBER.findall(os.fspath(pattern))) != 1:
+            raise GraphError(
+                f'the pattern needs one number, as in "train-%06d.tar", but is {shown(str(pattern))!r}.',
+                stage=name,
+            )
+        self._pattern = urls.absolute(pattern)
+        self._max_count = checks.whole_number(name, "max_count", max_count, least=1)
+        self._max_size = settings.byte_count("max_size", max_size)
+        self._post = post and checks.function(name, post)
+        self._first = checks.whole_number(name, "start_shard", start_shard)
+        self._options: dict[str, Any] = {
+            "overwrite": overwrite,
+            "index": index,
+            "storage_options": storage_options,
+        }
+        self._entries: defaultdict[str, dict[str, indexes.Entry]] = defaultdict(dict)
+        self.shards: list[str] = []
+        """The names of the finished shards."""
+        self._closed = False
+        self._current: TarWriter | None = self._open()  # a taken name is an error before any work is done
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Add a dict of `__key__` and fields, each encoded by its extension. A bad one adds nothing."""
+        self._add(encoded(sample))
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        try:
+            self._finish_shard()
+        finally:
+            self._abandon()
+        if self._options["overwrite"] and objects.exists(self._next_url(), self._options["storage_options"]):
+            warnings.warn(
+                f"{shown(self._next_url())!r} was there before and is not one of the new shards. A glob or a "
+                "folder would read it with them.",
+                stacklevel=2,
+            )
+
+    def _add(self, sample: Encoded) -> None:
+        if self._closed:
+            raise ShardError("the writer is closed.", url=self._pattern)
+        current = self._current
+        if (
+            current
+            and current._samples
+            and current._offset + sample.size + len(END_OF_ARCHIVE) > self._max_size
+        ):
+            self._finish_shard()
+        self._current = self._current or self._open()
+        self._current._add(sample)
+        if len(self._current._samples or ()) >= self._max_count:
+            self._finish_shard()
+
+    def _next_url(self) -> str:
+        *_, number = _NUMBER.finditer(self._pattern)  # the working directory's name may look like one too
+        before, after = self._pattern[: number.start()], self._pattern[number.end() :]
+        return before + number[0] % (self._first + len(self.shards)) + after
+
+    def _open(self) -> TarWriter:
+        return TarWriter(self._next_url(), **self._options)
+
+    def _finish_shard(self) -> None:
+        if self._current is None or not self._current._samples:
+            return
+        shard, entry = self._current._shard, self._current._finish()
+        self._current = None
+        self.shards.append(shard.url)
+        if entry is not None:
+            self._entries[indexes.beside(shard).folder][indexes.name_of(shard)] = entry
+        if self._post is not None:
+            self._post(shard.url)
+
+    def _abandon(self) -> None:
+        self._closed = True
+        if self._current is not None:
+            self._current._abandon()
+        while self._entries:
+            folder, entries = self._entries.popitem()
+            indexes.Index(folder, self._options["storage_options"]).write_counts(entries)

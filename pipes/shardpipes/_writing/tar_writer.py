@@ -1,0 +1,162 @@
+"""Writing one shard."""
+
+from __future__ import annotations
+
+import bz2
+import lzma
+import os
+import re
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import IO, Any, Self
+
+from shardpipes._core import checks
+from shardpipes._errors import GraphError, SampleError, ShardError
+from shardpipes._storage import index as indexes
+from shardpipes._storage import urls
+from shardpipes._storage.catalog import Catalog, Fields
+from shardpipes._storage.objects import NewFile
+from shardpipes._storage.streams import zstd_module
+from shardpipes._storage.tar import BLOCK
+from shardpipes._writing.samples import Encoded, encoded
+
+END_OF_ARCHIVE = bytes(2 * BLOCK)
+
+
+class Writer:
+    """Finishes at the end of a `with` block, but abandons the current shard if the block raises."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _abandon(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        self.close() if kind is None else self._abandon()
+
+
+class TarWriter(Writer):
+    """Writes samples to one shard, which appears whole at `close()` or not at all.
+
+    Args:
+        path_or_stream: A path or fsspec URL, compressed if it ends in `.gz`, `.tgz`, `.bz2`, `.xz` or
+            `.zst`. Or an open binary stream, which stays open.
+        index: Add the shard to the index beside it. A stream has none.
+
+    >>> import io
+    >>> with sp.TarWriter(stream := io.BytesIO()) as writer:
+    ...     writer.write({"__key__": "a", "cls": 7})
+    >>> stream.getvalue()[:5], stream.getvalue()[512:513]
+    (b'a.cls', b'7')
+    """
+
+    _samples: dict[str, Fields] | None = None
+
+    def __init__(
+        self,
+        path_or_stream: str | os.PathLike[str] | IO[bytes],
+        *,
+        overwrite: bool = False,
+        index: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._file: NewFile | None = None
+        self._shard = urls.Shard("<stream>")
+        self._index = checks.flag("TarWriter", "index", index)
+        if isinstance(path_or_stream, str | os.PathLike):
+            self._shard = urls.Shard(urls.absolute(path_or_stream), options=storage_options)
+            overwrite = checks.flag("TarWriter", "overwrite", overwrite)
+            self._file = NewFile(self._shard.url, storage_options, overwrite=overwrite)
+        elif not hasattr(path_or_stream, "write"):
+            raise GraphError(
+                f"expected a path or a binary stream, not {path_or_stream!r}.", stage="TarWriter"
+            )
+        self._stream: Any = self._file or path_or_stream
+        self._compressor = _compressor(self._shard.url)
+        self._offset = 0
+        self._samples = {}
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Add a dict of `__key__` and fields, each encoded by its extension. A bad one adds nothing."""
+        self._add(encoded(sample))
+
+    def close(self) -> None:
+        if (entry := self._finish()) is not None:
+            indexes.beside(self._shard).write_counts({indexes.name_of(self._shard): entry})
+
+    def _add(self, sample: Encoded) -> None:
+        if self._samples is None:
+            raise ShardError("the writer is closed.", url=self._shard.url)
+        if sample.key in self._samples:
+            raise SampleError(
+                "the shard has this key already, and readers would merge the two. Give each sample its own.",
+                url=self._shard.url,
+                key=sample.key,
+            )
+        fields: Fields = {}
+        for field, header, data in sample.members:
+            fields[field] = self._offset + len(header), len(data), zlib.crc32(header[-BLOCK:])
+            self._put(b"".join((header, data, bytes(-len(data) % BLOCK))))
+        self._samples[sample.key] = fields
+
+    def _put(self, data: bytes, *, last: bool = False) -> None:
+        self._offset += len(data)
+        try:
+            if self._compressor is not None:
+                data = self._compressor.compress(data) + (self._compressor.flush() if last else b"")
+            # A raw stream may take only a part.
+            while isinstance(written := self._stream.write(data), int) and written < len(data):
+                data = data[written:]
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _finish(self) -> indexes.Entry | None:
+        """Publish the shard and its offsets. Returns its line for the index's counts."""
+        if self._samples is None:
+            return None
+        catalog = Catalog(end=self._offset)
+        catalog.add(self._samples.items())
+        self._put(END_OF_ARCHIVE, last=True)
+        self._samples = None
+        if self._file is None:
+            getattr(self._stream, "flush", bool)()
+            return None
+        self._file.publish()
+        if not self._index:
+            return None
+        entry = indexes.Entry(self._file.size, catalog.count, offsets=self._compressor is None)
+        indexes.beside(self._shard).write_offsets(self._shard, entry, catalog)
+        return entry
+
+    def _abandon(self) -> None:
+        self._samples = None
+        if self._file is not None:
+            self._file.discard()
+
+    def __del__(self) -> None:
+        if self._samples:
+            warnings.warn(
+                f"{self._shard.url!r} was never closed, so its {len(self._samples)} samples are lost. Use "
+                "the writer in a `with` block.",
+                stacklevel=1,
+            )
+
+
+def _compressor(url: str) -> Any:
+    match re.findall(r"\.t?(gz|bz2?|xz|zstd?)$", url.lower()):
+        case ["gz"]:
+            return zlib.compressobj(wbits=31)
+        case ["bz" | "bz2"]:
+            return bz2.BZ2Compressor()
+        case ["xz"]:
+            return lzma.LZMACompressor()
+        case ["zst" | "zstd"]:
+            zstd = zstd_module()
+            return zstd.ZstdCompressor(options={zstd.CompressionParameter.checksum_flag: 1})
+    return None
