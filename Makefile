@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BENCHMARKS ?= jpeg remote
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench fuzz
 
 demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
@@ -17,7 +18,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python tests/benchmarks/jpeg.py
+	status=0; for name in $(BENCHMARKS); do \
+		PYTHONPATH=tests $(BIN)/python tests/benchmarks/$$name.py || status=1; \
+	done; exit $$status
+
+fuzz: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/shards.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,8 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import os
+import socket
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -14,3 +17,20 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _sp_in_docstrings(doctest_namespace):
     doctest_namespace["sp"] = shardpipes
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _stay_on_this_machine(tmp_path_factory):
+    """No test sees the user's credentials or caches, or asks any address but 127.0.0.1."""
+    from servers import aws_environment
+
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "FSSPEC_", "S3FS_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        for name, value in aws_environment(f"http://127.0.0.1:{unanswered.getsockname()[1]}").items():
+            patch.setenv(name, value)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
+        patch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
+        yield

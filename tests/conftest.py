@@ -1,8 +1,13 @@
+import secrets
+import shutil
+
 import pytest
+import s3fs
 import skimage.data
 from PIL import Image
 
-from support import encoded, noise_image, numbered_shards, write_tar
+from servers import WebServer, s3_server
+from support import bulky_members, command, encoded, noise_image, numbered_shards, write_tar
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +31,61 @@ def photos():
     """Photographs that scikit-image ships."""
     names = ("astronaut", "chelsea", "coffee", "rocket")
     return [Image.fromarray(getattr(skimage.data, name)()) for name in names]
+
+
+@pytest.fixture(scope="session")
+def bulky(tmp_path_factory):
+    """400 samples of 30 KB. Two of the three shards are large enough to be read while they arrive."""
+    folder = tmp_path_factory.mktemp("bulky")
+    for shard, numbers in enumerate([range(200), range(200, 220), range(220, 400)]):
+        write_tar(folder / f"s-{shard}.tar", bulky_members(numbers))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bulky_indexed(bulky, tmp_path_factory):
+    folder = shutil.copytree(bulky, tmp_path_factory.mktemp("indexed") / "data")
+    assert command("index", folder).returncode == 0
+    return folder
+
+
+@pytest.fixture
+def spool(tmp_path_factory, monkeypatch):
+    """A spool of this test's own, with a budget that makes segments of 256 KiB."""
+    folder = tmp_path_factory.mktemp("spool")
+    monkeypatch.setenv("SHARDPIPES_SPOOL_DIR", str(folder))
+    monkeypatch.setenv("SHARDPIPES_SPOOL_SIZE", "32MiB")
+    return folder
+
+
+@pytest.fixture
+def web(tmp_path, spool):
+    """Serves `web.folder`, at first the test's own."""
+    with WebServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint, spool, monkeypatch):
+    """A new bucket, which the library reaches through a proxy. `s3.fs` goes round the proxy."""
+    with WebServer(upstream=s3_endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        proxy.fs = s3fs.S3FileSystem(endpoint_url=s3_endpoint, use_listings_cache=False)
+        proxy.bucket = f"s3://bucket-{secrets.token_hex(6)}"
+        proxy.fs.mkdir(proxy.bucket)
+
+        def upload(folder):
+            files = [path for path in folder.rglob("*") if path.is_file()]
+            proxy.fs.pipe(
+                {f"{proxy.bucket}/data/{path.relative_to(folder)}": path.read_bytes() for path in files}
+            )
+            return f"{proxy.bucket}/data"
+
+        proxy.upload = upload
+        yield proxy

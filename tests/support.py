@@ -7,9 +7,11 @@ import sys
 import tarfile
 import textwrap
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import shardpipes as sp
@@ -46,6 +48,27 @@ def numbered_shards(folder, sizes):
         write_tar(folder / f"{shard:03d}.tar", [member for pair in fields for member in pair])
         first += size
     return folder
+
+
+def bulky_members(numbers, size=30_000):
+    rng = np.random.default_rng(numbers[0])
+    pairs = [((f"{n:05d}.cls", b"%d" % n), (f"{n:05d}.bin", rng.bytes(size + n))) for n in numbers]
+    return [member for pair in pairs for member in pair]
+
+
+def fingerprints(pipe):
+    """Each sample's key, and a checksum of each field."""
+    return pipe.map(
+        lambda sample: (sample["__key__"], {k: zlib.crc32(v) for k, v in sample.items() if k[0] != "_"}),
+        seed=False,
+    )
+
+
+def until_error(pipe, kind=sp.ShardError):
+    items = []
+    with pytest.raises(kind) as caught:
+        items.extend(iter(pipe))
+    return items, caught.value
 
 
 def encoded(image, format="JPEG", **options):

@@ -68,7 +68,8 @@ def _attempt(url: str, options: Options, action: Callable[[Any, str], T], timeou
 
 
 def _key(url: str, options: Options) -> tuple[int, str, str]:
-    return os.getpid(), "/".join(url.split("/", 3)[:3]), repr(options)
+    endpoint = os.environ.get("AWS_ENDPOINT_URL")  # a notebook may correct it after a first try
+    return os.getpid(), "/".join(url.split("/", 3)[:3]), repr((options, endpoint))
 
 
 def _client(url: str, options: Options) -> tuple[Any, contextlib.AbstractContextManager[Any]]:
@@ -77,18 +78,27 @@ def _client(url: str, options: Options) -> tuple[Any, contextlib.AbstractContext
     key, name = _key(url, options), protocol(url)
     with _making.setdefault(os.getpid(), threading.Lock()):
         if (client := _clients.get(key)) is None:
-            arguments = {"skip_instance_cache": True, **(options or {})}
-            if name in ("s3", "s3a"):
-                arguments["config_kwargs"] = _s3_config() | arguments.get("config_kwargs", {})
+            arguments = _fresh(name, options or {})
+            for inner in name.split("::")[1:]:  # a chain's options go by protocol
+                arguments[inner] = _fresh(inner, arguments.get(inner, {}))
             filesystem, _ = within(4 * settings.timeout(), lambda: fsspec.url_to_fs(url, **arguments))
             alone = "::" in name or name in _ONE_CALL_AT_A_TIME
             client = _clients[key] = filesystem, threading.Lock() if alone else contextlib.nullcontext()
     return client
 
 
-def _s3_config() -> dict[str, Any]:
-    # botocore's own retries would multiply ours, and draw their pauses from the global generator.
-    return {"retries": {"total_max_attempts": 1}, "signature_version": "s3v4", "max_pool_connections": 32}
+def _fresh(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments for a client that does not come from fsspec's own cache."""
+    arguments = {"skip_instance_cache": True, **options}
+    if name in ("s3", "s3a"):
+        # botocore's own retries would multiply ours, and draw their pauses from the global generator.
+        config = {
+            "retries": {"total_max_attempts": 1},
+            "signature_version": "s3v4",
+            "max_pool_connections": 32,
+        }
+        arguments["config_kwargs"] = config | arguments.get("config_kwargs", {})
+    return arguments
 
 
 def _translated(error: Exception, url: str, options: Options) -> Exception:

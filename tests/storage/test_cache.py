@@ -1,0 +1,112 @@
+import subprocess
+
+import pytest
+
+import shardpipes as sp
+from support import bulky_members, epochs, eventually, number, samples, start_script, write_tar
+
+
+@pytest.fixture
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+def entries(cache):
+    return sorted(path.read_bytes() for path in cache.glob("*.shard"))
+
+
+def write(folder, name, first, count=10):
+    (folder / name).parent.mkdir(exist_ok=True)
+    return write_tar(folder / name, bulky_members(range(first, first + count))).read_bytes()
+
+
+def read(url, cache, **options):
+    return list(samples(url, cache_dir=cache, **options).map(number))
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_second_epoch_downloads_no_sample(s3, bulky, bulky_indexed, cache, indexed):
+    pipe = samples(s3.upload(bulky_indexed if indexed else bulky), cache_dir=cache).map(number)
+    assert list(pipe) == list(range(400))
+    s3.requests.clear()
+    assert epochs(pipe, 1, workers=2) == [list(range(400))]
+    assert s3.downloaded() == 3 * 512  # the look that shows each object to be the same
+
+
+def test_namesakes_and_replaced_objects_have_entries_of_their_own(web, tmp_path, cache):
+    write(tmp_path, "a/0.tar", 0), write(tmp_path, "b/0.tar", 10)
+    pipe = samples(f"{web.url}/{{a,b}}/0.tar", cache_dir=cache).map(number)
+    assert list(pipe) == list(pipe) == list(range(20))
+    size = (tmp_path / "a/0.tar").stat().st_size
+    assert len(write(tmp_path, "a/0.tar", 20)) == size
+    assert list(pipe) == [*range(20, 30), *range(10, 20)]
+
+
+def test_the_least_recently_used_entry_goes_first(web, tmp_path, cache):
+    a, b, c = (write(tmp_path, f"{name}.tar", 10 * n) for n, name in enumerate("abc"))
+    (cache / "notes.txt").write_text("not ours")
+    for name in "abac":
+        read(f"{web.url}/{name}.tar", cache, cache_size=int(2.5 * len(b)))
+    assert entries(cache) == sorted([a, c])
+    assert (cache / "notes.txt").exists()
+
+
+def test_a_shard_larger_than_the_cache_is_read_without_it(bulky, spool, cache):
+    assert read(f"pipe:cat {bulky}/s-0.tar", cache, cache_size="1MB") == list(range(200))
+    assert entries(cache) == []
+
+
+def test_an_entry_that_is_being_read_stays(web, tmp_path, cache):
+    a, _ = write(tmp_path, "a.tar", 0), write(tmp_path, "b.tar", 10)
+    read(f"{web.url}/a.tar", cache)
+    reading = iter(samples(f"{web.url}/a.tar", cache_dir=cache).map(number))
+    assert next(reading) == 0
+    assert read(f"{web.url}/b.tar", cache, cache_size=len(a) + 999) == list(range(10, 20))
+    assert list(reading) == list(range(1, 10))
+    assert entries(cache) == [a]
+
+
+def test_an_error_page_is_not_kept(spool, cache):
+    with pytest.raises(sp.ShardError, match="HTML"):
+        read("pipe:echo '<html>Sign in</html>'", cache)
+    assert entries(cache) == []
+
+
+def test_a_kill_leaves_no_half_written_entry(bulky, spool, cache, tmp_path):
+    shard, gate = bulky / "s-0.tar", tmp_path / "gate"
+    line = f"pipe:head -c 5000000 {shard}; until [ -e {gate} ]; do sleep 0.05; done; tail -c +5000001 {shard}"
+    with start_script(
+        "import sys, support; list(support.samples(sys.argv[1], cache_dir=sys.argv[2]))", line, cache
+    ) as job:
+        eventually(lambda: any(path.stat().st_size > 4e6 for path in cache.glob("*/*.draft")))
+        job.kill()
+    assert entries(cache) == []
+    gate.touch()
+    assert read(line, cache) == list(range(200))
+    assert entries(cache) == [shard.read_bytes()]
+    assert not list(cache.glob("*/*.draft"))
+
+
+def test_jobs_share_a_cache_that_is_too_small_for_them(web, tmp_path, cache):
+    shards = [write(tmp_path, f"{n}.tar", 10 * n) for n in range(12)]
+    limit = 5 * len(shards[0])
+    code = """
+        import sys, support, shardpipes as sp
+        urls, cache, limit, seed = sys.argv[1:]
+        shards = sp.list_shards(urls).detshuffle().load_tar(interleave=2, cache_dir=cache, cache_size=limit)
+        print(flush=True), sys.stdin.read()
+        for epoch in support.epochs(shards.group_by_key().map(support.number), 6, 1, seed=int(seed)):
+            assert sorted(epoch) == list(range(120))
+    """
+    jobs = [
+        start_script(code, f"{web.url}/{{0..11}}.tar", cache, limit, n, stdin=subprocess.PIPE)
+        for n in range(3)
+    ]
+    assert [job.stdout.readline() for job in jobs] == ["\n"] * 3
+    for job in jobs:
+        job.stdin.close()
+    for job in jobs:
+        with job:
+            assert job.wait() == 0
+    assert 0 < sum(map(len, entries(cache))) <= limit
+    assert set(entries(cache)) <= set(shards)
