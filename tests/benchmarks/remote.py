@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import harness
@@ -19,7 +20,7 @@ from relay import relay
 
 import shardpipes as sp
 
-DATASETS = {"main": (16, 1200), "one": (1, 9000), "small": (8, 240), "large": (8, 2400)}
+DATASETS = {"main": (16, 2400), "one": (1, 9000), "small": (8, 240), "large": (8, 2400)}
 BUFFER, BUDGET = 500, 400_000_000
 PEERS = ("http_2", "http_4", "pipe_2", "pipe_4")
 
@@ -49,6 +50,7 @@ def theirs(route, workers):
 
 def speed(side):
     """Megabytes of payload a second, over the second epoch. A worker sees every byte."""
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     route, _, workers = side.partition("_")
     loader = theirs(route, int(workers)) if side in PEERS else ours(samples("main", index=side == "indexed"))
     for _ in range(2):

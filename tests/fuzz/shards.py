@@ -1,4 +1,4 @@
-"""Feeds mutated shards to the reader. It must give samples or a ShardError, promptly and in bounded memory."""
+"""Feeds mutated shards to the reader. It must give samples or a ShardError, soon and in little memory."""
 
 import argparse
 import bz2

@@ -15,7 +15,7 @@ from shardpipes._errors import PipeError, SampleError, ShardError, summary
 from shardpipes._services.cores import usable_cores
 from shardpipes._stages.shards import find_shards
 from shardpipes._storage.catalog import Catalog
-from shardpipes._storage.files import read_member, stale_index
+from shardpipes._storage.files import stale_index
 from shardpipes._storage.index import read_offsets
 from shardpipes._storage.opening import each_shard
 from shardpipes._storage.urls import Shard
@@ -58,8 +58,7 @@ def _check(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[Pipe
         for _, samples, opened in each_shard([shard._replace(offsets=None)]):
             for key, store, fields in samples:
                 rows.append((key, fields))
-                for field, place in fields.items():
-                    data = read_member(store, place)
+                for field, data in zip(fields, store.members(fields.values()), strict=True):
                     try:
                         (table.for_field(field, codecs) or bytes)(data)
                     except Exception as error:

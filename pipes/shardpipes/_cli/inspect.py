@@ -16,7 +16,7 @@ from shardpipes._codecs import table
 from shardpipes._codecs.text import decode_text
 from shardpipes._errors import PipeError, SampleError, shown, summary
 from shardpipes._stages.shards import find_shards
-from shardpipes._storage.files import Place, Store, read_member
+from shardpipes._storage.files import Place, Store
 from shardpipes._storage.opening import each_shard
 from shardpipes._storage.ranges import RemoteSample
 from shardpipes._storage.urls import protocol
@@ -80,7 +80,7 @@ def inspect(
 def _read(store: Store, place: Place) -> bytes:
     if isinstance(store, RemoteSample):
         store.wait()
-    return read_member(store, place)
+    return store.members([place])[0]
 
 
 def _category(field: str, data: bytes) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 from shardpipes._core.item import Deferred, Download, Origin, locate
 from shardpipes._errors import ShardError
-from shardpipes._storage.files import read_member
 from shardpipes._storage.ranges import RemoteSample
 
 
@@ -17,8 +16,7 @@ class StoredSample(Deferred):
         store, fields = data
         sample = {"__key__": origin[1], "__url__": origin[0]}
         try:
-            for field, place in fields.items():
-                sample[field] = read_member(store, place)
+            sample.update(zip(fields, store.members(fields.values()), strict=False))
         except ShardError as error:
             locate(error, "load_tar", origin)
             raise

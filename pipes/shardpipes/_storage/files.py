@@ -7,34 +7,38 @@ import os
 import threading
 import weakref
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from shardpipes._errors import ShardError
-from shardpipes._storage.tar import BLOCK
+from shardpipes._storage.tar import BLOCK, Read
+
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 Place: TypeAlias = tuple[int, ...]
 """A member's offset and size. From an index, also the CRC-32 of its header."""
 
 
 class Store(Protocol):
-    def read(self, offset: int, size: int) -> bytes: ...
+    def members(self, places: Iterable[Place]) -> list[bytes]: ...
 
 
-def read_member(store: Store, place: Place) -> bytes:
-    if len(place) == 2:
-        return store.read(*place)
-    offset, size, check = place
-    data = store.read(offset - BLOCK, BLOCK + size)
-    if zlib.crc32(data[:BLOCK]) != check:
-        raise stale_index()
-    return data[BLOCK:]
+def _members(read: Read, places: Iterable[Place]) -> list[bytes]:
+    found = []
+    for place in places:
+        if len(place) > 2 and zlib.crc32(read(place[0] - BLOCK, BLOCK)) != place[2]:
+            raise stale_index()
+        found.append(read(place[0], place[1]))
+        if len(found[-1]) < place[1]:
+            raise _changed()
+    return found
 
 
 class Descriptor:
     """An open file that closes with its last reference, so a cache can drop it while a thread reads."""
 
     def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        self._fd = os.open(path, _READ_ONLY)
         weakref.finalize(self, os.close, self._fd)
         self.stat = os.fstat(self._fd)
 
@@ -50,20 +54,17 @@ class LocalFile(NamedTuple):
     size: int
     modified: int
 
-    def read(self, offset: int, size: int) -> bytes:
+    def members(self, places: Iterable[Place]) -> list[bytes]:
         try:
-            data = _opened(self).read(offset, size)
+            return _members(_opened(self).read, places)
         except OSError as error:
             raise unreadable(error) from error
-        if len(data) < size:
-            raise _changed()
-        return data
 
 
 class Span:
     """Stretches of a shard in files of their own, each `(path, start, stop)`, in order.
 
-    A file is opened for each read: a cached descriptor would keep the disk space of a deleted one.
+    A file is opened for each sample: a cached descriptor would keep the disk space of a deleted one.
     """
 
     __slots__ = ("_held", "_parts")
@@ -75,22 +76,25 @@ class Span:
     def __reduce__(self) -> tuple[Any, ...]:
         return Span, (self._parts,)
 
-    def read(self, offset: int, size: int) -> bytes:
-        pieces, end = [], offset + size
+    def members(self, places: Iterable[Place]) -> list[bytes]:
+        files: list[tuple[int, int, int]] = []
+
+        def read(offset: int, size: int) -> bytes:
+            data, end = b"", offset + size
+            for fd, start, stop in files:
+                if start <= (at := offset + len(data)) < min(stop, end):
+                    data += _read(fd, at - start, min(stop, end) - at)
+            return data
+
         try:
             for path, start, stop in self._parts:
-                if start <= offset < min(stop, end):
-                    fd = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-                    try:
-                        pieces.append(_read(fd, offset - start, min(stop, end) - offset))
-                    finally:
-                        os.close(fd)
-                    offset += len(pieces[-1])
+                files.append((os.open(path, _READ_ONLY), start, stop))
+            return _members(read, places)
         except OSError as error:
             raise ShardError(f"its local copy {error.filename!r} cannot be read: {error.strerror}.") from None
-        if offset < end:
-            raise _changed()
-        return b"".join(pieces)
+        finally:
+            for fd, _, _ in files:
+                os.close(fd)
 
 
 _seeking = threading.Lock()

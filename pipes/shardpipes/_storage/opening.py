@@ -21,7 +21,7 @@ from shardpipes._storage.disk import spool
 from shardpipes._storage.disk.cache import Cache, Draft, Pin
 from shardpipes._storage.files import Descriptor, LocalFile, Span, Store, stale_index, unreadable
 from shardpipes._storage.following import Samples, follow
-from shardpipes._storage.ranges import Ranges
+from shardpipes._storage.ranges import Fetcher, remote_samples
 from shardpipes._storage.remote.routes import source_of
 from shardpipes._storage.remote.source import Chunks, Source
 from shardpipes._storage.scanning import Scanner
@@ -48,7 +48,8 @@ class Opened:
     notes: Catalog = field(default_factory=Catalog)
     """Whole once the samples have been read."""
     store: Store | None = None
-    ranges: Ranges | None = None
+    source: Source | None = None
+    """To fetch ranges from."""
     tape: Tape | None = None
     again: Callable[[], Tape] | None = None
     draft: Draft | None = None
@@ -66,7 +67,8 @@ class Opener:
         self._tick = tick
         self._cancel = threading.Event()
         self._scanner = Scanner(naming, self._cancel)
-        self._openers, self._fetchers = Crew(min(max(width, OPEN_AHEAD), _THREADS)), Crew(_THREADS)
+        self._openers = Crew(min(max(width, OPEN_AHEAD), _THREADS))
+        self._fetcher = Fetcher(Crew(_THREADS), tick)
         self._cache: Cache | None = None
         self._local: weakref.WeakValueDictionary[str, Future[Opened]] = weakref.WeakValueDictionary()
         self._unread: list[Future[Opened]] = []
@@ -88,8 +90,8 @@ class Opener:
             store = opened.store
             if store is not None:
                 yield from ((key, store, fields) for key, fields in opened.notes)
-            elif opened.ranges is not None:
-                yield from opened.ranges.samples(opened.notes)
+            elif opened.source is not None:
+                yield from remote_samples(opened.source, spool.current(), self._fetcher, opened.notes)
             return
         opened.tape.tick = self._keep_busy
         yield from follow(opened.tape, opened.again, self._naming, self._reading.whole_shards, opened.notes)
@@ -98,7 +100,7 @@ class Opener:
         opened.tape.close()
         if opened.draft is not None and opened.notes.damage is None:
             self._commits = [commit for commit in self._commits if not commit.done()]
-            self._commits.append(self._fetchers.submit(opened.draft.commit))
+            self._commits.append(self._fetcher.crew.submit(opened.draft.commit))
 
     def close(self) -> None:
         """Samples that have been given stay readable."""
@@ -148,9 +150,7 @@ class Opener:
                 return self._open_file(shard, pin.path, pin)
             draft = self._cache.begin(source)
         elif ranged and size and (catalog := _indexed(shard, size, lambda at, n: source.read(at, at + n))):
-            return Opened(
-                catalog, ranges=Ranges(source.with_own_cancel(), spool.current(), self._fetchers, self._tick)
-            )
+            return Opened(catalog, source=source.with_own_cancel())
         if head is None and ranged:
             head = source.read(0, BLOCK)
         seekable = head is not None and not compression(head)
@@ -166,7 +166,7 @@ class Opener:
             )
 
         if ranged and source.stat.size:
-            return RangedTape(spool.current(), source.cancel, source.stat.size, fetch, self._fetchers)
+            return RangedTape(spool.current(), source.cancel, source.stat.size, fetch, self._fetcher.crew)
         return StreamedTape(spool.current(), source.cancel, unpacked(fetch(0, None)))
 
 

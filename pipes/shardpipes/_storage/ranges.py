@@ -3,118 +3,165 @@
 from __future__ import annotations
 
 import weakref
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from shardpipes._errors import Unfetched
 from shardpipes._storage.catalog import Fields
 from shardpipes._storage.crew import Crew
-from shardpipes._storage.disk.spool import Segment, Spool, Tick, wait_for
-from shardpipes._storage.files import Span
+from shardpipes._storage.disk.spool import SEGMENTS_A_REQUEST, Segment, Spool, Tick, fill_in_turn, wait_for
+from shardpipes._storage.files import Place, Span
 from shardpipes._storage.remote.source import Source
 from shardpipes._storage.tar import BLOCK
 
 _LEAST_DENSITY = 1 / 3
 """One request spans several members while at least this share of its bytes is wanted."""
 _OVERHEAD = 3 * BLOCK  # padding, and an extended header
+_FIRST_REACH = 64 << 10
 
 
-class Ranges:
-    def __init__(self, source: Source, spool: Spool, crew: Crew, tick: Tick) -> None:
-        self.source = source
-        self.spool = spool
-        self.crew = crew
-        self.tick = tick
+@dataclass
+class Fetcher:
+    """What the shards of one pass share."""
 
-    def samples(self, rows: Iterable[tuple[str, Fields]]) -> Iterator[tuple[str, RemoteSample, Fields]]:
-        neighbours: list[weakref.ref[RemoteSample]] = []
-        size, step = 0, self.spool.step
-        for key, fields in rows:
-            if size >= step:
-                neighbours, size = [], 0
-            sample = RemoteSample(self, fields, neighbours)
-            neighbours.append(weakref.ref(sample))
-            size += sample.size
-            yield key, sample, fields
+    crew: Crew
+    tick: Tick
+    delivered: int = 0
+    """Requests grow with it. After a shuffle, large ones would make the first batch wait for a buffer."""
+
+
+@dataclass
+class _Block:
+    """Neighbouring samples, as many as one request may bring."""
+
+    source: Source
+    spool: Spool
+    fetcher: Fetcher
+    samples: list[weakref.ref[RemoteSample]] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    """Of the samples, counted from the block's."""
+    fetched: list[int] = field(default_factory=list)
+    """Where earlier requests start. No later one spans them."""
+
+
+def remote_samples(
+    source: Source, spool: Spool, fetcher: Fetcher, rows: Iterable[tuple[str, Fields]]
+) -> Iterator[tuple[str, RemoteSample, Fields]]:
+    block, size, most = _Block(source, spool, fetcher), 0, SEGMENTS_A_REQUEST * spool.step
+    for key, fields in rows:
+        if size >= most:
+            block, size = _Block(source, spool, fetcher), 0
+        sample = RemoteSample(block, fields, size)
+        block.samples.append(weakref.ref(sample))
+        block.starts.append(size)
+        size += sample.size
+        yield key, sample, fields
 
 
 class RemoteSample:
     """A store. A request brings along the neighbours that are still alive: that no stage has dropped."""
 
-    __slots__ = ("__weakref__", "_fields", "_neighbours", "_ranges", "_segments", "size")
+    __slots__ = ("__weakref__", "_block", "_fields", "_segments", "_start", "size")
 
-    def __init__(self, ranges: Ranges, fields: Fields, neighbours: list[weakref.ref[RemoteSample]]) -> None:
-        self._ranges = ranges
+    def __init__(self, block: _Block, fields: Fields, start: int) -> None:
+        self._block = block
         self._fields = fields
-        self._neighbours = neighbours
+        self._start = start
         self._segments: list[Segment] = []
         self.size = sum([place[1] + 2 * BLOCK for place in fields.values()])
 
     def request(self, needed: bool) -> bool:
         """Start the download. Unless it is `needed` now, that depends on room in the spool."""
-        if self._segments:
+        if self._segments or self._fetch(self._neighbours(), 0.5):
             return True
-        ranges, spool = self._ranges, self._ranges.spool
-        group = [sample for alive in self._neighbours if (sample := alive()) and not sample._segments]
-        segments = spool.offer(_stretches(group), 0.5)
-        if segments is None:  # short of room: more requests, for less at a time
-            group, stretches = [self], _stretches([self])
-            segments = spool.demand(stretches, ranges.tick) if needed else spool.offer(stretches, 0.75)
-        if segments is None:
-            return False
-        for segment in segments:
-            ranges.crew.submit(partial(_fetch, ranges.source, weakref.ref(segment)))
-        starts = [segment.start for segment in segments]
-        for sample in group:
-            numbers = {bisect_right(starts, place[0] - BLOCK) - 1 for place in sample._fields.values()}
-            sample._segments = [segments[number] for number in sorted(numbers)]
-        return True
+        return self._fetch([self], None if needed else 0.75)  # short of room: more requests, for less
 
     def wait(self) -> None:
         self.request(needed=True)
+        self._block.fetcher.delivered += self.size
         for segment in self._segments:
-            wait_for(segment.filled, self._ranges.tick)
+            wait_for(segment.filled, self._block.fetcher.tick)
             if segment.error is not None:
                 raise segment.error
 
-    def read(self, offset: int, size: int) -> bytes:
-        return self._local().read(offset, size)
+    def members(self, places: Iterable[Place]) -> list[bytes]:
+        return self._local().members(places)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._local().__reduce__()
+
+    def _neighbours(self) -> list[RemoteSample]:
+        block = self._block
+        reach = max(_FIRST_REACH, 1 << block.fetcher.delivered.bit_length())
+        start = self._start // reach * reach
+        near = block.samples[bisect_left(block.starts, start) : bisect_left(block.starts, start + reach)]
+        return [sample for alive in near if (sample := alive()) and not sample._segments]
+
+    def _fetch(self, group: list[RemoteSample], share: float | None) -> bool:
+        block, spool = self._block, self._block.spool
+        members = sorted({(p[0] - BLOCK, p[0] + p[1]) for sample in group for p in sample._fields.values()})
+        requests = [
+            [(at, min(at + spool.step, stop)) for at in range(start, stop, spool.step)]
+            for start, stop in _merged(members, block.fetched)
+        ]
+        stretches = [stretch for request in requests for stretch in request]
+        segments = (
+            spool.demand(stretches, block.fetcher.tick) if share is None else spool.offer(stretches, share)
+        )
+        if segments is None:
+            return False
+        starts = [start for start, _ in stretches]
+        for sample in group:
+            numbers = {
+                number
+                for offset, size, *_ in sample._fields.values()
+                for number in range(
+                    bisect_right(starts, offset - BLOCK) - 1, bisect_left(starts, offset + size)
+                )
+            }
+            sample._segments = [segments[number] for number in sorted(numbers)]
+        remaining = iter(segments)
+        for request in requests:
+            insort(block.fetched, request[0][0])
+            block.fetcher.crew.submit(
+                partial(_download, block.source, [next(remaining) for _ in request], weakref.ref(block))
+            )
+        return True
 
     def _local(self) -> Span | _Absent:
         segments = self._segments
         if not segments or not all(segment.filled.done() and not segment.error for segment in segments):
             return _Absent()
-        return Span(tuple((s.path, s.start, s.start + s.size) for s in segments))
+        return Span(tuple([(s.path, s.start, s.start + s.size) for s in segments]))
 
 
 class _Absent:
-    def read(self, offset: int, size: int) -> bytes:
+    def members(self, places: Iterable[Place]) -> list[bytes]:
         raise Unfetched
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Absent, ()
 
 
-def _fetch(source: Source, wanted: weakref.ref[Segment]) -> None:
-    if segment := wanted():  # else the pass has ended while this waited
-        segment.fill(source.chunks(segment.start, segment.start + segment.room))
+def _download(source: Source, segments: list[Segment], block: weakref.ref[_Block]) -> None:
+    if block():  # else the pass has ended while this waited
+        fill_in_turn(segments, source.chunks(segments[0].start, segments[-1].start + segments[-1].room))
 
 
-def _stretches(samples: list[RemoteSample]) -> list[tuple[int, int]]:
-    members = sorted({(p[0] - BLOCK, p[0] + p[1]) for sample in samples for p in sample._fields.values()})
+def _merged(members: list[tuple[int, int]], fetched: list[int]) -> list[tuple[int, int]]:
     stretches: list[tuple[int, int]] = []
     wanted = 0
     for start, stop in members:
         wanted += stop - start
-        if stretches and (
-            start - stretches[-1][1] <= _OVERHEAD or wanted >= (stop - stretches[-1][0]) * _LEAST_DENSITY
-        ):
-            stretches[-1] = stretches[-1][0], max(stop, stretches[-1][1])
+        first, last = stretches[-1] if stretches else (-1, -1)
+        dense = wanted >= (stop - first) * _LEAST_DENSITY and bisect_left(fetched, last) == bisect_left(
+            fetched, start
+        )
+        if stretches and (start - last <= _OVERHEAD or dense):
+            stretches[-1] = first, max(stop, last)
         else:
             stretches.append((start, stop))
             wanted = stop - start

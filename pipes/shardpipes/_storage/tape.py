@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 
 from shardpipes._storage.crew import Crew
-from shardpipes._storage.disk.spool import Segment, Spool, Tick, wait_for
-from shardpipes._storage.files import Place, Span
+from shardpipes._storage.disk.spool import SEGMENTS_A_REQUEST, Segment, Spool, Tick, fill_in_turn, wait_for
+from shardpipes._storage.files import Descriptor, Place, Span
 from shardpipes._storage.remote.source import Chunks
 from shardpipes._storage.streams import Stream
 
@@ -35,6 +36,7 @@ class Tape:
         self._segments: dict[int, Segment] = {}
         self._released = 0
         self._last: Segment | None = None
+        self._open: tuple[Segment, Descriptor] | None = None
         self._spans: dict[tuple[int, ...], Span] = {}
 
     @property
@@ -42,20 +44,22 @@ class Tape:
         """Nothing is left to request."""
         raise NotImplementedError
 
-    def _start(self, segment: Segment) -> None:
+    def _start(self, segments: list[Segment]) -> None:
         raise NotImplementedError
 
-    def request(self, share: float | None) -> bool:
-        """Start on the next segment if it fits in this share of the budget. With `None`, wait for room."""
-        start = self.requested * self._step
-        stretch = [(start, start + self._step if self.size is None else min(start + self._step, self.size))]
+    def request(self, share: float | None, count: int = 1) -> bool:
+        """Start on the next segments if they fit in this share of the budget. With `None`, wait for room."""
+        stop = min((self.requested + count) * self._step, self.size or sys.maxsize)
+        stretches = [
+            (at, min(at + self._step, stop)) for at in range(self.requested * self._step, stop, self._step)
+        ]
         segments = (
-            self._spool.demand(stretch, self.tick) if share is None else self._spool.offer(stretch, share)
+            self._spool.demand(stretches, self.tick) if share is None else self._spool.offer(stretches, share)
         )
         if segments:
-            self._segments[self.requested] = segments[0]
-            self.requested += 1
-            self._start(segments[0])
+            self._segments.update(enumerate(segments, self.requested))
+            self.requested += len(segments)
+            self._start(segments)
         return bool(segments)
 
     def read(self, offset: int, size: int) -> bytes:
@@ -64,7 +68,14 @@ class Tape:
             self._advance()
         if self._last is not None and stop > (end := self._last.start + self._last.size):
             self.failure, stop = self._last.error, end
-        return self.span([(offset, stop - offset)]).read(offset, stop - offset) if offset < stop else b""
+        data = b""
+        for number in range(offset // self._step, (stop - 1) // self._step + 1) if offset < stop else ():
+            segment = self._segments[number]
+            if self._open is None or self._open[0] is not segment:
+                self._open = segment, Descriptor(segment.path)
+            start = max(offset, segment.start)
+            data += self._open[1].read(start - segment.start, min(stop, segment.start + segment.size) - start)
+        return data
 
     def span(self, places: Iterable[Place]) -> Span:
         """A store that keeps the segments of these places."""
@@ -87,13 +98,15 @@ class Tape:
         self.cancel.set()
         self._segments.clear()
         self._spans.clear()
-        self._last = None
+        self._last = self._open = None
 
     def _advance(self) -> None:
         if self.requested == self.reached:
             self.request(None)
         while self.all_is_needed and not self.exhausted:
-            if self.requested - self.reached > _AHEAD_WHEN_ALL_IS_NEEDED or not self.request(1):
+            if self.requested - self.reached > _AHEAD_WHEN_ALL_IS_NEEDED or not self.request(
+                1, SEGMENTS_A_REQUEST
+            ):
                 break
         segment = self._segments[self.reached]
         self.reached += 1
@@ -104,7 +117,7 @@ class Tape:
 
 
 class RangedTape(Tape):
-    """Each segment is a request of its own, so several arrive at once and no connection waits."""
+    """Every few segments are a request of their own, so several arrive at once and no connection waits."""
 
     def __init__(
         self,
@@ -122,8 +135,9 @@ class RangedTape(Tape):
     def exhausted(self) -> bool:
         return self.requested * self._step >= (self.size or 0)
 
-    def _start(self, segment: Segment) -> None:
-        self._crew.submit(partial(segment.fill, self._fetch(segment.start, segment.start + segment.room)))
+    def _start(self, segments: list[Segment]) -> None:
+        chunks = self._fetch(segments[0].start, segments[-1].start + segments[-1].room)
+        self._crew.submit(partial(fill_in_turn, segments, chunks))
 
 
 class StreamedTape(Tape):
@@ -142,8 +156,9 @@ class StreamedTape(Tape):
         super().close()
         self._crew.submit(self._stream.close)
 
-    def _start(self, segment: Segment) -> None:
-        self._crew.submit(partial(segment.fill, self._stream.take(segment.room)))
+    def _start(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            self._crew.submit(partial(segment.fill, self._stream.take(segment.room)))
 
 
 def read_ahead(tapes: list[Tape], width: int, consumed: int) -> None:
@@ -151,13 +166,14 @@ def read_ahead(tapes: list[Tape], width: int, consumed: int) -> None:
 
     The allowance grows with the segments `consumed`, so that a look at a few samples downloads little.
     """
-    allowance = max(2 * width, min(consumed + 2, _MOST_AHEAD), 3)
+    allowance = max(2 * width, min(max(consumed + 2, 4 * consumed - 10), max(_MOST_AHEAD, 6 * width)), 3)
+    count = max(1, min(allowance // (2 * width), allowance // 4, SEGMENTS_A_REQUEST))
     ahead = sum(tape.requested - tape.reached for tape in tapes)
-    while ahead < allowance:
+    while ahead + count <= allowance:
         unfinished = [tape for tape in tapes if not tape.exhausted]
         # The end of a stream is not known ahead, so the next ones start early.
         early = [tape for tape in unfinished[width : width + 2] if tape.size is None and consumed > 1]
         tape = min(unfinished[:width] + early, key=lambda tape: tape.requested - tape.reached, default=None)
-        if tape is None or not tape.request(_SPARE_SHARE):
+        if tape is None or not tape.request(_SPARE_SHARE, count):
             return
-        ahead += 1
+        ahead += count

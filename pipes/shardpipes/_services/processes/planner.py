@@ -6,6 +6,8 @@ From the trainer it gets `(released offsets, bundles consumed, order)`, where an
 
 from __future__ import annotations
 
+import gc
+import sys
 import time
 from collections import deque
 from dataclasses import dataclass, field, replace
@@ -67,6 +69,8 @@ class Planner:
         workers.on_trainer_messages = self._hear
 
     def serve(self) -> None:
+        gc.set_threshold(50_000)  # references are many and hold no cycles, so looking often is wasted
+        sys.setswitchinterval(0.0005)  # download threads need the GIL briefly, for every chunk
         while True:
             try:
                 order, self._order = self._order, None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import mmap
 import os
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -16,12 +18,17 @@ from typing import Any, TypeAlias
 from shardpipes._errors import ShardError
 from shardpipes._storage import settings
 from shardpipes._storage.disk import tenancy
+from shardpipes._storage.remote.source import Chunks
+from shardpipes._storage.streams import Stream
 
 Tick: TypeAlias = Callable[[], bool]
 """Called during any wait. It may raise to end the wait, and says if work is under way that will free room."""
 
 _spools: dict[str, Spool] = {}
 _TICK_SECONDS = 0.005
+_MOST_SPARES, _SPARE_SHARE = 128, 1 / 32
+SEGMENTS_A_REQUEST = 4
+"""A request costs both ends about as much CPU time as two megabytes do."""
 
 
 def wait_for(future: Future[Any], tick: Tick) -> None:
@@ -44,12 +51,14 @@ class Segment:
 
     def fill(self, chunks: Iterable[bytes | memoryview]) -> None:
         try:
-            with open(self.path, "wb", buffering=0) as file:
+            with open(self.path, "r+b" if os.path.exists(self.path) else "wb", buffering=0) as file:
                 for chunk in chunks:
                     rest = memoryview(chunk)
                     while rest:
                         rest = rest[file.write(rest) :]
                     self.size += len(chunk)
+                if self.size < self.room:
+                    file.truncate()
         except OSError as error:
             self.error = _unwritable(os.path.dirname(os.path.dirname(self.path)), error)
         except Exception as error:
@@ -58,9 +67,21 @@ class Segment:
         self.room = self.size
         self.filled.set_result(None)
 
-    def __del__(self, remove: Callable[[str, int], None] = tenancy.remove_quietly) -> None:
-        remove(self.path, self._spool.pid)
-        self._spool.count(-self.room)
+    def __del__(self) -> None:
+        if not sys.is_finalizing():  # by then the whole folder has gone
+            self._spool.retire(self.path, self.room)
+
+
+def fill_in_turn(segments: Iterable[Segment], chunks: Chunks) -> None:
+    """One download for several segments that follow each other."""
+    stream, error = Stream(chunks), None
+    with contextlib.closing(stream):
+        for segment in segments:
+            segment.error = error
+            segment.fill(stream.take(segment.room))
+            error = segment.error
+        with contextlib.suppress(Exception):
+            list(stream.take(1))  # a download that has reached its end keeps its connection
 
 
 class Spool:
@@ -69,10 +90,14 @@ class Spool:
     def __init__(self, home: tenancy.Tenancy) -> None:
         self.pid = os.getpid()
         self._home = home
-        self._ledger = os.path.join(home.folder, "held")
+        with open(os.path.join(home.folder, "held"), "w+b", 0) as ledger:
+            ledger.write(bytes(8))
+            self._ledger = mmap.mmap(ledger.fileno(), 8)
         self._held = 0
         self._counting = threading.RLock()  # a segment may be collected in the middle of a count
         self._numbers = itertools.count()
+        self._spare: list[tuple[str, int]] = []
+        """Files to write over, which takes half the CPU time of making new ones. They count as held."""
         self.budget = 0
 
     def read_budget(self) -> None:
@@ -80,21 +105,39 @@ class Spool:
 
     @property
     def step(self) -> int:
-        """The size of a segment. Smaller ones go sooner, and larger ones need fewer requests."""
+        """The size of a segment. Smaller ones go sooner, and larger ones need fewer files."""
         return min(max(self.budget // 128, 64 << 10), 4 << 20)
 
     def offer(self, stretches: list[tuple[int, int]], share: float) -> list[Segment] | None:
         """Segments for these `(start, stop)`, if the node then holds no more than `share` of the budget."""
-        size = sum(stop - start for start, stop in stretches)
-        try:
-            with tenancy.locked(self._home.root):
-                if self._total() + size > self.budget * share:
-                    return None
-                self.count(size)
-        except OSError as error:
-            raise _unwritable(self._home.root, error) from None
-        names = (os.path.join(self._home.folder, f"{next(self._numbers)}.part") for _ in stretches)
-        return [Segment(self, name, a, b - a) for name, (a, b) in zip(names, stretches, strict=True)]
+        with self._counting:
+            reused = {
+                start: self._spare.pop()[0]
+                for start, stop in stretches
+                if self._spare and self._spare[-1][1] == stop - start
+            }
+            size = sum(stop - start for start, stop in stretches if start not in reused)
+            claimed = self._claim(size, share) or (self._drop_spares() and self._claim(size, share))
+            if not claimed:
+                self._spare += [(reused[start], stop - start) for start, stop in stretches if start in reused]
+                self._drop_spares()
+                return None
+        return [
+            Segment(self, reused.get(start) or self._new_path(), start, stop - start)
+            for start, stop in stretches
+        ]
+
+    def retire(self, path: str, size: int) -> None:
+        if os.getpid() != self.pid:
+            return
+        with self._counting:
+            if size == self.step and len(self._spare) < min(_MOST_SPARES, self.budget * _SPARE_SHARE / size):
+                self._spare.append((path, size))
+            else:
+                tenancy.remove_quietly(path, self.pid)
+                self.count(-size)
+            if self._held == sum([size for _, size in self._spare]):  # nothing is being read any more
+                self._drop_spares()
 
     def demand(self, stretches: list[tuple[int, int]], tick: Tick) -> list[Segment]:
         """Waits while there is hope of room: from tasks that end, or from other processes."""
@@ -112,13 +155,29 @@ class Spool:
 
     def count(self, change: int) -> None:
         if change and os.getpid() == self.pid:
-            with self._counting, contextlib.suppress(OSError):
+            with self._counting:
                 self._held += change
-                fd = os.open(self._ledger, os.O_WRONLY | os.O_CREAT)
-                try:
-                    os.write(fd, self._held.to_bytes(8))
-                finally:
-                    os.close(fd)
+                self._ledger[:] = self._held.to_bytes(8)
+
+    def _claim(self, size: int, share: float) -> bool:
+        if self._total() + size > self.budget * share:
+            return False
+        # Claim and then look again: of two processes that race, at least one sees the other's claim.
+        self.count(size)
+        if self._total() <= self.budget * share:
+            return True
+        self.count(-size)
+        return False
+
+    def _drop_spares(self) -> bool:
+        spares, self._spare = self._spare, []
+        for path, size in spares:
+            tenancy.remove_quietly(path, self.pid)
+            self.count(-size)
+        return bool(spares)
+
+    def _new_path(self) -> str:
+        return os.path.join(self._home.folder, f"{next(self._numbers)}.part")
 
     def _total(self) -> int:
         total = self._held
@@ -143,9 +202,10 @@ def current() -> Spool:
         home = tenancy.tenancy(root, 0o700)
         if hasattr(os, "getuid") and os.lstat(root).st_uid != os.getuid():
             raise PermissionError("it belongs to another user")
+        with tenancy.locked(root):
+            spool = _spools[home.folder] = _spools.get(home.folder) or Spool(home)
     except OSError as error:
         raise _unwritable(root, error) from None
-    spool = _spools.get(home.folder) or _spools.setdefault(home.folder, Spool(home))
     spool.read_budget()
     return spool
 

@@ -25,6 +25,7 @@ _REDIRECTS_ONLY = urllib3.Retry(
     None, connect=0, read=0, other=0, redirect=10, respect_retry_after_header=False
 )
 _CHUNK = 256 << 10
+_CONNECTIONS = 64
 
 
 def understands(options: Options) -> bool:
@@ -33,6 +34,9 @@ def understands(options: Options) -> bool:
 
 
 class HttpSource(Source):
+    authorities_setting = "REQUESTS_CA_BUNDLE"
+    """The environment variable that may name certificate authorities in place of the system's."""
+
     def address(self) -> tuple[str, Mapping[str, str]]:
         """The URL to ask, and the headers."""
         headers = dict((self.options or {}).get("headers", {}))
@@ -63,7 +67,9 @@ class HttpSource(Source):
         headers = {**headers, "Accept-Encoding": "identity", **({"Range": wanted} if wanted else {})}
         seconds, response = settings.timeout(), None
         try:
-            response = _pool(os.getpid(), *urlsplit(url)[:2]).request(
+            response = _pool(
+                os.getpid(), *urlsplit(url)[:2], os.environ.get(self.authorities_setting)
+            ).request(
                 "GET",
                 url,
                 headers=headers,
@@ -97,7 +103,9 @@ class HttpSource(Source):
         if isinstance(error, exceptions.ReadTimeoutError):
             return stalled(seconds)
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return Denied(f"{redact(str(error))}. SSL_CERT_FILE names other authorities.", url=self.url)
+            return Denied(
+                f"{redact(str(error))}. {self.authorities_setting} names other authorities.", url=self.url
+            )
         if isinstance(error, exceptions.LocationValueError):
             return ShardError("it is no valid URL.", url=self.url)
         return Transient(summary(error))
@@ -116,10 +124,15 @@ def _login(kind: str, url: str) -> dict[str, str]:
 
 
 @functools.cache
-def _pool(pid: int, scheme: str, host: str) -> urllib3.PoolManager:
+def _pool(pid: int, scheme: str, host: str, authorities: str | None) -> urllib3.PoolManager:
     """By pid: a fork must not use its parent's connections."""
     proxy = urllib.request.getproxies().get(scheme)
     if not proxy or urllib.request.proxy_bypass(host.rpartition("@")[2]):
-        return urllib3.PoolManager(maxsize=32)
+        return urllib3.PoolManager(maxsize=_CONNECTIONS, ca_certs=authorities or None)
     proxy = proxy if "://" in proxy else f"http://{proxy}"
-    return urllib3.ProxyManager(proxy, proxy_headers=_login("proxy_basic_auth", proxy), maxsize=32)
+    return urllib3.ProxyManager(
+        proxy,
+        proxy_headers=_login("proxy_basic_auth", proxy),
+        maxsize=_CONNECTIONS,
+        ca_certs=authorities or None,
+    )

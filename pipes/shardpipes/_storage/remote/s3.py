@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import time
 from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import TypeVar
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _OPTIONS = {"key", "secret", "token", "anon", "profile", "endpoint_url", "client_kwargs"}
 _CLIENT_OPTIONS = {"endpoint_url", "region_name", "aws_access_key_id", "aws_secret_access_key"}
+_SIGNATURE_SECONDS = 300  # botocore renews credentials at least ten minutes before they expire
 
 _refusing: set[str] = set()
 """Buckets that s3fs can read though a signed URL cannot: in another region, or by their policy."""
@@ -26,13 +27,18 @@ _refusing: set[str] = set()
 def understands(options: Options) -> bool:
     """Other options, such as proxies and certificates, concern the connection, which must then be s3fs's."""
     options = options or {}
-    known = set(options) <= _OPTIONS and set(options.get("client_kwargs") or ()) <= _CLIENT_OPTIONS
-    return known and not os.environ.get("AWS_CA_BUNDLE")
+    return set(options) <= _OPTIONS and set(options.get("client_kwargs") or ()) <= _CLIENT_OPTIONS
 
 
 class S3Source(HttpSource, FsspecSource):
+    authorities_setting = "AWS_CA_BUNDLE"
+    _signed, _signed_until = "", 0.0
+
     def address(self) -> tuple[str, Mapping[str, str]]:
-        return filesystems.attempt(self.url, self.options, lambda s3, path: s3.url(path)), {}
+        if time.monotonic() >= self._signed_until:
+            self._signed = filesystems.attempt(self.url, self.options, lambda s3, path: s3.url(path))
+            self._signed_until = time.monotonic() + _SIGNATURE_SECONDS
+        return self._signed, {}
 
     def try_stat(self) -> Stat:
         return self._by_any_route(lambda route: route.try_stat(self))
@@ -55,6 +61,7 @@ class S3Source(HttpSource, FsspecSource):
                 return request(HttpSource)
             except Denied:  # the credentials may have expired, and a new client looks them up again
                 filesystems.forget_client(self.url, self.options)
+                self._signed_until = 0
         result = request(FsspecSource)
         _refusing.add(bucket)
         return result
