@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= jpeg remote
+BENCHMARKS ?= jpeg remote resume mixing
 
 .PHONY: demo test lint bench fuzz
 
@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

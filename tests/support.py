@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 import shardpipes as sp
+from servers import free_port
 
 ROOT = Path(__file__).parent.parent
 
@@ -114,6 +115,23 @@ def run_script(code, *arguments, **options):
         output = process.communicate()[0]
     assert process.returncode == 0
     return output
+
+
+def ranked(pipe, rank, world_size, workers=0, uneven="allow", **options):
+    """The loader of one rank, with no process group."""
+    services = (
+        sp.DistributedReadingService(rank=rank, world_size=world_size, uneven=uneven),
+        sp.MultiProcessingReadingService(workers),
+    )
+    return sp.DataLoader2(pipe, reading_service=sp.SequentialReadingService(*services), **options)
+
+
+def torchrun(ranks, script, *arguments, **options):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--local-addr", "127.0.0.1"]
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    line = list(map(str, [*launcher, *address, script, *arguments]))
+    return subprocess.run(line, capture_output=True, text=True, env=env, check=False, **options)
 
 
 def command(*arguments):

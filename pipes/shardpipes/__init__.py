@@ -6,10 +6,12 @@ from shardpipes._core.pipe import Pipe
 from shardpipes._core.skipping import OnError, Skip
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
 from shardpipes._loader.loader import DataLoader2
+from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
 from shardpipes._services.interface import InProcessReadingService, ReadingServiceInterface, SeedGenerator
 from shardpipes._services.multiprocess import MultiProcessingReadingService
 from shardpipes._stages.composing import functional_datapipe
 from shardpipes._stages.iterables import from_iterable
+from shardpipes._stages.mixing import mix
 from shardpipes._stages.shards import list_shards
 from shardpipes._writing import saving as _saving  # noqa: F401 (registers `save`)
 from shardpipes._writing.shard_writer import ShardWriter
@@ -17,6 +19,7 @@ from shardpipes._writing.tar_writer import TarWriter
 
 __all__ = [
     "DataLoader2",
+    "DistributedReadingService",
     "GraphError",
     "InProcessReadingService",
     "MultiProcessingReadingService",
@@ -26,6 +29,7 @@ __all__ = [
     "ReadingServiceInterface",
     "SampleError",
     "SeedGenerator",
+    "SequentialReadingService",
     "ShardError",
     "ShardWriter",
     "Skip",
@@ -37,6 +41,7 @@ __all__ = [
     "graph",
     "list_graphs",
     "list_shards",
+    "mix",
     "register_graph",
     "testing",
 ]

@@ -53,6 +53,11 @@ def compare(rates, ours, theirs, target):
     return ratio >= target
 
 
+def within(what, found, limit):
+    print(f"{what}: {found:,.3f}, limit {limit:,.6g} {'met' if found <= limit else 'MISSED'}")
+    return found <= limit
+
+
 def describe_machine(*packages):
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

@@ -16,6 +16,7 @@ import s3fs
 import store
 import torch
 import webdataset as wds
+from harness import within
 from relay import relay
 
 import shardpipes as sp
@@ -74,11 +75,6 @@ def footprint(name):
                     memory, sum(p.memory_full_info().uss for p in psutil.Process().children(recursive=True))
                 )
     return spool / 1e6, memory / 1e6
-
-
-def within(what, found, limit):
-    print(f"{what}: {found:,.3f}, limit {limit:,} {'met' if found <= limit else 'MISSED'}")
-    return found <= limit
 
 
 def downloads(endpoint):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from support import epochs, number, numbered_shards, samples
+from support import epochs, number, numbered_shards, ranked, samples
 
 seeds = st.integers(0, 2**64)
 
@@ -88,3 +88,10 @@ def test_each_lap_of_a_cycle_has_its_own_order():
     laps = list(sp.from_iterable(range(20)).detshuffle().cycle(2).batch(20))
     assert laps[0] != laps[1]
     assert sorted(laps[0]) == sorted(laps[1]) == list(range(20))
+
+
+def test_a_whole_shuffle_of_samples_is_a_uniform_permutation_of_the_ranks_share(tmp_path):
+    shards = sp.list_shards(numbered_shards(tmp_path, [2, 2, 2, 2])).sharding_filter()
+    running = ranked(shards.load_tar().group_by_key().detshuffle().map(number, seed=False), 1, 2)
+    counts = Counter(tuple(running) for _ in range(1200))
+    assert sum((counts[order] - 50) ** 2 / 50 for order in permutations(range(4, 8))) < 50

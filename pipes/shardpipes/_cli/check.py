@@ -13,7 +13,7 @@ from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import table
 from shardpipes._errors import PipeError, SampleError, ShardError, summary
 from shardpipes._services.cores import usable_cores
-from shardpipes._stages.shards import find_shards
+from shardpipes._stages.finding import find_shards
 from shardpipes._storage.catalog import Catalog
 from shardpipes._storage.files import stale_index
 from shardpipes._storage.index import read_offsets

@@ -30,6 +30,7 @@ class Apply(Stage):
 
     def __post_init__(self) -> None:
         self.defers = None if self.program.selects else False
+        self.stateless = not self.program.fans_out
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         program, run = self.program, context.run

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch.distributed as dist
 
 from shardpipes._core.keys import digest
 
 if TYPE_CHECKING:
-    from shardpipes._core.item import Stream
+    from shardpipes._core.item import State, Stream
     from shardpipes._core.program import Program, Results
+
+T = TypeVar("T")
 
 log = logging.getLogger("shardpipes")
 
@@ -36,8 +39,15 @@ class Run:
     skipped: Counter[str] = field(default_factory=Counter)
     laps: int = 0
     """How often an endless stage has gone round its input."""
-    memo: dict[object, Any] = field(default_factory=dict)
-    """For what stages would otherwise work out again for each rank."""
+    memo: dict[object, Any] | None = None
+    """While lengths are worked out: what would otherwise be worked out again for each rank."""
+
+    def once(self, key: object, work: Callable[[], T]) -> T:
+        if self.memo is None:
+            return work()
+        if key not in self.memo:
+            self.memo[key] = work()
+        return self.memo[key]  # type: ignore[no-any-return]
 
     def tick(self) -> bool:
         """A stage that waits calls this now and then."""
@@ -46,6 +56,19 @@ class Run:
     def report_skip(self, stage: str, message: str) -> None:
         self.skipped[stage] += 1
         log.warning("skipped: %s", message)
+
+
+class Mark(NamedTuple):
+    """Where a rank stands: it has given `steps` items, padding included."""
+
+    steps: int = 0
+    taken: int = 0
+    """How many of its own items `stream` is after. Fewer than `steps` after padding, or if it is old."""
+    stream: State = None
+
+
+Era: TypeAlias = tuple[Mark, ...]
+"""A part of the epoch that ran on another number of ranks: where each of them stopped."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +89,7 @@ class Context:
     """The items are shards on their way to `load_tar`, which can read a part of one."""
     proven: bool = False
     """Asks for a length that rests neither on a declaration nor on a user's function."""
+    eras: tuple[Era, ...] = field(default=(), compare=False)
     run: Run = field(default_factory=Run, compare=False)
 
     def order_key(self, salt: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes._core.checks import whole_number
-from shardpipes._core.context import Context, process_group
+from shardpipes._core.context import Context, Run, process_group
 from shardpipes._core.keys import digest
 from shardpipes._core.plan import plan
 from shardpipes._core.reading import read
+from shardpipes._core.resizing import resizable
 from shardpipes._core.seeding import globals_kept
 from shardpipes._core.stage import Flow, Stage
 from shardpipes._errors import suggestion
@@ -70,7 +71,9 @@ class Pipe(IterableDataset[Any]):
         return (value for value, _ in read(self, self._context(), turn=turn))
 
     def __len__(self) -> int:
-        length = self._length(self._context())
+        return self._known(self._length(self._context()))
+
+    def _known(self, length: int | None) -> int:
         if length is not None:
             return length
         if self._flow.endless:
@@ -104,8 +107,17 @@ class Pipe(IterableDataset[Any]):
         return Context(0, self._epoch, *process_group(), counted=self._flow.counted)
 
     def _length(self, context: Context) -> int | None:
+        lengths = self._lengths(context, [context.rank])
+        return None if lengths is None else lengths[0]
+
+    def _lengths(self, context: Context, ranks: Iterable[int]) -> list[int] | None:
+        root, run, lengths = resizable(plan(self)), Run(memo={}), []
         with globals_kept():  # counting samples runs any functions of shard names
-            return plan(self).length(context)
+            for rank in ranks:
+                if (length := root.length(replace(context, rank=rank, run=run))) is None:
+                    return None
+                lengths.append(length)
+        return lengths
 
     if TYPE_CHECKING:
         # The registry attaches the stages at run time. This list is for editors and type checkers.

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class Gather(Stage):
     """A stage whose items hold lists of input items, untouched: work on them may wait until after it."""
 
+    size: int
+    stateless = True
     merges = True
     defers = True
 

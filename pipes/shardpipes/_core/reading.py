@@ -12,6 +12,7 @@ from shardpipes._core.context import Context
 from shardpipes._core.fetching import fetched
 from shardpipes._core.item import State, Stream, load
 from shardpipes._core.plan import Node, plan
+from shardpipes._core.resizing import resizable
 from shardpipes._core.seeding import globals_kept
 from shardpipes._core.stage import Stage
 
@@ -24,6 +25,8 @@ def read(
 ) -> Generator[tuple[Any, State], None, None]:
     """Values, each with the state after it. `turn=(i, n)` gives the i-th of n disjoint shares."""
     node = plan(pipe)
+    if context.eras and not any(part.stage.is_graph for part in node.walk()):
+        node = resizable(node)
     if turn is not None:
         node = _shared(node, _Turns(*turn))
     guard = globals_kept if any(part._stage.seeded for part in pipe._walk()) else nullcontext

@@ -35,6 +35,13 @@ class Flow:
     counted: bool = True
     """Every listed shard has a known number of samples."""
     remote: bool = False
+    mixed: bool = False
+    """The shards of a mixture, each once."""
+    resampled: bool = False
+
+    @property
+    def differs_by_rank(self) -> bool:
+        return self.split or self.resampled
 
 
 class Stage:
@@ -44,6 +51,10 @@ class Stage:
     """Seeds the global generators, which the caller must therefore save."""
     merges = False
     """Its items do not each stem from one input item."""
+    is_graph = False
+    """Stands in for a whole graph that runs elsewhere."""
+    stateless = False
+    """Its state is its input's."""
     defers: bool | None = None
     """Whether its items still need work to become values. `None`: as its inputs'."""
 

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import copy
-import time
-import warnings
-import weakref
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import torch
 from torch.utils.data import DataLoader
 
-from shardpipes._core.checks import whole_number
-from shardpipes._core.context import Context, Run, process_group
-from shardpipes._core.keys import digest
+from shardpipes._core.checks import flag, whole_number
 from shardpipes._core.pipe import Pipe
-from shardpipes._core.reading import read
 from shardpipes._errors import GraphError
 from shardpipes._loader import state
+from shardpipes._loader.engine import Engine, as_pipe
 from shardpipes._loader.placement import Placement
-from shardpipes._loader.schedule import Schedule
-from shardpipes._services.interface import InProcessReadingService, ReadingServiceInterface, SeedGenerator
+from shardpipes._services.interface import InProcessReadingService, ReadingServiceInterface, check_service
 
 Adapter = Callable[[Pipe], Pipe]
 
@@ -38,6 +30,7 @@ class DataLoader2(DataLoader[Any]):
         reading_service: Where the work runs; by default in the calling thread.
         device: Where to put the tensors of each batch.
         pin_memory: Pin them first, so that the copy to an accelerator does not block.
+        mark_padding: Give `(item, is_padding)`. A rank pads with repeated items while others have more.
 
     >>> loader = sp.DataLoader2(sp.from_iterable(range(4)).detshuffle(), seed=1)
     >>> first = next(iter(loader))
@@ -56,23 +49,25 @@ class DataLoader2(DataLoader[Any]):
         seed: int = 0,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
+        mark_padding: bool = False,
     ) -> None:
-        datapipe = _as_pipe(datapipe, "DataLoader2 was given")
+        datapipe = as_pipe(datapipe, "DataLoader2 was given")
         adapters = datapipe_adapter_fn if isinstance(datapipe_adapter_fn, Iterable) else [datapipe_adapter_fn]
         for adapter in filter(None, adapters):
             if not callable(adapter):
                 raise GraphError(f"{adapter!r} is no adapter. Pass a service as reading_service=...")
-            datapipe = _as_pipe(adapter(datapipe), "An adapter returned")
-        if reading_service is not None and (
-            isinstance(reading_service, type) or not hasattr(reading_service, "initialize")
-        ):
-            raise GraphError(
-                f"{reading_service!r} is no reading service, such as sp.MultiProcessingReadingService(4)."
-            )
+            datapipe = as_pipe(adapter(datapipe), "An adapter returned")
+        service = InProcessReadingService() if reading_service is None else check_service(reading_service)
         super().__init__(datapipe, batch_size=None, pin_memory=pin_memory)
         self.datapipe = datapipe
-        self.reading_service = copy.copy(reading_service) or InProcessReadingService()
-        self._engine = _Engine(datapipe, self.reading_service, seed, Placement(device, pin_memory))
+        self.reading_service = copy.copy(service)
+        self._engine = Engine(
+            datapipe,
+            self.reading_service,
+            whole_number("DataLoader2", "seed", seed),
+            Placement(device, pin_memory),
+            flag("DataLoader2", "mark_padding", mark_padding),
+        )
 
     @property
     def epoch(self) -> int:
@@ -88,17 +83,35 @@ class DataLoader2(DataLoader[Any]):
         self._engine.schedule.set_seed(whole_number("seed", "seed", seed))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last item given: a small, flat dict that is safe for JSON."""
-        return state.save(self._engine.schedule.current, self.datapipe, *process_group())
+        """The position after the last item given: a small, flat dict that is safe for JSON.
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass continue from a state, with its seed and epoch, on any service."""
-        position = state.restore(state_dict, self.datapipe, *process_group())
+        Under a process group it resumes every rank, and waits for none.
+        """
+        return state.save(self._engine.position(), self.datapipe)
+
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        *,
+        on_resize: Literal["continue", "restart_epoch"] = "continue",
+    ) -> None:
+        """Make the next pass continue from a state, with its seed and epoch, on any service and world size.
+
+        Args:
+            state_dict: Any rank's, or a list of all of them if they were saved with no process group.
+            on_resize: On another world size, deal the rest of the epoch anew, or start the epoch again.
+        """
+        if on_resize not in ("continue", "restart_epoch"):
+            raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
+        position, ranks = state.restore(state_dict, self.datapipe), self._engine.ranks
+        if on_resize == "restart_epoch" and position.under_way and position.world_size != ranks.world_size:
+            position = state.Position(position.seed, position.epoch)
+        position.on(ranks.rank, ranks.world_size)  # so that a state which lacks this rank is refused now
         self._engine.end_pass("a state has been loaded")
         self._engine.schedule.restore(position)
 
     def stats(self) -> dict[str, Any]:
-        """For the latest pass: `items` given, `wait_seconds` spent in `next()`, and `skipped` by stage."""
+        """For the latest pass: `items` given, their `padding`, `wait_seconds`, and `skipped` by stage."""
         return {**self._engine.stats, "skipped": dict(self._engine.skipped)}
 
     def shutdown(self) -> None:
@@ -109,7 +122,7 @@ class DataLoader2(DataLoader[Any]):
         return self._engine.new_pass()
 
     def __len__(self) -> int:
-        return len(self.datapipe)
+        return self.datapipe._known(self._engine.length())
 
     def __bool__(self) -> bool:
         return True
@@ -119,102 +132,3 @@ class DataLoader2(DataLoader[Any]):
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
-
-
-def _as_pipe(pipe: Any, source: str) -> Pipe:
-    if not isinstance(pipe, Pipe):
-        raise GraphError(f"{source} {type(pipe).__name__}, not a pipe. Wrap it in sp.from_iterable(...).")
-    return pipe
-
-
-class _Engine:
-    """What a loader and its iterator share. Neither is referred to from here, so both go promptly."""
-
-    def __init__(self, pipe: Pipe, service: ReadingServiceInterface, seed: int, place: Placement) -> None:
-        self.schedule = Schedule(whole_number("DataLoader2", "seed", seed))
-        self.stats: dict[str, float] = {"items": 0, "wait_seconds": 0.0}
-        self.skipped: Counter[str] = Counter()
-        self._pipe = pipe
-        self._service = service
-        self._place = place
-        self._served: Pipe | None = None
-        self._pass: weakref.ref[_Pass] | None = None
-        self._finalize = weakref.finalize(self, service.finalize)
-
-    def new_pass(self) -> _Pass:
-        if not self._finalize.alive:
-            raise RuntimeError("This loader has been shut down.")
-        self.end_pass("the loader has made a newer one")
-        iterator = _Pass(self._items())
-        self._pass = weakref.ref(iterator)
-        return iterator
-
-    def end_pass(self, reason: str) -> None:
-        if self._pass is not None and (iterator := self._pass()) is not None:
-            iterator.end(reason)
-
-    def shutdown(self) -> None:
-        self.end_pass("the loader has been shut down")
-        self._finalize()
-
-    def _items(self) -> Generator[Any, None, None]:
-        """The epoch is bound at the first `next()`: some trainers name it after `iter()`."""
-        started = time.perf_counter()
-        schedule, run = self.schedule, Run()
-        position = start = schedule.begin()
-        context = Context(
-            start.seed, start.epoch, *process_group(), counted=self._pipe._flow.counted, run=run
-        )
-        stats = self.stats = {"items": 0, "wait_seconds": 0.0}
-        self.skipped = run.skipped
-        pipe = self._prepare(context)
-        try:
-            if not start.finished:
-                with closing(read(pipe, context, start.stream)) as pairs:
-                    for value, stream in pairs:
-                        value = self._place(value)
-                        if position is not start:
-                            schedule.count_pass(start)
-                        position = schedule.advance(position, stream)
-                        stats["items"] += 1
-                        stats["wait_seconds"] += time.perf_counter() - started
-                        yield value
-                        started = time.perf_counter()
-            schedule.count_pass(start)
-            schedule.finish(position)
-        finally:
-            self._service.finalize_iteration()
-
-    def _prepare(self, context: Context) -> Pipe:
-        if self._served is None:
-            resampled = any(part._stage.name == "resample" for part in self._pipe._walk())
-            if context.world_size > 1 and not self._pipe._flow.split and not resampled:
-                warnings.warn("The graph has no sharding_filter, so every rank reads all data.", stacklevel=4)
-            self._served = _as_pipe(self._service.initialize(self._pipe), "The reading service returned")
-        adapt = self._service.initialize_iteration(SeedGenerator(digest(context.seed, context.epoch)))
-        return (
-            self._served if adapt is None else _as_pipe(adapt(self._served), "The reading service returned")
-        )
-
-
-class _Pass(Iterator[Any]):
-    def __init__(self, items: Generator[Any, None, None]) -> None:
-        self._items = items
-        self._ended: str | None = None
-
-    def __next__(self) -> Any:
-        if self._ended is not None:
-            raise RuntimeError(f"This iterator has ended: {self._ended}.")
-        try:
-            return next(self._items)
-        except StopIteration:
-            raise
-        except BaseException as error:
-            # A StopIteration from now on would pass for the end of the epoch.
-            self._ended = f"it raised {type(error).__name__}. To go on from there, load loader.state_dict()"
-            raise
-
-    def end(self, reason: str) -> None:
-        if self._items.gi_frame is not None:  # type: ignore[attr-defined]
-            self._ended = reason
-            self._items.close()

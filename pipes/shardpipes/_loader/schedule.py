@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
 
-from shardpipes._core.item import State
 from shardpipes._loader.state import Position
 
 
@@ -12,8 +11,10 @@ class Schedule:
     def __init__(self, seed: int) -> None:
         self.upcoming = Position(seed, 0)
         """Where the next pass starts."""
-        self.current = self.upcoming
-        """What a state saves."""
+        self.current: Position | Callable[[], Position] = self.upcoming
+        """What a state saves. Within a pass it is worked out on demand."""
+        self.running: Position | None = None
+        """Where the pass that is under way started."""
         self._restored: Position | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -32,18 +33,11 @@ class Schedule:
         self.upcoming = Position(position.seed, position.epoch + 1) if position.finished else position
 
     def begin(self) -> Position:
-        self.current = self.upcoming
-        return self.current
+        self.current = self.running = self.upcoming
+        return self.upcoming
 
     def count_pass(self, start: Position) -> None:
         """The pass from `start` is more than a look at its first item."""
         if self.upcoming is start:  # else the user has already said what comes next
             self.upcoming = Position(start.seed, start.epoch + 1)
             self._restored = None
-
-    def advance(self, position: Position, stream: State) -> Position:
-        self.current = Position(position.seed, position.epoch, position.step + 1, stream)
-        return self.current
-
-    def finish(self, position: Position) -> None:
-        self.current = replace(position, stream=None, finished=True)

@@ -1,13 +1,13 @@
-"""The saved form of a loader's position."""
+"""A loader's position, and its saved form."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
-from shardpipes._core.item import State
+from shardpipes._core.context import Era, Mark
 from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import StateError
@@ -16,14 +16,38 @@ FORMAT = "shardpipes"
 VERSION = 1
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     seed: int
     epoch: int
     step: int = 0
     """How many items of the epoch have been given."""
-    stream: State = None
     finished: bool = False
+    counted: bool | None = None
+    """How the shards were split. `None` until the epoch has begun."""
+    world_size: int = 1
+    marks: Mapping[int, Mark] = MappingProxyType({})
+    """By rank, for those whose place is known."""
+    eras: tuple[Era, ...] = ()
+
+    @property
+    def under_way(self) -> bool:
+        return self.counted is not None and not self.finished
+
+    def on(self, rank: int, world_size: int) -> Position:
+        """The same position, for a rank that is about to go on from it."""
+        if not self.under_way:
+            return self._replace(world_size=world_size)
+        needed = [rank] if world_size == self.world_size else range(self.world_size)
+        if missing := [other for other in needed if other not in self.marks]:
+            raise StateError(
+                f"This is rank {rank} of {world_size}, and the state, which was saved on {self.world_size} "
+                f"rank(s) with no process group, lacks rank {missing[0]}. Load a list of all ranks' states."
+            )
+        if world_size == self.world_size:
+            return self
+        era = tuple(self.marks[other] for other in needed)
+        fresh = dict.fromkeys(range(world_size), Mark())
+        return self._replace(world_size=world_size, marks=fresh, eras=(*self.eras, era))
 
 
 def fingerprint(pipe: Pipe) -> list[list[Any]]:
@@ -32,8 +56,8 @@ def fingerprint(pipe: Pipe) -> list[list[Any]]:
     return [[name, dict(signature)] for name, signature in signatures if signature is not None]
 
 
-def save(position: Position, pipe: Pipe, rank: int, world_size: int) -> dict[str, Any]:
-    stream = json.dumps(position.stream, separators=(",", ":"))
+def save(position: Position, pipe: Pipe) -> dict[str, Any]:
+    places = _text({"marks": sorted(position.marks.items()), "eras": position.eras})
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -41,16 +65,32 @@ def save(position: Position, pipe: Pipe, rank: int, world_size: int) -> dict[str
         "epoch": position.epoch,
         "step": position.step,
         "finished": position.finished,
-        "rank": rank,
-        "world_size": world_size,
+        "world_size": position.world_size,
+        "split": _SPLITS[position.counted],
         # Text, so that checkpoint libraries which flatten or convert nested values leave them alone.
-        "graph": json.dumps(fingerprint(pipe), separators=(",", ":")),
-        "stream": stream,
-        "checksum": f"{digest(stream):016x}",
+        "graph": _text(fingerprint(pipe)),
+        "places": places,
+        "checksum": f"{digest(places):016x}",
     }
 
 
-def restore(saved: Mapping[str, Any], pipe: Pipe, rank: int, world_size: int) -> Position:
+_SPLITS = {None: "not yet", False: "by size", True: "by count"}
+
+
+def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) -> Position:
+    """From one state, or from those of several ranks."""
+    states = saved if isinstance(saved, list | tuple) and saved else [saved]
+    positions = [_restore(state, pipe) for state in states]
+    if len({_text((p.seed, p.epoch, p.counted, p.world_size, p.eras)) for p in positions}) > 1:
+        raise StateError("The states differ in seed, epoch, world size or split. Save all at the same step.")
+    # With uneven="allow", some ranks may have finished.
+    unfinished = [position for position in positions if not position.finished] or positions
+    # A state that has the marks of all ranks is consistent in itself, so it is used alone.
+    whole = next((position for position in unfinished if len(position.marks) == position.world_size), None)
+    return whole or unfinished[0]._replace(marks={r: mark for p in positions for r, mark in p.marks.items()})
+
+
+def _restore(saved: Any, pipe: Pipe) -> Position:
     if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
         raise StateError("This is not a shardpipes state. Pass what loader.state_dict() returned.")
     if saved.get("version") != VERSION:
@@ -59,33 +99,34 @@ def restore(saved: Mapping[str, Any], pipe: Pipe, rank: int, world_size: int) ->
             f"{VERSION}. Upgrade shardpipes."
         )
     try:
-        numbers = [saved[name] for name in ("seed", "epoch", "step")]
+        seed, epoch, step, world_size = numbers = [
+            saved[name] for name in ("seed", "epoch", "step", "world_size")
+        ]
         if any(type(number) is not int or number < 0 for number in numbers):
-            raise ValueError("seed, epoch and step must be whole numbers")
-        if saved["checksum"] != f"{digest(saved['stream']):016x}":
+            raise ValueError("seed, epoch, step and world_size must be whole numbers")
+        if saved["checksum"] != f"{digest(saved['places']):016x}":
             raise ValueError("its position does not match its checksum")
-        difference = _difference(json.loads(saved["graph"]), fingerprint(pipe))
-        seed, epoch, step = numbers
-        position = Position(seed, epoch, step, json.loads(saved["stream"]), bool(saved["finished"]))
-        saved_rank = saved["rank"], saved["world_size"]
+        changed = difference(json.loads(saved["graph"]), fingerprint(pipe))
+        counted = list(_SPLITS)[list(_SPLITS.values()).index(saved["split"])]
+        places = json.loads(saved["places"])
+        marks = {rank: Mark(*mark) for rank, mark in places["marks"]}
+        eras = tuple(tuple(Mark(*mark) for mark in era) for era in places["eras"])
+        position = Position(seed, epoch, step, bool(saved["finished"]), counted, world_size, marks, eras)
     except KeyError as error:
         raise StateError(f"The state is damaged: it has no {error}.") from None
     except (AttributeError, TypeError, ValueError) as error:
         raise StateError(f"The state is damaged: {error}.") from None
-    if difference:
+    if position.under_way and counted and not pipe._flow.counted and (world_size > 1 or eras):
+        changed = changed or "its shards were split by the counts of an index, which is now missing"
+    if changed:
         raise StateError(
-            f"The state is from another graph or other data: {difference}. Resume with the original, or "
+            f"The state is from another graph or other data: {changed}. Resume with the original, or "
             f"start its epoch again with loader.set_epoch({position.epoch}) and no state."
-        )
-    if position.stream is not None and not position.finished and saved_rank != (rank, world_size):
-        raise StateError(
-            f"The state is that of rank {saved_rank[0]} of {saved_rank[1]}, and this is rank {rank} of "
-            f"{world_size}. Within an epoch each rank must load its own."
         )
     return position
 
 
-def _difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:
+def difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:
     if [name for name, _ in saved] != [name for name, _ in current]:
         was, now = (" > ".join(name for name, _ in stages) for stages in (saved, current))
         return f"its stages were {was}, and are now {now}"
@@ -94,3 +135,7 @@ def _difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:
             if before.get(key) != value:
                 return f"{name}'s {key} changed from {before.get(key)!r} to {value!r}"
     return None
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
+from shardpipes._errors import GraphError
 
 
 class SeedGenerator:
@@ -61,3 +62,9 @@ class InProcessReadingService(ReadingServiceInterface):
 
     def initialize(self, datapipe: Pipe) -> Pipe:
         return datapipe
+
+
+def check_service(service: ReadingServiceInterface) -> ReadingServiceInterface:
+    if isinstance(service, type) or not hasattr(service, "initialize"):
+        raise GraphError(f"{service!r} is no reading service, such as sp.MultiProcessingReadingService(4).")
+    return service

@@ -14,6 +14,7 @@ from shardpipes._core.registry import builtin
 from shardpipes._core.stage import Kind, Stage
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._stages.loading import LoadTar
+from shardpipes._stages.references import labels
 from shardpipes._storage.names import KEY_RULES, KeyRule, first_dot
 
 
@@ -72,13 +73,13 @@ def _group_neighbours(members: Stream) -> Stream:
     fields: dict[str, Item] = {}
     uid, origin, before = 0, None, None
     for member, after in members:
-        url, name = member[1]
+        url, name, *source = member[1]
         key, field = first_dot(name) or (name, "")
-        if fields and ((url, key) != origin or field.lower() in fields):
+        if fields and ((url, key, *source) != origin or field.lower() in fields):
             yield (uid, origin, _Grouped, fields), before
             fields = {}
         fields[field.lower()] = member
-        uid, origin, before = member[0], (url, key), after
+        uid, origin, before = member[0], (url, key, *source), after
     if fields:
         yield (uid, origin, _Grouped, fields), before
 
@@ -86,7 +87,7 @@ def _group_neighbours(members: Stream) -> Stream:
 class _Grouped(Deferred):
     @staticmethod
     def load(origin: Origin, data: Any) -> dict[str, Any]:
-        sample = {"__key__": origin[1], "__url__": origin[0]}
+        sample = labels(origin)
         for field, item in data.items():
             member = load(item)
             if not isinstance(member, dict) or member.get("name") != item[1][1] or "data" not in member:

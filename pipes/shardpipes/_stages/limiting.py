@@ -88,6 +88,7 @@ class _Slice(Stage):
 class _Declared(Stage):
     declared: int
     name = "with_length"
+    stateless = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         return node.input.run(context, state)

@@ -23,6 +23,7 @@ from shardpipes._errors import GraphError, ShardError, shown, summary
 from shardpipes._stages.interleaving import interleave
 from shardpipes._stages.pieces import Piece, piece_of
 from shardpipes._stages.references import StoredMember, StoredSample
+from shardpipes._stages.spreading import spread
 from shardpipes._storage import settings, urls
 from shardpipes._storage.catalog import Catalog, Naming
 from shardpipes._storage.files import close_files
@@ -83,10 +84,10 @@ class LoadTar(Stage):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         """The state is that ahead of the current sample, and how many of its members are out."""
         before, given = state or (None, 0)
-        for (uid, (url, _), _, (store, members)), after in self.samples(node, context, before, None):
+        for (uid, (url, _, *source), _, (store, members)), after in self.samples(node, context, before, None):
             for count, (name, place) in enumerate(members.items(), 1):
                 if count > given:
-                    item = mix(uid) + count, (url, name), StoredMember, (store, place)
+                    item = mix(uid) + count, (url, name, *source), StoredMember, (store, place)
                     yield item, (after, 0) if count == len(members) else (before, count)
             before, given = after, 0
 
@@ -102,7 +103,11 @@ class LoadTar(Stage):
         ahead = max(self.width, OPEN_AHEAD * node.flow.remote)
         try:
             with closing(opener):
-                yield from interleave(shards, reader.start, self.width, ahead, state)
+                if node.flow.mixed:
+                    phase = (context.rank + 0.5) / context.world_size
+                    yield from spread(shards(None), reader.start, self.width, phase, state)
+                else:
+                    yield from interleave(shards, reader.start, self.width, ahead, state)
         finally:
             close_files()
         if tally and state is None and not reader.found_any:
@@ -143,12 +148,12 @@ class _Reader:
 
     def _samples(self, first: int, piece: Piece, opening: Future[Opened]) -> Iterator[Item]:
         url, label, choices = piece.shard.url, self.node.label, piece.choices()
-        count, given = 0, False
+        count, given, source = 0, False, () if piece.source is None else (piece.source,)
         try:
             for count, (key, store, fields) in enumerate(self.opener.samples(opening), 1):
                 if choices is None or next(choices):
                     given, self.drought.misses = True, 0
-                    yield first + count - 1, (url, key), StoredSample, (store, fields)
+                    yield first + count - 1, (url, key, *source), StoredSample, (store, fields)
         except ShardError as error:
             raise ShardError(error.args[0], stage=label, url=url, key=error.key) from error.__cause__
         except GraphError:

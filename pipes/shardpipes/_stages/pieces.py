@@ -7,49 +7,39 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
 from shardpipes._core.item import Item, load
+from shardpipes._core.keys import permuted
+from shardpipes._core.parts import Part
 from shardpipes._errors import GraphError
 from shardpipes._storage.urls import Shard
-
-
-class Part(NamedTuple):
-    """The samples whose number, times `stride` and modulo `units`, is from `least` up to `most`.
-
-    The parts of all ranks cover every number, so even a wrong count loses no sample.
-    """
-
-    least: int
-    most: int
-    units: int
-    stride: int = 1
 
 
 class Piece(NamedTuple):
     shard: Shard
     part: Part | None = None
+    """This rank's, of the picked samples."""
+    source: str | None = None
+    """The name of its entry in a mixture."""
+    lap: int = 0
+    pick: tuple[int, int] | None = None
+    """A key, and how many of the shard's samples to draw with it."""
 
     @property
     def whole_length(self) -> int | None:
-        return self.shard.samples
+        return self.shard.samples if self.pick is None else self.pick[1]
 
     @property
     def length(self) -> int | None:
-        whole, part = self.whole_length, self.part
-        if whole is None or part is None:
-            return whole
-        if (part.units, part.stride) == (whole, 1):
-            return part.most - part.least
-        places = np.arange(whole) * part.stride % part.units
-        return int(np.count_nonzero((part.least <= places) & (places < part.most)))
+        whole = self.whole_length
+        return whole if whole is None or self.part is None else self.part.length(whole)
 
     def choices(self) -> Iterator[bool] | None:
         """For each of the shard's samples, whether to read it. `None` for all."""
-        if self.part is None:
-            return None
-        least, most, units, stride = self.part
-        return (least <= number * stride % units < most for number in count())
+        ours = None if self.part is None else map(self.part.has, count())
+        if self.pick is None:
+            return ours
+        picked = set(permuted(range(self.shard.samples or 0), self.pick[0])[: self.pick[1]])
+        return (number in picked and (ours is None or next(ours)) for number in count())
 
 
 def carried(item: Item) -> Piece | None:
@@ -64,4 +54,6 @@ def piece_of(item: Item, stage: str) -> Piece:
         raise GraphError(f"it works on shard names, but gets {type(url).__name__}.", stage=stage)
     if piece is not None and piece.shard.url == url:
         return piece
-    return (piece or Piece(Shard("")))._replace(shard=Shard(os.fspath(url)))
+    if piece is not None and piece.source is not None:
+        raise GraphError("a mixture's shards are counted, so no stage may change their names.", stage=stage)
+    return Piece(Shard(os.fspath(url)), piece and piece.part)

@@ -10,11 +10,17 @@ from shardpipes._errors import ShardError
 from shardpipes._storage.ranges import RemoteSample
 
 
+def labels(origin: Origin) -> dict[str, Any]:
+    if len(origin) == 2:
+        return {"__key__": origin[1], "__url__": origin[0]}
+    return {"__key__": origin[1], "__url__": origin[0], "__source__": origin[2]}
+
+
 class StoredSample(Deferred):
     @staticmethod
     def load(origin: Origin, data: Any) -> dict[str, Any]:
         store, fields = data
-        sample = {"__key__": origin[1], "__url__": origin[0]}
+        sample = labels(origin)
         try:
             sample.update(zip(fields, store.members(fields.values()), strict=False))
         except ShardError as error:
@@ -24,7 +30,7 @@ class StoredSample(Deferred):
 
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
-        return _LazySample({"__key__": origin[1], "__url__": origin[0]}, origin, *data)
+        return _LazySample(labels(origin), origin, *data)
 
     @staticmethod
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:

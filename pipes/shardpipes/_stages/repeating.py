@@ -29,7 +29,7 @@ def resample(pipe: Pipe, n: int | None = None) -> Pipe:
     """
     checks.needs_an_end("resample", pipe._flow, "Resample the shards, once.")
     draws = None if n is None else checks.whole_number("resample", "n", n)
-    return pipe._then(_Resample(draws), endless=n is None, shuffled=True)
+    return pipe._then(_Resample(draws), endless=n is None, shuffled=True, resampled=True, mixed=False)
 
 
 @builtin
@@ -41,7 +41,7 @@ def cycle(pipe: Pipe, count: int | None = None) -> Pipe:
     """
     checks.needs_an_end("cycle", pipe._flow, "Leave it out.")
     laps = None if count is None else checks.whole_number("cycle", "count", count)
-    return pipe._then(_Cycle(laps), endless=count is None)
+    return pipe._then(_Cycle(laps), endless=count is None, mixed=False)
 
 
 @builtin
@@ -51,7 +51,9 @@ def with_epoch(pipe: Pipe, n: int) -> Pipe:
     >>> list(sp.from_iterable("ab").with_epoch(3))
     ['a', 'b', 'a']
     """
-    endless = pipe if pipe._flow.endless else pipe._then(_Cycle(None), "with_epoch", endless=True)
+    endless = (
+        pipe if pipe._flow.endless else pipe._then(_Cycle(None), "with_epoch", endless=True, mixed=False)
+    )
     return sliced(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
 
 

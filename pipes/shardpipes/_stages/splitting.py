@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from shardpipes._core.context import Context
 from shardpipes._core.item import Item, State, Stream
+from shardpipes._core.parts import Part, spread_part
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
 from shardpipes._core.stage import Kind, Stage
 from shardpipes._errors import GraphError
-from shardpipes._stages.pieces import Part, Piece, carried
+from shardpipes._stages.pieces import Piece, carried
 from shardpipes._storage.urls import Shard
 
 _USUAL_WEIGHT = 16
-_GOLDEN = (math.sqrt(5) - 1) / 2
+_UNKNOWN = Piece(Shard(""))
 
 
 @builtin
@@ -49,10 +50,8 @@ class _Split(Stage):
         return deal(node, context, state)
 
     def length(self, node: Node, context: Context) -> int | None:
-        key = self, _unsplit(context), "length"
-        if key not in context.run.memo:
-            context.run.memo[key] = node.input.length(_unsplit(context))
-        whole = context.run.memo[key]
+        shared = _unsplit(context)
+        whole = context.run.once((self, shared, "length"), lambda: node.input.length(shared))
         return None if whole is None else len(range(context.rank, whole, context.world_size))
 
     def _turns(self, node: Node, context: Context, state: State) -> Stream:
@@ -62,11 +61,12 @@ class _Split(Stage):
                 yield item, (position + 1, after)
 
     def _stretch(self, node: Node, context: Context, state: State) -> Stream:
-        # One entry a lap, for as long as the lengths of all ranks are being worked out.
-        key, memo = (self, _unsplit(context)), context.run.memo if context.proven else {}
-        if key not in memo:
-            memo[key] = _Line([item for item, _ in node.input.run(_unsplit(context))], context.counted)
-        share = list(memo[key].share(context.rank, context.world_size))
+        shared = _unsplit(context)
+        lines = context.run.once((self, shared), lambda: _lines(node.input.run(shared), context.counted))
+        share, rank, world_size = list[Item](), context.rank, context.world_size
+        for line in lines:
+            share += line.share(rank, world_size)
+            rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
         for index in range(state or 0, len(share)):
             yield share[index], index + 1
 
@@ -76,12 +76,21 @@ def _unsplit(context: Context) -> Context:
     return replace(context, rank=0, world_size=1)
 
 
+def _lines(shards: Stream, counted: bool) -> list[_Line]:
+    """One for each lap of each source of a mixture, so that every rank has its share of each."""
+    groups: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)
+    for item, _ in shards:
+        piece = carried(item) or _UNKNOWN
+        groups[piece.source or "", piece.lap].append(item)
+    return [_Line(items, counted or bool(source)) for (source, _), items in sorted(groups.items())]
+
+
 class _Line:
     """Shards laid end to end, each as long as its number of samples or, without those, its weight."""
 
     def __init__(self, items: list[Item], counted: bool) -> None:
         self._items = items
-        self._pieces = [carried(item) or Piece(Shard("")) for item in items]
+        self._pieces = [carried(item) or _UNKNOWN for item in items]
         counts = [count for piece in self._pieces if (count := piece.whole_length) is not None]
         self._counted = counted and len(counts) == len(items)
         lengths = counts if self._counted else _weights([piece.shard.size for piece in self._pieces])
@@ -102,25 +111,18 @@ class _Line:
         index = bisect_right(self._starts, start // scale) - 1
         while start < stop:
             first, end = self._starts[index] * scale, self._starts[index + 1] * scale
-            if first < end:
-                yield self._cut(index, start - first, min(stop, end) - first, end - first, first)
+            uid, _, form, data = item = self._items[index]
+            if start <= first < end <= stop:
+                yield item
+            elif first < end:
+                part = Part(start - first, min(stop, end) - first, end - first)
+                piece = self._pieces[index]
+                piece = piece._replace(
+                    part=part if self._counted else spread_part(first, end - first, rank, self.total)
+                )
+                yield uid, (piece.shard.url, None, piece), form, data
             start, index = end, index + 1
         yield from self._empty[rank::world_size]  # somebody must check that they are empty
-
-    def _cut(self, index: int, least: int, most: int, units: int, first: int) -> Item:
-        uid, _, form, data = item = self._items[index]
-        if most - least == units:
-            return item
-        part = Part(least, most, units)
-        if not self._counted:
-            # Ranks' stretches meet at multiples of the total. A stride near the golden section spreads each
-            # rank's samples evenly, however many the shard turns out to have.
-            unit = math.gcd(units, first, self.total)
-            units //= unit
-            stride = next(n for n in range(round(units * _GOLDEN), units + 1) if math.gcd(n, units) == 1)
-            part = Part(least // unit, most // unit, units, stride)
-        piece = self._pieces[index]
-        return uid, (piece.shard.url, None, piece._replace(part=part)), form, data
 
 
 def _weights(sizes: list[int | None]) -> list[int]:

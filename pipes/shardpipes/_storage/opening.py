@@ -115,7 +115,8 @@ class Opener:
         ready = [future.result() for future in self._unread if future.done() and not future.exception()]
         tapes = [opened.tape for opened in ready if opened.tape and not opened.tape.cancel.is_set()]
         tapes.sort(key=lambda tape: not tape.reached)
-        read_ahead(tapes, self._width, self._consumed + sum(tape.reached for tape in tapes))
+        width = max(self._width, sum(bool(tape.reached) for tape in tapes))  # a mixture may have more open
+        read_ahead(tapes, width, self._consumed + sum(tape.reached for tape in tapes))
         return self._tick()
 
     def _open(self, shard: Shard, earlier: Future[Opened] | None) -> Opened:

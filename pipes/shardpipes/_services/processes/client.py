@@ -30,6 +30,7 @@ class Served(Stage):
     """Stands in for a whole graph, with the same items and states. Processes start when first needed."""
 
     name = "workers"
+    is_graph = True
     defers = False
 
     def __init__(self, job: Job, *, fork: bool) -> None:

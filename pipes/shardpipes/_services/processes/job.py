@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node, plan
 from shardpipes._core.program import Program
+from shardpipes._core.resizing import resizable
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Job:
 
     def compile(self) -> tuple[Node, list[Program]]:
         """The plan, and its programs in the order by which tasks name them."""
-        root = plan(self.pipe)
+        root = resizable(plan(self.pipe))
         if root.defers:  # reading payloads is work for the workers too
             root = root.then(Program())
         return root, [node.program for node in root.walk() if node.program is not None]

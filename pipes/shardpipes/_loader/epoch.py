@@ -1,0 +1,149 @@
+"""One rank's pass over an epoch: its own items, and then any padding."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from shardpipes._core.context import Context, Mark, Run
+from shardpipes._core.keys import digest
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.reading import read
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._loader import pacing
+from shardpipes._loader.marks import MarkExchange
+from shardpipes._loader.meeting import Meeting
+from shardpipes._loader.state import Position, fingerprint
+from shardpipes._services.distributed import Ranks
+
+_MUCH_PADDING = 0.02
+
+
+def context_of(pipe: Pipe, ranks: Ranks, position: Position) -> Context:
+    counted = pipe._flow.counted and position.counted is not False
+    return Context(position.seed, position.epoch, ranks.rank, ranks.world_size, counted, eras=position.eras)
+
+
+def is_evened(pipe: Pipe, ranks: Ranks) -> bool:
+    return ranks.world_size > 1 and ranks.uneven != "allow" and _is_shared(pipe, ranks)
+
+
+def common_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
+    lengths = pipe._lengths(context, range(ranks.world_size))
+    return None if lengths is None else max(lengths) if ranks.uneven == "pad" else min(lengths)
+
+
+def _is_shared(pipe: Pipe, ranks: Ranks) -> bool:
+    return ranks.named or pipe._flow.differs_by_rank
+
+
+class Epoch:
+    def __init__(self, pipe: Pipe, ranks: Ranks, start: Position, number: int) -> None:
+        """`number` tells this loader from others in the process that have the same graph."""
+        start = start.on(ranks.rank, ranks.world_size)
+        self.context = context_of(pipe, ranks, start)
+        self.start = start._replace(counted=self.context.counted)
+        self.mark = self._first = start.marks.get(ranks.rank, Mark())
+        self.padding = 0
+        self._pipe = pipe
+        self._ranks = ranks
+        self._exchange = self._meeting = None
+        if ranks.group is not None:
+            self._exchange = MarkExchange(ranks, f"{digest(fingerprint(pipe)):016x}.{number}", self.start)
+            self._meeting = Meeting(ranks, self._terms()) if _is_shared(pipe, ranks) else None
+        self._pace = self._choose_pace()
+
+    def position(self, *, finished: bool = False) -> Position:
+        """After the last item given."""
+        marks = (
+            self._exchange.collect(self.mark)
+            if self._exchange and not finished
+            else {self._ranks.rank: self.mark}
+        )
+        step = self.start.step + self.mark.steps - self._first.steps
+        return self.start._replace(step=step, marks=marks, finished=finished)
+
+    def items(self, served: Pipe) -> Generator[tuple[Any, bool, Mark], None, None]:
+        """Each with whether it is padding, and the mark after it, for `advance`."""
+        steps, taken, stream = self.mark
+        ended = False
+        try:
+            with closing(read(served, self.context, stream)) as pairs:
+                for _, stream in islice(pairs, steps - taken):  # noqa: B007
+                    taken += 1
+                for value, stream in self._pace.own(pairs, steps):
+                    steps, taken = steps + 1, taken + 1
+                    yield value, False, Mark(steps, taken, stream)
+            with closing(self._repeats(served, taken, steps - taken)) as repeats:
+                while self._pace.pads(steps + 1):
+                    steps += 1
+                    self.padding += 1
+                    yield next(repeats), True, Mark(steps, taken, stream)
+            if self._meeting is not None:
+                self._meeting.end()
+            ended = True
+        finally:
+            self._pace.leave(ended=ended)
+        if type(self._pace) is pacing.Padding and self.padding > _MUCH_PADDING * steps:
+            warnings.warn(
+                f"More than {_MUCH_PADDING:.0%} of this rank's steps were padding, which repeats batches. "
+                "With an index (`shardpipes index`), ranks get equal numbers of samples, unless a filter "
+                "drops some.",
+                stacklevel=4,
+            )
+
+    def advance(self, mark: Mark) -> None:
+        self.mark = mark
+        if self._exchange is not None and self._exchange.publish(mark) and self._meeting is not None:
+            self._meeting.check()
+
+    def _terms(self) -> dict[str, Any]:
+        """What all ranks must agree on, in the order in which a difference is reported."""
+        return {
+            "graph": fingerprint(self._pipe),
+            "seed": self.start.seed,
+            "epoch": self.start.epoch,
+            "use of an index": self.start.counted,
+            "uneven": self._ranks.uneven,
+            "list of filters": [part._label for part in self._pipe._walk() if part._stage.name == "filter"],
+            "number of resizes": len(self.start.eras),
+        }
+
+    def _choose_pace(self) -> pacing.Pace:
+        if not is_evened(self._pipe, self._ranks) or self._pipe._flow.endless:
+            return pacing.Pace()
+        if (steps := common_length(self._pipe, self._ranks, replace(self.context, proven=True))) is not None:
+            return pacing.Fixed(steps)
+        if self._meeting is None:
+            raise GraphError(
+                "Ranks with no process group can even out their steps only if the length is known. Index the "
+                'shards, end the graph in .with_epoch(n), or pass uneven="allow".'
+            )
+        return (pacing.Padding if self._ranks.uneven == "pad" else pacing.Dropping)(self._meeting)
+
+    def _repeats(self, served: Pipe, own: int, given: int) -> Generator[Any, None, None]:
+        """The rank's items again, round and round. A rank with none borrows from the whole data."""
+        again = replace(self.context, run=Run())
+        whole = replace(again, rank=0, world_size=1, eras=())
+        sources = [(served, again)] if own else [(served, whole), (_unfiltered(self._pipe), whole)]
+        skip = given % own if own else given
+        for pipe, context in sources:
+            found = True
+            while found:
+                found = False
+                with closing(read(pipe, context)) as pairs:
+                    for value, _ in pairs:
+                        found, skip = True, skip - 1
+                        if skip < 0:
+                            yield value
+        raise SampleError('This rank has no item, and finds none to pad with. Pass uneven="allow".')
+
+
+def _unfiltered(pipe: Pipe) -> Pipe:
+    """For a filter that looks at the rank, and so would drop everything here."""
+    inputs = tuple(map(_unfiltered, pipe._inputs))
+    return inputs[0] if pipe._stage.name == "filter" else Pipe(pipe._stage, inputs, pipe._flow, pipe._label)

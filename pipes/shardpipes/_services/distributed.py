@@ -1,0 +1,127 @@
+"""The reading services that say who reads what."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch.distributed as dist
+
+from shardpipes._core.checks import whole_number
+from shardpipes._core.pipe import Pipe
+from shardpipes._errors import GraphError
+from shardpipes._services.interface import ReadingServiceInterface, SeedGenerator, check_service
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+    group: Any
+    """The process group through whose store they talk, if they do."""
+    uneven: str
+    timeout: float
+    named: bool
+    """The user has asked for the split, by naming the service."""
+
+
+class DistributedReadingService(ReadingServiceInterface):
+    """Says which rank this is, and what to do when ranks have different numbers of items.
+
+    Under a process group a loader does all this by itself, with these defaults. To have workers too, put
+    both services in a `SequentialReadingService`.
+
+    Args:
+        timeout: How many seconds a rank that has run out waits for the others.
+        rank: With `world_size`, in place of a process group. Ranks then do not talk, so evening out needs
+            a known length, and a state is one rank's own.
+        group: The data-parallel group, if that is not the whole world.
+        uneven: `"pad"` repeats items up to the longest rank's number, `"drop"` stops at the shortest's, and
+            `"allow"` does neither.
+    """
+
+    def __init__(
+        self,
+        timeout: float = 1800,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        uneven: Literal["pad", "drop", "allow"] = "pad",
+    ) -> None:
+        name = type(self).__name__
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise GraphError(f"timeout must be a number of seconds above 0, not {timeout!r}.", stage=name)
+        if uneven not in ("pad", "drop", "allow"):
+            raise GraphError(f'uneven must be "pad", "drop" or "allow", not {uneven!r}.', stage=name)
+        self._place: tuple[int, int] | None = None
+        if rank is not None or world_size is not None:
+            self._place = (
+                whole_number(name, "rank", rank),
+                whole_number(name, "world_size", world_size, least=1),
+            )
+            if self._place[0] >= self._place[1] or group is not None:
+                raise GraphError("pass either a group, or a rank that is below its world_size.", stage=name)
+        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise GraphError(
+                f"group must be a process group that this rank is in, not {group!r}.", stage=name
+            )
+        self._group = group
+        self._uneven = uneven
+        self._timeout = float(timeout)
+
+    def initialize(self, datapipe: Pipe) -> Pipe:
+        return datapipe
+
+    def _ranks(self, named: bool) -> Ranks:
+        if self._place is not None or not (dist.is_available() and dist.is_initialized()):
+            return Ranks(*(self._place or (0, 1)), None, self._uneven, self._timeout, named)
+        group = dist.group.WORLD if self._group is None else self._group
+        size = dist.get_world_size(group)
+        return Ranks(
+            dist.get_rank(group), size, group if size > 1 else None, self._uneven, self._timeout, named
+        )
+
+
+class SequentialReadingService(ReadingServiceInterface):
+    """Applies each service in turn: usually a `DistributedReadingService`, and one that has workers."""
+
+    def __init__(self, *services: ReadingServiceInterface) -> None:
+        self.reading_services = [check_service(service) for service in services]
+        if len(_distributed(self)) > 1:
+            raise GraphError("only one service can say which rank this is.", stage=type(self).__name__)
+
+    def __copy__(self) -> SequentialReadingService:
+        return type(self)(*map(copy.copy, self.reading_services))
+
+    def initialize(self, datapipe: Pipe) -> Pipe:
+        for service in self.reading_services:
+            datapipe = service.initialize(datapipe)
+        return datapipe
+
+    def initialize_iteration(
+        self, seed_generator: SeedGenerator, iter_reset_fn: Callable[[Pipe], Pipe] | None = None
+    ) -> Callable[[Pipe], Pipe] | None:
+        for service in self.reading_services:
+            iter_reset_fn = service.initialize_iteration(seed_generator, iter_reset_fn) or iter_reset_fn
+        return iter_reset_fn
+
+    def finalize_iteration(self) -> None:
+        for service in self.reading_services:
+            service.finalize_iteration()
+
+    def finalize(self) -> None:
+        for service in self.reading_services:
+            service.finalize()
+
+
+def ranks_of(service: ReadingServiceInterface) -> Ranks:
+    """Looked up at each use, since a loader may be made before its process group."""
+    named = _distributed(service)
+    return (named[0] if named else DistributedReadingService())._ranks(bool(named))
+
+
+def _distributed(service: ReadingServiceInterface) -> list[DistributedReadingService]:
+    if isinstance(service, SequentialReadingService):
+        return [found for inner in service.reading_services for found in _distributed(inner)]
+    return [service] if isinstance(service, DistributedReadingService) else []

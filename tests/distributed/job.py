@@ -1,0 +1,188 @@
+"""A training job for torchrun: `job.py SCRIPT DATA OUT`. Each rank writes what it saw to OUT."""
+
+import json
+import os
+import signal
+import sys
+import time
+import warnings
+from itertools import islice
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import shardpipes as sp
+from distributed import graphs
+from support import number, samples
+
+RESUMED = ("counted", "uncounted", "mixture", "resample", "skip")
+script, data, out = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+dist.init_process_group("gloo")
+rank, world_size = dist.get_rank(), dist.get_world_size()
+results = {}
+
+
+def loader(pipe, workers=0, seed=0, **options):
+    services = sp.DistributedReadingService(**options), sp.MultiProcessingReadingService(workers)
+    return sp.DataLoader2(
+        pipe, reading_service=sp.SequentialReadingService(*services), seed=seed, mark_padding=True
+    )
+
+
+def train(steps, group=None):
+    """The all-reduce would hang, or add up wrongly, if ranks took different numbers of steps."""
+    seen = []
+    for step, item in enumerate(steps):
+        total = torch.tensor(step)
+        dist.all_reduce(total, group=group)
+        assert total == step * dist.get_world_size(group)
+        seen.append(item)
+    return seen
+
+
+def report():
+    (out / f"{script}-{rank}.json").write_text(json.dumps(results))
+
+
+def epochs():
+    for kind in ("counted", "uncounted", "one shard", "by sample", "mixture", "skip"):
+        # With no service named.
+        running = sp.DataLoader2(graphs.build(kind, data), mark_padding=True)
+        results[kind] = [train(running), train(running)]
+        dropping = loader(graphs.build(kind, data), uneven="drop")
+        results[f"{kind} drop"] = train(dropping)
+    results["length"] = (
+        len(loader(graphs.build("counted", data))),
+        len(loader(graphs.build("counted", data), uneven="drop")),
+    )
+    results["allow"] = list(loader(graphs.build("uncounted", data), uneven="allow"))
+
+    in_order = sp.list_shards(data).sharding_filter().load_tar().group_by_key()
+    filters = {"empty by data": lambda sample: number(sample) < 7, "empty by rank": lambda sample: rank != 1}
+    for name, keep in filters.items():
+        pipe = in_order.filter(keep).map(graphs.augmented).batch(2)
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            results[name] = train(loader(pipe, workers=1))
+        results[f"{name} warnings"] = [str(warning.message) for warning in warned]
+        results[f"{name} drop"] = train(loader(pipe, uneven="drop"))
+
+    for uneven in ("pad", "drop"):
+        running = loader(graphs.build("uncounted", data), workers=1, uneven=uneven)
+        if rank == 0:
+            next(iter(running))
+            if uneven == "pad":
+                list(islice(running, 3))
+        dist.barrier()
+        running.set_epoch(0)
+        broken = train(islice(running, 2))
+        running.set_epoch(0)
+        results[f"looks {uneven}"] = [broken, train(running), train(running)]
+
+    if rank == 0:
+        results["alone"] = list(loader(graphs.build("uncounted", data), rank=0, world_size=1))
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            results["alone unsplit"] = list(sp.DataLoader2(samples(data).map(number)))
+        results["unsplit warnings"] = [str(warning.message) for warning in warned]
+    dist.barrier()
+
+    sums = torch.zeros(2)
+    for batch, is_padding in train(
+        loader(in_order.map(lambda sample: number(sample) ** 2).batch(3).collate())
+    ):
+        sums += 0 if is_padding else torch.tensor([batch.sum(), len(batch)])
+    dist.all_reduce(sums)
+    results["metric"] = sums.tolist()
+
+    pair, single = dist.new_group([0, world_size - 1]), dist.new_group([1])
+    group = single if 0 < rank < world_size - 1 else pair
+    results["group"] = train(loader(graphs.build("uncounted", data), group=group), group)
+
+
+def faults():
+    def failure(running):
+        try:
+            list(running)
+        except sp.PipeError as error:
+            return f"{type(error).__name__}: {error}"
+        finally:
+            if "killed" not in results:
+                dist.barrier()
+
+    for kind in ("counted", "uncounted"):
+        pipe = graphs.build(kind, data)
+        # Where all ranks wait, they see that it is hopeless long before the timeout.
+        results[f"{kind} seed"] = failure(loader(pipe, seed=10 + (rank == 1)))
+        running = loader(pipe, seed=20)
+        running.set_epoch(5 * (rank == 1))
+        results[f"{kind} epoch"] = failure(running)
+    results["data"] = failure(loader(graphs.build("one shard" if rank == 1 else "uncounted", data), seed=30))
+    results["endless"] = failure(
+        loader(sp.from_iterable(range(9)).sharding_filter().cycle(), seed=40 + (rank == 1), timeout=1)
+    )
+    results["alone"] = failure(loader(graphs.build("counted", data), seed=50, timeout=1) if rank == 0 else [])
+
+    results["killed"] = None
+    report()
+    if (child := os.fork() if rank == 1 else 0) == 0:  # torchrun would end all ranks if it saw one die
+        running = loader(graphs.build("uncounted", data), seed=60, timeout=3)
+        if rank == 1:
+            next(iter(running))
+            os.kill(os.getpid(), signal.SIGKILL)
+        results["killed"] = failure(running)
+    else:
+        os.waitpid(child, 0)
+
+
+def killed():
+    """Rank 0 alone saves, after every step and epoch. Then all die, part way through the last run."""
+    for kind in RESUMED:
+        running, seen, states = loader(graphs.build(kind, data), seed=3), [], []
+        for _ in range(3):
+            for item in running:
+                seen.append(item)
+                time.sleep(0.02 * (len(seen) % 3 == 0))  # so that some marks are fresh and some old
+                dist.barrier()
+                if rank == 0:
+                    states.append([len(seen), running.state_dict()])
+            if rank == 0:
+                states.append([len(seen), running.state_dict()])
+        results[kind] = seen
+        if rank == 0:
+            torch.save(states, out / f"{kind}.pt")
+    report()
+    for _ in loader(graphs.build("uncounted", data), workers=1):
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def resumed():
+    for kind in RESUMED:
+        running, results[kind] = loader(graphs.build(kind, data), workers=rank % 2), []
+        for done, state in torch.load(out / f"{kind}.pt", weights_only=True):
+            running.load_state_dict(state)
+            rest = []
+            for epoch in range(running.epoch, min(running.epoch + 2, 3)):
+                running.set_epoch(epoch)
+                rest += train(running)
+            results[kind].append([done, state["epoch"] + state["finished"], rest])
+
+
+def resized():
+    """Goes on from rank 0's state of the last job, for `sys.argv[4]` steps or to the end."""
+    for kind in ("counted", "uncounted", "mixture", "skip", "by sample"):
+        running, path = (
+            loader(graphs.build(kind, data), workers=int(kind == "skip" and rank < 2)),
+            out / f"{kind}.pt",
+        )
+        if path.exists():
+            running.load_state_dict(torch.load(path, weights_only=True))
+        dist.barrier()
+        results[kind] = train(islice(running, int(sys.argv[4]) or None))
+        if rank == 0:
+            torch.save(running.state_dict(), path)
+
+
+globals()[script]()
+report()
+dist.destroy_process_group()

@@ -1,0 +1,151 @@
+"""Real jobs on gloo. Each job runs many cases, since starting one takes seconds."""
+
+import json
+import re
+
+import pytest
+
+from distributed.graphs import build, numbers
+from support import ROOT, epochs, numbered_shards, torchrun
+
+SIZES = [13, 2, 0, 21, 5, 9]
+EVERY = list(range(sum(SIZES)))
+
+
+def job(script, ranks, data, out, *arguments, dies=False):
+    result = torchrun(ranks, ROOT / "tests/distributed/job.py", script, data, out, *arguments)
+    assert ("SIGKILL" in result.stderr) if dies else result.returncode == 0, result.stderr
+    return [json.loads((out / f"{script}-{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def real(steps_by_rank):
+    return [batch for steps in steps_by_rank for batch, is_padding in steps if not is_padding]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return numbered_shards(tmp_path_factory.mktemp("data"), SIZES)
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request, data, tmp_path_factory):
+    return job("epochs", request.param, data, tmp_path_factory.mktemp("out"))
+
+
+def of(ranks, case):
+    return [rank[case] for rank in ranks]
+
+
+@pytest.mark.parametrize("kind", ["counted", "uncounted", "one shard", "by sample", "mixture", "skip"])
+def test_an_epoch_is_what_one_process_reads_in_equal_steps(ranks, data, kind):
+    for epoch, alone in enumerate(epochs(build(kind, data))):
+        steps = [both[epoch] for both in of(ranks, kind)]
+        assert sorted(sum(real(steps), [])) == sorted(sum(alone, []))
+        assert {len(own) for own in steps} == {max(len(real([own])) for own in steps)}
+        for own in steps:  # padding repeats the rank's batches from the start
+            assert [batch for batch, _ in own] == (real([own]) * len(own))[: len(own)]
+    fewest = min(len(real([both[0]])) for both in of(ranks, kind))
+    assert of(ranks, f"{kind} drop") == [both[0][:fewest] for both in of(ranks, kind)]
+
+
+def test_the_length_includes_padding(ranks):
+    assert of(ranks, "length") == [[len(ranks[0]["counted"][0]), len(ranks[0]["counted drop"])]] * len(ranks)
+
+
+def test_allow_leaves_the_steps_uneven(ranks):
+    assert numbers(real(of(ranks, "allow"))) == EVERY
+    assert len({len(steps) for steps in of(ranks, "allow")}) > 1
+
+
+@pytest.mark.parametrize("case", ["empty by data", "empty by rank"])
+def test_a_rank_that_a_filter_empties_borrows_marked_batches(ranks, case):
+    steps = of(ranks, case)
+    assert {is_padding for _, is_padding in steps[1]} == {True}
+    assert len(numbers(real(steps))) == len(set(numbers(real(steps)))) > 6
+    assert "shardpipes index" in ranks[1][f"{case} warnings"][0]
+    assert of(ranks, f"{case} drop") == [own[:1] for own in steps]
+
+
+@pytest.mark.parametrize("uneven", ["pad", "drop"])
+def test_looks_on_rank_0_and_a_break_disturb_nothing(ranks, uneven):
+    for rank in ranks:
+        broken, first, second = rank[f"looks {uneven}"]
+        assert first == (rank["uncounted"][0] if uneven == "pad" else rank["uncounted drop"])
+        assert broken == first[:2]
+        assert second == rank["uncounted"][1][: len(second)] != []
+
+
+def test_validation_on_rank_0_alone(ranks):
+    assert numbers(real([ranks[0]["alone"]])) == ranks[0]["alone unsplit"] == EVERY
+    assert "no sharding_filter" in ranks[0]["unsplit warnings"][0]
+
+
+def test_distributed_validation_gives_the_metric_of_one_process(ranks):
+    assert of(ranks, "metric") == [[sum(n**2 for n in EVERY), len(EVERY)]] * len(ranks)
+
+
+def test_a_group_splits_among_its_own_ranks(ranks):
+    steps = of(ranks, "group")
+    assert numbers(real([steps[0], steps[-1]])) == EVERY
+    assert all(numbers(real([alone])) == EVERY for alone in steps[1:-1])
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_ranks_that_disagree_or_die_give_a_clear_error(data, tmp_path, count):
+    first, second, *_ = job("faults", count, data, tmp_path)
+    for kind in ("counted", "uncounted"):
+        assert re.match(
+            "StateError: Rank 0 .* rank 1 did not start.* seed is 11, not 10", first[f"{kind} seed"]
+        )
+        assert "its seed is 10, not 11" in second[f"{kind} seed"]
+        assert "its epoch is 5, not 0" in first[f"{kind} epoch"]
+    assert "number of shards changed from 1 to 6" in first["data"]
+    assert "did not start" in first["endless"]
+    assert "DistributedReadingService(rank=0, world_size=1)" in first["alone"]
+    assert re.match(r"WorkerError: Rank 0 is in epoch 0, .*ranks? 1\b", first["killed"])
+
+
+def test_after_sigkill_every_rank_goes_on_exactly_from_any_state_of_rank_0(data, tmp_path):
+    unbroken = job("killed", 3, data, tmp_path, dies=True)
+    for before, after in zip(unbroken, job("resumed", 3, data, tmp_path), strict=True):
+        assert set(after) == {"counted", "uncounted", "mixture", "resample", "skip"}
+        for kind, seen in before.items():
+            assert len(after[kind]) == len(seen) + 3
+            starts = {}  # how many steps come before each epoch
+            for done, epoch, _ in after[kind]:
+                starts.setdefault(epoch, done if epoch else 0)
+            for done, epoch, rest in after[kind]:
+                assert rest == seen[done : starts.get(epoch + 2, len(seen))]
+
+
+def test_from_4_to_3_to_8_ranks_an_epoch_is_still_every_sample_once(tmp_path):
+    data = numbered_shards(tmp_path / "data", [31, 2, 0, 44, 17, 26])
+    jobs = [job("resized", ranks, data, tmp_path, steps) for ranks, steps in [(4, 3), (3, 2), (8, 0)]]
+    for kind in jobs[0][0]:
+        batches = [real(of(ranks, kind)) for ranks in jobs]
+        assert all(batches)
+        assert sorted(sum(sum(batches, []), [])) == sorted(sum(build(kind, data), []))
+
+
+def test_the_example_resumes_to_the_same_weights_and_validates_as_one_process(pictures, tmp_path):
+    def run(ranks, name, *options):
+        arguments = (
+            pictures,
+            pictures,
+            "--checkpoint",
+            tmp_path / name,
+            "--batch-size",
+            4,
+            "--workers",
+            1,
+            *options,
+        )
+        result = torchrun(ranks, ROOT / "docs/examples/ddp.py", *arguments)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()
+
+    unbroken = run(2, "a.pt")
+    assert re.fullmatch(r"epoch 1: validation loss \d\.\d{4} on 30 images", unbroken[-1])
+    run(2, "b.pt", "--stop-after", 6)
+    assert run(2, "b.pt") == unbroken[1:]
+    assert run(1, "a.pt", "--validate-only")[0].endswith(unbroken[-1].removeprefix("epoch 1"))
