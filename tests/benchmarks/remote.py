@@ -38,7 +38,7 @@ def samples(name, index=False, shuffle=True, **options):
 
 
 def ours(pipe):
-    pipe = pipe.map(payload).batch(64).collate()
+    pipe = pipe.map(payload, seed=False).batch(64).collate()
     return sp.DataLoader2(pipe, reading_service=sp.MultiProcessingReadingService(2))
 
 

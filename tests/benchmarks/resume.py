@@ -103,8 +103,8 @@ def planning():
         listed = time.perf_counter()
         loader = ranked(pipe, 700, 1024, uneven=uneven)
         next(batches := iter(loader))
-        what = f"Rank 700 of 1,024, 100,000 shards, index={index}: seconds to a batch (listing took {listed - started:.2f})"
-        met.append(within(what, time.perf_counter() - listed, 2))
+        print(f"Rank 700 of 1,024, index={index}: listing 100,000 shards took {listed - started:.2f} s")
+        met.append(within("Seconds from there to a batch", time.perf_counter() - listed, 2))
         list(islice(batches, 100))
         met.append(within("Bytes of state", len(json.dumps(loader.state_dict())), 8000))
     return met

@@ -10,7 +10,16 @@ import pytest
 from typer.testing import CliRunner
 
 from shardpipes._cli.app import app
-from support import command, contents, encoded, noise_image, numbered_shards, samples, write_tar
+from support import (
+    bulky_members,
+    command,
+    contents,
+    encoded,
+    noise_image,
+    numbered_shards,
+    samples,
+    write_tar,
+)
 
 JPEG = encoded(noise_image(0))
 
@@ -135,3 +144,16 @@ def test_a_terminal_gets_a_progress_bar_and_standard_output_only_the_result(numb
     assert b"1 of 5" in os.read(ours, 4096)
     assert result.stdout.startswith(b"23 samples in 5 shards (0 to 10 each), ")
     os.close(ours), os.close(theirs)
+
+
+def test_pack_says_why_it_saw_no_classes(tmp_path):
+    result = command(
+        "pack", files(tmp_path, ["cat/a.jpg", "cat/notes.txt", "dog/a.jpg"]), tmp_path / "out/%d.tar"
+    )
+    assert "'cat/notes.txt' is no image. --classes" in result.stdout
+
+
+def test_check_sees_a_piped_shard_as_training_will(tmp_path, spool):
+    shard = write_tar(tmp_path / "a.tar", [*bulky_members(range(160)), ("00000.txt", b"late")])
+    assert report("check", shard)["samples"] == 160
+    assert "whole_shards=True" in report("check", f"pipe:cat {shard}", status=1)["problems"][0]["problem"]

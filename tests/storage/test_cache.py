@@ -110,3 +110,10 @@ def test_jobs_share_a_cache_that_is_too_small_for_them(web, tmp_path, cache):
             assert job.wait() == 0
     assert 0 < sum(map(len, entries(cache))) <= limit
     assert set(entries(cache)) <= set(shards)
+
+
+def test_a_command_in_another_directory_is_another_shard(tmp_path, spool, cache, monkeypatch):
+    for name, count in (("a", 2), ("b", 3)):
+        write(tmp_path, f"{name}/0.tar", 0, count)
+        monkeypatch.chdir(tmp_path / name)
+        assert read(sp.list_shards("pipe:cat 0.tar", index=True), cache) == list(range(count))

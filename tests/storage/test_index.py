@@ -82,7 +82,7 @@ def test_a_replacement_of_the_same_size_is_noticed(web, tmp_path, route, names):
     assert command("index", shard).returncode == 0
     assert write_tar(shard, [(f"{name}.cls", b"1") for name in names]).stat().st_size == size
     with pytest.raises(sp.ShardError, match="does not match its index"):
-        list(counted(shard if route == "local" else f"{web.url}/a.tar"))
+        list(samples(shard if route == "local" else f"{web.url}/a.tar").filter(lambda sample: False))
 
 
 def test_counts_that_one_writer_overwrote_are_found_again(tmp_path):

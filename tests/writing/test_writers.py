@@ -184,3 +184,16 @@ def test_save_runs_on_workers_and_gives_the_same_bytes_as_without(numbered, tmp_
     sp.testing.assert_same(contents(samples(parallel).decode()), contents(noisy))
     pids = subset.map(lambda sample: sample | {"cls": os.getpid()}).save(tmp_path / "c/%d.tar")
     assert os.getpid() not in set(samples(pids).map(number))
+
+
+def test_save_never_overwrites_what_it_reads(tmp_path):
+    write(sp.ShardWriter(tmp_path / "%d.tar", max_count=2), range(6))
+    with pytest.raises(sp.GraphError, match="the graph reads it"):
+        samples(tmp_path).save(tmp_path / "%d.tar", overwrite=True, max_count=1)
+    assert list(samples(tmp_path).map(number)) == list(range(6))
+
+
+def test_a_grey_tif_keeps_floats(tmp_path):
+    with sp.TarWriter(tmp_path / "a.tar") as writer:
+        writer.write({"__key__": "a", "tif": (depth := np.full((1, 2), 12.3, np.float32))})
+    sp.testing.assert_same(samples(tmp_path).decode("native").peek()[0]["tif"], depth)

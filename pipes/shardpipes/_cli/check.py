@@ -54,8 +54,9 @@ def check(
 def _check(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[PipeError]]:
     errors: list[PipeError] = []
     rows = []
+    whole = True if shard.offsets else None  # as training will see it
     try:
-        for _, samples, opened in each_shard([shard._replace(offsets=None)]):
+        for _, samples, opened in each_shard([shard._replace(offsets=None)], whole):
             for key, store, fields in samples:
                 rows.append((key, fields))
                 for field, data in zip(fields, store.members(fields.values()), strict=True):
@@ -66,7 +67,7 @@ def _check(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[Pipe
             if opened.notes.damage is not None:
                 raise opened.notes.damage
         _, indexed = read_offsets(shard) or (None, Catalog())
-        if shard.samples not in (None, len(rows)) or (indexed.pages and list(indexed) != rows):
+        if shard.samples not in (None, len(rows)) or (shard.offsets and list(indexed) != rows):
             raise stale_index()
     except ShardError as error:
         errors.append(ShardError(error.args[0], url=shard.url, key=error.key))

@@ -19,6 +19,7 @@ from PIL import Image
 from shardpipes._codecs import arrays, images
 
 _QUALITY = 95
+_PIXEL_TYPES = ("bool", "uint8", "uint16", "float16", "float32", "float64")
 
 
 def encode(field: str, value: Any) -> bytes:
@@ -100,7 +101,14 @@ def _image(extension: str, stream: io.BytesIO, value: Any) -> None:
         if pixels.ndim == 3:
             pixels = pixels.transpose(1, 2, 0) if isinstance(value, torch.Tensor) else pixels
             pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
-        if pixels.dtype.kind == "f":
+        if pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,) or pixels.dtype.name not in _PIXEL_TYPES:
+            raise TypeError(
+                "expected encoded bytes, a PIL image, an H×W×C array or a C×H×W tensor of uint8, uint16 or "
+                f"floats, not a {type(value).__name__} of {pixels.dtype} with shape {pixels.shape}"
+            )
+        if pixels.dtype.kind == "f" and pixels.ndim == 2 and extension.startswith("tif"):
+            pixels = pixels.astype(np.float32)
+        elif pixels.dtype.kind == "f":
             if not 0 <= pixels.min() <= pixels.max() <= 1:
                 raise ValueError("an image of floats must lie between 0 and 1")
             pixels = np.rint(pixels * 255).astype(np.uint8)

@@ -40,6 +40,6 @@ def decode_class(data: bytes, encoding: str = "utf-8") -> int:
         return int(text)
     except ValueError:
         raise ValueError(
-            f"{text[:40]!r} is not a whole number. For other values name a codec, as in "
-            "decode(fields={'cls': 'txt'})."
+            f"{text[:40]!r} is not a whole number. For other values name a codec for this field, "
+            "as in decode(fields={'id': 'txt'})."
         ) from None

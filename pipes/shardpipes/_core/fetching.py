@@ -12,7 +12,7 @@ from shardpipes._errors import PipeError, ShardError
 if TYPE_CHECKING:
     from shardpipes._core.plan import Node
 
-_FIRST_HORIZON, _LAST_HORIZON = 4 << 20, 128 << 20
+_FIRST_HORIZON, _LAST_HORIZON = 4 << 20, 192 << 20
 _LEAST_SIZE = 4 << 10
 _UNKNOWN_SIZE = 1 << 20
 
@@ -59,7 +59,7 @@ def _fetching(source: Stream) -> Stream:
         if requested:
             entry = requested.popleft()
             requested_size -= entry.size
-            horizon = min(horizon + entry.size, _LAST_HORIZON)
+            horizon = min(horizon + 3 * entry.size, _LAST_HORIZON)
             _wait(entry)
             yield entry.item, entry.state
     if error is not None:

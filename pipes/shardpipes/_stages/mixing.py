@@ -57,8 +57,8 @@ def mix(
         except PipeError as error:
             error.stage, error.args = _Mix.name, (f"{entry.label}: {error.args[0]}",)
             raise
-    flow = flow_of([shard for source in sources for shard in source.shards])
-    return Pipe(_Mix(sources), (), replace(flow, mixed=True))
+    stage = _Mix(sources)
+    return Pipe(stage, (), replace(flow_of(stage.shards), mixed=True))
 
 
 class _Source(NamedTuple):
@@ -100,6 +100,10 @@ class _Mix(Stage):
 
     def signature(self) -> dict[str, Any]:
         return self._signature
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for source in self.sources for shard in source.shards]
 
     def _items(self, key: int) -> Iterator[Item]:
         for number, source in enumerate(self.sources):

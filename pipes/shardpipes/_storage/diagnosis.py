@@ -14,6 +14,7 @@ _KINDS = {
     rb"\s*<(\?xml|error)": "an XML document, perhaps a store's error page. Check the URL and the credentials",
     rb"\s*[{\[]\s*[\"{]": "JSON. Check the URL, and that the pattern matches only shards",
     rb"PK\x03\x04": "a zip file",
+    rb"\x1f\x8b\x08": "gzip data, so it has been compressed twice",
     rb"PAR1": "a Parquet file. Check that the pattern matches only shards",
     rb"\xff\xd8\xff|\x89PNG": "an image. `shardpipes pack` makes shards of files",
 }

@@ -29,7 +29,7 @@ class _Apart(ShardError):
     def __init__(self, key: str | None) -> None:
         super().__init__(
             "a sample's members are apart or repeated, and the first of them have already been given out. "
-            "Use load_tar(whole_shards=True), which waits for each shard's end, or index the shards.",
+            "Use load_tar(whole_shards=True), which waits for each shard's end.",
             key=key,
         )
 

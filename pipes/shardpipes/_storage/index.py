@@ -13,7 +13,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 import msgpack
@@ -29,6 +29,10 @@ VERSION = 1
 
 _log = logging.getLogger("shardpipes")
 _LARGEST_FILE = 1 << 30
+
+
+Offsets: TypeAlias = tuple[int | None, Catalog]
+"""The size that a shard had, and its samples."""
 
 
 class Entry(NamedTuple):
@@ -80,7 +84,7 @@ class Index(NamedTuple):
 
 def name_of(shard: Shard) -> str:
     if not has_place_beside(shard):
-        return _digest(shard.url)
+        return _digest(shard.directory + shard.url)
     name = urls.split(shard.url)[1]
     return unquote(name).replace("/", "%2F") if urls.is_http(shard.url) else name
 
@@ -100,8 +104,7 @@ def apart(shard: Shard, place: str) -> Index:
     return Index(urls.join(place, f"{label}-{_digest(data)}"), _options_at(place, shard))
 
 
-def read_offsets(shard: Shard) -> tuple[int | None, Catalog] | None:
-    """The size that the shard had, and its samples."""
+def read_offsets(shard: Shard) -> Offsets | None:
     found = None if shard.offsets is None else _read_file(shard.offsets, _options_at(shard.offsets, shard))
     return (found[0].size, found[1]) if found and found[0].offsets else None
 

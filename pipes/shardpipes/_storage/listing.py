@@ -98,7 +98,11 @@ def _match_remote(names: dict[str, str], options: Options) -> dict[str, list[Sha
             raise ShardError(f"{error.args[0]}{_origin(name, names[name])}", url=name) from None
 
     found = {name: [listed[name]] for name in names if name in listed}
-    found |= {name: [Shard(name, trusted=True)] for name in names if urls.protocol(name) == "pipe"}
+    found |= {
+        name: [Shard(name, trusted=True, directory=sys.intern(os.getcwd()))]
+        for name in names
+        if urls.protocol(name) == "pipe"
+    }
     if rest := [name for name in names if name not in found]:
         # The first alone, so that a fault which they all share is met once.
         found |= zip(rest, [match(rest[0]), *concurrently(match, rest[1:])], strict=True)

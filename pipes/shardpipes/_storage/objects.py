@@ -92,6 +92,8 @@ class NewFile:
                 os.replace(self._path, self._url)
         except OSError as error:
             raise self._unwritable(error) from None
+        except Missing:
+            raise ShardError("cannot be written: its bucket does not exist.", url=self._url) from None
         finally:
             self.discard()
 

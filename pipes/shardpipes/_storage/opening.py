@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from shardpipes._errors import ShardError
 from shardpipes._storage import index
 from shardpipes._storage.catalog import Catalog, Naming
-from shardpipes._storage.crew import Crew
+from shardpipes._storage.crew import Crew, concurrently
 from shardpipes._storage.disk import spool
 from shardpipes._storage.disk.cache import Cache, Draft, Pin
 from shardpipes._storage.files import Descriptor, LocalFile, Span, Store, stale_index, unreadable
@@ -128,7 +129,13 @@ class Opener:
         except OSError as error:
             raise unreadable(error) from error
 
-    def _open_file(self, shard: Shard, path: str, pin: Pin | None = None) -> Opened:
+    def _open_file(
+        self,
+        shard: Shard,
+        path: str,
+        pin: Pin | None = None,
+        offsets: Future[index.Offsets | None] | None = None,
+    ) -> Opened:
         file = Descriptor(path)
         size = file.stat.st_size
         if compression(file.read(0, BLOCK)):
@@ -137,20 +144,29 @@ class Opener:
                 return StreamedTape(spool.current(), threading.Event(), unpacked(_file_chunks(file)))
 
             return Opened(tape=tape(), again=tape, seekable=False)
-        catalog = _indexed(shard, size, file.read) or self._scanner.scan(file)
+        catalog = _checked(
+            index.read_offsets(shard) if offsets is None else offsets.result(), size, file.read
+        ) or self._scanner.scan(file)
         return Opened(
             catalog, Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
         )
 
     def _open_remote(self, shard: Shard) -> Opened:
         source, draft = source_of(shard, self._cancel), None
+        offsets = Crew(1).submit(partial(index.read_offsets, shard))  # beside the first request
         size, _, ranged, head = source.stat
         if self._reading.cache_dir is not None:
             self._cache = self._cache or Cache(self._reading.cache_dir, self._reading.cache_size)
             if pin := self._cache.find(source):
-                return self._open_file(shard, pin.path, pin)
+                return self._open_file(shard, pin.path, pin, offsets)
             draft = self._cache.begin(source)
-        elif ranged and size and (catalog := _indexed(shard, size, lambda at, n: source.read(at, at + n))):
+        elif (
+            ranged
+            and size
+            and (
+                catalog := _checked(offsets.result(), size, lambda at, n: source.read(at, at + n), slow=True)
+            )
+        ):
             return Opened(catalog, source=source.with_own_cancel())
         if head is None and ranged:
             head = source.read(0, BLOCK)
@@ -171,9 +187,9 @@ class Opener:
         return StreamedTape(spool.current(), source.cancel, unpacked(fetch(0, None)))
 
 
-def each_shard(shards: list[Shard]) -> Iterator[tuple[Shard, Samples, Opened]]:
+def each_shard(shards: list[Shard], whole: bool | None = True) -> Iterator[tuple[Shard, Samples, Opened]]:
     """For tools that go through shards in order. Read a shard's samples before asking for the next."""
-    opener = Opener(Naming(checks=True), 1, Reading(whole_shards=True))
+    opener = Opener(Naming(checks=True), 1, Reading(whole_shards=whole))
     opening = ((shard, opener.open(shard)) for shard in shards)
 
     def samples(shard: Shard, future: Future[Opened]) -> Samples:
@@ -201,12 +217,23 @@ def _blaming(shard: Shard) -> Iterator[None]:
         raise
 
 
-def _indexed(shard: Shard, size: int, read: Read) -> Catalog | None:
-    """Each member's header is checked when it is read. Here, that nothing has been added after the last."""
-    found = index.read_offsets(shard)
-    if found is not None and (found[0] != size or read(found[1].end, BLOCK) != bytes(BLOCK)):
+def _checked(found: index.Offsets | None, size: int, read: Read, *, slow: bool = False) -> Catalog | None:
+    """Each member's header is checked when it is read. Here the first, the last, and that none follows."""
+    if found is None:
+        return None
+    indexed_size, catalog = found
+    expected = {catalog.end: zlib.crc32(bytes(BLOCK))}
+    if catalog.pages:
+        rows = list(Catalog(pages=[catalog.pages[0], catalog.pages[-1]]))
+        expected |= {
+            place[0] - BLOCK: place[2] for place in (min(rows[0][1].values()), max(rows[-1][1].values()))
+        }
+    blocks = (
+        concurrently(lambda at: read(at, BLOCK), expected) if slow else [read(at, BLOCK) for at in expected]
+    )
+    if indexed_size != size or list(map(zlib.crc32, blocks)) != list(expected.values()):
         raise stale_index()
-    return found and found[1]
+    return catalog
 
 
 def _file_chunks(file: Descriptor) -> Chunks:

@@ -12,7 +12,7 @@ from typing import Any
 from shardpipes._errors import Unfetched
 from shardpipes._storage.catalog import Fields
 from shardpipes._storage.crew import Crew
-from shardpipes._storage.disk.spool import SEGMENTS_A_REQUEST, Segment, Spool, Tick, fill_in_turn, wait_for
+from shardpipes._storage.disk.spool import Segment, Spool, Tick, fill_in_turn, wait_for
 from shardpipes._storage.files import Place, Span
 from shardpipes._storage.remote.source import Source
 from shardpipes._storage.tar import BLOCK
@@ -20,6 +20,7 @@ from shardpipes._storage.tar import BLOCK
 _LEAST_DENSITY = 1 / 3
 """One request spans several members while at least this share of its bytes is wanted."""
 _OVERHEAD = 3 * BLOCK  # padding, and an extended header
+_BLOCK_SEGMENTS = 4
 _FIRST_REACH = 64 << 10
 
 
@@ -50,9 +51,9 @@ class _Block:
 def remote_samples(
     source: Source, spool: Spool, fetcher: Fetcher, rows: Iterable[tuple[str, Fields]]
 ) -> Iterator[tuple[str, RemoteSample, Fields]]:
-    block, size, most = _Block(source, spool, fetcher), 0, SEGMENTS_A_REQUEST * spool.step
+    block, size, most = _Block(source, spool, fetcher), 0, _BLOCK_SEGMENTS * spool.step
     for key, fields in rows:
-        if size >= most:
+        if size >= most + BLOCK:  # whole segments, whose files can be reused, and a small rest
             block, size = _Block(source, spool, fetcher), 0
         sample = RemoteSample(block, fields, size)
         block.samples.append(weakref.ref(sample))
@@ -61,51 +62,72 @@ def remote_samples(
         yield key, sample, fields
 
 
+class _Held:
+    """The segments that some samples are in."""
+
+    def __init__(self, segments: list[Segment]) -> None:
+        self.segments = segments
+        self.span: Span | _Absent = _ABSENT
+
+
 class RemoteSample:
     """A store. A request brings along the neighbours that are still alive: that no stage has dropped."""
 
-    __slots__ = ("__weakref__", "_block", "_fields", "_segments", "_start", "size")
+    __slots__ = ("__weakref__", "_block", "_held", "_start", "_stretches", "size")
 
     def __init__(self, block: _Block, fields: Fields, start: int) -> None:
         self._block = block
-        self._fields = fields
         self._start = start
-        self._segments: list[Segment] = []
-        self.size = sum([place[1] + 2 * BLOCK for place in fields.values()])
+        self._held: _Held | None = None
+        self._stretches: list[tuple[int, int]] = []
+        self.size = 0
+        first = last = -_OVERHEAD - 1
+        for offset, size, _ in fields.values():
+            self.size += BLOCK + size + -size % BLOCK
+            if 0 <= offset - BLOCK - last <= _OVERHEAD:
+                self._stretches.pop()
+            else:
+                first = offset - BLOCK
+            last = offset + size
+            self._stretches.append((first, last))
 
     def request(self, needed: bool) -> bool:
         """Start the download. Unless it is `needed` now, that depends on room in the spool."""
-        if self._segments or self._fetch(self._neighbours(), 0.5):
+        if self._held or self._fetch(self._neighbours(), 0.5):
             return True
         return self._fetch([self], None if needed else 0.75)  # short of room: more requests, for less
 
     def wait(self) -> None:
-        self.request(needed=True)
         self._block.fetcher.delivered += self.size
-        for segment in self._segments:
-            wait_for(segment.filled, self._block.fetcher.tick)
-            if segment.error is not None:
-                raise segment.error
+        if self._held is None:
+            self.request(needed=True)
+        assert self._held is not None
+        if self._held.span is _ABSENT:
+            for segment in self._held.segments:
+                wait_for(segment.filled, self._block.fetcher.tick)
+                if segment.error is not None:
+                    raise segment.error
+            self._held.span = Span(tuple([(s.path, s.start, s.start + s.size) for s in self._held.segments]))
 
     def members(self, places: Iterable[Place]) -> list[bytes]:
-        return self._local().members(places)
+        return (self._held.span if self._held else _ABSENT).members(places)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._local().__reduce__()
+        return (self._held.span if self._held else _ABSENT).__reduce__()
 
     def _neighbours(self) -> list[RemoteSample]:
         block = self._block
-        reach = max(_FIRST_REACH, 1 << block.fetcher.delivered.bit_length())
+        reach = max(_FIRST_REACH, 2 << block.fetcher.delivered.bit_length())
         start = self._start // reach * reach
         near = block.samples[bisect_left(block.starts, start) : bisect_left(block.starts, start + reach)]
-        return [sample for alive in near if (sample := alive()) and not sample._segments]
+        return [sample for alive in near if (sample := alive()) and sample._held is None]
 
     def _fetch(self, group: list[RemoteSample], share: float | None) -> bool:
         block, spool = self._block, self._block.spool
-        members = sorted({(p[0] - BLOCK, p[0] + p[1]) for sample in group for p in sample._fields.values()})
+        wanted = sorted([stretch for sample in group for stretch in sample._stretches])
         requests = [
             [(at, min(at + spool.step, stop)) for at in range(start, stop, spool.step)]
-            for start, stop in _merged(members, block.fetched)
+            for start, stop in _merged(wanted, block.fetched)
         ]
         stretches = [stretch for request in requests for stretch in request]
         segments = (
@@ -114,28 +136,20 @@ class RemoteSample:
         if segments is None:
             return False
         starts = [start for start, _ in stretches]
+        shared: dict[tuple[range, ...], _Held] = {}
         for sample in group:
-            numbers = {
-                number
-                for offset, size, *_ in sample._fields.values()
-                for number in range(
-                    bisect_right(starts, offset - BLOCK) - 1, bisect_left(starts, offset + size)
-                )
-            }
-            sample._segments = [segments[number] for number in sorted(numbers)]
+            key = tuple(
+                [range(bisect_right(starts, a) - 1, bisect_left(starts, b)) for a, b in sample._stretches]
+            )
+            if key not in shared:
+                shared[key] = _Held([segments[number] for number in sorted(set().union(*key))])
+            sample._held = shared[key]
         remaining = iter(segments)
         for request in requests:
             insort(block.fetched, request[0][0])
-            block.fetcher.crew.submit(
-                partial(_download, block.source, [next(remaining) for _ in request], weakref.ref(block))
-            )
+            own = [next(remaining) for _ in request]
+            block.fetcher.crew.submit(partial(_download, block.source, own, weakref.ref(block)))
         return True
-
-    def _local(self) -> Span | _Absent:
-        segments = self._segments
-        if not segments or not all(segment.filled.done() and not segment.error for segment in segments):
-            return _Absent()
-        return Span(tuple([(s.path, s.start, s.start + s.size) for s in segments]))
 
 
 class _Absent:
@@ -144,6 +158,9 @@ class _Absent:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Absent, ()
+
+
+_ABSENT = _Absent()
 
 
 def _download(source: Source, segments: list[Segment], block: weakref.ref[_Block]) -> None:

@@ -15,7 +15,7 @@ from shardpipes._storage.streams import Stream
 
 _SPARE_SHARE = 0.5
 """Read-ahead stops at this share of the budget, and leaves the rest for what is needed now."""
-_MOST_AHEAD = 48
+_MOST_AHEAD = 64
 _AHEAD_WHEN_ALL_IS_NEEDED = 16
 
 
@@ -37,7 +37,7 @@ class Tape:
         self._released = 0
         self._last: Segment | None = None
         self._open: tuple[Segment, Descriptor] | None = None
-        self._spans: dict[tuple[int, ...], Span] = {}
+        self._spans: dict[tuple[tuple[int, int], ...], Span] = {}
 
     @property
     def exhausted(self) -> bool:
@@ -79,12 +79,11 @@ class Tape:
 
     def span(self, places: Iterable[Place]) -> Span:
         """A store that keeps the segments of these places."""
-        step, numbers = self._step, set[int]()
-        for place in places:
-            numbers.update(range(place[0] // step, (place[0] + place[1] - 1) // step + 1))
-        key = tuple(sorted(numbers))
+        step = self._step
+        key = tuple([(place[0] // step, (place[0] + place[1] - 1) // step) for place in places])
         if key not in self._spans:
-            held = [self._segments[number] for number in key]
+            numbers = {number for first, last in key for number in range(first, last + 1)}
+            held = [self._segments[number] for number in sorted(numbers)]
             self._spans[key] = Span(tuple((s.path, s.start, s.start + s.size) for s in held), held)
         return self._spans[key]
 

@@ -46,6 +46,12 @@ def look_like_classes(names: list[str]) -> bool:
     return notes_alone and all(map(_is_image, inner)) and len({name.partition("/")[0] for name in inner}) > 1
 
 
+def odd_one_out(samples: list[dict[str, Any]], names: list[str]) -> str | None:
+    """A file that keeps subfolders of single files from looking like classes."""
+    single = len(samples) == len(names) and len({name.partition("/")[0] for name in names if "/" in name}) > 1
+    return next((name for name in names if "/" in name and not _is_image(name)), None) if single else None
+
+
 def by_class(root: Path, names: list[str]) -> tuple[list[dict[str, Any]], list[str]]:
     """A sample for each file in a subfolder. Classes are numbered as torchvision's `ImageFolder` does it."""
     classes = sorted({name.partition("/")[0] for name in names if "/" in name})

@@ -10,12 +10,13 @@ from shardpipes._core import checks
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.program import ItemStage
 from shardpipes._core.registry import builtin
+from shardpipes._errors import GraphError
 from shardpipes._loader.loader import DataLoader2
 from shardpipes._services.cores import usable_cores
 from shardpipes._services.interface import ReadingServiceInterface
 from shardpipes._services.multiprocess import MultiProcessingReadingService
 from shardpipes._writing.samples import encoded
-from shardpipes._writing.shard_writer import ShardWriter
+from shardpipes._writing.shard_writer import ShardWriter, could_write
 
 
 @builtin
@@ -34,6 +35,13 @@ def save(
     """
     checks.needs_samples("save", pipe._flow)
     checks.needs_an_end("save", pipe._flow, "Add .header(n).")
+    sources = [shard for part in pipe._walk() for shard in getattr(part._stage, "shards", ())]
+    if own := next((shard for shard in sources if could_write(pattern, shard.path)), None):
+        raise GraphError(
+            "the graph reads it, so it cannot be written before the graph has ended. Save under other names.",
+            stage="save",
+            url=own.url,
+        )
     if reading_service is None:
         reading_service = MultiProcessingReadingService(0 if sys.platform == "win32" else usable_cores())
     loader = DataLoader2(pipe._then(ItemStage("save", encoded)), reading_service=reading_service, seed=seed)

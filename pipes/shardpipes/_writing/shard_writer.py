@@ -19,6 +19,13 @@ from shardpipes._writing.tar_writer import END_OF_ARCHIVE, TarWriter, Writer
 _NUMBER = re.compile(r"%(0\d+)?d")
 
 
+def could_write(pattern: str | os.PathLike[str], url: str) -> bool:
+    template, url = (
+        name if urls.protocol(name) else os.path.realpath(name) for name in (urls.absolute(pattern), url)
+    )
+    return re.fullmatch(r"\d+".join(map(re.escape, _NUMBER.split(template)[::2])), url) is not None
+
+
 class ShardWriter(Writer):
     """Writes samples to numbered shards, each of which appears whole or not at all, and to their index.
 

@@ -27,7 +27,7 @@ Tick: TypeAlias = Callable[[], bool]
 _spools: dict[str, Spool] = {}
 _TICK_SECONDS = 0.005
 _MOST_SPARES, _SPARE_SHARE = 128, 1 / 32
-SEGMENTS_A_REQUEST = 4
+SEGMENTS_A_REQUEST = 8
 """A request costs both ends about as much CPU time as two megabytes do."""
 
 

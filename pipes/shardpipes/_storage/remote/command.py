@@ -31,13 +31,19 @@ _CANNOT_RUN = (126, 127)
 
 
 class CommandSource(Source):
+    @property
+    def _directory(self) -> str:
+        return str((self.options or {})["directory"])
+
     def try_stat(self) -> Stat:
-        return Stat()
+        return Stat(version=self._directory)  # the same command may mean another file elsewhere
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
         line = ["/bin/sh", "-c", _WATCHED, "sh", self.url.removeprefix("pipe:")]
         pipe, errors = subprocess.PIPE, bytearray()
-        with subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0) as process:
+        with subprocess.Popen(
+            line, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0, cwd=self._directory
+        ) as process:
             try:
                 yield from self._output(process, errors)
             except BaseException:
@@ -50,8 +56,8 @@ class CommandSource(Source):
             problem = f"the command exited with status {process.returncode}." + f" It said: {said!r}" * bool(
                 said
             )
-            # A status cannot tell a missing object from a dropped connection, so few tries.
-            raise ShardError(problem) if process.returncode in _CANNOT_RUN else Transient(problem, retries=3)
+            # A status cannot tell a missing object from a dropped connection, so fewer tries.
+            raise ShardError(problem) if process.returncode in _CANNOT_RUN else Transient(problem, retries=6)
 
     def _output(self, process: subprocess.Popen[bytes], errors: bytearray) -> Chunks:
         """Until the command has ended: a helper that it started may keep its pipes open for longer."""

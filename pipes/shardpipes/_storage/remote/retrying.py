@@ -20,6 +20,7 @@ _log = logging.getLogger("shardpipes")
 _jitter = random.SystemRandom()  # the global generator belongs to the user's functions
 _LONGEST_PAUSE = 10
 _TIMEOUTS = 4
+_WORTH_A_WARNING = 4
 
 
 class Transient(Exception):
@@ -45,6 +46,9 @@ def changed() -> ShardError:
 class Patience:
     """Counts the failures in a row of one request."""
 
+    _quiet_until = 0.0
+    """When a store is down, dozens of requests fail at once."""
+
     def __init__(self, url: str, cancel: threading.Event | None = None) -> None:
         self._url = url
         self._cancel = cancel or threading.Event()
@@ -65,10 +69,10 @@ class Patience:
         allowed = settings.retries() if failure.retries is None else min(failure.retries, settings.retries())
         # Stalls take a whole timeout each, so they get fewer tries.
         if self._failures > allowed or waited > _TIMEOUTS * settings.timeout() + _LONGEST_PAUSE * allowed / 2:
-            raise ShardError(
-                f"gave up after {self._failures} tries (see SHARDPIPES_RETRIES): {failure}", url=self._url
-            ) from None
-        level = logging.INFO if self._failures < 4 else logging.WARNING
+            raise ShardError(f"gave up after {self._failures} tries: {failure}", url=self._url) from None
+        level = logging.INFO
+        if self._failures >= _WORTH_A_WARNING and time.monotonic() > Patience._quiet_until:
+            level, Patience._quiet_until = logging.WARNING, time.monotonic() + _LONGEST_PAUSE
         _log.log(level, "%r: try %d failed: %s", shown(self._url), self._failures, failure)
         if self._cancel.wait(min(0.05 * 2**self._failures, _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)):
             raise CancelledError

@@ -19,8 +19,8 @@ def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
     if name == "pipe":
         if not shard.trusted:
             raise ShardError("a command is run only if it was passed to list_shards.", url=shard.url)
-        kind = CommandSource
-    elif name in ("http", "https") and http.understands(shard.options):
+        return CommandSource(shard.url, {"directory": shard.directory}, cancel)
+    if name in ("http", "https") and http.understands(shard.options):
         kind = http.HttpSource
     elif name in ("s3", "s3a") and s3.understands(shard.options):
         kind = s3.S3Source
