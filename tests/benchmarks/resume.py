@@ -29,7 +29,7 @@ def write_many(folder):
     shard = folder / "one/000.tar"
     for number in range(100_000):
         os.symlink("one/000.tar", folder / f"{number:06d}.tar")
-    entry = {"size": shard.stat().st_size, "samples": 100, "offsets": False}
+    entry = {"size": shard.stat().st_size, "samples": 100, "offsets": True}
     counts = {
         "format": "shardpipes-index",
         "version": 1,

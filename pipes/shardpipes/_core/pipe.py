@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from shardpipes._core.bulk import collector_paused
 from shardpipes._core.checks import whole_number
 from shardpipes._core.context import Context, Run, process_group
 from shardpipes._core.keys import digest
@@ -110,6 +111,7 @@ class Pipe(IterableDataset[Any]):
         lengths = self._lengths(context, [context.rank])
         return None if lengths is None else lengths[0]
 
+    @collector_paused()
     def _lengths(self, context: Context, ranks: Iterable[int]) -> list[int] | None:
         root, run, lengths = resizable(plan(self)), Run(memo={}), []
         with globals_kept():  # counting samples runs any functions of shard names

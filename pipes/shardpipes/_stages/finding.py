@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardpipes._core.bulk import collector_paused
 from shardpipes._core.keys import digest
 from shardpipes._core.stage import Flow, Kind
 from shardpipes._errors import GraphError, ShardError, redact
@@ -22,14 +23,16 @@ def find_shards(
     if not isinstance(options, Mapping | None):
         raise GraphError(f"storage_options must be a dict, not {type(options).__name__}.", stage=stage)
     try:
-        shards = listing.list_shards(urls, dict(options) if options else None)
+        with collector_paused():
+            shards = listing.list_shards(urls, dict(options) if options else None)
         if not commands and any(shard.trusted for shard in shards):
             raise GraphError("a file's commands are run only with mix(allow_commands=True).", stage=stage)
         if index is False:
             return shards
-        return with_counts(
-            shards, settings.index_folder() if index is True else absolute(index) if index else None
-        )
+        if not index:
+            with collector_paused():  # not for a scan, which may take hours
+                return with_counts(shards, None)
+        return with_counts(shards, settings.index_folder() if index is True else absolute(index))
     except ShardError as error:
         error.stage = stage
         raise

@@ -50,6 +50,8 @@ def carried(item: Item) -> Piece | None:
 def piece_of(item: Item, stage: str) -> Piece:
     """What was listed, unless a stage has changed the name or it comes from elsewhere."""
     url, piece = load(item), carried(item)
+    if piece is not None and url is piece.shard.url:
+        return piece
     if not isinstance(url, str | os.PathLike):
         raise GraphError(f"it works on shard names, but gets {type(url).__name__}.", stage=stage)
     if piece is not None and piece.shard.url == url:

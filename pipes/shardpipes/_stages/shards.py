@@ -6,10 +6,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, islice
 from typing import Any
 
 from shardpipes._core.context import Context
-from shardpipes._core.item import State, Stream
+from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.stage import Kind, Stage
@@ -55,15 +56,17 @@ class _Shards(Stage):
     name = "list_shards"
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        for ordinal in range(state or 0, len(self.shards)):
-            shard = self.shards[ordinal]
-            yield (ordinal, (shard.url, None, Piece(shard)), None, shard.url), ordinal + 1
+        yield from islice(zip(self._items, count(1)), state or 0, None)
 
     def length(self, node: Node, context: Context) -> int:
         return len(self.shards)
 
     def signature(self) -> dict[str, Any]:
         return self._signature
+
+    @cached_property
+    def _items(self) -> list[Item]:
+        return [(n, (shard.url, None, Piece(shard)), None, shard.url) for n, shard in enumerate(self.shards)]
 
     @cached_property
     def _signature(self) -> dict[str, Any]:

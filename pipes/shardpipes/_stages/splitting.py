@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from shardpipes._core.bulk import collector_paused
 from shardpipes._core.context import Context
 from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.parts import Part, spread_part
@@ -76,6 +77,7 @@ def _unsplit(context: Context) -> Context:
     return replace(context, rank=0, world_size=1)
 
 
+@collector_paused()
 def _lines(shards: Stream, counted: bool) -> list[_Line]:
     """One for each lap of each source of a mixture, so that every rank has its share of each."""
     groups: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)

@@ -42,6 +42,8 @@ class Shard(NamedTuple):
 
 def protocol(url: str) -> str:
     """`""` for a local path, `"pipe"` for a command, else the like of `"s3"` or `"simplecache::s3"`."""
+    if ":" not in url:
+        return ""
     if url.startswith("pipe:"):
         return "pipe"
     match = _REMOTE.match(url)
@@ -66,7 +68,7 @@ def absolute(url: str | os.PathLike[str]) -> str:
 
 def without_query(url: str) -> str:
     """A signed URL's query changes from day to day, and is a secret."""
-    return url.partition("?")[0] if is_http(url) else url
+    return url.partition("?")[0] if "?" in url and is_http(url) else url
 
 
 def split(url: str) -> tuple[str, str]:
@@ -74,7 +76,8 @@ def split(url: str) -> tuple[str, str]:
     if protocol(url):
         folder, _, name = without_query(url).rpartition("/")
         return folder, name
-    return os.path.split(url)
+    folder, _, name = url.rpartition(os.sep)
+    return (folder, name) if folder and os.altsep is None else os.path.split(url)  # which is slower
 
 
 def join(folder: str, name: str) -> str:
