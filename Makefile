@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= jpeg remote resume mixing
+BENCHMARKS ?= jpeg remote resume mixing trainer
 
 .PHONY: demo test lint bench fuzz
 

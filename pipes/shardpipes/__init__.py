@@ -9,6 +9,7 @@ from shardpipes._loader.loader import DataLoader2
 from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
 from shardpipes._services.interface import InProcessReadingService, ReadingServiceInterface, SeedGenerator
 from shardpipes._services.multiprocess import MultiProcessingReadingService
+from shardpipes._services.threaded import ThreadedReadingService
 from shardpipes._stages.composing import functional_datapipe
 from shardpipes._stages.iterables import from_iterable
 from shardpipes._stages.mixing import mix
@@ -35,6 +36,7 @@ __all__ = [
     "Skip",
     "StateError",
     "TarWriter",
+    "ThreadedReadingService",
     "WorkerError",
     "from_iterable",
     "functional_datapipe",

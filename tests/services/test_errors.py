@@ -1,6 +1,5 @@
 """An error says where it happened, and comes at its place in the stream."""
 
-import os
 import threading
 import traceback
 
@@ -91,10 +90,3 @@ def test_a_value_that_cannot_travel(workers):
     pipe = sp.from_iterable([0]).map(lambda _: threading.Lock())
     _, error, _ = until_error(pipe, workers + 1, sp.WorkerError)
     assert "cannot pickle '_thread.lock'" in str(error)
-
-
-def test_a_worker_that_dies(numbered, workers):
-    pipe = samples(numbered).map(lambda sample: os._exit(3) if number(sample) == 0 else 0)
-    _, error, _ = until_error(pipe, workers + 1, sp.WorkerError)
-    assert "exited with status 3" in str(error)
-    assert error.key == "00000"

@@ -22,6 +22,12 @@ def whole_number(stage: str, name: str, value: Any, *, least: int = 0) -> int:
     return int(value)
 
 
+def seconds(stage: str, name: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not value > 0:
+        raise GraphError(f"{name} must be a number of seconds above 0, not {value!r}.", stage=stage)
+    return float(value)
+
+
 def flag(stage: str, name: str, value: Any) -> bool:
     if value not in (True, False):  # "false" would count as true
         raise GraphError(f"{name} must be True or False, not {value!r}.", stage=stage)

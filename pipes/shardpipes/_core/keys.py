@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 T = TypeVar("T")
 
-_MASK = 2**64 - 1
+MASK = 2**64 - 1
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
@@ -28,15 +28,15 @@ def digest(*parts: object) -> int:
 
 def mix(number: int) -> int:
     """Scatter an integer over 64 bits."""
-    number = number * _GAMMA & _MASK
-    number = (number ^ number >> 30) * _FIRST & _MASK
-    number = (number ^ number >> 27) * _SECOND & _MASK
+    number = number * _GAMMA & MASK
+    number = (number ^ number >> 30) * _FIRST & MASK
+    number = (number ^ number >> 27) * _SECOND & MASK
     return number ^ number >> 31
 
 
 def draws(key: int, start: int, count: int) -> NDArray[np.uint64]:
     """`mix(key + position)` for `count` positions from `start`."""
-    numbers: NDArray[np.uint64] = np.arange(count, dtype=np.uint64) + np.uint64(key + start & _MASK)
+    numbers: NDArray[np.uint64] = np.arange(count, dtype=np.uint64) + np.uint64(key + start & MASK)
     numbers *= np.uint64(_GAMMA)
     numbers = (numbers ^ numbers >> np.uint64(30)) * np.uint64(_FIRST)
     numbers = (numbers ^ numbers >> np.uint64(27)) * np.uint64(_SECOND)

@@ -10,11 +10,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from shardpipes._core.item import Item, Origin, State, Stream, load, locate, view
-from shardpipes._core.keys import mix
+from shardpipes._core.keys import MASK, mix
 from shardpipes._core.seeding import seed_globals
 from shardpipes._core.skipping import Skip
 from shardpipes._core.stage import Stage
 from shardpipes._errors import PipeError, SampleError, ShardError, Unfetched, summary
+
+
+class Current:
+    """A worker points this at shared memory, so that if it dies or stalls, its planner knows in what."""
+
+    call = memoryview(bytearray(16)).cast("Q")
+    """The item's key, and the salt of its step, which is 0 while it is being loaded."""
 
 
 class Returns(enum.Enum):
@@ -60,6 +67,7 @@ class Step(NamedTuple):
 
     def call(self, key: int, origin: Origin, value: Any) -> Any:
         stage = self.stage
+        Current.call[0], Current.call[1] = key & MASK, self.salt
         try:
             if stage.seeded:
                 seed_globals(mix(key + self.salt))
@@ -127,6 +135,7 @@ class Program:
         return view(item) if self.selects else load(item)
 
     def _value(self, key: int, item: Item) -> Any:
+        Current.call[0], Current.call[1] = key + item[0] & MASK, 0
         value = self._input(key, item)
         key += item[0]
         for step in self.steps:

@@ -7,14 +7,20 @@ import inspect
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 
+may_seed: ContextVar[bool] = ContextVar("may_seed", default=True)
+"""False in a background thread, where seeding would wreck the trainer's own draws."""
+
 
 def seed_globals(seed: int) -> None:
     """Seed Python's, NumPy's and torch's CPU generators from 64 bits."""
+    if not may_seed.get():
+        return
     random.seed(seed)
     # NumPy and torch run the same algorithm: one seed for both would correlate their draws.
     np.random.seed(seed >> 32)

@@ -1,9 +1,96 @@
-"""The cores that a job may use."""
+"""The cores that a job may use, and which of them its workers get."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import math
 import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from shardpipes._core.checks import whole_number
+from shardpipes._errors import GraphError
+
+Affinity: TypeAlias = 'Literal["inherit", "spread"] | Iterable[int] | None'
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def launch_cpus() -> set[int]:
+    """This thread's CPUs, or if OpenMP has pinned it, those that it had before."""
+    current, places = _current_cpus(), _openmp_places()
+    # OpenMP makes its places of the launch's CPUs, and binds the main thread to the first.
+    return set().union(*places) if places and current == places[0] else current
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(len(launch_cpus()), _cpu_quota()))
+
+
+def worker_count(stage: str, num_workers: int | str, *, least: int = 0) -> int:
+    if isinstance(num_workers, str) and num_workers == "auto":
+        return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    return whole_number(stage, "num_workers", num_workers, least=least)
+
+
+def placed(stage: str, affinity: Affinity, workers: int) -> tuple[set[int], list[set[int]]]:
+    """The CPUs of the planner, and of each worker."""
+    cpus = launch_cpus()
+    if affinity is None or affinity == "inherit":
+        cpus = cpus if affinity is None else _current_cpus()
+    elif affinity == "spread":
+        order, first = sorted(cpus), int(os.environ.get("LOCAL_RANK") or 0) * workers
+        return cpus, [{order[(first + number) % len(order)]} for number in range(workers)]
+    else:
+        chosen = set(affinity) if isinstance(affinity, Iterable) else set()
+        if not chosen or not chosen <= cpus:
+            raise GraphError(
+                f'affinity must be None, "inherit", "spread" or some of {sorted(cpus)}, not {affinity!r}.',
+                stage=stage,
+            )
+        cpus = chosen
+    return cpus, [cpus] * workers
+
+
+def run_on(cpus: set[int]) -> None:
+    """Move the calling thread, and so the threads and processes that it starts."""
+    if hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(OSError):  # the job's CPUs have been taken away since
+            os.sched_setaffinity(0, cpus)
+
+
+def _current_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _openmp_places() -> list[set[int]]:
+    """None unless binding is on."""
+    try:
+        openmp, places = ctypes.CDLL(None), []  # torch has loaded it for all to see
+        for place in range(openmp.omp_get_num_places() if openmp.omp_get_proc_bind() else 0):
+            cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+            openmp.omp_get_place_proc_ids(place, cpus)
+            places.append(set(cpus))
+    except (AttributeError, OSError, TypeError):
+        return []
+    return places
+
+
+def _cpu_quota() -> int:
+    """The tightest limit of this process's cgroup and those above it, rounded up."""
+    limits = [os.cpu_count() or 1]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                for folder in (_CGROUPS / controllers / group for group in (own, *own.parents)):
+                    files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+                    with contextlib.suppress(OSError, ValueError):
+                        quota, period = map(
+                            int, " ".join((folder / file).read_text() for file in files).split()
+                        )
+                        limits += [math.ceil(quota / period)] * (quota > 0)
+    return min(limits)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 
-from shardpipes._core.checks import whole_number
+from shardpipes._core.checks import seconds, whole_number
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import GraphError
 from shardpipes._services.interface import ReadingServiceInterface, SeedGenerator, check_service
@@ -50,8 +50,6 @@ class DistributedReadingService(ReadingServiceInterface):
         uneven: Literal["pad", "drop", "allow"] = "pad",
     ) -> None:
         name = type(self).__name__
-        if not isinstance(timeout, int | float) or not timeout > 0:
-            raise GraphError(f"timeout must be a number of seconds above 0, not {timeout!r}.", stage=name)
         if uneven not in ("pad", "drop", "allow"):
             raise GraphError(f'uneven must be "pad", "drop" or "allow", not {uneven!r}.', stage=name)
         self._place: tuple[int, int] | None = None
@@ -68,7 +66,7 @@ class DistributedReadingService(ReadingServiceInterface):
             )
         self._group = group
         self._uneven = uneven
-        self._timeout = float(timeout)
+        self._timeout = seconds(name, "timeout", timeout)
 
     def initialize(self, datapipe: Pipe) -> Pipe:
         return datapipe

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from multiprocessing.context import BaseContext
-from typing import Any
+from typing import Any, Literal
 
-from shardpipes._core.checks import whole_number
+from shardpipes._core.checks import seconds, whole_number
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import GraphError
+from shardpipes._services import cores
 from shardpipes._services.interface import ReadingServiceInterface
 from shardpipes._services.processes.client import Served
 from shardpipes._services.processes.job import Job
@@ -18,26 +20,36 @@ class MultiProcessingReadingService(ReadingServiceInterface):
     """Runs the graph in a planner process and `num_workers` workers, which last until the loader shuts down.
 
     Args:
-        num_workers: With 0 the graph runs in the calling thread. The items are the same for any number.
+        num_workers: With 0 the graph runs in the calling thread. `"auto"` shares the usable cores among
+            the ranks of this machine. The items are the same for any number.
         multiprocessing_context: `"fork"` (the default on Linux), `"spawn"`, `"forkserver"`, or a context
             of that kind. Lambdas work with all, and none needs a `__main__` guard.
         worker_prefetch_cnt: The most tasks under way for each worker. A task is a batch, or about 10 ms
             of smaller items.
         main_prefetch_cnt: The most batches, or bundles of smaller items, that wait for the trainer.
         prefetch_bytes: Lowers both counts when items are large, down to one task a worker.
+        affinity: The workers' CPUs. By default those that the job was launched with, even if OpenMP has
+            pinned this thread since. `"inherit"` is this thread's, `"spread"` one each; or a list.
+        stall_timeout: Seconds that a stage may spend on one item before it is an error. `None` is no limit.
     """
 
     def __init__(
         self,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         multiprocessing_context: str | BaseContext | None = None,
         worker_prefetch_cnt: int = 10,
         main_prefetch_cnt: int = 10,
         *,
         prefetch_bytes: int = 512 << 20,
+        affinity: cores.Affinity = None,
+        stall_timeout: float | None = 600,
     ) -> None:
         name = type(self).__name__
-        self.num_workers = whole_number(name, "num_workers", num_workers)
+        self.num_workers = cores.worker_count(name, num_workers)
+        self._cpus = cores.placed(name, affinity, self.num_workers)
+        self._stall_timeout = (
+            math.inf if stall_timeout is None else seconds(name, "stall_timeout", stall_timeout)
+        )
         method = multiprocessing_context or ("fork" if sys.platform == "linux" else "spawn")
         method = method.get_start_method() if isinstance(method, BaseContext) else method
         if method not in ("fork", "spawn", "forkserver"):
@@ -56,7 +68,13 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         if not self.num_workers:
             return datapipe
         job = Job(
-            datapipe, self.num_workers, self._worker_prefetch, self._main_prefetch, self._prefetch_bytes
+            datapipe,
+            self.num_workers,
+            self._worker_prefetch,
+            self._main_prefetch,
+            self._prefetch_bytes,
+            self._stall_timeout,
+            *self._cpus,
         )
         self._served = Served(job, fork=self._fork)
         return Pipe(self._served, (), datapipe._flow)

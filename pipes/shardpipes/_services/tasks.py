@@ -8,13 +8,21 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from shardpipes._core.item import Item, State, Stream, locate
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node, plan
 from shardpipes._core.program import Program, Results, Trials
+from shardpipes._core.resizing import resizable
 from shardpipes._errors import PipeError
 
 _TASK_SECONDS = 0.01
 _TASK_BYTES = 4 << 20
 _TASK_ITEMS = 1024
 _TOP_UP_SECONDS = 0.002
+
+
+def pooled_plan(pipe: Pipe) -> Node:
+    root = resizable(plan(pipe))
+    return root.then(Program()) if root.defers else root  # reading payloads is work for the workers too
 
 
 @dataclass(eq=False)

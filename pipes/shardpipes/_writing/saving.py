@@ -12,7 +12,6 @@ from shardpipes._core.program import ItemStage
 from shardpipes._core.registry import builtin
 from shardpipes._errors import GraphError
 from shardpipes._loader.loader import DataLoader2
-from shardpipes._services.cores import usable_cores
 from shardpipes._services.interface import ReadingServiceInterface
 from shardpipes._services.multiprocess import MultiProcessingReadingService
 from shardpipes._writing.samples import encoded
@@ -43,7 +42,7 @@ def save(
             url=own.url,
         )
     if reading_service is None:
-        reading_service = MultiProcessingReadingService(0 if sys.platform == "win32" else usable_cores())
+        reading_service = MultiProcessingReadingService(0 if sys.platform == "win32" else "auto")
     loader = DataLoader2(pipe._then(ItemStage("save", encoded)), reading_service=reading_service, seed=seed)
     loader.set_epoch(pipe._epoch)
     with ShardWriter(pattern, **options) as writer, loader:

@@ -82,6 +82,11 @@ class Arena:
         for offset in offsets:
             del self._exported[offset]
 
+    def abandon(self, blocks: Iterable[Block]) -> None:
+        """Give back the memory of blocks whose process has died."""
+        for offset, size in blocks:
+            self._empty(offset, -(-size // _PAGE) * _PAGE)
+
     def close(self, keep: Iterable[Block]) -> None:
         """Give back all memory but these blocks, whose views keep the file itself alive."""
         start, end = 0, os.fstat(self._fd).st_size

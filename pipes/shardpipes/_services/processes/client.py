@@ -6,22 +6,23 @@ import contextlib
 import os
 import weakref
 from collections import Counter, deque
+from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes._core.context import Context, Run
-from shardpipes._core.item import State, Stream
+from shardpipes._core.context import Context, Run, log
+from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.plan import Node
 from shardpipes._core.stage import Stage
 from shardpipes._errors import PipeError, WorkerError
-from shardpipes._services.processes import launch
 from shardpipes._services.processes.arena import Arena, Block, create_file
 from shardpipes._services.processes.channel import Channel
-from shardpipes._services.processes.failures import how_it_ended
+from shardpipes._services.processes.failures import MOST_DEATHS, how_it_ended
 from shardpipes._services.processes.job import Job
+from shardpipes._services.processes.launch import Nursery
 from shardpipes._services.processes.parcels import unpack
 from shardpipes._services.processes.planner import Bundle
 
@@ -36,52 +37,72 @@ class Served(Stage):
     def __init__(self, job: Job, *, fork: bool) -> None:
         self._job = job
         self._fork = fork
+        self._nursery: Nursery | None = None
         self._link: _Link | None = None
+        self._stops: list[weakref.finalize[[], Served]] = []
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        if self._link is None or not self._link.usable:
-            self._link = _Link(self._job, self._fork)
-            weakref.finalize(self, self._link.close)
-        return self._link.read(context, state)
+        """A planner that dies is replaced by one that goes on from the last state given."""
+        deaths = 0
+        while True:
+            try:
+                with contextlib.closing(self._linked().read(context, state)) as pairs:
+                    for item, state in pairs:
+                        deaths = 0
+                        yield item, state
+                return
+            except _PlannerDeath as death:
+                deaths += 1
+                if deaths == MOST_DEATHS:
+                    raise WorkerError(
+                        f"{deaths} planner processes have ended at one place. The last {death}."
+                    ) from None
+                log.warning("The planner process %s. It has been replaced.", death)
 
     def length(self, node: Node, context: Context) -> int | None:
         return self._job.pipe._length(context)
 
     def stop(self) -> None:
-        if self._link is not None:
-            self._link.close()
+        while self._stops:
+            self._stops.pop()()
+
+    def _linked(self) -> _Link:
+        if self._link is None or not self._link.usable:
+            if self._nursery is None or not self._nursery.usable:
+                self.stop()
+                self._nursery = Nursery(self._job, self._fork)
+                self._stops.append(weakref.finalize(self, self._nursery.close))
+            while len(self._stops) > 1:
+                self._stops.pop()()
+            self._link = _Link(self._nursery)
+            self._stops.append(weakref.finalize(self, self._link.close))
+        return self._link
+
+
+class _PlannerDeath(WorkerError):
+    pass
 
 
 class _Link:
-    """One set of processes, and the blocks of their memory that the trainer holds."""
+    """One planner and its workers, and the blocks of their memory that the trainer holds."""
 
-    def __init__(self, job: Job, fork: bool) -> None:
-        payload = None if fork else launch.pickled(job)
+    def __init__(self, nursery: Nursery) -> None:
+        self._nursery = nursery
         self._owner = os.getpid()
         self._pass = 0
         self._held: Counter[Block] = Counter()
         self._dropped: deque[Block] = deque()
         fd = create_file()
         self._arena = Arena(fd)
-        self._lifeline, lifeline = Channel.pair()
         self._planner, trainer = Channel.pair()
-        self._pid: int | None = None
-        with self._closing_on_failure():
-            with launch.interrupts_held(), contextlib.closing(lifeline), contextlib.closing(trainer):
-                if fork:
-                    ours = [self._lifeline, self._planner]
-                    self._pid = launch.fork(job, lifeline, trainer, fd, closing=ours)
-                else:
-                    self._pid = launch.spawn(lifeline, trainer, fd)
-            if payload is not None:
-                self._lifeline.send(payload)
+        with contextlib.closing(trainer):
+            nursery.start(trainer, fd)
 
     @property
     def usable(self) -> bool:
-        """A fork of the trainer has a copy of this object, but the processes are not its own."""
         return self._owner == os.getpid()
 
-    def read(self, context: Context, state: State) -> Stream:
+    def read(self, context: Context, state: State) -> Generator[tuple[Item, State], None, None]:
         self._pass += 1
         number = self._pass
         self._tell(False, (number, replace(context, run=Run()), state))
@@ -105,19 +126,17 @@ class _Link:
                 with contextlib.suppress(PipeError):
                     self._tell(False, (number, None, None))
 
-    def close(self) -> None:
+    def close(self) -> int | None:
+        """Returns the planner's exit code."""
         if not self.usable:
-            return
+            return None
         self._owner = 0
-        with contextlib.suppress(EOFError):
-            self._lifeline.send(None, wait=False)
-        self._lifeline.close()
-        self._planner.close()
-        if self._pid is not None:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(self._pid, 0)
-        self._take_dropped()
-        self._arena.close(keep=self._held)
+        try:
+            return self._nursery.stop()
+        finally:
+            self._planner.close()
+            self._take_dropped()
+            self._arena.close(keep=self._held)
 
     def _next_bundle(self, number: int) -> tuple[Bundle, deque[list[NDArray[np.uint8]]]]:
         while True:
@@ -126,6 +145,8 @@ class _Link:
                 if bundle.number is None and bundle.failure is not None:
                     raise bundle.failure.rebuild()
                 buffers = deque([self._hold(block) for block in blocks] for (_, blocks), _ in bundle.items)
+            for message in bundle.warnings:
+                log.warning("%s", message)
             if bundle.number == number:
                 return bundle, buffers
 
@@ -157,15 +178,7 @@ class _Link:
         try:
             yield
         except EOFError:
-            error = WorkerError(f"the planner process {how_it_ended(self._planner_exit_code())}.")
-            self.close()
-            raise error from None
+            raise _PlannerDeath(how_it_ended(self.close())) from None
         except BaseException:
             self.close()
             raise
-
-    def _planner_exit_code(self) -> int | None:
-        try:
-            return self._lifeline.receive()  # type: ignore[no-any-return]
-        except EOFError:
-            return None

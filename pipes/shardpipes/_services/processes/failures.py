@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from shardpipes._errors import PipeError, Unfetched, WorkerError, summary
 
+MOST_DEATHS = 3
+"""In one place, before it is taken for the cause and not for chance."""
+
 
 class Failure(NamedTuple):
     error: PipeError | Unfetched

@@ -8,13 +8,12 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
 
 import cloudpickle
 
 from shardpipes._errors import WorkerError, summary
 from shardpipes._services.processes import nursery
-from shardpipes._services.processes.channel import Channel
+from shardpipes._services.processes.channel import Channel, Control
 from shardpipes._services.processes.job import Job
 
 _BOOTSTRAP = """\
@@ -26,17 +25,63 @@ os._exit(0)
 """
 
 
-@contextlib.contextmanager
-def interrupts_held() -> Iterator[None]:
-    """Children inherit the mask, so Ctrl-C cannot reach one before it has set its own handlers."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+class Nursery:
+    """The trainer's hold on it. It is made once, before the trainer has many threads."""
+
+    def __init__(self, job: Job, fork: bool) -> None:
+        payload = None if fork else _pickled(job)
+        self._lifeline, theirs = Control.pair()
+        self._owner = os.getpid()
+        self._pid: int | None = None
+        # Children inherit the mask, so Ctrl-C cannot reach one before it has set its own handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            try:
+                self._pid = _fork(job, theirs, self._lifeline) if fork else _spawn(theirs)
+            finally:
+                theirs.close()
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            if payload is not None:
+                with contextlib.suppress(EOFError):
+                    self._lifeline.send(payload)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def usable(self) -> bool:
+        """A fork of the trainer has a copy of this object, but the processes are not its own."""
+        return self._owner == os.getpid()
+
+    def start(self, planner: Channel, arena_fd: int) -> None:
+        with contextlib.suppress(EOFError):  # it shows as the planner's death
+            self._lifeline.send_with(nursery.START, [planner.fileno(), arena_fd])
+
+    def stop(self) -> int | None:
+        """End the planner and the workers. Returns the planner's exit code."""
+        try:
+            if self.usable:
+                self._lifeline.send(nursery.STOP)
+                return self._lifeline.receive()  # type: ignore[no-any-return]
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, EOFError):
+                raise
+        return None
+
+    def close(self) -> None:
+        if not self.usable:
+            return
+        self._owner = 0
+        with contextlib.suppress(EOFError):
+            self._lifeline.send(None, wait=False)
+        self._lifeline.close()
+        if self._pid is not None:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
 
 
-def pickled(job: Job) -> bytes:
+def _pickled(job: Job) -> bytes:
     try:
         return cloudpickle.dumps(job)  # type: ignore[no-any-return]
     except Exception as error:
@@ -46,7 +91,7 @@ def pickled(job: Job) -> bytes:
         ) from error
 
 
-def fork(job: Job, lifeline: Channel, trainer: Channel, arena_fd: int, closing: list[Channel]) -> int:
+def _fork(job: Job, lifeline: Control, ours: Control) -> int:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # or the children would print it again
@@ -54,22 +99,16 @@ def fork(job: Job, lifeline: Channel, trainer: Channel, arena_fd: int, closing: 
     if pid := os.fork():
         return pid
     try:
-        for channel in closing:
-            channel.close()
-        nursery.main(lambda: job, lifeline, trainer, arena_fd, parent)
+        ours.close()
+        nursery.main(lambda: job, lifeline, parent)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
 
 
-def spawn(lifeline: Channel, trainer: Channel, arena_fd: int) -> int:
+def _spawn(lifeline: Control) -> int:
     """The trainer's main module is not imported again: the job arrives by value, on the lifeline."""
-    fds = [lifeline.fileno(), trainer.fileno(), arena_fd]
-    settings = json.dumps([[os.fspath(path) for path in sys.path], [*fds, os.getpid()]])
-    for fd in fds:
-        os.set_inheritable(fd, True)
-    try:
-        return os.posix_spawn(sys.executable, [sys.executable, "-P", "-c", _BOOTSTRAP, settings], os.environ)
-    finally:
-        os.set_inheritable(arena_fd, False)
+    settings = json.dumps([[os.fspath(path) for path in sys.path], [lifeline.fileno(), os.getpid()]])
+    os.set_inheritable(lifeline.fileno(), True)
+    return os.posix_spawn(sys.executable, [sys.executable, "-P", "-c", _BOOTSTRAP, settings], os.environ)

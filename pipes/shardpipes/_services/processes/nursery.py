@@ -1,4 +1,8 @@
-"""The parent of the planner and the workers. It has no threads, so forking it is safe, and it cleans up."""
+"""The parent of the planner and the workers. It has no threads, so forking it is safe, and it cleans up.
+
+The trainer sends `START` with a socket and an arena for a set of processes, `STOP` to end them, and `None` to
+end the nursery. It is told each planner's exit code. The planner sends the number of a worker to replace.
+"""
 
 from __future__ import annotations
 
@@ -8,71 +12,155 @@ import gc
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 import cloudpickle
+import threadpoolctl
 import torch
 
+from shardpipes._services import cores
 from shardpipes._services.processes import worker
 from shardpipes._services.processes.arena import Arena
-from shardpipes._services.processes.channel import Channel
+from shardpipes._services.processes.channel import Channel, Control
 from shardpipes._services.processes.failures import capture
 from shardpipes._services.processes.job import Job
 from shardpipes._services.processes.parcels import Parcelled
 from shardpipes._services.processes.planner import Bundle, Planner
 from shardpipes._services.processes.pool import Workers
+from shardpipes._services.processes.watch import Watch
 from shardpipes._storage.disk.spool import clear_abandoned
+
+START, STOP = "start", "stop"
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_THREAD_SETTINGS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
 
 
-def spawned(lifeline_fd: int, trainer_fd: int, arena_fd: int, trainer_pid: int) -> None:
+def spawned(lifeline_fd: int, trainer_pid: int) -> None:
     """The entry point in a fresh interpreter, which is sent its job."""
-    lifeline, trainer = (Channel(socket.socket(fileno=fd)) for fd in (lifeline_fd, trainer_fd))
-    for fd in (lifeline_fd, trainer_fd, arena_fd):
-        os.set_inheritable(fd, False)
-    main(lambda: cloudpickle.loads(lifeline.receive()), lifeline, trainer, arena_fd, trainer_pid)
+    os.set_inheritable(lifeline_fd, False)
+    lifeline = Control.of(lifeline_fd)
+    with contextlib.suppress(EOFError):
+        main(partial(cloudpickle.loads, lifeline.receive()), lifeline, trainer_pid)
 
 
-def main(
-    get_job: Callable[[], Job], lifeline: Channel, trainer: Channel, arena_fd: int, trainer_pid: int
-) -> None:
-    """Returns once the trainer says so or dies, or the planner ends."""
-    children: list[BaseProcess] = []
+def main(get_job: Callable[[], Job], lifeline: Control, trainer_pid: int) -> None:
+    """Returns once the trainer says so or dies."""
+    _prepare_process()
+    family = _Family(lifeline)
     try:
-        _prepare_process()
-        try:
-            reports = _start(get_job(), children, lifeline, trainer, arena_fd)
-        except Exception as error:
-            trainer.send(Bundle(None, failure=capture(error, "starting the workers")))
-            return
-        trainer.close()
-        watched = {child.sentinel: number for number, child in enumerate(children)}
         # Another child of the trainer may hold the lifeline open, hence the look at the parent's pid.
         while os.getppid() == trainer_pid:
-            for ready in wait([lifeline.fileno(), *watched], timeout=0.5):
-                if ready not in watched:
+            ready = wait([lifeline.fileno(), *family.watched()], timeout=0.5)
+            if lifeline.inbox or lifeline.fileno() in ready:
+                if (order := lifeline.receive()) is None:
                     return
-                number = watched.pop(ready)
-                children[number].join()
-                if children[number] is children[-1]:
-                    lifeline.send(children[number].exitcode)
-                    return
-                with contextlib.suppress(EOFError):
-                    reports.send((number, children[number].exitcode))
+                family.stop()
+                if order == START:
+                    family.start(get_job, Channel.of(lifeline.files.popleft()), lifeline.files.popleft())
+            elif ready:
+                family.attend()
     except EOFError:
         pass
     finally:
-        for child in children:
+        with contextlib.suppress(EOFError):
+            family.stop()
+
+
+class _Family:
+    def __init__(self, lifeline: Control) -> None:
+        self._lifeline = lifeline
+        self._workers: dict[int, BaseProcess] = {}
+        self._planner: BaseProcess | None = None
+
+    def start(self, get_job: Callable[[], Job], trainer: Channel, arena_fd: int) -> None:
+        with contextlib.closing(trainer):
+            try:
+                self._job = job = get_job()
+                root, self._programs = job.compile()
+                _one_thread_each()  # after the job, which may have imported libraries
+            except Exception as error:
+                os.close(arena_fd)
+                trainer.send(Bundle(None, failure=capture(error, "starting the workers")))
+                self._lifeline.send(None)
+                return
+            self._arena_fd, self._watch = arena_fd, Watch(job.workers)
+            self._requests, nursery = Control.pair()
+            ends: list[Channel] = []
+            for number in range(job.workers):
+                ends.append(self._start_worker(number, closing=[trainer, nursery, *ends]))
+
+            def plan(arena: Arena) -> None:
+                workers = Workers(
+                    self._programs, ends, nursery, trainer, arena, self._watch, job.stall_timeout
+                )
+                Planner(job, root, workers, trainer, arena).serve()
+
+            self._planner = _fork(
+                "planner", plan, arena_fd, job.planner_cpus, [self._lifeline, self._requests]
+            )
+            for channel in (*ends, nursery):
+                channel.close()
+
+    def watched(self) -> list[int]:
+        return [] if self._planner is None else [self._requests.fileno()]
+
+    def attend(self) -> None:
+        try:
+            number = self._requests.receive()
+            exit_code = _end(self._workers[number])
+            with contextlib.closing(self._start_worker(number, closing=[])) as channel:
+                self._requests.send_with(exit_code, [channel.fileno()])
+        except EOFError:
+            self.stop()
+
+    def stop(self) -> None:
+        planner, self._planner = self._planner, None
+        exit_code = planner and _end(planner)  # first, or it would ask for the workers to be replaced
+        for child in self._workers.values():
             child.kill()
-        for child in children:
-            child.join()
-        clear_abandoned()
+        while self._workers:
+            _end(self._workers.popitem()[1])
+        if planner is not None:
+            self._requests.close()
+            os.close(self._arena_fd)
+            clear_abandoned()
+            self._lifeline.send(exit_code)
+
+    def _start_worker(self, number: int, closing: list[Channel]) -> Channel:
+        ours, theirs = Channel.pair()
+        work = partial(worker.serve, number, self._programs, theirs, self._watch)
+        closing = [self._lifeline, self._requests, ours, *closing]
+        self._workers[number] = _fork(
+            f"worker {number}", work, self._arena_fd, self._job.worker_cpus[number], closing
+        )
+        theirs.close()
+        return ours
+
+
+def _end(child: BaseProcess) -> int | None:
+    child.kill()  # one that is already exiting keeps its own code
+    child.join()
+    exit_code = child.exitcode
+    child.close()
+    return exit_code
+
+
+def _one_thread_each() -> None:
+    os.environ.update(dict.fromkeys(_THREAD_SETTINGS, "1"))  # for libraries that load later
+    threadpoolctl.threadpool_limits(1)
+    torch.set_num_threads(1)
 
 
 def _prepare_process() -> None:
@@ -93,39 +181,15 @@ def _prepare_process() -> None:
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
-def _start(
-    job: Job, children: list[BaseProcess], lifeline: Channel, trainer: Channel, arena_fd: int
-) -> Channel:
-    """Start the workers and then the planner. Returns the channel on which to tell it of their deaths."""
-    root, programs = job.compile()
-    ends: list[Channel] = []
-    for number in range(job.workers):
-        ours, theirs = Channel.pair()
-        ends.append(ours)
-        name = f"worker {number}"
-
-        def work(arena: Arena, name: str = name, planner: Channel = theirs) -> None:
-            worker.serve(name, programs, planner, arena)
-
-        children.append(_fork(name, work, arena_fd, closing=[lifeline, trainer, *ends]))
-        theirs.close()
-    reports, nursery = Channel.pair()
-
-    def plan(arena: Arena) -> None:
-        Planner(job, root, Workers(programs, ends, nursery, trainer, arena), trainer, arena).serve()
-
-    children.append(_fork("planner", plan, arena_fd, closing=[lifeline, reports]))
-    for channel in (*ends, nursery):
-        channel.close()
-    return reports
-
-
-def _fork(name: str, target: Callable[[Arena], None], arena_fd: int, closing: list[Channel]) -> BaseProcess:
+def _fork(
+    name: str, target: Callable[[Arena], None], arena_fd: int, cpus: set[int], closing: list[Channel]
+) -> BaseProcess:
     parent = os.getpid()
 
     def run() -> None:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        cores.run_on(cpus)
         for channel in closing:
             channel.close()
         if os.getppid() == parent:

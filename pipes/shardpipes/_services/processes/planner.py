@@ -35,6 +35,7 @@ class Bundle:
     items: list[tuple[Packed, State]] = field(default_factory=list)
     skips: list[tuple[int, str, str]] = field(default_factory=list)
     """For each skipped item: how many of `items` come before it, the stage, and the message."""
+    warnings: list[str] = field(default_factory=list)
     last: bool = False
     failure: Failure | None = None
 
@@ -67,6 +68,7 @@ class Planner:
         self._sent_at = 0.0
         workers.before_waiting = self._send
         workers.on_trainer_messages = self._hear
+        workers.warn = lambda message: self.bundle.warnings.append(message)
 
     def serve(self) -> None:
         gc.set_threshold(50_000)  # references are many and hold no cycles, so looking often is wasted
@@ -81,11 +83,7 @@ class Planner:
                 while True:
                     self._workers.return_blocks()
                     self._workers.step()
-            except Halt as halt:
-                if halt.error is not None:
-                    self._send()
-                    self._trainer.send(Bundle(None, failure=Failure(halt.error, None)))
-                    return
+            except Halt:
                 self._send()  # the trainer drops it, and so releases its blocks
 
     def _run(self, number: int, context: Context, state: State) -> None:
@@ -122,7 +120,7 @@ class Planner:
 
     def _send(self) -> None:
         bundle = self.bundle
-        if bundle.items or bundle.skips or bundle.last:
+        if bundle.items or bundle.skips or bundle.warnings or bundle.last:
             self._trainer.send(bundle, wait=False)
             self._unconsumed.append(self._bundle_bytes)
             self.bundle, self._bundle_bytes, self._sent_at = Bundle(bundle.number), 0, time.perf_counter()

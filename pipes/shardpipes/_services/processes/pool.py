@@ -1,9 +1,10 @@
-"""The planner's side of the workers: hands out tasks and takes in their results."""
+"""The planner's side of the workers: hands out tasks, takes in their results, and replaces the dead."""
 
 from __future__ import annotations
 
 import select
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,26 +13,49 @@ from shardpipes._core.item import Item, locate
 from shardpipes._core.program import Program
 from shardpipes._errors import WorkerError
 from shardpipes._services.processes.arena import Arena
-from shardpipes._services.processes.channel import Channel
-from shardpipes._services.processes.failures import how_it_ended
+from shardpipes._services.processes.channel import Channel, Control
+from shardpipes._services.processes.failures import MOST_DEATHS, how_it_ended
 from shardpipes._services.processes.parcels import Parcel, Parcelled, pack, size_of
+from shardpipes._services.processes.watch import Call, Watch
 from shardpipes._services.tasks import Task
 
 _DEPTH = 2  # one task to run and one at hand, so a worker never waits for the planner
+_LOOK_SECONDS = 0.25
 
 
 class Halt(BaseException):
     """Unwinds the graph from wherever the planner was waiting. No stage or user's function catches it."""
 
-    def __init__(self, error: WorkerError | None = None) -> None:
-        self.error = error
+
+@dataclass
+class _Order:
+    task: Task
+    parcel: Parcel
+    deaths: Counter[object] = field(default_factory=Counter)
+    """By the call that the worker was in."""
+    error: WorkerError | None = None
+    """Follows the task's items, of which the culprit and those after it have been removed."""
 
 
 @dataclass
 class _Worker:
     channel: Channel
-    running: deque[tuple[Task, Parcel]] = field(default_factory=deque)
+    arena: Arena
+    running: deque[_Order] = field(default_factory=deque)
     released: list[int] = field(default_factory=list)
+    blocks: dict[int, int] = field(default_factory=dict)
+    """The sizes of those that it has sent, by offset."""
+    lent: set[int] = field(default_factory=set)
+    dead: bool = False
+    call: Call | None = None
+    since: float = 0
+
+    def release(self, offsets: list[int]) -> None:
+        self.lent.difference_update(offsets)
+        if self.dead:
+            self.arena.abandon((offset, self.blocks[offset]) for offset in offsets)
+        else:
+            self.released += offsets
 
 
 class Workers:
@@ -41,21 +65,27 @@ class Workers:
         self,
         programs: list[Program],
         workers: list[Channel],
-        nursery: Channel,
+        nursery: Control,
         trainer: Channel,
         arena: Arena,
+        watch: Watch,
+        stall_timeout: float,
     ) -> None:
         self._index = {program: index for index, program in enumerate(programs)}
-        self._workers = [_Worker(channel) for channel in workers]
+        self._workers = [_Worker(channel, arena) for channel in workers]
         self._nursery = nursery
         self._trainer = trainer
         self._arena = arena
-        self._queue: deque[tuple[Task, Parcel]] = deque()
+        self._watch = watch
+        self._stall_timeout = stall_timeout
+        self._looked = 0.0
+        self._queue: deque[_Order] = deque()
         self.before_waiting: Callable[[], None] = lambda: None
         self.on_trainer_messages: Callable[[], None] = lambda: None
+        self.warn: Callable[[str], None] = lambda message: None
 
     def submit(self, task: Task) -> None:
-        self._queue.append((task, Parcel(pack(task.items, self._arena), self._arena.release)))
+        self._queue.append(_Order(task, self._packed(task)))
         self.step(wait=False)
 
     def tick(self) -> bool:
@@ -70,7 +100,7 @@ class Workers:
         """Tell idle workers what they may reuse. Busy ones hear it with their next task."""
         for worker in self._workers:
             if worker.released and not worker.running:
-                self._send(worker, None, 0, None)
+                _send(worker, None, 0, None)
 
     def step(self, *, wait: bool = True) -> None:
         """Hand out tasks, and handle what has arrived or, with `wait`, what arrives next."""
@@ -81,48 +111,80 @@ class Workers:
         poll = select.poll()
         for channel in channels:
             poll.register(channel, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
-        events = dict(poll.poll(None if wait else 0))
-        for worker in self._workers:
+        busy = any(worker.running for worker in self._workers)
+        events = dict(poll.poll(0 if not wait else 1000 * _LOOK_SECONDS if busy else None))
+        for number, worker in enumerate(self._workers):
             try:
                 _exchange(worker.channel, events)
             except EOFError:
-                raise Halt(self._death(worker)) from None
+                self._replace(number, stalled=False)
             while worker.channel.inbox:
                 _finish(worker, *worker.channel.inbox.popleft())
+        self._look_for_stalls()
         self._dispatch()
         _exchange(self._trainer, events)
         if self._trainer.inbox:
             self.on_trainer_messages()
+
+    def _packed(self, task: Task) -> Parcel:
+        return Parcel(pack(task.items, self._arena), self._arena.release)
 
     def _dispatch(self) -> None:
         while self._queue:
             worker = min(self._workers, key=lambda worker: len(worker.running))
             if len(worker.running) >= _DEPTH:
                 return
-            task, parcel = self._queue.popleft()
-            if not task.cancelled:
-                worker.running.append((task, parcel))
-                self._send(worker, self._index[task.program], task.key, parcel.packed)
+            order = self._queue.popleft()
+            if not order.task.cancelled:
+                worker.running.append(order)
+                _send(worker, self._index[order.task.program], order.task.key, order.parcel.packed)
 
-    def _send(self, worker: _Worker, *task: Any) -> None:
-        released = worker.released[:]
-        del worker.released[: len(released)]
-        try:
-            worker.channel.send((released, *task), wait=False)
-        except EOFError:
-            raise Halt(self._death(worker)) from None
+    def _look_for_stalls(self) -> None:
+        now = time.monotonic()
+        if now - self._looked < _LOOK_SECONDS:
+            return
+        # After a long gap the whole job may have been suspended, or an answer may be waiting to be read.
+        fresh, self._looked = now - self._looked > 8 * _LOOK_SECONDS, now
+        for number, worker in enumerate(self._workers):
+            call = self._watch.call(number) if worker.running else None
+            if fresh or call is None or call != worker.call:
+                worker.call, worker.since = call, now
+            elif now - worker.since > self._stall_timeout:
+                self._replace(number, stalled=True)
 
-    def _death(self, worker: _Worker) -> WorkerError:
-        number = self._workers.index(worker)
-        while (report := self._nursery.receive())[0] != number:
-            pass
-        problem = f"worker {number} {how_it_ended(report[1])}."
-        if not worker.running:
-            return WorkerError(problem)
-        task = worker.running[0][0]
-        error = WorkerError(f"{problem} Its task had {len(task.items)} item(s), starting with this one.")
-        locate(error, task.program.label, task.items[0][1])
-        return error
+    def _replace(self, number: int, *, stalled: bool) -> None:
+        old, call = self._workers[number], self._watch.call(number)
+        self._nursery.send(number)
+        ending = f"worker {number} {how_it_ended(self._nursery.receive())}"
+        self._workers[number] = _Worker(Channel.of(self._nursery.files.popleft()), self._arena)
+        old.channel.close()
+        old.dead = True
+        self._arena.abandon(block for block in list(old.blocks.items()) if block[0] not in old.lent)
+        if not stalled:
+            self.warn(f"{ending}. It has been replaced, and its work is done again.")
+        if old.running:
+            order = old.running[0]
+            position, label, origin = call.place(order.task)
+            order.deaths[position, call.key] += 1
+            if stalled or order.deaths[position, call.key] >= MOST_DEATHS:
+                problem = f"it has ended {MOST_DEATHS} workers, and the last time {ending}."
+                if stalled:
+                    problem = f"it has stalled for more than stall_timeout={self._stall_timeout:g} seconds."
+                order.error = WorkerError(problem)
+                locate(order.error, label, origin)
+                del order.task.items[position:]
+                order.parcel = self._packed(order.task)
+        self._queue.extendleft(reversed(old.running))
+        old.running.clear()
+
+
+def _send(worker: _Worker, *task: Any) -> None:
+    released = worker.released[:]
+    del worker.released[: len(released)]
+    try:
+        worker.channel.send((released, *task), wait=False)
+    except EOFError:
+        worker.channel.unsent.clear()  # the next poll finds it dead
 
 
 def _exchange(channel: Channel, events: dict[int, int]) -> None:
@@ -134,14 +196,22 @@ def _exchange(channel: Channel, events: dict[int, int]) -> None:
 
 
 def _finish(worker: _Worker, outcomes: list[Any], seconds: float) -> None:
-    task, _ = worker.running.popleft()
-    release = worker.released.extend
+    order = worker.running.popleft()
+    task = order.task
     task.seconds, task.outcomes = seconds, []
     for item, (sent, trials, failure) in zip(task.items, outcomes, strict=False):
         outputs: list[Item] = []
         for uid, packed in sent:
-            outputs.append(item if packed is None else (uid, item[1], Parcelled, Parcel(packed, release)))
-            task.size += 0 if packed is None else size_of(packed)
+            if packed is None:
+                outputs.append(item)
+                continue
+            outputs.append((uid, item[1], Parcelled, Parcel(packed, worker.release)))
+            task.size += size_of(packed)
+            for offset, size in packed[1]:
+                worker.blocks[offset] = max(size, worker.blocks.get(offset, 0))
+                worker.lent.add(offset)
         tried = [(step, skipped and skipped.rebuild()) for step, skipped in trials]
         task.outcomes.append((outputs, tried, failure and failure.rebuild()))
+    if order.error is not None:
+        task.outcomes.append(([], [], order.error))
     task.items = []  # their bytes may leave the spool

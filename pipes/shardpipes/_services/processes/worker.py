@@ -14,9 +14,11 @@ from shardpipes._services.processes.arena import Arena
 from shardpipes._services.processes.channel import Channel
 from shardpipes._services.processes.failures import capture
 from shardpipes._services.processes.parcels import Parcelled, pack
+from shardpipes._services.processes.watch import Watch
 
 
-def serve(name: str, programs: list[Program], planner: Channel, arena: Arena) -> None:
+def serve(number: int, programs: list[Program], planner: Channel, watch: Watch, arena: Arena) -> None:
+    name = f"worker {number}"
     memory.allocator.set(arena.allocate)
     while True:
         released, index, key, packed = planner.receive()
@@ -26,7 +28,9 @@ def serve(name: str, programs: list[Program], planner: Channel, arena: Arena) ->
         started = time.perf_counter()
         outcomes = []
         try:
-            for item in Parcelled.load(None, packed):
+            watch.begin(number, 0)
+            for position, item in enumerate(Parcelled.load(None, packed)):
+                watch.begin(number, position)
                 outcomes.append(_outcome(name, programs[index], key, item, arena))
                 if outcomes[-1][2] is not None:
                     break

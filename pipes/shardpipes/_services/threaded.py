@@ -1,0 +1,105 @@
+"""The reading service for work that releases the GIL."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from shardpipes._core.checks import whole_number
+from shardpipes._core.context import Context
+from shardpipes._core.item import Item, State
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.program import ItemStage
+from shardpipes._core.seeding import may_seed
+from shardpipes._core.stage import Stage
+from shardpipes._services import cores
+from shardpipes._services.interface import ReadingServiceInterface
+from shardpipes._services.tasks import OrderedPool, Task, pooled_plan
+from shardpipes._storage.crew import Crew
+
+_NO_BUDGET = 1 << 62
+
+
+class ThreadedReadingService(ReadingServiceInterface):
+    """Plans inside `next()`, and runs the item stages on `num_workers` threads.
+
+    Nothing is pickled or copied. The global generators are not seeded, since the trainer shares them, so only
+    functions that draw from an `rng` parameter repeat their draws.
+
+    Args:
+        worker_prefetch_cnt: The most tasks under way for each thread.
+    """
+
+    def __init__(self, num_workers: int | Literal["auto"] = "auto", worker_prefetch_cnt: int = 2) -> None:
+        name = type(self).__name__
+        self.num_workers = cores.worker_count(name, num_workers)
+        self._prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt, least=1)
+
+    def initialize(self, datapipe: Pipe) -> Pipe:
+        if not self.num_workers:
+            return datapipe
+        return Pipe(_Threaded(datapipe, self.num_workers, self._prefetch), (), datapipe._flow)
+
+
+class _Threaded(Stage):
+    name = "threads"
+    is_graph = True
+    defers = False
+
+    def __init__(self, pipe: Pipe, workers: int, prefetch: int) -> None:
+        self._pipe = pipe
+        self._root = pooled_plan(pipe)
+        self._workers = workers
+        self._prefetch = prefetch
+        # Users' iterators run in the calling thread, and are seeded there.
+        self.seeded = any(
+            part._stage.seeded and not isinstance(part._stage, ItemStage) for part in pipe._walk()
+        )
+
+    def run(self, node: Node, context: Context, state: State) -> Generator[tuple[Item, State], None, None]:
+        pool = OrderedPool(_Threads(self._workers), self._workers, self._prefetch, _NO_BUDGET)
+        yield from self._root.run(replace(context, run=replace(context.run, pool=pool)), state)
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return self._pipe._length(context)
+
+
+class _Threads:
+    def __init__(self, workers: int) -> None:
+        self._crew = Crew(workers)
+        self._cpus = cores.launch_cpus()
+        self._done: queue.SimpleQueue[tuple[Task, list[Any]]] = queue.SimpleQueue()
+        self._under_way = 0
+
+    def submit(self, task: Task) -> None:
+        self._under_way += 1
+        self._crew.submit(partial(self._work, task))
+
+    def step(self) -> None:
+        task, outcomes = self._done.get()
+        task.outcomes, task.items = outcomes, []  # the items' bytes may leave the spool
+        self._under_way -= 1
+
+    def tick(self) -> bool:
+        while not self._done.empty():
+            self.step()
+        return self._under_way > 0
+
+    def _work(self, task: Task) -> None:
+        may_seed.set(False)
+        cores.run_on(self._cpus)
+        started, outcomes = time.perf_counter(), list[Any]()
+        try:
+            for item in task.items:
+                if task.cancelled or (outcomes and outcomes[-1][2] is not None):
+                    break
+                outcomes.append(task.program.run(task.key, item))
+        except BaseException as error:
+            outcomes.append(([], [], error))
+        task.seconds = time.perf_counter() - started
+        self._done.put((task, outcomes))
