@@ -116,6 +116,10 @@ def faults():
         running = loader(pipe, seed=20)
         running.set_epoch(5 * (rank == 1))
         results[f"{kind} epoch"] = failure(running)
+    running = loader(graphs.build("counted", data), seed=25)
+    next(iter(running))
+    running.load_state_dict(running.state_dict()) if rank == 0 else None
+    results["state"] = failure(running)
     results["data"] = failure(loader(graphs.build("one shard" if rank == 1 else "uncounted", data), seed=30))
     results["endless"] = failure(
         loader(sp.from_iterable(range(9)).sharding_filter().cycle(), seed=40 + (rank == 1), timeout=1)

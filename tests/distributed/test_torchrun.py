@@ -100,6 +100,7 @@ def test_ranks_that_disagree_or_die_give_a_clear_error(data, tmp_path, count):
         assert "its seed is 10, not 11" in second[f"{kind} seed"]
         assert "its epoch is 5, not 0" in first[f"{kind} epoch"]
     assert "number of shards changed from 1 to 6" in first["data"]
+    assert "its first step (from a loaded state) is 0, not 1" in first["state"]
     assert "did not start" in first["endless"]
     assert "DistributedReadingService(rank=0, world_size=1)" in first["alone"]
     assert re.match(r"WorkerError: Rank 0 is in epoch 0, .*ranks? 1\b", first["killed"])

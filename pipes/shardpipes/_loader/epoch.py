@@ -107,6 +107,7 @@ class Epoch:
             "graph": fingerprint(self._pipe),
             "seed": self.start.seed,
             "epoch": self.start.epoch,
+            "first step (from a loaded state)": self.start.step if self._ranks.uneven != "allow" else None,
             "use of an index": self.start.counted,
             "uneven": self._ranks.uneven,
             "list of filters": [part._label for part in self._pipe._walk() if part._stage.name == "filter"],

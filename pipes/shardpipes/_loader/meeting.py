@@ -98,7 +98,7 @@ class Meeting:
             if other["name"] is not None and (how := _disagreement(other, self._terms)):
                 return StateError(
                     f"{here}, which {_named(absent)} did not start. The latest pass of rank {rank} differs: "
-                    f"{how}. All ranks need the same graph, data, seed and epoch. {_ALONE}"
+                    f"{how}. All ranks need the same graph, data, seed, epoch and state. {_ALONE}"
                 )
         if absent:
             return WorkerError(f"{here}, which {_named(absent)} did not start. {_ALONE}")

@@ -121,7 +121,8 @@ def _restore(saved: Any, pipe: Pipe) -> Position:
     if changed:
         raise StateError(
             f"The state is from another graph or other data: {changed}. Resume with the original, or "
-            f"start its epoch again with loader.set_epoch({position.epoch}) and no state."
+            f"load no state and start an epoch with loader.seed({seed}), "
+            f"loader.set_epoch({epoch + position.finished})."
         )
     return position
 
