@@ -116,7 +116,7 @@ def faults():
         running = loader(pipe, seed=20)
         running.set_epoch(5 * (rank == 1))
         results[f"{kind} epoch"] = failure(running)
-    running = loader(graphs.build("counted", data), seed=25)
+    running = loader(graphs.build("counted", data), seed=25, timeout=5)
     next(iter(running))
     running.load_state_dict(running.state_dict()) if rank == 0 else None
     results["state"] = failure(running)
