@@ -33,4 +33,11 @@ def _stay_on_this_machine(tmp_path_factory):
             patch.setenv(name, value)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
         patch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
+        # Without this file Ray asks cloud metadata addresses what it runs on, even with statistics off.
+        home = tmp_path_factory.mktemp("home")
+        (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        patch.setenv("HOME", str(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
+        patch.delenv("RAY_ADDRESS", raising=False)
         yield

@@ -8,11 +8,15 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
+
+import pytest
 
 KEY, SECRET = "testing-key", "testing-secret-value"
 HAS_MINIO = shutil.which("minio") is not None
@@ -58,6 +62,32 @@ def s3_server(folder):
             yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+@contextlib.contextmanager
+def ray_cluster(cpus):
+    """A head node with this many CPUs, to which this process is connected. Yields Ray's `Cluster`."""
+    import ray  # it reads its settings now
+    from ray.cluster_utils import Cluster
+
+    assert (Path.home() / "ray_bootstrap_config.yaml").exists()
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
+    # Not pytest's folders, whose paths are too long for sockets.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
+        head = {"num_cpus": cpus, "include_dashboard": False, "_system_config": quick}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            ray.init(cluster.address, log_to_driver=False)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
 
 
 def _answers(port, path):

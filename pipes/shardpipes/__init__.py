@@ -6,6 +6,7 @@ from shardpipes._core.pipe import Pipe
 from shardpipes._core.skipping import OnError, Skip
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
 from shardpipes._loader.loader import DataLoader2
+from shardpipes._services.cluster.service import RayReadingService
 from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
 from shardpipes._services.interface import InProcessReadingService, ReadingServiceInterface, SeedGenerator
 from shardpipes._services.multiprocess import MultiProcessingReadingService
@@ -27,6 +28,7 @@ __all__ = [
     "OnError",
     "Pipe",
     "PipeError",
+    "RayReadingService",
     "ReadingServiceInterface",
     "SampleError",
     "SeedGenerator",

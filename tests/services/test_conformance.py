@@ -12,13 +12,21 @@ import pytest
 import torch
 
 import shardpipes as sp
+from servers import ray_cluster
 from support import eventually, number, samples, until_error
 
 SERVICES = {
     "in process": sp.InProcessReadingService(),
     "threads": sp.ThreadedReadingService(3),
     "processes": sp.MultiProcessingReadingService(2),
+    "ray": sp.RayReadingService(2),
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster():
+    with ray_cluster(2):
+        yield
 
 
 @pytest.fixture(params=SERVICES)
@@ -64,6 +72,44 @@ def test_errors_and_skips(service, numbered):
     assert (items, str(error), type(error.__cause__)) == (expected[0], str(expected[1]), ZeroDivisionError)
     with sp.DataLoader2(pipe("skip"), reading_service=service) as loader:
         assert (list(loader), loader.stats()["skipped"]) == (list(pipe("skip")), {"map(<lambda>)": 1})
+
+
+def test_every_kind_of_reference_and_value_travels(service, numbered):
+    members = sp.list_shards(numbered).load_tar()
+    grouped = members.filter(lambda member: member["data"] != b"3").group_by_key()
+    large = (
+        samples(numbered).map(lambda s: torch.full((9000,), number(s))).detshuffle(3).map(torch.Tensor.neg_)
+    )
+    pipe = members.zip(grouped, large, samples(numbered).filter(lambda s: s["__key__"] > "00004")).batch(3)
+    sp.testing.assert_same(run(pipe, service), run(pipe, None))
+
+
+def test_with_a_distributed_service(service, pictures):
+    pipe = training(sp.list_shards(pictures, index=True))
+    for rank in range(3):
+        ranks = sp.DistributedReadingService(rank=rank, world_size=3)
+        sp.testing.assert_same(run(pipe, sp.SequentialReadingService(ranks, service)), run(pipe, ranks))
+
+
+def test_a_shard_that_vanishes_is_the_same_error(service, bulky_indexed, web):
+    web.folder = bulky_indexed
+    web.fault = lambda request: 404 if request.path == "/s-1.tar" and request.size > 512 else None
+    pipe = samples(f"{web.url}/s-{{0..2}}.tar").map(number)
+    with sp.DataLoader2(pipe, reading_service=service) as loader:
+        items, error = until_error(loader)
+    assert (items, error.stage, error.url, error.key) == (
+        list(range(200)),
+        "load_tar",
+        f"{web.url}/s-1.tar",
+        "00200",
+    )
+
+
+def test_kept_batches_stay_valid_and_may_be_changed(service):
+    pipe = sp.from_iterable(range(40)).map(lambda n: torch.full((100_000,), n)).batch(2).collate()
+    with sp.DataLoader2(pipe, reading_service=service) as loader:
+        kept = [batch.neg_() for _ in range(3) for step, batch in enumerate(loader) if step % 3 == 0]
+    sp.testing.assert_same(kept, [-batch for batch in pipe][::3] * 3)
 
 
 def test_the_trainers_generators_are_left_alone(service, pictures):

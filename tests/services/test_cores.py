@@ -1,5 +1,9 @@
 import json
 import os
+import shutil
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -69,3 +73,41 @@ def test_libraries_in_workers_run_one_thread(context):
         return {torch.get_num_threads(), *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())}
 
     assert epochs(sp.from_iterable([0]).map(threads), 1, 1, context) == [[{1}]]
+
+
+def in_a_container(setup, code):
+    """Run Python with mounts of its own, which `setup` makes."""
+    unshare = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, setup], check=False).returncode:
+        pytest.skip("needs user namespaces")
+    line = [
+        *unshare,
+        f'{setup} && exec "$@"',
+        "sh",
+        sys.executable,
+        "-W",
+        "error",
+        "-c",
+        textwrap.dedent(code),
+    ]
+    return subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.skipif(not os.path.exists("/sys/fs/cgroup"), reason="needs cgroups")
+def test_auto_keeps_to_a_cgroups_quota():
+    setup = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && echo 50000 100000 > cpu.max &&
+        for name in cpu cpu,cpuacct; do
+            mkdir $name && echo 50000 > $name/cpu.cfs_quota_us && echo 100000 > $name/cpu.cfs_period_us
+        done"""
+    code = 'import shardpipes as sp; print(sp.MultiProcessingReadingService("auto").num_workers)'
+    assert in_a_container(setup, code) == "1\n"
+
+
+def test_a_small_dev_shm_is_no_obstacle():
+    code = """
+        import torch, shardpipes as sp
+        pipe = sp.from_iterable(range(64)).map(lambda n: torch.full((1 << 20,), n)).batch(16).collate()
+        kept = list(sp.DataLoader2(pipe, reading_service=sp.MultiProcessingReadingService(2)))
+        print(sum(batch.nbytes for batch in kept) >> 20, [int(batch[-1, -1]) for batch in kept])
+    """
+    assert in_a_container("mount -t tmpfs -o size=64m none /dev/shm", code) == "512 [15, 31, 47, 63]\n"

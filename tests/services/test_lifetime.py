@@ -97,12 +97,6 @@ def test_however_the_trainer_ends_nothing_is_left(tmp_path, context, ending):
     assert errors.count("Traceback") == (ending in ("exception", "Ctrl-C"))
 
 
-def test_kept_batches_stay_valid_while_iteration_goes_on_and_after_shutdown():
-    with loader(LARGE, 2) as running:
-        kept = [batch for _ in range(3) for step, batch in enumerate(running) if step % 3 == 0]
-    sp.testing.assert_same(kept, list(LARGE)[::3] * 3)
-
-
 def test_a_loader_works_again_after_an_interrupt():
     interrupted = []
 

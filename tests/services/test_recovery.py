@@ -109,6 +109,23 @@ def test_a_stall_names_the_stage_and_the_sample(numbered):
     assert "stall_timeout=3" in str(error)
 
 
+@pytest.mark.parametrize("deaf", [False, True])
+def test_a_stall_in_the_planner_names_the_stage_and_the_sample(numbered, deaf, monkeypatch):
+    def sticky(items):
+        if deaf:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        for sample in items:
+            yield time.sleep(9999) if number(sample) == 9 else number(sample)
+
+    if deaf:
+        monkeypatch.setattr("shardpipes._services.processes.watchdog._LOOKS_TO_GIVE_UP", 1)
+    service = sp.MultiProcessingReadingService(1, stall_timeout=2)
+    with sp.DataLoader2(samples(numbered).compose(sticky).map(int), reading_service=service) as running:
+        items, error = until_error(running, sp.WorkerError)
+    assert items == list(range(len(items) if deaf else 9))
+    assert (error.stage, error.key) == ("compose(sticky)", "00009")
+
+
 @pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="reads /proc")
 def test_a_dead_workers_shared_memory_is_given_back():
     deaths = multiprocessing.RawArray("b", 400)

@@ -68,8 +68,9 @@ class Apply(Stage):
         return node.input.length(context) if self.program.one_to_one else None
 
     def _results(self, node: Node, context: Context, state: State, *, fetch: bool = True) -> Results:
-        source = fetched(node.input, context, state) if fetch else node.input.run(context, state)
         pool, key = context.run.pool, context.item_key()
+        fetch = fetch and not (pool is not None and pool.downloads)
+        source = fetched(node.input, context, state) if fetch else node.input.run(context, state)
         return self.program.results(key, source) if pool is None else pool.results(self.program, key, source)
 
     def _lazily(self, node: Node, context: Context, state: State) -> Results:

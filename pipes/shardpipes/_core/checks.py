@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,10 @@ def seconds(stage: str, name: str, value: Any) -> float:
     if not isinstance(value, int | float) or not value > 0:
         raise GraphError(f"{name} must be a number of seconds above 0, not {value!r}.", stage=stage)
     return float(value)
+
+
+def time_limit(stage: str, name: str, value: Any) -> float:
+    return math.inf if value is None else seconds(stage, name, value)
 
 
 def flag(stage: str, name: str, value: Any) -> bool:

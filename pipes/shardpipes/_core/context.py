@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shardpipes._core.keys import digest
 
 if TYPE_CHECKING:
-    from shardpipes._core.item import State, Stream
+    from shardpipes._core.item import Origin, State, Stream
     from shardpipes._core.program import Program, Results
 
 T = TypeVar("T")
@@ -23,6 +23,9 @@ log = logging.getLogger("shardpipes")
 
 class Pool(Protocol):
     """Runs programs somewhere else."""
+
+    downloads: bool
+    """Its workers fetch the remote ranges that their items point to."""
 
     def results(self, program: Program, key: int, source: Stream) -> Results:
         """What `program.results(key, source)` gives, in the same order, errors included."""
@@ -41,6 +44,8 @@ class Run:
     """How often an endless stage has gone round its input."""
     memo: dict[object, Any] | None = None
     """While lengths are worked out: what would otherwise be worked out again for each rank."""
+    inside: tuple[str, Origin] | None = None
+    """While a user's iterator runs: its stage, and the input that it took last. A new tuple each time."""
 
     def once(self, key: object, work: Callable[[], T]) -> T:
         if self.memo is None:

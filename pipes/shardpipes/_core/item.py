@@ -12,7 +12,7 @@ An item is a plain tuple, because the planner makes and pickles one for every sa
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -28,6 +28,10 @@ State: TypeAlias = Any
 
 Stream: TypeAlias = "Iterator[tuple[Item, State]]"
 """Items, each with the state that continues after it."""
+
+
+Move: TypeAlias = Callable[[Any, Iterable[Any]], Any]
+"""From a store and the places wanted in it, to a store that another machine can read."""
 
 
 class Download(Protocol):
@@ -57,9 +61,18 @@ class Deferred:
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
         return []
 
+    @staticmethod
+    def detached(data: Any, move: Move) -> Any:
+        """The data for another machine, with `move` applied to whatever points at this one."""
+        return data
+
 
 class Composite(Deferred):
     """Its data is a sequence of items."""
+
+    @staticmethod
+    def detached(data: Any, move: Move) -> Any:
+        return [detached(item, move) for item in data]
 
     @staticmethod
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
@@ -88,6 +101,11 @@ def load(item: Item) -> Any:
 
 def downloads(item: Item) -> list[tuple[Download, Origin]]:
     return [] if item[2] is None else item[2].downloads(item[1], item[3])
+
+
+def detached(item: Item, move: Move) -> Item:
+    uid, origin, form, data = item
+    return item if form is None else (uid, origin, form, form.detached(data, move))
 
 
 def view(item: Item) -> Any:

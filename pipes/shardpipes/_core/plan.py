@@ -59,6 +59,10 @@ class Node:
             yield from node.walk()
         yield self
 
+    def programs(self) -> list[Program]:
+        """In the order by which tasks name them."""
+        return [node.program for node in self.walk() if node.program is not None]
+
     def then(self, program: Program) -> Node:
         return Node(Apply(program), (self,), self.flow)
 

@@ -51,6 +51,8 @@ class Stage:
     """Seeds the global generators, which the caller must therefore save."""
     merges = False
     """Its items do not each stem from one input item."""
+    iterates = False
+    """Runs a user's iterator, wherever the planning is."""
     is_graph = False
     """Stands in for a whole graph that runs elsewhere."""
     stateless = False

@@ -10,12 +10,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+import threadpoolctl
+import torch
+
 from shardpipes._core.checks import whole_number
 from shardpipes._errors import GraphError
 
 Affinity: TypeAlias = 'Literal["inherit", "spread"] | Iterable[int] | None'
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_THREAD_SETTINGS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
 
 
 def launch_cpus() -> set[int]:
@@ -59,6 +69,20 @@ def run_on(cpus: set[int]) -> None:
     if hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):  # the job's CPUs have been taken away since
             os.sched_setaffinity(0, cpus)
+
+
+def be_polite() -> None:
+    """Keep the full share of CPU time, but never take a core from the trainer on being woken by it."""
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def one_thread_each() -> None:
+    os.environ.update(dict.fromkeys(_THREAD_SETTINGS, "1"))  # for libraries that load later
+    threadpoolctl.threadpool_limits(1)
+    torch.set_num_threads(1)
 
 
 def _current_cpus() -> set[int]:

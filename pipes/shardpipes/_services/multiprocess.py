@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
-from shardpipes._core.checks import seconds, whole_number
+from shardpipes._core.checks import time_limit, whole_number
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import GraphError
 from shardpipes._services import cores
@@ -47,9 +46,7 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         name = type(self).__name__
         self.num_workers = cores.worker_count(name, num_workers)
         self._cpus = cores.placed(name, affinity, self.num_workers)
-        self._stall_timeout = (
-            math.inf if stall_timeout is None else seconds(name, "stall_timeout", stall_timeout)
-        )
+        self._stall_timeout = time_limit(name, "stall_timeout", stall_timeout)
         method = multiprocessing_context or ("fork" if sys.platform == "linux" else "spawn")
         method = method.get_start_method() if isinstance(method, BaseContext) else method
         if method not in ("fork", "spawn", "forkserver"):

@@ -37,8 +37,14 @@ class Task:
     seconds: float = 0
     size: int = 0
 
+    def fail(self, error: PipeError) -> None:
+        self.outcomes = [([], [], locate(error, self.program.label, self.items[0][1]))]
+
 
 class Executor(Protocol):
+    downloads: bool
+    """Its workers fetch the remote ranges that their items point to."""
+
     def submit(self, task: Task) -> None: ...
 
     def step(self) -> None:
@@ -59,7 +65,12 @@ class _Pace:
 class OrderedPool:
     """Sizes follow measurements. That is safe, because neither items nor states depend on them."""
 
-    def __init__(self, executor: Executor, workers: int, tasks_each: int, budget: int) -> None:
+    def __init__(
+        self, executor: Executor, workers: int, tasks_each: int, budget: int, seconds: float = _TASK_SECONDS
+    ) -> None:
+        """`seconds` is how much work makes a task worth its cost."""
+        self.downloads = executor.downloads
+        self._seconds = seconds
         self._executor = executor
         self._workers = workers
         self._most_tasks = workers * tasks_each
@@ -106,10 +117,10 @@ class OrderedPool:
         try:
             self._executor.submit(task)
         except PipeError as error:
-            task.outcomes = [([], [], locate(error, task.program.label, task.items[0][1]))]
+            task.fail(error)
 
     def _learn(self, pace: _Pace, task: Task) -> None:
-        room = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
+        room = min(self._seconds / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
         pace.items = max(1, min(int(len(task.states) * room), _TASK_ITEMS))
         size = max(task.size, 1) * pace.items // len(task.states)
         pace.window = max(self._workers, min(self._budget // max(size, 1), self._most_tasks))

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import queue
 import time
-from collections.abc import Generator
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
 from shardpipes._core.checks import whole_number
-from shardpipes._core.context import Context
-from shardpipes._core.item import Item, State
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
-from shardpipes._core.program import ItemStage
 from shardpipes._core.seeding import may_seed
-from shardpipes._core.stage import Stage
 from shardpipes._services import cores
 from shardpipes._services.interface import ReadingServiceInterface
-from shardpipes._services.tasks import OrderedPool, Task, pooled_plan
+from shardpipes._services.local_planning import PlannedHere
+from shardpipes._services.tasks import OrderedPool, Task
 from shardpipes._storage.crew import Crew
 
 _NO_BUDGET = 1 << 62
@@ -43,33 +39,17 @@ class ThreadedReadingService(ReadingServiceInterface):
     def initialize(self, datapipe: Pipe) -> Pipe:
         if not self.num_workers:
             return datapipe
-        return Pipe(_Threaded(datapipe, self.num_workers, self._prefetch), (), datapipe._flow)
+        return Pipe(PlannedHere("threads", datapipe, self._pool), (), datapipe._flow)
 
-
-class _Threaded(Stage):
-    name = "threads"
-    is_graph = True
-    defers = False
-
-    def __init__(self, pipe: Pipe, workers: int, prefetch: int) -> None:
-        self._pipe = pipe
-        self._root = pooled_plan(pipe)
-        self._workers = workers
-        self._prefetch = prefetch
-        # Users' iterators run in the calling thread, and are seeded there.
-        self.seeded = any(
-            part._stage.seeded and not isinstance(part._stage, ItemStage) for part in pipe._walk()
+    def _pool(self, root: Node) -> nullcontext[OrderedPool]:
+        return nullcontext(
+            OrderedPool(_Threads(self.num_workers), self.num_workers, self._prefetch, _NO_BUDGET)
         )
-
-    def run(self, node: Node, context: Context, state: State) -> Generator[tuple[Item, State], None, None]:
-        pool = OrderedPool(_Threads(self._workers), self._workers, self._prefetch, _NO_BUDGET)
-        yield from self._root.run(replace(context, run=replace(context.run, pool=pool)), state)
-
-    def length(self, node: Node, context: Context) -> int | None:
-        return self._pipe._length(context)
 
 
 class _Threads:
+    downloads = False
+
     def __init__(self, workers: int) -> None:
         self._crew = Crew(workers)
         self._cpus = cores.launch_cpus()

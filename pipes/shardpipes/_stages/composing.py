@@ -21,7 +21,7 @@ from shardpipes._core.seeding import takes_rng
 from shardpipes._core.stage import Kind, Stage
 from shardpipes._errors import GraphError
 from shardpipes._stages.mapping import labelled
-from shardpipes._stages.replaying import Seeder, replay
+from shardpipes._stages.replaying import Turn, replay
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,22 +46,25 @@ class _Compose(Stage):
     fn: Callable[..., Iterable[Any]]
     seeded: bool
     name = "compose"
+    iterates = True
     merges = True
     defers = False
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        seed = Seeder(context.order_key(node.salt), self.seeded)
+        turn = Turn(node, context)
 
         def values() -> Iterator[Any]:
+            turn.end()
             for item, _ in fetched(node.input, context, None):
-                seed.origin = item[1]
+                turn.origin = item[1]
                 value = load(item)
-                seed()
+                turn.begin()
                 yield value
-            seed()
+                turn.end()
+            turn.begin()
 
-        options = {"rng": np.random.default_rng(seed.key)} if takes_rng(self.fn) else {}
-        return replay(lambda: self.fn(values(), **options), seed, node.label, state)
+        options = {"rng": np.random.default_rng(turn.key)} if takes_rng(self.fn) else {}
+        return replay(lambda: self.fn(values(), **options), turn, state)
 
     def length(self, node: Node, context: Context) -> None:
         return None

@@ -15,7 +15,7 @@ from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.stage import Flow, Stage
 from shardpipes._errors import GraphError
-from shardpipes._stages.replaying import Seeder, replay
+from shardpipes._stages.replaying import Turn, replay
 
 
 def from_iterable(items: Iterable[Any]) -> Pipe:
@@ -85,9 +85,10 @@ class _Indexed(Stage):
 
 class _Iterated(_Indexed):
     seeded = True
+    iterates = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        return replay(self._start, Seeder(context.order_key(node.salt)), node.label, state)
+        return replay(self._start, Turn(node, context), state)
 
     def _start(self) -> Iterable[Any]:
         if _is_node(self.items):

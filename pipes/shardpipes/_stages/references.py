@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardpipes._core.item import Deferred, Download, Origin, locate
+from shardpipes._core.item import Deferred, Download, Move, Origin, locate
 from shardpipes._errors import ShardError
 from shardpipes._storage.ranges import RemoteSample
 
@@ -36,6 +36,10 @@ class StoredSample(Deferred):
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
         return [(data[0], origin)] if type(data[0]) is RemoteSample else []
 
+    @staticmethod
+    def detached(data: Any, move: Move) -> Any:
+        return move(data[0], data[1].values()), data[1]
+
 
 class StoredMember(Deferred):
     @staticmethod
@@ -45,6 +49,10 @@ class StoredMember(Deferred):
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
         return _LazySample({"__url__": origin[0], "name": origin[1]}, origin, data[0], {"data": data[1]})
+
+    @staticmethod
+    def detached(data: Any, move: Move) -> Any:
+        return move(data[0], [data[1]]), data[1]
 
 
 class _LazySample(Mapping[str, Any]):

@@ -23,7 +23,7 @@ class Store(Protocol):
     def members(self, places: Iterable[Place]) -> list[bytes]: ...
 
 
-def _members(read: Read, places: Iterable[Place]) -> list[bytes]:
+def read_members(read: Read, places: Iterable[Place]) -> list[bytes]:
     found = []
     for place in places:
         if len(place) > 2 and zlib.crc32(read(place[0] - BLOCK, BLOCK)) != place[2]:
@@ -56,7 +56,7 @@ class LocalFile(NamedTuple):
 
     def members(self, places: Iterable[Place]) -> list[bytes]:
         try:
-            return _members(_opened(self).read, places)
+            return read_members(_opened(self).read, places)
         except OSError as error:
             raise unreadable(error) from error
 
@@ -89,7 +89,7 @@ class Span:
         try:
             for path, start, stop in self._parts:
                 files.append((os.open(path, _READ_ONLY), start, stop))
-            return _members(read, places)
+            return read_members(read, places)
         except OSError as error:
             raise ShardError(f"its local copy {error.filename!r} cannot be read: {error.strerror}.") from None
         finally:

@@ -67,29 +67,33 @@ class _Held:
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
-        self.span: Span | _Absent = _ABSENT
+        self.span: Span | Absent = _ABSENT
 
 
 class RemoteSample:
     """A store. A request brings along the neighbours that are still alive: that no stage has dropped."""
 
-    __slots__ = ("__weakref__", "_block", "_held", "_start", "_stretches", "size")
+    __slots__ = ("__weakref__", "_block", "_held", "_start", "size", "stretches")
 
     def __init__(self, block: _Block, fields: Fields, start: int) -> None:
         self._block = block
         self._start = start
         self._held: _Held | None = None
-        self._stretches: list[tuple[int, int]] = []
+        self.stretches: list[tuple[int, int]] = []
         self.size = 0
         first = last = -_OVERHEAD - 1
         for offset, size, _ in fields.values():
             self.size += BLOCK + size + -size % BLOCK
             if 0 <= offset - BLOCK - last <= _OVERHEAD:
-                self._stretches.pop()
+                self.stretches.pop()
             else:
                 first = offset - BLOCK
             last = offset + size
-            self._stretches.append((first, last))
+            self.stretches.append((first, last))
+
+    @property
+    def source(self) -> Source:
+        return self._block.source
 
     def request(self, needed: bool) -> bool:
         """Start the download. Unless it is `needed` now, that depends on room in the spool."""
@@ -124,10 +128,10 @@ class RemoteSample:
 
     def _fetch(self, group: list[RemoteSample], share: float | None) -> bool:
         block, spool = self._block, self._block.spool
-        wanted = sorted([stretch for sample in group for stretch in sample._stretches])
+        wanted = sorted([stretch for sample in group for stretch in sample.stretches])
         requests = [
             [(at, min(at + spool.step, stop)) for at in range(start, stop, spool.step)]
-            for start, stop in _merged(wanted, block.fetched)
+            for start, stop in merged(wanted, block.fetched)
         ]
         stretches = [stretch for request in requests for stretch in request]
         segments = (
@@ -139,7 +143,7 @@ class RemoteSample:
         shared: dict[tuple[range, ...], _Held] = {}
         for sample in group:
             key = tuple(
-                [range(bisect_right(starts, a) - 1, bisect_left(starts, b)) for a, b in sample._stretches]
+                [range(bisect_right(starts, a) - 1, bisect_left(starts, b)) for a, b in sample.stretches]
             )
             if key not in shared:
                 shared[key] = _Held([segments[number] for number in sorted(set().union(*key))])
@@ -152,15 +156,15 @@ class RemoteSample:
         return True
 
 
-class _Absent:
+class Absent:
     def members(self, places: Iterable[Place]) -> list[bytes]:
         raise Unfetched
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Absent, ()
+        return Absent, ()
 
 
-_ABSENT = _Absent()
+_ABSENT = Absent()
 
 
 def _download(source: Source, segments: list[Segment], block: weakref.ref[_Block]) -> None:
@@ -168,7 +172,7 @@ def _download(source: Source, segments: list[Segment], block: weakref.ref[_Block
         fill_in_turn(segments, source.chunks(segments[0].start, segments[-1].start + segments[-1].room))
 
 
-def _merged(members: list[tuple[int, int]], fetched: list[int]) -> list[tuple[int, int]]:
+def merged(members: list[tuple[int, int]], fetched: list[int]) -> list[tuple[int, int]]:
     stretches: list[tuple[int, int]] = []
     wanted = 0
     for start, stop in members:

@@ -18,9 +18,9 @@ from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.plan import Node
 from shardpipes._core.stage import Stage
 from shardpipes._errors import PipeError, WorkerError
+from shardpipes._services.failures import MOST_DEATHS, how_it_ended
 from shardpipes._services.processes.arena import Arena, Block, create_file
 from shardpipes._services.processes.channel import Channel
-from shardpipes._services.processes.failures import MOST_DEATHS, how_it_ended
 from shardpipes._services.processes.job import Job
 from shardpipes._services.processes.launch import Nursery
 from shardpipes._services.processes.parcels import unpack

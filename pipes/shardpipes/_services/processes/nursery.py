@@ -19,32 +19,25 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 import cloudpickle
-import threadpoolctl
 import torch
 
 from shardpipes._services import cores
+from shardpipes._services.failures import capture
 from shardpipes._services.processes import worker
 from shardpipes._services.processes.arena import Arena
 from shardpipes._services.processes.channel import Channel, Control
-from shardpipes._services.processes.failures import capture
 from shardpipes._services.processes.job import Job
 from shardpipes._services.processes.parcels import Parcelled
 from shardpipes._services.processes.planner import Bundle, Planner
 from shardpipes._services.processes.pool import Workers
 from shardpipes._services.processes.watch import Watch
+from shardpipes._services.tasks import pooled_plan
 from shardpipes._storage.disk.spool import clear_abandoned
 
 START, STOP = "start", "stop"
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_THREAD_SETTINGS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "RAYON_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-)
 
 
 def spawned(lifeline_fd: int, trainer_pid: int) -> None:
@@ -88,8 +81,9 @@ class _Family:
         with contextlib.closing(trainer):
             try:
                 self._job = job = get_job()
-                root, self._programs = job.compile()
-                _one_thread_each()  # after the job, which may have imported libraries
+                root = pooled_plan(job.pipe)
+                self._programs = root.programs()
+                cores.one_thread_each()  # after the job, which may have imported libraries
             except Exception as error:
                 os.close(arena_fd)
                 trainer.send(Bundle(None, failure=capture(error, "starting the workers")))
@@ -157,12 +151,6 @@ def _end(child: BaseProcess) -> int | None:
     return exit_code
 
 
-def _one_thread_each() -> None:
-    os.environ.update(dict.fromkeys(_THREAD_SETTINGS, "1"))  # for libraries that load later
-    threadpoolctl.threadpool_limits(1)
-    torch.set_num_threads(1)
-
-
 def _prepare_process() -> None:
     gc.freeze()  # the trainer's objects are not ours to collect, and visiting them would copy their pages
     torch.set_num_threads(1)
@@ -190,6 +178,7 @@ def _fork(
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         cores.run_on(cpus)
+        cores.be_polite()
         for channel in closing:
             channel.close()
         if os.getppid() == parent:

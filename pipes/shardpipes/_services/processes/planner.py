@@ -15,13 +15,14 @@ from dataclasses import dataclass, field, replace
 from shardpipes._core.context import Context, Run
 from shardpipes._core.item import Item, State, load, locate
 from shardpipes._core.plan import Node
-from shardpipes._errors import WorkerError
+from shardpipes._errors import PipeError, WorkerError
+from shardpipes._services.failures import Failure, capture
 from shardpipes._services.processes.arena import Arena
 from shardpipes._services.processes.channel import Channel
-from shardpipes._services.processes.failures import Failure, capture
 from shardpipes._services.processes.job import Job
 from shardpipes._services.processes.parcels import Packed, Parcel, Parcelled, pack, size_of
 from shardpipes._services.processes.pool import Halt, Workers
+from shardpipes._services.processes.watchdog import Watchdog
 from shardpipes._services.tasks import OrderedPool
 
 _BUNDLE_BYTES = 256 << 10
@@ -58,7 +59,7 @@ class Planner:
         self._trainer = trainer
         self._arena = arena
         # The trainer's queue and each program's tasks share the budget.
-        self._budget = job.prefetch_bytes // (1 + sum(node.program is not None for node in root.walk()))
+        self._budget = job.prefetch_bytes // (1 + len(root.programs()))
         self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
         self._order: tuple[int, Context | None, State] | None = None
         self._lent: dict[int, list[Parcel]] = {}
@@ -66,6 +67,7 @@ class Planner:
         self.bundle = Bundle(0)
         self._bundle_bytes = 0
         self._sent_at = 0.0
+        self._watchdog = Watchdog(job.stall_timeout, self._give_up)
         workers.before_waiting = self._send
         workers.on_trainer_messages = self._hear
         workers.warn = lambda message: self.bundle.warnings.append(message)
@@ -73,6 +75,8 @@ class Planner:
     def serve(self) -> None:
         gc.set_threshold(50_000)  # references are many and hold no cycles, so looking often is wasted
         sys.setswitchinterval(0.0005)  # download threads need the GIL briefly, for every chunk
+        if any(node.stage.iterates for node in self._root.walk()):
+            self._watchdog.start()
         while True:
             try:
                 order, self._order = self._order, None
@@ -87,7 +91,7 @@ class Planner:
                 self._send()  # the trainer drops it, and so releases its blocks
 
     def _run(self, number: int, context: Context, state: State) -> None:
-        run = _ReportingRun(self._pool)
+        run = self._watchdog.run = _ReportingRun(self._pool)
         run.planner = self
         self.bundle = Bundle(number)
         try:
@@ -97,6 +101,10 @@ class Planner:
             self.bundle.failure = capture(error, "the planner")
         self.bundle.last = True
         self._send()
+
+    def _give_up(self, error: PipeError) -> None:
+        """The trainer then ends these processes."""
+        self._trainer.send(Bundle(None, failure=capture(error, "the planner")))
 
     def _add(self, item: Item, state: State) -> None:
         try:

@@ -9,14 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardpipes._core.item import Item, locate
 from shardpipes._core.program import Program
 from shardpipes._errors import WorkerError
+from shardpipes._services import calls
+from shardpipes._services.failures import MOST_DEATHS, how_it_ended
+from shardpipes._services.outcomes import Answer, settle
 from shardpipes._services.processes.arena import Arena
 from shardpipes._services.processes.channel import Channel, Control
-from shardpipes._services.processes.failures import MOST_DEATHS, how_it_ended
-from shardpipes._services.processes.parcels import Parcel, Parcelled, pack, size_of
-from shardpipes._services.processes.watch import Call, Watch
+from shardpipes._services.processes.parcels import Packed, Parcel, Parcelled, pack, size_of
+from shardpipes._services.processes.watch import Watch
 from shardpipes._services.tasks import Task
 
 _DEPTH = 2  # one task to run and one at hand, so a worker never waits for the planner
@@ -47,7 +48,7 @@ class _Worker:
     """The sizes of those that it has sent, by offset."""
     lent: set[int] = field(default_factory=set)
     dead: bool = False
-    call: Call | None = None
+    call: calls.Call | None = None
     since: float = 0
 
     def release(self, offsets: list[int]) -> None:
@@ -60,6 +61,8 @@ class _Worker:
 
 class Workers:
     """The planner has one thread, so whatever it waits for, it waits in `step`."""
+
+    downloads = False
 
     def __init__(
         self,
@@ -119,7 +122,7 @@ class Workers:
             except EOFError:
                 self._replace(number, stalled=False)
             while worker.channel.inbox:
-                _finish(worker, *worker.channel.inbox.popleft())
+                _finish(worker, worker.channel.inbox.popleft())
         self._look_for_stalls()
         self._dispatch()
         _exchange(self._trainer, events)
@@ -164,15 +167,10 @@ class Workers:
             self.warn(f"{ending}. It has been replaced, and its work is done again.")
         if old.running:
             order = old.running[0]
-            position, label, origin = call.place(order.task)
-            order.deaths[position, call.key] += 1
-            if stalled or order.deaths[position, call.key] >= MOST_DEATHS:
-                problem = f"it has ended {MOST_DEATHS} workers, and the last time {ending}."
-                if stalled:
-                    problem = f"it has stalled for more than stall_timeout={self._stall_timeout:g} seconds."
-                order.error = WorkerError(problem)
-                locate(order.error, label, origin)
-                del order.task.items[position:]
+            order.deaths[call.position, call.key] += 1
+            if stalled or order.deaths[call.position, call.key] >= MOST_DEATHS:
+                problem = calls.stalled(self._stall_timeout) if stalled else calls.deadly(ending)
+                order.error = call.blame(order.task, problem)
                 order.parcel = self._packed(order.task)
         self._queue.extendleft(reversed(old.running))
         old.running.clear()
@@ -195,23 +193,14 @@ def _exchange(channel: Channel, events: dict[int, int]) -> None:
         channel.flush(wait=False)
 
 
-def _finish(worker: _Worker, outcomes: list[Any], seconds: float) -> None:
+def _finish(worker: _Worker, answer: Answer) -> None:
     order = worker.running.popleft()
-    task = order.task
-    task.seconds, task.outcomes = seconds, []
-    for item, (sent, trials, failure) in zip(task.items, outcomes, strict=False):
-        outputs: list[Item] = []
-        for uid, packed in sent:
-            if packed is None:
-                outputs.append(item)
-                continue
-            outputs.append((uid, item[1], Parcelled, Parcel(packed, worker.release)))
-            task.size += size_of(packed)
-            for offset, size in packed[1]:
-                worker.blocks[offset] = max(size, worker.blocks.get(offset, 0))
-                worker.lent.add(offset)
-        tried = [(step, skipped and skipped.rebuild()) for step, skipped in trials]
-        task.outcomes.append((outputs, tried, failure and failure.rebuild()))
-    if order.error is not None:
-        task.outcomes.append(([], [], order.error))
-    task.items = []  # their bytes may leave the spool
+
+    def hold(packed: Packed) -> Parcel:
+        order.task.size += size_of(packed)
+        for offset, size in packed[1]:
+            worker.blocks[offset] = max(size, worker.blocks.get(offset, 0))
+            worker.lent.add(offset)
+        return Parcel(packed, worker.release)
+
+    settle(order.task, answer, Parcelled, hold, order.error)

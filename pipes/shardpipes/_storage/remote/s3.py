@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import time
 from collections.abc import Callable, Mapping
 from itertools import chain
@@ -10,8 +12,8 @@ from typing import TypeVar
 from shardpipes._storage.remote import filesystems
 from shardpipes._storage.remote.generic import FsspecSource
 from shardpipes._storage.remote.http import HttpSource
-from shardpipes._storage.remote.retrying import Denied
-from shardpipes._storage.remote.source import Chunks, Stat
+from shardpipes._storage.remote.retrying import Denied, retried
+from shardpipes._storage.remote.source import Chunks, Source, Stat
 from shardpipes._storage.urls import Options
 
 T = TypeVar("T")
@@ -39,6 +41,13 @@ class S3Source(HttpSource, FsspecSource):
             self._signed = filesystems.attempt(self.url, self.options, lambda s3, path: s3.url(path))
             self._signed_until = time.monotonic() + _SIGNATURE_SECONDS
         return self._signed, {}
+
+    def for_elsewhere(self) -> Source:
+        """With a signed URL, which spares the other machine credentials of its own."""
+        retried(self.url, self.address, self.cancel)
+        twin = copy.copy(self)
+        twin._signed_until = math.inf  # its clock may differ. A refusal makes it sign anew.
+        return twin
 
     def try_stat(self) -> Stat:
         return self._by_any_route(lambda route: route.try_stat(self))

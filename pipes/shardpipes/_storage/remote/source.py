@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Generator
 from concurrent.futures import CancelledError
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from shardpipes._errors import ShardError
 from shardpipes._storage.remote.retrying import Patience, Transient, retried
@@ -35,6 +35,15 @@ class Source:
         self.cancel = cancel or threading.Event()
         self._stat: Stat | None = None
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A copy, here or in another process, is not cancelled with this one."""
+        state = {name: value for name, value in vars(self).items() if name != "cancel"}
+        return type(self), (self.url, self.options), state
+
+    def for_elsewhere(self) -> Source:
+        """The one to send to another machine."""
+        return self
+
     def try_stat(self) -> Stat:
         raise NotImplementedError
 
@@ -49,9 +58,7 @@ class Source:
         return self._stat
 
     def with_own_cancel(self) -> Source:
-        twin = copy.copy(self)
-        twin.cancel = threading.Event()
-        return twin
+        return copy.copy(self)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         return b"".join(self.chunks(start, stop))

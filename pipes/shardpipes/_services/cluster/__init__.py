@@ -1,0 +1,1 @@
+"""Workers on a Ray cluster. Only `service` may be imported without Ray."""

@@ -1,0 +1,68 @@
+"""Running a task in another process, and what comes back from there."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from shardpipes._core.item import Deferred, Item, locate
+from shardpipes._core.program import Program
+from shardpipes._errors import WorkerError
+from shardpipes._services.failures import Failure, capture
+from shardpipes._services.tasks import Task
+
+
+class Outcome(NamedTuple):
+    outputs: list[tuple[int, Any]]
+    """Each one's uid and packed value, which is `None` for the input itself."""
+    trials: list[tuple[int, Failure | None]]
+    failure: Failure | None
+
+
+class Answer(NamedTuple):
+    outcomes: list[Outcome]
+    """One for each item, up to the first error."""
+    seconds: float
+
+
+def work(name: str, program: Program, key: int, items: Iterable[Item], pack: Callable[[Any], Any]) -> Answer:
+    started, outcomes = time.perf_counter(), []
+    try:
+        for item in items:
+            outcomes.append(_outcome(name, program, key, item, pack))
+            if outcomes[-1].failure is not None:
+                break
+    except Exception as error:
+        outcomes.append(Outcome([], [], capture(error, name)))
+    return Answer(outcomes, time.perf_counter() - started)
+
+
+def settle(
+    task: Task,
+    answer: Answer,
+    form: type[Deferred] | None,
+    hold: Callable[[Any], Any],
+    last: WorkerError | None,
+) -> None:
+    """Finish the task. `hold` turns a packed value into data of this `form`, and `last` follows the items."""
+    task.seconds, task.outcomes = answer.seconds, []
+    for item, (sent, trials, failure) in zip(task.items, answer.outcomes, strict=False):
+        outputs = [item if packed is None else (uid, item[1], form, hold(packed)) for uid, packed in sent]
+        tried: list[Any] = [(step, skipped and skipped.rebuild()) for step, skipped in trials]
+        task.outcomes.append((outputs, tried, None if failure is None else failure.rebuild()))
+    if last is not None:
+        task.outcomes.append(([], [], last))
+    task.items = []  # their bytes may leave the spool
+
+
+def _outcome(name: str, program: Program, key: int, item: Item, pack: Callable[[Any], Any]) -> Outcome:
+    outputs, trials, error = program.run(key, item)
+    sent = []
+    try:
+        for uid, _, _, value in outputs:
+            sent.append((uid, None if program.selects else pack(value)))
+    except WorkerError as refusal:
+        error = locate(refusal, program.label, item[1])
+    tried = [(step, None if failure is None else capture(failure, name)) for step, failure in trials]
+    return Outcome(sent, tried, None if error is None else capture(error, name))
