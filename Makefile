@@ -2,15 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= jpeg remote resume mixing trainer
+BENCHMARKS ?= jpeg remote resume mixing trainer accelerated
 
 .PHONY: demo test lint bench fuzz
 
 demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
 
-test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/.installed-dev $(VENV)/torchdata-0.9
+	SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9) $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -35,3 +35,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# The last release that has DataLoader2, beside the current one. It has wheels up to Python 3.12.
+$(VENV)/torchdata-0.9: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --only-binary :all: --python-version 3.11 --target $@ torchdata==0.9.0

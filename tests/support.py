@@ -126,10 +126,13 @@ def ranked(pipe, rank, world_size, workers=0, uneven="allow", **options):
     return sp.DataLoader2(pipe, reading_service=sp.SequentialReadingService(*services), **options)
 
 
-def torchrun(ranks, script, *arguments, **options):
+def torchrun(ranks, script, *arguments, path=None, **options):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--local-addr", "127.0.0.1"]
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [path, str(ROOT / "tests")])),
+        "OMP_NUM_THREADS": "1",
+    }
     line = list(map(str, [*launcher, *address, script, *arguments]))
     return subprocess.run(line, capture_output=True, text=True, env=env, check=False, **options)
 

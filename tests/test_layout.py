@@ -58,6 +58,9 @@ def test_type_checkers_see_every_built_in_stage():
     registered = {
         name: f"{method.__module__.rpartition('.')[2]}.{method.__name__}"
         for name, method in vars(sp.Pipe).items()
-        if inspect.isfunction(method) and method.__code__.co_qualname == method.__name__
+        if inspect.isfunction(method)
+        and method.__module__.startswith("shardpipes._")
+        and name[0] != "_"
+        and hasattr(method, "__wrapped__")
     }
     assert declared == registered

@@ -5,11 +5,15 @@ from shardpipes._core.graphs import graph, list_graphs, register_graph
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.skipping import OnError, Skip
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
+from shardpipes._loader import exporting as _exporting  # noqa: F401 (registers `to_datapipe` and `to_node`)
+from shardpipes._loader import guest as _guest  # noqa: F401 (lets torchdata's loader drive the services)
 from shardpipes._loader.loader import DataLoader2
 from shardpipes._services.cluster.service import RayReadingService
 from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
-from shardpipes._services.interface import InProcessReadingService, ReadingServiceInterface, SeedGenerator
+from shardpipes._services.inprocess import InProcessReadingService
+from shardpipes._services.interface import ReadingServiceInterface
 from shardpipes._services.multiprocess import MultiProcessingReadingService
+from shardpipes._services.seeds import SeedGenerator
 from shardpipes._services.threaded import ThreadedReadingService
 from shardpipes._stages.composing import functional_datapipe
 from shardpipes._stages.iterables import from_iterable

@@ -70,9 +70,3 @@ def test_an_unknown_length_says_how_to_get_one():
 def test_a_pipe_pickles(numbered):
     pipe = samples(numbered).detshuffle(4).decode().to_tuple("cls", "txt").batch(3)
     assert list(pickle.loads(pickle.dumps(pipe))) == list(pipe)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_torchs_own_loader_gives_every_sample_once(numbered, workers):
-    pipe = samples(numbered).detshuffle(5).map(number)
-    assert sorted(torch.utils.data.DataLoader(pipe, batch_size=None, num_workers=workers)) == list(range(23))

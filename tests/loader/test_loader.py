@@ -97,3 +97,13 @@ def test_adapters_and_a_service_of_ones_own_are_called_in_order():
     with sp.DataLoader2(sp.from_iterable([1, 2, 3]), lambda pipe: pipe.header(2), Doubling()) as running:
         assert [list(running), list(running)] == [[2, 4], [2, 4]]
     assert calls == ["initialize", "start", "end", "start", "end", "finalize"]
+
+
+def test_the_least_prefetch_bytes_still_give_everything():
+    service = sp.MultiProcessingReadingService(2, prefetch_bytes=1)
+    assert list(sp.DataLoader2(PIPE.map(abs), reading_service=service)) == list(PIPE)
+
+
+def test_only_one_service_has_workers():
+    with pytest.raises(sp.GraphError, match="only one service can have workers"):
+        sp.SequentialReadingService(sp.MultiProcessingReadingService(1), sp.ThreadedReadingService(1))

@@ -90,3 +90,8 @@ def test_a_value_that_cannot_travel(workers):
     pipe = sp.from_iterable([0]).map(lambda _: threading.Lock())
     _, error, _ = until_error(pipe, workers + 1, sp.WorkerError)
     assert "cannot pickle '_thread.lock'" in str(error)
+
+
+def test_the_member_of_a_batch_that_cannot_be_pickled_is_named(numbered, workers):
+    pipe = samples(numbered).map(lambda sample: threading.Lock() if sample["cls"] == b"5" else 0).batch(8)
+    assert until_error(pipe, workers + 1, sp.WorkerError)[1].key == "00005"

@@ -129,10 +129,18 @@ class Elsewhere:
         return __import__, ("only_on_the_trainer",)
 
 
-def test_without_a_cluster_it_starts_a_local_one():
+def test_connecting_and_disconnecting():
     script = """
-        import shardpipes as sp
-        print(list(sp.DataLoader2(sp.from_iterable([1, 2]).map(lambda n: -n), None, sp.RayReadingService(1))))
+        import ray, shardpipes as sp, servers, support
+        pipe = sp.from_iterable(range(9)).map(lambda n: -n)
+        nowhere = sp.RayReadingService(1, address=f"127.0.0.1:{servers.free_port()}")
+        print(support.until_error(sp.DataLoader2(pipe, None, nowhere), sp.WorkerError)[1])
+        items = iter(sp.DataLoader2(pipe, None, sp.RayReadingService(1)))  # starts a local cluster
+        print([next(items), next(items)])
+        ray.shutdown()
+        print(support.until_error(items, sp.WorkerError)[1])
     """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        assert run_script(script, env={"RAY_TMPDIR": folder}).endswith("[-1, -2]\n")
+        output = run_script(script, env={"RAY_TMPDIR": folder})
+    for expected in ("cannot be reached at '127.0.0.1:", "[0, -1]", "shut down in mid-pass"):
+        assert expected in output

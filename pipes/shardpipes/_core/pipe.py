@@ -5,22 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from shardpipes._core import portable
+from shardpipes._core.bare import BareIterator, refuse_second_split
 from shardpipes._core.bulk import collector_paused
 from shardpipes._core.checks import whole_number
-from shardpipes._core.context import Context, Run, process_group
+from shardpipes._core.context import Context, Run
+from shardpipes._core.epoch_cell import EpochCell
 from shardpipes._core.keys import digest
 from shardpipes._core.plan import plan
-from shardpipes._core.reading import read
 from shardpipes._core.resizing import resizable
 from shardpipes._core.seeding import globals_kept
 from shardpipes._core.stage import Flow, Stage
 from shardpipes._errors import suggestion
 
 if TYPE_CHECKING:
+    from shardpipes._loader import exporting
     from shardpipes._stages import (
         batching,
         collating,
@@ -40,6 +43,15 @@ if TYPE_CHECKING:
     from shardpipes._writing import saving
 
 
+class Recipe(NamedTuple):
+    """The call of a built-in stage that made a pipe."""
+
+    name: str
+    source: Pipe
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class Pipe(IterableDataset[Any]):
     """A graph of stages. Get one from `list_shards`, `from_iterable` or `graph`; each stage gives a new one.
 
@@ -54,13 +66,15 @@ class Pipe(IterableDataset[Any]):
         self._inputs = inputs
         self._flow = flow
         self._label = label or stage.name
-        self._epoch: int = inputs[0]._epoch if inputs else 0
+        self._cell: EpochCell = EpochCell(inputs[0]._cell.epoch if inputs else 0)
+        self._recipe: Recipe | None = None
         # Only namesakes upstream count: adding any other stage leaves this one's draws as they were.
         self._salt: int = digest(stage.name, sum(pipe._stage.name == stage.name for pipe in self._walk()))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that iterating this bare pipe gives. A `DataLoader2` has an epoch of its own."""
-        self._epoch = whole_number("set_epoch", "epoch", epoch)
+        self._refuse_second_split()  # Accelerate calls this on every rank, and then iterates on one
+        self._cell.epoch = whole_number("set_epoch", "epoch", epoch)
 
     def peek(self, n: int = 1) -> list[Any]:
         """The first `n` items."""
@@ -68,8 +82,7 @@ class Pipe(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
-        turn = None if worker is None else (worker.id, worker.num_workers)
-        return (value for value, _ in read(self, self._context(), turn=turn))
+        return BareIterator(self, self._context(), (worker.id, worker.num_workers) if worker else (0, 1))
 
     def __len__(self) -> int:
         return self._known(self._length(self._context()))
@@ -88,6 +101,18 @@ class Pipe(IterableDataset[Any]):
     def __bool__(self) -> bool:
         return True
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._refuse_second_split()  # a spawned worker could not tell
+        return portable.loads, (portable.dumps(self), self._cell)
+
+    def __copy__(self) -> Pipe:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _cell=EpochCell(self._cell.epoch))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Pipe:
+        return self.__copy__()  # all else is immutable
+
     def __repr__(self) -> str:
         return f"<Pipe {self._describe()}>"
 
@@ -105,7 +130,10 @@ class Pipe(IterableDataset[Any]):
         yield self
 
     def _context(self) -> Context:
-        return Context(0, self._epoch, *process_group(), counted=self._flow.counted)
+        return Context(0, self._cell.epoch, *self._cell.place, counted=self._flow.counted)
+
+    def _refuse_second_split(self) -> None:
+        refuse_second_split(ranks=self._flow.split and self._cell.place[1] > 1)
 
     def _length(self, context: Context) -> int | None:
         lengths = self._lengths(context, [context.rank])
@@ -147,6 +175,8 @@ class Pipe(IterableDataset[Any]):
         sharding_filter = splitting.sharding_filter
         shuffle = shuffling.detshuffle
         slice = limiting.slice
+        to_datapipe = exporting.to_datapipe
+        to_node = exporting.to_node
         to_tuple = fields.to_tuple
         unbatch = batching.unbatch
         with_epoch = repeating.with_epoch

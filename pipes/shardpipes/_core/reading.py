@@ -45,7 +45,8 @@ class _Turns(Stage):
     count: int
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        return islice(node.input.run(context, state), self.index, None, self.count)
+        first = self.index if state is None else self.count - 1  # a state follows one of our own
+        return islice(node.input.run(context, state), first, None, self.count)
 
 
 def _shared(node: Node, turns: _Turns) -> Node:

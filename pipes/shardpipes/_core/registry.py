@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from shardpipes._core.pipe import Pipe
+from shardpipes._core.pipe import Pipe, Recipe
 from shardpipes._errors import GraphError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +29,13 @@ def register(name: str, method: Callable[..., Any], owner: str) -> None:
     setattr(Pipe, name, method)
 
 
-def builtin(method: F) -> F:
-    register(method.__name__, method, definition(method))
-    return method
+def builtin(stage: F) -> F:
+    @functools.wraps(stage)
+    def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Any:
+        made = stage(pipe, *args, **kwargs)
+        if isinstance(made, Pipe):
+            made._recipe = Recipe(stage.__name__, pipe, args, kwargs)
+        return made
+
+    register(stage.__name__, method, definition(stage))
+    return cast(F, method)

@@ -38,6 +38,8 @@ class Flow:
     mixed: bool = False
     """The shards of a mixture, each once."""
     resampled: bool = False
+    batched: bool = False
+    """Each item is a batch, as a list or collated."""
 
     @property
     def differs_by_rank(self) -> bool:

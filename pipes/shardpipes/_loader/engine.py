@@ -2,105 +2,107 @@
 
 from __future__ import annotations
 
+import copy
 import time
-import warnings
 import weakref
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from shardpipes._core.fingerprint import fingerprint
 from shardpipes._core.keys import digest
-from shardpipes._core.pipe import Pipe
-from shardpipes._errors import GraphError
-from shardpipes._loader.epoch import Epoch, common_length, context_of, is_evened
+from shardpipes._loader import state
+from shardpipes._loader.epoch import Epoch, Steps, common_length, context_of, is_evened
+from shardpipes._loader.passes import DataLoader2Iterator
 from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
-from shardpipes._loader.state import Position, fingerprint
-from shardpipes._services.distributed import Ranks, ranks_of
-from shardpipes._services.interface import ReadingServiceInterface, SeedGenerator
+from shardpipes._loader.serving import Serving
+from shardpipes._loader.state import Position
 
 _loaders_by_graph: Counter[int] = Counter()
 
 
-def as_pipe(pipe: Any, source: str) -> Pipe:
-    if not isinstance(pipe, Pipe):
-        raise GraphError(f"{source} {type(pipe).__name__}, not a pipe. Wrap it in sp.from_iterable(...).")
-    return pipe
-
-
 class Engine:
-    def __init__(
-        self, pipe: Pipe, service: ReadingServiceInterface, seed: int, place: Placement, mark_padding: bool
-    ) -> None:
-        self.schedule = Schedule(seed)
+    def __init__(self, serving: Serving, schedule: Schedule, place: Placement, mark_padding: bool) -> None:
+        self.serving = serving
+        self.schedule = schedule
+        self.place = place
         self.stats: dict[str, float] = {"items": 0, "padding": 0, "wait_seconds": 0.0}
         self.skipped: Counter[str] = Counter()
-        self._pipe = pipe
-        self._service = service
-        self._place = place
+        self.escort: Callable[[Steps], Steps] | None = None
+        """Goes along with each pass, for a trainer that must be told of its progress."""
+        self.read_ahead = False
+        """The trainer holds an item that it has not used yet, which a state must therefore leave out."""
+        self._pipe = serving.pipe
         self._mark_padding = mark_padding
-        self._served: Pipe | None = None
-        self._pass: weakref.ref[_Pass] | None = None
+        self._pass: weakref.ref[DataLoader2Iterator] | None = None
         self._length: tuple[object, int | None] = None, None
-        graph = digest(fingerprint(pipe))
+        graph = digest(fingerprint(self._pipe))
         _loaders_by_graph[graph] += 1
         self._number = _loaders_by_graph[graph]
-        self._finalize = weakref.finalize(self, service.finalize)
 
-    @property
-    def ranks(self) -> Ranks:
-        return ranks_of(self._service)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy starts where this one's next pass would."""
+        schedule = copy.copy(self.schedule)
+        schedule.current, schedule.running = schedule.upcoming, None
+        return Engine, (self.serving, schedule, self.place, self._mark_padding)
 
-    def position(self) -> Position:
+    def save(self) -> dict[str, Any]:
         current = self.schedule.current
-        return current if isinstance(current, Position) else current()
+        position = current if isinstance(current, Position) else current(behind=self.read_ahead)
+        return state.save(self.serving.with_checkpoint(position), self._pipe)
+
+    def load(self, saved: Any, *, restart_on_resize: bool = False) -> None:
+        position, ranks = state.restore(saved, self._pipe), self.serving.ranks
+        if restart_on_resize and position.under_way and position.world_size != ranks.world_size:
+            position = Position(position.seed, position.epoch)
+        position.on(ranks.rank, ranks.world_size)  # so that a state which lacks this rank is refused now
+        self.end_pass("a state has been loaded")
+        self.schedule.restore(self.serving.without_checkpoint(position))
 
     def length(self) -> int | None:
         """Of the whole epoch that is under way or comes next. Trainers ask often, so it is kept."""
-        ranks, start = self.ranks, self.schedule.running or self.schedule.upcoming
-        context = context_of(self._pipe, ranks, start._replace(eras=()))
+        pipe, ranks, start = self._pipe, self.serving.ranks, self.schedule.running or self.schedule.upcoming
+        context = context_of(pipe, ranks, start._replace(eras=()))
         if self._length[0] != context:
-            evened = (
-                is_evened(self._pipe, ranks) and self._pipe._length(replace(context, proven=True)) is not None
+            evened = is_evened(pipe, ranks) and (
+                pipe._stage.is_graph or pipe._length(replace(context, proven=True)) is not None
             )
-            self._length = (
-                context,
-                common_length(self._pipe, ranks, context) if evened else self._pipe._length(context),
-            )
+            self._length = context, common_length(pipe, ranks, context) if evened else pipe._length(context)
         return self._length[1]
 
-    def new_pass(self) -> _Pass:
-        if not self._finalize.alive:
+    def new_pass(self) -> DataLoader2Iterator:
+        if not self.serving.alive:
             raise RuntimeError("This loader has been shut down.")
         self.end_pass("the loader has made a newer one")
-        iterator = _Pass(self._items())
+        iterator = DataLoader2Iterator(self._items(), self.serving.tell)
         self._pass = weakref.ref(iterator)
         return iterator
 
     def end_pass(self, reason: str) -> None:
         if self._pass is not None and (iterator := self._pass()) is not None:
-            iterator.end(reason)
+            iterator._end(reason)
 
     def shutdown(self) -> None:
         self.end_pass("the loader has been shut down")
-        self._finalize()
+        self.serving.shutdown()
 
     def _items(self) -> Generator[Any, None, None]:
         """The epoch is bound at the first `next()`: some trainers name it after `iter()`."""
         started, schedule = time.perf_counter(), self.schedule
         start = schedule.begin()
         stats = self.stats = {"items": 0, "padding": 0, "wait_seconds": 0.0}
-        served = self._prepare(start)
+        served = self.serving.begin(start)
         try:
             if start.finished:
                 return schedule.count_pass(start)
-            epoch = Epoch(self._pipe, self.ranks, start, self._number)
+            epoch = Epoch(self._pipe, self.serving.ranks, start, self._number)
             self.skipped = epoch.context.run.skipped
-            with closing(epoch.items(served)) as items:
+            with closing(epoch.items(served)) as steps, closing(self._escorted(steps)) as items:
                 for value, is_padding, mark in items:
-                    value = self._place(value)
+                    value = self.place(value)
                     if stats["items"]:
                         schedule.count_pass(start)
                     epoch.advance(mark)
@@ -114,35 +116,7 @@ class Engine:
             schedule.current = epoch.position(finished=True)
         finally:
             schedule.running = None
-            self._service.finalize_iteration()
+            self.serving.end()
 
-    def _prepare(self, start: Position) -> Pipe:
-        if self._served is None:
-            if self.ranks.world_size > 1 and not self._pipe._flow.differs_by_rank:
-                warnings.warn("The graph has no sharding_filter, so every rank reads all data.", stacklevel=4)
-            self._served = as_pipe(self._service.initialize(self._pipe), "The reading service returned")
-        adapt = self._service.initialize_iteration(SeedGenerator(digest(start.seed, start.epoch)))
-        return self._served if adapt is None else as_pipe(adapt(self._served), "The reading service returned")
-
-
-class _Pass(Iterator[Any]):
-    def __init__(self, items: Generator[Any, None, None]) -> None:
-        self._items = items
-        self._ended: str | None = None
-
-    def __next__(self) -> Any:
-        if self._ended is not None:
-            raise RuntimeError(f"This iterator has ended: {self._ended}.")
-        try:
-            return next(self._items)
-        except StopIteration:
-            raise
-        except BaseException as error:
-            # A StopIteration from now on would pass for the end of the epoch.
-            self._ended = f"it raised {type(error).__name__}. To go on from there, load loader.state_dict()"
-            raise
-
-    def end(self, reason: str) -> None:
-        if self._items.gi_frame is not None:  # type: ignore[attr-defined]
-            self._ended = reason
-            self._items.close()
+    def _escorted(self, steps: Steps) -> Steps:
+        return steps if self.escort is None else self.escort(steps)

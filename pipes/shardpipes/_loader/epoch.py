@@ -7,20 +7,25 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardpipes._core.context import Context, Mark, Run
+from shardpipes._core.fingerprint import fingerprint
 from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.reading import read
+from shardpipes._core.rewriting import without
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._loader import pacing
 from shardpipes._loader.marks import MarkExchange
 from shardpipes._loader.meeting import Meeting
-from shardpipes._loader.state import Position, fingerprint
+from shardpipes._loader.state import Position
 from shardpipes._services.distributed import Ranks
 
 _MUCH_PADDING = 0.02
+
+Steps: TypeAlias = Generator[tuple[Any, bool, Mark], None, None]
+"""Items, each with whether it is padding, and the mark after it, for `advance`."""
 
 
 def context_of(pipe: Pipe, ranks: Ranks, position: Position) -> Context:
@@ -47,8 +52,7 @@ class Epoch:
         start = start.on(ranks.rank, ranks.world_size)
         self.context = context_of(pipe, ranks, start)
         self.start = start._replace(counted=self.context.counted)
-        self.mark = self._first = start.marks.get(ranks.rank, Mark())
-        self.padding = 0
+        self.mark = self._before = self._first = start.marks.get(ranks.rank, Mark())
         self._pipe = pipe
         self._ranks = ranks
         self._exchange = self._meeting = None
@@ -57,18 +61,14 @@ class Epoch:
             self._meeting = Meeting(ranks, self._terms()) if _is_shared(pipe, ranks) else None
         self._pace = self._choose_pace()
 
-    def position(self, *, finished: bool = False) -> Position:
-        """After the last item given."""
-        marks = (
-            self._exchange.collect(self.mark)
-            if self._exchange and not finished
-            else {self._ranks.rank: self.mark}
-        )
-        step = self.start.step + self.mark.steps - self._first.steps
+    def position(self, *, finished: bool = False, behind: bool = False) -> Position:
+        """After the last item given, or with `behind` ahead of it."""
+        mark = self._before if behind else self.mark
+        marks = self._exchange.collect(mark) if self._exchange and not finished else {self._ranks.rank: mark}
+        step = self.start.step + mark.steps - self._first.steps
         return self.start._replace(step=step, marks=marks, finished=finished)
 
-    def items(self, served: Pipe) -> Generator[tuple[Any, bool, Mark], None, None]:
-        """Each with whether it is padding, and the mark after it, for `advance`."""
+    def items(self, served: Pipe) -> Steps:
         steps, taken, stream = self.mark
         ended = False
         try:
@@ -81,14 +81,13 @@ class Epoch:
             with closing(self._repeats(served, taken, steps - taken)) as repeats:
                 while self._pace.pads(steps + 1):
                     steps += 1
-                    self.padding += 1
                     yield next(repeats), True, Mark(steps, taken, stream)
             if self._meeting is not None:
                 self._meeting.end()
             ended = True
         finally:
             self._pace.leave(ended=ended)
-        if type(self._pace) is pacing.Padding and self.padding > _MUCH_PADDING * steps:
+        if type(self._pace) is pacing.Padding and steps - taken > _MUCH_PADDING * steps:
             warnings.warn(
                 f"More than {_MUCH_PADDING:.0%} of this rank's steps were padding, which repeats batches. "
                 "With an index (`shardpipes index`), ranks get equal numbers of samples, unless a filter "
@@ -97,7 +96,7 @@ class Epoch:
             )
 
     def advance(self, mark: Mark) -> None:
-        self.mark = mark
+        self._before, self.mark = self.mark, mark
         if self._exchange is not None and self._exchange.publish(mark) and self._meeting is not None:
             self._meeting.check()
 
@@ -130,7 +129,8 @@ class Epoch:
         """The rank's items again, round and round. A rank with none borrows from the whole data."""
         again = replace(self.context, run=Run())
         whole = replace(again, rank=0, world_size=1, eras=())
-        sources = [(served, again)] if own else [(served, whole), (_unfiltered(self._pipe), whole)]
+        # A filter that looks at the rank would drop everything here too.
+        sources = [(served, again)] if own else [(served, whole), (without(self._pipe, "filter"), whole)]
         skip = given % own if own else given
         for pipe, context in sources:
             found = True
@@ -142,9 +142,3 @@ class Epoch:
                         if skip < 0:
                             yield value
         raise SampleError('This rank has no item, and finds none to pad with. Pass uneven="allow".')
-
-
-def _unfiltered(pipe: Pipe) -> Pipe:
-    """For a filter that looks at the rank, and so would drop everything here."""
-    inputs = tuple(map(_unfiltered, pipe._inputs))
-    return inputs[0] if pipe._stage.name == "filter" else Pipe(pipe._stage, inputs, pipe._flow, pipe._label)

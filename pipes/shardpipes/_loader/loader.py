@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
 from torch.utils.data import DataLoader
 
+from shardpipes._core.callers import caller
 from shardpipes._core.checks import flag, whole_number
-from shardpipes._core.pipe import Pipe
-from shardpipes._errors import GraphError
-from shardpipes._loader import state
-from shardpipes._loader.engine import Engine, as_pipe
+from shardpipes._errors import GraphError, StateError
+from shardpipes._loader.accelerating import notice_preparation
+from shardpipes._loader.engine import Engine
+from shardpipes._loader.handle import Handle
+from shardpipes._loader.passes import DataLoader2Iterator
 from shardpipes._loader.placement import Placement
-from shardpipes._services.interface import InProcessReadingService, ReadingServiceInterface, check_service
+from shardpipes._loader.schedule import Schedule
+from shardpipes._loader.serving import Serving, checked_graph, own_copy
+from shardpipes._services.datapipes import identity
+from shardpipes._services.inprocess import InProcessReadingService
+from shardpipes._services.interface import Change, Graph, ReadingServiceInterface, check_service
 
-Adapter = Callable[[Pipe], Pipe]
+LIGHTNING_SAVER = "lightning.pytorch.loops.fit_loop:_FitLoop.on_save_checkpoint"
+
+_IN_PLACE_OF = {
+    "num_workers": "reading_service=sp.MultiProcessingReadingService(n)",
+    "persistent_workers": "nothing: workers last as long as the loader",
+    "batch_size": "the pipe's .batch(n).collate()",
+    "drop_last": "the pipe's .batch(n, drop_last=True)",
+    "collate_fn": "the pipe's .collate(fn)",
+    "shuffle": "the pipe's .detshuffle(n)",
+    "sampler": "the pipe's .sharding_filter()",
+}
 
 
 class DataLoader2(DataLoader[Any]):
@@ -26,11 +44,13 @@ class DataLoader2(DataLoader[Any]):
     Each pass is the next epoch, unless `set_epoch` names one. A look at the first item alone is no pass.
 
     Args:
+        datapipe: A pipe, or a torch `IterDataPipe` or `MapDataPipe`.
         datapipe_adapter_fn: A function from a pipe to a pipe, or several, applied first.
         reading_service: Where the work runs; by default in the calling thread.
         device: Where to put the tensors of each batch.
         pin_memory: Pin them first, so that the copy to an accelerator does not block.
         mark_padding: Give `(item, is_padding)`. A rank pads with repeated items while others have more.
+        rebuilt: For Lightning, which makes a loader anew with the arguments of torch's.
 
     >>> loader = sp.DataLoader2(sp.from_iterable(range(4)).detshuffle(), seed=1)
     >>> first = next(iter(loader))
@@ -42,32 +62,45 @@ class DataLoader2(DataLoader[Any]):
 
     def __init__(
         self,
-        datapipe: Pipe,
-        datapipe_adapter_fn: Adapter | Iterable[Adapter] | None = None,
+        datapipe: Graph,
+        datapipe_adapter_fn: Change | Iterable[Change] | None = None,
         reading_service: ReadingServiceInterface | None = None,
         *,
         seed: int = 0,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
         mark_padding: bool = False,
+        **rebuilt: Any,
     ) -> None:
-        datapipe = as_pipe(datapipe, "DataLoader2 was given")
-        adapters = datapipe_adapter_fn if isinstance(datapipe_adapter_fn, Iterable) else [datapipe_adapter_fn]
-        for adapter in filter(None, adapters):
-            if not callable(adapter):
-                raise GraphError(f"{adapter!r} is no adapter. Pass a service as reading_service=...")
-            datapipe = as_pipe(adapter(datapipe), "An adapter returned")
-        service = InProcessReadingService() if reading_service is None else check_service(reading_service)
-        super().__init__(datapipe, batch_size=None, pin_memory=pin_memory)
-        self.datapipe = datapipe
-        self.reading_service = copy.copy(service)
-        self._engine = Engine(
-            datapipe,
-            self.reading_service,
-            whole_number("DataLoader2", "seed", seed),
-            Placement(device, pin_memory),
-            flag("DataLoader2", "mark_padding", mark_padding),
-        )
+        if not isinstance(handle := rebuilt.get("dataset"), Handle):
+            _refuse(rebuilt)
+            service = InProcessReadingService() if reading_service is None else check_service(reading_service)
+            engine = Engine(
+                Serving(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service)),
+                Schedule(whole_number("DataLoader2", "seed", seed)),
+                Placement(device, pin_memory),
+                flag("DataLoader2", "mark_padding", mark_padding),
+            )
+            handle = Handle(engine)
+        super().__init__(handle, batch_size=None, collate_fn=identity)
+        vars(self)["sampler"] = handle  # Lightning names the epoch to nothing else
+        self._engine = handle.engine
+        self.datapipe = self._engine.serving.graph
+        self.reading_service = self._engine.serving.service
+
+    @classmethod
+    def from_state(
+        cls,
+        state: Mapping[str, Any],
+        reading_service: ReadingServiceInterface | None = None,
+        datapipe: Graph = None,
+    ) -> Self:
+        """A loader that continues from a state. Unlike torchdata's, the state does not hold the graph."""
+        if datapipe is None:
+            raise StateError("A state holds no graph. Pass it: from_state(state, reading_service, datapipe).")
+        loader = cls(datapipe, reading_service=reading_service)
+        loader.load_state_dict(state)
+        return loader
 
     @property
     def epoch(self) -> int:
@@ -87,7 +120,15 @@ class DataLoader2(DataLoader[Any]):
 
         Under a process group it resumes every rank, and waits for none.
         """
-        return state.save(self._engine.position(), self.datapipe)
+        engine = self._engine
+        frame = None if engine.read_ahead else caller(LIGHTNING_SAVER)
+        if frame is not None and frame.f_locals["self"].max_batches == math.inf:
+            warnings.warn(
+                "Without a length Lightning reads ahead, so this checkpoint would not resume exactly. "
+                "Give the Trainer callbacks=[shardpipes.lightning.ExactResume()], or index the shards.",
+                stacklevel=2,
+            )
+        return engine.save()
 
     def load_state_dict(
         self,
@@ -103,12 +144,7 @@ class DataLoader2(DataLoader[Any]):
         """
         if on_resize not in ("continue", "restart_epoch"):
             raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
-        position, ranks = state.restore(state_dict, self.datapipe), self._engine.ranks
-        if on_resize == "restart_epoch" and position.under_way and position.world_size != ranks.world_size:
-            position = state.Position(position.seed, position.epoch)
-        position.on(ranks.rank, ranks.world_size)  # so that a state which lacks this rank is refused now
-        self._engine.end_pass("a state has been loaded")
-        self._engine.schedule.restore(position)
+        self._engine.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
 
     def stats(self) -> dict[str, Any]:
         """For the latest pass: `items` given, their `padding`, `wait_seconds`, and `skipped` by stage."""
@@ -118,11 +154,21 @@ class DataLoader2(DataLoader[Any]):
         """End the workers. Batches stay valid. It also happens when the loader is collected, and at exit."""
         self._engine.shutdown()
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> DataLoader2Iterator:  # type: ignore[override]
         return self._engine.new_pass()
 
     def __len__(self) -> int:
-        return self.datapipe._known(self._engine.length())
+        return len(Handle(self._engine))
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """So that `accelerator.prepare` gives this loader back, instead of one that splits it again."""
+        notice_preparation(self._engine)
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        pass
 
     def __bool__(self) -> bool:
         return True
@@ -132,3 +178,19 @@ class DataLoader2(DataLoader[Any]):
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+def _adapted(datapipe: Graph, adapters: Change | Iterable[Change] | None) -> Graph:
+    graph = own_copy(checked_graph(datapipe, "DataLoader2 was given"))
+    for adapter in filter(None, adapters if isinstance(adapters, Iterable) else [adapters]):
+        if not callable(adapter):
+            raise GraphError(f"{adapter!r} is no adapter. Pass a service as reading_service=...")
+        graph = checked_graph(adapter(graph), "An adapter returned")
+    return graph
+
+
+def _refuse(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None or name not in ("sampler", "batch_sampler", "batch_size"):
+            hint = f" In its place use {_IN_PLACE_OF[name]}." if name in _IN_PLACE_OF else ""
+            raise TypeError(f"DataLoader2 has no argument {name!r}.{hint}")

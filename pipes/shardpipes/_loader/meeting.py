@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardpipes._core.context import log
+from shardpipes._core.fingerprint import difference
 from shardpipes._core.keys import digest
 from shardpipes._errors import PipeError, StateError, WorkerError
 from shardpipes._loader.board import board_of
-from shardpipes._loader.state import difference
 from shardpipes._services.distributed import Ranks
 
 _LOOK_SECONDS = 1

@@ -11,7 +11,7 @@ class Schedule:
     def __init__(self, seed: int) -> None:
         self.upcoming = Position(seed, 0)
         """Where the next pass starts."""
-        self.current: Position | Callable[[], Position] = self.upcoming
+        self.current: Position | Callable[..., Position] = self.upcoming
         """What a state saves. Within a pass it is worked out on demand."""
         self.running: Position | None = None
         """Where the pass that is under way started."""

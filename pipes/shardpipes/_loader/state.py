@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardpipes._core.context import Era, Mark
+from shardpipes._core.fingerprint import difference, fingerprint
 from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import StateError
@@ -25,7 +25,7 @@ class Position(NamedTuple):
     counted: bool | None = None
     """How the shards were split. `None` until the epoch has begun."""
     world_size: int = 1
-    marks: Mapping[int, Mark] = MappingProxyType({})
+    marks: Mapping[int, Mark] = {}
     """By rank, for those whose place is known."""
     eras: tuple[Era, ...] = ()
 
@@ -48,12 +48,6 @@ class Position(NamedTuple):
         era = tuple(self.marks[other] for other in needed)
         fresh = dict.fromkeys(range(world_size), Mark())
         return self._replace(world_size=world_size, marks=fresh, eras=(*self.eras, era))
-
-
-def fingerprint(pipe: Pipe) -> list[list[Any]]:
-    """The stages that a position depends on, with their parameters."""
-    signatures = [(part._stage.name, part._stage.signature()) for part in pipe._walk()]
-    return [[name, dict(signature)] for name, signature in signatures if signature is not None]
 
 
 def save(position: Position, pipe: Pipe) -> dict[str, Any]:
@@ -125,17 +119,6 @@ def _restore(saved: Any, pipe: Pipe) -> Position:
             f"loader.set_epoch({epoch + position.finished})."
         )
     return position
-
-
-def difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:
-    if [name for name, _ in saved] != [name for name, _ in current]:
-        was, now = (" > ".join(name for name, _ in stages) for stages in (saved, current))
-        return f"its stages were {was}, and are now {now}"
-    for (name, before), (_, after) in zip(saved, current, strict=True):
-        for key, value in after.items():
-            if before.get(key) != value:
-                return f"{name}'s {key} changed from {before.get(key)!r} to {value!r}"
-    return None
 
 
 def _text(value: Any) -> str:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 
 from shardpipes._core.checks import seconds, whole_number
-from shardpipes._core.pipe import Pipe
 from shardpipes._errors import GraphError
-from shardpipes._services.interface import ReadingServiceInterface, SeedGenerator, check_service
+from shardpipes._services.builtin import BuiltInService
+from shardpipes._services.exported import graph_for
+from shardpipes._services.interface import Change, Graph, ReadingServiceInterface, check_service
+from shardpipes._services.seeds import SeedGenerator
 
 
 class Ranks(NamedTuple):
@@ -25,7 +26,7 @@ class Ranks(NamedTuple):
     """The user has asked for the split, by naming the service."""
 
 
-class DistributedReadingService(ReadingServiceInterface):
+class DistributedReadingService(BuiltInService):
     """Says which rank this is, and what to do when ranks have different numbers of items.
 
     Under a process group a loader does all this by itself, with these defaults. To have workers too, put
@@ -68,8 +69,8 @@ class DistributedReadingService(ReadingServiceInterface):
         self._uneven = uneven
         self._timeout = seconds(name, "timeout", timeout)
 
-    def initialize(self, datapipe: Pipe) -> Pipe:
-        return datapipe
+    def _serve(self, graph: Graph) -> Graph:
+        return graph
 
     def _ranks(self, named: bool) -> Ranks:
         if self._place is not None or not (dist.is_available() and dist.is_initialized()):
@@ -81,35 +82,40 @@ class DistributedReadingService(ReadingServiceInterface):
         )
 
 
-class SequentialReadingService(ReadingServiceInterface):
+class SequentialReadingService(BuiltInService):
     """Applies each service in turn: usually a `DistributedReadingService`, and one that has workers."""
 
     def __init__(self, *services: ReadingServiceInterface) -> None:
         self.reading_services = [check_service(service) for service in services]
         if len(_distributed(self)) > 1:
             raise GraphError("only one service can say which rank this is.", stage=type(self).__name__)
+        if (
+            sum(isinstance(one, BuiltInService) and bool(getattr(one, "num_workers", 0)) for one in services)
+            > 1
+        ):
+            raise GraphError("only one service can have workers.", stage=type(self).__name__)
 
     def __copy__(self) -> SequentialReadingService:
         return type(self)(*map(copy.copy, self.reading_services))
 
-    def initialize(self, datapipe: Pipe) -> Pipe:
+    def _serve(self, graph: Graph) -> Graph:
         for service in self.reading_services:
-            datapipe = service.initialize(datapipe)
-        return datapipe
+            graph = service.initialize(graph_for(service, graph))
+        return graph
 
     def initialize_iteration(
-        self, seed_generator: SeedGenerator, iter_reset_fn: Callable[[Pipe], Pipe] | None = None
-    ) -> Callable[[Pipe], Pipe] | None:
+        self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
+    ) -> Change | None:
         for service in self.reading_services:
             iter_reset_fn = service.initialize_iteration(seed_generator, iter_reset_fn) or iter_reset_fn
-        return iter_reset_fn
+        return super().initialize_iteration(seed_generator, iter_reset_fn)
 
     def finalize_iteration(self) -> None:
-        for service in self.reading_services:
+        for service in reversed(self.reading_services):
             service.finalize_iteration()
 
     def finalize(self) -> None:
-        for service in self.reading_services:
+        for service in reversed(self.reading_services):
             service.finalize()
 
 

@@ -1,52 +1,31 @@
-"""What the loader asks of a reading service. The methods are those of torchdata 0.9."""
+"""What a loader asks of a reading service. The methods are those of torchdata 0.9."""
 
 from __future__ import annotations
 
 import abc
-import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
-from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import GraphError
+from shardpipes._services.seeds import SeedGenerator
 
-
-class SeedGenerator:
-    """Seeds for a service's own use, a function of the loader's seed and epoch. Stages need none."""
-
-    def __init__(self, seed: int | None = None) -> None:
-        self.seed(seed)
-
-    def seed(self, seed: int | None = None) -> None:
-        self._shared = digest("shared", secrets.randbits(64) if seed is None else seed)
-        self._own = digest("own", self._shared)
-
-    def generate_shared_seed(self) -> int:
-        """The next of a sequence that all generators spawned from this one share."""
-        self._shared = digest(self._shared)
-        return self._shared
-
-    def generate_seed(self) -> int:
-        """The next of a sequence that differs for each spawned generator."""
-        self._own = digest(self._own)
-        return self._own
-
-    def spawn(self, worker_id: int, inplace: bool = False) -> SeedGenerator:
-        child = self if inplace else SeedGenerator(0)
-        child._shared, child._own = self._shared, digest(self._own, worker_id)
-        return child
+Graph: TypeAlias = Any
+"""A pipe, or a torch `IterDataPipe`."""
+Change: TypeAlias = Callable[[Graph], Graph]
 
 
 class ReadingServiceInterface(abc.ABC):
     """Decides where a graph runs. The loader works on a copy of the service that it is given."""
 
     @abc.abstractmethod
-    def initialize(self, datapipe: Pipe) -> Pipe:
+    def initialize(self, datapipe: Graph) -> Graph:
         """Called once, before the first item. Returns the pipe that the loader will read instead."""
 
     def initialize_iteration(
-        self, seed_generator: SeedGenerator, iter_reset_fn: Callable[[Pipe], Pipe] | None = None
-    ) -> Callable[[Pipe], Pipe] | None:
+        self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
+    ) -> Change | None:
         """Called before each pass. May return a function that changes the pipe for that pass."""
         return iter_reset_fn
 
@@ -57,11 +36,48 @@ class ReadingServiceInterface(abc.ABC):
         """Called at shutdown. It may be called again, and on a service that never started."""
 
 
-class InProcessReadingService(ReadingServiceInterface):
-    """Runs the graph inside `next()`, in the calling thread. The default, and the one for a debugger."""
+class CheckpointableReadingServiceInterface(ReadingServiceInterface):
+    """For a service that keeps the position of an `IterDataPipe` itself."""
 
-    def initialize(self, datapipe: Pipe) -> Pipe:
-        return datapipe
+    @abc.abstractmethod
+    def checkpoint(self) -> bytes:
+        """Its position."""
+
+    @abc.abstractmethod
+    def restore(self, datapipe: Graph, serialized_state: bytes) -> Graph:
+        """Called in place of `initialize`, with what `checkpoint` gave."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    num_workers: int
+    worker_id: int
+
+
+InitFn: TypeAlias = Callable[[Graph, WorkerInfo], Graph]
+ResetFn: TypeAlias = Callable[[Graph, WorkerInfo, SeedGenerator], Graph]
+
+
+class Hooks(NamedTuple):
+    """Users' functions for the start of a worker, and for the start of each pass in it."""
+
+    init: InitFn | None = None
+    reset: ResetFn | None = None
+
+    def start(self, graph: Graph, worker: WorkerInfo) -> Graph:
+        return graph if self.init is None else _result(self.init(graph, worker), graph)
+
+    def restart(self, graph: Graph, worker: WorkerInfo, seeds: SeedGenerator) -> Graph:
+        return graph if self.reset is None else _result(self.reset(graph, worker, seeds), graph)
+
+
+def _result(returned: Graph, given: Graph) -> Graph:
+    if isinstance(given, Pipe) and returned is not None and returned is not given:
+        raise GraphError(
+            "a worker's init or reset function has returned another pipe, but workers share one stream. Add "
+            "those stages to the graph itself."
+        )
+    return given if returned is None else returned
 
 
 def check_service(service: ReadingServiceInterface) -> ReadingServiceInterface:

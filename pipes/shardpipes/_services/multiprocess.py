@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import sys
 from multiprocessing.context import BaseContext
-from typing import Any, Literal
+from typing import Literal
 
 from shardpipes._core.checks import time_limit, whole_number
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import GraphError
 from shardpipes._services import cores
-from shardpipes._services.interface import ReadingServiceInterface
+from shardpipes._services.datapipes import copies
+from shardpipes._services.inprocess import InProcessReadingService
+from shardpipes._services.interface import Graph, InitFn, ResetFn
 from shardpipes._services.processes.client import Served
 from shardpipes._services.processes.job import Job
 
 
-class MultiProcessingReadingService(ReadingServiceInterface):
+class MultiProcessingReadingService(InProcessReadingService):
     """Runs the graph in a planner process and `num_workers` workers, which last until the loader shuts down.
 
     Args:
@@ -26,6 +28,9 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         worker_prefetch_cnt: The most tasks under way for each worker. A task is a batch, or about 10 ms
             of smaller items.
         main_prefetch_cnt: The most batches, or bundles of smaller items, that wait for the trainer.
+        worker_init_fn: Called in each worker before its first task, with `(datapipe, WorkerInfo)`.
+        worker_reset_fn: Called before its first task of each pass, with a `SeedGenerator` as well. Both may
+            return a changed torch datapipe, but no other pipe than the one that they got.
         prefetch_bytes: Lowers both counts when items are large, down to one task a worker.
         affinity: The workers' CPUs. By default those that the job was launched with, even if OpenMP has
             pinned this thread since. `"inherit"` is this thread's, `"spread"` one each; or a list.
@@ -38,11 +43,14 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         multiprocessing_context: str | BaseContext | None = None,
         worker_prefetch_cnt: int = 10,
         main_prefetch_cnt: int = 10,
+        worker_init_fn: InitFn | None = None,
+        worker_reset_fn: ResetFn | None = None,
         *,
         prefetch_bytes: int = 512 << 20,
         affinity: cores.Affinity = None,
         stall_timeout: float | None = 600,
     ) -> None:
+        super().__init__(0, worker_init_fn, worker_reset_fn)
         name = type(self).__name__
         self.num_workers = cores.worker_count(name, num_workers)
         self._cpus = cores.placed(name, affinity, self.num_workers)
@@ -55,30 +63,27 @@ class MultiProcessingReadingService(ReadingServiceInterface):
             )
         if self.num_workers and sys.platform == "win32":
             raise GraphError("worker processes need Linux or macOS. Use num_workers=0.", stage=name)
-        self._fork = method == "fork"
-        self._worker_prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt, least=1)
-        self._main_prefetch = whole_number(name, "main_prefetch_cnt", main_prefetch_cnt, least=1)
+        self._method = method
+        self._worker_prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt) or 1
+        self._main_prefetch = whole_number(name, "main_prefetch_cnt", main_prefetch_cnt) or 1
         self._prefetch_bytes = whole_number(name, "prefetch_bytes", prefetch_bytes, least=1)
-        self._served: Served | None = None
 
-    def initialize(self, datapipe: Pipe) -> Pipe:
+    def _serve(self, graph: Graph) -> Graph:
         if not self.num_workers:
-            return datapipe
-        job = Job(
-            datapipe,
-            self.num_workers,
-            self._worker_prefetch,
-            self._main_prefetch,
-            self._prefetch_bytes,
-            self._stall_timeout,
-            *self._cpus,
-        )
-        self._served = Served(job, fork=self._fork)
-        return Pipe(self._served, (), datapipe._flow)
-
-    def finalize(self) -> None:
-        if self._served is not None:
-            self._served.stop()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_served": None}
+            return super()._serve(graph)
+        if not isinstance(graph, Pipe):
+            served = copies(graph, self._hooks, self.num_workers, self._method, self._stall_timeout)
+        else:
+            job = Job(
+                graph,
+                self.num_workers,
+                self._worker_prefetch,
+                self._main_prefetch,
+                self._prefetch_bytes,
+                self._stall_timeout,
+                *self._cpus,
+                self._hooks,
+            )
+            served = Pipe(Served(job, fork=self._method == "fork"), (), graph._flow)
+        self._running = served._stage
+        return served

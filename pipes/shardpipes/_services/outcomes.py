@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from shardpipes._core.item import Deferred, Item, locate
+from shardpipes._core.item import Deferred, Item, Origin, locate
 from shardpipes._core.program import Program
 from shardpipes._errors import WorkerError
 from shardpipes._services.failures import Failure, capture
+from shardpipes._services.pickling import dump
 from shardpipes._services.tasks import Task
 
 
@@ -63,6 +64,17 @@ def _outcome(name: str, program: Program, key: int, item: Item, pack: Callable[[
         for uid, _, _, value in outputs:
             sent.append((uid, None if program.selects else pack(value)))
     except WorkerError as refusal:
-        error = locate(refusal, program.label, item[1])
+        error = locate(refusal, program.label, _culprit(item[1], value))
     tried = [(step, None if failure is None else capture(failure, name)) for step, failure in trials]
     return Outcome(sent, tried, None if error is None else capture(error, name))
+
+
+def _culprit(origin: Origin, value: Any) -> Origin:
+    """The member of a batch that cannot be pickled."""
+    if isinstance(origin, list) and isinstance(value, list) and len(origin) == len(value):
+        for place, member in zip(origin, value, strict=True):
+            try:
+                dump(member)
+            except WorkerError:
+                return place
+    return origin

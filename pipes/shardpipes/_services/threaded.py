@@ -13,7 +13,8 @@ from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.seeding import may_seed
 from shardpipes._services import cores
-from shardpipes._services.interface import ReadingServiceInterface
+from shardpipes._services.builtin import BuiltInService
+from shardpipes._services.interface import Graph
 from shardpipes._services.local_planning import PlannedHere
 from shardpipes._services.tasks import OrderedPool, Task
 from shardpipes._storage.crew import Crew
@@ -21,7 +22,7 @@ from shardpipes._storage.crew import Crew
 _NO_BUDGET = 1 << 62
 
 
-class ThreadedReadingService(ReadingServiceInterface):
+class ThreadedReadingService(BuiltInService):
     """Plans inside `next()`, and runs the item stages on `num_workers` threads.
 
     Nothing is pickled or copied. The global generators are not seeded, since the trainer shares them, so only
@@ -36,10 +37,10 @@ class ThreadedReadingService(ReadingServiceInterface):
         self.num_workers = cores.worker_count(name, num_workers)
         self._prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt, least=1)
 
-    def initialize(self, datapipe: Pipe) -> Pipe:
+    def _serve(self, graph: Graph) -> Graph:
         if not self.num_workers:
-            return datapipe
-        return Pipe(PlannedHere("threads", datapipe, self._pool), (), datapipe._flow)
+            return graph
+        return Pipe(PlannedHere("threads", self._pipe(graph), self._pool), (), graph._flow)
 
     def _pool(self, root: Node) -> nullcontext[OrderedPool]:
         return nullcontext(

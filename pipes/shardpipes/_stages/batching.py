@@ -27,7 +27,9 @@ def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
     [[0, 1], [2, 3], [4]]
     """
     size = checks.whole_number("batch", "n", n, least=1)
-    return pipe._then(_Batch(size, checks.flag("batch", "drop_last", drop_last)), kind=Kind.BATCHES)
+    return pipe._then(
+        _Batch(size, checks.flag("batch", "drop_last", drop_last)), kind=Kind.BATCHES, batched=True
+    )
 
 
 @builtin
@@ -37,7 +39,7 @@ def unbatch(pipe: Pipe) -> Pipe:
     >>> list(sp.from_iterable([{"__key__": "k", "x": [1, 2]}]).unbatch())
     [{'__key__': 'k', 'x': 1}, {'__key__': 'k', 'x': 2}]
     """
-    return pipe._then(ItemStage("unbatch", _rows, Returns.ITEMS), kind=Kind.UNKNOWN)
+    return pipe._then(ItemStage("unbatch", _rows, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False)
 
 
 class _Listed(Composite):

@@ -66,6 +66,7 @@ def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: b
         decoded=any(flow.decoded for flow in flows),
         counted=all(flow.counted for flow in flows),
         resampled=any(flow.resampled for flow in flows),
+        batched=all(flow.batched for flow in flows),
         remote=any(flow.remote for flow in flows),
     )
     return Pipe(stage, (pipe, *others), flow)

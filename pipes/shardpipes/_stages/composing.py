@@ -17,11 +17,11 @@ from shardpipes._core.item import State, Stream, load
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin, definition, register
+from shardpipes._core.replaying import Turn, replay
 from shardpipes._core.seeding import takes_rng
 from shardpipes._core.stage import Kind, Stage
 from shardpipes._errors import GraphError
 from shardpipes._stages.mapping import labelled
-from shardpipes._stages.replaying import Turn, replay
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -13,9 +13,9 @@ from shardpipes._core.context import Context
 from shardpipes._core.item import Copied, State, Stream
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
+from shardpipes._core.replaying import Turn, replay
 from shardpipes._core.stage import Flow, Stage
 from shardpipes._errors import GraphError
-from shardpipes._stages.replaying import Turn, replay
 
 
 def from_iterable(items: Iterable[Any]) -> Pipe:

@@ -73,7 +73,7 @@ def flatmap(
     >>> list(sp.from_iterable([3, 1, 2, 9, 7]).batch(3).flatmap(sorted))
     [1, 2, 3, 7, 9]
     """
-    return _calling(pipe, "flatmap", fn, Returns.ITEMS, on_error, seed, kind=Kind.UNKNOWN)
+    return _calling(pipe, "flatmap", fn, Returns.ITEMS, on_error, seed, kind=Kind.UNKNOWN, batched=False)
 
 
 @builtin

@@ -44,7 +44,7 @@ def detshuffle(pipe: Pipe, buffer_size: int | None = None, *, seed: int = 0) -> 
         warnings.warn(
             f"detshuffle({size}) after decoding keeps that many decoded items in memory, and decodes them "
             "again on resume. Before decoding it would hold only references.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return pipe._then(_Shuffle(size, checks.whole_number("detshuffle", "seed", seed)), shuffled=True)
 

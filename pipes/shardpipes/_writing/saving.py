@@ -44,7 +44,7 @@ def save(
     if reading_service is None:
         reading_service = MultiProcessingReadingService(0 if sys.platform == "win32" else "auto")
     loader = DataLoader2(pipe._then(ItemStage("save", encoded)), reading_service=reading_service, seed=seed)
-    loader.set_epoch(pipe._epoch)
+    loader.set_epoch(pipe._cell.epoch)
     with ShardWriter(pattern, **options) as writer, loader:
         for sample in loader:
             writer._add(sample)

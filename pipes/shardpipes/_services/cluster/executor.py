@@ -6,6 +6,8 @@ Tasks, not actors: they hold no CPU while the trainer is busy, so loaders and ra
 from __future__ import annotations
 
 import contextlib
+import re
+import socket
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -51,10 +53,12 @@ class Deployment:
                 "that uses it."
             ) from error
         if not ray.is_initialized():
-            try:
-                ray.init(address, include_dashboard=False)
-            except (ConnectionError, ValueError) as error:
-                raise WorkerError(f"Ray cannot be reached: {summary(error)}") from error
+            _connect(address)
+        self.resources = {"CPU": options.get("num_cpus", 1), **options.get("resources", {})}
+        if absent := [
+            name for name, amount in self.resources.items() if amount > ray.cluster_resources().get(name, 0)
+        ]:
+            log.warning("No Ray node has the resource %r yet. Tasks wait until one does.", absent[0])
         self._job = _job()
         self.index = {program: index for index, program in enumerate(programs)}
         self.programs = ray.put(pickled)
@@ -65,6 +69,16 @@ class Deployment:
     def usable(self) -> bool:
         """False once the user has shut Ray down."""
         return ray.is_initialized() and self._job == _job()
+
+
+def _connect(address: str | None) -> None:
+    try:
+        # Ray itself keeps trying for minutes.
+        if place := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address or ""):
+            socket.create_connection((place[1], int(place[2])), _START_SECONDS).close()
+        ray.init(address, include_dashboard=False)
+    except (OSError, ValueError, OverflowError, exceptions.RayError) as error:
+        raise WorkerError(f"Ray cannot be reached at {address!r}: {summary(error)}") from error
 
 
 def _job() -> tuple[str, str]:
@@ -112,13 +126,18 @@ class RayTasks:
 
     def close(self) -> None:
         orders, self._orders = self._orders, {}
-        if ray.is_initialized():
+        if self._deployment.usable:
             for reference, order in orders.items():
                 if order.witness is not None:
                     ray.cancel(reference, force=True)
         # The others are left to finish: cancelling would interrupt users' functions.
 
+    def _check_connection(self) -> None:
+        if not self._deployment.usable:  # any call would start a new cluster
+            raise WorkerError("Ray has been shut down in mid-pass. To go on, load loader.state_dict().")
+
     def _start(self, order: _Order) -> None:
+        self._check_connection()
         task, deployment = order.task, self._deployment
         shipment = Shipment(carry=task.program in deployment.reading)
         items = worker.pack([detached(item, shipment.add) for item in task.items])
@@ -127,6 +146,7 @@ class RayTasks:
         self._orders[deployment.run_task.remote(*arguments)] = order
 
     def _collect(self, timeout: float) -> bool:
+        self._check_connection()
         ready = ray.wait(list(self._orders), timeout=timeout)[0] if self._orders else []
         for reference in ready:
             order = self._orders.pop(reference)
@@ -165,7 +185,7 @@ class RayTasks:
         ending = f"Ray reported {type(error).__name__}"
         hopeless = isinstance(error, exceptions.RuntimeEnvSetupError | exceptions.TaskUnschedulableError)
         if hopeless or order.losses == _MOST_LOSSES:
-            raise WorkerError(f"Ray cannot run a task: {summary(error)}", stage=order.task.program.label)
+            raise WorkerError(f"Ray cannot run a task: {summary(error)}")
         call = self._last_call(order)
         # The first death had no witness.
         order.deaths = order.deaths + 1 if call == order.call or order.losses == 2 else 1
@@ -187,9 +207,8 @@ class RayTasks:
         if order.witness is not None:
             if call is None:
                 raise WorkerError(
-                    f"Ray has not started a task within stall_timeout={self._stall_timeout:g} seconds. The "
-                    f"cluster's free resources are {ray.available_resources()}.",
-                    stage=order.task.program.label,
+                    f"Ray has not started a task in {order.waited:.0f} seconds. It needs "
+                    f"{self._deployment.resources}, and the cluster has {ray.available_resources()} free."
                 )
             order.error = call.blame(order.task, calls.stalled(self._stall_timeout))
         self._repeat(order)

@@ -11,7 +11,8 @@ from shardpipes._core.checks import time_limit, whole_number
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._errors import GraphError
-from shardpipes._services.interface import ReadingServiceInterface
+from shardpipes._services.builtin import BuiltInService
+from shardpipes._services.interface import Graph
 from shardpipes._services.local_planning import PlannedHere
 from shardpipes._services.tasks import OrderedPool
 
@@ -22,7 +23,7 @@ _TASK_SECONDS = 0.05
 _OURS = {"max_retries", "retry_exceptions", "num_returns"}
 
 
-class RayReadingService(ReadingServiceInterface):
+class RayReadingService(BuiltInService):
     """Plans inside `next()`, and runs the item stages as tasks on a Ray cluster. Needs the `ray` extra.
 
     It uses this process's connection to Ray, or else makes one with the first batch. The cluster needs
@@ -54,28 +55,25 @@ class RayReadingService(ReadingServiceInterface):
         self._address = address
         self._prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt, least=1)
         self._prefetch_bytes = whole_number(name, "prefetch_bytes", prefetch_bytes, least=1)
+        if not isinstance(address, str | None) or not isinstance(task_options, Mapping | None):
+            raise GraphError("address must be text, and task_options a dict.", stage=name)
         self._options = dict(task_options or {})
         if taken := sorted(_OURS & self._options.keys()):
             raise GraphError(f"task_options cannot set {taken[0]}: the service retries tasks.", stage=name)
         self._stall_timeout = time_limit(name, "stall_timeout", stall_timeout)
-        self._deployment: Deployment | None = None
 
-    def initialize(self, datapipe: Pipe) -> Pipe:
-        self._deployment = None
-        return Pipe(PlannedHere("ray", datapipe, self._pool), (), datapipe._flow)
+    def _serve(self, graph: Graph) -> Graph:
+        deployment: Deployment | None = None
 
-    def finalize(self) -> None:
-        self._deployment = None
+        @contextmanager
+        def pool(root: Node) -> Iterator[OrderedPool]:
+            from shardpipes._services.cluster import executor
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_deployment": None}
+            nonlocal deployment
+            if deployment is None or not deployment.usable:
+                deployment = executor.Deployment(root.programs(), self._address, self._options)
+            budget = self._prefetch_bytes // max(len(root.programs()), 1)
+            with closing(executor.RayTasks(deployment, self._stall_timeout)) as tasks:
+                yield OrderedPool(tasks, self.num_workers, self._prefetch, budget, _TASK_SECONDS)
 
-    @contextmanager
-    def _pool(self, root: Node) -> Iterator[OrderedPool]:
-        from shardpipes._services.cluster.executor import Deployment, RayTasks
-
-        if self._deployment is None or not self._deployment.usable:
-            self._deployment = Deployment(root.programs(), self._address, self._options)
-        budget = self._prefetch_bytes // max(len(root.programs()), 1)
-        with closing(RayTasks(self._deployment, self._stall_timeout)) as tasks:
-            yield OrderedPool(tasks, self.num_workers, self._prefetch, budget, _TASK_SECONDS)
+        return Pipe(PlannedHere("ray", self._pipe(graph), pool), (), graph._flow)

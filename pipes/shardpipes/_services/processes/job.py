@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardpipes._core.pipe import Pipe
+from shardpipes._services.interface import Hooks
 
 
 @dataclass(frozen=True)
@@ -17,3 +19,12 @@ class Job:
     stall_timeout: float
     planner_cpus: set[int]
     worker_cpus: list[set[int]]
+    hooks: Hooks
+
+
+class PassName(NamedTuple):
+    """What a worker knows of the pass that a task belongs to."""
+
+    number: int
+    seed: int
+    rank: int

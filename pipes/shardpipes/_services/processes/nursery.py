@@ -134,7 +134,7 @@ class _Family:
 
     def _start_worker(self, number: int, closing: list[Channel]) -> Channel:
         ours, theirs = Channel.pair()
-        work = partial(worker.serve, number, self._programs, theirs, self._watch)
+        work = partial(worker.serve, number, self._job, self._programs, theirs, self._watch)
         closing = [self._lifeline, self._requests, ours, *closing]
         self._workers[number] = _fork(
             f"worker {number}", work, self._arena_fd, self._job.worker_cpus[number], closing

@@ -14,12 +14,13 @@ from dataclasses import dataclass, field, replace
 
 from shardpipes._core.context import Context, Run
 from shardpipes._core.item import Item, State, load, locate
+from shardpipes._core.keys import digest
 from shardpipes._core.plan import Node
 from shardpipes._errors import PipeError, WorkerError
 from shardpipes._services.failures import Failure, capture
 from shardpipes._services.processes.arena import Arena
 from shardpipes._services.processes.channel import Channel
-from shardpipes._services.processes.job import Job
+from shardpipes._services.processes.job import Job, PassName
 from shardpipes._services.processes.parcels import Packed, Parcel, Parcelled, pack, size_of
 from shardpipes._services.processes.pool import Halt, Workers
 from shardpipes._services.processes.watchdog import Watchdog
@@ -59,7 +60,7 @@ class Planner:
         self._trainer = trainer
         self._arena = arena
         # The trainer's queue and each program's tasks share the budget.
-        self._budget = job.prefetch_bytes // (1 + len(root.programs()))
+        self._budget = max(1, job.prefetch_bytes // (1 + len(root.programs())))
         self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
         self._order: tuple[int, Context | None, State] | None = None
         self._lent: dict[int, list[Parcel]] = {}
@@ -94,6 +95,7 @@ class Planner:
         run = self._watchdog.run = _ReportingRun(self._pool)
         run.planner = self
         self.bundle = Bundle(number)
+        self._workers.current = PassName(number, digest(context.seed, context.epoch), context.rank)
         try:
             for item, after in self._root.run(replace(context, run=run), state):
                 self._add(item, after)

@@ -16,6 +16,7 @@ from shardpipes._services.failures import MOST_DEATHS, how_it_ended
 from shardpipes._services.outcomes import Answer, settle
 from shardpipes._services.processes.arena import Arena
 from shardpipes._services.processes.channel import Channel, Control
+from shardpipes._services.processes.job import PassName
 from shardpipes._services.processes.parcels import Packed, Parcel, Parcelled, pack, size_of
 from shardpipes._services.processes.watch import Watch
 from shardpipes._services.tasks import Task
@@ -83,6 +84,7 @@ class Workers:
         self._stall_timeout = stall_timeout
         self._looked = 0.0
         self._queue: deque[_Order] = deque()
+        self.current = PassName(0, 0, 0)
         self.before_waiting: Callable[[], None] = lambda: None
         self.on_trainer_messages: Callable[[], None] = lambda: None
         self.warn: Callable[[str], None] = lambda message: None
@@ -103,7 +105,7 @@ class Workers:
         """Tell idle workers what they may reuse. Busy ones hear it with their next task."""
         for worker in self._workers:
             if worker.released and not worker.running:
-                _send(worker, None, 0, None)
+                _send(worker, None)
 
     def step(self, *, wait: bool = True) -> None:
         """Hand out tasks, and handle what has arrived or, with `wait`, what arrives next."""
@@ -140,7 +142,10 @@ class Workers:
             order = self._queue.popleft()
             if not order.task.cancelled:
                 worker.running.append(order)
-                _send(worker, self._index[order.task.program], order.task.key, order.parcel.packed)
+                _send(
+                    worker,
+                    (self._index[order.task.program], order.task.key, order.parcel.packed, self.current),
+                )
 
     def _look_for_stalls(self) -> None:
         now = time.monotonic()
@@ -176,11 +181,11 @@ class Workers:
         old.running.clear()
 
 
-def _send(worker: _Worker, *task: Any) -> None:
+def _send(worker: _Worker, task: Any) -> None:
     released = worker.released[:]
     del worker.released[: len(released)]
     try:
-        worker.channel.send((released, *task), wait=False)
+        worker.channel.send((released, task), wait=False)
     except EOFError:
         worker.channel.unsent.clear()  # the next poll finds it dead
 

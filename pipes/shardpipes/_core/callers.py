@@ -1,0 +1,26 @@
+"""Seeing which library is reading a pipe or a loader.
+
+Some trainers neither ask nor tell before they split a dataset again, skip its batches or reset its epoch.
+The call stack is the only sign of it. `tests/integrations/test_hooks.py` pins each name that is looked for.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+
+def callers() -> Iterator[tuple[str, FrameType]]:
+    """Each one's `module:qualified name`, from the innermost. A forked worker still has its parent's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        # Lightning is also published as two packages.
+        module = module.replace("pytorch_lightning", "lightning.pytorch").replace("lightning_", "lightning.")
+        yield f"{module}:{frame.f_code.co_qualname}", frame
+        frame = frame.f_back
+
+
+def caller(name: str) -> FrameType | None:
+    return next((frame for found, frame in callers() if found == name), None)

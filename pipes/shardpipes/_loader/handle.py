@@ -1,0 +1,42 @@
+"""A loader's `dataset` and `sampler`, through which trainers reach it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain, repeat
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardpipes._core.bare import refuse_second_split
+from shardpipes._core.callers import caller
+from shardpipes._core.checks import whole_number
+from shardpipes._errors import GraphError
+from shardpipes._loader.engine import Engine
+
+FABRIC = "lightning.fabric.wrappers:_FabricDataLoader.__iter__"
+SKIPPER = "accelerate.data_loader:SkipDataLoader.__iter__"
+
+
+class Handle(IterableDataset[Any]):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def set_epoch(self, epoch: int) -> None:
+        # Fabric counts from 0 in every run, which would undo a loaded state. The loader counts by itself.
+        if caller(FABRIC) is None:
+            self.engine.schedule.set_epoch(whole_number("set_epoch", "epoch", epoch))
+
+    def __iter__(self) -> Iterator[Any]:
+        if get_worker_info() is not None:
+            raise GraphError(
+                "A DataLoader2 cannot run in another loader's workers. Give it a reading service."
+            )
+        serving = self.engine.serving
+        refuse_second_split(ranks=serving.pipe._flow.split and serving.ranks.world_size > 1)
+        # Accelerate's skip_first_batches drops so many items. Those that a loaded state has skipped count.
+        skipped = frame.f_locals["self"].skip_batches if (frame := caller(SKIPPER)) else 0
+        return chain(repeat(None, min(skipped, self.engine.schedule.upcoming.step)), self.engine.new_pass())
+
+    def __len__(self) -> int:
+        return self.engine.serving.pipe._known(self.engine.length())

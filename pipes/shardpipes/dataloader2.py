@@ -1,0 +1,135 @@
+"""torchdata 0.9's `dataloader2` package, with its `adapter`, `graph` and `random` modules, in one place.
+
+The graph functions take torch datapipes, which they change in place, and pipes, which they make anew.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from torch.utils.data import graph as torch_graph
+from torch.utils.data import graph_settings
+
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.rewriting import inputs_of, rewritten, without
+from shardpipes._errors import GraphError
+from shardpipes._loader.loader import DataLoader2
+from shardpipes._loader.passes import DataLoader2Iterator
+from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
+from shardpipes._services.inprocess import InProcessReadingService
+from shardpipes._services.interface import (
+    CheckpointableReadingServiceInterface,
+    ReadingServiceInterface,
+    WorkerInfo,
+)
+from shardpipes._services.multiprocess import MultiProcessingReadingService
+from shardpipes._services.seeds import SeedGenerator
+
+__all__ = [
+    "Adapter",
+    "CheckpointableReadingServiceInterface",
+    "DataLoader2",
+    "DataLoader2Iterator",
+    "DataPipeGraph",
+    "DistributedReadingService",
+    "InProcessReadingService",
+    "MultiProcessingReadingService",
+    "ReadingServiceInterface",
+    "SeedGenerator",
+    "SequentialReadingService",
+    "Shuffle",
+    "WorkerInfo",
+    "find_dps",
+    "list_dps",
+    "remove_dp",
+    "replace_dp",
+    "traverse_dps",
+]
+
+DataPipeGraph: TypeAlias = "dict[int, tuple[Any, DataPipeGraph]]"
+"""By `id`, each datapipe with the graph of its inputs."""
+
+
+class Adapter(abc.ABC):
+    """A change to a graph, for `datapipe_adapter_fn`. Any function will do as well."""
+
+    @abc.abstractmethod
+    def __call__(self, datapipe: Any) -> Any: ...
+
+
+class Shuffle(Adapter):
+    """Turn a graph's shuffles on or off. `None` leaves them as they are.
+
+    >>> list(sp.DataLoader2(sp.from_iterable("abc").detshuffle(), Shuffle(False)))
+    ['a', 'b', 'c']
+    """
+
+    def __init__(self, enable: bool | None = True) -> None:
+        self.enable = enable
+
+    def __call__(self, datapipe: Any) -> Any:
+        if not isinstance(datapipe, Pipe):
+            return graph_settings.apply_shuffle_settings(datapipe, self.enable)
+        if self.enable and not datapipe._flow.shuffled:
+            raise GraphError("the graph has no shuffle to turn on. Add .detshuffle(n).", stage="Shuffle")
+        return datapipe if self.enable or self.enable is None else without(datapipe, "detshuffle")
+
+
+def traverse_dps(datapipe: Any) -> DataPipeGraph:
+    if not isinstance(datapipe, Pipe):
+        return torch_graph.traverse_dps(datapipe)
+    inputs = {key: entry for part in inputs_of(datapipe) for key, entry in traverse_dps(part).items()}
+    return {id(datapipe): (datapipe, inputs)}
+
+
+def list_dps(graph: DataPipeGraph, exclude_dps: Any = None) -> list[Any]:
+    """Breadth first from the output, less `exclude_dps` (one or a list) and all that feeds those."""
+    excluded: Iterable[Any] = exclude_dps if isinstance(exclude_dps, list | tuple) else [exclude_dps]
+    seen = {id(part) for one in excluded if one is not None for part in list_dps(traverse_dps(one))}
+    found, waiting = [], deque(graph.values())
+    while waiting:
+        datapipe, inputs = waiting.popleft()
+        if id(datapipe) not in seen:
+            seen.add(id(datapipe))
+            found.append(datapipe)
+            waiting.extend(inputs.values())
+    return found
+
+
+def find_dps(graph: DataPipeGraph, dp_type: type | str) -> list[Any]:
+    """The datapipes of exactly this class, or the pipes whose stage has this name."""
+    return [
+        part
+        for part in list_dps(graph)
+        if type(part) is dp_type or (isinstance(part, Pipe) and part._stage.name == dp_type)
+    ]
+
+
+def replace_dp(graph: DataPipeGraph, old_datapipe: Any, new_datapipe: Any) -> DataPipeGraph:
+    [(output, _)] = graph.values()
+    if isinstance(output, Pipe):
+        return traverse_dps(rewritten(output, lambda part: new_datapipe if part is old_datapipe else None))
+    for part in list_dps(graph, old_datapipe):
+        vars(part).update(_swapped(vars(part), old_datapipe, new_datapipe))
+    return traverse_dps(new_datapipe if output is old_datapipe else output)
+
+
+def remove_dp(graph: DataPipeGraph, datapipe: Any) -> DataPipeGraph:
+    [(_, inputs)] = traverse_dps(datapipe).values()
+    if len(inputs) != 1:
+        raise GraphError(f"only a datapipe with one input can be removed, and this one has {len(inputs)}.")
+    return replace_dp(graph, datapipe, next(iter(inputs.values()))[0])
+
+
+def _swapped(value: Any, old: Any, new: Any) -> Any:
+    """Containers without `old` stay the same objects."""
+    if type(value) not in (dict, list, tuple, set):
+        return new if value is old else value
+    before = list(value.values() if isinstance(value, dict) else value)
+    after = [_swapped(part, old, new) for part in before]
+    if all(one is other for one, other in zip(before, after, strict=True)):
+        return value
+    return dict(zip(value, after, strict=True)) if isinstance(value, dict) else type(value)(after)

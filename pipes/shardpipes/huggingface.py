@@ -1,0 +1,155 @@
+"""For Hugging Face's `Trainer`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_pt_utils import find_batch_size
+
+from shardpipes._core.pipe import Pipe
+from shardpipes._errors import StateError
+from shardpipes._loader.accelerating import Escort
+from shardpipes._loader.loader import DataLoader2
+from shardpipes._services.multiprocess import MultiProcessingReadingService
+
+__all__ = ["ShardTrainer", "ShardTrainerMixin"]
+
+_Base: Any = object
+
+
+class ShardTrainerMixin(_Base):
+    """Lets a `Trainer` take pipes and loaders for its datasets, and resume them exactly. Put it first.
+
+    A `DataLoader2` is used as it is. A pipe gets the Trainer's seed and number of workers, and unless it
+    makes batches itself, the Trainer's batch size and collator.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._evaluation_loaders: dict[Any, DataLoader2] = {}
+        self._rows: int | None = None
+        self.add_callback(_LoaderPosition())
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, Pipe | DataLoader2):
+            return super().get_train_dataloader()
+        loader = self._loader(self.train_dataset, self._train_batch_size, self.args.dataloader_drop_last)
+        return _Epochs(self.accelerator.prepare(loader))
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, _Epochs):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        return self._for_evaluation(dataset) or super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._for_evaluation(test_dataset) or super().get_test_dataloader(test_dataset)
+
+    def num_examples(self, dataloader: Any) -> int:
+        """For the log. It takes every batch for full."""
+        if not isinstance(dataloader, _Epochs | DataLoader2):
+            return int(super().num_examples(dataloader))
+        size = self._train_batch_size if isinstance(dataloader, _Epochs) else self.args.eval_batch_size
+        return int(len(dataloader) * size * self.args.world_size)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
+        if isinstance(self.accelerator.gradient_state.active_dataloader, Escort):
+            self._rows = None if loss is None else find_batch_size(inputs)
+            self.gather_function = self._gather
+        return loss, *rest
+
+    def _gather(self, data: Any) -> Any:
+        if self._rows is not None:  # the loss comes first, repeated as if the batch were full
+            data, self._rows = data.mean().repeat(self._rows), None
+        return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
+
+    def _for_evaluation(self, dataset: Any) -> DataLoader2 | None:
+        if not isinstance(dataset, Pipe | DataLoader2):
+            return None
+        if dataset not in self._evaluation_loaders:  # so that its workers last
+            self._evaluation_loaders[dataset] = self._loader(dataset, self.args.eval_batch_size, False)
+        loader = self._evaluation_loaders[dataset]
+        loader.set_epoch(0)
+        self.accelerator.prepare(loader)
+        return loader
+
+    def _loader(self, dataset: Pipe | DataLoader2, batch_size: int, drop_last: bool) -> DataLoader2:
+        if isinstance(dataset, DataLoader2):
+            return dataset
+        args = self.args
+        if not dataset._flow.batched:
+            collator = self._get_collator_with_removed_columns(self.data_collator)
+            dataset = dataset.batch(batch_size, drop_last).collate(collator)
+        return DataLoader2(
+            dataset,
+            reading_service=MultiProcessingReadingService(args.dataloader_num_workers),
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
+        )
+
+
+class ShardTrainer(ShardTrainerMixin, Trainer):
+    """A `Trainer` with `ShardTrainerMixin`."""
+
+
+class _Epochs:
+    """It has no `set_epoch`: a resumed Trainer miscounts without a length, and after a resize."""
+
+    def __init__(self, loader: DataLoader2) -> None:
+        self.loader = loader
+        self.dataset = loader.dataset
+        self.epoch = 0
+        self._items: Iterator[Any] | None = None
+
+    @property
+    def exhausted(self) -> bool:
+        escort = self.loader._engine.escort
+        return isinstance(escort, Escort) and escort.end_of_dataloader
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        """If the Trainer has left a pass early, its next epoch is the rest of that."""
+        if self._items is None or self.exhausted:
+            self.loader.set_epoch(self.epoch)
+            self._items = iter(self.loader)
+            self.epoch += 1
+        return self._items
+
+
+class _LoaderPosition(TrainerCallback, ExportableState):
+    """Keeps the loader's state in the checkpoint's `trainer_state.json`, under the name of this class."""
+
+    _epochs: _Epochs | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
+        epochs = kwargs["train_dataloader"]
+        self._epochs = epochs if isinstance(epochs, _Epochs) else None
+        if self._epochs is None or not state.global_step or args.ignore_data_skip:
+            return
+        if not saved.get("loader"):
+            raise StateError(
+                "The checkpoint has no loader state. To start the data anew, set ignore_data_skip."
+            )
+        epochs.loader.load_state_dict(saved["loader"])
+        epochs.epoch = saved["loader"]["epoch"] + saved["exhausted"]
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._epochs is not None:
+            self._epochs.loader._engine.end_pass("training has ended")
+
+    def state(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"args": {}, "attributes": {}}
+        if self._epochs is not None:
+            saved |= {"loader": self._epochs.loader.state_dict(), "exhausted": self._epochs.exhausted}
+        return saved

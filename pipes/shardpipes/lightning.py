@@ -1,0 +1,52 @@
+"""For Lightning's `Trainer`."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
+
+from shardpipes._loader.loader import DataLoader2
+
+__all__ = ["ExactResume"]
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:  # a Trainer refuses callbacks of the other package
+    _legacy = "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
+    _legacy = _legacy or importlib.util.find_spec("lightning") is None
+    Callback = importlib.import_module("pytorch_lightning" if _legacy else "lightning.pytorch").Callback
+
+
+class ExactResume(Callback):
+    """Makes checkpoints exact for training loaders that have no length. With a length it does nothing.
+
+    Lightning reads such a loader a batch ahead, and takes the first before it says which epoch it wants.
+    """
+
+    _ready: list[DataLoader2]
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loop = trainer.fit_loop
+        batches = loop.epoch_loop.batch_progress
+        if _reads_ahead(loop) and batches.is_last_batch and loop.epoch_loop.restarted_on_train_batch_end:
+            # Lightning has moved on to the next epoch, but would take that for finished too.
+            batches.increment_completed()
+            batches.reset_on_run()
+            loop.epoch_loop.reset_restart_stage()
+        self._ready = []
+        self.on_train_epoch_start(trainer, pl_module)  # which a resumed epoch does not get
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        loop = trainer.fit_loop
+        loaders = [loader for loader in loop._combined_loader.flattened if isinstance(loader, DataLoader2)]
+        if _reads_ahead(loop) and loaders != self._ready:  # they may have been made anew
+            self._ready = loaders
+            for loader in loaders:
+                loader._engine.read_ahead = True
+                loader.set_epoch(loop.epoch_progress.current.processed)
+            iter(loop._data_fetcher)
+
+
+def _reads_ahead(loop: Any) -> bool:
+    return loop._data_fetcher.length is None and getattr(loop._data_fetcher, "prefetch_batches", 0) > 0

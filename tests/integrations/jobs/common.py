@@ -1,0 +1,38 @@
+"""What the trainers' jobs share. Each runs on two ranks, and writes what reached its model."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+import shardpipes as sp
+
+DATA, OUT = Path(sys.argv[1]), Path(sys.argv[2])
+RANK = int(os.environ["RANK"])
+
+
+def example(sample):
+    """The feature is drawn, so that augmentation is compared too."""
+    return {"number": int(sample["cls"]), "x": torch.rand(1), "name": sample["__key__"]}
+
+
+def graph(counted, train=True):
+    shards = sp.list_shards(DATA, index=counted)
+    pipe = (shards.detshuffle() if train else shards).sharding_filter().load_tar(interleave=2).group_by_key()
+    return (pipe.detshuffle(5) if train else pipe).map(example).batch(3).collate()
+
+
+def loader(counted, train=True, uneven="pad", **options):
+    services = sp.DistributedReadingService(uneven=uneven, timeout=120), sp.MultiProcessingReadingService(2)
+    service = sp.SequentialReadingService(*services)
+    return sp.DataLoader2(graph(counted, train), reading_service=service, seed=5, **options)
+
+
+def row(batch):
+    return [[int(n), float(x)] for n, x in zip(batch["number"], batch["x"], strict=True)]
+
+
+def report(results):
+    (OUT / f"{RANK}.json").write_text(json.dumps(results))

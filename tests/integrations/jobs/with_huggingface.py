@@ -1,0 +1,90 @@
+import torch
+import transformers
+from common import OUT, example, graph, loader, report, row
+
+import shardpipes as sp
+from shardpipes.huggingface import ShardTrainer
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.steps = torch.nn.Linear(1, 1), []
+
+    def forward(self, number, x, name=None, labels=None):
+        self.steps += [{"batch": row({"number": number, "x": x})}] * self.training
+        return {"loss": self.layer(x).mean() * 0 + number.float().mean(), "logits": number}
+
+
+class Marks(transformers.TrainerCallback):
+    def __init__(self):
+        self.saved = {}
+
+    def on_save(self, args, state, control, model, **_):
+        self.saved[f"{args.output_dir}/checkpoint-{state.global_step}"] = len(model.steps)
+
+    def on_step_end(self, args, state, control, model, train_dataloader, **_):
+        for step in model.steps:
+            step.setdefault("epoch", train_dataloader.loader.state_dict()["epoch"])
+
+
+def trainer(name, dataset, kind=ShardTrainer, evaluation=None, **options):
+    settings = {
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+        "logging_strategy": "no",
+        "save_steps": 1,
+    }
+    settings |= {
+        "per_device_train_batch_size": 3,
+        "per_device_eval_batch_size": 3,
+        "dataloader_num_workers": 2,
+    }
+    arguments = transformers.TrainingArguments(
+        OUT / name, gradient_accumulation_steps=2, **settings | options
+    )
+    return kind(Model(), arguments, train_dataset=dataset, callbacks=[Marks()], **(evaluation or {}))
+
+
+def scenario(name, dataset, **options):
+    whole = trainer(name, dataset(), **options)
+    whole.train()
+    whole.accelerator.wait_for_everyone()
+    resumed = []
+    for path, at in list(whole.pop_callback(Marks).saved.items())[:-1]:
+        again = trainer(name, dataset(), save_strategy="no", **options)
+        again.train(resume_from_checkpoint=path)
+        resumed.append([at, again.model.steps])
+    return {"whole": whole.model.steps, "resumed": resumed}
+
+
+def mixture():
+    return (
+        sp.mix(OUT / "mix.yaml")
+        .detshuffle()
+        .sharding_filter()
+        .load_tar()
+        .group_by_key()
+        .detshuffle(9)
+        .map(example)
+    )
+
+
+results = {
+    "counted=True": scenario("counted", lambda: graph(True), num_train_epochs=3),
+    "counted=False": scenario("uncounted", lambda: loader(False), max_steps=9),
+    "mixture": scenario("mixture", mixture, num_train_epochs=3),
+}
+for counted in (True, False):
+    labelled = graph(counted, train=False).unbatch().map(lambda one: {**one, "labels": one["number"]})
+    metrics = {"compute_metrics": lambda found: {"numbers": sorted(found.predictions.tolist())}}
+    evaluator = trainer("evaluation", None, evaluation=metrics, label_names=["labels"])
+    results[f"evaluated counted={counted}"] = evaluator.evaluate(labelled)
+try:
+    trainer(
+        "plain", graph(True).unbatch().with_length(12), transformers.Trainer, dataloader_num_workers=0
+    ).train()
+except sp.GraphError as error:
+    results["plain"] = str(error)
+report(results)

@@ -1,0 +1,104 @@
+import itertools
+import warnings
+
+import lightning
+import torch
+from common import OUT, loader, report, row
+
+from shardpipes.lightning import ExactResume
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, folder=None):
+        super().__init__()
+        self.layer, self.folder = torch.nn.Linear(1, 1), folder
+        self.steps, self.validated, self.saved = [], [], {}
+
+    def training_step(self, batch):
+        self.steps.append({"epoch": self.current_epoch, "batch": row(batch)})
+        return self.layer(batch["x"]).mean()
+
+    def validation_step(self, marked):
+        batch, is_padding = marked
+        self.validated += [] if is_padding else batch["number"].tolist()
+
+    def predict_step(self, batch):
+        return batch["number"].tolist()
+
+    def predict_dataloader(self):
+        return loader(False, train=False, uneven="allow")
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if self.trainer.is_last_batch or index == 1:
+            self.save("last batch" if self.trainer.is_last_batch else "mid-epoch")
+
+    def on_validation_end(self):
+        if self.steps:
+            self.save("validation's end")
+
+    def on_train_epoch_end(self):
+        self.save("epoch's end")
+
+    def save(self, name):
+        if self.folder is not None and (self.current_epoch == 0 or (self.current_epoch, name[0]) in LATER):
+            self.saved[path := self.folder / f"{self.current_epoch} {name}.ckpt"] = len(self.steps)
+            self.trainer.save_checkpoint(path)
+
+
+LATER = {(1, "m"), (1, "e")}
+
+
+def trainer(**options):
+    return lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", enable_checkpointing=False, **QUIET, **options
+    )
+
+
+def fit(counted, model, checkpoint=None):
+    callbacks = [] if counted else [ExactResume()]
+    validation = loader(counted, train=False, mark_padding=True)
+    trainer(max_epochs=3, callbacks=callbacks).fit(model, loader(counted), validation, ckpt_path=checkpoint)
+    return model
+
+
+def with_fabric(counted, resume=None):
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    batches, steps, saved = loader(counted), [], {}
+    wrapped = fabric.setup_dataloaders(batches)
+    if resume is not None:
+        fabric.load(resume, {"loader": batches})
+    for epoch in range(batches.epoch, 3):
+        for batch in itertools.chain(wrapped, [None]):
+            steps += [] if batch is None else [{"epoch": epoch, "batch": row(batch)}]
+            if resume is None and epoch < 2:
+                saved[path := OUT / f"fabric {counted} {len(saved)}.ckpt"] = len(steps)
+                fabric.save(path, {"loader": batches})
+    return steps, saved
+
+
+results = {}
+for counted in (True, False):
+    whole = fit(counted, Model(OUT / f"{counted}"))
+    results[f"counted={counted}"] = {
+        "whole": whole.steps,
+        "resumed": [[at, fit(counted, Model(), path).steps, path.name] for path, at in whole.saved.items()],
+    }
+    model = Model()
+    trainer().validate(model, loader(counted, train=False, mark_padding=True), verbose=False)
+    results[f"validated counted={counted}"] = model.validated
+    steps, saved = with_fabric(counted)
+    resumed = [[at, with_fabric(counted, path)[0]] for path, at in saved.items()]
+    results[f"fabric counted={counted}"] = {"whole": steps, "resumed": resumed}
+results["predicted"] = sum(trainer().predict(Model(), loader(True, train=False, uneven="allow")), [])
+results["predicted from a hook"] = sum(trainer().predict(Model()), [])
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    trainer(max_epochs=1, limit_val_batches=0).fit(Model(OUT / "warned"), loader(False))
+results["warnings"] = [str(warning.message) for warning in caught]
+report(results)

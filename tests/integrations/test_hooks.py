@@ -1,0 +1,100 @@
+"""The private parts of other libraries that shardpipes relies on. A failure names the one that changed."""
+
+import importlib
+import inspect
+import json
+from functools import reduce
+
+import pytest
+import torch
+
+import shardpipes as sp
+from shardpipes._core.bare import SPLITTERS
+from shardpipes._loader.accelerating import PREPARER
+from shardpipes._loader.handle import FABRIC, SKIPPER
+from shardpipes._loader.loader import LIGHTNING_SAVER
+from support import run_script, until_error
+
+LOOPS = "lightning.pytorch.loops"
+RELIED_ON = {
+    **dict.fromkeys(SPLITTERS, ()),
+    PREPARER: (
+        'getattr(data_loader, "_is_accelerate_prepared"',
+        "device_placement",
+        "self._dataloaders.append",
+    ),
+    SKIPPER: ("index >= self.skip_batches",),
+    FABRIC: ("_set_sampler_epoch(",),
+    LIGHTNING_SAVER: ("_state_dicts()",),
+    "accelerate.state:GradientState": ("def _add_dataloader", "def _remove_dataloader", ".end_of_dataloader"),
+    "accelerate.data_loader:skip_first_batches": ("dataloader.dataset", "SkipDataLoader("),
+    f"{LOOPS}.fit_loop:_FitLoop": ("self._data_fetcher", "self._combined_loader", "self.max_batches"),
+    f"{LOOPS}.fetchers:_PrefetchDataFetcher": ("self.prefetch_batches", "self.length"),
+    f"{LOOPS}.training_epoch_loop:_TrainingEpochLoop": (
+        "restarted_on_train_batch_end",
+        "reset_restart_stage",
+    ),
+    "transformers:Trainer": (
+        "def get_resumed_dataloader",
+        "def _get_collator_with_removed_columns",
+        "self._train_batch_size",
+        "self.gather_function(losses.repeat(",
+        "stateful_callbacks",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RELIED_ON)
+def test_a_private_hook_is_as_expected(name):
+    module, _, path = name.partition(":")
+    target = reduce(
+        lambda owner, part: getattr(owner, part, None), path.split("."), importlib.import_module(module)
+    )
+    assert target is not None, f"{name} is gone, and shardpipes looks for it"
+    owner = inspect.unwrap(target)
+    # torch wraps a datapipe's __iter__, and the frame that we look for is the original's.
+    assert (owner.__qualname__, owner.__module__.startswith(module)) == (path, True), f"{name} has moved"
+    for text in RELIED_ON[name]:
+        assert text in inspect.getsource(owner), f"{name} no longer has {text!r}, on which shardpipes relies"
+
+
+def test_importing_shardpipes_imports_no_trainer_ray_or_s3fs():
+    loaded = json.loads(run_script("import json, sys, shardpipes; print(json.dumps(list(sys.modules)))"))
+    heavy = {
+        "accelerate",
+        "lightning",
+        "pytorch_lightning",
+        "transformers",
+        "ray",
+        "s3fs",
+        "botocore",
+        "torchdata",
+    }
+    assert "torch" in loaded
+    assert not heavy & set(loaded)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    from accelerate import Accelerator, state
+
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "meta")
+    yield Accelerator()
+    state.AcceleratorState._reset_state(True)
+    state.GradientState._reset_state()
+
+
+def test_accelerate_puts_batches_on_its_device(accelerator):
+    pipe = sp.from_iterable([(torch.ones(2), "text")] * 4).batch(2).collate()
+    running = sp.DataLoader2(pipe, reading_service=sp.MultiProcessingReadingService(1))
+    assert accelerator.prepare(running) is running
+    assert [(tensor.device.type, texts) for tensor, texts in running] == [("meta", ["text"] * 2)] * 2
+    left = accelerator.prepare(sp.DataLoader2(pipe), device_placement=[False])
+    assert next(iter(left))[0].device.type == "cpu"
+
+
+def test_reading_ahead_keeps_an_error_and_the_state_in_place(accelerator):
+    running = accelerator.prepare(sp.DataLoader2(sp.from_iterable([2, 1, 0]).map(lambda n: 2 // n)))
+    assert until_error(running, sp.SampleError)[0] == [1, 2]
+    assert running.state_dict()["step"] == 2
+    assert not accelerator.gradient_state.in_dataloader

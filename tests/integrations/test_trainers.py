@@ -1,0 +1,174 @@
+"""The real trainers, on two gloo ranks with workers and uneven shards."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from support import torchrun
+
+ALL = list(range(23))
+LENGTHS = pytest.mark.parametrize("counted", [True, False], ids=["with a length", "without"])
+
+
+def job(name, numbered, folder, path=None):
+    done = torchrun(2, Path(__file__).parent / "jobs" / f"with_{name}.py", numbered, folder, path=path)
+    assert done.returncode == 0, (
+        "\n".join([line for line in done.stderr.splitlines() if line.startswith("[rank")][-30:])
+        or done.stderr
+    )
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.fixture(scope="module")
+def accelerate(numbered, tmp_path_factory):
+    return job("accelerate", numbered, tmp_path_factory.mktemp("accelerate"))
+
+
+@pytest.fixture(scope="module")
+def lightning(numbered, tmp_path_factory):
+    return job("lightning", numbered, tmp_path_factory.mktemp("lightning"))
+
+
+@pytest.fixture(scope="module")
+def huggingface(numbered, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("huggingface")
+    (folder / "mix.yaml").write_text(
+        f"datasets:\n- shard_path: '{numbered}/000.tar'\n- shard_path: '{numbered}/003.tar'\n  choose: 4\n"
+        f"- shard_path: '{numbered}/004.tar'\n  repeat: 2\n"
+    )
+    return job("huggingface", numbered, folder)
+
+
+@pytest.fixture(scope="module")
+def torchdata(numbered, tmp_path_factory):
+    if not (path := os.environ.get("SHARDPIPES_TORCHDATA_09")):
+        pytest.skip("SHARDPIPES_TORCHDATA_09 names no folder with torchdata 0.9.0, as `make test` does")
+    ranks = job("torchdata", numbered, tmp_path_factory.mktemp("torchdata"), path)
+    assert ranks[0]["version"].startswith("0.9.0")
+    return ranks
+
+
+def numbers_of(runs, epoch):
+    """Without padding, which repeats a whole batch with the same draws."""
+    steps = [[step["batch"] for step in run["whole"] if step["epoch"] == epoch] for run in runs]
+    assert len(steps[0]) == len(steps[1])
+    own = [batch for batches in steps for at, batch in enumerate(batches) if batch not in batches[:at]]
+    return [number for batch in own for number, _ in batch]
+
+
+def assert_resumes_exactly(runs):
+    for run in runs:
+        assert len(run["resumed"]) >= 4
+        for at, steps, *name in run["resumed"]:
+            assert steps == run["whole"][at:], f"resumed after {at} steps {name}"
+
+
+@LENGTHS
+@pytest.mark.parametrize(
+    "trainer", ["accelerate", "lightning", "lightning fabric", "huggingface", "torchdata"]
+)
+def test_each_sample_once_an_epoch_in_a_new_order_and_exact_resume(trainer, counted, request):
+    name, *part = trainer.split()
+    runs = [rank[" ".join([*part, f"counted={counted}"])] for rank in request.getfixturevalue(name)]
+    orders = [numbers_of(runs, epoch) for epoch in range(3)]
+    assert [sorted(order) for order in orders] == [ALL] * 3
+    assert len(set(map(tuple, orders))) == 3
+    assert_resumes_exactly(runs)
+
+
+@LENGTHS
+def test_accelerate_accumulates_and_steps_at_an_epochs_last_batch(accelerate, counted):
+    for rank in accelerate:
+        for epoch in range(3):
+            synced = [
+                step["synced"] for step in rank[f"counted={counted}"]["whole"] if step["epoch"] == epoch
+            ]
+            assert synced == [n % 3 == 0 or n == len(synced) for n in range(1, len(synced) + 1)]
+
+
+@LENGTHS
+def test_accelerate_gathers_each_sample_once(accelerate, counted):
+    found = [rank[f"counted={counted}"]["evaluated"] for rank in accelerate]
+    assert [sorted(rank["numbers"]) for rank in found] == [ALL, ALL]
+    assert found[0]["names"] == [f"{number:05d}" for number in found[0]["numbers"]]
+    assert counted or sum(rank["padding"] for rank in found) > 0
+
+
+def test_accelerate_skips_batches_without_a_state(accelerate):
+    for rank in accelerate:
+        assert (
+            rank["skipped"]
+            == [step["batch"] for step in rank["counted=True"]["whole"] if not step["epoch"]][2:]
+        )
+
+
+def test_a_second_split_is_refused(accelerate, huggingface):
+    for message in [*accelerate[0]["split twice"], *accelerate[1]["split twice"], huggingface[0]["plain"]]:
+        assert "would split it again" in message
+
+
+@pytest.mark.parametrize(
+    "what", ["validated counted=True", "validated counted=False", "predicted", "predicted from a hook"]
+)
+def test_lightning_validates_and_predicts_each_sample_once(lightning, what):
+    assert sorted(lightning[0][what] + lightning[1][what]) == ALL
+
+
+def test_lightning_without_a_length_or_the_callback_warns(lightning):
+    assert any("ExactResume" in message for message in lightning[0]["warnings"])
+
+
+def test_the_trainer_resumes_a_mixture_in_any_epoch(huggingface):
+    runs = [rank["mixture"] for rank in huggingface]
+    for epoch in range(2):
+        counts = Counter(numbers_of(runs, epoch))
+        assert [counts[n] for n in (*range(7), *range(18, 23))] == [1] * 7 + [2] * 5
+        assert sorted(counts[n] for n in range(7, 18)) == [0] * 7 + [1] * 4
+    assert_resumes_exactly(runs)
+    assert any(
+        runs[0]["whole"][at - 1]["epoch"] == steps[0]["epoch"] == 1 for at, steps in runs[0]["resumed"]
+    )
+
+
+@LENGTHS
+def test_the_trainer_evaluates_each_sample_once(huggingface, counted):
+    metrics = huggingface[0][f"evaluated counted={counted}"]
+    assert metrics["eval_numbers"] == ALL
+    assert metrics["eval_loss"] == pytest.approx(11)
+
+
+@pytest.mark.parametrize(
+    "pairing",
+    [
+        "our loader, our services",
+        "our loader, their service",
+        "their loader, our services",
+        "their loader and services",
+    ],
+)
+def test_datapipes_on_workers_and_ranks(torchdata, pairing):
+    first, second = (torchdata[0][pairing][epoch] + torchdata[1][pairing][epoch] for epoch in range(2))
+    assert sorted(first) == sorted(second) == list(range(24))
+    assert first != second
+
+
+def test_an_uneven_datapipe_is_padded(torchdata):
+    steps = [rank["uneven datapipe"] for rank in torchdata]
+    assert len(steps[0]) == len(steps[1])
+    assert sorted(n for rank in steps for n, is_padding in rank if not is_padding) == ALL
+
+
+def test_torchdatas_loader_needs_no_seed_and_can_pause(torchdata):
+    assert [len(rank["unseeded"][0]) for rank in torchdata] == [2, 2]
+    assert (
+        sorted(n for rank in torchdata for part in rank["unseeded"] for batch in part for n, _ in batch)
+        == ALL
+    )
+
+
+@pytest.mark.parametrize("what", ["stateful", "spawned"])
+def test_torchs_loaders_split_by_rank(torchdata, what):
+    assert sorted(torchdata[0][what] + torchdata[1][what]) == ALL
