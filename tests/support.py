@@ -147,3 +147,34 @@ def eventually(condition):
     """Wait for something that must happen. If it never does, the test's time limit ends the wait."""
     while not condition():
         time.sleep(0.02)
+
+
+def tone(hertz, seconds, rate=16_000, channels=1):
+    wave = 0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)
+    return np.stack([wave / (channel + 1) for channel in range(channels)], 1).astype(np.float32)
+
+
+def sound(samples, rate=16_000, format="FLAC"):
+    import soundfile
+
+    soundfile.write(stream := io.BytesIO(), samples, rate, format=format)
+    return stream.getvalue()
+
+
+def film(count, first=0, size=(48, 32), format="mp4", codec="libx264"):
+    """Frame n is a grey of `4 * (first + n)`. Every eighth is a key frame, and others come out of order."""
+    import av
+
+    with av.open(stream := io.BytesIO(), "w", format=format) as container:
+        video = container.add_stream(codec, rate=10)
+        video.width, video.height, video.pix_fmt, video.gop_size = *size, "yuv420p", 8
+        video.options = {"sc_threshold": "0", "crf": "8", "bf": "2"} if codec == "libx264" else {}
+        for n in range(count):
+            pixels = np.full((size[1], size[0], 3), 4 * (first + n), np.uint8)
+            container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(video.encode())
+    return stream.getvalue()
+
+
+def frame_numbers(clip):
+    return ((clip.float().mean((-3, -2, -1)) + 0.75) / 4).round().int().tolist()

@@ -15,9 +15,10 @@ MAY_IMPORT = {
     "_core": set(),
     "_stages": {"_core", "_storage", "_codecs"},
     "_services": {"_core", "_storage"},
-    "_loader": {"_core", "_services"},
+    "_display": {"_core", "_codecs", "_stages"},
+    "_loader": {"_core", "_services", "_display"},
     "_writing": {"_core", "_storage", "_codecs", "_services", "_loader"},
-    "_cli": {"_writing", "_core", "_storage", "_codecs", "_stages", "_services", "_loader"},
+    "_cli": {"_writing", "_core", "_storage", "_codecs", "_stages", "_services", "_loader", "_display"},
 }
 
 
@@ -43,9 +44,9 @@ def private_parts_used(folder):
 @pytest.mark.parametrize("layer", sorted(path.name for path in SOURCE.glob("_[a-z]*/")))
 def test_imports_point_one_way(layer):
     if (SOURCE / layer).is_dir():
-        assert private_parts_used(SOURCE / layer) - {layer, "_errors"} <= MAY_IMPORT[layer]
+        assert private_parts_used(SOURCE / layer) - {layer, "_errors", "_traffic"} <= MAY_IMPORT[layer]
     else:
-        assert layer == "_errors.py"
+        assert layer in ("_errors.py", "_traffic.py", "_registered.py")
 
 
 def test_named_graphs_use_the_public_api_alone():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,13 +23,9 @@ def image_classification(
     transform: Callable[..., Any] | None = None,
     image_field: str = "jpg;jpeg;png;webp",
     label_field: str = "cls",
-    interleave: int | None = None,
-    shuffle_buffer: int | None = 20_000,
     drop_last: bool = False,
     on_error: sp.OnError = "raise",
-    cache_dir: str | os.PathLike[str] | None = None,
-    cache_size: int | str | None = None,
-    whole_shards: bool | None = None,
+    **reading: Any,
 ) -> sp.Pipe:
     """Batches of `(uint8 images N×3×H×W, int64 labels)`.
 
@@ -39,26 +34,9 @@ def image_classification(
             the centre.
         normalize: Give float32 images, standardised with ImageNet's statistics or with `(mean, std)`.
         transform: From an RGB PIL image to a tensor, in place of the built-in crop.
-        interleave: Shards read at a time: by default 32 for training, else 1.
-        shuffle_buffer: For training. `None` shuffles the rank's whole share.
+        reading: Options of the `samples` graph.
     """
-    if interleave is None:
-        interleave = 32 if train else 1
-    shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
-    pipe = (
-        shards.sharding_filter()
-        .load_tar(
-            interleave=interleave,
-            on_error=on_error,
-            cache_dir=cache_dir,
-            cache_size=cache_size,
-            whole_shards=whole_shards,
-        )
-        .group_by_key()
-    )
-    if train:
-        pipe = pipe.detshuffle(shuffle_buffer)
-
+    pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     codecs = {label_field: "cls"} if transform is None else {label_field: "cls", image_field: "pil"}
     pipe = pipe.decode(fields=codecs, only=list(codecs), on_error=on_error)
     if transform is None:

@@ -1,12 +1,13 @@
 """Feed PyTorch from WebDataset tar shards, with exact epochs and exact resume."""
 
-from shardpipes import testing
+from shardpipes import _registered, testing  # noqa: F401
+from shardpipes._codecs.audio import Audio
 from shardpipes._core.graphs import graph, list_graphs, register_graph
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.skipping import OnError, Skip
+from shardpipes._display.profile import Profile
+from shardpipes._display.topology import DryRun
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
-from shardpipes._loader import exporting as _exporting  # noqa: F401 (registers `to_datapipe` and `to_node`)
-from shardpipes._loader import guest as _guest  # noqa: F401 (lets torchdata's loader drive the services)
 from shardpipes._loader.loader import DataLoader2
 from shardpipes._services.cluster.service import RayReadingService
 from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
@@ -16,22 +17,25 @@ from shardpipes._services.multiprocess import MultiProcessingReadingService
 from shardpipes._services.seeds import SeedGenerator
 from shardpipes._services.threaded import ThreadedReadingService
 from shardpipes._stages.composing import functional_datapipe
+from shardpipes._stages.decoding import register_codec
 from shardpipes._stages.iterables import from_iterable
 from shardpipes._stages.mixing import mix
 from shardpipes._stages.shards import list_shards
-from shardpipes._writing import saving as _saving  # noqa: F401 (registers `save`)
 from shardpipes._writing.shard_writer import ShardWriter
 from shardpipes._writing.tar_writer import TarWriter
 
 __all__ = [
+    "Audio",
     "DataLoader2",
     "DistributedReadingService",
+    "DryRun",
     "GraphError",
     "InProcessReadingService",
     "MultiProcessingReadingService",
     "OnError",
     "Pipe",
     "PipeError",
+    "Profile",
     "RayReadingService",
     "ReadingServiceInterface",
     "SampleError",
@@ -50,6 +54,7 @@ __all__ = [
     "list_graphs",
     "list_shards",
     "mix",
+    "register_codec",
     "register_graph",
     "testing",
 ]

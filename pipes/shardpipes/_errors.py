@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import re
 from collections.abc import Iterable
+from typing import Any
 
 
 class PipeError(Exception):
@@ -78,6 +80,11 @@ def shown(url: str) -> str:
     return redact(url) if "://" in url or url.startswith("pipe:") else url
 
 
+def printable(text: str) -> str:
+    """Text from data, with nothing in it that a terminal would act on."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
 def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 
@@ -86,3 +93,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence to append to the message for a misspelt name, or nothing."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def optional(module: str, extra: str) -> Any:
+    """A module that comes with one of the extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{module} is missing. Install shardpipes with its `{extra}` extra.") from error

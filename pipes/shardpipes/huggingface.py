@@ -10,7 +10,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_pt_utils import find_batch_size
 
 from shardpipes._core.pipe import Pipe
-from shardpipes._errors import StateError
+from shardpipes._errors import GraphError, StateError
 from shardpipes._loader.accelerating import Escort
 from shardpipes._loader.loader import DataLoader2
 from shardpipes._services.multiprocess import MultiProcessingReadingService
@@ -83,6 +83,8 @@ class ShardTrainerMixin(_Base):
 
     def _loader(self, dataset: Pipe | DataLoader2, batch_size: int, drop_last: bool) -> DataLoader2:
         if isinstance(dataset, DataLoader2):
+            if dataset._engine.mark_padding:
+                raise GraphError("Leave out mark_padding: the Trainer knows which batches are padding.")
             return dataset
         args = self.args
         if not dataset._flow.batched:

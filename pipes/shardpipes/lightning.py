@@ -44,7 +44,7 @@ class ExactResume(Callback):
             self._ready = loaders
             for loader in loaders:
                 loader._engine.read_ahead = True
-                loader.set_epoch(loop.epoch_progress.current.processed)
+                loader._handle.set_epoch(loop.epoch_progress.current.processed)
             iter(loop._data_fetcher)
 
 

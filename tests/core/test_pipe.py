@@ -70,3 +70,8 @@ def test_an_unknown_length_says_how_to_get_one():
 def test_a_pipe_pickles(numbered):
     pipe = samples(numbered).detshuffle(4).decode().to_tuple("cls", "txt").batch(3)
     assert list(pickle.loads(pickle.dumps(pipe))) == list(pipe)
+
+
+def test_webdatasets_names_point_to_ours():
+    with pytest.raises(AttributeError, match=r"use \.filter\(fn\)"):
+        sp.from_iterable([1]).select(bool)

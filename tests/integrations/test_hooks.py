@@ -11,7 +11,7 @@ import torch
 import shardpipes as sp
 from shardpipes._core.bare import SPLITTERS
 from shardpipes._loader.accelerating import PREPARER
-from shardpipes._loader.handle import FABRIC, SKIPPER
+from shardpipes._loader.handle import FABRIC, LIGHTNING_RESTORER, SKIPPER
 from shardpipes._loader.loader import LIGHTNING_SAVER
 from support import run_script, until_error
 
@@ -25,6 +25,7 @@ RELIED_ON = {
     ),
     SKIPPER: ("index >= self.skip_batches",),
     FABRIC: ("_set_sampler_epoch(",),
+    LIGHTNING_RESTORER: ("_load_state_dicts(",),
     LIGHTNING_SAVER: ("_state_dicts()",),
     "accelerate.state:GradientState": ("def _add_dataloader", "def _remove_dataloader", ".end_of_dataloader"),
     "accelerate.data_loader:skip_first_batches": ("dataloader.dataset", "SkipDataLoader("),

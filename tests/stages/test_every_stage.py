@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardpipes as sp
-from support import number, samples
+from support import film, number, samples, sound, tone
 
 N = sp.from_iterable(range(7))
 LETTERS = sp.from_iterable("ab")
@@ -61,6 +61,8 @@ VALUES = {
     "mux shortest": (N.mux(LETTERS, shortest=True), [0, "a", 1, "b", 2]),
     "zip": (LETTERS.zip(N.map(float)), [("a", 0.0), ("b", 1.0)]),
     "compose": (N.compose(itertools.accumulate), [0, 1, 3, 6, 10, 15, 21]),
+    "bucket": (N.bucket(abs, batch_size=2, boundaries=[2]), [[0, 1], [3, 4], [5, 6], [2]]),
+    "in_memory_cache": (N.map(str).in_memory_cache(), list("0123456")),
     "sharding_filter": (N.sharding_filter(), list(range(7))),
 }
 
@@ -83,6 +85,15 @@ RANDOM = {
     "unbatch, shuffle, batch": lambda shards, _: (
         samples(shards).map(number).batch(4).unbatch().detshuffle(5).batch(3).collate()
     ),
+    "pack": lambda *_: N.detshuffle().map(lambda n: [n] * n).pack(4, window=2),
+    "pack concat": lambda *_: N.detshuffle().map(lambda n: [n] * n).pack(4, method="concat"),
+    "bucket sorted": lambda shards, _: (
+        samples(shards).shuffle(4).bucket(number, max_tokens=40, buffer_size=9)
+    ),
+    "in_memory_cache of shards": lambda shards, _: samples(shards).in_memory_cache().shuffle().batch(4),
+    "join": lambda shards, _: samples(shards, interleave=2).join(shards, prefix="b.").shuffle(3).batch(4),
+    "decode_audio": lambda *_: N.map(lambda n: {"flac": sound(tone(100 * n, 0.01))}).decode_audio(8000),
+    "decode_video": lambda *_: sp.from_iterable([{"mp4": film(12)}] * 3).decode_video(2, random=True),
     "decode_random_crop": lambda _, pictures: samples(pictures).header(5).decode_random_crop(8),
     "decode_center_crop": lambda _, pictures: samples(pictures).detshuffle().header(5).decode_center_crop(8),
 }
@@ -99,7 +110,10 @@ def assert_resumable_both_ways(pipe):
 def test_values_length_and_resume(case):
     pipe, expected = VALUES[case]
     sp.testing.assert_same(list(pipe), expected)
-    if case.split()[0] not in ("filter", "flatmap", "unbatch", "compose") and case != "from_iterable":
+    if (
+        case.split()[0] not in ("filter", "flatmap", "unbatch", "compose", "bucket")
+        and case != "from_iterable"
+    ):
         assert len(pipe) == len(expected)
     assert_resumable_both_ways(pipe)
 

@@ -8,12 +8,12 @@ import typer
 
 from shardpipes._cli.check import check
 from shardpipes._cli.demo import demo
+from shardpipes._cli.graphs import graphs
 from shardpipes._cli.index import index
 from shardpipes._cli.inspect import inspect
 from shardpipes._cli.pack import pack
 from shardpipes._cli.run import run
-from shardpipes._cli.terminal import printable
-from shardpipes._errors import PipeError
+from shardpipes._errors import PipeError, printable
 
 app = typer.Typer(
     help="Feed PyTorch from WebDataset tar shards.",
@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, pack, index, check, inspect, run):
+for command in (demo, pack, index, check, inspect, graphs, run):
     app.command()(command)
 
 

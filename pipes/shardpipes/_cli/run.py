@@ -13,7 +13,8 @@ import typer
 
 import shardpipes as sp
 from shardpipes._cli.arguments import Shards, Workers
-from shardpipes._cli.terminal import printable, progress_bar
+from shardpipes._cli.terminal import progress_bar
+from shardpipes._errors import printable
 from shardpipes._services.cores import usable_cores
 
 
@@ -29,6 +30,7 @@ def run(
         list[str] | None,
         typer.Option("--option", "-o", help="NAME=VALUE for the graph, as in -o train=false."),
     ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where each epoch's time goes.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each epoch.")] = False,
 ) -> None:
     """Read shards through a named graph, and report samples a second."""
@@ -45,11 +47,12 @@ def run(
             total = report["batches"]
             skipped = sum(report["skipped"].values())
             typer.echo(
-                json.dumps(report | {"workers": workers})
+                json.dumps(report | {"workers": workers} | ({"profile": loader.stats()} if profile else {}))
                 if as_json
                 else f"epoch {epoch}: {report['samples']:,} samples in {report['seconds']:.2f} s, "
                 f"{report['samples_per_second']:,.0f} samples/s with {workers} workers"
                 + (f", {skipped:,} skipped" if skipped else "")
+                + (f"\n\n{loader.stats()}\n" if profile else "")
             )
 
 

@@ -11,14 +11,9 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from shardpipes._errors import PipeError, shown
+from shardpipes._errors import PipeError, printable, shown
 
 T = TypeVar("T")
-
-
-def printable(text: str) -> str:
-    """Text from data, with nothing in it that a terminal would act on."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def progress_bar() -> Progress:

@@ -30,11 +30,11 @@ class Crop(NamedTuple):
 
 
 def decode_crop(
-    data: bytes, choose: Callable[[int, int], Crop], size: tuple[int, int], exif_rotate: bool
+    data: bytes, choose: Callable[[int, int], tuple[Crop, tuple[int, int]]], exif_rotate: bool
 ) -> tuple[NDArray[np.uint8], Crop]:
-    """The crop that `choose(width, height)` picks, as 3 × `size` (height, width), and that crop."""
+    """The crop that `choose(width, height)` picks, at the (height, width) that it names, and that crop."""
     if (frame := jpeg.read_frame(data)) and not (exif_rotate and is_rotated(identify(data))):
-        crop = choose(frame.width, frame.height)
+        crop, size = choose(frame.width, frame.height)
         room = min(crop.height / size[0], crop.width / size[1])
         # libjpeg-turbo has other scales, but they are not vectorised and take longer than a full decode.
         shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
@@ -43,7 +43,7 @@ def decode_crop(
             left, top, width, height = (edge / shrink for edge in crop[:4])
             return _resize(pixels, Crop(left, top, width, height, *crop[4:]), size), crop
     image = open_image(data, "RGB", exif_rotate)
-    crop = choose(image.width, image.height)
+    crop, size = choose(image.width, image.height)
     padded = image.tobytes("raw", "RGBX") + bytes(4 * image.width)
     return _resize(np.frombuffer(padded, "<u4").reshape(-1, image.width), crop, size), crop
 

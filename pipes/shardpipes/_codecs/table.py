@@ -13,6 +13,8 @@ from shardpipes._codecs.arrays import LARGEST_UNPACKED
 
 Codec: TypeAlias = Callable[[bytes], Any]
 
+registered: dict[str, Codec] = {}
+
 
 def codecs(
     image_form: str | None, *, encoding: str, allow_pickle: bool, exif_rotate: bool
@@ -35,7 +37,7 @@ def codecs(
         table |= dict.fromkeys(
             images.EXTENSIONS, partial(images.decode_image, form=image_form, exif_rotate=exif_rotate)
         )
-    return table
+    return table | registered
 
 
 def for_field(name: str, table: dict[str, Codec]) -> Codec | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from shardpipes._core.context import Context
 from shardpipes._core.fetching import fetched
 from shardpipes._core.item import State, Stream, view
+from shardpipes._core.metering import Meter
 from shardpipes._core.program import Program, Results
 from shardpipes._core.skipping import Drought, Tally
 from shardpipes._core.stage import Stage
@@ -71,7 +72,10 @@ class Apply(Stage):
         pool, key = context.run.pool, context.item_key()
         fetch = fetch and not (pool is not None and pool.downloads)
         source = fetched(node.input, context, state) if fetch else node.input.run(context, state)
-        return self.program.results(key, source) if pool is None else pool.results(self.program, key, source)
+        meter = context.run.meter or Meter()
+        if pool is None:
+            return self.program.results(key, source, meter.clock(self.program))
+        return pool.results(self.program, key, source, meter)
 
     def _lazily(self, node: Node, context: Context, state: State) -> Results:
         """A filter of keys needs no download. One that asks for bytes goes on from there with them."""

@@ -14,6 +14,7 @@ from shardpipes._core.keys import digest
 
 if TYPE_CHECKING:
     from shardpipes._core.item import Origin, State, Stream
+    from shardpipes._core.metering import Meter
     from shardpipes._core.program import Program, Results
 
 T = TypeVar("T")
@@ -27,8 +28,8 @@ class Pool(Protocol):
     downloads: bool
     """Its workers fetch the remote ranges that their items point to."""
 
-    def results(self, program: Program, key: int, source: Stream) -> Results:
-        """What `program.results(key, source)` gives, in the same order, errors included."""
+    def results(self, program: Program, key: int, source: Stream, meter: Meter) -> Results:
+        """What `program.results` gives, in the same order, errors included."""
 
     def tick(self) -> bool:
         """Look after the work that is under way, without waiting. False if there is none."""
@@ -40,6 +41,7 @@ class Run:
 
     pool: Pool | None = None
     skipped: Counter[str] = field(default_factory=Counter)
+    meter: Meter | None = None
     laps: int = 0
     """How often an endless stage has gone round its input."""
     memo: dict[object, Any] | None = None

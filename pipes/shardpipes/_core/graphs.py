@@ -44,20 +44,18 @@ def list_graphs() -> list[str]:
 
 def graph(name: str, urls: Any, **options: Any) -> Pipe:
     """Build a named graph on these shards. The result is an ordinary pipe."""
-    builder = _find(name)
-    signature = inspect.signature(builder)
+    builder, known = find_graph(name), options_of(name)
+    takes_any = any(option.kind is option.VAR_KEYWORD for option in known.values())
+    unknown = [option for option in options if option not in known and not takes_any]
+    problem = unknown and f"it has no option {unknown[0]!r}.{suggestion(unknown[0], known)}"
     try:
-        signature.bind(urls, **options)
+        inspect.signature(builder).bind(urls, **options)
     except TypeError as error:
-        known = list(signature.parameters)[1:]
-        unknown = [option for option in options if option not in known]
-        problem = (
-            f"it has no option {unknown[0]!r}.{suggestion(unknown[0], known)}" if unknown else f"{error}."
-        )
-        raise GraphError(f"Graph {name!r}: {problem} Its options: {', '.join(known)}.") from None
+        problem = problem or f"{error}."
+    if problem:
+        raise GraphError(f"Graph {name!r}: {problem} Its options: {', '.join(known)}.")
     for option, value in options.items():
-        parameter = signature.parameters.get(option)
-        if parameter is not None and isinstance(parameter.default, bool) and isinstance(value, str):
+        if option in known and isinstance(known[option].default, bool) and isinstance(value, str):
             raise GraphError(f"Graph {name!r}: {option} must be True or False, not the text {value!r}.")
     pipe = builder(urls, **options)
     if not isinstance(pipe, Pipe):
@@ -65,7 +63,16 @@ def graph(name: str, urls: Any, **options: Any) -> Pipe:
     return pipe
 
 
-def _find(name: str) -> Callable[..., Pipe]:
+def options_of(name: str) -> dict[str, inspect.Parameter]:
+    """`**reading` stands for those of `samples`."""
+    own = dict(list(inspect.signature(find_graph(name)).parameters.items())[1:])
+    if "reading" in own and own["reading"].kind is inspect.Parameter.VAR_KEYWORD and name != "samples":
+        del own["reading"]
+        own |= {key: option for key, option in options_of("samples").items() if key not in own}
+    return own
+
+
+def find_graph(name: str) -> Callable[..., Pipe]:
     if name in _builders:
         return _builders[name]
     for point in entry_points(group=_GROUP, name=name):

@@ -99,6 +99,10 @@ def load(item: Item) -> Any:
     return data if form is None else form.load(origin, data)
 
 
+def load_all(items: list[Item]) -> list[Any]:
+    return [data if form is None else form.load(origin, data) for _, origin, form, data in items]
+
+
 def downloads(item: Item) -> list[tuple[Download, Origin]]:
     return [] if item[2] is None else item[2].downloads(item[1], item[3])
 

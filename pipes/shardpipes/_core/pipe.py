@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -23,9 +22,12 @@ from shardpipes._core.stage import Flow, Stage
 from shardpipes._errors import suggestion
 
 if TYPE_CHECKING:
-    from shardpipes._loader import exporting
+    from shardpipes._display import gallery
+    from shardpipes._loader import exploring, exporting
     from shardpipes._stages import (
         batching,
+        bucketing,
+        caching,
         collating,
         combining,
         composing,
@@ -33,14 +35,27 @@ if TYPE_CHECKING:
         decoding,
         fields,
         grouping,
+        joining,
         limiting,
         loading,
         mapping,
+        media,
+        packing,
         repeating,
         shuffling,
         splitting,
     )
     from shardpipes._writing import saving
+
+
+_IN_PLACE_OF = {
+    "batched": ".batch(n).collate()",
+    "unbatched": ".unbatch()",
+    "select": ".filter(fn)",
+    "repeat": ".cycle(n)",
+    "load_from_tar": ".load_tar()",
+    "webdataset": ".group_by_key()",
+}
 
 
 class Recipe(NamedTuple):
@@ -76,10 +91,6 @@ class Pipe(IterableDataset[Any]):
         self._refuse_second_split()  # Accelerate calls this on every rank, and then iterates on one
         self._cell.epoch = whole_number("set_epoch", "epoch", epoch)
 
-    def peek(self, n: int = 1) -> list[Any]:
-        """The first `n` items."""
-        return list(islice(self, whole_number("peek", "n", n)))
-
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         return BareIterator(self, self._context(), (worker.id, worker.num_workers) if worker else (0, 1))
@@ -113,14 +124,6 @@ class Pipe(IterableDataset[Any]):
     def __deepcopy__(self, memo: object) -> Pipe:
         return self.__copy__()  # all else is immutable
 
-    def __repr__(self) -> str:
-        return f"<Pipe {self._describe()}>"
-
-    def _describe(self) -> str:
-        if len(self._inputs) > 1:
-            return f"{self._label}({', '.join(pipe._describe() for pipe in self._inputs)})"
-        return " > ".join([*(pipe._describe() for pipe in self._inputs), self._label])
-
     def _then(self, stage: Stage, label: str | None = None, **changes: Any) -> Pipe:
         return Pipe(stage, (self,), replace(self._flow, **changes), label)
 
@@ -152,23 +155,32 @@ class Pipe(IterableDataset[Any]):
     if TYPE_CHECKING:
         # The registry attaches the stages at run time. This list is for editors and type checkers.
         batch = batching.batch
+        bucket = bucketing.bucket
         collate = collating.collate
         compose = composing.compose
         concat = combining.concat
         cycle = repeating.cycle
         decode = decoding.decode
+        decode_audio = media.decode_audio
         decode_center_crop = cropping.decode_center_crop
         decode_random_crop = cropping.decode_random_crop
+        decode_video = media.decode_video
         detshuffle = shuffling.detshuffle
+        dry_run = exploring.dry_run
         filter = mapping.filter
         flatmap = mapping.flatmap
         group_by_key = grouping.group_by_key
         header = limiting.header
+        in_memory_cache = caching.in_memory_cache
+        join = joining.join
         load_tar = loading.load_tar
         map = mapping.map
         map_dict = mapping.map_dict
         map_tuple = mapping.map_tuple
         mux = combining.mux
+        pack = packing.pack
+        peek = gallery.peek
+        profile = exploring.profile
         rename = fields.rename
         resample = repeating.resample
         save = saving.save
@@ -186,4 +198,5 @@ class Pipe(IterableDataset[Any]):
 
         def __getattr__(self, name):
             hint = suggestion(name, [known for known in vars(Pipe) if known[0] != "_"])
+            hint = f" In its place use {_IN_PLACE_OF[name]}." if name in _IN_PLACE_OF else hint
             raise AttributeError(f"A pipe has no stage or attribute {name!r}.{hint}")

@@ -49,7 +49,8 @@ class Node:
     def run(self, context: Context, state: State = None) -> Stream:
         if self.stage.merges and context.may_cut:
             context = replace(context, may_cut=False)
-        return self.stage.run(self, context, state)
+        stream, meter = self.stage.run(self, context, state), context.run.meter
+        return stream if meter is None or not (self.label or self.program) else meter.gauged(self, stream)
 
     def length(self, context: Context) -> int | None:
         return self.stage.length(self, context)
@@ -70,7 +71,7 @@ class Node:
 def plan(pipe: Pipe) -> Node:
     """Fuse neighbouring item stages, and a `batch` between them where no item can be dropped."""
     stage, inputs = pipe._stage, tuple(plan(source) for source in pipe._inputs)
-    node = Node(stage, inputs, pipe._flow, pipe._salt, pipe._label)
+    node = Node(stage, inputs, pipe._flow, pipe._salt, "" if stage.measures else pipe._label)
     program = inputs[0].program if inputs else None
     if isinstance(stage, ItemStage):
         step = Step(stage, pipe._salt, pipe._label)

@@ -5,16 +5,21 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shardpipes._core.item import Item, Origin, State, Stream, load, locate, view
+from shardpipes._core.item import Item, Origin, State, Stream, load, load_all, locate, view
 from shardpipes._core.keys import MASK, mix
+from shardpipes._core.metering import Clock
 from shardpipes._core.seeding import seed_globals
 from shardpipes._core.skipping import Skip
 from shardpipes._core.stage import Stage
 from shardpipes._errors import PipeError, SampleError, ShardError, Unfetched, summary
+
+_GROUP_SECONDS = 1e-3
+_LARGEST_GROUP = 256
 
 
 class Current:
@@ -90,10 +95,14 @@ class Step(NamedTuple):
         except Exception as error:
             raise locate(SampleError(summary(error)), self.label, origin, value) from error
 
+    def call_on_all(self, key: int, items: list[Item], values: list[Any]) -> list[Any]:
+        return [self.call(key + item[0], item[1], value) for item, value in zip(items, values, strict=True)]
+
 
 Trials: TypeAlias = "list[tuple[int, PipeError | None]]"
 """Each call of a step that may skip: its index, and its error if it failed."""
 
+Result: TypeAlias = "tuple[list[Item], Trials, BaseException | None]"
 Results: TypeAlias = "Iterator[tuple[list[Item], Trials, BaseException | None, State]]"
 """For each input: its outputs, its trials, the error that follows the outputs, and the state after it."""
 
@@ -105,6 +114,7 @@ class Program:
     """If set, the input is a batch, and this one-to-one program first runs on each of its items."""
 
     def __post_init__(self) -> None:
+        self._group = 1
         returns = {step.stage.returns for step in self.steps}
         self.one_to_one: bool = all(step.stage.one_to_one for step in self.steps)
         self.fans_out: bool = Returns.ITEMS in returns
@@ -116,34 +126,69 @@ class Program:
         labels = [step.label for step in self.steps]
         return " > ".join(labels if self.each is None else [self.each.label, "batch", *labels]) or "load_tar"
 
-    def results(self, key: int, source: Stream) -> Results:
+    def results(self, key: int, source: Stream, clock: Clock) -> Results:
         for item, state in source:
-            yield *self.run(key, item), state
+            yield *self.run(key, item, clock), state
 
-    def run(self, key: int, item: Item) -> tuple[list[Item], Trials, BaseException | None]:
+    def run(self, key: int, item: Item, clock: Clock) -> Result:
         outputs: list[Item] = []
         trials: Trials = []
         try:
-            self._push(0, key, item[0], item[1], self._input(key, item), outputs, trials)
+            started = perf_counter()
+            value = self._input(key, item, clock)
+            loaded = perf_counter()
+            clock.calls[0] += 1
+            clock.seconds[0] += loaded - started
+            self._push(0, key, item[0], item[1], value, outputs, trials, clock, loaded)
         except (PipeError, Unfetched) as error:
             return outputs, trials, error
         return [item] if outputs and self.selects else outputs, trials, None
 
-    def _input(self, key: int, item: Item) -> Any:
-        if self.each is not None:
-            return [self.each._value(key, member) for member in item[3]]
+    def _input(self, key: int, item: Item, clock: Clock) -> Any:
+        if self.each is not None and clock.each is not None:
+            return self.each._values(key, item[3], clock.each)
         return view(item) if self.selects else load(item)
 
-    def _value(self, key: int, item: Item) -> Any:
-        Current.call[0], Current.call[1] = key + item[0] & MASK, 0
-        value = self._input(key, item)
-        key += item[0]
-        for step in self.steps:
-            value = step.call(key, item[1], value)
-        return value
+    def _values(self, key: int, items: list[Item], clock: Clock) -> list[Any]:
+        """Quick items go through each step in groups, to save calls. Slow ones stay in the CPU's cache."""
+        values: list[Any] = []
+        while group := items[len(values) : len(values) + self._group]:
+            started = perf_counter()
+            try:
+                values += self._columns(key, group, clock)
+            except PipeError:
+                # Again one by one, so that which error comes does not depend on timing.
+                for item in group if len(group) > 1 else ():
+                    self._columns(key, [item], clock)
+                raise
+            room = int(len(group) * _GROUP_SECONDS / max(perf_counter() - started, 1e-9))
+            self._group = max(1, min(room, 2 * self._group, _LARGEST_GROUP))
+        return values
+
+    def _columns(self, key: int, items: list[Item], clock: Clock) -> list[Any]:
+        started = perf_counter()
+        Current.call[0], Current.call[1] = key + items[0][0] & MASK, 0
+        values = load_all(items) if self.each is None else [self._input(key, item, clock) for item in items]
+        for index, step in enumerate((None, *self.steps)):
+            if step is not None:
+                values = step.call_on_all(key, items, values)
+            now = perf_counter()
+            clock.calls[index] += len(items)
+            clock.seconds[index] += now - started
+            started = now
+        return values
 
     def _push(
-        self, start: int, key: int, uid: int, origin: Origin, value: Any, outputs: list[Item], trials: Trials
+        self,
+        start: int,
+        key: int,
+        uid: int,
+        origin: Origin,
+        value: Any,
+        outputs: list[Item],
+        trials: Trials,
+        clock: Clock,
+        since: float,
     ) -> None:
         for index in range(start, len(self.steps)):
             step = self.steps[index]
@@ -154,13 +199,20 @@ class Program:
                     raise  # the machine's faults are no reason to drop a sample
                 trials.append((index, error))
                 return
+            finally:
+                now = perf_counter()
+                clock.calls[index + 1] += 1
+                clock.seconds[index + 1] += now - since
+                since = now
             if step.stage.skip is not None:
                 trials.append((index, None))
             if step.stage.returns is Returns.ITEM:
                 value = result
             elif step.stage.returns is Returns.ITEMS:
                 for child_uid, child in enumerate(result, mix(uid)):
-                    self._push(index + 1, key, child_uid, origin, child, outputs, trials)
+                    self._push(
+                        index + 1, key, child_uid, origin, child, outputs, trials, clock, perf_counter()
+                    )
                 return
             elif not result:
                 return

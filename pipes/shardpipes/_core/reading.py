@@ -15,6 +15,7 @@ from shardpipes._core.plan import Node, plan
 from shardpipes._core.resizing import resizable
 from shardpipes._core.seeding import globals_kept
 from shardpipes._core.stage import Stage
+from shardpipes._traffic import traffic
 
 if TYPE_CHECKING:
     from shardpipes._core.pipe import Pipe
@@ -31,12 +32,18 @@ def read(
         node = _shared(node, _Turns(*turn))
     guard = globals_kept if any(part._stage.seeded for part in pipe._walk()) else nullcontext
     stream = fetched(node, context, state)
+    counts = traffic.get() if context.run.meter is None else context.run.meter.traffic
     while True:
-        with guard():
-            pair = next(stream, None)
-        if pair is None:
-            return
-        yield load(pair[0]), pair[1]
+        token = traffic.set(counts)  # for this item alone: another loader may be read in between
+        try:
+            with guard():
+                pair = next(stream, None)
+            if pair is None:
+                return
+            value = load(pair[0])
+        finally:
+            traffic.reset(token)
+        yield value, pair[1]
 
 
 @dataclass

@@ -55,8 +55,12 @@ class Stage:
     """Its items do not each stem from one input item."""
     iterates = False
     """Runs a user's iterator, wherever the planning is."""
+    inspects = False
+    """Its items depend on the values of its input's."""
     is_graph = False
     """Stands in for a whole graph that runs elsewhere."""
+    measures = False
+    """The graph that it stands in for has its own stages' times taken."""
     stateless = False
     """Its state is its input's."""
     defers: bool | None = None

@@ -14,6 +14,7 @@ from typing import Any
 from shardpipes._core.fingerprint import fingerprint
 from shardpipes._core.keys import digest
 from shardpipes._loader import state
+from shardpipes._loader.accounts import Accounts
 from shardpipes._loader.epoch import Epoch, Steps, common_length, context_of, is_evened
 from shardpipes._loader.passes import DataLoader2Iterator
 from shardpipes._loader.placement import Placement
@@ -29,14 +30,13 @@ class Engine:
         self.serving = serving
         self.schedule = schedule
         self.place = place
-        self.stats: dict[str, float] = {"items": 0, "padding": 0, "wait_seconds": 0.0}
-        self.skipped: Counter[str] = Counter()
+        self.accounts = Accounts()
         self.escort: Callable[[Steps], Steps] | None = None
         """Goes along with each pass, for a trainer that must be told of its progress."""
         self.read_ahead = False
         """The trainer holds an item that it has not used yet, which a state must therefore leave out."""
         self._pipe = serving.pipe
-        self._mark_padding = mark_padding
+        self.mark_padding = mark_padding
         self._pass: weakref.ref[DataLoader2Iterator] | None = None
         self._length: tuple[object, int | None] = None, None
         graph = digest(fingerprint(self._pipe))
@@ -47,7 +47,7 @@ class Engine:
         """The copy starts where this one's next pass would."""
         schedule = copy.copy(self.schedule)
         schedule.current, schedule.running = schedule.upcoming, None
-        return Engine, (self.serving, schedule, self.place, self._mark_padding)
+        return Engine, (self.serving, schedule, self.place, self.mark_padding)
 
     def save(self) -> dict[str, Any]:
         current = self.schedule.current
@@ -93,24 +93,21 @@ class Engine:
         """The epoch is bound at the first `next()`: some trainers name it after `iter()`."""
         started, schedule = time.perf_counter(), self.schedule
         start = schedule.begin()
-        stats = self.stats = {"items": 0, "padding": 0, "wait_seconds": 0.0}
+        accounts = self.accounts = Accounts(started=started)
         served = self.serving.begin(start)
         try:
             if start.finished:
                 return schedule.count_pass(start)
-            epoch = Epoch(self._pipe, self.serving.ranks, start, self._number)
-            self.skipped = epoch.context.run.skipped
+            epoch = Epoch(self._pipe, self.serving.ranks, start, self._number, accounts.run)
             with closing(epoch.items(served)) as steps, closing(self._escorted(steps)) as items:
                 for value, is_padding, mark in items:
                     value = self.place(value)
-                    if stats["items"]:
+                    if accounts.items:
                         schedule.count_pass(start)
                     epoch.advance(mark)
                     schedule.current = epoch.position
-                    stats["items"] += 1
-                    stats["padding"] += is_padding
-                    stats["wait_seconds"] += time.perf_counter() - started
-                    yield (value, is_padding) if self._mark_padding else value
+                    accounts.count(is_padding, started)
+                    yield (value, is_padding) if self.mark_padding else value
                     started = time.perf_counter()
             schedule.count_pass(start)
             schedule.current = epoch.position(finished=True)

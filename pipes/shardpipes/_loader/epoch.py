@@ -47,10 +47,10 @@ def _is_shared(pipe: Pipe, ranks: Ranks) -> bool:
 
 
 class Epoch:
-    def __init__(self, pipe: Pipe, ranks: Ranks, start: Position, number: int) -> None:
+    def __init__(self, pipe: Pipe, ranks: Ranks, start: Position, number: int, run: Run) -> None:
         """`number` tells this loader from others in the process that have the same graph."""
         start = start.on(ranks.rank, ranks.world_size)
-        self.context = context_of(pipe, ranks, start)
+        self.context = replace(context_of(pipe, ranks, start), run=run)
         self.start = start._replace(counted=self.context.counted)
         self.mark = self._before = self._first = start.marks.get(ranks.rank, Mark())
         self._pipe = pipe

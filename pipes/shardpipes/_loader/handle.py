@@ -15,17 +15,29 @@ from shardpipes._errors import GraphError
 from shardpipes._loader.engine import Engine
 
 FABRIC = "lightning.fabric.wrappers:_FabricDataLoader.__iter__"
+LIGHTNING_RESTORER = "lightning.pytorch.loops.fit_loop:_FitLoop._load_combined_loader_states"
 SKIPPER = "accelerate.data_loader:SkipDataLoader.__iter__"
 
 
 class Handle(IterableDataset[Any]):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self._restored_epochs = 0, 0
+        """Lightning's number for the epoch of a loaded state, and the state's own."""
+
+    def notice_loading(self) -> None:
+        """Lightning counts an epoch in which `max_steps` stopped it as done, yet goes on with its rest."""
+        self._restored_epochs = 0, 0
+        if (frame := caller(LIGHTNING_RESTORER)) is not None:
+            theirs = frame.f_locals["self"].epoch_progress.current.processed
+            self._restored_epochs = theirs, self.engine.schedule.restored_epoch
 
     def set_epoch(self, epoch: int) -> None:
+        if whole_number("set_epoch", "epoch", epoch) < self._restored_epochs[0]:
+            self._restored_epochs = 0, 0
         # Fabric counts from 0 in every run, which would undo a loaded state. The loader counts by itself.
         if caller(FABRIC) is None:
-            self.engine.schedule.set_epoch(whole_number("set_epoch", "epoch", epoch))
+            self.engine.schedule.set_epoch(epoch - self._restored_epochs[0] + self._restored_epochs[1])
 
     def __iter__(self) -> Iterator[Any]:
         if get_worker_info() is not None:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from shardpipes._core.callers import caller
 from shardpipes._core.checks import flag, whole_number
+from shardpipes._display.profile import Profile
 from shardpipes._errors import GraphError, StateError
 from shardpipes._loader.accelerating import notice_preparation
 from shardpipes._loader.engine import Engine
@@ -84,7 +85,7 @@ class DataLoader2(DataLoader[Any]):
             handle = Handle(engine)
         super().__init__(handle, batch_size=None, collate_fn=identity)
         vars(self)["sampler"] = handle  # Lightning names the epoch to nothing else
-        self._engine = handle.engine
+        self._handle, self._engine = handle, handle.engine
         self.datapipe = self._engine.serving.graph
         self.reading_service = self._engine.serving.service
 
@@ -145,10 +146,11 @@ class DataLoader2(DataLoader[Any]):
         if on_resize not in ("continue", "restart_epoch"):
             raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
         self._engine.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
+        self._handle.notice_loading()
 
-    def stats(self) -> dict[str, Any]:
-        """For the latest pass: `items` given, their `padding`, `wait_seconds`, and `skipped` by stage."""
-        return {**self._engine.stats, "skipped": dict(self._engine.skipped)}
+    def stats(self) -> Profile:
+        """Where the time of the latest pass has gone, and what limits it: a dict that prints as a table."""
+        return self._engine.accounts.profile()
 
     def shutdown(self) -> None:
         """End the workers. Batches stay valid. It also happens when the loader is collected, and at exit."""
@@ -158,7 +160,7 @@ class DataLoader2(DataLoader[Any]):
         return self._engine.new_pass()
 
     def __len__(self) -> int:
-        return len(Handle(self._engine))
+        return len(self._handle)
 
     @property
     def _is_accelerate_prepared(self) -> bool:

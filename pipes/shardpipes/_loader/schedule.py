@@ -17,6 +17,10 @@ class Schedule:
         """Where the pass that is under way started."""
         self._restored: Position | None = None
 
+    @property
+    def restored_epoch(self) -> int:
+        return (self._restored or self.upcoming).epoch
+
     def set_epoch(self, epoch: int) -> None:
         if self._restored is not None and self._restored.epoch == epoch:
             self.current = self.upcoming = self._restored

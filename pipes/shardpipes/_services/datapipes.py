@@ -63,6 +63,7 @@ class Copies(Stage):
     name = "datapipe"
     is_graph = True
     seeded = True
+    iterates = True
     defers = False
 
     def __init__(self, copy: _Copy, workers: int, method: str | None, timeout: float) -> None:

@@ -19,6 +19,7 @@ class PlannedHere(Stage):
     """Stands in for a whole graph, whose programs run on a pool that is made for each pass."""
 
     is_graph = True
+    measures = True
     defers = False
 
     def __init__(self, name: str, pipe: Pipe, pool: Callable[[Node], AbstractContextManager[Pool]]) -> None:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from shardpipes._core.item import Deferred, Item, Origin, locate
-from shardpipes._core.program import Program
+from shardpipes._core.metering import Clock
+from shardpipes._core.program import Program, Result
 from shardpipes._errors import WorkerError
 from shardpipes._services.failures import Failure, capture
 from shardpipes._services.pickling import dump
 from shardpipes._services.tasks import Task
+from shardpipes._traffic import Traffic, traffic
 
 
 class Outcome(NamedTuple):
@@ -25,18 +27,21 @@ class Answer(NamedTuple):
     outcomes: list[Outcome]
     """One for each item, up to the first error."""
     seconds: float
+    clock: Clock
+    traffic: Traffic
 
 
 def work(name: str, program: Program, key: int, items: Iterable[Item], pack: Callable[[Any], Any]) -> Answer:
-    started, outcomes = time.perf_counter(), []
+    started, outcomes, clock = time.perf_counter(), [], Clock(program)
+    traffic.set(counts := Traffic())
     try:
         for item in items:
-            outcomes.append(_outcome(name, program, key, item, pack))
+            outcomes.append(_outcome(name, program, item, program.run(key, item, clock), pack))
             if outcomes[-1].failure is not None:
                 break
     except Exception as error:
         outcomes.append(Outcome([], [], capture(error, name)))
-    return Answer(outcomes, time.perf_counter() - started)
+    return Answer(outcomes, time.perf_counter() - started, clock, counts)
 
 
 def settle(
@@ -47,7 +52,7 @@ def settle(
     last: WorkerError | None,
 ) -> None:
     """Finish the task. `hold` turns a packed value into data of this `form`, and `last` follows the items."""
-    task.seconds, task.outcomes = answer.seconds, []
+    task.seconds, task.clock, task.traffic, task.outcomes = answer.seconds, answer.clock, answer.traffic, []
     for item, (sent, trials, failure) in zip(task.items, answer.outcomes, strict=False):
         outputs = [item if packed is None else (uid, item[1], form, hold(packed)) for uid, packed in sent]
         tried: list[Any] = [(step, skipped and skipped.rebuild()) for step, skipped in trials]
@@ -57,8 +62,8 @@ def settle(
     task.items = []  # their bytes may leave the spool
 
 
-def _outcome(name: str, program: Program, key: int, item: Item, pack: Callable[[Any], Any]) -> Outcome:
-    outputs, trials, error = program.run(key, item)
+def _outcome(name: str, program: Program, item: Item, result: Result, pack: Callable[[Any], Any]) -> Outcome:
+    outputs, trials, error = result
     sent = []
     try:
         for uid, _, _, value in outputs:

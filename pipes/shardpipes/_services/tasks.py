@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from shardpipes._core.item import Item, State, Stream, locate
+from shardpipes._core.metering import Clock, Meter
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node, plan
-from shardpipes._core.program import Program, Results, Trials
+from shardpipes._core.program import Program, Result, Results
 from shardpipes._core.resizing import resizable
 from shardpipes._errors import PipeError
+from shardpipes._traffic import Traffic
 
 _TASK_SECONDS = 0.01
 _TASK_BYTES = 4 << 20
@@ -32,10 +34,13 @@ class Task:
     items: list[Item] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     cancelled: bool = False
-    outcomes: list[tuple[list[Item], Trials, BaseException | None]] | None = None
+    outcomes: list[Result] | None = None
     """Once it is done, one for each item up to the first error."""
     seconds: float = 0
     size: int = 0
+    clock: Clock | None = None
+    traffic: Traffic | None = None
+    """Of a worker in another process."""
 
     def fail(self, error: PipeError) -> None:
         self.outcomes = [([], [], locate(error, self.program.label, self.items[0][1]))]
@@ -77,7 +82,8 @@ class OrderedPool:
         self._budget = budget
         self._paces: dict[Program, _Pace] = {}
 
-    def results(self, program: Program, key: int, source: Stream) -> Results:
+    def results(self, program: Program, key: int, source: Stream, meter: Meter) -> Results:
+        meter.workers, meter.idle[program] = self._workers, meter.idle.get(program, 0)
         pace = self._paces.setdefault(program, _Pace(1, min(2 * self._workers, self._most_tasks)))
         pending: deque[Task] = deque()
         more, error = True, None
@@ -98,9 +104,13 @@ class OrderedPool:
                         break
                 if not pending:
                     break
+                started = time.perf_counter()
                 while pending[0].outcomes is None:
                     self._executor.step()
+                meter.idle[program] += time.perf_counter() - started
                 task = pending.popleft()
+                meter.clock(program).add(task.clock or Clock(program))
+                meter.traffic.add(task.traffic or Traffic())
                 self._learn(pace, task)
                 for outcome, state in zip(task.outcomes or (), task.states, strict=False):
                     yield *outcome, state

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from shardpipes._core.checks import whole_number
+from shardpipes._core.metering import Clock
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.seeding import may_seed
@@ -74,12 +75,13 @@ class _Threads:
     def _work(self, task: Task) -> None:
         may_seed.set(False)
         cores.run_on(self._cpus)
+        task.clock = Clock(task.program)
         started, outcomes = time.perf_counter(), list[Any]()
         try:
             for item in task.items:
                 if task.cancelled or (outcomes and outcomes[-1][2] is not None):
                     break
-                outcomes.append(task.program.run(task.key, item))
+                outcomes.append(task.program.run(task.key, item, task.clock))
         except BaseException as error:
             outcomes.append(([], [], error))
         task.seconds = time.perf_counter() - started

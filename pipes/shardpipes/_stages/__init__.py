@@ -2,6 +2,8 @@
 
 from shardpipes._stages import (  # noqa: F401
     batching,
+    bucketing,
+    caching,
     collating,
     combining,
     composing,
@@ -9,9 +11,12 @@ from shardpipes._stages import (  # noqa: F401
     decoding,
     fields,
     grouping,
+    joining,
     limiting,
     loading,
     mapping,
+    media,
+    packing,
     repeating,
     shuffling,
     splitting,

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
-from shardpipes._core.item import Composite, Origin, State, Stream, load
+from shardpipes._core.item import Composite, Item, Origin, State, Stream, load
 from shardpipes._core.keys import mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Gather, Node
@@ -39,7 +39,11 @@ def unbatch(pipe: Pipe) -> Pipe:
     >>> list(sp.from_iterable([{"__key__": "k", "x": [1, 2]}]).unbatch())
     [{'__key__': 'k', 'x': 1}, {'__key__': 'k', 'x': 2}]
     """
-    return pipe._then(ItemStage("unbatch", _rows, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False)
+    return pipe._then(ItemStage("unbatch", rows_of, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False)
+
+
+def listed(items: list[Item]) -> Item:
+    return mix(items[0][0]), [item[1] for item in items], _Listed, items
 
 
 class _Listed(Composite):
@@ -59,8 +63,7 @@ class _Batch(Gather):
         while pairs := list(islice(source, self.size)):
             if self.drop_last and len(pairs) < self.size:
                 return
-            items = [item for item, _ in pairs]
-            yield (mix(items[0][0]), [item[1] for item in items], _Listed, items), pairs[-1][1]
+            yield listed([item for item, _ in pairs]), pairs[-1][1]
 
     def length(self, node: Node, context: Context) -> int | None:
         if (items := node.input.length(context)) is None:
@@ -71,15 +74,15 @@ class _Batch(Gather):
         return {"n": self.size, "drop_last": self.drop_last}
 
 
-def _rows(columns: Any) -> list[Any]:
+def rows_of(columns: Any) -> list[Any]:
     if isinstance(columns, Mapping):
         # A record that was stored as a batch has one key and one URL for all its rows.
         shared = [name for name, value in columns.items() if str(name)[:2] == "__" and isinstance(value, str)]
         names = [name for name in columns if name not in shared]
-        rows = _rows(tuple(columns[name] for name in names))
+        rows = rows_of(tuple(columns[name] for name in names))
         return [{**columns, **dict(zip(names, row, strict=True))} for row in rows]
     if isinstance(columns, tuple):
-        parts = [_rows(column) for column in columns]
+        parts = [rows_of(column) for column in columns]
         if len({len(part) for part in parts}) > 1:
             raise SampleError(f"its columns differ in length: {[len(part) for part in parts]}.")
         make = getattr(columns, "_make", tuple)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -14,20 +14,22 @@ from shardpipes._codecs.crops import Crop, decode_crop
 from shardpipes._core import checks
 from shardpipes._core.keys import mix
 from shardpipes._core.pipe import Pipe
-from shardpipes._core.program import ItemStage
 from shardpipes._core.registry import builtin
-from shardpipes._core.skipping import OnError, skip_policy
-from shardpipes._errors import GraphError, SampleError, summary
-from shardpipes._stages.fields import alternatives, find_field
+from shardpipes._core.skipping import OnError
+from shardpipes._errors import GraphError
+from shardpipes._stages.decoding import decoding_one_field
 
 _IMAGE_FIELDS = "jpg;jpeg;png;webp"
 _ATTEMPTS = 10
+
+Shape: TypeAlias = tuple[int, int]
+Size: TypeAlias = int | Shape | Sequence[Shape]
 
 
 @builtin
 def decode_random_crop(
     pipe: Pipe,
-    size: int | tuple[int, int] = 224,
+    size: Size = 224,
     *,
     field: str = _IMAGE_FIELDS,
     scale: tuple[float, float] = (0.08, 1.0),
@@ -42,7 +44,8 @@ def decode_random_crop(
     Crops are distributed as those of torchvision's `RandomResizedCrop` and `RandomHorizontalFlip`.
 
     Args:
-        size: Of the result: one number, or (height, width).
+        size: Of the result: one number, or (height, width). Or a list of such pairs, of which each image
+            gets the nearest in shape; `ratio` is then relative to that shape.
         scale: The least and most of the image's area that a crop covers.
         ratio: The least and most of a crop's width over its height.
         flip: The chance of a mirror image.
@@ -52,14 +55,17 @@ def decode_random_crop(
     name = "decode_random_crop"
     if not isinstance(flip, int | float) or not 0 <= flip <= 1:
         raise GraphError(f"flip must be a chance between 0 and 1, not {flip!r}.", stage=name)
-    choose = partial(_random_crop, _bounds(name, "scale", scale), _bounds(name, "ratio", ratio), flip)
-    return _cropping(pipe, name, choose, _size(name, size), field, box_field, exif_rotate, on_error)
+    shapes, relative = _shapes(name, size)
+    choose = partial(
+        _random_crop, _bounds(name, "scale", scale), _bounds(name, "ratio", ratio), relative, flip
+    )
+    return _cropping(pipe, name, choose, shapes, field, box_field, exif_rotate, on_error)
 
 
 @builtin
 def decode_center_crop(
     pipe: Pipe,
-    size: int | tuple[int, int] = 224,
+    size: Size = 224,
     *,
     field: str = _IMAGE_FIELDS,
     resize: int | None = None,
@@ -70,21 +76,30 @@ def decode_center_crop(
     """Replace an encoded image with its centre, as torchvision's `Resize(resize)` and `CenterCrop(size)` do.
 
     `resize` is the length of the shorter side before the cut: by default 8/7 of `size`, so 256 for 224.
+    With a list of sizes, the image is scaled until it just covers the nearest.
     The other arguments are those of `decode_random_crop`.
     """
     name = "decode_center_crop"
-    shape = _size(name, size)
-    if resize is None:
-        resize = round(max(shape) * 8 / 7)
-    choose = partial(_center_crop, shape, checks.whole_number(name, "resize", resize, least=max(shape)))
-    return _cropping(pipe, name, choose, shape, field, box_field, exif_rotate, on_error)
-
-
-def _size(stage: str, size: Any) -> tuple[int, int]:
-    height, width = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-    return checks.whole_number(stage, "size", height, least=1), checks.whole_number(
-        stage, "size", width, least=1
+    shapes, several = _shapes(name, size)
+    if several and resize is not None:
+        raise GraphError("resize goes with one size only.", stage=name)
+    longest = max(shapes[0])
+    resize = checks.whole_number(
+        name, "resize", round(longest * 8 / 7) if resize is None else resize, least=longest
     )
+    choose = _covering_crop if several else partial(_center_crop, resize)
+    return _cropping(pipe, name, choose, shapes, field, box_field, exif_rotate, on_error)
+
+
+def _shapes(stage: str, size: Any) -> tuple[list[Shape], bool]:
+    """And whether they came as a list of pairs."""
+    several = isinstance(size, tuple | list) and bool(size) and isinstance(size[0], tuple | list)
+    pairs = [
+        one if isinstance(one, tuple | list) and len(one) == 2 else (one, one)
+        for one in (size if several else [size])
+    ]
+    number = partial(checks.whole_number, stage, "size", least=1)
+    return [(number(height), number(width)) for height, width in pairs], several
 
 
 def _bounds(stage: str, name: str, bounds: Any) -> tuple[float, float]:
@@ -98,51 +113,44 @@ def _cropping(
     pipe: Pipe,
     name: str,
     choose: Callable[..., Crop],
-    size: tuple[int, int],
+    shapes: list[Shape],
     field: str,
     box_field: str | None,
     exif_rotate: bool,
     on_error: OnError,
 ) -> Pipe:
-    checks.needs_samples(name, pipe._flow)
-    fn = _Cropper(
-        choose, size, alternatives(name, field), box_field, checks.flag(name, "exif_rotate", exif_rotate)
-    )
-    return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_key=True), decoded=True)
+    codec = _Cropper(choose, shapes, box_field, checks.flag(name, "exif_rotate", exif_rotate))
+    return decoding_one_field(pipe, name, field, codec, on_error)
 
 
 @dataclass
 class _Cropper:
     choose: Callable[..., Crop]
-    size: tuple[int, int]
-    fields: tuple[str, ...]
+    shapes: list[Shape]
     box_field: str | None
     exif_rotate: bool
 
-    def __call__(self, sample: Any, key: int) -> dict[str, Any]:
-        field = find_field(sample, self.fields)
-        if not isinstance(sample[field], bytes):
-            raise SampleError(
-                "it is already decoded. Use decode(None) to leave images to this stage.", field=field
-            )
-        try:
-            planes, crop = decode_crop(sample[field], partial(self.choose, key), self.size, self.exif_rotate)
-        except Exception as error:
-            raise SampleError(summary(error), field=field) from error
-        cropped = {**sample, field: torch.from_numpy(planes)}
-        if self.box_field is not None:
-            cropped[self.box_field] = crop[:5]
-        return cropped
+    def __call__(self, data: bytes, key: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        planes, crop = decode_crop(data, partial(self._plan, key), self.exif_rotate)
+        return torch.from_numpy(planes), {} if self.box_field is None else {self.box_field: crop[:5]}
+
+    def _plan(self, key: int, width: int, height: int) -> tuple[Crop, Shape]:
+        shape = min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
+        return self.choose(shape, key, width, height), shape
 
 
 def _random_crop(
     scale: tuple[float, float],
     ratio: tuple[float, float],
+    relative: bool,
     flip: float,
+    size: Shape,
     key: int,
     width: int,
     height: int,
 ) -> Crop:
+    if relative:
+        ratio = ratio[0] * size[1] / size[0], ratio[1] * size[1] / size[0]
     across, down = _two_draws(key)
     mirror, _ = _two_draws(key + 1)
     for attempt in range(_ATTEMPTS):
@@ -162,7 +170,13 @@ def _two_draws(key: int) -> tuple[float, float]:
     return high / 2**32, low / 2**32
 
 
-def _center_crop(size: tuple[int, int], resize: int, key: int, width: int, height: int) -> Crop:
+def _covering_crop(size: Shape, key: int, width: int, height: int) -> Crop:
+    scale = min(height / size[0], width / size[1])
+    w, h = min(size[1] * scale, width), min(size[0] * scale, height)
+    return Crop((width - w) / 2, (height - h) / 2, w, h, blend_edges=True)
+
+
+def _center_crop(resize: int, size: Shape, key: int, width: int, height: int) -> Crop:
     shorter = min(width, height)
     wide, high = resize * width // shorter, resize * height // shorter
     x, y = width / wide, height / high

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
-from shardpipes._codecs import table
+from shardpipes._codecs import audio, table, video
 from shardpipes._codecs.images import FORMS, decode_image
 from shardpipes._core import checks
 from shardpipes._core.pipe import Pipe
@@ -15,7 +16,9 @@ from shardpipes._core.program import ItemStage
 from shardpipes._core.registry import builtin
 from shardpipes._core.skipping import OnError, skip_policy
 from shardpipes._errors import GraphError, SampleError, suggestion, summary
-from shardpipes._stages.fields import alternatives
+from shardpipes._stages.fields import alternatives, find_field
+
+F = TypeVar("F", bound=table.Codec)
 
 
 @builtin
@@ -35,8 +38,8 @@ def decode(
     Args:
         images: The form of images: `pil`, `rgb8`, `rgb`, `torchrgb8`, `torchrgb`, or the same with `l` or
             `rgba`, or with `native` to keep each file's mode and depth. `None` leaves them encoded.
-        fields: For a field, a function of its bytes or a codec's name: an extension, an image form, or
-            `"bytes"`.
+        fields: For a field, a function of its bytes or a codec's name: an extension, an image form,
+            `"audio"`, `"video"` or `"bytes"`.
         only: Decode these fields and no others.
         encoding: Of text without a byte-order mark.
         allow_pickle: Load pickles, which can run code.
@@ -58,9 +61,8 @@ def decode(
         "exif_rotate": checks.flag("decode", "exif_rotate", exif_rotate),
     }
     by_name = table.codecs(images or "pil", **options)
-    by_name |= {form: partial(decode_image, form=form, exif_rotate=exif_rotate) for form in FORMS} | {
-        "bytes": bytes
-    }
+    by_name |= {form: partial(decode_image, form=form, exif_rotate=exif_rotate) for form in FORMS}
+    by_name |= {"bytes": bytes, "audio": audio.decode_audio, "video": video.decode_video}
     chosen = {
         name: _named_codec(codec, by_name)
         for names, codec in (fields or {}).items()
@@ -78,6 +80,51 @@ def decode(
     seeded = any(callable(codec) for codec in (fields or {}).values())
     stage = ItemStage("decode", decoder, skip=skip_policy("decode", on_error), seeded=seeded)
     return pipe._then(stage, decoded=True)
+
+
+def register_codec(*extensions: str) -> Callable[[F], F]:
+    """Make a function of bytes the codec for these extensions, in graphs that are built from now on.
+
+    >>> @sp.register_codec("csv")
+    ... def cells(data):
+    ...     return data.decode().split(",")
+    >>> list(sp.from_iterable([{"csv": b"a,b"}]).decode())
+    [{'csv': ['a', 'b']}]
+    """
+    if not extensions or not all(
+        isinstance(name, str) and re.fullmatch(r"\.?\w+", name) for name in extensions
+    ):
+        raise GraphError('register_codec needs extensions: write @sp.register_codec("csv").')
+
+    def decorate(codec: F) -> F:
+        names = [name.lstrip(".").lower() for name in extensions]
+        table.registered.update(dict.fromkeys(names, checks.function("register_codec", codec)))
+        return codec
+
+    return decorate
+
+
+FieldCodec: TypeAlias = Callable[[bytes, int], tuple[Any, dict[str, Any]]]
+"""From a field's bytes and the item's key to its value, and any fields to add."""
+
+
+def decoding_one_field(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
+    checks.needs_samples(name, pipe._flow)
+    fn = partial(_decode_field, codec, alternatives(name, field))
+    return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_key=True), decoded=True)
+
+
+def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: int) -> dict[str, Any]:
+    field = find_field(sample, names)
+    if not isinstance(sample[field], bytes):
+        raise SampleError(
+            "it is already decoded. Use decode(None) to leave images to this stage.", field=field
+        )
+    try:
+        value, added = codec(sample[field], key)
+    except Exception as error:
+        raise SampleError(summary(error), field=field) from error
+    return {**sample, field: value, **added}
 
 
 def _named_codec(codec: str | table.Codec, by_name: dict[str, table.Codec]) -> table.Codec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -27,7 +28,7 @@ class Crew:
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
-            self._jobs.append((future, job))
+            self._jobs.append((future, partial(contextvars.copy_context().run, job)))
             if not self._idle:
                 return future
             self._idle -= 1

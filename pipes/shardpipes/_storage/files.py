@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from shardpipes._errors import ShardError
 from shardpipes._storage.tar import BLOCK, Read
+from shardpipes._traffic import traffic
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
@@ -31,6 +32,7 @@ def read_members(read: Read, places: Iterable[Place]) -> list[bytes]:
         found.append(read(place[0], place[1]))
         if len(found[-1]) < place[1]:
             raise _changed()
+    traffic.get().read += sum(map(len, found))
     return found
 
 

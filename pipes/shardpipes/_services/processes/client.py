@@ -32,6 +32,7 @@ class Served(Stage):
 
     name = "workers"
     is_graph = True
+    measures = True
     defers = False
 
     def __init__(self, job: Job, *, fork: bool) -> None:
@@ -109,6 +110,8 @@ class _Link:
         try:
             while True:
                 bundle, buffers = self._next_bundle(number)
+                if context.run.meter is not None and bundle.readings is not None:
+                    context.run.meter.elsewhere = bundle.readings
                 skips = deque(bundle.skips)
                 for index, ((data, _), after) in enumerate(bundle.items):
                     while skips and skips[0][0] <= index:

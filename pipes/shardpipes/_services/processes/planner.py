@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from shardpipes._core.context import Context, Run
 from shardpipes._core.item import Item, State, load, locate
 from shardpipes._core.keys import digest
+from shardpipes._core.metering import Meter, Readings
 from shardpipes._core.plan import Node
 from shardpipes._errors import PipeError, WorkerError
 from shardpipes._services.failures import Failure, capture
@@ -25,9 +26,11 @@ from shardpipes._services.processes.parcels import Packed, Parcel, Parcelled, pa
 from shardpipes._services.processes.pool import Halt, Workers
 from shardpipes._services.processes.watchdog import Watchdog
 from shardpipes._services.tasks import OrderedPool
+from shardpipes._traffic import traffic
 
 _BUNDLE_BYTES = 256 << 10
 _BUNDLE_SECONDS = 0.002
+_READINGS_SECONDS = 0.05
 
 
 @dataclass
@@ -38,6 +41,7 @@ class Bundle:
     skips: list[tuple[int, str, str]] = field(default_factory=list)
     """For each skipped item: how many of `items` come before it, the stage, and the message."""
     warnings: list[str] = field(default_factory=list)
+    readings: Readings | None = None
     last: bool = False
     failure: Failure | None = None
 
@@ -67,7 +71,8 @@ class Planner:
         self._unconsumed: deque[int] = deque()
         self.bundle = Bundle(0)
         self._bundle_bytes = 0
-        self._sent_at = 0.0
+        self._sent_at = self._measured_at = 0.0
+        self._meter = Meter()
         self._watchdog = Watchdog(job.stall_timeout, self._give_up)
         workers.before_waiting = self._send
         workers.on_trainer_messages = self._hear
@@ -92,7 +97,9 @@ class Planner:
                 self._send()  # the trainer drops it, and so releases its blocks
 
     def _run(self, number: int, context: Context, state: State) -> None:
-        run = self._watchdog.run = _ReportingRun(self._pool)
+        self._meter, self._measured_at = Meter(), 0.0
+        traffic.set(self._meter.traffic)
+        run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter)
         run.planner = self
         self.bundle = Bundle(number)
         self._workers.current = PassName(number, digest(context.seed, context.epoch), context.rank)
@@ -131,6 +138,8 @@ class Planner:
     def _send(self) -> None:
         bundle = self.bundle
         if bundle.items or bundle.skips or bundle.warnings or bundle.last:
+            if bundle.last or time.perf_counter() - self._measured_at > _READINGS_SECONDS:
+                bundle.readings, self._measured_at = self._meter.readings(), time.perf_counter()
             self._trainer.send(bundle, wait=False)
             self._unconsumed.append(self._bundle_bytes)
             self.bundle, self._bundle_bytes, self._sent_at = Bundle(bundle.number), 0, time.perf_counter()

@@ -20,6 +20,7 @@ from shardpipes._storage import settings
 from shardpipes._storage.disk import tenancy
 from shardpipes._storage.remote.source import Chunks
 from shardpipes._storage.streams import Stream
+from shardpipes._traffic import traffic
 
 Tick: TypeAlias = Callable[[], bool]
 """Called during any wait. It may raise to end the wait, and says if work is under way that will free room."""
@@ -32,8 +33,11 @@ SEGMENTS_A_REQUEST = 8
 
 
 def wait_for(future: Future[Any], tick: Tick) -> None:
-    while not future.done() and not wait([future], _TICK_SECONDS).done:
-        tick()
+    if not future.done():
+        started = time.perf_counter()
+        while not wait([future], _TICK_SECONDS).done:
+            tick()
+        traffic.get().waited += time.perf_counter() - started
 
 
 class Segment:

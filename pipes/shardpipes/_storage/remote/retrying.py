@@ -13,6 +13,7 @@ from typing import TypeVar
 from shardpipes._errors import ShardError, redact, shown
 from shardpipes._storage import settings
 from shardpipes._storage.crew import Crew
+from shardpipes._traffic import traffic
 
 T = TypeVar("T")
 
@@ -70,6 +71,7 @@ class Patience:
         # Stalls take a whole timeout each, so they get fewer tries.
         if self._failures > allowed or waited > _TIMEOUTS * settings.timeout() + _LONGEST_PAUSE * allowed / 2:
             raise ShardError(f"gave up after {self._failures} tries: {failure}", url=self._url) from None
+        traffic.get().retries += 1
         level = logging.INFO
         if self._failures >= _WORTH_A_WARNING and time.monotonic() > Patience._quiet_until:
             level, Patience._quiet_until = logging.WARNING, time.monotonic() + _LONGEST_PAUSE

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, SupportsIndex
 from shardpipes._errors import ShardError
 from shardpipes._storage.remote.retrying import Patience, Transient, retried
 from shardpipes._storage.urls import Options
+from shardpipes._traffic import traffic
 
 Chunks = Generator[bytes, None, None]
 
@@ -77,6 +78,7 @@ class Source:
                     for chunk in chunks:
                         patience.progress()
                         start += len(chunk)
+                        traffic.get().downloaded += len(chunk)
                         yield chunk
                 if start < stop:
                     raise Transient("the answer ended early.")
@@ -91,6 +93,7 @@ class Source:
             try:
                 with closing(self.try_read(0, None)) as chunks:
                     for chunk in chunks:
+                        traffic.get().downloaded += len(chunk)
                         if seen < given:
                             old, chunk = chunk[: given - seen], chunk[given - seen :]
                             seen, seen_sum = seen + len(old), zlib.crc32(old, seen_sum)

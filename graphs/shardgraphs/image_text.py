@@ -1,0 +1,61 @@
+"""Images and captions, as img2dataset writes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import shardpipes as sp
+
+
+def image_text(
+    urls: Any,
+    *,
+    batch_size: int = 64,
+    image_size: int = 224,
+    train: bool = True,
+    aspect_ratios: Sequence[float] | None = None,
+    tokenizer: Callable[[list[str]], Any] | None = None,
+    image_field: str = "jpg;jpeg;png;webp",
+    text_field: str = "txt",
+    on_error: sp.OnError = "raise",
+    **reading: Any,
+) -> sp.Pipe:
+    """Batches of `(uint8 images N×3×H×W, captions)`.
+
+    Args:
+        train: Shuffle, and take a random crop of at least 90%. A flip could make a caption false.
+        aspect_ratios: Widths over heights. An image gets the nearest of these shapes, with an area of about
+            `image_size` squared, and a batch has one shape.
+        tokenizer: Is applied to each batch's list of captions.
+        reading: Options of the `samples` graph.
+    """
+    pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
+    pipe = pipe.decode(fields={text_field: "txt"}, only=text_field, on_error=on_error)
+    size = image_size if aspect_ratios is None else _shapes(image_size, aspect_ratios)
+    if train:
+        pipe = pipe.decode_random_crop(size, field=image_field, scale=(0.9, 1), flip=0, on_error=on_error)
+    else:
+        resize = image_size if aspect_ratios is None else None
+        pipe = pipe.decode_center_crop(size, field=image_field, resize=resize, on_error=on_error)
+    pipe = pipe.to_tuple(image_field, text_field, on_error=on_error)
+    if isinstance(size, list):
+        edges = sorted({width / height for height, width in size})
+        pipe = pipe.bucket(_aspect, batch_size=batch_size, boundaries=edges, buffer_size=64 * batch_size)
+    else:
+        pipe = pipe.batch(batch_size)
+    return pipe.collate() if tokenizer is None else pipe.collate().map_tuple(None, tokenizer)
+
+
+def _shapes(size: int, ratios: Sequence[float]) -> list[tuple[int, int]]:
+    """Sides are multiples of 16, which patches and autoencoders need."""
+    try:
+        scales = [math.sqrt(ratio) for ratio in ratios]
+        return [(16 * max(round(size / 16 / x), 1), 16 * max(round(size / 16 * x), 1)) for x in scales]
+    except (ArithmeticError, TypeError, ValueError):
+        raise sp.GraphError(f"aspect_ratios must be a list of numbers above 0, not {ratios!r}.") from None
+
+
+def _aspect(pair: tuple[Any, str]) -> float:
+    return float(pair[0].shape[2] / pair[0].shape[1])

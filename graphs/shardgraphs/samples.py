@@ -1,0 +1,37 @@
+"""The start of the other graphs."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import shardpipes as sp
+
+
+def samples(
+    urls: Any,
+    *,
+    train: bool = True,
+    interleave: int | None = None,
+    shuffle_buffer: int | None = 20_000,
+    on_error: sp.OnError = "raise",
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    whole_shards: bool | None = None,
+) -> sp.Pipe:
+    """This rank's samples, still encoded, for stages of your own.
+
+    Args:
+        train: Shuffle shards and samples. Otherwise keep their order.
+        interleave: Shards read at a time: by default 32 for training, else 1.
+        shuffle_buffer: For training. `None` shuffles the rank's whole share.
+    """
+    shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
+    members = shards.sharding_filter().load_tar(
+        interleave=(32 if train else 1) if interleave is None else interleave,
+        on_error=on_error,
+        cache_dir=cache_dir,
+        cache_size=cache_size,
+        whole_shards=whole_shards,
+    )
+    return members.group_by_key().detshuffle(shuffle_buffer) if train else members.group_by_key()

@@ -1,0 +1,57 @@
+"""Documents, tokenized and packed into rows for a language model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+import shardpipes as sp
+
+
+def text_packed(
+    urls: Any,
+    *,
+    tokenizer: Callable[[str], Any] | None = None,
+    length: int = 2048,
+    batch_size: int = 8,
+    train: bool = True,
+    method: Literal["best_fit", "concat"] = "best_fit",
+    eos_id: int | None = None,
+    pad_id: int = 0,
+    text_field: str = "txt",
+    json_key: str | None = None,
+    drop_last: bool = False,
+    on_error: sp.OnError = "raise",
+    **reading: Any,
+) -> sp.Pipe:
+    """Batches of packed rows: a dict of int64 `input_ids`, `position_ids` and `document_ids`, N×length.
+
+    Args:
+        tokenizer: From a text to its tokens, or to a result with `input_ids` or `ids`. By default the
+            tokens are the text's UTF-8 bytes.
+        method: As for `pack`.
+        eos_id: A token to end each document with.
+        json_key: Take the field for JSON, and the text from this key of it.
+        reading: Options of the `samples` graph.
+    """
+    pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
+    codec = "txt" if json_key is None else "json"
+    pipe = pipe.decode(fields={text_field: codec}, only=text_field, on_error=on_error)
+    pipe = pipe.to_tuple(text_field, on_error=on_error)
+    pipe = pipe.map(partial(tokenize, tokenizer, json_key, eos_id), on_error=on_error)
+    return pipe.pack(length, method=method, pad_id=pad_id).batch(batch_size, drop_last).collate()
+
+
+def tokenize(
+    tokenizer: Callable[[str], Any] | None, json_key: str | None, eos_id: int | None, fields: tuple[Any]
+) -> Any:
+    text = fields[0] if json_key is None else fields[0][json_key]
+    found = np.frombuffer(text.encode(), np.uint8) if tokenizer is None else tokenizer(text)
+    tokens = np.asarray(found["input_ids"] if isinstance(found, Mapping) else getattr(found, "ids", found))
+    if tokens.size and tokens.dtype.kind not in "iu":
+        raise TypeError(f"the tokenizer must give whole numbers, not {found!r:.60}")
+    tokens = np.squeeze(tokens, 0) if tokens.ndim == 2 else tokens  # from return_tensors=
+    return tokens if eos_id is None else np.append(tokens.astype(np.int64), eos_id)

@@ -1,0 +1,43 @@
+"""`shardpipes graphs`: the named graphs and their options."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import textwrap
+from typing import Annotated, Any
+
+import typer
+
+from shardpipes._cli.arguments import AsJson
+from shardpipes._core.graphs import find_graph, list_graphs, options_of
+from shardpipes._errors import printable, summary
+
+
+def graphs(
+    name: Annotated[str | None, typer.Argument(help="Explain this graph alone.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the named graphs, with their options."""
+    if name is not None:
+        find_graph(name)
+    found = {each: _describe(each) for each in ([name] if name else list_graphs())}
+    if as_json:
+        return typer.echo(json.dumps(found))
+    for each, about in found.items():
+        text = about["doc"] if name else about["doc"].partition("\n")[0]
+        options = "  ".join(
+            key if default is None else f"{key}={default.replace(' ', '')}"
+            for key, default in about["options"].items()
+        )
+        body = f"{text}\n{textwrap.fill(options, 100, break_on_hyphens=False)}"
+        typer.echo(printable(f"{each}\n{textwrap.indent(body, '    ')}\n"))
+
+
+def _describe(name: str) -> dict[str, Any]:
+    try:
+        builder, options = find_graph(name), options_of(name)
+    except Exception as error:  # one broken package must not hide the others' graphs
+        return {"doc": f"It cannot be loaded: {summary(error)}", "options": {}}
+    defaults = {key: None if one.default is one.empty else repr(one.default) for key, one in options.items()}
+    return {"doc": inspect.getdoc(builder) or "", "options": defaults}

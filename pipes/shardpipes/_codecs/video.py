@@ -1,0 +1,98 @@
+"""Video, through PyAV. Only the frames that are asked for, and those that they depend on, are decoded."""
+
+from __future__ import annotations
+
+import io
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
+from shardpipes._errors import optional
+
+FIELDS = "mp4;webm;mkv;mov;avi"
+
+# FFmpeg also reads playlists, which name other files and URLs.
+_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,ogg,flv", "protocol_whitelist": "none"}
+
+
+def decode_video(
+    data: bytes, choose: Callable[[int], Sequence[int]] = range, size: int | None = None
+) -> torch.Tensor:
+    """The frames that `choose(number of frames)` names, as uint8 T×3×H×W."""
+    av = optional("av", "video")
+    try:
+        with av.open(io.BytesIO(data), options=_OPTIONS, metadata_errors="replace") as container:
+            if not container.streams.video:
+                raise ValueError("the file has no video stream")
+            stream = container.streams.video[0]
+            codec = stream.codec_context
+            codec.thread_count = 1
+            packets = [packet for packet in container.demux(stream) if packet.size]
+            if len(packets) < stream.frames and container.format.name != "avi":
+                raise ValueError(f"it is cut short: it has {len(packets)} of {stream.frames} frames")
+            times = sorted(packet.pts or 0 for packet in packets if not packet.is_discard)
+            if not times:
+                raise ValueError("the video has no frames")
+            numbers = choose(len(times))
+            if 3 * len(numbers) * (size or codec.width) * (size or codec.height) > LARGEST_UNPACKED:
+                raise too_large()
+            timed = container.format.name != "avi" and len(set(times)) == len(times)
+            wanted = sorted(set(numbers))
+            frames = _by_time(codec, packets, times, wanted) if timed else _in_order(codec, packets, wanted)
+            # PyAV's shared scaler has threads, for which a forked worker would wait for ever.
+            scaler = av.video.reformatter.VideoReformatter()
+            pixels = {number: _pixels(scaler, frame, size) for number, frame in frames}
+    except av.FFmpegError as error:
+        raise ValueError(
+            f"not a video that can be read ({error.strerror}): it starts with {data[:24]!r}"
+        ) from None
+    if lost := set(numbers) - pixels.keys():
+        raise ValueError(f"frame {min(lost)} cannot be decoded")
+    return torch.from_numpy(
+        np.stack([pixels[number].transpose(2, 0, 1) for number in numbers]).copy(order="C")
+    )
+
+
+def _by_time(
+    codec: Any, packets: list[Any], times: list[int], wanted: list[int]
+) -> Iterator[tuple[int, Any]]:
+    keys = [(packet.pts, at) for at, packet in enumerate(packets) if packet.is_keyframe or not at]
+
+    def start(number: int) -> int:
+        return keys[max(bisect_right(keys, (times[number], len(packets))) - 1, 0)][1]
+
+    for first, numbers in groupby(wanted, start):
+        missing = {times[number]: number for number in numbers}
+        codec.flush_buffers()
+        for frame in _decoded(codec, packets[first:]):
+            if frame.pts in missing:
+                yield missing.pop(frame.pts), frame
+            if not missing:
+                break
+
+
+def _in_order(codec: Any, packets: list[Any], wanted: list[int]) -> Iterator[tuple[int, Any]]:
+    """For a container that does not say when each packet is shown."""
+    frames = zip(range(wanted[-1] + 1), _decoded(codec, packets), strict=False)
+    return ((number, frame) for number, frame in frames if number in wanted)
+
+
+def _decoded(codec: Any, packets: list[Any]) -> Iterator[Any]:
+    for packet in (*packets, None):
+        yield from codec.decode(packet)
+
+
+def _pixels(scaler: Any, frame: Any, size: int | None) -> NDArray[np.uint8]:
+    scale = 1 if size is None else size / min(frame.width, frame.height)
+    width, height = round(frame.width * scale), round(frame.height * scale)
+    pixels: NDArray[np.uint8] = scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+    if size is None:
+        return pixels
+    left, top = (width - size) // 2, (height - size) // 2
+    return pixels[top : top + size, left : left + size]

@@ -1,0 +1,1 @@
+"""How pipes and their results look, as text and in a notebook."""

@@ -1,0 +1,78 @@
+"""The stage that keeps a small dataset in memory."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardpipes._core import checks
+from shardpipes._core.context import Context
+from shardpipes._core.fetching import fetched
+from shardpipes._core.item import Copied, Item, State, Stream, load
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.registry import builtin
+from shardpipes._core.stage import Stage
+
+_MOST_STREAMS = 4
+
+
+@builtin
+def in_memory_cache(pipe: Pipe) -> Pipe:
+    """Keep this rank's items in memory, with no limit, and give them from there in later epochs.
+
+    The stages ahead of it stay on epoch 0 whether or not it is filled, so shuffle and augment after it.
+
+    >>> list(sp.from_iterable("ab").in_memory_cache())
+    ['a', 'b']
+    """
+    checks.needs_an_end("in_memory_cache", pipe._flow, "Put it ahead of the stage that repeats.")
+    if pipe._flow.shuffled:
+        warnings.warn("A shuffle ahead of in_memory_cache gives the same order in every epoch.", stacklevel=3)
+    return pipe._then(_Cache(), decoded=False)
+
+
+@dataclass
+class _Kept:
+    items: list[Item] = field(default_factory=list)
+    after: State = None
+    whole: bool = False
+
+
+class _Cache(Stage):
+    name = "in_memory_cache"
+    defers = True
+
+    def __init__(self) -> None:
+        self._streams: dict[Context, _Kept] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Cache, ()
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        first = _first_epoch(context)
+        name = replace(first, run=None)  # type: ignore[arg-type]
+        kept = self._streams[name] = self._streams.pop(name) if name in self._streams else _Kept()
+        if len(self._streams) > _MOST_STREAMS:
+            del self._streams[next(iter(self._streams))]
+        position, source, source_at = state or 0, None, 0
+        while position < len(kept.items) or not kept.whole:
+            if position < len(kept.items):
+                position += 1
+                yield kept.items[position - 1], position
+                continue
+            if source is None or source_at != len(kept.items):  # another reader may have added some
+                source, source_at = fetched(node.input, first, kept.after), len(kept.items)
+            if (pair := next(source, None)) is None:
+                kept.whole = True
+            else:
+                kept.items.append((*pair[0][:2], Copied, load(pair[0])))
+                kept.after, source_at = pair[1], source_at + 1
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return node.input.length(_first_epoch(context))
+
+
+def _first_epoch(context: Context) -> Context:
+    return replace(context, epoch=0, laps=(), eras=())

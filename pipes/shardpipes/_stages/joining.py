@@ -1,0 +1,150 @@
+"""The stage that adds fields from a parallel set of shards."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal
+
+from shardpipes._core.context import Context
+from shardpipes._core.item import Composite, Item, Origin, State, Stream, load, view
+from shardpipes._core.pipe import Pipe
+from shardpipes._core.plan import Node
+from shardpipes._core.registry import builtin
+from shardpipes._core.stage import Stage
+from shardpipes._errors import GraphError, SampleError, ShardError, shown
+from shardpipes._stages.loading import LoadTar
+from shardpipes._stages.references import StoredSample
+from shardpipes._stages.shards import list_shards
+from shardpipes._storage import listing
+from shardpipes._storage.catalog import Naming
+from shardpipes._storage.names import first_dot
+from shardpipes._storage.opening import Opener
+from shardpipes._storage.urls import Shard
+
+
+@builtin
+def join(
+    pipe: Pipe,
+    urls: listing.Urls | Pipe,
+    *,
+    prefix: str = "",
+    missing: Literal["raise", "skip", "keep"] = "raise",
+) -> Pipe:
+    """Add to each sample the fields under its key in another set of shards, such as captions or embeddings.
+
+    The n-th of `urls` goes with the n-th shard of the pipe. Within a shard the keys may be in any order.
+
+    Args:
+        urls: As for `list_shards`, or its result.
+        prefix: Goes before the added fields' names, where both sets have the same.
+        missing: What to do with a sample whose key the other shard lacks.
+    """
+    name, parts = _Join.name, list(pipe._walk())
+    stages = [part._stage.name for part in parts]
+    if "group_by_key" not in stages or set(stages[stages.index("group_by_key") + 1 :]) - {name}:
+        raise GraphError("put it right after group_by_key, where few shards are open at a time.", stage=name)
+    if missing not in ("raise", "skip", "keep"):
+        raise GraphError(f'missing must be "raise", "skip" or "keep", not {missing!r}.', stage=name)
+    other = list_shards(urls)
+    own = list(dict.fromkeys(shard.url for part in parts for shard in getattr(part._stage, "shards", ())))
+    extra = getattr(other._stage, "shards", ())
+    if len(own) != len(extra):
+        raise GraphError(
+            f"it needs one listed shard for each of the pipe's {len(own)}, not {len(extra)}.", stage=name
+        )
+    loader = next(part._stage for part in parts if isinstance(part._stage, LoadTar))
+    rule = getattr(parts[stages.index("group_by_key")]._stage, "rule", first_dot)
+    sources = sum(len(getattr(part._stage, "sources", ())) for part in parts)
+    stage = _Join(dict(zip(own, extra, strict=True)), prefix.lower(), missing, loader, Naming(rule), sources)
+    return pipe._then(stage, remote=pipe._flow.remote or other._flow.remote)
+
+
+class _Joined(Composite):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, Any]:
+        sample: dict[str, Any] = load(data[0])
+        return sample | _added(origin, sample, load(data[1]))
+
+    @classmethod
+    def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return MappingProxyType(ChainMap(view(data[0]), view(data[1])))
+
+
+def _added(origin: Origin, sample: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    del extra["__key__"], extra["__url__"]
+    if both := sample.keys() & extra.keys():
+        problem = 'both sets of shards have this field. Tell them apart with prefix="extra.".'
+        raise SampleError(problem, stage=_Join.name, url=origin[0], key=origin[1], field=min(both))
+    return extra
+
+
+@dataclass
+class _Join(Stage):
+    partners: dict[str, Shard]
+    prefix: str
+    missing: str
+    loader: LoadTar
+    naming: Naming
+    mixed_sources: int
+    name = "join"
+    defers = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        opener = Opener(self.naming, 1, self.loader.reading._replace(whole_shards=True), context.run.tick)
+        recent: dict[str, dict[str, Item]] = {}
+        with closing(opener):
+            for item, after in node.input.run(context, state):
+                url, key = item[1][:2]
+                table = recent.pop(url, None)
+                recent[url] = table = self._table(node, opener, url) if table is None else table
+                if len(recent) > self.loader.width + 2 * self.mixed_sources:
+                    del recent[next(iter(recent))]
+                if key in table:
+                    yield (item[0], item[1], _Joined, (item, table[key])), after
+                elif self.missing == "keep":
+                    yield item, after
+                elif self.missing == "skip":
+                    context.run.report_skip(node.label, f"{shown(url)!r}: join finds no key {key!r}")
+                else:
+                    raise SampleError(
+                        f"{shown(self.partners[url].url)!r} lacks this key. "
+                        'Allow that with missing="skip" or "keep".',
+                        stage=node.label,
+                        url=url,
+                        key=key,
+                    )
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return None if self.missing == "skip" else node.input.length(context)
+
+    def signature(self) -> dict[str, Any] | None:
+        return {"missing": self.missing} if self.missing == "skip" else None
+
+    def _table(self, node: Node, opener: Opener, url: str) -> dict[str, Item]:
+        if url not in self.partners:
+            raise GraphError(
+                "a stage has changed the shards' names, so they cannot be paired.", stage=node.label
+            )
+        shard = self.partners[url]
+        try:
+            opening = opener.open(shard if self.naming.rule is first_dot else shard._replace(offsets=None))
+            table: dict[str, Item] = {
+                key: (
+                    0,
+                    (shard.url, key),
+                    StoredSample,
+                    (store, {self.prefix + f: at for f, at in fields.items()}),
+                )
+                for key, store, fields in opener.samples(opening)
+            }
+            if damage := opening.result().notes.damage:
+                raise damage
+        except ShardError as error:
+            raise ShardError(
+                error.args[0], stage=node.label, url=shard.url, key=error.key
+            ) from error.__cause__
+        return table

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+
+import shardpipes as sp
+from shardpipes._codecs import table, video
+from support import epochs, film, frame_numbers, sound, tone
+
+
+def one(field, data):
+    return sp.from_iterable([{"__key__": "k", field: data}])
+
+
+def pitch(audio):
+    return float(torch.fft.rfft(audio.samples).abs().argmax()) * audio.rate / len(audio.samples)
+
+
+@pytest.mark.parametrize("format", ["FLAC", "WAV"])
+def test_lossless_sound_keeps_its_samples_and_channels(format):
+    samples = tone(440, 0.1, 22_050, channels=2)
+    [sample] = one(format.lower(), sound(samples, 22_050, format)).decode_audio()
+    assert sample[format.lower()].rate == 22_050
+    np.testing.assert_allclose(sample[format.lower()].samples, samples.T, atol=1e-4)
+
+
+@pytest.mark.parametrize("format", ["FLAC", "OGG", "MP3"])
+def test_sound_is_mixed_down_resampled_and_cut(format):
+    pipe = one("wav", sound(tone(440, 2, 44_100, 2), 44_100, format))
+    [(audio,)] = pipe.decode_audio(8000, mono=True, max_seconds=1).to_tuple("wav")
+    assert (audio.samples.shape, pitch(audio)) == ((8000,), 440)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("mp4", "libx264"), ("matroska", "libx264"), ("avi", "libx264"), ("mov", "libx264")]
+)
+def test_the_frames_that_are_asked_for(format, codec):
+    pipe = one("mp4", film(40, format=format, codec=codec))
+
+    def numbers(*args, **options):
+        return frame_numbers(pipe.decode_video(*args, **options).peek()[0]["mp4"])
+
+    assert numbers() == list(range(40))
+    assert numbers(4) == [5, 15, 25, 35]
+    assert numbers(3, stride=2) == [18, 20, 22]
+    assert numbers(3, stride=30) == [0, 30, 39]
+
+
+def test_frames_that_nothing_needs_are_not_decoded(monkeypatch):
+    decoded, real = [], video._decoded
+    monkeypatch.setattr(video, "_decoded", lambda *args: (decoded.append(1) or f for f in real(*args)))
+    [sample] = one("mp4", film(60)).decode_video(2, size=16)
+    assert sample["mp4"].shape == (2, 3, 16, 16)
+    assert frame_numbers(sample["mp4"]) == [15, 45]
+    assert len(decoded) == 8 + 6  # from the key frames 8 and 40
+
+
+def test_a_random_clip_differs_by_epoch():
+    pipe = one("mp4", film(40)).decode_video(3, stride=2, random=True)
+    clips = [frame_numbers(sample["mp4"]) for [sample] in epochs(pipe, 6)]
+    assert all(clip == list(range(clip[0], clip[0] + 6, 2)) for clip in clips)
+    assert len({clip[0] for clip in clips}) > 2
+
+
+@pytest.mark.parametrize("stage", ["decode_audio", "decode_video"])
+@pytest.mark.parametrize("damage", ["empty", "page", "cut"])
+def test_damage_names_the_sample(stage, damage):
+    whole = sound(tone(440, 1)) if stage == "decode_audio" else film(30)
+    data = {"empty": b"", "page": b"<html>Denied</html>", "cut": whole[: len(whole) // 2]}[damage]
+    with pytest.raises(sp.SampleError, match=f"stage {stage}, key 'k', field 'x'"):
+        list(getattr(one("x", data), stage)(field="x"))
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.mp4").write_bytes(film(4))
+    with pytest.raises(sp.SampleError, match="not a video"):
+        list(one("mp4", b"ffconcat version 1.0\nfile other.mp4\n").decode_video())
+
+
+def test_decode_knows_them_by_name():
+    pipe = sp.from_iterable([{"a": sound(tone(440, 0.1)), "v": film(3)}])
+    [sample] = pipe.decode(fields={"a": "audio", "v": "video"})
+    assert (sample["a"].samples.shape, frame_numbers(sample["v"])) == ((1, 1600), [0, 1, 2])
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_registered_codec_reaches_the_workers(monkeypatch, context):
+    monkeypatch.setattr(table, "registered", {})
+    sp.register_codec(".CSV")(lambda data: data.split(b","))
+    assert epochs(one("a.csv", b"1,2").decode().to_tuple("a.csv"), 1, 1, context) == [[([b"1", b"2"],)]]
+    with pytest.raises(sp.GraphError, match="needs extensions"):
+        sp.register_codec(len)

@@ -1,0 +1,60 @@
+import pytest
+
+import shardpipes as sp
+from support import epochs, number, numbered_shards, ranked, samples, write_tar
+
+
+@pytest.fixture
+def pair(tmp_path):
+    """The captions are in reverse order, have one key too many, and lack sample 7."""
+    (extra := tmp_path / "extra").mkdir()
+    for shard, numbers in enumerate([range(5), range(5, 12)]):
+        members = [(f"{n:05d}.caption", b"about %d" % n) for n in (*reversed(numbers), 99) if n != 7]
+        write_tar(extra / f"{shard}.tar", members)
+    return numbered_shards(tmp_path / "main", [5, 7]), extra
+
+
+def captions(pipe):
+    return pipe.map(lambda sample: (number(sample), sample.get("caption")))
+
+
+EXPECTED = [(n, None if n == 7 else b"about %d" % n) for n in range(12)]
+
+
+def test_fields_are_found_by_key_on_any_rank_and_worker(pair):
+    main = sp.list_shards(pair[0]).detshuffle().sharding_filter().load_tar().group_by_key()
+    pipe = captions(main.join(pair[1], missing="keep").detshuffle(4))
+    assert sorted(item for rank in range(3) for item in ranked(pipe, rank, 3, workers=rank)) == EXPECTED
+
+
+def test_remote_shards_can_be_joined(pair, web):
+    pipe = samples(f"{web.url}/main/00{{0..1}}.tar").join(f"{web.url}/extra/{{0..1}}.tar", missing="keep")
+    assert epochs(captions(pipe), 1, workers=2) == [EXPECTED]
+
+
+def test_a_missing_key_raises_or_is_skipped_and_counted(pair):
+    with pytest.raises(sp.SampleError, match=r"key '00007'.*1\.tar' lacks this key"):
+        list(samples(pair[0]).join(pair[1]))
+    skipping = captions(samples(pair[0]).join(pair[1], missing="skip"))
+    loader = sp.DataLoader2(skipping)
+    assert list(loader) == EXPECTED[:7] + EXPECTED[8:]
+    assert loader.stats()["skipped"] == {"join": 1}
+    sp.testing.assert_resumable(skipping)
+
+
+def test_a_filter_sees_the_added_fields(pair):
+    pipe = samples(pair[0]).join(pair[1], missing="skip").filter(lambda s: s["caption"].endswith(b"1"))
+    assert list(pipe.map(number)) == [1, 11]
+
+
+def test_a_field_in_both_sets_needs_a_prefix(pair):
+    with pytest.raises(sp.SampleError, match="field 'cls'.*prefix="):
+        list(samples(pair[0]).join(pair[0]))
+    assert samples(pair[0]).join(pair[0], prefix="b.").decode().peek(2)[1]["b.cls"] == 1
+
+
+def test_graphs_that_cannot_be_joined(pair):
+    with pytest.raises(sp.GraphError, match="each of the pipe's 2, not 1"):
+        samples(pair[0]).join(pair[1] / "0.tar")
+    with pytest.raises(sp.GraphError, match="right after group_by_key"):
+        samples(pair[0]).detshuffle().join(pair[1])
