@@ -105,7 +105,7 @@ def _kind(value: Any) -> str:
 def _text(name: str, value: Any) -> str:
     if isinstance(value, str):
         text = shown(value)
-        return "…" + text[-23:] if name == "__url__" and len(text) > 24 else clipped(text, _LONGEST_TEXT)
+        return clipped(text.rpartition("/")[2] if name == "__url__" else text, _LONGEST_TEXT)
     if isinstance(value, bytes):
         readable = len(value) <= _LONGEST_TEXT and value.decode(errors="replace").split()
         plain = readable and all(word.isprintable() and "\ufffd" not in word for word in readable)
