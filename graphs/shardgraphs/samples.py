@@ -14,6 +14,7 @@ def samples(
     train: bool = True,
     interleave: int | None = None,
     shuffle_buffer: int | None = 20_000,
+    join: Any = None,
     on_error: sp.OnError = "raise",
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -25,6 +26,7 @@ def samples(
         train: Shuffle shards and samples. Otherwise keep their order.
         interleave: Shards read at a time: by default 32 for training, else 1.
         shuffle_buffer: For training. `None` shuffles the rank's whole share.
+        join: Parallel shards, whose fields are added by key.
     """
     shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
     members = shards.sharding_filter().load_tar(
@@ -34,4 +36,5 @@ def samples(
         cache_size=cache_size,
         whole_shards=whole_shards,
     )
-    return members.group_by_key().detshuffle(shuffle_buffer) if train else members.group_by_key()
+    pipe = members.group_by_key() if join is None else members.group_by_key().join(join)
+    return pipe.detshuffle(shuffle_buffer) if train else pipe

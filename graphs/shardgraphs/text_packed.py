@@ -37,6 +37,8 @@ def text_packed(
         json_key: Take the field for JSON, and the text from this key of it.
         reading: Options of the `samples` graph.
     """
+    if tokenizer is not None and not callable(tokenizer):
+        raise sp.GraphError(f"tokenizer must be a function, such as a tokenizer's encode: {tokenizer!r:.40}")
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     codec = "txt" if json_key is None else "json"
     pipe = pipe.decode(fields={text_field: codec}, only=text_field, on_error=on_error)
@@ -49,9 +51,10 @@ def tokenize(
     tokenizer: Callable[[str], Any] | None, json_key: str | None, eos_id: int | None, fields: tuple[Any]
 ) -> Any:
     text = fields[0] if json_key is None else fields[0][json_key]
+    if not isinstance(text, str):
+        raise TypeError(f"{json_key!r} holds {text!r:.40}, which is no text")
     found = np.frombuffer(text.encode(), np.uint8) if tokenizer is None else tokenizer(text)
     tokens = np.asarray(found["input_ids"] if isinstance(found, Mapping) else getattr(found, "ids", found))
     if tokens.size and tokens.dtype.kind not in "iu":
         raise TypeError(f"the tokenizer must give whole numbers, not {found!r:.60}")
-    tokens = np.squeeze(tokens, 0) if tokens.ndim == 2 else tokens  # from return_tensors=
     return tokens if eos_id is None else np.append(tokens.astype(np.int64), eos_id)

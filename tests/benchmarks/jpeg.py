@@ -1,14 +1,16 @@
-"""JPEG training batches: shardpipes beside webdataset, two workers each, all giving uint8 64×3×224×224."""
+"""JPEG training batches: shardpipes beside its peers, all giving uint8 64×3×224×224."""
 
-import argparse
 import io
+import logging
+import os
 import random
 import sys
-import time
+from functools import partial
 from multiprocessing import Pool
 
 import harness
 import numpy as np
+import peers
 import simplejpeg
 import skimage.data
 import torch
@@ -18,8 +20,10 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import shardpipes as sp
+from shardpipes._codecs.crops import decode_crop
+from shardpipes._stages.cropping import _random_crop
 
-SHARDS, PER_SHARD, BATCH, WORKERS, BUFFER = 16, 384, 64, 2, 2000
+SHARDS, PER_SHARD, BATCH = 16, 384, 64
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "hubble_deep_field")
 SIZES = ((500, 375), (500, 375), (500, 375), (375, 500), (500, 333), (500, 400))
 
@@ -55,74 +59,102 @@ def pil_transform():
     )
 
 
-def ours(pipe):
-    return sp.DataLoader2(pipe, reading_service=sp.MultiProcessingReadingService(WORKERS))
+def data():
+    return harness.dataset("jpeg", write_shards)
 
 
-def shardpipes_tuned(urls):
-    return ours(sp.graph("image_classification", urls, batch_size=BATCH, shuffle_buffer=BUFFER))
+def write_damaged(folder):
+    with sp.ShardWriter(f"{folder}/%03d.tar", max_count=PER_SHARD, index=False) as writer:
+        for number, sample in enumerate(peers.in_memory(data())):
+            writer.write(sample | {"jpg": sample["jpg"][:50_000]} if number % 100 == 0 else sample)
 
 
-def shardpipes_pil(urls):
-    options = {"batch_size": BATCH, "shuffle_buffer": BUFFER, "transform": pil_transform()}
-    return ours(sp.graph("image_classification", urls, **options))
+def shardpipes(workers, folder=None, **options):
+    options |= {"batch_size": BATCH, "shuffle_buffer": peers.BUFFER}
+    return peers.ours(sp.graph("image_classification", folder or data(), **options), workers)
 
 
-def webdataset_samples(urls):
-    return wds.WebDataset(urls, shardshuffle=len(urls)).shuffle(BUFFER // WORKERS)
+def shardpipes_skip(workers):
+    logging.getLogger("shardpipes").addHandler(logging.FileHandler(os.devnull))
+    return shardpipes(workers, harness.dataset("jpeg-damaged", write_damaged), on_error="skip")
 
 
-def theirs(dataset):
-    """Batches are stacked in the workers, straight into shared memory."""
-    return torch.utils.data.DataLoader(dataset, BATCH, num_workers=WORKERS, persistent_workers=True)
+def shardpipes_pil(workers):
+    return shardpipes(workers, transform=pil_transform())
 
 
-def webdataset_pil(urls):
-    return theirs(webdataset_samples(urls).decode("pil").to_tuple("jpg", "cls").map_tuple(pil_transform()))
+def webdataset_pil(workers):
+    samples = peers.webdataset_samples(peers.shards(data()), workers)
+    return peers.torch_loader(
+        samples.decode("pil").to_tuple("jpg", "cls").map_tuple(pil_transform()), BATCH, workers
+    )
 
 
-def webdataset_tuned(urls):
+AUGMENT = v2.Compose([v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()])
+
+
+def tuned(sample):
     """uint8 tensors stay channels-last, which is the layout that torchvision resizes fastest."""
-    transform = v2.Compose([v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()])
-
-    def prepare(sample):
-        image = torch.from_numpy(simplejpeg.decode_jpeg(sample["jpg"])).permute(2, 0, 1)
-        return transform(image), int(sample["cls"])
-
-    return theirs(webdataset_samples(urls).map(prepare))
+    image = torch.from_numpy(simplejpeg.decode_jpeg(sample["jpg"])).permute(2, 0, 1)
+    return AUGMENT(image), int(sample["cls"])
 
 
-SIDES = {side.__name__: side for side in (shardpipes_tuned, webdataset_tuned, webdataset_pil, shardpipes_pil)}
+def webdataset_tuned(workers):
+    return peers.torch_loader(
+        peers.webdataset_samples(peers.shards(data()), workers).map(tuned), BATCH, workers
+    )
 
 
-def measure(side, folder):
-    """Images a second over the second epoch, from `iter()` to its end."""
-    loader = SIDES[side](sorted(map(str, folder.glob("*.tar"))))
-    for _ in range(2):
-        count, started = 0, time.perf_counter()
-        for images, labels in loader:
-            assert (images.dtype, images.shape[1:], labels.dtype) == (torch.uint8, (3, 224, 224), torch.int64)
-            count += len(images)
-        seconds = time.perf_counter() - started
-        assert count == SHARDS * PER_SHARD
-    return count / seconds
+def encoded(sample):
+    return {"jpg": sample["jpg"], "cls": int(sample["cls"])}
+
+
+def litdata_tuned(workers):
+    return peers.litdata_loader(data(), encoded, BATCH, workers, transform=tuned)
+
+
+def energon_tuned(workers):
+    return peers.energon_loader("jpeg", peers.shards(data()), tuned, BATCH, workers)
+
+
+def decode_and_resize(samples):
+    """With shardpipes' own decoder, which is the fastest here, and no batches."""
+    choose = partial(_random_crop, (0.08, 1), (3 / 4, 4 / 3), False, 0.5, (224, 224))
+    for sample in samples:
+        key = random.getrandbits(60)
+        decode_crop(sample["jpg"], lambda w, h, key=key: (choose(key, w, h), (224, 224)), False)
+    return len(samples)
+
+
+def floor(workers):
+    return peers.Floor(decode_and_resize, peers.in_memory(data()), workers)
+
+
+def count(loader):
+    if isinstance(loader, peers.Floor):
+        return loader.count()
+    total = 0
+    for images, labels in loader:
+        assert (images.dtype, images.shape[1:], labels.dtype) == (torch.uint8, (3, 224, 224), torch.int64)
+        total += len(images)
+    skipped = sum(loader.stats()["skipped"].values()) if isinstance(loader, sp.DataLoader2) else 0
+    assert total + skipped == SHARDS * PER_SHARD
+    return total
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--side", choices=SIDES)
-    options = parser.parse_args()
-    folder = harness.dataset("jpeg", write_shards)
-    if options.side:
-        return print(measure(options.side, folder))
-    harness.describe_machine("torch", "torchvision", "pillow", "webdataset")
-    sizes = [len(s["jpg"]) for s in sp.list_shards(folder).load_tar().group_by_key()]
-    print(f"{len(sizes):,} JPEGs of {sum(sizes) / len(sizes) / 1000:.0f} KB on average; images a second:")
-    rates = harness.alternate(__file__, list(SIDES), options.rounds)
+    peer_sides = webdataset_tuned, litdata_tuned, energon_tuned
+    sides = shardpipes_skip, floor, shardpipes, *peer_sides, webdataset_pil, shardpipes_pil
+    data()
+    rates = harness.contest(
+        {side.__name__: side for side in sides}, count, lambda name: [2] if name == "floor" else [2, 3, 4]
+    )
+    harness.describe_machine("torch", "torchvision", "pillow", "webdataset", "litdata", "megatron-energon")
     met = [
-        harness.compare(rates, "shardpipes_tuned", "webdataset_pil", 2),
-        harness.compare(rates, "shardpipes_tuned", "webdataset_tuned", 1.5),
+        harness.compare(rates, "shardpipes", "webdataset_pil", 2),
+        *(harness.compare(rates, "shardpipes", side.__name__, 1.5) for side in peer_sides),
+        harness.compare(rates, "shardpipes", "floor", 0.9),
+        harness.compare(rates, "shardpipes_skip", "shardpipes", 0.9),
         harness.compare(rates, "shardpipes_pil", "webdataset_pil", 1),
     ]
     sys.exit(not all(met))

@@ -1,10 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 
 import shardpipes as sp
 from shardpipes._codecs import table, video
-from support import epochs, film, frame_numbers, sound, tone
+from support import command, epochs, film, frame_numbers, sound, tone, write_tar
 
 
 def one(field, data):
@@ -90,3 +92,22 @@ def test_a_registered_codec_reaches_the_workers(monkeypatch, context):
     assert epochs(one("a.csv", b"1,2").decode().to_tuple("a.csv"), 1, 1, context) == [[([b"1", b"2"],)]]
     with pytest.raises(sp.GraphError, match="needs extensions"):
         sp.register_codec(len)
+
+
+@pytest.mark.parametrize("format", ["WAV", "MP3", "matroska", "avi"])
+def test_a_cut_gives_no_shorter_clip(format):
+    whole = sound(tone(440, 1), format=format) if format.isupper() else film(30, format=format)
+    with pytest.raises(sp.SampleError, match="cut short"):
+        list(one("x", whole[:-200]).decode(fields={"x": "audio" if format.isupper() else "video"}))
+
+
+def test_a_wav_that_was_written_to_a_pipe_has_no_length():
+    whole = sound(tone(440, 1), format="WAV")
+    [sample] = one("wav", whole[:4] + b"\xff" * 4 + whole[8:]).decode_audio()
+    assert sample["wav"].samples.shape == (1, 16_000)
+
+
+def test_check_decodes_sound_and_video(tmp_path):
+    members = [("a.flac", sound(tone(440, 0.1))), ("a.mp4", film(3)), ("b.flac", b"<html>"), ("c.mp4", b"")]
+    report = json.loads(command("check", write_tar(tmp_path / "a.tar", members), "--json").stdout)
+    assert [(one["key"], one["field"]) for one in report["problems"]] == [("b", "flac"), ("c", "mp4")]

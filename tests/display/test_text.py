@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import shardpipes as sp
 
@@ -29,6 +30,7 @@ def test_it_prints_no_secret_and_nothing_that_a_terminal_acts_on():
     "value",
     [
         None,
+        Image.new("RGB", (0, 0)),
         {},
         b"\xff\xd8\xff cut",
         "\udcff",
@@ -46,3 +48,9 @@ def test_any_value_can_be_shown_alone_and_in_a_batch(value):
     pipe = sp.from_iterable([0]).map(lambda _: value)
     for shown in (pipe, pipe.batch(1), pipe.batch(1).collate(lambda items: items[0])):
         assert shown.peek()._repr_html_().encode().startswith(b'<div class="shardpipes')
+
+
+def test_long_bytes_are_cut_in_print_alone():
+    items = sp.from_iterable([{"a": b"x" * 5000, "b": b"y"}]).peek()
+    assert repr(items) == "[{'a': b'" + "x" * 80 + "…', 'b': b'y'}]"
+    assert len(items[0]["a"]) == 5000

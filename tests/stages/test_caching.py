@@ -1,9 +1,10 @@
 import shutil
 
 import pytest
+import torch
 
 import shardpipes as sp
-from support import loader, number, numbered_shards, ranked, samples
+from support import loader, noise_image, number, numbered_shards, ranked, samples
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -38,3 +39,13 @@ def test_each_rank_keeps_its_own_part(numbered):
 def test_a_shuffle_ahead_of_it_warns():
     with pytest.warns(UserWarning, match="same order in every epoch"):
         sp.from_iterable(range(3)).detshuffle().in_memory_cache()
+
+
+def test_so_does_editing_a_sound_or_an_image():
+    def edit(pair):
+        pair[1].thumbnail((pair[1].width // 2, 99))
+        return pair[0].samples.mul_(2).item(), pair[1].width
+
+    source = sp.from_iterable([0]).map(lambda _: (sp.Audio(torch.ones(1), 8000), noise_image(0)))
+    pipe = source.in_memory_cache().map(edit)
+    assert list(pipe) == list(pipe) == [(2, 20)]

@@ -58,3 +58,20 @@ def test_graphs_that_cannot_be_joined(pair):
         samples(pair[0]).join(pair[1] / "0.tar")
     with pytest.raises(sp.GraphError, match="right after group_by_key"):
         samples(pair[0]).detshuffle().join(pair[1])
+
+
+def test_shards_of_the_same_name_are_a_pair_in_any_order(pair):
+    pipe = samples(pair[0]).join([pair[0] / "001.tar", pair[0] / "000.tar"], prefix="b.")
+    assert [sample["b.cls"] for sample in pipe] == [b"%d" % n for n in range(12)]
+
+
+def test_shards_with_nothing_in_common_are_reported(tmp_path, caplog):
+    folder = numbered_shards(tmp_path, [120, 120])
+    assert len(list(samples(folder / "000.tar").join(folder / "001.tar", missing="keep"))) == 120
+    assert "Are they a pair?" in caplog.text
+
+
+def test_a_named_graph_takes_the_other_shards(pair):
+    pipe = sp.graph("embeddings", pair[0], fields="cls", join=sp.list_shards(pair[1]), train=False)
+    with pytest.raises(sp.SampleError, match="stage join.*key '00007'"):
+        list(pipe)

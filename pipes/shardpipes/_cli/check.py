@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -10,14 +11,14 @@ import typer
 import shardpipes as sp
 from shardpipes._cli.arguments import AsJson, Shards, Workers
 from shardpipes._cli.terminal import finish, tracked
-from shardpipes._codecs import table
+from shardpipes._codecs import audio, table, video
 from shardpipes._errors import PipeError, SampleError, ShardError, summary
 from shardpipes._services.cores import usable_cores
 from shardpipes._stages.finding import find_shards
 from shardpipes._storage.catalog import Catalog
 from shardpipes._storage.files import stale_index
+from shardpipes._storage.in_order import each_shard
 from shardpipes._storage.index import read_offsets
-from shardpipes._storage.opening import each_shard
 from shardpipes._storage.urls import Shard
 
 _PICKLES = ("pkl", "pickle", "pyd")
@@ -36,6 +37,10 @@ def check(
         table.codecs("pilrgb", encoding=encoding, allow_pickle=False, exif_rotate=False) if decode else {}
     )
     codecs = {extension: codec for extension, codec in codecs.items() if extension not in _PICKLES}
+    if decode and find_spec("soundfile"):
+        codecs |= dict.fromkeys(audio.FIELDS.split(";"), audio.decode_audio)
+    if decode and find_spec("av"):
+        codecs |= dict.fromkeys(video.FIELDS.split(";"), partial(video.decode_video, size=1))
     service = sp.MultiProcessingReadingService(
         min(usable_cores() if workers is None else workers, len(shards))
     )

@@ -17,7 +17,7 @@ from shardpipes._codecs.text import decode_text
 from shardpipes._errors import PipeError, SampleError, shown, summary
 from shardpipes._stages.finding import find_shards
 from shardpipes._storage.files import Place, Store
-from shardpipes._storage.opening import each_shard
+from shardpipes._storage.in_order import each_shard
 from shardpipes._storage.ranges import RemoteSample
 from shardpipes._storage.urls import protocol
 

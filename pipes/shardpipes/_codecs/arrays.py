@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 LARGEST_UNPACKED = 1 << 30
+_SMALL = 16 << 10
 _TEN_MAGIC = b"~TenBin~"
 _OPT_IN = "Pickles can run code when loaded. If you trust these shards, use decode(allow_pickle=True)."
 
@@ -38,6 +39,19 @@ def decode_npy(data: bytes, allow_pickle: bool = False) -> NDArray[Any]:
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
     flat = np.frombuffer(data, dtype, math.prod(shape), start).copy()
     return flat.reshape(shape, order="F" if fortran_order else "C")
+
+
+def decode_npys(column: list[bytes]) -> list[NDArray[Any]] | None:
+    """Small files with one header, as the rows of one array."""
+    first, size = decode_npy(column[0]), len(column[0])
+    start = 10 + int.from_bytes(column[0][8:10], "little")
+    usual = first.ndim and first.flags.c_contiguous and 0 < first.nbytes == size - start and column[0][6] == 1
+    if not usual or size > _SMALL or set(map(len, column)) != {size}:
+        return None
+    rows = np.frombuffer(b"".join(column), np.uint8).reshape(-1, size)
+    if (rows[:, :start] != rows[0, :start]).any():
+        return None
+    return list(rows[:, start:].copy().view(first.dtype).reshape(-1, *first.shape))
 
 
 @functools.lru_cache(maxsize=1024)

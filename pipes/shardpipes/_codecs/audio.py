@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
+from shardpipes._codecs.lengths import check_whole
 from shardpipes._errors import optional
 
 FIELDS = "flac;wav;mp3;ogg;opus"
@@ -25,6 +26,7 @@ def decode_audio(
     data: bytes, rate: int | None = None, mono: bool = False, seconds: float | None = None
 ) -> Audio:
     soundfile = optional("soundfile", "audio")
+    check_whole(data)
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             own = file.samplerate

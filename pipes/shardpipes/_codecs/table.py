@@ -48,6 +48,16 @@ def for_field(name: str, table: dict[str, Codec]) -> Codec | None:
     return table.get(extension)
 
 
+def for_columns(codec: Codec) -> Callable[[list[bytes]], list[Any] | None] | None:
+    """A quicker way to decode many values with this codec, which gives `None` if they are unusual."""
+    function = codec.func if type(codec) is partial else None
+    if function is text.decode_text or function is text.decode_json:
+        return lambda column: list(map(codec, column))
+    if function is arrays.decode_npy:
+        return arrays.decode_npys
+    return text.decode_classes if function is text.decode_class else None
+
+
 def _gunzip(data: bytes, then: Codec | None) -> Any:
     # The trailer has the size, modulo 4 GiB: enough to refuse most of what is too large at once.
     if data.startswith(b"\x1f\x8b") and LARGEST_UNPACKED < int.from_bytes(data[-4:], "little") < 1032 * len(

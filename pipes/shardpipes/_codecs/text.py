@@ -43,3 +43,7 @@ def decode_class(data: bytes, encoding: str = "utf-8") -> int:
             f"{text[:40]!r} is not a whole number. For other values name a codec for this field, "
             "as in decode(fields={'id': 'txt'})."
         ) from None
+
+
+def decode_classes(column: list[bytes]) -> list[int] | None:
+    return list(map(int, column)) if all(map(bytes.isdigit, column)) else None

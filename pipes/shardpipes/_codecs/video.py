@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
+from shardpipes._codecs.lengths import check_whole
 from shardpipes._errors import optional
 
 FIELDS = "mp4;webm;mkv;mov;avi"
@@ -26,6 +27,7 @@ def decode_video(
 ) -> torch.Tensor:
     """The frames that `choose(number of frames)` names, as uint8 T×3×H×W."""
     av = optional("av", "video")
+    check_whole(data)
     try:
         with av.open(io.BytesIO(data), options=_OPTIONS, metadata_errors="replace") as container:
             if not container.streams.video:

@@ -53,6 +53,11 @@ class Deferred:
         raise NotImplementedError
 
     @classmethod
+    def load_all(cls, items: list[Item]) -> list[Any]:
+        """The values of items of this form."""
+        return [cls.load(item[1], item[3]) for item in items]
+
+    @classmethod
     def view(cls, origin: Origin, data: Any) -> Any:
         """The value for a predicate, which may need only a part of it."""
         return cls.load(origin, data)
@@ -84,14 +89,21 @@ class Copied(Deferred):
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
-        kind = type(data)
-        if kind is dict:
-            return {name: Copied.load(origin, part) for name, part in data.items()}
-        if kind is list or kind is tuple:
-            return kind([part if type(part) is int else Copied.load(origin, part) for part in data])
-        if kind is torch.Tensor:
-            return data.clone()
-        return data.copy("K") if kind is np.ndarray else data
+        return copied(data, lambda other: other)
+
+
+def copied(data: Any, other: Callable[[Any], Any]) -> Any:
+    """`other` is for objects that are no plain container, array or tensor."""
+    kind = type(data)
+    if kind is dict:
+        return {name: copied(part, other) for name, part in data.items()}
+    if kind is list or kind is tuple or (isinstance(data, tuple) and hasattr(kind, "_make")):
+        return getattr(kind, "_make", kind)([p if type(p) is int else copied(p, other) for p in data])
+    if kind is torch.Tensor:
+        return data.clone()
+    if kind is np.ndarray:
+        return data.copy("K")
+    return other(data)
 
 
 def load(item: Item) -> Any:
@@ -100,7 +112,8 @@ def load(item: Item) -> Any:
 
 
 def load_all(items: list[Item]) -> list[Any]:
-    return [data if form is None else form.load(origin, data) for _, origin, form, data in items]
+    form, *others = {item[2] for item in items}
+    return list(map(load, items)) if form is None or others else form.load_all(items)
 
 
 def downloads(item: Item) -> list[tuple[Download, Origin]]:

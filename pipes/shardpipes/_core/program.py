@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
@@ -47,6 +48,8 @@ class ItemStage(Stage):
     takes_rng: bool = False
     takes_key: bool = False
     """Is called with the item's key as well, to `mix` draws from: far cheaper than making a generator."""
+    on_all: Callable[[list[Any]], list[Any] | None] | None = None
+    """A quicker way to call `fn` on each of many values. If it gives `None` or raises, `fn` does the job."""
 
     @property
     def one_to_one(self) -> bool:
@@ -96,6 +99,10 @@ class Step(NamedTuple):
             raise locate(SampleError(summary(error)), self.label, origin, value) from error
 
     def call_on_all(self, key: int, items: list[Item], values: list[Any]) -> list[Any]:
+        if self.stage.on_all is not None and len(values) > 1:
+            with suppress(Exception):
+                if (results := self.stage.on_all(values)) is not None:
+                    return results
         return [self.call(key + item[0], item[1], value) for item, value in zip(items, values, strict=True)]
 
 

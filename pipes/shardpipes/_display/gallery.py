@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Mapping
 from itertools import islice
@@ -20,6 +21,7 @@ from shardpipes._stages.batching import rows_of
 
 _MOST_ITEMS, _MOST_BATCHES, _MOST_ROWS, _MOST_FIELDS = 100, 8, 16, 24
 _LONGEST_TEXT = 300
+_LONG_BYTES = re.compile(r"""\b(b(['"])(?:\\.|(?!\2)[^\\]){80})(?:\\.|(?!\2)[^\\])++\2""")
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -36,6 +38,12 @@ def peek(pipe: Pipe, n: int = 1) -> list[Any]:
 
 class Peek(list[Any]):
     batched = False
+
+    def __repr__(self) -> str:
+        return _LONG_BYTES.sub(r"\1…\2", super().__repr__())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
 
     def _repr_html_(self) -> str:
         if not self.batched:

@@ -29,7 +29,7 @@ def media(value: Any) -> Html | None:
         return _player(_wav(value), "wav") if _is_array(value.samples) and value.samples.ndim <= 2 else None
     if isinstance(value, bytes):
         return _encoded(value)
-    if isinstance(value, Image.Image):
+    if isinstance(value, Image.Image) and min(value.size):
         return _picture(value if value.mode[0] not in "IF" else _image(np.asarray(value)[..., None]))
     if not _is_array(value) or value.ndim not in (3, 4) or min(value.shape) == 0:
         return None

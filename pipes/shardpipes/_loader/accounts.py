@@ -11,6 +11,8 @@ from shardpipes._core.metering import DISPATCHING, READING, Meter, Readings, Row
 from shardpipes._display.profile import Profile
 
 _LITTLE_WAITING = 0.1
+_SLOW_READ = 100e-6
+"""A sample that is read in less than this came from memory."""
 
 
 @dataclass
@@ -69,7 +71,7 @@ class Accounts:
         worst = max(rows, key=lambda row: row.seconds)
         whose = "the" if not workers else "the workers'" if worst.parallel else "the planner's"
         part = f"{worst.seconds / max(sum(row.seconds for row in rows), 1e-9):.0%} of {whose} time"
-        if worst.label == _STORE or (worst.label == READING and readings.traffic.read):
+        if worst.label == _STORE or (worst.label == READING and readings.traffic.read and _is_slow(worst)):
             cure = _FOR_REMOTE if readings.traffic.downloaded else _FOR_LOCAL[worst.parallel]
             return "store", f"The store is the bottleneck: getting bytes from it takes {part}. {cure}"
         return worst.label, f"{worst.label} is the bottleneck: it takes {part}. {_cure(worst, workers)}"
@@ -78,14 +80,22 @@ class Accounts:
 _STORE = "(store)"
 _FOR_REMOTE = "Raise load_tar's interleave to download more shards at once, or keep them with its cache_dir."
 _FOR_LOCAL = (
-    "Run `shardpipes index`, so that shards open without a walk over their headers.",
+    "Shards open fastest with an index (`shardpipes index`), and few large ones faster than many small.",
     "Use more workers, whose reads overlap, or a faster disk.",
 )
 
 
+def _is_slow(reading: Row) -> bool:
+    return reading.seconds > _SLOW_READ * reading.items
+
+
 def _cure(worst: Row, workers: int) -> str:
     if worst.label == DISPATCHING:
-        return "Items travel one by one. Put .batch(n) ahead of any stage that may drop or split them."
+        return "The items are too cheap for workers. Make larger batches, as early as can be, or use none."
+    if worst.label == READING:
+        return (
+            "That is getting each item, from its shard or an earlier stage. Shuffle ahead of decode and map."
+        )
     if worst.label.startswith("load_tar"):
         return _FOR_LOCAL[0]
     if not worst.parallel:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from shardpipes._core import checks
 from shardpipes._core.context import Context
 from shardpipes._core.fetching import fetched
-from shardpipes._core.item import Copied, Item, State, Stream, load
+from shardpipes._core.item import Deferred, Item, Origin, State, Stream, copied, load
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
@@ -31,6 +32,12 @@ def in_memory_cache(pipe: Pipe) -> Pipe:
     if pipe._flow.shuffled:
         warnings.warn("A shuffle ahead of in_memory_cache gives the same order in every epoch.", stacklevel=3)
     return pipe._then(_Cache(), decoded=False)
+
+
+class _Cached(Deferred):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> Any:
+        return copied(data, copy.deepcopy)  # later stages may edit it
 
 
 @dataclass
@@ -67,7 +74,7 @@ class _Cache(Stage):
             if (pair := next(source, None)) is None:
                 kept.whole = True
             else:
-                kept.items.append((*pair[0][:2], Copied, load(pair[0])))
+                kept.items.append((*pair[0][:2], _Cached, load(pair[0])))
                 kept.after, source_at = pair[1], source_at + 1
 
     def length(self, node: Node, context: Context) -> int | None:

@@ -66,9 +66,8 @@ def _collate(values: Sequence[Any], path: str) -> Any:
         _check_alike(values, path, "fields", lambda value: set(value) if isinstance(value, Mapping) else None)
         return {name: _collate([value[name] for value in values], f"{path}[{name!r}]") for name in first}
     if isinstance(first, tuple | list):
-        _check_alike(
-            values, path, "length", lambda value: len(value) if isinstance(value, tuple | list) else None
-        )
+        if not set(map(type, values)) <= {tuple, list} or len(set(map(len, values))) > 1:
+            _check_alike(values, path, "length", lambda v: len(v) if isinstance(v, tuple | list) else None)
         columns = [_collate(column, f"{path}[{at}]") for at, column in enumerate(zip(*values, strict=True))]
         return getattr(first, "_make", tuple)(columns)
     raise BatchItemError(
@@ -79,14 +78,18 @@ def _collate(values: Sequence[Any], path: str) -> Any:
 
 def _stack(values: Sequence[Any], path: str) -> Any:
     first = values[0]
-    _check_alike(values, path, "shape", lambda value: getattr(value, "shape", None))
+    arrays = set(map(type, values)) == {np.ndarray}
+    if not arrays or len({value.shape for value in values}) > 1:
+        _check_alike(values, path, "shape", lambda value: getattr(value, "shape", None))
     if isinstance(first, torch.Tensor):
         tensors = [torch.as_tensor(value) for value in values]
         plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
         if not plain or any(tensor.requires_grad or tensor.dtype != first.dtype for tensor in tensors):
             return torch.stack(tensors)
         return torch.stack(tensors, out=memory.empty((len(values), *first.shape), first.dtype))
-    dtype = np.result_type(*{np.asarray(value).dtype for value in values}).newbyteorder("=")
+    dtype = np.result_type(
+        *{value.dtype for value in (values if arrays else map(np.asarray, values))}
+    ).newbyteorder("=")
     if dtype.kind not in "biufc":
         return list(values)
     out = memory.empty((len(values), *first.shape), torch.from_numpy(np.empty(0, dtype)).dtype)

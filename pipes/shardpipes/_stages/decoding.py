@@ -6,6 +6,7 @@ import codecs
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeAlias, TypeVar
 
 from shardpipes._codecs import audio, table, video
@@ -78,7 +79,9 @@ def decode(
         chosen = {name: chosen.get(name) or table.for_field(name, by_extension) or bytes for name in wanted}
     decoder = _Decoder(dict(chosen), by_extension if only is None else None)
     seeded = any(callable(codec) for codec in (fields or {}).values())
-    stage = ItemStage("decode", decoder, skip=skip_policy("decode", on_error), seeded=seeded)
+    stage = ItemStage(
+        "decode", decoder, skip=skip_policy("decode", on_error), seeded=seeded, on_all=decoder.on_all
+    )
     return pipe._then(stage, decoded=True)
 
 
@@ -94,7 +97,7 @@ def register_codec(*extensions: str) -> Callable[[F], F]:
     if not extensions or not all(
         isinstance(name, str) and re.fullmatch(r"\.?\w+", name) for name in extensions
     ):
-        raise GraphError('register_codec needs extensions: write @sp.register_codec("csv").')
+        raise GraphError('register_codec needs extensions with no dot within, as in register_codec("csv").')
 
     def decorate(codec: F) -> F:
         names = [name.lstrip(".").lower() for name in extensions]
@@ -118,7 +121,7 @@ def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: i
     field = find_field(sample, names)
     if not isinstance(sample[field], bytes):
         raise SampleError(
-            "it is already decoded. Use decode(None) to leave images to this stage.", field=field
+            "it is already decoded. Leave it to this stage: decode(None) does that for images.", field=field
         )
     try:
         value, added = codec(sample[field], key)
@@ -153,6 +156,24 @@ class _Decoder:
                     decoded[field] = codec(value)
                 except Exception as error:
                     raise SampleError(summary(error), field=field) from error
+        return decoded
+
+    def on_all(self, samples: list[Any]) -> list[dict[str, Any]] | None:
+        """Field by field, for samples that have the same ones. One that lacks any raises."""
+        if set(map(type, samples)) != {dict} or len(set(map(len, samples))) > 1:
+            return None
+        found = {field: self._by_field.get(field) or self._find(field) for field in samples[0]}
+        quick = {field: table.for_columns(codec) for field, codec in found.items() if codec}
+        if None in quick.values():
+            return None
+        decoded = list(map(dict.copy, samples))
+        for field in found:
+            column = list(map(itemgetter(field), samples))
+            if convert := quick.get(field):
+                if set(map(type, column)) != {bytes} or (values := convert(column)) is None:
+                    return None
+                for sample, value in zip(decoded, values, strict=True):
+                    sample[field] = value
         return decoded
 
     def _find(self, field: str) -> table.Codec | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from shardpipes._core import checks
@@ -48,8 +49,10 @@ def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
         fields = tuple(fields[0].replace("; ", ";").split())  # webdataset's "jpg;png cls"
     if not fields:
         raise GraphError("name at least one field.", stage="to_tuple")
-    fn = partial(_to_tuple, [alternatives("to_tuple", names) for names in fields])
-    return pipe._then(ItemStage("to_tuple", fn, skip=skip_policy("to_tuple", on_error)), kind=Kind.UNKNOWN)
+    names = [alternatives("to_tuple", field) for field in fields]
+    fn, on_all = partial(_to_tuple, names), partial(_to_tuples, [choices[0] for choices in names])
+    stage = ItemStage("to_tuple", fn, skip=skip_policy("to_tuple", on_error), on_all=on_all)
+    return pipe._then(stage, kind=Kind.UNKNOWN)
 
 
 @builtin
@@ -66,6 +69,12 @@ def rename(pipe: Pipe, /, *, keep: bool = True, on_error: OnError = "raise", **f
 
 def _to_tuple(fields: list[tuple[str, ...]], sample: Any) -> tuple[Any, ...]:
     return tuple([sample[find_field(sample, names)] for names in fields])
+
+
+def _to_tuples(fields: list[str], samples: list[Any]) -> list[Any] | None:
+    if set(map(type, samples)) != {dict}:
+        return None
+    return list(zip(*[map(itemgetter(field), samples) for field in fields], strict=True))
 
 
 def _rename(fields: dict[str, tuple[str, ...]], keep: bool, sample: Any) -> dict[str, Any]:

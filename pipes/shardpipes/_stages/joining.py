@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
 
-from shardpipes._core.context import Context
+from shardpipes._core.context import Context, log
 from shardpipes._core.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
@@ -23,7 +23,9 @@ from shardpipes._storage import listing
 from shardpipes._storage.catalog import Naming
 from shardpipes._storage.names import first_dot
 from shardpipes._storage.opening import Opener
-from shardpipes._storage.urls import Shard
+from shardpipes._storage.urls import Shard, split
+
+_SUSPICIOUS = 100
 
 
 @builtin
@@ -36,11 +38,12 @@ def join(
 ) -> Pipe:
     """Add to each sample the fields under its key in another set of shards, such as captions or embeddings.
 
-    The n-th of `urls` goes with the n-th shard of the pipe. Within a shard the keys may be in any order.
+    Shards are paired by file name if both sets have the same names, else by their order. Within a shard the
+    keys may be in any order.
 
     Args:
         urls: As for `list_shards`, or its result.
-        prefix: Goes before the added fields' names, where both sets have the same.
+        prefix: Goes before the added fields' names, as in `"new."`, where both sets have the same.
         missing: What to do with a sample whose key the other shard lacks.
     """
     name, parts = _Join.name, list(pipe._walk())
@@ -59,8 +62,14 @@ def join(
     loader = next(part._stage for part in parts if isinstance(part._stage, LoadTar))
     rule = getattr(parts[stages.index("group_by_key")]._stage, "rule", first_dot)
     sources = sum(len(getattr(part._stage, "sources", ())) for part in parts)
-    stage = _Join(dict(zip(own, extra, strict=True)), prefix.lower(), missing, loader, Naming(rule), sources)
+    stage = _Join(_paired(own, extra), prefix.lower(), missing, loader, Naming(rule), sources)
     return pipe._then(stage, remote=pipe._flow.remote or other._flow.remote)
+
+
+def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
+    names, by_name = [split(url)[1] for url in own], {split(shard.url)[1]: shard for shard in extra}
+    alike = len(by_name) == len(own) and by_name.keys() == set(names)
+    return dict(zip(own, [by_name[name] for name in names] if alike else extra, strict=True))
 
 
 class _Joined(Composite):
@@ -96,6 +105,7 @@ class _Join(Stage):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         opener = Opener(self.naming, 1, self.loader.reading._replace(whole_shards=True), context.run.tick)
         recent: dict[str, dict[str, Item]] = {}
+        misses: dict[str, int] = {}
         with closing(opener):
             for item, after in node.input.run(context, state):
                 url, key = item[1][:2]
@@ -103,6 +113,14 @@ class _Join(Stage):
                 recent[url] = table = self._table(node, opener, url) if table is None else table
                 if len(recent) > self.loader.width + 2 * self.mixed_sources:
                     del recent[next(iter(recent))]
+                misses[url] = 0 if key in table else misses.get(url, 0) + 1
+                if misses[url] == _SUSPICIOUS:
+                    log.warning(
+                        "join: %r has none of %d keys in a row of %r. Are they a pair?",
+                        shown(self.partners[url].url),
+                        _SUSPICIOUS,
+                        shown(url),
+                    )
                 if key in table:
                     yield (item[0], item[1], _Joined, (item, table[key])), after
                 elif self.missing == "keep":
@@ -112,7 +130,7 @@ class _Join(Stage):
                 else:
                     raise SampleError(
                         f"{shown(self.partners[url].url)!r} lacks this key. "
-                        'Allow that with missing="skip" or "keep".',
+                        'If they are a pair, allow that with missing="skip" or "keep".',
                         stage=node.label,
                         url=url,
                         key=key,

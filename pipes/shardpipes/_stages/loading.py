@@ -28,7 +28,8 @@ from shardpipes._storage import settings, urls
 from shardpipes._storage.catalog import Catalog, Naming
 from shardpipes._storage.files import close_files
 from shardpipes._storage.names import KeyRule, first_dot
-from shardpipes._storage.opening import OPEN_AHEAD, Opened, Opener, Reading
+from shardpipes._storage.opened import Opened, Reading
+from shardpipes._storage.opening import OPEN_AHEAD, Opener
 
 
 @builtin

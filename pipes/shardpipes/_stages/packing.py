@@ -106,6 +106,7 @@ class _Pack(Stage):
     def _tokens(self, value: Any) -> Tokens:
         value = value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
         tokens = np.asarray(value)
+        tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens  # from return_tensors=
         if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
             raise SampleError(
                 f"expected one sequence of whole numbers, not a {type(value).__name__} of {tokens.dtype} "

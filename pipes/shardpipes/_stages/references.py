@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardpipes._core.item import Deferred, Download, Move, Origin, locate
+from shardpipes._core.item import Deferred, Download, Item, Move, Origin, locate
 from shardpipes._errors import ShardError
+from shardpipes._storage.files import read_small
 from shardpipes._storage.ranges import RemoteSample
 
 
@@ -27,6 +28,13 @@ class StoredSample(Deferred):
             locate(error, "load_tar", origin)
             raise
         return sample
+
+    @classmethod
+    def load_all(cls, items: list[Item]) -> list[Any]:
+        samples = [labels(item[1]) for item in items]
+        for at in read_small(samples, [item[3] for item in items]):
+            samples[at] = cls.load(items[at][1], items[at][3])
+        return samples
 
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:

@@ -15,8 +15,8 @@ from shardpipes._errors import ShardError, shown
 from shardpipes._storage import index, objects, urls
 from shardpipes._storage.catalog import Catalog
 from shardpipes._storage.crew import concurrently
+from shardpipes._storage.in_order import each_shard
 from shardpipes._storage.index import Entry, Index
-from shardpipes._storage.opening import each_shard
 from shardpipes._storage.urls import Shard
 
 _log = logging.getLogger("shardpipes")

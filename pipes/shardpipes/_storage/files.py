@@ -15,6 +15,8 @@ from shardpipes._storage.tar import BLOCK, Read
 from shardpipes._traffic import traffic
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_SMALL = 32 << 10  # beyond this, copying out of one read costs more than a read for each member
+_MOST_OPEN = 128
 
 Place: TypeAlias = tuple[int, ...]
 """A member's offset and size. From an index, also the CRC-32 of its header."""
@@ -40,13 +42,13 @@ class Descriptor:
     """An open file that closes with its last reference, so a cache can drop it while a thread reads."""
 
     def __init__(self, path: str) -> None:
-        self._fd = os.open(path, _READ_ONLY)
-        weakref.finalize(self, os.close, self._fd)
-        self.stat = os.fstat(self._fd)
+        self.fd = os.open(path, _READ_ONLY)
+        weakref.finalize(self, os.close, self.fd)
+        self.stat = os.fstat(self.fd)
 
     def read(self, offset: int, size: int) -> bytes:
         """Fewer bytes than asked for only at the end of the file."""
-        return _read(self._fd, offset, size)
+        return _read(self.fd, offset, size)
 
 
 class LocalFile(NamedTuple):
@@ -61,6 +63,37 @@ class LocalFile(NamedTuple):
             return read_members(_opened(self).read, places)
         except OSError as error:
             raise unreadable(error) from error
+
+
+def read_small(samples: list[dict[str, Any]], references: list[tuple[Store, dict[str, Place]]]) -> list[int]:
+    """Fill each small sample of a local file from a single read. Returns the positions of those it did not.
+
+    They include any that is damaged, so `members` alone says what is wrong.
+    """
+    left, total, files, crc = [], 0, dict[int, Descriptor](), zlib.crc32
+    for at, (store, fields) in enumerate(references):
+        try:
+            if (file := files.get(id(store))) is None:
+                if type(store) is not LocalFile or len(files) >= _MOST_OPEN:
+                    raise LookupError
+                file = files[id(store)] = _opened(store)
+            places = [*fields.values()]
+            start = places[0][0] - BLOCK
+            size = places[-1][0] + places[-1][1] - start
+            if not 0 < size <= _SMALL:
+                raise LookupError
+            data, sample = _pread(file.fd, size, start), samples[at]
+            for field, place in fields.items():
+                offset, length = place[0] - start, place[1]
+                sample[field] = value = data[offset : offset + length]
+                stale = len(place) > 2 and crc(data[offset - BLOCK : offset]) != place[2]
+                if stale or offset < BLOCK or len(value) < length:
+                    raise LookupError
+                total += length
+        except (LookupError, OSError, ShardError):
+            left.append(at)
+    traffic.get().read += total
+    return left
 
 
 class Span:
@@ -133,7 +166,7 @@ def _changed() -> ShardError:
     return ShardError("the file changed while it was being read. Let the job that writes it finish first.")
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=_MOST_OPEN)
 def _opened(file: LocalFile) -> Descriptor:
     descriptor = Descriptor(file.path)
     if (descriptor.stat.st_size, descriptor.stat.st_mtime_ns) != (file.size, file.modified):

@@ -33,5 +33,8 @@ def tidy(name: str) -> str:
 
 def is_litter(name: str) -> bool:
     """What operating systems leave in folders, and webdataset's own `__meta__` entries."""
-    suspect = "__" in name or "._" in name or ".DS_" in name or "Thumbs" in name
-    return suspect and _LITTER.search(name) is not None
+    return may_hold_litter(name) and _LITTER.search(name) is not None
+
+
+def may_hold_litter(names: str) -> bool:
+    return "__" in names or "._" in names or ".DS_" in names or "Thumbs" in names

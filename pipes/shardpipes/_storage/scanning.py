@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError
 
 from shardpipes._storage.catalog import Catalog, Naming, scan
 from shardpipes._storage.files import Descriptor
+from shardpipes._storage.skimming import skim
 
 _SLOW_READ = 200e-6
 
@@ -44,4 +45,4 @@ class Scanner:
             return data
 
         with self._turn:
-            return scan(read, self._naming)
+            return (skim(read) if self._naming == Naming() else None) or scan(read, self._naming)

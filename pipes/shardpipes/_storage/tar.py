@@ -31,8 +31,8 @@ _USUAL_RECORD = 20 * BLOCK
 _RECORDS = [blocks * BLOCK for blocks in (*range(1, 129), 256, 512, 1024, 2048)]
 
 # While headers are closer than this on average, reading through is cheaper than a call for each.
-_CLOSE = 8 << 10
-_LONG_READ, _SHORT_READ = 256 << 10, 8 * BLOCK
+CLOSE = 8 << 10
+LONG_READ, SHORT_READ = 256 << 10, 8 * BLOCK
 
 
 class Damage(ShardError):
@@ -54,15 +54,15 @@ def walk(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:
         at = offset - start
         header = window[at : at + BLOCK]
         if len(header) < BLOCK:
-            close = offset - start < headers * _CLOSE
-            window, start, headers = read(offset, _LONG_READ if close else _SHORT_READ), offset, 0
+            close = offset - start < headers * CLOSE
+            window, start, headers = read(offset, LONG_READ if close else SHORT_READ), offset, 0
             header = window[:BLOCK]
             if len(header) < BLOCK:
                 raise _cut(read, offset, header, name)
         # The low half of Adler-32 is the sum of the bytes, modulo 65521, and is computed in C.
         if adler32(header, 0) & 0xFFFF != _expected_sum(header[148:156]):
             if header == _ZEROS and not extended:
-                following = _next_archive(read, archive, offset)
+                following = next_archive(read, archive, offset)
                 yield END, "", offset, 0, b""
                 if following is None:
                     return
@@ -139,7 +139,7 @@ def _check_signed_sum(read: Read, header: bytes, offset: int) -> None:
     rest = header[:148] + header[156:]
     if _number(header[148:156]) == sum(memoryview(rest).cast("b")) + 8 * ord(" ") > 0:
         return
-    following = read(offset, _SHORT_READ)
+    following = read(offset, SHORT_READ)
     if offset == 0 and header[257:262] != b"ustar":
         raise Damage(looks_like(following))
     raise Damage(f"the header at byte {offset} is damaged: its checksum is wrong.{foreign_bytes(following)}")
@@ -169,10 +169,10 @@ def _extend(extended: dict[bytes, bytes], kind: int, body: bytes, offset: int) -
         at = end
 
 
-def _next_archive(read: Read, archive: int, end: int) -> int | None:
+def next_archive(read: Read, archive: int, end: int) -> int | None:
     """Where the tar that `cat` put after the zeros at `end` starts, if there is one."""
     offset, following = end, None
-    while following is None and offset - end < 2 * _RECORDS[-1] and (data := read(offset, _LONG_READ)):
+    while following is None and offset - end < 2 * _RECORDS[-1] and (data := read(offset, LONG_READ)):
         offset += len(data)
         if rest := len(data.lstrip(b"\0")):
             offset = following = (offset - rest) // BLOCK * BLOCK

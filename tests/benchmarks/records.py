@@ -1,0 +1,94 @@
+"""Small records, 256 float16 values and a label, in shuffled batches of 256."""
+
+import sys
+from functools import partial
+
+import harness
+import numpy as np
+import peers
+import torch
+
+import shardpipes as sp
+
+SHARDS, PER_SHARD, BATCH = 32, 5000, 256
+FEW = 4
+"""webdataset and Energon read so many shards, since an epoch of all would take them minutes."""
+
+
+def write_shards(folder, shards=SHARDS, per_shard=PER_SHARD):
+    vectors = np.random.default_rng(0).normal(size=(1000, 256)).astype(np.float16)
+    with sp.ShardWriter(f"{folder}/%03d.tar", max_count=per_shard) as writer:
+        for number in range(shards * per_shard):
+            writer.write({"__key__": f"{number:09d}", "npy": vectors[number % 1000], "cls": number % 1000})
+
+
+def data():
+    return harness.dataset("records", write_shards)
+
+
+def graph(folder, index=None):
+    shards = sp.list_shards(folder, index=index).detshuffle().sharding_filter()
+    samples = shards.load_tar().group_by_key().detshuffle(peers.BUFFER)
+    return samples.decode().to_tuple("npy", "cls").batch(BATCH).collate()
+
+
+def shardpipes(workers, index=None):
+    return peers.ours(graph(data(), index), workers)
+
+
+def webdataset(workers):
+    samples = peers.webdataset_samples(peers.shards(data())[:FEW], workers)
+    return peers.torch_loader(samples.decode().to_tuple("npy", "cls").batched(BATCH), None, workers)
+
+
+def record(sample):
+    """It takes the array's type and shape for granted, which no loader can."""
+    return np.frombuffer(sample["npy"], np.float16, 256, 128).copy(), int(sample["cls"])
+
+
+def litdata(workers):
+    return peers.litdata_loader(data(), record, BATCH, workers)
+
+
+def energon(workers):
+    return peers.energon_loader("records", peers.shards(data())[:FEW], record, BATCH, workers)
+
+
+def stack(samples):
+    for start in range(0, len(samples), BATCH):
+        vectors, labels = zip(*map(record, samples[start : start + BATCH]), strict=True)
+        torch.from_numpy(np.stack(vectors)), torch.tensor(labels)
+    return len(samples)
+
+
+def floor(workers):
+    return peers.Floor(stack, peers.in_memory(data()), workers)
+
+
+def count(loader):
+    if isinstance(loader, peers.Floor):
+        return loader.count()
+    total = 0
+    for vectors, labels in loader:
+        assert (vectors.dtype, vectors.shape[1], labels.dtype) == (torch.float16, 256, torch.int64)
+        total += len(vectors)
+    assert total in (SHARDS * PER_SHARD, FEW * PER_SHARD)
+    return total
+
+
+def main():
+    sides = {side.__name__: side for side in (floor, webdataset, energon, shardpipes, litdata)}
+    sides["shardpipes_unindexed"] = partial(shardpipes, index=False)
+    data()
+    rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [0, 1, 2, 3])
+    harness.describe_machine("torch", "webdataset", "litdata", "megatron-energon")
+    met = [
+        harness.compare(rates, ours, theirs, target)
+        for ours in ("shardpipes", "shardpipes_unindexed")
+        for theirs, target in {"webdataset": 12, "litdata": 1.2, "energon": None, "floor": None}.items()
+    ]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()
