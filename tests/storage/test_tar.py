@@ -1,13 +1,17 @@
 """The tar reader, against archives that `tarfile` writes."""
 
 import gzip
+import io
 import tarfile
 
+import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
+from shardpipes._storage.catalog import Naming, scan
+from shardpipes._storage.skimming import skim
 from support import contents, number, numbered_shards, samples, tar_bytes, write_tar
 
 formats = st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -63,3 +67,68 @@ def test_a_shard_that_changes_under_the_reader_is_an_error(tmp_path):
     numbered_shards(tmp_path, [30, 30])
     with pytest.raises(sp.ShardError, match="changed while it was being read"):
         list(references)
+
+
+short_keys = st.lists(st.text("abé_.\udcff", max_size=2), min_size=1, max_size=2).map("/".join)
+layouts = st.lists(st.sampled_from(["jpg", "JPG", "cls", "seg.png", ""]), min_size=1, max_size=3)
+
+
+@st.composite
+def nearly_usual_archives(draw):
+    """Mostly of one layout, which is the quickest case, and at times with a byte changed or the end cut."""
+    usual, stream = draw(layouts), io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=draw(formats)) as tar:
+        for key in draw(st.lists(short_keys | st.integers().map(str), max_size=4)):
+            for field in usual if draw(st.integers(0, 5)) else draw(layouts):
+                info, data = tarfile.TarInfo(f"{key}.{field}"), draw(payloads | st.just(b"x" * 20_000))
+                info.size, info.mtime = len(data), draw(st.sampled_from([0, 1.5]))
+                tar.addfile(info, io.BytesIO(data))
+    data = bytearray(stream.getvalue())
+    if (harm := draw(st.integers(0, 5))) == 4:
+        data[512 * draw(st.integers(0, 6)) + draw(st.integers(0, 160))] = draw(st.sampled_from(b"\0 17x"))
+    return bytes(data[: draw(st.integers(0, 20)) * 512] if harm == 5 else data)
+
+
+def test_the_quick_scan_agrees_with_the_careful_one_or_gives_up():
+    answered = []
+
+    @settings(max_examples=600)
+    @given(nearly_usual_archives())
+    def agrees(data):
+        def read(offset, size):
+            return data[offset : offset + size]
+
+        answered.append((quick := skim(read)) is not None)
+        assert quick is None or quick == scan(read, Naming())
+
+    agrees()
+    assert 50 < sum(answered) < 550
+
+
+@pytest.mark.parametrize("index", [None, False])
+def test_small_samples_in_bulk_equal_those_read_one_by_one(tmp_path, index):
+    """Long stretches are alike, and every so often a sample differs in a way that a shortcut must notice."""
+    odd = [
+        {"npy": np.arange(4, dtype=">i2")},
+        {"npy": np.arange(4, dtype="<u2")},
+        {"npy": np.asfortranarray(np.arange(4, dtype="<i2").reshape(2, 2))},
+        {"npy": np.array(7)},
+        {"cls": b" -3\r\n"},
+        {"extra.cls": 1},
+    ]
+    with sp.ShardWriter(f"{tmp_path}/%d.tar", max_count=500) as writer:
+        for n in range(1500):
+            usual = {"__key__": str(n), "npy": np.full(4, n, "<i2"), "cls": n, "txt": "é" * (n % 600)}
+            writer.write(usual | (odd[n // 200 % 6] if n % 200 == 199 else {}))
+    pipe = sp.list_shards(tmp_path, index=index).load_tar(interleave=2).group_by_key().decode()
+    for stages in (pipe, pipe.to_tuple("extra.cls;cls", "npy")):
+        sp.testing.assert_same([item for batch in stages.batch(50) for item in batch], list(stages))
+
+
+def test_a_changed_header_is_noticed_in_bulk(tmp_path):
+    with sp.ShardWriter(f"{tmp_path}/%d.tar") as writer:
+        for n in range(400):
+            writer.write({"__key__": f"k{n}", "cls": n})
+    (shard := tmp_path / "0.tar").write_bytes(shard.read_bytes().replace(b"k390.cls", b"k930.cls"))
+    with pytest.raises(sp.ShardError, match="key 'k390'.*does not match its index"):
+        list(samples(tmp_path).batch(100))

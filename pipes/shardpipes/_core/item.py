@@ -6,7 +6,7 @@ An item is a plain tuple, because the planner makes and pickles one for every sa
 - `origin`: where it came from, for error messages. `(url, key)`; `(None, position)` for an item of no
   shard; a list of origins for a batch. A shard's has a third element, the piece of it to read, and so has
   a sample's that comes from a mixture: the name of its source.
-- `form`: `None` if `data` is the value itself, else the `Deferred` that turns `data` into the value.
+- `form`: `None` if `data` is the value itself, else the `Form` that turns `data` into the value.
 - `data`.
 """
 
@@ -21,7 +21,7 @@ import torch
 from shardpipes._errors import PipeError
 
 Origin: TypeAlias = Any
-Item: TypeAlias = "tuple[int, Origin, type[Deferred] | None, Any]"
+Item: TypeAlias = "tuple[int, Origin, Form | None, Any]"
 
 State: TypeAlias = Any
 """Where a stream stands: nested tuples of numbers (lists, after JSON). `None` is the start."""
@@ -45,39 +45,53 @@ class Download(Protocol):
     def wait(self) -> None: ...
 
 
+class Form(Protocol):
+    """A way to get a value from a cheap stand-in."""
+
+    def load(self, origin: Origin, data: Any) -> Any: ...
+
+    def load_all(self, items: list[Item]) -> list[Any]:
+        """The values of items, of which the first has this form."""
+
+    def view(self, origin: Origin, data: Any) -> Any:
+        """The value for a predicate, which may need only a part of it."""
+
+    def downloads(self, origin: Origin, data: Any) -> list[tuple[Download, Origin]]: ...
+
+    def detached(self, data: Any, move: Move) -> tuple[Form, Any]:
+        """The form and data for another machine, with `move` applied to whatever points at this one."""
+
+
 class Deferred:
-    """A way to get a value from a cheap stand-in. Subclasses are used as they are, never instantiated."""
+    """A subclass is a `Form` as it is, and is never instantiated."""
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
         raise NotImplementedError
 
-    @classmethod
-    def load_all(cls, items: list[Item]) -> list[Any]:
-        """The values of items of this form."""
-        return [cls.load(item[1], item[3]) for item in items]
+    @staticmethod
+    def load_all(items: list[Item]) -> list[Any]:
+        return list(map(load, items))
 
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Any:
-        """The value for a predicate, which may need only a part of it."""
         return cls.load(origin, data)
 
     @staticmethod
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
         return []
 
-    @staticmethod
-    def detached(data: Any, move: Move) -> Any:
-        """The data for another machine, with `move` applied to whatever points at this one."""
-        return data
+    @classmethod
+    def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
+        return cls, data
 
 
 class Composite(Deferred):
     """Its data is a sequence of items."""
 
-    @staticmethod
-    def detached(data: Any, move: Move) -> Any:
-        return [detached(item, move) for item in data]
+    @classmethod
+    def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
+        return cls, [detached(item, move) for item in data]
 
     @staticmethod
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
@@ -112,8 +126,7 @@ def load(item: Item) -> Any:
 
 
 def load_all(items: list[Item]) -> list[Any]:
-    form, *others = {item[2] for item in items}
-    return list(map(load, items)) if form is None or others else form.load_all(items)
+    return (items[0][2] or Deferred).load_all(items)
 
 
 def downloads(item: Item) -> list[tuple[Download, Origin]]:
@@ -122,7 +135,7 @@ def downloads(item: Item) -> list[tuple[Download, Origin]]:
 
 def detached(item: Item, move: Move) -> Item:
     uid, origin, form, data = item
-    return item if form is None else (uid, origin, form, form.detached(data, move))
+    return item if form is None else (uid, origin, *form.detached(data, move))
 
 
 def view(item: Item) -> Any:

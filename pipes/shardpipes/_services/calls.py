@@ -46,6 +46,6 @@ def _steps(program: Program) -> list[Step]:
 
 def _parts(item: Item) -> Iterator[Item]:
     yield item
-    if item[2] is not None and issubclass(item[2], Composite):
+    if isinstance(item[2], type) and issubclass(item[2], Composite):
         for member in item[3]:
             yield from _parts(member)

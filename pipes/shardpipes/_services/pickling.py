@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import pickle
 from collections.abc import Iterable
@@ -47,8 +48,10 @@ def _dump(value: Any, pickler: type[pickle.Pickler]) -> tuple[bytes, list[memory
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        return _reduce_tensor(obj) if type(obj) is torch.Tensor else NotImplemented
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        # A table is looked up in C. `reducer_override` would be called for every class and function.
+        self.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+        super().__init__(*arguments, **options)
 
 
 class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -60,7 +63,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """Send a plain tensor as its own bytes, in their order in memory. torch would copy its whole storage."""
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.__dict__
     if special or not tensor.is_cpu or tensor.layout is not torch.strided or not tensor.numel():
-        return NotImplemented
+        return tensor.__reduce_ex__(5)
     tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_contiguous():
         tensor = tensor.clone()  # which keeps a dense layout such as channels_last

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
-from shardpipes._core.item import Composite, Item, Origin, State, Stream, load
+from shardpipes._core.item import Composite, Item, Origin, State, Stream, load_all
 from shardpipes._core.keys import mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Gather, Node
@@ -43,13 +44,13 @@ def unbatch(pipe: Pipe) -> Pipe:
 
 
 def listed(items: list[Item]) -> Item:
-    return mix(items[0][0]), [item[1] for item in items], _Listed, items
+    return mix(items[0][0]), list(map(itemgetter(1), items)), _Listed, items
 
 
 class _Listed(Composite):
     @staticmethod
     def load(origin: Origin, data: Any) -> list[Any]:
-        return [load(item) for item in data]
+        return load_all(data)
 
 
 @dataclass
@@ -63,7 +64,7 @@ class _Batch(Gather):
         while pairs := list(islice(source, self.size)):
             if self.drop_last and len(pairs) < self.size:
                 return
-            yield listed([item for item, _ in pairs]), pairs[-1][1]
+            yield listed(list(map(itemgetter(0), pairs))), pairs[-1][1]
 
     def length(self, node: Node, context: Context) -> int | None:
         if (items := node.input.length(context)) is None:

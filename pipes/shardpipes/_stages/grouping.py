@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardpipes._core.context import Context
-from shardpipes._core.item import Deferred, Item, Move, Origin, State, Stream, detached, load
+from shardpipes._core.item import Deferred, Form, Item, Move, Origin, State, Stream, detached, load
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
@@ -100,6 +100,6 @@ class _Grouped(Deferred):
             sample[field] = member["data"]
         return sample
 
-    @staticmethod
-    def detached(data: Any, move: Move) -> Any:
-        return {field: detached(item, move) for field, item in data.items()}
+    @classmethod
+    def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
+        return cls, {field: detached(item, move) for field, item in data.items()}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain, compress, islice, repeat
 from typing import Any
 
 from shardpipes._core import checks
@@ -22,13 +23,13 @@ from shardpipes._core.stage import Kind, Stage, total
 from shardpipes._errors import GraphError, ShardError, shown, summary
 from shardpipes._stages.interleaving import interleave
 from shardpipes._stages.pieces import Piece, piece_of
-from shardpipes._stages.references import StoredMember, StoredSample
+from shardpipes._stages.references import PackedSample, StoredMember, StoredSample
 from shardpipes._stages.spreading import spread
 from shardpipes._storage import settings, urls
 from shardpipes._storage.catalog import Catalog, Naming
 from shardpipes._storage.files import close_files
 from shardpipes._storage.names import KeyRule, first_dot
-from shardpipes._storage.opened import Opened, Reading
+from shardpipes._storage.opened import Opened, Reading, Stored
 from shardpipes._storage.opening import OPEN_AHEAD, Opener
 
 
@@ -99,7 +100,7 @@ class LoadTar(Stage):
             Naming(rule or first_dot, whole_names=rule is None), self.width, self.reading, run.tick
         )
         tally = Tally(self.skip, run) if self.skip else None
-        reader = _Reader(node, opener, rule is first_dot, tally, Drought(run, patience=1))
+        reader = _Reader(node, opener, rule is first_dot, rule is not None, tally, Drought(run, patience=1))
         shards = partial(node.input.run, replace(context, may_cut=True))
         ahead = max(self.width, OPEN_AHEAD * node.flow.remote)
         try:
@@ -138,6 +139,8 @@ class _Reader:
     opener: Opener
     indexable: bool
     """Samples are grouped as an index groups them."""
+    packs: bool
+    """The samples' places may stay packed."""
     tally: Tally | None
     drought: Drought
     found_any: bool = False
@@ -145,23 +148,43 @@ class _Reader:
     def start(self, item: Item) -> Iterator[Item]:
         piece = piece_of(item, self.node.label)
         shard = piece.shard if self.indexable else piece.shard._replace(offsets=None)
-        return self._samples(mix(item[0]), piece, self.opener.open(shard))
+        return chain.from_iterable(self._runs(mix(item[0]), piece, self.opener.open(shard)))
 
-    def _samples(self, first: int, piece: Piece, opening: Future[Opened]) -> Iterator[Item]:
-        url, label, choices = piece.shard.url, self.node.label, piece.choices()
-        count, given, source = 0, False, () if piece.source is None else (piece.source,)
+    def _runs(self, first: int, piece: Piece, opening: Future[Opened]) -> Iterator[Iterable[Item]]:
+        """A local file's samples come a page at a time, which takes no Python code for each."""
+        url, choices, count, given = piece.shard.url, piece.choices(), 0, False
+        source = () if piece.source is None else (piece.source,)
+        with self._blaming(url):
+            opened = self.opener.wait(opening)
+            if isinstance(opened, Stored) and self.packs:
+                form_of = cache(partial(PackedSample, opened.store))
+                for keys, layouts, numbers, records in opened.notes.columns():
+                    uids = range(first + count, first + (count := count + len(keys)))
+                    origins = zip(repeat(url), keys, *map(repeat, source))
+                    forms = map([*map(form_of, layouts)].__getitem__, numbers)
+                    items = zip(uids, origins, forms, records, strict=True)
+                    if choices is None or any(chosen := list(islice(choices, len(keys)))):
+                        given, self.drought.misses = True, 0
+                        yield items if choices is None else compress(items, chosen)
+            else:
+                for count, (key, store, fields) in enumerate(self.opener.samples(opening), 1):
+                    if choices is None or next(choices):
+                        given, self.drought.misses = True, 0
+                        yield ((first + count - 1, (url, key, *source), StoredSample, (store, fields)),)
+        self._judge(piece, opened.notes, count, given)
+
+    @contextmanager
+    def _blaming(self, url: str) -> Iterator[None]:
         try:
-            for count, (key, store, fields) in enumerate(self.opener.samples(opening), 1):
-                if choices is None or next(choices):
-                    given, self.drought.misses = True, 0
-                    yield first + count - 1, (url, key, *source), StoredSample, (store, fields)
+            yield
         except ShardError as error:
-            raise ShardError(error.args[0], stage=label, url=url, key=error.key) from error.__cause__
+            raise ShardError(
+                error.args[0], stage=self.node.label, url=url, key=error.key
+            ) from error.__cause__
         except GraphError:
             raise
         except Exception as error:
-            raise ShardError(summary(error), stage=label, url=url) from error
-        self._judge(piece, opening.result().notes, count, given)
+            raise ShardError(summary(error), stage=self.node.label, url=url) from error
 
     def _judge(self, piece: Piece, notes: Catalog, count: int, given: bool) -> None:
         error = partial(ShardError, stage=self.node.label, url=piece.shard.url)

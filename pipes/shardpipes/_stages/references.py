@@ -1,14 +1,21 @@
-"""Samples and members that are still in their shard. The data of each is `(store, places)`."""
+"""Samples and members that are still in their shard. As a rule, the data of each is `(store, places)`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from shardpipes._core.item import Deferred, Download, Item, Move, Origin, locate
+import numpy as np
+
+from shardpipes._core.item import Deferred, Download, Form, Item, Move, Origin, locate
 from shardpipes._errors import ShardError
-from shardpipes._storage.files import read_small
+from shardpipes._storage.catalog import Names, unpacked
+from shardpipes._storage.files import Store, read_small
 from shardpipes._storage.ranges import RemoteSample
+
+_FEW = 7
+"""So many samples are read sooner one by one."""
 
 
 def labels(origin: Origin) -> dict[str, Any]:
@@ -30,13 +37,6 @@ class StoredSample(Deferred):
         return sample
 
     @classmethod
-    def load_all(cls, items: list[Item]) -> list[Any]:
-        samples = [labels(item[1]) for item in items]
-        for at in read_small(samples, [item[3] for item in items]):
-            samples[at] = cls.load(items[at][1], items[at][3])
-        return samples
-
-    @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
         return _LazySample(labels(origin), origin, *data)
 
@@ -44,9 +44,51 @@ class StoredSample(Deferred):
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
         return [(data[0], origin)] if type(data[0]) is RemoteSample else []
 
-    @staticmethod
-    def detached(data: Any, move: Move) -> Any:
-        return move(data[0], data[1].values()), data[1]
+    @classmethod
+    def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
+        return cls, (move(data[0], data[1].values()), data[1])
+
+
+@dataclass(eq=False, slots=True)
+class PackedSample:
+    """The form of one file's samples that have the same fields. The data is a catalog's record.
+
+    What the planner spends on a sample goes with the number of its objects, which a shuffle leaves cold.
+    """
+
+    store: Store
+    names: Names
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedSample, (self.store, self.names)
+
+    def load(self, origin: Origin, data: Any) -> dict[str, Any]:
+        return StoredSample.load(origin, (self.store, unpacked(self.names, data)))
+
+    def load_all(self, items: list[Item]) -> list[Any]:
+        _, origins, forms, records = zip(*items, strict=True)
+        stores = {
+            form: form.store for form in set(forms) if type(form) is PackedSample and form.names == self.names
+        }
+        alike = len(items) > _FEW and stores.keys() == set(forms) and len(set(map(len, records))) == 1
+        if alike and set(map(len, origins)) == {2}:
+            places = np.frombuffer(b"".join(records), "<i8").reshape(len(items), len(self.names), -1)
+            if (columns := read_small(stores, forms, places)) is not None:
+                samples = [{"__key__": key, "__url__": url} for url, key in origins]
+                for name, column in zip(self.names, columns, strict=True):
+                    for sample, value in zip(samples, column, strict=True):
+                        sample[name] = value
+                return samples
+        return Deferred.load_all(items)
+
+    def view(self, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return StoredSample.view(origin, (self.store, unpacked(self.names, data)))
+
+    def downloads(self, origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
+        return []
+
+    def detached(self, data: Any, move: Move) -> tuple[Form, Any]:
+        return StoredSample.detached((self.store, unpacked(self.names, data)), move)
 
 
 class StoredMember(Deferred):
@@ -58,9 +100,9 @@ class StoredMember(Deferred):
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
         return _LazySample({"__url__": origin[0], "name": origin[1]}, origin, data[0], {"data": data[1]})
 
-    @staticmethod
-    def detached(data: Any, move: Move) -> Any:
-        return move(data[0], [data[1]]), data[1]
+    @classmethod
+    def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
+        return cls, (move(data[0], [data[1]]), data[1])
 
 
 class _LazySample(Mapping[str, Any]):

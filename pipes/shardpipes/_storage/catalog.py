@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import posixpath
+import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -16,8 +17,10 @@ from shardpipes._storage.names import KeyRule, first_dot, is_litter, tidy
 from shardpipes._storage.tar import END, FILE, SYMLINK, Damage, Read, walk
 
 Fields: TypeAlias = dict[str, Place]
+Names: TypeAlias = tuple[str, ...]
 
-_PAGE = 256
+PAGE = 256
+_ANY_NAME = "surrogateescape"
 _LONGEST_LINK_CHAIN = 16
 
 
@@ -45,14 +48,37 @@ class Catalog:
     pages: list[bytes] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[tuple[str, Fields]]:
-        for page in self.pages:
-            yield from msgpack.unpackb(page, use_list=False, unicode_errors="surrogateescape")
+        for keys, layouts, numbers, records in self.columns():
+            yield from zip(keys, map(unpacked, map(layouts.__getitem__, numbers), records), strict=True)
+
+    def columns(self) -> Iterator[tuple[Sequence[str], Sequence[Names], bytes, Sequence[bytes]]]:
+        """What `add_page` was given."""
+        return (msgpack.unpackb(page, use_list=False, unicode_errors=_ANY_NAME) for page in self.pages)
 
     def add(self, samples: Iterable[tuple[str, Fields]]) -> None:
         rows = iter(samples)
-        while page := list(islice(rows, _PAGE)):
-            self.pages.append(msgpack.packb(page, unicode_errors="surrogateescape"))
-            self.count += len(page)
+        while page := list(islice(rows, PAGE)):
+            layouts: dict[Names, int] = {}
+            numbers = bytes([layouts.setdefault(tuple(fields), len(layouts)) for _, fields in page])
+            self.add_page([key for key, _ in page], list(layouts), numbers, [_packed(f) for _, f in page])
+
+    def add_page(self, keys: list[str], layouts: list[Names], numbers: bytes, records: list[bytes]) -> None:
+        """`numbers` says which of the `layouts` each sample has, and its record has their places."""
+        self.pages.append(msgpack.packb((keys, layouts, numbers, records), unicode_errors=_ANY_NAME))
+        self.count += len(keys)
+
+
+def _packed(fields: Fields) -> bytes:
+    numbers = [number for place in fields.values() for number in place]
+    return struct.pack(f"<{len(numbers)}q", *numbers)
+
+
+def unpacked(names: Names, record: bytes) -> Fields:
+    return dict(
+        zip(
+            names, struct.iter_unpack("<2q" if len(record) == 16 * len(names) else "<3q", record), strict=True
+        )
+    )
 
 
 def repeated(name: str, offset: int, key: str) -> Damage:

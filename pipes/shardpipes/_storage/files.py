@@ -7,8 +7,11 @@ import os
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardpipes._errors import ShardError
 from shardpipes._storage.tar import BLOCK, Read
@@ -58,6 +61,9 @@ class LocalFile(NamedTuple):
     size: int
     modified: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalFile, self[:]  # in half the time that a named tuple takes
+
     def members(self, places: Iterable[Place]) -> list[bytes]:
         try:
             return read_members(_opened(self).read, places)
@@ -65,35 +71,40 @@ class LocalFile(NamedTuple):
             raise unreadable(error) from error
 
 
-def read_small(samples: list[dict[str, Any]], references: list[tuple[Store, dict[str, Place]]]) -> list[int]:
-    """Fill each small sample of a local file from a single read. Returns the positions of those it did not.
+def read_small(
+    stores: Mapping[Any, Store], which: Sequence[Any], places: NDArray[np.int64]
+) -> list[list[bytes]] | None:
+    """For each field, its bytes in each of many small samples of local files, from one read a sample.
 
-    They include any that is damaged, so `members` alone says what is wrong.
+    `which` has each sample's key in `stores`, and `places` is samples × fields × place. The result is `None`
+    for any other samples, and for damaged ones.
     """
-    left, total, files, crc = [], 0, dict[int, Descriptor](), zlib.crc32
-    for at, (store, fields) in enumerate(references):
-        try:
-            if (file := files.get(id(store))) is None:
-                if type(store) is not LocalFile or len(files) >= _MOST_OPEN:
-                    raise LookupError
-                file = files[id(store)] = _opened(store)
-            places = [*fields.values()]
-            start = places[0][0] - BLOCK
-            size = places[-1][0] + places[-1][1] - start
-            if not 0 < size <= _SMALL:
-                raise LookupError
-            data, sample = _pread(file.fd, size, start), samples[at]
-            for field, place in fields.items():
-                offset, length = place[0] - start, place[1]
-                sample[field] = value = data[offset : offset + length]
-                stale = len(place) > 2 and crc(data[offset - BLOCK : offset]) != place[2]
-                if stale or offset < BLOCK or len(value) < length:
-                    raise LookupError
-                total += length
-        except (LookupError, OSError, ShardError):
-            left.append(at)
-    traffic.get().read += total
-    return left
+    starts = places[:, :, 0].min(1) - BLOCK
+    firsts = places[:, :, 0] - starts[:, None]
+    lasts = firsts + places[:, :, 1]
+    if lasts.max() > _SMALL or len(stores) > _MOST_OPEN or set(map(type, stores.values())) != {LocalFile}:
+        return None
+    sizes = lasts.max(1).tolist()
+    try:
+        files = {name: _opened(cast(LocalFile, store)) for name, store in stores.items()}
+        fds = map({name: file.fd for name, file in files.items()}.__getitem__, which)
+        spans = list(map(_pread, fds, sizes, starts.tolist()))
+    except (OSError, ShardError):
+        return None
+    if list(map(len, spans)) != sizes:
+        return None
+    for field in range(places.shape[1]) if places.shape[2] > 2 else ():
+        headers = _cut(spans, firsts[:, field] - BLOCK, firsts[:, field])
+        if list(map(zlib.crc32, headers)) != places[:, field, 2].tolist():
+            return None
+    traffic.get().read += int(places[:, :, 1].sum())
+    return [_cut(spans, first, last) for first, last in zip(firsts.T, lasts.T, strict=True)]
+
+
+def _cut(spans: list[bytes], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[bytes]:
+    return [
+        span[start:stop] for span, start, stop in zip(spans, starts.tolist(), stops.tolist(), strict=True)
+    ]
 
 
 class Span:

@@ -45,12 +45,16 @@ class Opener:
         self._unread.append(future)
         return future
 
-    def samples(self, future: Future[Opened]) -> Samples:
+    def wait(self, future: Future[Opened]) -> Opened:
         spool.wait_for(future, self._keep_busy)
-        opened = future.result()
+        if not isinstance(opened := future.result(), Taped) and future in self._unread:
+            self._unread.remove(future)
+        return opened
+
+    def samples(self, future: Future[Opened]) -> Samples:
+        opened = self.wait(future)
         if isinstance(opened, Taped):
             return self._follow(future, opened)
-        self._unread.remove(future)
         if isinstance(opened, Ranged):
             return remote_samples(opened.source, spool.current(), self._fetcher, opened.notes)
         return ((key, opened.store, fields) for key, fields in opened.notes)

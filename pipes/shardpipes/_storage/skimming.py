@@ -6,20 +6,22 @@ It follows the sizes in Python and checks all else on arrays of headers. At anyt
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
-from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes._storage import settings, tar
-from shardpipes._storage.catalog import Catalog, Fields
+from shardpipes._storage.catalog import PAGE, Catalog, Fields
 from shardpipes._storage.names import first_dot, is_litter, may_hold_litter, tidy
 from shardpipes._storage.tar import BLOCK, Damage, Read
 
 _AT_A_TIME = 1024
 _PAX, _FOLDER, _FILE = b"x50"
 _NO_SIZE = bytes(12)
+_NO_KEY = re.compile(r"\.[^/\0]*\0|/\0|\0\0")
+"""A dot in a base name, or an empty one."""
 
 
 class _Unusual(Exception):
@@ -28,15 +30,17 @@ class _Unusual(Exception):
 
 def skim(read: Read) -> Catalog | None:
     """What `scan(read, Naming())` gives, or `None`."""
-    catalog, samples, members = Catalog(), dict[str, Fields](), 0
+    catalog = Catalog()
     try:
-        for headers, offsets in _headers(read, catalog):
-            members += _group(samples, *_files(headers, offsets))
+        parts = [_files(headers, offsets) for headers, offsets in _headers(read, catalog)]
+        names, places = (
+            [name for part, _ in parts for name in part],
+            np.concatenate([part for _, part in parts]),
+        )
+        if not _add_alike(catalog, names, places):
+            catalog.add(_grouped(names, places).items())
     except (_Unusual, Damage, IndexError, ValueError):
         return None
-    if members != sum(map(len, samples.values())):  # a field is repeated
-        return None
-    catalog.add(samples.items())
     return catalog
 
 
@@ -70,15 +74,15 @@ def _headers(read: Read, catalog: Catalog) -> Iterator[tuple[list[bytes], list[i
             headers.append(header)
             offsets.append(offset + at)
             at += step[0]
-        size = tar.LONG_READ if at < (len(headers) - before) * tar.CLOSE else tar.SHORT_READ * 2
+        size = tar.LONG_READ if at < (len(headers) - before) * tar.CLOSE else tar.SHORT_READ
         offset += at
         if len(headers) >= _AT_A_TIME:
             yield headers, offsets
             headers, offsets = [], []
 
 
-def _files(headers: list[bytes], offsets: list[int]) -> tuple[list[bytes], list[int], list[int]]:
-    """The names, data offsets and sizes of the files."""
+def _files(headers: list[bytes], offsets: list[int]) -> tuple[list[str], NDArray[np.int64]]:
+    """The names and places of the files."""
     rows = np.frombuffer(b"".join(headers), np.uint8).reshape(-1, BLOCK)
     sizes, kinds = _octal(rows[:, 124:136]), rows[:, 156]
     sums = rows.sum(1, dtype=np.uint32) - rows[:, 148:156].sum(1, dtype=np.uint32) + 8 * ord(" ")
@@ -87,8 +91,12 @@ def _files(headers: list[bytes], offsets: list[int]) -> tuple[list[bytes], list[
     usual = known & (sums == _octal(rows[:, 148:155])) & (rows[:, 345] == 0)
     if not (usual & (sizes <= settings.largest_member())).all():
         raise _Unusual
-    names = rows[files, :100].view("S100")[:, 0].tolist()
-    return names, (np.array(offsets, np.int64)[files] + BLOCK).tolist(), sizes[files].tolist()
+    text = b"\0".join(rows[files, :100].view("S100")[:, 0].tolist()).decode("utf-8", "surrogateescape")
+    names = text.split("\0") if files.any() else []
+    names = list(map(tidy, names)) if "./" in text else names
+    if len(names) != files.sum() or (may_hold_litter(text) and any(map(is_litter, names))):
+        raise _Unusual
+    return names, np.stack([np.array(offsets, np.int64) + BLOCK, sizes], 1)[files]
 
 
 def _octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
@@ -96,26 +104,39 @@ def _octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
     digits = fields[:, :-1] - np.uint8(ord("0"))
     if (digits > 7).any() or fields[:, -1].any():
         raise _Unusual
-    return digits @ 8 ** np.arange(digits.shape[1] - 1, -1, -1, dtype=np.int64)
+    return np.asarray(digits @ 8 ** np.arange(digits.shape[1] - 1, -1, -1, dtype=np.int64))
 
 
-def _group(samples: dict[str, Fields], raw: list[bytes], offsets: list[int], sizes: list[int]) -> int:
-    if not raw:
-        return 0
-    text = b"\0".join(raw).decode("utf-8", "surrogateescape")
-    names = text.split("\0")
-    names = list(map(tidy, names)) if "./" in text else names
-    if len(names) != len(raw) or (may_hold_litter(text) and any(map(is_litter, names))):
+def _add_alike(catalog: Catalog, names: list[str], places: NDArray[np.int64]) -> bool:
+    """If every sample has the same fields as neighbours in one order, add them, by work on whole columns."""
+    first = _split(names[0])[0] + "."
+    width = next((at for at, name in enumerate(names) if not name.startswith(first)), len(names))
+    endings = [name[len(first) - 1 :] + "\0" for name in names[:width]]
+    columns = ["\0".join([*names[at::width], ""]) for at in range(width)]
+    keys, layout = columns[0].split(endings[0])[:-1], tuple(ending[1:-1].lower() for ending in endings)
+    if not (len(set(keys)) * width == len(keys) * len(set(layout)) == len(names)):
+        return False
+    if [ending.join([*keys, ""]) for ending in endings] != columns or _NO_KEY.search(
+        "\0".join(["", *keys, ""])
+    ):
+        return False
+    records = places.astype("<i8").reshape(len(keys), -1).view(f"V{16 * width}")[:, 0]
+    for at in range(0, len(keys), PAGE):
+        page = keys[at : at + PAGE]
+        catalog.add_page(page, [layout], bytes(len(page)), records[at : at + PAGE].tolist())
+    return True
+
+
+def _grouped(names: list[str], places: NDArray[np.int64]) -> dict[str, Fields]:
+    samples: dict[str, Fields] = {}
+    for (key, label), place in zip(map(_split, names), places.tolist(), strict=True):
+        samples.setdefault(key, {})[label.lower()] = place
+    if sum(map(len, samples.values())) < len(names):  # a field is repeated
         raise _Unusual
-    last, fields, labels = None, {}, dict[str, str]()
-    parts = map(first_dot, names) if "/" in text else map(str.split, names, repeat("."), repeat(1))
-    try:
-        for (key, label), place in zip(parts, zip(offsets, sizes, strict=True), strict=True):  # type: ignore[misc]
-            if key != last:
-                last, fields = key, samples.setdefault(key, {})
-            fields[labels.get(label) or labels.setdefault(label, label.lower())] = place
-    except TypeError:  # a name with no extension
-        raise _Unusual from None
-    if "" in samples:
+    return samples
+
+
+def _split(name: str) -> tuple[str, str]:
+    if (parts := first_dot(name)) is None:
         raise _Unusual
-    return len(raw)
+    return parts
