@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= jpeg remote resume mixing trainer accelerated
+BENCHMARKS ?= jpeg records text audio planner scaling metering remote resume mixing trainer accelerated
 
 .PHONY: demo test lint bench fuzz
 
@@ -17,9 +17,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.installed-dev
+bench: $(VENV)/peers/.installed
 	status=0; for name in $(BENCHMARKS); do \
-		PYTHONPATH=tests $(BIN)/python tests/benchmarks/$$name.py || status=1; \
+		PYTHONPATH=tests $(VENV)/peers/bin/python tests/benchmarks/$$name.py || status=1; \
 	done; exit $$status
 
 fuzz: $(VENV)/.installed-dev
@@ -39,3 +39,11 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 # The last release that has DataLoader2, beside the current one. It has wheels up to Python 3.12.
 $(VENV)/torchdata-0.9: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --only-binary :all: --python-version 3.11 --target $@ torchdata==0.9.0
+
+# The other loaders and what they need. This environment sees the main one, so all sides use the same torch.
+$(VENV)/peers/.installed: $(VENV)/.installed-dev
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(@D)/bin/python -m pip install litdata==0.2.76 megatron-energon==7.4.1
+	touch $@

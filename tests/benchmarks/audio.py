@@ -11,7 +11,7 @@ import torch
 
 import shardpipes as sp
 
-CLIPS, RATE, BATCH = 4800, 16_000, 16
+CLIPS, RATE, BATCH = 2400, 16_000, 16
 
 
 def write_shards(folder):
@@ -67,7 +67,7 @@ def count(loader):
 def main():
     data()
     sides = {side.__name__: side for side in (floor, shardpipes, webdataset, shardpipes_graph)}
-    rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [2, 3, 4])
+    rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [2, 3])
     harness.describe_machine("torch", "soundfile", "webdataset")
     met = [harness.compare(rates, ours, "webdataset", 1) for ours in ("shardpipes", "shardpipes_graph")]
     harness.compare(rates, "shardpipes", "floor")

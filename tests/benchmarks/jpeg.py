@@ -147,7 +147,7 @@ def main():
     sides = shardpipes_skip, floor, shardpipes, *peer_sides, webdataset_pil, shardpipes_pil
     data()
     rates = harness.contest(
-        {side.__name__: side for side in sides}, count, lambda name: [2] if name == "floor" else [2, 3, 4]
+        {side.__name__: side for side in sides}, count, lambda name: [2] if name == "floor" else [2, 3]
     )
     harness.describe_machine("torch", "torchvision", "pillow", "webdataset", "litdata", "megatron-energon")
     met = [

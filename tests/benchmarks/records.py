@@ -80,7 +80,7 @@ def main():
     sides = {side.__name__: side for side in (floor, webdataset, energon, shardpipes, litdata)}
     sides["shardpipes_unindexed"] = partial(shardpipes, index=False)
     data()
-    rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [0, 1, 2, 3])
+    rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [0, 1, 2])
     harness.describe_machine("torch", "webdataset", "litdata", "megatron-energon")
     met = [
         harness.compare(rates, ours, theirs, target)

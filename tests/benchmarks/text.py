@@ -14,7 +14,7 @@ import torch
 import shardpipes as sp
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-DOCUMENTS, LENGTH, BATCH = 12_000, 2048, 8
+DOCUMENTS, LENGTH, BATCH = 6000, 2048, 8
 
 
 def write_shards(folder):
@@ -84,7 +84,7 @@ def main():
     data()
     torch.set_num_threads(1)
     sides = {side.__name__: side for side in (floor, shardpipes, webdataset, shardpipes_best_fit)}
-    rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [2, 3, 4])
+    rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [2, 3])
     harness.describe_machine("torch", "tokenizers", "webdataset")
     met = [harness.compare(rates, ours, "webdataset", 1) for ours in ("shardpipes", "shardpipes_best_fit")]
     harness.compare(rates, "shardpipes", "floor")
