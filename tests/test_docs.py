@@ -24,7 +24,7 @@ def test_a_pages_examples_run_in_order(page, pictures, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)# ]*)#?([^) ]*)[ )]", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
@@ -32,3 +32,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_reference_is_the_public_surface():
+    """If a name is new on purpose, run tests/api_reference.py. None may go or change once it is released."""
+    fresh = run_script("import api_reference; print(api_reference.render(), end='')")  # tests register stages
+    assert (ROOT / "docs" / "api.md").read_text() == fresh
+
+
+def test_each_answer_of_the_faq_names_a_test_that_exists():
+    rows = [line for line in (ROOT / "docs" / "faq.md").read_text().splitlines() if line.startswith("| ")]
+    answers = [row for row in rows if not row.startswith("| Question")]
+    assert len(answers) > 20
+    for row in answers:
+        path, name = re.search(r'\]\((\.\./tests/\S+) "(test_\w+)"\)', row).groups()
+        assert f"def {name}(" in (ROOT / "docs" / path).read_text()

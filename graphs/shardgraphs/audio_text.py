@@ -34,15 +34,15 @@ def audio_text(
     pipe = pipe.decode_audio(rate, field=audio_field, mono=True, on_error=on_error)
     pipe = pipe.to_tuple(audio_field, text_field, on_error=on_error)
     if batch_seconds is None:
-        return pipe.batch(batch_size).collate(pad)
+        return pipe.batch(batch_size).collate(_pad)
     budget, window = batch_seconds * rate, 16 * batch_size
-    return pipe.bucket(_length, batch_size=batch_size, max_tokens=budget, buffer_size=window).collate(pad)
+    return pipe.bucket(_length, batch_size=batch_size, max_tokens=budget, buffer_size=window).collate(_pad)
 
 
 def _length(pair: tuple[sp.Audio, str]) -> int:
     return len(pair[0].samples)
 
 
-def pad(pairs: list[tuple[sp.Audio, str]]) -> tuple[Any, Any, list[str]]:
+def _pad(pairs: list[tuple[sp.Audio, str]]) -> tuple[Any, Any, list[str]]:
     waves = pad_sequence([audio.samples for audio, _ in pairs], batch_first=True)
     return waves, tensor([_length(pair) for pair in pairs]), [text for _, text in pairs]

@@ -10,7 +10,7 @@ import torch
 
 import shardpipes as sp
 
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def image_classification(
@@ -52,7 +52,7 @@ def image_classification(
 
 def _statistics(normalize: Any) -> torch.Tensor:
     try:
-        return torch.tensor(IMAGENET if normalize is True else normalize, dtype=torch.float32).view(
+        return torch.tensor(_IMAGENET if normalize is True else normalize, dtype=torch.float32).view(
             2, 3, 1, 1
         )
     except (RuntimeError, TypeError, ValueError):

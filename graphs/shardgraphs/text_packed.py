@@ -43,11 +43,11 @@ def text_packed(
     codec = "txt" if json_key is None else "json"
     pipe = pipe.decode(fields={text_field: codec}, only=text_field, on_error=on_error)
     pipe = pipe.to_tuple(text_field, on_error=on_error)
-    pipe = pipe.map(partial(tokenize, tokenizer, json_key, eos_id), on_error=on_error)
+    pipe = pipe.map(partial(_tokenize, tokenizer, json_key, eos_id), on_error=on_error)
     return pipe.pack(length, method=method, pad_id=pad_id).batch(batch_size, drop_last).collate()
 
 
-def tokenize(
+def _tokenize(
     tokenizer: Callable[[str], Any] | None, json_key: str | None, eos_id: int | None, fields: tuple[Any]
 ) -> Any:
     text = fields[0] if json_key is None else fields[0][json_key]

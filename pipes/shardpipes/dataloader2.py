@@ -79,6 +79,7 @@ class Shuffle(Adapter):
 
 
 def traverse_dps(datapipe: Any) -> DataPipeGraph:
+    """The graph that ends in this datapipe."""
     if not isinstance(datapipe, Pipe):
         return torch_graph.traverse_dps(datapipe)
     inputs = {key: entry for part in inputs_of(datapipe) for key, entry in traverse_dps(part).items()}
@@ -109,6 +110,7 @@ def find_dps(graph: DataPipeGraph, dp_type: type | str) -> list[Any]:
 
 
 def replace_dp(graph: DataPipeGraph, old_datapipe: Any, new_datapipe: Any) -> DataPipeGraph:
+    """The graph with one datapipe in place of another."""
     [(output, _)] = graph.values()
     if isinstance(output, Pipe):
         return traverse_dps(rewritten(output, lambda part: new_datapipe if part is old_datapipe else None))
@@ -118,6 +120,7 @@ def replace_dp(graph: DataPipeGraph, old_datapipe: Any, new_datapipe: Any) -> Da
 
 
 def remove_dp(graph: DataPipeGraph, datapipe: Any) -> DataPipeGraph:
+    """The graph without this datapipe, which must have one input."""
     [(_, inputs)] = traverse_dps(datapipe).values()
     if len(inputs) != 1:
         raise GraphError(f"only a datapipe with one input can be removed, and this one has {len(inputs)}.")

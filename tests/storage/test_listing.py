@@ -1,6 +1,9 @@
+import re
 from pathlib import Path
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import shardpipes as sp
 from support import number, samples, write_tar
@@ -118,3 +121,19 @@ def test_a_relative_path_survives_a_change_of_directory(folder, monkeypatch):
     pipe = samples("c.tar")
     monkeypatch.chdir("..")
     assert list(pipe) == [{"__key__": "a", "__url__": "c.tar", "cls": b"1"}]
+
+
+def test_a_store_whose_urls_name_an_account_besides_the_path(numbered):
+    """As Azure's do."""
+
+    class Accounts(MemoryFileSystem):
+        protocol = "accounts"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return "/" + re.sub(r"^accounts://|@[^/]*", "", path).strip("/")
+
+    fsspec.register_implementation("accounts", Accounts, clobber=True)
+    Accounts().pipe("/box/data/0.tar", (numbered / "001.tar").read_bytes())
+    for name in ("data", "data/*.tar", "*/0.tar"):
+        assert list(sp.list_shards(f"accounts://box@us/{name}")) == ["accounts://box@us/data/0.tar"]

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
+from PIL import Image
 
 import shardpipes as sp
-from support import contents, noise_image, number, samples, start_script
+from support import contents, encoded, noise_image, number, samples, start_script
 
 VALUES = {
     "__key__": "folder/é" + "k" * 120,
@@ -197,3 +198,10 @@ def test_a_grey_tif_keeps_floats(tmp_path):
     with sp.TarWriter(tmp_path / "a.tar") as writer:
         writer.write({"__key__": "a", "tif": (depth := np.full((1, 2), 12.3, np.float32))})
     sp.testing.assert_same(samples(tmp_path).decode("native").peek()[0]["tif"], depth)
+
+
+def test_an_image_from_a_compressed_tiff_can_be_written(tmp_path):
+    image = Image.open(io.BytesIO(encoded(noise_image(0), "TIFF", compression="tiff_lzw")))
+    with sp.TarWriter(tmp_path / "a.tar") as writer:
+        writer.write({"__key__": "a", "tif": image})
+    assert samples(tmp_path).decode().peek()[0]["tif"].tobytes() == image.tobytes()

@@ -12,6 +12,7 @@ from shardpipes._codecs.lengths import check_whole
 from shardpipes._errors import optional
 
 FIELDS = "flac;wav;mp3;ogg;opus"
+_UNKNOWN = 2**63 - 1
 
 
 class Audio(NamedTuple):
@@ -30,6 +31,8 @@ def decode_audio(
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             own = file.samplerate
+            if file.frames == _UNKNOWN:
+                raise ValueError("its header has no length, as after writing to a pipe. Encode it again.")
             frames = file.frames if seconds is None else min(file.frames, round(seconds * own))
             if 4 * frames * file.channels * max(1, (rate or own) / own) > LARGEST_UNPACKED:
                 raise too_large()

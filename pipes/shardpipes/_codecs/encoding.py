@@ -113,7 +113,8 @@ def _image(extension: str, stream: io.BytesIO, value: Any) -> None:
                 raise ValueError("an image of floats must lie between 0 and 1")
             pixels = np.rint(pixels * 255).astype(np.uint8)
         value = Image.fromarray(pixels)
-    value.save(stream, Image.registered_extensions()[f".{extension}"], quality=_QUALITY)
+    kind = Image.registered_extensions()[f".{extension}"]
+    value.save(stream, kind, **({} if kind == "TIFF" else {"quality": _QUALITY}))  # a lossless one refuses it
 
 
 _GROUPS: dict[str, Callable[[Any], bytes]] = {

@@ -33,11 +33,13 @@ def decode_video(
             if not container.streams.video:
                 raise ValueError("the file has no video stream")
             stream = container.streams.video[0]
-            codec = stream.codec_context
+            if (codec := stream.codec_context) is None:
+                raise ValueError("FFmpeg has no decoder for its codec")
             codec.thread_count = 1
             packets = [packet for packet in container.demux(stream) if packet.size]
-            if len(packets) < stream.frames and container.format.name != "avi":
-                raise ValueError(f"it is cut short: it has {len(packets)} of {stream.frames} frames")
+            # Not `stream.frames`, which counts those that an edit list hides.
+            if "mp4" in container.format.name and len(packets) < (listed := len(stream.index_entries)):
+                raise ValueError(f"it is cut short: it has {len(packets)} of {listed} frames")
             times = sorted(packet.pts or 0 for packet in packets if not packet.is_discard)
             if not times:
                 raise ValueError("the video has no frames")

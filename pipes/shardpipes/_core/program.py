@@ -19,7 +19,7 @@ from shardpipes._core.skipping import Skip
 from shardpipes._core.stage import Stage
 from shardpipes._errors import PipeError, SampleError, ShardError, Unfetched, summary
 
-_GROUP_SECONDS = 3e-3
+_GROUP_SECONDS = 0.01
 _LARGEST_GROUP = 256
 
 

@@ -21,7 +21,7 @@ class Board:
     def __init__(self, group: Any) -> None:
         # A restarted job may find the store of the attempt before it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"shardpipes/{attempt}", group.get_group_store())  # type: ignore[attr-defined]
+        self._store = dist.PrefixStore(f"shardpipes/{attempt}", _store_of(group))  # type: ignore[attr-defined]
         self.memory: Counter[str] = Counter()
         """What this process has done, which the store must not be told twice."""
 
@@ -59,6 +59,12 @@ class Board:
                 keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
             values = self._store.multi_get(list(keys.values())) if keys else []
         return {rank: json.loads(value) for rank, value in zip(keys, values, strict=True)}
+
+
+def _store_of(group: Any) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)  # before torch had that method
 
 
 def board_of(group: Any) -> Board:

@@ -45,6 +45,7 @@ class DataLoader2Iterator(Iterator[Any]):
         self._tell_service("_limit", num_batches)
 
     def resume(self) -> None:
+        """Go on after a pause."""
         if self._paused:
             self._paused = False
             self._tell_service("_resume")

@@ -50,6 +50,8 @@ class CheckpointableReadingServiceInterface(ReadingServiceInterface):
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """Which worker an init or reset function is called in."""
+
     num_workers: int
     worker_id: int
 

@@ -14,6 +14,7 @@ class SeedGenerator:
         self.seed(seed)
 
     def seed(self, seed: int | None = None) -> None:
+        """Start both sequences anew. `None` draws a seed."""
         self._shared = digest("shared", secrets.randbits(64) if seed is None else seed)
         self._own = digest("own", self._shared)
 
@@ -28,6 +29,7 @@ class SeedGenerator:
         return self._own
 
     def spawn(self, worker_id: int, inplace: bool = False) -> SeedGenerator:
+        """A generator for one worker."""
         child = self if inplace else SeedGenerator(0)
         child._shared, child._own = self._shared, digest(self._own, worker_id)
         return child

@@ -16,7 +16,8 @@ from shardpipes._core.resizing import resizable
 from shardpipes._errors import PipeError
 from shardpipes._traffic import Traffic
 
-_TASK_SECONDS = 0.01
+_TASK_SECONDS = 0.03
+_GATHER_SECONDS = 0.01
 _TASK_BYTES = 4 << 20
 _TASK_ITEMS = 1024
 _TOP_UP_SECONDS = 0.002
@@ -138,7 +139,7 @@ class OrderedPool:
 
 def _gather(task: Task, source: Stream, count: int) -> bool:
     """Fill the task. False if the source has ended."""
-    deadline = time.perf_counter() + _TASK_SECONDS
+    deadline = time.perf_counter() + _GATHER_SECONDS
     for item, state in source:
         task.items.append(item)
         task.states.append(state)

@@ -33,7 +33,7 @@ class ThreadedReadingService(BuiltInService):
         worker_prefetch_cnt: The most tasks under way for each thread.
     """
 
-    def __init__(self, num_workers: int | Literal["auto"] = "auto", worker_prefetch_cnt: int = 2) -> None:
+    def __init__(self, num_workers: int | Literal["auto"] = "auto", *, worker_prefetch_cnt: int = 2) -> None:
         name = type(self).__name__
         self.num_workers = cores.worker_count(name, num_workers)
         self._prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt, least=1)

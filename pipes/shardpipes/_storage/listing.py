@@ -139,10 +139,13 @@ def _listed(url: str, options: Options, method: str) -> dict[str, Shard]:
 
     path, found = filesystems.call(url, options, entries, timeouts=_LISTING_TIMEOUTS)
     # What the filesystem strips from a URL, such as its protocol and host, goes back in front of its names.
-    root = url.rstrip("/").removesuffix(path.strip("/"))
+    root, head = url.rstrip("/").split("/"), path.strip("/").split("/")
+    while head and root[-1] == head[-1]:
+        del root[-1], head[-1]
+    stripped = "".join(f"{part}/" for part in head if part)  # of `container@account/folder`, the container
     shards = {}
     for info in found:
-        name = root + info["name"].lstrip("/")
+        name = "/".join([*root, info["name"].lstrip("/").removeprefix(stripped)])
         if info["type"] != "directory" and "::" not in info["name"] and not name.endswith("/"):
             shards[name] = Shard(name, info.get("size"), filesystems.version_of(info), options)
     return shards

@@ -28,6 +28,7 @@ class Writer:
     """Finishes at the end of a `with` block, but abandons the current shard if the block raises."""
 
     def close(self) -> None:
+        """Finish what is open, and write its index. Leaving a `with` block does that too."""
         raise NotImplementedError
 
     def _abandon(self) -> None:

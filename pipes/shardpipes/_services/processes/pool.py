@@ -137,7 +137,8 @@ class Workers:
     def _dispatch(self) -> None:
         while self._queue:
             worker = min(self._workers, key=lambda worker: len(worker.running))
-            if len(worker.running) >= _DEPTH:
+            # An epoch's last tasks go to whoever is free first.
+            if len(worker.running) >= (_DEPTH if len(self._queue) >= len(self._workers) else 1):
                 return
             order = self._queue.popleft()
             if not order.task.cancelled:

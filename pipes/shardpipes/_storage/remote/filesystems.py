@@ -30,11 +30,14 @@ def call(url: str, options: Options, action: Callable[[Any, str], T], *, timeout
     return retried(url, lambda: attempt(url, options, action, timeouts=timeouts))
 
 
-def attempt(url: str, options: Options, action: Callable[[Any, str], T], *, timeouts: float = 1) -> T:
+def attempt(
+    url: str, options: Options, action: Callable[[Any, str], T], *, timeouts: float = 1, fresh: bool = True
+) -> T:
+    """Without `fresh` the filesystem may use the listings that it has, which some take many requests for."""
     try:
-        return _attempt(url, options, action, timeouts)
+        return _attempt(url, options, action, timeouts, fresh)
     except Denied:  # the credentials may have expired, and a new client looks them up again
-        return _attempt(url, options, action, timeouts)
+        return _attempt(url, options, action, timeouts, fresh)
 
 
 def forget_client(url: str, options: Options) -> None:
@@ -45,13 +48,14 @@ def version_of(info: Mapping[str, Any]) -> str | None:
     return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
 
 
-def _attempt(url: str, options: Options, action: Callable[[Any, str], T], timeouts: float) -> T:
+def _attempt(url: str, options: Options, action: Callable[[Any, str], T], timeouts: float, fresh: bool) -> T:
     try:
         filesystem, turn = _client(url, options)
 
         def job() -> T:
             with turn:
-                filesystem.invalidate_cache()
+                if fresh:
+                    filesystem.invalidate_cache()
                 return action(filesystem, filesystem._strip_protocol(url.rpartition("::")[2]))
 
         return within(settings.timeout() * timeouts, job)

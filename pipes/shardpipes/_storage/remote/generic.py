@@ -43,4 +43,6 @@ class FsspecSource(Source):
                 return file.read(-1 if stop is None else stop - (start or 0))  # type: ignore[no-any-return]
 
         # A caching chain downloads the whole object when it is first opened.
-        return filesystems.attempt(self.url, self.options, get, timeouts=20 if chained or not stop else 1)
+        return filesystems.attempt(
+            self.url, self.options, get, timeouts=20 if chained or not stop else 1, fresh=False
+        )

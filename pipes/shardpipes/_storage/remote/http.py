@@ -52,7 +52,9 @@ class HttpSource(Source):
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
         with self._get(None if stop is None else f"bytes={start}-{stop - 1}") as response:
-            if response.status == 416 or _identity(response) != self.stat[:2]:
+            size, version = _identity(response)
+            resized = size != self.stat.size and None not in (size, self.stat.size)
+            if response.status == 416 or resized or version != self.stat.version:
                 raise changed()
             if stop is not None and not response.headers.get("Content-Range", "").startswith(
                 f"bytes {start}-"
@@ -95,7 +97,7 @@ class HttpSource(Source):
         answer = f"HTTP {response.status} {code[1].decode() if code else repr(response.reason)[1:-1]}"
         if response.status in (404, 410):
             return Missing(f"there is no such object ({answer}).", url=self.url)
-        if response.status >= 500 or response.status in (408, 429):
+        if response.status >= 500 or response.status in (408, 429) or (code and code[1] == b"RequestTimeout"):
             return Transient(f"the server answers {answer}.")
         return Denied(f"the server refuses ({answer}). Check the URL and the credentials.", url=self.url)
 

@@ -1,0 +1,95 @@
+"""The answers of the FAQ that take several features together."""
+
+import io
+import json
+import shlex
+import sys
+
+import numpy as np
+import torch
+from torchvision import transforms
+
+import shardpipes as sp
+from support import encoded, epochs, noise_image, number, numbered_shards, ranked, run_script, samples
+
+
+def test_a_resampled_graph_under_accelerate(pictures):
+    script = """
+        import json, sys, torch, accelerate, shardpipes as sp
+        from torchvision.transforms.functional import pil_to_tensor
+
+        pipe = sp.list_shards(sys.argv[1]).resample().load_tar().group_by_key().shuffle(1000)
+        pipe = pipe.decode("pil", on_error="skip").to_tuple("jpg;png").map(lambda one: pil_to_tensor(one[0]))
+        pipe = pipe.with_epoch(40).batch(8).collate(lambda images: {"x": torch.stack(images), "y": "text"})
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.state.device = torch.device("meta")
+        workers = sp.MultiProcessingReadingService(12)
+        loader = accelerator.prepare(sp.DataLoader2(pipe, reading_service=workers))
+        print(json.dumps([[batch["x"].device.type, len(batch["x"]), batch["y"]] for batch in loader]))
+    """
+    assert json.loads(run_script(script, pictures)) == [["meta", 8, "text"]] * 5
+
+
+def test_two_shards_through_a_command_on_more_ranks_and_workers(s3):
+    for shard, numbers in enumerate([range(9), range(9, 14)]):
+        with sp.TarWriter(stream := io.BytesIO()) as writer:
+            for n in numbers:
+                writer.write(
+                    {"__key__": str(n), "image": encoded(noise_image(n)), "label": str(n), "metadata": "{}"}
+                )
+        s3.fs.pipe(f"{s3.bucket}/{shard}.tar", stream.getvalue())
+    copy = "import s3fs, sys; sys.stdout.buffer.write(s3fs.S3FileSystem().cat(sys.argv[1]))"
+    shards = sp.list_shards(
+        f"pipe:{shlex.join([sys.executable, '-c', copy])} {s3.bucket}/{{0..1}}.tar", index=True
+    )
+    transform = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])
+    pipe = shards.detshuffle().sharding_filter().load_tar().group_by_key().detshuffle(9)
+    pipe = pipe.decode(fields={"image": "jpg", "label": "cls"}).map(
+        lambda s: (transform(s["image"]), s["label"])
+    )
+    loaders = [ranked(pipe.batch(2).collate(), rank, 3, 2, "pad", mark_padding=True) for rank in range(3)]
+    steps = [list(loader) for loader in loaders]
+    assert list(map(len, steps)) == list(map(len, loaders)) == [3, 3, 3]
+    labels = torch.cat([labels for rank in steps for (_, labels), is_padding in rank if not is_padding])
+    assert sorted(labels.tolist()) == list(range(14))
+
+
+def test_a_split_of_ones_own(numbered):
+    def own(rank):
+        shards = sp.list_shards(numbered).filter(lambda url: int(url[-7:-4]) % 2 == rank)
+        return epochs(shards.load_tar().group_by_key().map(number), 1, workers=2)[0]
+
+    assert (own(0), own(1)) == ([*range(7), *range(18, 23)], list(range(7, 18)))
+    pipe = sp.graph("samples", numbered).map(number)
+    assert sorted(n for rank in range(4) for n in ranked(pipe, rank, 4, workers=2)) == list(range(23))
+
+
+def test_a_small_validation_set(tmp_path):
+    shards = sp.list_shards(numbered_shards(tmp_path, [5]), index=True)
+    pipe = sp.graph("samples", shards, train=False).map(number).in_memory_cache().batch(2)
+    loaders = [ranked(pipe, rank, 7, uneven="pad", mark_padding=True) for rank in range(7)]
+    for _ in range(2):
+        steps = [step for loader in loaders for step in loader]
+        assert len(steps) == 7
+        assert [n for batch, is_padding in steps if not is_padding for n in batch] == list(range(5))
+
+
+def test_one_buffer_mixes_all_shards_whatever_the_workers(tmp_path):
+    pipe = samples(numbered_shards(tmp_path, [100] * 100)).detshuffle(10_000).map(number)
+    [order] = np.array(epochs(pipe, 1, workers=16))
+    assert sorted(order) == list(range(10_000))
+    assert abs(np.corrcoef(order, np.arange(10_000))[0, 1]) < 0.04
+    assert (
+        62 < np.mean([len(set(hundred // 100)) for hundred in order.reshape(100, 100)]) < 65
+    )  # 63.6 by chance
+
+
+def test_stored_batches_are_unbatched_shuffled_and_batched_again(tmp_path):
+    blocks = np.arange(60).reshape(5, 6, 2)
+    sp.from_iterable([{"__key__": str(n), "npy": block} for n, block in enumerate(blocks)]).save(
+        tmp_path / "%d.tar"
+    )
+    for source in (sp.from_iterable(blocks), samples(tmp_path).decode().map(lambda sample: sample["npy"])):
+        [batches] = epochs(source.unbatch().detshuffle(20).batch(8).collate(), 1, workers=2)
+        rows = torch.cat(batches).tolist()
+        assert rows != sorted(rows) == blocks.reshape(30, 2).tolist()
