@@ -8,6 +8,10 @@ from hypothesis import HealthCheck, settings
 
 import shardpipes
 
+# Ray reads these when it is imported, which collecting the docstrings' examples does before any fixture.
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -37,7 +41,5 @@ def _stay_on_this_machine(tmp_path_factory):
         home = tmp_path_factory.mktemp("home")
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         patch.setenv("HOME", str(home))
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
         patch.delenv("RAY_ADDRESS", raising=False)
         yield

@@ -58,3 +58,11 @@ def test_lists_within_samples_stay_with_their_sample_through_unbatch():
         {"captions": ("a", "b")},
         {"captions": ("c", "d")},
     ]
+
+
+@pytest.mark.parametrize("kinds", ["f4 i4", "i8 f2", "f2 f4", "u1 i2"])
+def test_arrays_of_mixed_types_are_promoted_as_by_torch(kinds):
+    arrays = [np.ones(2, kind) for kind in kinds.split()]
+    sp.testing.assert_same(
+        sp.from_iterable(arrays).batch(2).collate().peek()[0], torch.utils.data.default_collate(arrays)
+    )

@@ -153,6 +153,14 @@ def test_a_cut_is_an_error_or_with_skip_the_whole_samples_before_it(read, start,
     assert running.stats()["skipped"] == {"load_tar": 1}
 
 
+@pytest.mark.parametrize("after", [b"00151.cls", b"00159.cls"])
+def test_a_hole_from_one_header_to_another_is_no_join(read, after):
+    data = tar_bytes(LONG)
+    start, stop = data.index(b"00150.cls"), data.index(after)
+    with pytest.raises(sp.ShardError, match=f"from byte {start} it has .* zeros"):
+        list(read(data[:start] + bytes(stop - start) + data[stop:]))
+
+
 def test_a_tail_of_zeros_is_not_the_end_of_the_archive(read):
     data = tar_bytes(LONG)
     last_kept = data.index(b"00150.cls")

@@ -49,7 +49,7 @@ def pack(
     if labels is not None:
         listing = urls.join(urls.split(writer.shards[0])[0], _classes_name(pattern))
         objects.write(listing, None, json.dumps(labels, indent=0).encode())
-        lines.append(f"The field cls numbers {len(labels):,} classes, from {labels[0]!r} to {labels[-1]!r}.")
+        lines.append(f"There are {len(labels):,} classes in cls, from {labels[0]!r} to {labels[-1]!r}.")
         lines.append(f"Their names are in {shown(listing)!r}.")
     elif classes is None and (odd := folders.odd_one_out(samples, names)):
         lines.append(f"Subfolders were not taken as classes, since {odd!r} is no image. --classes does that.")

@@ -41,7 +41,7 @@ def decode_class(data: bytes, encoding: str = "utf-8") -> int:
     except ValueError:
         raise ValueError(
             f"{text[:40]!r} is not a whole number. For other values name a codec for this field, "
-            "as in decode(fields={'id': 'txt'})."
+            "with decode(fields={its name: 'txt'})."
         ) from None
 
 

@@ -87,11 +87,12 @@ def _stack(values: Sequence[Any], path: str) -> Any:
         if not plain or any(tensor.requires_grad or tensor.dtype != first.dtype for tensor in tensors):
             return torch.stack(tensors)
         return torch.stack(tensors, out=memory.empty((len(values), *first.shape), first.dtype))
-    dtype = np.result_type(
-        *{value.dtype for value in (values if arrays else map(np.asarray, values))}
-    ).newbyteorder("=")
-    if dtype.kind not in "biufc":
+    dtypes = {value.dtype for value in (values if arrays else map(np.asarray, values))}
+    if any(dtype.kind not in "biufc" for dtype in dtypes):
         return list(values)
+    # As torch promotes: NumPy would make float64 of float32 and int32.
+    floats = {dtype for dtype in dtypes if dtype.kind in "fc"}
+    dtype = np.result_type(*(floats or dtypes)).newbyteorder("=")
     out = memory.empty((len(values), *first.shape), torch.from_numpy(np.empty(0, dtype)).dtype)
     if first.ndim and first.size:
         np.concatenate(values, out=out.numpy().reshape(-1, *first.shape[1:]))

@@ -168,8 +168,8 @@ def unreadable(error: OSError) -> ShardError:
 
 def stale_index() -> ShardError:
     return ShardError(
-        "it does not match its index: one of them has changed or is damaged. Run `shardpipes index` on it, "
-        "or pass index=False to list_shards."
+        "it does not match its index. If it was not changed on purpose, it is damaged: copy it again. If it "
+        "was, run `shardpipes index` on it, or pass index=False to list_shards."
     )
 
 

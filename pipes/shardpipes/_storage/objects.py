@@ -114,7 +114,9 @@ class NewFile:
 
     def _check_free(self) -> None:
         if not self._overwrite and exists(self._url, self._options):
-            raise ShardError("it exists. Choose another name, or ask to overwrite it.", url=self._url)
+            raise ShardError(
+                "it exists. Choose another name, or pass overwrite=True or --overwrite.", url=self._url
+            )
 
     def _unwritable(self, error: OSError) -> ShardError:
         where = f" (its temporary copy in {os.path.dirname(self._path)!r})" * bool(protocol(self._url))

@@ -185,6 +185,12 @@ def next_archive(read: Read, archive: int, end: int) -> int | None:
         )
     # An archive ends with two zero blocks and is padded to a whole record. More zeros have replaced members.
     padding = offset - end - 2 * BLOCK
+    whole_records = (offset - archive) % _USUAL_RECORD == 0 and padding < 3 * _USUAL_RECORD  # with empty tars
+    if following is not None and padding and not whole_records:
+        raise Damage(
+            f"from byte {end} it has {offset - end} zeros, and data follows. A failed download leaves such a "
+            "hole: copy it again. If tars of an unusual record size were joined here, keep them apart."
+        )
     if padding >= _USUAL_RECORD and not any(padding < n and (offset - archive) % n == 0 for n in _RECORDS):
         raise Damage(
             f"from byte {end} it has at least {offset - end} zeros, too many for the end of an archive. An "
