@@ -2,6 +2,7 @@
 
 import copy
 import json
+import multiprocessing
 import os
 import pickle
 from itertools import islice
@@ -89,20 +90,22 @@ def test_the_shuffle_adapter_leaves_the_callers_graph_alone():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_worker_functions_on_a_pipe(workers):
-    local = {"passes": 0}
+    local, everyone = {"passes": 0}, multiprocessing.Barrier(max(workers, 1))
 
     def init(pipe, info):
         local["id"] = info.worker_id, info.num_workers
         return pipe
 
     def reset(pipe, info, seeds):
+        everyone.wait()  # or one worker might take all of a pass's tasks
         local.update(
             passes=local["passes"] + 1, shared=seeds.generate_shared_seed(), own=seeds.generate_seed()
         )
         return pipe
 
     service = sp.MultiProcessingReadingService(workers, None, 10, 10, init, reset)
-    with sp.DataLoader2(PIPE.map(lambda _: tuple(sorted(local.items()))), None, service) as running:
+    several_tasks = sp.from_iterable(range(5000))
+    with sp.DataLoader2(several_tasks.map(lambda _: tuple(sorted(local.items()))), None, service) as running:
         passes = [[dict(seen) for seen in set(running)] for _ in range(2)]
     count = max(workers, 1)
     for number, seen in enumerate(passes, 1):
