@@ -54,6 +54,14 @@ def test_a_slow_store_is_named(numbered, web, service):
     assert found["bytes_downloaded"] == sum(path.stat().st_size for path in numbered.glob("*.tar"))
 
 
+def test_retries_are_counted(numbered, web, service):
+    web.folder, faults = numbered, [503, 503]
+    pipe = samples(f"{web.url}/000.tar").map(number)
+    web.fault = lambda request: faults.pop() if faults else None
+    found = pipe.profile(reading_service=service)
+    assert (found["items"], found["retries"]) == (7, 2)
+
+
 def test_a_slow_consumer_is_named(numbered, service):
     with sp.DataLoader2(samples(numbered).decode().batch(2), reading_service=service) as running:
         for _ in running:
