@@ -1,13 +1,15 @@
 """A quicker scan for the usual shard: one undamaged archive of plain files with short names.
 
-It follows the sizes in Python and checks all else on arrays of headers. At anything unusual it gives up, and
-`catalog.scan` does the job. So only that one says what is wrong with a shard.
+It guesses by their magic word where headers are, and checks on arrays that each leads to the next. At
+anything unusual it gives up, and `catalog.scan` does the job. So only that one says what is wrong with a shard.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import starmap
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +19,11 @@ from shardpipes._storage.catalog import PAGE, Catalog, Fields
 from shardpipes._storage.names import first_dot, is_litter, may_hold_litter, tidy
 from shardpipes._storage.tar import BLOCK, Damage, Read
 
-_AT_A_TIME = 1024
 _PAX, _FOLDER, _FILE = b"x50"
-_NO_SIZE = bytes(12)
+_MAGIC, _MAGIC_AT = b"usta", 257
+_MAGIC_WORD = int.from_bytes(_MAGIC, "little")
+_AT_A_TIME = 1024
+_LONGEST_TIME = 32
 _NO_KEY = re.compile(r"\.[^/\0]*\0|/\0|\0\0")
 """A dot in a base name, or an empty one."""
 
@@ -32,11 +36,11 @@ def skim(read: Read) -> Catalog | None:
     """What `scan(read, Naming())` gives, or `None`."""
     catalog = Catalog()
     try:
-        parts = [_files(headers, offsets) for headers, offsets in _headers(read, catalog)]
-        names, places = (
-            [name for part, _ in parts for name in part],
-            np.concatenate([part for _, part in parts]),
-        )
+        parts = list(starmap(_files, _guesses(read, catalog)))
+        names = _names(b"\0".join([b"\0".join(part) for part, _ in parts if part]))
+        places = np.concatenate([places for _, places in parts])
+        if len(names) != len(places):
+            return None
         if not _add_alike(catalog, names, places):
             catalog.add(_grouped(names, places).items())
     except (_Unusual, Damage, IndexError, ValueError):
@@ -44,59 +48,97 @@ def skim(read: Read) -> Catalog | None:
     return catalog
 
 
-def _headers(read: Read, catalog: Catalog) -> Iterator[tuple[list[bytes], list[int]]]:
-    """Headers and their offsets, unchecked. Of PAX headers it takes those that hold a time alone."""
-    headers: list[bytes] = []
-    offsets: list[int] = []
-    steps: dict[bytes, tuple[int, int, bytes]] = {}
-    offset, size, after_pax = 0, tar.SHORT_READ, False
+class _Guesses(NamedTuple):
+    headers: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+    records: NDArray[np.uint8]
+    """The start of the block after each PAX header."""
+
+
+def _guesses(read: Read, catalog: Catalog) -> Iterator[tuple[_Guesses, int, int]]:
+    """The blocks that look like headers, a thousand or so at a time, with the stretch that they must cover."""
+    first, start, size, parts, count = 0, 0, tar.LONG_READ, list[_Guesses](), 0
     while True:
-        window, at, before = read(offset, size), 0, len(headers)
-        last = len(window) - (2 * BLOCK if len(window) >= size else BLOCK)  # with room for a PAX record
-        if last < 0:
+        windows, offsets, stop = _windows(read, start, size)
+        if windows:
+            blocks = np.frombuffer(b"".join(windows), np.uint8).reshape(-1, BLOCK)
+            found = (blocks[:, _MAGIC_AT : _MAGIC_AT + 4].view("<u4")[:, 0] == _MAGIC_WORD).nonzero()[0]
+            counts = np.fromiter(map(len, windows), np.int64) // BLOCK
+            starts = (offsets - (counts.cumsum() - counts) * BLOCK).repeat(counts)[found] + found * BLOCK
+            headers = blocks.take(found, 0)
+            parts.append(
+                _Guesses(headers, starts, blocks[found[headers[:, 156] == _PAX] + 1, :_LONGEST_TIME])
+            )
+            size = tar.LONG_READ if stop - start < len(found) * tar.CLOSE else tar.SHORT_READ
+            count += len(found)
+        if count >= (_AT_A_TIME if windows else 1):
+            yield _Guesses(*map(np.concatenate, zip(*parts, strict=True))), first, stop
+            first, parts, count = stop, [], 0
+        if not windows:
+            break
+        start = stop
+    catalog.end = stop
+    if read(stop, BLOCK)[:BLOCK] != bytes(BLOCK) or tar.next_archive(read, 0, stop) is not None:
+        raise _Unusual
+
+
+def _windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int], int]:
+    """Stretches that seem to begin and end with a header, their offsets, and that of the next header."""
+    windows, offsets = [], []
+    for _ in range(tar.LONG_READ // size):
+        window = read(offset, size)
+        at = window.rfind(_MAGIC, 0, len(window) // BLOCK * BLOCK) - _MAGIC_AT
+        while at > 0 and at % BLOCK:
+            at = window.rfind(_MAGIC, 0, at + _MAGIC_AT) - _MAGIC_AT
+        if at < 0:
+            break
+        offsets.append(offset)
+        if window[at + 156] != _PAX:
+            windows.append(window[: at + BLOCK])
+            offset += at + BLOCK - abs(int(window[at + 124 : at + 135], 8)) // -BLOCK * BLOCK
+        elif at:  # it is read again, with its record and its member's header
+            windows.append(window[:at])
+            offset += at
+        else:
             raise _Unusual
-        while at <= last:
-            header = window[at : at + BLOCK]
-            if (step := steps.get(field := header[124:136])) is None:
-                if field == _NO_SIZE:
-                    catalog.end = offset + at
-                    if after_pax or any(header) or tar.next_archive(read, 0, catalog.end) is not None:
-                        raise _Unusual
-                    yield headers, offsets
-                    return
-                length = int(field[:11], 8)
-                step = steps[field] = BLOCK + abs(length) + -length % BLOCK, length, b"%d mtime=" % length
-            after_pax = header[156] == _PAX
-            if after_pax and not (
-                window.startswith(step[2], at + BLOCK) and window[at + 511 + step[1]] == 10
-            ):
-                raise _Unusual
-            headers.append(header)
-            offsets.append(offset + at)
-            at += step[0]
-        size = tar.LONG_READ if at < (len(headers) - before) * tar.CLOSE else tar.SHORT_READ
-        offset += at
-        if len(headers) >= _AT_A_TIME:
-            yield headers, offsets
-            headers, offsets = [], []
+    return windows, offsets, offset
 
 
-def _files(headers: list[bytes], offsets: list[int]) -> tuple[list[str], NDArray[np.int64]]:
-    """The names and places of the files."""
-    rows = np.frombuffer(b"".join(headers), np.uint8).reshape(-1, BLOCK)
-    sizes, kinds = _octal(rows[:, 124:136]), rows[:, 156]
-    sums = rows.sum(1, dtype=np.uint32) - rows[:, 148:156].sum(1, dtype=np.uint32) + 8 * ord(" ")
-    files = kinds == _FILE
-    known = files | ((kinds == _FOLDER) & (sizes == 0)) | ((kinds == _PAX) & (sizes <= BLOCK))
-    usual = known & (sums == _octal(rows[:, 148:155])) & (rows[:, 345] == 0)
-    if not (usual & (sizes <= settings.largest_member())).all():
+def _files(guesses: _Guesses, start: int, stop: int) -> tuple[list[bytes], NDArray[np.int64]]:
+    """The names and places of the files, once the guesses have proved right."""
+    headers, starts, records = guesses
+    sizes, kinds = _octal(headers[:, 124:136]), headers[:, 156].copy()
+    ends = starts + BLOCK - sizes // -BLOCK * BLOCK
+    if starts[0] != start or ends[-1] != stop or (starts[1:] != ends[:-1]).any():
         raise _Unusual
-    text = b"\0".join(rows[files, :100].view("S100")[:, 0].tolist()).decode("utf-8", "surrogateescape")
-    names = text.split("\0") if files.any() else []
-    names = list(map(tidy, names)) if "./" in text else names
-    if len(names) != files.sum() or (may_hold_litter(text) and any(map(is_litter, names))):
+    halves = np.einsum("ij->i", headers.reshape(-1, BLOCK // 2), dtype=np.uint16)  # each fits 16 bits
+    own = np.einsum("ij->i", headers[:, 148:156], dtype=np.int64)
+    sums = 8 * ord(" ") - own + halves[::2] + halves[1::2]
+    files, extended = kinds == _FILE, kinds == _PAX
+    known = files | extended | ((kinds == _FOLDER) & (sizes == 0))
+    usual = known & (sums == _octal(headers[:, 148:155])) & (headers[:, 345] == 0)
+    if not usual.all() or sizes.max() > settings.largest_member() or not _are_times(records, sizes[extended]):
         raise _Unusual
-    return names, np.stack([np.array(offsets, np.int64) + BLOCK, sizes], 1)[files]
+    return headers[files, :100].view("S100")[:, 0].tolist(), np.stack(
+        [starts[files] + BLOCK, sizes[files]], 1
+    )
+
+
+def _are_times(records: NDArray[np.uint8], sizes: NDArray[np.int64]) -> bool:
+    """Whether each is a time and nothing else, as in `28 mtime=1700000000.1234567`."""
+    if not len(sizes) or sizes.min() < 10 or sizes.max() > _LONGEST_TIME:
+        return not len(sizes)
+    counted = (records[:, 0] == ord("0") + sizes // 10) & (records[:, 1] == ord("0") + sizes % 10)
+    ended = records[np.arange(len(sizes)), sizes - 1] == ord("\n")
+    return bool((counted & ended).all() and (records[:, 2:9].view("S7") == b" mtime=").all())
+
+
+def _names(joined: bytes) -> list[str]:
+    text = joined.decode("utf-8", "surrogateescape")
+    names = list(map(tidy, text.split("\0"))) if "./" in text else text.split("\0")
+    if may_hold_litter(text) and any(map(is_litter, names)):
+        raise _Unusual
+    return names
 
 
 def _octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
@@ -104,7 +146,9 @@ def _octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
     digits = fields[:, :-1] - np.uint8(ord("0"))
     if (digits > 7).any() or fields[:, -1].any():
         raise _Unusual
-    return np.asarray(digits @ 8 ** np.arange(digits.shape[1] - 1, -1, -1, dtype=np.int64))
+    return np.asarray(
+        np.einsum("ij,j->i", digits, 8 ** np.arange(digits.shape[1] - 1, -1, -1, dtype=np.int64))
+    )
 
 
 def _add_alike(catalog: Catalog, names: list[str], places: NDArray[np.int64]) -> bool:
