@@ -79,6 +79,8 @@ def plan(pipe: Pipe) -> Node:
         if program is None or (program.selects and stage.returns is not Returns.VERDICT):
             return node.input.then(Program((step,)))
         return node.input.input.then(Program((*program.steps, step), program.each))
-    if isinstance(stage, Gather) and program is not None and program.one_to_one:
-        return replace(node, inputs=node.input.inputs).then(Program(each=program))
+    if isinstance(stage, Gather) and program is not None:
+        if program.one_to_one:
+            return replace(node, inputs=node.input.inputs).then(Program(each=program))
+        program.gathered = True
     return node

@@ -50,6 +50,8 @@ class ItemStage(Stage):
     """Is called with the item's key as well, to `mix` draws from: far cheaper than making a generator."""
     on_all: Callable[[list[Any]], list[Any] | None] | None = None
     """A quicker way to call `fn` on each of many values. If it gives `None` or raises, `fn` does the job."""
+    only_reads: bool = False
+    """It neither changes its input nor keeps it."""
 
     @property
     def one_to_one(self) -> bool:
@@ -119,11 +121,14 @@ class Program:
     steps: tuple[Step, ...] = ()
     each: Program | None = None
     """If set, the input is a batch, and this one-to-one program first runs on each of its items."""
+    gathered: bool = False
+    """Its results wait for a batch, so a function cannot expect one to be used before its next call."""
 
     def __post_init__(self) -> None:
         self._group = 1
         returns = {step.stage.returns for step in self.steps}
         self.one_to_one: bool = all(step.stage.one_to_one for step in self.steps)
+        self.only_reads: bool = self.each is None and all(step.stage.only_reads for step in self.steps)
         self.fans_out: bool = Returns.ITEMS in returns
         # Filters alone need no more than a view, and hand on the item itself, still deferred.
         self.selects: bool = self.each is None and returns == {Returns.VERDICT}

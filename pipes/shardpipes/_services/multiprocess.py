@@ -25,7 +25,7 @@ class MultiProcessingReadingService(InProcessReadingService):
             the ranks of this machine. The items are the same for any number.
         multiprocessing_context: `"fork"` (the default on Linux), `"spawn"`, `"forkserver"`, or a context
             of that kind. Lambdas work with all, and none needs a `__main__` guard.
-        worker_prefetch_cnt: The most tasks under way for each worker. A task is a batch, or about 30 ms
+        worker_prefetch_cnt: The most tasks under way for each worker. A task is a batch, or about 50 ms
             of smaller items.
         main_prefetch_cnt: The most batches, or bundles of smaller items, that wait for the trainer.
         worker_init_fn: Called in each worker before its first task, with `(datapipe, WorkerInfo)`.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardpipes._core.item import Deferred, Item, Origin, locate
@@ -35,8 +35,10 @@ def work(name: str, program: Program, key: int, items: Iterable[Item], pack: Cal
     started, outcomes, clock = time.perf_counter(), [], Clock(program)
     traffic.set(counts := Traffic())
     try:
-        for item in items:
-            outcomes.append(_outcome(name, program, item, program.run(key, item, clock), pack))
+        results = _results(program, key, items, clock)
+        # Packing between slow items takes several times as long, since its code has left the CPU's cache.
+        for item, result in list(results) if program.gathered else results:
+            outcomes.append(_outcome(name, program, item, result, pack))
             if outcomes[-1].failure is not None:
                 break
     except Exception as error:
@@ -60,6 +62,15 @@ def settle(
     if last is not None:
         task.outcomes.append(([], [], last))
     task.items = []  # their bytes may leave the spool
+
+
+def _results(
+    program: Program, key: int, items: Iterable[Item], clock: Clock
+) -> Iterator[tuple[Item, Result]]:
+    for item in items:
+        yield item, (result := program.run(key, item, clock))
+        if result[2] is not None:
+            return
 
 
 def _outcome(name: str, program: Program, item: Item, result: Result, pack: Callable[[Any], Any]) -> Outcome:

@@ -16,7 +16,8 @@ from shardpipes._core.resizing import resizable
 from shardpipes._errors import PipeError
 from shardpipes._traffic import Traffic
 
-_TASK_SECONDS = 0.03
+_TASK_SECONDS = 0.05
+"""How much work makes a task worth its cost."""
 _GATHER_SECONDS = 0.01
 _TASK_BYTES = 4 << 20
 _TASK_ITEMS = 1024
@@ -71,12 +72,8 @@ class _Pace:
 class OrderedPool:
     """Sizes follow measurements. That is safe, because neither items nor states depend on them."""
 
-    def __init__(
-        self, executor: Executor, workers: int, tasks_each: int, budget: int, seconds: float = _TASK_SECONDS
-    ) -> None:
-        """`seconds` is how much work makes a task worth its cost."""
+    def __init__(self, executor: Executor, workers: int, tasks_each: int, budget: int) -> None:
         self.downloads = executor.downloads
-        self._seconds = seconds
         self._executor = executor
         self._workers = workers
         self._most_tasks = workers * tasks_each
@@ -131,7 +128,7 @@ class OrderedPool:
             task.fail(error)
 
     def _learn(self, pace: _Pace, task: Task) -> None:
-        room = min(self._seconds / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
+        room = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
         pace.items = max(1, min(int(len(task.states) * room), _TASK_ITEMS))
         size = max(task.size, 1) * pace.items // len(task.states)
         pace.window = max(self._workers, min(self._budget // max(size, 1), self._most_tasks))

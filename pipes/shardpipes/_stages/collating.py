@@ -33,7 +33,9 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
             stage="collate",
         )
     if fn is None:
-        return pipe._then(ItemStage("collate", _collate_batch), kind=Kind.UNKNOWN, batched=True)
+        return pipe._then(
+            ItemStage("collate", _collate_batch, only_reads=True), kind=Kind.UNKNOWN, batched=True
+        )
     stage = ItemStage("collate", checks.function("collate", fn), seeded=True, takes_rng=takes_rng(fn))
     return pipe._then(stage, labelled("collate", fn), kind=Kind.UNKNOWN, batched=True)
 

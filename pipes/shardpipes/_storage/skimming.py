@@ -1,7 +1,7 @@
 """A quicker scan for the usual shard: one undamaged archive of plain files with short names.
 
 It guesses by their magic word where headers are, and checks on arrays that each leads to the next. At
-anything unusual it gives up, and `catalog.scan` does the job. So only that one says what is wrong with a shard.
+anything unusual it gives up, and `catalog.scan` does the job. So only that one reports damage.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class _Guesses(NamedTuple):
 
 
 def _guesses(read: Read, catalog: Catalog) -> Iterator[tuple[_Guesses, int, int]]:
-    """The blocks that look like headers, a thousand or so at a time, with the stretch that they must cover."""
+    """The blocks that look like headers, a thousand or so at a time, and the stretch that they must cover."""
     first, start, size, parts, count = 0, 0, tar.LONG_READ, list[_Guesses](), 0
     while True:
         windows, offsets, stop = _windows(read, start, size)

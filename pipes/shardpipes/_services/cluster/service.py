@@ -19,7 +19,6 @@ from shardpipes._services.tasks import OrderedPool
 if TYPE_CHECKING:
     from shardpipes._services.cluster.executor import Deployment
 
-_TASK_SECONDS = 0.05
 _OURS = {"max_retries", "retry_exceptions", "num_returns"}
 
 
@@ -74,6 +73,6 @@ class RayReadingService(BuiltInService):
                 deployment = executor.Deployment(root.programs(), self._address, self._options)
             budget = self._prefetch_bytes // max(len(root.programs()), 1)
             with closing(executor.RayTasks(deployment, self._stall_timeout)) as tasks:
-                yield OrderedPool(tasks, self.num_workers, self._prefetch, budget, _TASK_SECONDS)
+                yield OrderedPool(tasks, self.num_workers, self._prefetch, budget)
 
         return Pipe(PlannedHere("ray", self._pipe(graph), pool), (), graph._flow)

@@ -55,9 +55,11 @@ class Parcelled(Deferred):
 
     arena: ClassVar[Arena]
     """Set in the planner and in each worker, which serve one loader alone."""
+    copies = True
+    """A user's function may change its input or keep it. A worker that is to run none turns this off."""
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
         stream, blocks = data.packed if isinstance(data, Parcel) else data
-        # Copies, since a user's function may change its input or keep it.
-        return unpack(stream, [Parcelled.arena.view(block).copy() for block in blocks])
+        views = [Parcelled.arena.view(block) for block in blocks]
+        return unpack(stream, [view.copy() for view in views] if Parcelled.copies else views)

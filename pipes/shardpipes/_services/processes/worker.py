@@ -42,6 +42,7 @@ def serve(
         arena.release(released)
         if task is not None:
             index, key, packed, current = task
+            Parcelled.copies = not programs[index].only_reads
             items = watched(packed, current)
             answer = work(f"worker {number}", programs[index], key, items, partial(pack, arena=arena))
             _flush_output()
