@@ -135,6 +135,18 @@ def test_an_img2dataset_folder(s3, tmp_path):
         list(counted(tmp_path))
 
 
+def test_the_golden_index_with_a_compressed_page_still_opens(tmp_path, caplog):
+    with sp.TarWriter(tmp_path / "long.tar", index=False) as writer:
+        for n in range(300):
+            writer.write({"__key__": f"{n:03d}", "cls": n})
+    shutil.copytree(GOLDEN.with_name("index-v1-long"), tmp_path / "shardpipes-index")
+    assert list(samples(tmp_path).decode().to_tuple("cls")) == [(n,) for n in range(300)]
+    assert not caplog.text
+    (tmp_path / "long.tar").write_bytes((tmp_path / "long.tar").read_bytes().replace(b"100.cls", b"010.cls"))
+    with pytest.raises(sp.ShardError, match="does not match its index"):
+        list(samples(tmp_path))
+
+
 def test_the_golden_shard_and_index_still_open(tmp_path, caplog):
     """Users have these on disk. If this fails, the index needs a new version and a migration."""
     pipe = samples(GOLDEN)

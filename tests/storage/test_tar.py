@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import random
 import tarfile
 
 import numpy as np
@@ -103,6 +104,30 @@ def test_the_quick_scan_agrees_with_the_careful_one_or_gives_up():
 
     agrees()
     assert 50 < sum(answered) < 550
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("largest", [600, 9000, 300_000])
+def test_the_quick_scan_takes_long_usual_shards_and_no_damaged_one(format, largest):
+    rng, stream = random.Random(largest), io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=format) as tar:
+        for n in range(min(1500, 20_000_000 // largest)):
+            for field, size in (("cls", 2), ("txt", rng.randrange(largest))):
+                info = tarfile.TarInfo(f"{n}.{field}")
+                info.size, info.mtime = size, n / 7
+                tar.addfile(info, io.BytesIO(b"mustard " * size))
+    data = bytearray(stream.getvalue())
+
+    def read(offset, size):
+        return bytes(data[offset : offset + size])
+
+    careful = scan(read, Naming())
+    assert skim(read) == careful
+    for _, places in rng.sample(list(careful), 8):
+        at = places["txt"][0] - 512 + rng.choice([0, 130, 156, 257])
+        data[at] ^= 1
+        assert skim(read) is None
+        data[at] ^= 1
 
 
 @pytest.mark.parametrize("index", [None, False])

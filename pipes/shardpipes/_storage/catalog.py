@@ -14,12 +14,14 @@ import msgpack
 
 from shardpipes._storage.files import Place
 from shardpipes._storage.names import KeyRule, first_dot, is_litter, tidy
+from shardpipes._storage.streams import compression, zstd_module
 from shardpipes._storage.tar import END, FILE, SYMLINK, Damage, Read, walk
 
 Fields: TypeAlias = dict[str, Place]
 Names: TypeAlias = tuple[str, ...]
 
 PAGE = 256
+_SMALL_PAGE, _LARGEST_PAGE = 1 << 10, 1 << 30
 _ANY_NAME = "surrogateescape"
 _LONGEST_LINK_CHAIN = 16
 
@@ -36,7 +38,7 @@ class Naming(NamedTuple):
 
 @dataclass
 class Catalog:
-    """Kept in packed pages: a tenth of the memory of objects, and nothing for the collector to visit."""
+    """Kept in compressed pages: a few bytes a sample, and nothing for the collector to visit."""
 
     damage: Damage | None = None
     """What ended the walk, if it was not the end of the shard."""
@@ -53,7 +55,10 @@ class Catalog:
 
     def columns(self) -> Iterator[tuple[Sequence[str], Sequence[Names], bytes, Sequence[bytes]]]:
         """What `add_page` was given."""
-        return (msgpack.unpackb(page, use_list=False, unicode_errors=_ANY_NAME) for page in self.pages)
+        for page in self.pages:
+            if compression(page) == "zstd":
+                page = zstd_module().ZstdDecompressor().decompress(page, _LARGEST_PAGE)
+            yield msgpack.unpackb(page, use_list=False, unicode_errors=_ANY_NAME)
 
     def add(self, samples: Iterable[tuple[str, Fields]]) -> None:
         rows = iter(samples)
@@ -64,7 +69,8 @@ class Catalog:
 
     def add_page(self, keys: list[str], layouts: list[Names], numbers: bytes, records: list[bytes]) -> None:
         """`numbers` says which of the `layouts` each sample has, and its record has their places."""
-        self.pages.append(msgpack.packb((keys, layouts, numbers, records), unicode_errors=_ANY_NAME))
+        page = msgpack.packb((keys, layouts, numbers, records), unicode_errors=_ANY_NAME)
+        self.pages.append(zstd_module().compress(page, 1) if len(page) > _SMALL_PAGE else page)
         self.count += len(keys)
 
 

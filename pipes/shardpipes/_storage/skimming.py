@@ -20,8 +20,8 @@ from shardpipes._storage.names import first_dot, is_litter, may_hold_litter, tid
 from shardpipes._storage.tar import BLOCK, Damage, Read
 
 _PAX, _FOLDER, _FILE = b"x50"
-_MAGIC, _MAGIC_AT = b"usta", 257
-_MAGIC_WORD = int.from_bytes(_MAGIC, "little")
+_MAGICS, _MAGIC_AT = (b"ustar\x0000", b"ustar  \0"), 257
+_POSIX, _GNU = np.frombuffer(b"".join(_MAGICS), "<u8")
 _AT_A_TIME = 1024
 _LONGEST_TIME = 32
 _NO_KEY = re.compile(r"\.[^/\0]*\0|/\0|\0\0")
@@ -37,7 +37,7 @@ def skim(read: Read) -> Catalog | None:
     catalog = Catalog()
     try:
         parts = list(starmap(_files, _guesses(read, catalog)))
-        names = _names(b"\0".join([b"\0".join(part) for part, _ in parts if part]))
+        names = _names(b"\0".join([text for text, places in parts if len(places)]))
         places = np.concatenate([places for _, places in parts])
         if len(names) != len(places):
             return None
@@ -62,13 +62,13 @@ def _guesses(read: Read, catalog: Catalog) -> Iterator[tuple[_Guesses, int, int]
         windows, offsets, stop = _windows(read, start, size)
         if windows:
             blocks = np.frombuffer(b"".join(windows), np.uint8).reshape(-1, BLOCK)
-            found = (blocks[:, _MAGIC_AT : _MAGIC_AT + 4].view("<u4")[:, 0] == _MAGIC_WORD).nonzero()[0]
+            words = blocks[:, _MAGIC_AT : _MAGIC_AT + 8].view("<u8")[:, 0]
+            found = ((words == _POSIX) | (words == _GNU)).nonzero()[0]
             counts = np.fromiter(map(len, windows), np.int64) // BLOCK
             starts = (offsets - (counts.cumsum() - counts) * BLOCK).repeat(counts)[found] + found * BLOCK
             headers = blocks.take(found, 0)
-            parts.append(
-                _Guesses(headers, starts, blocks[found[headers[:, 156] == _PAX] + 1, :_LONGEST_TIME])
-            )
+            records = blocks[found[headers[:, 156] == _PAX] + 1, :_LONGEST_TIME]
+            parts.append(_Guesses(headers, starts, records))
             size = tar.LONG_READ if stop - start < len(found) * tar.CLOSE else tar.SHORT_READ
             count += len(found)
         if count >= (_AT_A_TIME if windows else 1):
@@ -87,9 +87,9 @@ def _windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int]
     windows, offsets = [], []
     for _ in range(tar.LONG_READ // size):
         window = read(offset, size)
-        at = window.rfind(_MAGIC, 0, len(window) // BLOCK * BLOCK) - _MAGIC_AT
-        while at > 0 and at % BLOCK:
-            at = window.rfind(_MAGIC, 0, at + _MAGIC_AT) - _MAGIC_AT
+        at = len(window) // BLOCK * BLOCK - BLOCK
+        while at >= 0 and not window.startswith(_MAGICS, at + _MAGIC_AT):
+            at -= BLOCK
         if at < 0:
             break
         offsets.append(offset)
@@ -104,8 +104,8 @@ def _windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int]
     return windows, offsets, offset
 
 
-def _files(guesses: _Guesses, start: int, stop: int) -> tuple[list[bytes], NDArray[np.int64]]:
-    """The names and places of the files, once the guesses have proved right."""
+def _files(guesses: _Guesses, start: int, stop: int) -> tuple[bytes, NDArray[np.int64]]:
+    """The files' names, between NULs, and their places, once the guesses have proved right."""
     headers, starts, records = guesses
     sizes, kinds = _octal(headers[:, 124:136]), headers[:, 156].copy()
     ends = starts + BLOCK - sizes // -BLOCK * BLOCK
@@ -119,9 +119,8 @@ def _files(guesses: _Guesses, start: int, stop: int) -> tuple[list[bytes], NDArr
     usual = known & (sums == _octal(headers[:, 148:155])) & (headers[:, 345] == 0)
     if not usual.all() or sizes.max() > settings.largest_member() or not _are_times(records, sizes[extended]):
         raise _Unusual
-    return headers[files, :100].view("S100")[:, 0].tolist(), np.stack(
-        [starts[files] + BLOCK, sizes[files]], 1
-    )
+    names = b"\0".join(headers[files, :100].view("S100")[:, 0].tolist())
+    return names, np.stack([starts[files] + BLOCK, sizes[files]], 1)
 
 
 def _are_times(records: NDArray[np.uint8], sizes: NDArray[np.int64]) -> bool:
@@ -146,9 +145,8 @@ def _octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
     digits = fields[:, :-1] - np.uint8(ord("0"))
     if (digits > 7).any() or fields[:, -1].any():
         raise _Unusual
-    return np.asarray(
-        np.einsum("ij,j->i", digits, 8 ** np.arange(digits.shape[1] - 1, -1, -1, dtype=np.int64))
-    )
+    weights = 8 ** np.arange(digits.shape[1] - 1, -1, -1, dtype=np.int64)
+    return np.asarray(np.einsum("ij,j->i", digits, weights))
 
 
 def _add_alike(catalog: Catalog, names: list[str], places: NDArray[np.int64]) -> bool:

@@ -37,7 +37,7 @@ from shardpipes._storage.disk.spool import clear_abandoned
 START, STOP = "start", "stop"
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def spawned(lifeline_fd: int, trainer_pid: int) -> None:
@@ -96,6 +96,7 @@ class _Family:
                 ends.append(self._start_worker(number, closing=[trainer, nursery, *ends]))
 
             def plan(arena: Arena) -> None:
+                _tune_malloc(_M_ARENA_MAX, 1)  # or each thread that opens shards keeps its own heap
                 workers = Workers(
                     self._programs, ends, nursery, trainer, arena, self._watch, job.stall_timeout
                 )
@@ -162,11 +163,15 @@ def _prepare_process() -> None:
         signal.signal(number, lambda number, frame: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    # By default glibc returns a batch's worth of images to the kernel after each batch, and then faults the
+    # same pages in again.
+    _tune_malloc(_M_MMAP_THRESHOLD, 32 << 20)
+    _tune_malloc(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def _tune_malloc(option: int, value: int) -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        # By default glibc returns a batch's worth of images to the kernel after each batch, and then
-        # faults the same pages in again.
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(option, value)
 
 
 def _fork(
