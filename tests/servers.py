@@ -114,7 +114,8 @@ class Request:
 class WebServer(ThreadingHTTPServer):
     """Serves a folder, or passes requests on to `upstream`.
 
-    `fault(request)` may return a status, or "drop" or "stall" to end or halt the body half way.
+    `fault(request)` may return a status, perhaps with a body, or "drop" or "stall" to end or halt the body
+    half way.
     """
 
     request_queue_size = 128
@@ -123,7 +124,7 @@ class WebServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.upstream = folder, upstream
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.ranges = True
+        self.ranges = self.totals = True
         self.fault = lambda request: None
         self.requests, self.headers_seen = [], []
         self.closing = threading.Event()
@@ -152,8 +153,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         self.server.headers_seen.append(self.headers)
         fault = self.server.fault(request)
-        if isinstance(fault, int):
-            status, headers, body = fault, {}, b""
+        if isinstance(fault, int | tuple):
+            headers, (status, body) = {}, fault if isinstance(fault, tuple) else (fault, b"")
         self.send_response_only(status)
         for name, value in ({"content-length": len(body)} | headers).items():
             self.send_header(name, value)
@@ -190,7 +191,8 @@ class _Handler(BaseHTTPRequestHandler):
         start, stop = int(wanted[1]), min(int(wanted[2]) + 1, len(data))
         if start >= len(data):
             return 416, {}, b""
-        return 206, headers | {"content-range": f"bytes {start}-{stop - 1}/{len(data)}"}, data[start:stop]
+        total = len(data) if self.server.totals else "*"
+        return 206, headers | {"content-range": f"bytes {start}-{stop - 1}/{total}"}, data[start:stop]
 
     def log_message(self, *arguments):
         pass

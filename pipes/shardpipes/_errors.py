@@ -89,6 +89,10 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 
 
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence to append to the message for a misspelt name, or nothing."""
     close = difflib.get_close_matches(name, list(known), n=1)

@@ -1,5 +1,6 @@
 """pack, index, check and inspect."""
 
+import gzip
 import json
 import os
 import pty
@@ -96,7 +97,7 @@ def test_check_lists_every_damaged_shard_and_sample(broken):
     assert len(report("check", broken, "--no-decode", status=1)["problems"]) == 1
     text = command("check", broken).stdout
     assert "\x1b" not in text
-    assert text.endswith("Checked 4 samples in 3 shards: 4 problem(s).\n")
+    assert text.endswith("Checked 4 samples in 3 shards: 4 problems.\n")
 
 
 def test_check_passes_clean_shards_and_finds_a_stale_index(s3, tmp_path):
@@ -133,6 +134,12 @@ def test_inspect(s3, tmp_path, store):
     assert [(first["jpg"], first["label"]) for first in result["first"]] == [("RGB image, 40x30", "b'10'")]
     assert list(report("inspect", urls, "--count", "label")["counts"].items()) == [("2", 1), ("10", 2)]
     assert "The fields are" in report("inspect", urls, "--count", "cls", status=1)["problems"][0]["problem"]
+
+
+def test_inspect_names_a_value_that_it_cannot_count(tmp_path):
+    write_tar(tmp_path / "0.tar", [("a.cls.gz", gzip.compress(b"7")), ("b.cls.gz", b"plain")])
+    result = report("inspect", tmp_path, "--count", "cls.gz", status=1)
+    assert (result["counts"], [problem["key"] for problem in result["problems"]]) == ({"7": 1}, ["b"])
 
 
 def test_a_terminal_gets_a_progress_bar_and_standard_output_only_the_result(numbered):

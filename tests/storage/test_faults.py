@@ -63,6 +63,22 @@ def test_passing_faults_change_nothing(s3, web, bulky, bulky_indexed, monkeypatc
     assert injected
 
 
+def test_a_server_that_does_not_tell_the_size(web, bulky):
+    web.folder, web.totals = bulky, False
+    assert epochs(shuffled(f"{web.url}/s-{{0..2}}.tar"), 1) == epochs(shuffled(bulky), 1)
+
+
+@pytest.mark.parametrize("code", ["RequestTimeout", "InvalidRequest"])
+def test_of_the_answers_with_status_400_a_timeout_alone_is_tried_again(web, bulky, code):
+    web.folder, faults = bulky, [(400, f"<Error><Code>{code}</Code></Error>".encode())]
+    web.fault = lambda request: faults.pop() if faults and request.size > 10_000 else None
+    pipe = samples(f"{web.url}/s-0.tar").map(number)
+    if code == "RequestTimeout":
+        assert (list(pipe), faults) == (list(range(200)), [])
+    else:
+        assert "HTTP 400 InvalidRequest" in str(until_error(pipe)[1])
+
+
 def test_a_retry_goes_on_from_the_byte_that_it_had_reached(web, bulky, monkeypatch):
     monkeypatch.setenv("SHARDPIPES_SPOOL_SIZE", "1GB")
     web.folder, faults = bulky, iter(["drop"])

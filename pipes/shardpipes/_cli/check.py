@@ -12,7 +12,7 @@ import shardpipes as sp
 from shardpipes._cli.arguments import AsJson, Shards, Workers
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import audio, table, video
-from shardpipes._errors import PipeError, SampleError, ShardError, summary
+from shardpipes._errors import PipeError, SampleError, ShardError, amount, summary
 from shardpipes._services.cores import usable_cores
 from shardpipes._stages.finding import find_shards
 from shardpipes._storage.catalog import Catalog
@@ -52,7 +52,8 @@ def check(
         for count, found in tracked(loader, len(shards), "shards"):
             samples += count
             errors += found
-    line = f"Checked {samples:,} samples in {len(shards):,} shards: {len(errors) or 'no'} problem(s)."
+    verdict = amount(len(errors), "problem") if errors else "no problems"
+    line = f"Checked {amount(samples, 'sample')} in {amount(len(shards), 'shard')}: {verdict}."
     finish({"shards": len(shards), "samples": samples}, [line], errors, as_json)
 
 

@@ -8,7 +8,7 @@ import typer
 
 from shardpipes._cli.arguments import AsJson, Shards
 from shardpipes._cli.terminal import finish, tracked
-from shardpipes._errors import PipeError, ShardError
+from shardpipes._errors import PipeError, ShardError, amount
 from shardpipes._storage.counting import write_index
 from shardpipes._storage.listing import list_shards
 from shardpipes._storage.urls import absolute
@@ -35,5 +35,6 @@ def index(
         if out is None and (error.url or "").endswith((".offsets", "counts.json")):
             error.args = (f"{error.args[0]} If the data is read-only, name another place with --out.",)
         raise
-    line = f"Indexed {samples:,} samples in {indexed:,} shards." + f" {len(errors):,} damaged." * bool(errors)
+    line = f"Indexed {amount(samples, 'sample')} in {amount(indexed, 'shard')}."
+    line += f" {len(errors):,} damaged." * bool(errors)
     finish({"shards": indexed, "samples": samples}, [line], errors, as_json)

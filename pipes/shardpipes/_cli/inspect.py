@@ -14,7 +14,7 @@ from shardpipes._cli.arguments import AsJson, Shards
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import table
 from shardpipes._codecs.text import decode_text
-from shardpipes._errors import PipeError, SampleError, shown, summary
+from shardpipes._errors import PipeError, SampleError, amount, shown, summary
 from shardpipes._stages.finding import find_shards
 from shardpipes._storage.files import Place, Store
 from shardpipes._storage.in_order import each_shard
@@ -52,9 +52,10 @@ def inspect(
                 described = {field: _describe(field, _read(store, place)) for field, place in fields.items()}
                 examples.append({"__key__": key, "__url__": shown(shard.url), **described})
             if count in fields:
+                data = _read(store, fields[count])
                 try:
-                    values[_category(count, _read(store, fields[count]))] += 1
-                except ValueError as error:
+                    values[_category(count, data)] += 1
+                except Exception as error:
                     errors.append(SampleError(summary(error), url=shard.url, key=key, field=count))
         errors += filter(None, [opened.notes.damage])
     if count is not None and count not in having:
@@ -108,7 +109,8 @@ def _shape(value: Any) -> str:
 def _lines(report: dict[str, Any]) -> list[str]:
     size, each = report["bytes"], report["samples_per_shard"]
     lines = [
-        f"{report['samples']:,} samples in {report['shards']:,} shards ({each['least']:,} to "
+        f"{amount(report['samples'], 'sample')} in {amount(report['shards'], 'shard')} "
+        f"({each['least']:,} to "
         f"{each['most']:,} each)"
         + (f", {decimal(size)}" if size else "")
         + (", indexed" if report["indexed"] else ", not indexed"),
@@ -116,7 +118,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
     ]
     for name, field in report["fields"].items():
         mean = decimal(field["bytes"] // field["samples"])
-        lines.append(f"  {name!r}: in {field['samples']:,} samples, {mean} on average")
+        lines.append(f"  {name!r}: in {amount(field['samples'], 'sample')}, {mean} on average")
     for example in report["first"]:
         lines.append(f"\nSample {example['__key__']!r}:")
         lines += [f"  {name!r}: {text}" for name, text in example.items() if not name.startswith("__")]

@@ -14,7 +14,7 @@ import typer
 import shardpipes as sp
 from shardpipes._cli.arguments import Shards, Workers
 from shardpipes._cli.terminal import progress_bar
-from shardpipes._errors import printable
+from shardpipes._errors import amount, printable
 from shardpipes._services.cores import usable_cores
 
 
@@ -50,7 +50,7 @@ def run(
                 json.dumps(report | {"workers": workers} | ({"profile": loader.stats()} if profile else {}))
                 if as_json
                 else f"epoch {epoch}: {report['samples']:,} samples in {report['seconds']:.2f} s, "
-                f"{report['samples_per_second']:,.0f} samples/s with {workers} workers"
+                f"{report['samples_per_second']:,.0f} samples/s with {amount(workers, 'worker')}"
                 + (f", {skipped:,} skipped" if skipped else "")
                 + (f"\n\n{loader.stats()}\n" if profile else "")
             )

@@ -50,7 +50,8 @@ class Node:
         if self.stage.merges and context.may_cut:
             context = replace(context, may_cut=False)
         stream, meter = self.stage.run(self, context, state), context.run.meter
-        return stream if meter is None or not (self.label or self.program) else meter.gauged(self, stream)
+        shown = self.program or (self.label and not self.stage.measures)
+        return meter.gauged(self, stream) if meter is not None and shown else stream
 
     def length(self, context: Context) -> int | None:
         return self.stage.length(self, context)
@@ -71,7 +72,7 @@ class Node:
 def plan(pipe: Pipe) -> Node:
     """Fuse neighbouring item stages, and a `batch` between them where no item can be dropped."""
     stage, inputs = pipe._stage, tuple(plan(source) for source in pipe._inputs)
-    node = Node(stage, inputs, pipe._flow, pipe._salt, "" if stage.measures else pipe._label)
+    node = Node(stage, inputs, pipe._flow, pipe._salt, pipe._label)
     program = inputs[0].program if inputs else None
     if isinstance(stage, ItemStage):
         step = Step(stage, pipe._salt, pipe._label)

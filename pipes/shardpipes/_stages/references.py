@@ -66,20 +66,23 @@ class PackedSample:
         return StoredSample.load(origin, (self.store, unpacked(self.names, data)))
 
     def load_all(self, items: list[Item]) -> list[Any]:
+        return (self._load_alike(items) if len(items) > _FEW else None) or Deferred.load_all(items)
+
+    def _load_alike(self, items: list[Item]) -> list[Any] | None:
         _, origins, forms, records = zip(*items, strict=True)
-        stores = {
-            form: form.store for form in set(forms) if type(form) is PackedSample and form.names == self.names
-        }
-        alike = len(items) > _FEW and stores.keys() == set(forms) and len(set(map(len, records))) == 1
-        if alike and set(map(len, origins)) == {2}:
-            places = np.frombuffer(b"".join(records), "<i8").reshape(len(items), len(self.names), -1)
-            if (columns := read_small(stores, forms, places)) is not None:
-                samples = [{"__key__": key, "__url__": url} for url, key in origins]
-                for name, column in zip(self.names, columns, strict=True):
-                    for sample, value in zip(samples, column, strict=True):
-                        sample[name] = value
-                return samples
-        return Deferred.load_all(items)
+        distinct = set(forms)
+        if not all(type(form) is PackedSample and form.names == self.names for form in distinct):
+            return None
+        if len(set(map(len, records))) > 1:  # an index's are longer
+            return None
+        places = np.frombuffer(b"".join(records), "<i8").reshape(len(items), len(self.names), -1)
+        if (columns := read_small({form: form.store for form in distinct}, forms, places)) is None:
+            return None
+        samples = list(map(labels, origins))
+        for name, column in zip(self.names, columns, strict=True):
+            for sample, value in zip(samples, column, strict=True):
+                sample[name] = value
+        return samples
 
     def view(self, origin: Origin, data: Any) -> Mapping[str, Any]:
         return StoredSample.view(origin, (self.store, unpacked(self.names, data)))

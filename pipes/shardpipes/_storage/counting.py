@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from filelock import FileLock
 
-from shardpipes._errors import ShardError, shown
+from shardpipes._errors import ShardError, amount, shown
 from shardpipes._storage import index, objects, urls
 from shardpipes._storage.catalog import Catalog
 from shardpipes._storage.crew import concurrently
@@ -74,7 +74,7 @@ def _look_up(home: Index, group: list[Shard], *, apart: bool) -> dict[str, Shard
         found |= _while_found(lambda shard: fitting(shard, home.read_entry(shard)), rest)
     if not apart and (stale := [s for s in rest if s.url not in found and index.name_of(s) in counts]):
         _log.warning(
-            "%d shard(s), such as %r, have changed since they were indexed, so their counts are not known. "
+            "Shards that have changed since they were indexed have no known count: %d, such as %r. "
             "Run `shardpipes index` again.",
             len(stale),
             shown(stale[0].url),
@@ -114,7 +114,9 @@ def _look_up_or_scan(home: Index, group: list[Shard]) -> dict[str, Shard]:
         found = _look_up(home, group, apart=True)
         entries = {}
         if rest := [shard for shard in group if shard.url not in found]:
-            _log.warning("Counting the samples of %d shard(s), once, for %r.", len(rest), shown(home.folder))
+            _log.warning(
+                "Counting the samples of %s, once, for %r.", amount(len(rest), "shard"), shown(home.folder)
+            )
         for shard, entry, catalog in _scanned(rest, apart=True):
             # A damaged shard has no offsets, so `load_tar` meets the damage itself and follows `on_error`.
             home.write_offsets(shard, entry, catalog)
