@@ -24,7 +24,8 @@ def alone(folder, index, epochs):
     root = plan(sp.graph("samples", sp.list_shards(folder, index=index)).batch(256))
     count, started = 0, time.process_time()
     for epoch in range(epochs):
-        for batch, _ in root.run(Context(epoch=epoch, counted=root.flow.counted, run=Run(meter=Meter()))):
+        run = Run(meter=Meter(), apart=True)  # as in the planner's process
+        for batch, _ in root.run(Context(epoch=epoch, counted=root.flow.counted, run=run)):
             dump([batch])
             count += len(batch[3])
     return count / (time.process_time() - started)

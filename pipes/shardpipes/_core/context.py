@@ -42,6 +42,8 @@ class Run:
     pool: Pool | None = None
     skipped: Counter[str] = field(default_factory=Counter)
     meter: Meter | None = None
+    apart: bool = False
+    """It is a planner process, which pickles its batches for workers and seldom looks into one."""
     laps: int = 0
     """How often an endless stage has gone round its input."""
     memo: dict[object, Any] | None = None
@@ -94,6 +96,8 @@ class Context:
     """Which input this is of each combinator downstream, but for first inputs."""
     may_cut: bool = False
     """The items are shards on their way to `load_tar`, which can read a part of one."""
+    tickets: bool = False
+    """The items are on their way into a batch, untouched, so `load_tar` may give tickets in their place."""
     proven: bool = False
     """Asks for a length that rests neither on a declaration nor on a user's function."""
     eras: tuple[Era, ...] = field(default=(), compare=False)

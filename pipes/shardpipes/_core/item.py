@@ -12,6 +12,7 @@ An item is a plain tuple, because the planner makes and pickles one for every sa
 
 from __future__ import annotations
 
+from collections import UserList
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeAlias
 
@@ -150,9 +151,9 @@ def locate(error: PipeError, stage: str, origin: Origin, value: Any = None) -> P
         return error
     if type(value) is dict and isinstance(value.get("__key__"), str):
         origin = value.get("__url__"), value["__key__"]
-    if isinstance(origin, list):
+    if isinstance(origin, list | UserList):
         error.args = (f"{error.args[0]} (in a batch of {len(origin)} that starts with this item)",)
-    while isinstance(origin, list):
+    while isinstance(origin, list | UserList):
         origin = origin[0]
     error.url = origin[0]
     error.key = None if origin[1] is None else str(origin[1])

@@ -49,6 +49,8 @@ class Node:
     def run(self, context: Context, state: State = None) -> Stream:
         if self.stage.merges and context.may_cut:
             context = replace(context, may_cut=False)
+        if context.tickets and not self.stage.moves:
+            context = replace(context, tickets=False)
         stream, meter = self.stage.run(self, context, state), context.run.meter
         shown = self.program or (self.label and not self.stage.measures)
         return meter.gauged(self, stream) if meter is not None and shown else stream

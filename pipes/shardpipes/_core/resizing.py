@@ -35,6 +35,7 @@ def resizable(root: Node) -> Node:
 @dataclass(eq=False)
 class _Deal(Stage):
     name = "resize"
+    moves = True
     per_step: int = 1
     root: Node | None = None
 

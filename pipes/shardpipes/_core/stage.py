@@ -61,6 +61,8 @@ class Stage:
     """Stands in for a whole graph that runs elsewhere."""
     measures = False
     """The graph that it stands in for has its own stages' times taken."""
+    moves = False
+    """It hands on its input's items without a look at any."""
     stateless = False
     """Its state is its input's."""
     defers: bool | None = None

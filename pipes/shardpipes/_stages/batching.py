@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -18,6 +18,7 @@ from shardpipes._core.program import ItemStage, Returns
 from shardpipes._core.registry import builtin
 from shardpipes._core.stage import Kind
 from shardpipes._errors import SampleError
+from shardpipes._stages import tickets
 
 
 @builtin
@@ -47,6 +48,17 @@ def listed(items: list[Item]) -> Item:
     return mix(items[0][0]), list(map(itemgetter(1), items)), _Listed, items
 
 
+def _batch_of(members: list[Any]) -> Item:
+    """They are items, tickets, or both."""
+    kinds = set(map(type, members))
+    if kinds == {bytes}:
+        origins, items = tickets.unopened(members)
+        return mix(tickets.redeem(members[0])[0][0]), origins, _Listed, items
+    if bytes in kinds:
+        members = [tickets.redeem(member)[0] if type(member) is bytes else member for member in members]
+    return listed(members)
+
+
 class _Listed(Composite):
     @staticmethod
     def load(origin: Origin, data: Any) -> list[Any]:
@@ -60,11 +72,11 @@ class _Batch(Gather):
     name = "batch"
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        source = node.input.run(context, state)
+        source = node.input.run(replace(context, tickets=context.run.apart), state)
         while pairs := list(islice(source, self.size)):
             if self.drop_last and len(pairs) < self.size:
                 return
-            yield listed(list(map(itemgetter(0), pairs))), pairs[-1][1]
+            yield _batch_of(list(map(itemgetter(0), pairs))), pairs[-1][1]
 
     def length(self, node: Node, context: Context) -> int | None:
         if (items := node.input.length(context)) is None:

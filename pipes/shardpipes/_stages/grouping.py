@@ -50,6 +50,7 @@ class _Group(Stage):
     rule: KeyRule
     name = "group_by_key"
     defers = True
+    moves = True  # those from load_tar, its only input that gives tickets
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if isinstance(node.input.stage, LoadTar):

@@ -68,6 +68,7 @@ class _Slice(Stage):
     step: int
     fills: bool
     """The input never ends, so the slice is always full."""
+    moves = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         seen, before = state or (0, None)
@@ -88,6 +89,7 @@ class _Slice(Stage):
 class _Declared(Stage):
     declared: int
     name = "with_length"
+    moves = True
     stateless = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:

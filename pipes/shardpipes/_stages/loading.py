@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -21,13 +21,14 @@ from shardpipes._core.registry import builtin
 from shardpipes._core.skipping import Drought, OnError, Skip, Tally, skip_policy
 from shardpipes._core.stage import Kind, Stage, total
 from shardpipes._errors import GraphError, ShardError, shown, summary
+from shardpipes._stages import tickets
 from shardpipes._stages.interleaving import interleave
 from shardpipes._stages.pieces import Piece, piece_of
 from shardpipes._stages.references import PackedSample, StoredMember, StoredSample
 from shardpipes._stages.spreading import spread
 from shardpipes._storage import settings, urls
-from shardpipes._storage.catalog import Catalog, Naming
-from shardpipes._storage.files import close_files
+from shardpipes._storage.catalog import Catalog, Names, Naming
+from shardpipes._storage.files import LocalFile, Store, close_files
 from shardpipes._storage.names import KeyRule, first_dot
 from shardpipes._storage.opened import Opened, Reading, Stored
 from shardpipes._storage.opening import OPEN_AHEAD, Opener
@@ -100,8 +101,8 @@ class LoadTar(Stage):
             Naming(rule or first_dot, whole_names=rule is None), self.width, self.reading, run.tick
         )
         tally = Tally(self.skip, run) if self.skip else None
-        reader = _Reader(node, opener, rule is first_dot, rule is not None, tally, Drought(run, patience=1))
-        shards = partial(node.input.run, replace(context, may_cut=True))
+        reader = _Reader(node, opener, rule, context.tickets, tally, Drought(run, patience=1))
+        shards = partial(node.input.run, replace(context, may_cut=True, tickets=False))
         ahead = max(self.width, OPEN_AHEAD * node.flow.remote)
         try:
             with closing(opener):
@@ -137,13 +138,16 @@ class LoadTar(Stage):
 class _Reader:
     node: Node
     opener: Opener
-    indexable: bool
-    """Samples are grouped as an index groups them."""
-    packs: bool
-    """The samples' places may stay packed."""
+    rule: KeyRule | None
+    gives_tickets: bool
     tally: Tally | None
     drought: Drought
     found_any: bool = False
+
+    @property
+    def indexable(self) -> bool:
+        """Samples are grouped as an index groups them."""
+        return self.rule is first_dot
 
     def start(self, item: Item) -> Iterator[Item]:
         piece = piece_of(item, self.node.label)
@@ -156,14 +160,10 @@ class _Reader:
         source = () if piece.source is None else (piece.source,)
         with self._blaming(url):
             opened = self.opener.wait(opening)
-            if isinstance(opened, Stored) and self.packs:
-                form_of = cache(partial(PackedSample, opened.store))
-                for keys, layouts, numbers, records in opened.notes.columns():
-                    uids = range(first + count, first + (count := count + len(keys)))
-                    origins = zip(repeat(url), keys, *map(repeat, source))
-                    forms = map([*map(form_of, layouts)].__getitem__, numbers)
-                    items = zip(uids, origins, forms, records, strict=True)
-                    if choices is None or any(chosen := list(islice(choices, len(keys)))):
+            if isinstance(opened, Stored) and self.rule is not None:
+                for length, items in self._pages(opened.notes, opened.store, first, url, source):
+                    count += length
+                    if choices is None or any(chosen := list(islice(choices, length))):
                         given, self.drought.misses = True, 0
                         yield items if choices is None else compress(items, chosen)
             else:
@@ -172,6 +172,24 @@ class _Reader:
                         given, self.drought.misses = True, 0
                         yield ((first + count - 1, (url, key, *source), StoredSample, (store, fields)),)
         self._judge(piece, opened.notes, count, given)
+
+    def _pages(
+        self, catalog: Catalog, store: Store, first: int, url: str, source: tuple[str, ...]
+    ) -> Iterator[tuple[int, Iterator[Item]]]:
+        """Each page's number of samples, and their items or tickets."""
+        file = store if self.gives_tickets and isinstance(store, LocalFile) else None
+        kind_of: Callable[[Names], Any] = cache(
+            partial(tickets.heading, first, url, source, file) if file else partial(PackedSample, store)
+        )
+        stop = 0
+        for keys, layouts, numbers, records in catalog.columns():
+            start, stop = stop, stop + len(keys)
+            kinds = map([*map(kind_of, layouts)].__getitem__, numbers)
+            if file:
+                yield len(keys), tickets.issue(zip(kinds, range(start, stop), keys, records, strict=True))
+            else:
+                origins = zip(repeat(url), keys, *map(repeat, source))
+                yield len(keys), zip(range(first + start, first + stop), origins, kinds, records, strict=True)
 
     @contextmanager
     def _blaming(self, url: str) -> Iterator[None]:

@@ -51,10 +51,7 @@ class StoredSample(Deferred):
 
 @dataclass(eq=False, slots=True)
 class PackedSample:
-    """The form of one file's samples that have the same fields. The data is a catalog's record.
-
-    What the planner spends on a sample goes with the number of its objects, which a shuffle leaves cold.
-    """
+    """The form of one file's samples that have the same fields. The data is a catalog's record."""
 
     store: Store
     names: Names

@@ -57,6 +57,7 @@ class _Shuffle(Stage):
     size: int | None
     seed: int
     name = "detshuffle"
+    moves = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         key = digest(context.order_key(node.salt), self.seed)

@@ -45,6 +45,7 @@ def sharding_filter(pipe: Pipe) -> Pipe:
 class _Split(Stage):
     input_ends: bool
     name = "sharding_filter"
+    moves = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         deal = self._stretch if context.may_cut and self.input_ends else self._turns

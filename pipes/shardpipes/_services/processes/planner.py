@@ -99,7 +99,7 @@ class Planner:
     def _run(self, number: int, context: Context, state: State) -> None:
         self._meter, self._measured_at = Meter(), 0.0
         traffic.set(self._meter.traffic)
-        run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter)
+        run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter, apart=True)
         run.planner = self
         self.bundle = Bundle(number)
         self._workers.current = PassName(number, digest(context.seed, context.epoch), context.rank)
