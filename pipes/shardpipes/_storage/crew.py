@@ -29,11 +29,20 @@ class Crew:
         future: Future[T] = Future()
         with self._lock:
             self._jobs.append((future, partial(contextvars.copy_context().run, job)))
-            if not self._idle:
-                return future
-            self._idle -= 1
-        threading.Thread(target=self._work, name="shardpipes", daemon=True).start()
+        self._start(1)
         return future
+
+    def grow(self, more: int) -> None:
+        with self._lock:
+            self._idle += more
+        self._start(more)
+
+    def _start(self, most: int) -> None:
+        with self._lock:
+            starting = min(most, self._idle, len(self._jobs))
+            self._idle -= starting
+        for _ in range(starting):
+            threading.Thread(target=self._work, name="shardpipes", daemon=True).start()
 
     def _work(self) -> None:
         while True:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from concurrent.futures import Future, wait
 from functools import partial
@@ -15,10 +16,12 @@ from shardpipes._storage.opened import Opened, Ranged, Reading, Router, Stored, 
 from shardpipes._storage.ranges import Fetcher, remote_samples
 from shardpipes._storage.tape import read_ahead
 from shardpipes._storage.urls import Shard, protocol
+from shardpipes._traffic import traffic
 
 OPEN_AHEAD = 8
 """How many remote shards to open early, since each takes a few round trips."""
 _THREADS = 32
+_QUICK_SECONDS = 0.01
 
 
 class Opener:
@@ -30,7 +33,8 @@ class Opener:
         self._reading = reading
         self._tick = tick
         self._cancel = threading.Event()
-        self._openers = Crew(min(max(width, OPEN_AHEAD), _THREADS))
+        self._openers = Crew(1)
+        self._reserves = min(max(width, OPEN_AHEAD), _THREADS) - 1
         self._fetcher = Fetcher(Crew(_THREADS), tick)
         self._router = Router(naming, reading, self._fetcher.crew, self._cancel)
         self._local: weakref.WeakValueDictionary[str, Future[Opened]] = weakref.WeakValueDictionary()
@@ -40,12 +44,16 @@ class Opener:
 
     def open(self, shard: Shard) -> Future[Opened]:
         future = self._openers.submit(partial(self._open, shard, self._local.get(shard.url)))
-        if not protocol(shard.url):
+        if protocol(shard.url):
+            self._call_reserves()
+        else:
             self._local[shard.url] = future
         self._unread.append(future)
         return future
 
     def wait(self, future: Future[Opened]) -> Opened:
+        if self._reserves and not _comes_quickly(future):
+            self._call_reserves()
         spool.wait_for(future, self._keep_busy)
         if not isinstance(opened := future.result(), Taped) and future in self._unread:
             self._unread.remove(future)
@@ -58,6 +66,11 @@ class Opener:
         if isinstance(opened, Ranged):
             return remote_samples(opened.source, spool.current(), self._fetcher, opened.notes)
         return ((key, opened.store, fields) for key, fields in opened.notes)
+
+    def _call_reserves(self) -> None:
+        """Threads overlap waits. With nothing to wait for, several only take more CPU time than one."""
+        self._openers.grow(self._reserves)
+        self._reserves = 0
 
     def _follow(self, future: Future[Opened], opened: Taped) -> Samples:
         opened.tape.tick = self._keep_busy
@@ -93,6 +106,16 @@ class Opener:
         if earlier is not None and isinstance(opened := earlier.result(), Stored):
             return opened
         return self._router.open(shard)
+
+
+def _comes_quickly(future: Future[Opened]) -> bool:
+    """Whether it is done in a moment, most of which went on work and not on the disk."""
+    if future.done():
+        return True
+    started, used = time.perf_counter(), time.process_time()
+    done = wait([future], _QUICK_SECONDS).done
+    traffic.get().waited += (passed := time.perf_counter() - started)
+    return bool(done) and 2 * (time.process_time() - used) > passed
 
 
 def _discard(future: Future[Opened]) -> None:
