@@ -26,14 +26,14 @@ def data():
     return harness.dataset("records", write_shards)
 
 
-def graph(folder, index=None):
+def graph(folder, index=None, on_error="raise"):
     shards = sp.list_shards(folder, index=index).detshuffle().sharding_filter()
     samples = shards.load_tar().group_by_key().detshuffle(peers.BUFFER)
-    return samples.decode().to_tuple("npy", "cls").batch(BATCH).collate()
+    return samples.decode(on_error=on_error).to_tuple("npy", "cls").batch(BATCH).collate()
 
 
-def shardpipes(workers, index=None):
-    return peers.ours(graph(data(), index), workers)
+def shardpipes(workers, **options):
+    return peers.ours(graph(data(), **options), workers)
 
 
 def webdataset(workers):
@@ -79,6 +79,7 @@ def count(loader):
 def main():
     sides = {side.__name__: side for side in (floor, webdataset, energon, shardpipes, litdata)}
     sides["shardpipes_unindexed"] = partial(shardpipes, index=False)
+    sides["shardpipes_skip"] = partial(shardpipes, on_error="skip")
     data()
     rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [0, 1, 2])
     harness.describe_machine("torch", "webdataset", "litdata", "megatron-energon")
@@ -87,6 +88,8 @@ def main():
         for ours in ("shardpipes", "shardpipes_unindexed")
         for theirs, target in {"webdataset": 12, "litdata": 1.2, "energon": None, "floor": None}.items()
     ]
+    for theirs in ("webdataset", "litdata"):
+        harness.compare(rates, "shardpipes_skip", theirs)
     sys.exit(not all(met))
 
 
