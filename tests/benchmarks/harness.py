@@ -14,6 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 DATA = Path(os.environ.get("SHARDPIPES_BENCH_DATA", Path(tempfile.gettempdir()) / "shardpipes-bench"))
+PILOT_SECONDS = 25
+"""Worker counts are tried for at least so long, or noise would choose among them where epochs are short."""
 
 
 def dataset(name, write):
@@ -89,8 +91,10 @@ def contest(sides, count, counts):
         for name in options.only:
             tried = [Side(name, workers) for workers in options.workers or counts(name)]
             pilots = {side: [] for side in tried}
-            for side in [*tried, *reversed(tried)] if len(tried) > 1 else []:
-                pilots[side].append(side.rate())
+            started = time.perf_counter()
+            while len(tried) > 1 and time.perf_counter() - started < PILOT_SECONDS:
+                for side in [*tried, *reversed(tried)]:
+                    pilots[side].append(side.rate())
             best[name] = max(tried, key=lambda side: sum(pilots[side]))
             stack.callback(best[name].close)
             for side in reversed(tried):
