@@ -73,7 +73,11 @@ def rows(module):
 
 def commands():
     for name, command in typer.main.get_command(app).commands.items():
-        arguments = [one.name.upper() for one in command.params if one.param_type_name == "argument"]
+        arguments = [
+            one.name.upper() if one.required else f"[{one.name.upper()}]"
+            for one in command.params
+            if one.param_type_name == "argument"
+        ]
         flags = [
             flag for one in command.params for flag in (*one.opts, *one.secondary_opts) if flag[0] == "-"
         ]

@@ -27,7 +27,7 @@ def audio_text(
     Args:
         batch_seconds: Put clips of similar length together, with at most this much sound in a batch,
             padding included.
-        reading: Options of the `samples` graph.
+        **reading: Any other option goes to the `samples` graph.
     """
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     pipe = pipe.decode(fields={text_field: "txt"}, only=text_field, on_error=on_error)

@@ -21,7 +21,7 @@ def embeddings(
     """Batches that are a tuple of these fields, each decoded by its extension and stacked.
 
     Args:
-        reading: Options of the `samples` graph.
+        **reading: Any other option goes to the `samples` graph.
     """
     fields = fields.split() if isinstance(fields, str) else fields
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)

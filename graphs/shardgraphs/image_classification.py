@@ -34,7 +34,7 @@ def image_classification(
             the centre.
         normalize: Give float32 images, standardised with ImageNet's statistics or with `(mean, std)`.
         transform: From an RGB PIL image to a tensor, in place of the built-in crop.
-        reading: Options of the `samples` graph.
+        **reading: Any other option goes to the `samples` graph.
     """
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     codecs = {label_field: "cls"} if transform is None else {label_field: "cls", image_field: "pil"}

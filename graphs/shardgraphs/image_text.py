@@ -29,7 +29,7 @@ def image_text(
         aspect_ratios: Widths over heights. An image gets the nearest of these shapes, with an area of about
             `image_size` squared, and a batch has one shape.
         tokenizer: Is applied to each batch's list of captions.
-        reading: Options of the `samples` graph.
+        **reading: Any other option goes to the `samples` graph.
     """
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     pipe = pipe.decode(fields={text_field: "txt"}, only=text_field, on_error=on_error)

@@ -35,7 +35,7 @@ def text_packed(
         method: As for `pack`.
         eos_id: A token to end each document with.
         json_key: Take the field for JSON, and the text from this key of it.
-        reading: Options of the `samples` graph.
+        **reading: Any other option goes to the `samples` graph.
     """
     if tokenizer is not None and not callable(tokenizer):
         raise sp.GraphError(f"tokenizer must be a function, such as a tokenizer's encode: {tokenizer!r:.40}")

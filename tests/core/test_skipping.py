@@ -40,3 +40,17 @@ def test_a_missing_module_is_never_skipped():
 def test_an_endless_stream_that_drops_everything_raises():
     with pytest.raises(sp.SampleError, match="nothing passed"):
         sp.from_iterable(range(5)).cycle().filter(lambda x: False, seed=False).peek()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_sample_that_cannot_be_decoded_says_what_to_do(workers, batched):
+    pipe = sp.from_iterable([{"cls": b"1"}, {"cls": b"one"}]).decode()
+    with pytest.raises(sp.SampleError, match='on_error="skip" drops them'):
+        list(loader(pipe.batch(2) if batched else pipe, workers))
+
+
+def test_a_missing_field_is_the_errors_field():
+    with pytest.raises(sp.SampleError, match=r"Its fields are \['txt'\]") as caught:
+        list(sp.from_iterable([{"txt": "a"}]).to_tuple("cls"))
+    assert caught.value.field == "cls"

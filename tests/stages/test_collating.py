@@ -36,6 +36,9 @@ def test_collate_agrees_with_torch(workers):
     ("items", "message"),
     [
         ([np.zeros(2), np.zeros(2), np.zeros(3)], r"key '2'.*differs in shape.*\(3,\) against \(2,\)"),
+        ([np.zeros(3), np.zeros(2), np.zeros(2)], r"key '0'.*differs in shape.*\(3,\) against \(2,\)"),
+        ([{"a": {"b": 1}}, {"a": {"b": None}}], "key '1', field 'a':"),
+        ([({"a": 1},), ({"a": None},)], "key '1':"),
         ([{"a": 1}, {"b": 1}], "key '1'.*differs in fields"),
         ([1, 2**70], "key '1'.*too large"),
         ([1, None], "key '1'.*differs in type"),

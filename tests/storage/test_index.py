@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import shutil
 
 import pytest
@@ -30,8 +31,15 @@ def test_with_counts_the_length_is_exact_and_the_order_the_same(bulky, bulky_ind
     for unknown in (graph(bulky), graph(bulky_indexed, index=False)):
         with pytest.raises(TypeError, match="shardpipes index"):
             len(unknown)
-    with pytest.raises(TypeError):
-        len(samples(bulky_indexed).filter(bool))
+
+
+def test_an_index_is_not_advised_for_shards_that_have_one(bulky_indexed):
+    pipe = sp.list_shards(bulky_indexed).sharding_filter().load_tar().group_by_key().decode(on_error="skip")
+    loader = sp.DataLoader2(pipe, reading_service=sp.DistributedReadingService(rank=0, world_size=2))
+    for ask, kind in ((len, TypeError), (list, sp.GraphError)):
+        with pytest.raises(kind, match='on_error="skip"') as caught:
+            ask(loader)
+        assert "index" not in str(caught.value).lower()
 
 
 def test_the_length_follows_stages_on_shards(bulky_indexed):
@@ -72,6 +80,17 @@ def test_a_shard_of_another_size_loses_its_count_with_a_warning(tmp_path, caplog
     pipe = counted(numbered_shards(tmp_path, [9]))
     assert list(pipe) == list(range(9))
     assert "changed since they were indexed" in caplog.text
+
+
+def test_indexing_again_forgets_a_shard_that_has_been_cut(tmp_path, caplog):
+    for name in ("a.tar", "b.tar"):
+        write(tmp_path / name, range(4))
+    os.truncate(tmp_path / "b.tar", 2100)
+    assert command("index", tmp_path).returncode == 1
+    assert list(json.loads((tmp_path / "shardpipes-index/counts.json").read_text())["shards"]) == ["a.tar"]
+    with pytest.raises(sp.ShardError, match="b.tar"):
+        list(counted(tmp_path))
+    assert "changed since" not in caplog.text
 
 
 @pytest.mark.parametrize("route", ["local", "http"])

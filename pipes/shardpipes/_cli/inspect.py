@@ -122,6 +122,6 @@ def _lines(report: dict[str, Any]) -> list[str]:
     for example in report["first"]:
         lines.append(f"\nSample {example['__key__']!r}:")
         lines += [f"  {name!r}: {text}" for name, text in example.items() if not name.startswith("__")]
-    if "counts" in report:
+    if report.get("counts"):
         lines += ["\nCounts:", *(f"  {value!r}: {number:,}" for value, number in report["counts"].items())]
     return lines

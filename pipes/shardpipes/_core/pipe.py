@@ -103,11 +103,15 @@ class Pipe(IterableDataset[Any]):
             return length
         if self._flow.endless:
             raise TypeError("This pipe is endless. Give it a length with .with_epoch(n).")
-        cure = "Index the shards, with `shardpipes index` or list_shards(index=True). Or declare"
         raise TypeError(
-            f"The length of this pipe depends on its data. {'Declare' if self._flow.counted else cure} it "
-            "with .with_length(n), or fix it with .with_epoch(n). After .batch(), n counts batches."
+            f"The length of this pipe is not known. {self._why_no_length()} You can declare it with "
+            ".with_length(n), or fix it with .with_epoch(n). After .batch(), n counts batches."
         )
+
+    def _why_no_length(self) -> str:
+        if self._flow.counted:
+            return 'It depends on the data, as it does after filter, flatmap, pack or on_error="skip".'
+        return "Index the shards, with `shardpipes index` or list_shards(index=True)."
 
     def __bool__(self) -> bool:
         return True

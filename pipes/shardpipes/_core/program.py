@@ -93,7 +93,7 @@ class Step(NamedTuple):
         except BatchItemError as error:
             known = isinstance(origin, list) and len(origin) == len(value)
             blamed = origin[error.index] if known else origin
-            raise locate(SampleError(error.args[0]), self.label, blamed) from None
+            raise locate(SampleError(error.args[0], field=error.field), self.label, blamed) from None
         except (SampleError, ShardError) as error:
             locate(error, self.label, origin, value)
             raise

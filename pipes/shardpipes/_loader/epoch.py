@@ -120,8 +120,8 @@ class Epoch:
             return pacing.Fixed(steps)
         if self._meeting is None:
             raise GraphError(
-                "Ranks with no process group can even out their steps only if the length is known. Index the "
-                'shards, end the graph in .with_epoch(n), or pass uneven="allow".'
+                "Ranks with no process group can even out their steps only if the length is known. "
+                f'{self._pipe._why_no_length()} You can add .with_epoch(n), or pass uneven="allow".'
             )
         return (pacing.Padding if self._ranks.uneven == "pad" else pacing.Dropping)(self._meeting)
 

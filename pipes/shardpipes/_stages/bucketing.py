@@ -36,7 +36,8 @@ def bucket(
 ) -> Pipe:
     """Lists of items for which `key` gives similar numbers, such as lengths or aspect ratios.
 
-    `key` runs in the planner, so keep it cheap. Before `decode` it reads only the fields that it looks at.
+    `key` runs in the planner, so keep it cheap. Before `decode` it gets a read-only mapping, which
+    reads only the fields that it looks at.
 
     Args:
         batch_size: The most items in a list.

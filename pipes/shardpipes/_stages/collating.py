@@ -66,7 +66,7 @@ def _collate(values: Sequence[Any], path: str) -> Any:
             raise BatchItemError(f"{path} is too large for 64 bits.", index) from None
     if isinstance(first, Mapping):
         _check_alike(values, path, "fields", lambda value: set(value) if isinstance(value, Mapping) else None)
-        return {name: _collate([value[name] for value in values], f"{path}[{name!r}]") for name in first}
+        return {name: _collate_field(values, path, name) for name in first}
     if isinstance(first, tuple | list):
         if not set(map(type, values)) <= {tuple, list} or len(set(map(len, values))) > 1:
             _check_alike(values, path, "length", lambda v: len(v) if isinstance(v, tuple | list) else None)
@@ -76,6 +76,15 @@ def _collate(values: Sequence[Any], path: str) -> Any:
         f"{path} is a {type(first).__name__}, which cannot be stacked. Turn it into a tensor first "
         '(for images, decode("torchrgb8") or a transform), or pass a function to collate.'
     )
+
+
+def _collate_field(values: Sequence[Any], path: str, name: Any) -> Any:
+    try:
+        return _collate([value[name] for value in values], f"{path}[{name!r}]")
+    except BatchItemError as error:
+        if path == "item":  # a dict further down is a field's value
+            error.field = str(name)
+        raise
 
 
 def _stack(values: Sequence[Any], path: str) -> Any:
@@ -104,14 +113,16 @@ def _stack(values: Sequence[Any], path: str) -> Any:
 
 
 def _check_alike(values: Sequence[Any], path: str, what: str, measure: Callable[[Any], Any]) -> None:
-    expected = measure(values[0])
-    for index, value in enumerate(values):
-        if measure(value) != expected:
-            found, wanted = (_shown(measure(each), each) for each in (value, values[0]))
+    """Of the first two that differ, the one of the rarer kind gets the blame."""
+    measures = list(map(measure, values))
+    for index, measured in enumerate(measures):
+        if measured != measures[0]:
+            odd, usual = (0, index) if measures.count(measured) > measures.count(measures[0]) else (index, 0)
+            found, wanted = (_shown(measures[at], values[at]) for at in (odd, usual))
             raise BatchItemError(
-                f"{path} differs in {what} from the first of its batch: {found} against {wanted}. Make the "
+                f"{path} differs in {what} from others in its batch: {found} against {wanted}. Make the "
                 "items alike, or pass a function to collate.",
-                index,
+                odd,
             )
 
 

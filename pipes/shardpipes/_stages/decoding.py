@@ -126,8 +126,16 @@ def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: i
     try:
         value, added = codec(sample[field], key)
     except Exception as error:
-        raise SampleError(summary(error), field=field) from error
+        raise _undecodable(error, field) from error
     return {**sample, field: value, **added}
+
+
+def _undecodable(error: Exception, field: str) -> SampleError:
+    failure = SampleError(summary(error), field=field)
+    if not isinstance(error, MemoryError | ImportError):
+        # A note shows where the error ends a run, and not in the log of skipped samples.
+        failure.add_note('`shardpipes check` lists damaged samples, and on_error="skip" drops them.')
+    return failure
 
 
 def _named_codec(codec: str | table.Codec, by_name: dict[str, table.Codec]) -> table.Codec:
@@ -155,7 +163,7 @@ class _Decoder:
                 try:
                     decoded[field] = codec(value)
                 except Exception as error:
-                    raise SampleError(summary(error), field=field) from error
+                    raise _undecodable(error, field) from error
         return decoded
 
     def on_all(self, samples: list[Any]) -> list[dict[str, Any]] | None:

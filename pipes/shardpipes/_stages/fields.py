@@ -30,10 +30,10 @@ def find_field(sample: Any, names: tuple[str, ...]) -> str:
         if name in sample:
             return name
     present = [field for field in sample if not str(field).startswith("__")]
-    problem = f"it has no field {' or '.join(repr(name) for name in names)}. Its fields are {present}."
+    problem = f"the sample has no such field. Its fields are {present}."
     if any(str(field).endswith(f".{name}") for field in present for name in names):
         problem += ' A key ends at the first dot of a file\'s name; see group_by_key(key="last_dot").'
-    raise SampleError(problem)
+    raise SampleError(problem, field=";".join(names))
 
 
 @builtin

@@ -38,7 +38,7 @@ class StoredSample(Deferred):
 
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
-        return _LazySample(labels(origin), origin, *data)
+        return ReadOnlySample(labels(origin), origin, *data)
 
     @staticmethod
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
@@ -98,14 +98,14 @@ class StoredMember(Deferred):
 
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
-        return _LazySample({"__url__": origin[0], "name": origin[1]}, origin, data[0], {"data": data[1]})
+        return ReadOnlySample({"__url__": origin[0], "name": origin[1]}, origin, data[0], {"data": data[1]})
 
     @classmethod
     def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
         return cls, (move(data[0], [data[1]]), data[1])
 
 
-class _LazySample(Mapping[str, Any]):
+class ReadOnlySample(Mapping[str, Any]):
     """Reads a field when it is first asked for."""
 
     def __init__(self, known: dict[str, Any], origin: Origin, store: Any, fields: dict[str, Any]) -> None:

@@ -38,11 +38,11 @@ def write_index(shards: list[Shard], place: str | None) -> Iterator[tuple[Shard,
     for home, group in _by_index(shards, place):
         if place is None and not index.has_place_beside(group[0]):
             raise ShardError("an index cannot be beside it. Name another place.", url=group[0].url)
-        entries = {}
+        entries: dict[str, Entry | None] = {}
         for shard, entry, catalog in _scanned(group, apart=place is not None):
             if catalog.damage is None:
                 home.write_offsets(shard, entry, catalog)
-                entries[index.name_of(shard)] = entry
+            entries[index.name_of(shard)] = entry if catalog.damage is None else None
             yield shard, entry.samples, catalog.damage
         home.write_counts(entries)
 

@@ -69,9 +69,13 @@ class Index(NamedTuple):
         found = _read_file(self.offsets_url(shard), self.options)
         return found and found[0]
 
-    def write_counts(self, entries: Mapping[str, Entry]) -> None:
-        """Adds to what is there. If two writers race, readers find the lost counts in the offsets files."""
-        merged = sorted({**(self.read_counts() or {}), **entries}.items())
+    def write_counts(self, entries: Mapping[str, Entry | None]) -> None:
+        """Adds to what is there; `None` takes an entry out.
+
+        If two writers race, readers find the lost counts in the offsets files.
+        """
+        known = {**(self.read_counts() or {}), **entries}
+        merged = sorted((name, entry) for name, entry in known.items() if entry is not None)
         lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(_fields(entry))}" for name, entry in merged)
         text = f'{{"format": "{FORMAT}", "version": {VERSION}, "shards": {{\n{lines}\n}}}}\n'
         objects.write(urls.join(self.folder, "counts.json"), self.options, text.encode())
