@@ -53,7 +53,21 @@ def test_killing_workers_and_planners_at_random_changes_nothing(context, caplog)
                         rng.choice(children).kill()
         assert nursery == family(before)[0]
     sp.testing.assert_same(seen, epochs(PIPE))
-    assert "and its work is done again" in caplog.text
+    assert "It has been replaced" in caplog.text
+
+
+def test_a_dead_worker_is_replaced(caplog):
+    killed = multiprocessing.RawArray("b", 99)
+
+    def killing(n):
+        if n in (15, 40) and not killed[n]:
+            killed[n] = 1
+            os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(9999)
+        return n
+
+    assert epochs(sp.from_iterable(range(99)).map(killing), 1, workers=2) == [list(range(99))]
+    assert caplog.text.count("and its work is done again") == 2
 
 
 @pytest.mark.parametrize("victim", ["planner", "nursery"])

@@ -14,6 +14,8 @@ from shardpipes._errors import PipeError, Unfetched, WorkerError, summary
 MOST_DEATHS = 3
 """In one place, before it is taken for the cause and not for chance."""
 
+_TRACE = "\nIn "
+
 
 class Failure(NamedTuple):
     error: PipeError | Unfetched
@@ -31,9 +33,10 @@ def capture(error: BaseException, process: str) -> Failure:
         return Failure(error, None)
     original = error.__cause__ if isinstance(error, PipeError) else error
     sent = error if isinstance(error, PipeError) else WorkerError(f"{process} failed: {summary(error)}")
-    if not getattr(sent, "__notes__", None):  # else it only passes through
+    passes_through = any(note.startswith(_TRACE) for note in getattr(sent, "__notes__", ()))
+    if not passes_through:
         lines = traceback.format_exception(original or error)
-        sent.add_note(f"\nIn {process} (pid {os.getpid()}):\n{''.join(lines).rstrip()}")
+        sent.add_note(f"{_TRACE}{process} (pid {os.getpid()}):\n{''.join(lines).rstrip()}")
     try:
         return Failure(sent, None if original is None else pickle.dumps(original))
     except Exception:
