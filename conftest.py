@@ -1,5 +1,6 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import gc
 import os
 import socket
 
@@ -16,6 +17,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection a walk through torch, Ray and the trainers."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
