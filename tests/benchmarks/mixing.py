@@ -51,7 +51,7 @@ def effective_classes(ranks):
         assert counts.total() == 10 * RANKS * BATCH
         shares = np.array(list(counts.values())) / counts.total()
         measures.append(np.exp(-(shares * np.log(shares)).sum()))
-    return statistics.mean(measures)
+    return float(statistics.mean(measures))  # sys.exit takes a NumPy bool for an error message
 
 
 if __name__ == "__main__":
