@@ -13,13 +13,15 @@ from shardpipes._core.context import Context
 from shardpipes._core.fingerprint import difference, fingerprint
 from shardpipes._core.item import State
 from shardpipes._core.reading import read
+from shardpipes._core.unsplit import warn_of_unsplit_branches
 from shardpipes._errors import GraphError, StateError
 
 if TYPE_CHECKING:
     from shardpipes._core.pipe import Pipe
 
 FORMAT = "shardpipes-iterator"
-VERSION = 1
+VERSION = 2
+"""Version 2 added the notes of `state_notes` to the stream's state. Version 1 is read as it is."""
 
 SPLITTERS = {
     "accelerate.data_loader:DataLoaderDispatcher.__iter__": {"ranks"},
@@ -27,7 +29,7 @@ SPLITTERS = {
     "webdataset.shardlists:split_by_node": {"ranks"},
     "webdataset.shardlists:split_by_worker": {"workers"},
     "torch.utils.data.datapipes.iter.sharding:ShardingFilterIterDataPipe.__iter__": {"ranks", "workers"},
-    "shardpipes._stages.splitting:_Split._turns": {"ranks"},
+    "shardpipes._stages.splitting:Split._turns": {"ranks"},
 }
 _COUNTED_BY_RANK = {"header", "slice", "with_epoch", "with_length", "resample", "zip", "mux", "concat"}
 
@@ -62,7 +64,10 @@ class BareIterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self._pairs is None:
             self._pairs = self._read()
-        value, self._state = next(self._pairs)
+        if (pair := next(self._pairs, None)) is None:
+            self._context.run.finish()
+            raise StopIteration
+        value, self._state = pair
         return value
 
     def state_dict(self) -> dict[str, Any]:
@@ -79,9 +84,10 @@ class BareIterator(Iterator[Any]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or (state.get("format"), state.get("version")) != (FORMAT, VERSION):
-            raise StateError(f"This is no state of a pipe's iterator in format version {VERSION}.")
-        if changed := difference(json.loads(state["graph"]), fingerprint(self._pipe)):
+        is_ours = isinstance(state, Mapping) and state.get("format") == FORMAT
+        if not is_ours or state.get("version") not in (1, VERSION):
+            raise StateError(f"This is no state of a pipe's iterator in format version 1 or {VERSION}.")
+        if changed := difference(json.loads(state["graph"]), json.loads(self._graph)):
             raise StateError(f"The state is from another graph or other data: {changed}.")
         if state["reader"] != self._reader:
             raise StateError(
@@ -95,7 +101,7 @@ class BareIterator(Iterator[Any]):
 
     @cached_property
     def _graph(self) -> str:
-        return json.dumps(fingerprint(self._pipe))
+        return json.dumps(fingerprint(self._pipe, alone=True))
 
     @property
     def _reader(self) -> str:
@@ -106,6 +112,8 @@ class BareIterator(Iterator[Any]):
     def _read(self) -> Iterator[tuple[Any, State]]:
         pipe, context, (index, count) = self._pipe, self._context, self._turn
         refuse_second_split(ranks=pipe._flow.split and context.world_size > 1, workers=count > 1)
+        if context.world_size > 1:
+            warn_of_unsplit_branches(pipe)
         if count == 1:
             return read(pipe, context, self._state)
         names = {part._stage.name for part in pipe._walk()}

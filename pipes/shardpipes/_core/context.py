@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch.distributed as dist
 
@@ -35,6 +36,21 @@ class Pool(Protocol):
         """Look after the work that is under way, without waiting. False if there is none."""
 
 
+class Report(NamedTuple):
+    """Something that a stage tells the user while the stream goes on."""
+
+    kind: Literal["skip", "warning", "empty stage"]
+    stage: str
+    message: str
+
+
+class Trial(NamedTuple):
+    """A second, silent run of a stage, which ends once the named error budget has seen so many items."""
+
+    budget: str
+    tries: int
+
+
 @dataclass
 class Run:
     """The surroundings of one pass. Nothing here may change which items come, or their order."""
@@ -50,6 +66,13 @@ class Run:
     """While lengths are worked out: what would otherwise be worked out again for each rank."""
     inside: tuple[str, Origin] | None = None
     """While a user's iterator runs: its stage, and the input that it took last. A new tuple each time."""
+    takes_turns: bool = False
+    """It is one of several copies of a pipe in another loader's workers, and gets every n-th item."""
+    trial: Trial | None = None
+    held_reports: list[Report] | None = None
+    """While a pool reads ahead, reports wait here for the stream to reach their place."""
+    _warned: set[Report] = field(default_factory=set)
+    _empty_stages: list[Report] = field(default_factory=list)
 
     def once(self, key: object, work: Callable[[], T]) -> T:
         if self.memo is None:
@@ -63,8 +86,39 @@ class Run:
         return self.pool is not None and self.pool.tick()
 
     def report_skip(self, stage: str, message: str) -> None:
-        self.skipped[stage] += 1
-        log.warning("skipped: %s", message)
+        self.report(Report("skip", stage, message))
+
+    def report_warning(self, stage: str, message: str) -> None:
+        self.report(Report("warning", stage, message))
+
+    def report_empty_stage(self, stage: str, message: str) -> None:
+        self.report(Report("empty stage", stage, message))
+
+    def report(self, report: Report) -> None:
+        if self.held_reports is not None:
+            self.held_reports.append(report)
+        elif self.trial is None:
+            self.deliver(report)
+
+    def deliver(self, report: Report) -> None:
+        if report.kind == "skip":
+            self.skipped[report.stage] += 1
+            log.warning("skipped: %s", report.message)
+        elif report not in self._warned:  # each lap of a cycle would say it again
+            self._warned.add(report)
+            if report.kind == "warning":
+                _warn(report)
+            else:
+                self._empty_stages.append(report)
+
+    def finish(self) -> None:
+        """Call this at the end of a pass, for the warnings that concern the whole of it."""
+        while self._empty_stages:
+            _warn(self._empty_stages.pop(0))
+
+
+def _warn(report: Report) -> None:
+    warnings.warn(f"stage {report.stage}: {report.message}", stacklevel=1)
 
 
 class Mark(NamedTuple):
@@ -101,6 +155,8 @@ class Context:
     proven: bool = False
     """Asks for a length that rests neither on a declaration nor on a user's function."""
     eras: tuple[Era, ...] = field(default=(), compare=False)
+    notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The notes that came with the state from which a stage resumes. See `state_notes`."""
     run: Run = field(default_factory=Run, compare=False)
 
     def order_key(self, salt: int) -> int:

@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
+from PIL import Image
 
 from shardpipes._errors import PipeError
 
@@ -66,6 +67,9 @@ class Form(Protocol):
 class Deferred:
     """A subclass is a `Form` as it is, and is never instantiated."""
 
+    may_be_spooled = False
+    """Its data may point at segments of the spool."""
+
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
         raise NotImplementedError
@@ -104,7 +108,7 @@ class Copied(Deferred):
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
-        return copied(data, lambda other: other)
+        return snapshot(data)
 
 
 def copied(data: Any, other: Callable[[Any], Any]) -> Any:
@@ -119,6 +123,21 @@ def copied(data: Any, other: Callable[[Any], Any]) -> Any:
     if kind is np.ndarray:
         return data.copy("K")
     return other(data)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of a value that a user's code has produced, and may go on to change or to give again."""
+    return copied(value, lambda other: other.copy() if isinstance(other, Image.Image) else other)
+
+
+def reusable(item: Item) -> Item:
+    """The item in a form that can be loaded several times, even if a function edits the value."""
+    uid, origin, form, data = item
+    if form is None:
+        return uid, origin, Copied, data
+    if isinstance(form, type) and issubclass(form, Composite):
+        return uid, origin, form, [reusable(part) for part in data]
+    return item
 
 
 def load(item: Item) -> Any:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, compress, islice, repeat
 from operator import length_hint
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardpipes._core.item import Stream
 from shardpipes._traffic import Traffic
@@ -45,8 +45,29 @@ class Clock:
         self.calls = [0] * (len(program.steps) + 1)
         self.seconds = [0.0] * len(self.calls)
         self.each = None if program.each is None else Clock(program.each)
+        self.unseen_fields = {
+            (index, names) for index, step in enumerate(program.steps) for names in step.stage.named_fields
+        }
+        """The fields that steps name and that no sample has had yet, each with the index of its step."""
+        self.example_fields: set[str] = set()
+        """The fields of a sample that lacked one of those."""
+
+    def look_for_fields(self, index: int, samples: Iterable[Any]) -> None:
+        """Take note of the samples that a step is about to get."""
+        wanted = [names for step, names in self.unseen_fields if step == index]
+        for sample in samples if wanted else ():
+            if isinstance(sample, Mapping):
+                found = [names for names in wanted if any(name in sample for name in names)]
+                self.unseen_fields.difference_update((index, names) for names in found)
+                if not (wanted := [names for names in wanted if names not in found]):
+                    return
+                self.example_fields = self.example_fields or {
+                    str(name) for name in sample if not str(name).startswith("__")
+                }
 
     def add(self, other: Clock) -> None:
+        self.unseen_fields &= other.unseen_fields
+        self.example_fields = self.example_fields or other.example_fields
         for index, calls in enumerate(other.calls):
             self.calls[index] += calls
             self.seconds[index] += other.seconds[index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +20,7 @@ from shardpipes._core.plan import plan
 from shardpipes._core.resizing import resizable
 from shardpipes._core.seeding import globals_kept
 from shardpipes._core.stage import Flow, Stage
+from shardpipes._core.traversal import inputs_first
 from shardpipes._errors import suggestion
 
 if TYPE_CHECKING:
@@ -83,8 +85,13 @@ class Pipe(IterableDataset[Any]):
         self._label = label or stage.name
         self._cell: EpochCell = EpochCell(inputs[0]._cell.epoch if inputs else 0)
         self._recipe: Recipe | None = None
+        self._stage_counts: Counter[str] = Counter()
+        """How many stages of each name the graph has."""
+        for source in inputs if stage.stands_for is None else [stage.stands_for]:
+            self._stage_counts.update(source._stage_counts)
+        self._stage_counts[stage.name] += len(stage.listed_after(len(inputs)))
         # Only namesakes upstream count: adding any other stage leaves this one's draws as they were.
-        self._salt: int = digest(stage.name, sum(pipe._stage.name == stage.name for pipe in self._walk()))
+        self._salt: int = digest(stage.name, self._stage_counts[stage.name])
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that iterating this bare pipe gives. A `DataLoader2` has an epoch of its own."""
@@ -132,9 +139,7 @@ class Pipe(IterableDataset[Any]):
         return Pipe(stage, (self,), replace(self._flow, **changes), label)
 
     def _walk(self) -> Iterator[Pipe]:
-        for pipe in self._inputs:
-            yield from pipe._walk()
-        yield self
+        return inputs_first(self, lambda pipe: pipe._inputs)
 
     def _context(self) -> Context:
         return Context(0, self._cell.epoch, *self._cell.place, counted=self._flow.counted)

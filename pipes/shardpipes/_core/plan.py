@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from shardpipes._core.apply import Apply
@@ -11,6 +12,8 @@ from shardpipes._core.context import Context
 from shardpipes._core.item import State, Stream
 from shardpipes._core.program import ItemStage, Program, Returns, Step
 from shardpipes._core.stage import Flow, Stage
+from shardpipes._core.state_notes import take_notes
+from shardpipes._core.traversal import inputs_first
 
 if TYPE_CHECKING:
     from shardpipes._core.pipe import Pipe
@@ -46,7 +49,16 @@ class Node:
     def program(self) -> Program | None:
         return self.stage.program if isinstance(self.stage, Apply) else None
 
+    @property
+    def can_run_twice(self) -> bool:
+        return all(node.stage.can_run_twice and not node.stage.is_graph for node in self.walk())
+
+    @cached_property
+    def depends_on_functions(self) -> bool:
+        return self.stage.depends_on_functions(self)
+
     def run(self, context: Context, state: State = None) -> Stream:
+        context, state = take_notes(context, state)
         if self.stage.merges and context.may_cut:
             context = replace(context, may_cut=False)
         if context.tickets and not self.stage.moves:
@@ -58,10 +70,11 @@ class Node:
     def length(self, context: Context) -> int | None:
         return self.stage.length(self, context)
 
+    def length_varies_by_lap(self, context: Context) -> bool:
+        return self.stage.length_varies_by_lap(self, context)
+
     def walk(self) -> Iterator[Node]:
-        for node in self.inputs:
-            yield from node.walk()
-        yield self
+        return inputs_first(self, lambda node: node.inputs)
 
     def programs(self) -> list[Program]:
         """In the order by which tasks name them."""
@@ -73,7 +86,15 @@ class Node:
 
 def plan(pipe: Pipe) -> Node:
     """Fuse neighbouring item stages, and a `batch` between them where no item can be dropped."""
-    stage, inputs = pipe._stage, tuple(plan(source) for source in pipe._inputs)
+    planned: list[Node] = []
+    for part in pipe._walk():
+        first_input = len(planned) - len(part._inputs)
+        planned[first_input:] = [_planned(part, tuple(planned[first_input:]))]
+    return planned[0]
+
+
+def _planned(pipe: Pipe, inputs: tuple[Node, ...]) -> Node:
+    stage = pipe._stage
     node = Node(stage, inputs, pipe._flow, pipe._salt, pipe._label)
     program = inputs[0].program if inputs else None
     if isinstance(stage, ItemStage):

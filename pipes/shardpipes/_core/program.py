@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
@@ -49,7 +48,12 @@ class ItemStage(Stage):
     takes_key: bool = False
     """Is called with the item's key as well, to `mix` draws from: far cheaper than making a generator."""
     on_all: Callable[[list[Any]], list[Any] | None] | None = None
-    """A quicker way to call `fn` on each of many values. If it gives `None` or raises, `fn` does the job."""
+    """A quicker way to call `fn` on each of many values. It gives `None` for values that it cannot handle.
+
+    It may raise only where `fn` would raise too.
+    """
+    named_fields: tuple[tuple[str, ...], ...] = ()
+    """Fields that the user has named and that a sample may lack, each as a tuple of alternatives."""
     only_reads: bool = False
     """It neither changes its input nor keeps it."""
 
@@ -68,6 +72,10 @@ class BatchItemError(SampleError):
     def __init__(self, problem: str, index: int = 0) -> None:
         super().__init__(problem)
         self.index = index
+
+
+class FastPathError(PipeError):
+    """A stage's `on_all` has raised where its `fn` does not."""
 
 
 class Step(NamedTuple):
@@ -101,11 +109,26 @@ class Step(NamedTuple):
             raise locate(SampleError(summary(error)), self.label, origin, value) from error
 
     def call_on_all(self, key: int, items: list[Item], values: list[Any]) -> list[Any]:
+        fast_path_error = None
         if self.stage.on_all is not None and len(values) > 1:
-            with suppress(Exception):
+            try:
                 if (results := self.stage.on_all(values)) is not None:
                     return results
-        return [self.call(key + item[0], item[1], value) for item, value in zip(items, values, strict=True)]
+            except MemoryError:
+                pass  # one value at a time may fit
+            except Exception as error:
+                fast_path_error = error
+        # If a value is bad, this raises the error that names it.
+        results = [
+            self.call(key + item[0], item[1], value) for item, value in zip(items, values, strict=True)
+        ]
+        if fast_path_error is not None:
+            raise FastPathError(
+                f"its fast path failed on items that are in order ({summary(fast_path_error)}). That is a "
+                'bug in shardpipes: please report it. With on_error="skip" the stage takes its plain path.',
+                stage=self.label,
+            ) from fast_path_error
+        return results
 
 
 Trials: TypeAlias = "list[tuple[int, PipeError | None]]"
@@ -183,6 +206,8 @@ class Program:
         values = load_all(items) if self.each is None else [self._input(key, item, clock) for item in items]
         for index, step in enumerate((None, *self.steps)):
             if step is not None:
+                if clock.unseen_fields:
+                    clock.look_for_fields(index - 1, values)
                 values = step.call_on_all(key, items, values)
             now = perf_counter()
             clock.calls[index] += len(items)
@@ -204,6 +229,8 @@ class Program:
     ) -> None:
         for index in range(start, len(self.steps)):
             step = self.steps[index]
+            if clock.unseen_fields:
+                clock.look_for_fields(index, [value])
             try:
                 result = step.call(key + uid, origin, value)
             except SampleError as error:

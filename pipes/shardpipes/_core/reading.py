@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from shardpipes._core.context import Context
 from shardpipes._core.fetching import fetched
 from shardpipes._core.item import State, Stream, load
-from shardpipes._core.plan import Node, plan
+from shardpipes._core.plan import Gather, Node, plan
 from shardpipes._core.resizing import resizable
 from shardpipes._core.seeding import globals_kept
 from shardpipes._core.stage import Stage
+from shardpipes._errors import StateError
 from shardpipes._traffic import traffic
 
 if TYPE_CHECKING:
@@ -26,10 +27,12 @@ def read(
 ) -> Generator[tuple[Any, State], None, None]:
     """Values, each with the state after it. `turn=(i, n)` gives the i-th of n disjoint shares."""
     node = plan(pipe)
-    if context.eras and not any(part.stage.is_graph for part in node.walk()):
+    if context.eras:
+        _check_that_it_can_be_resized(node)
         node = resizable(node)
     if turn is not None:
         node = _shared(node, _Turns(*turn))
+        context.run.takes_turns = True
     guard = globals_kept if any(part._stage.seeded for part in pipe._walk()) else nullcontext
     stream = fetched(node, context, state)
     counts = traffic.get() if context.run.meter is None else context.run.meter.traffic
@@ -46,12 +49,29 @@ def read(
         yield value, pair[1]
 
 
+def _check_that_it_can_be_resized(node: Node) -> None:
+    """A graph that runs elsewhere is dealt anew over there, by the states and steps of its own items."""
+    if not any(part.stage.is_graph for part in node.walk()):
+        return
+    while not node.stage.is_graph:
+        if not node.stage.stateless or isinstance(node.stage, Gather) or node.stage.selects_by_function:
+            raise StateError(
+                "a reading service adds it after the service that has the workers, and such a graph cannot "
+                "finish an epoch on another number of ranks. Put that service ahead of the one with the "
+                'workers, or load the state with on_resize="restart_epoch".',
+                stage=node.program.label if node.program else node.label,
+            )
+        node = node.input
+
+
 @dataclass
 class _Turns(Stage):
     index: int
     count: int
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
+        if context.run.trial is not None:
+            return node.input.run(context, state)
         first = self.index if state is None else self.count - 1  # a state follows one of our own
         return islice(node.input.run(context, state), first, None, self.count)
 

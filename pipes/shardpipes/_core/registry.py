@@ -33,7 +33,7 @@ def builtin(stage: F) -> F:
     @functools.wraps(stage)
     def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Any:
         made = stage(pipe, *args, **kwargs)
-        if isinstance(made, Pipe):
+        if isinstance(made, Pipe) and made._recipe is None:
             made._recipe = Recipe(stage.__name__, pipe, args, kwargs)
         return made
 

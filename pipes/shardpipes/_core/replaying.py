@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardpipes._core.context import Context
-from shardpipes._core.item import Copied, Origin, State, Stream, locate
+from shardpipes._core.item import Copied, Origin, State, Stream, locate, snapshot
 from shardpipes._core.keys import mix
 from shardpipes._core.plan import Node
+from shardpipes._core.replay_check import ReplayCheck, extended, value_identity
 from shardpipes._core.seeding import seed_globals
+from shardpipes._core.state_notes import IDENTITY, take_notes
 from shardpipes._errors import PipeError, SampleError, StateError, summary
 
 
@@ -24,6 +26,11 @@ class Turn:
         self.label = node.label
         self.origin: Origin = None, None
         """Of the input that the user's code took last."""
+        self.taken = 0
+        """A digest of all the inputs that the user's code has taken."""
+        self.context = context
+        self.salt = node.salt
+        self.is_source = not node.inputs
         self._run = context.run
         self._seeded = node.stage.seeded
         self._calls = 0
@@ -39,13 +46,22 @@ class Turn:
 
 
 def replay(start: Callable[[], Iterable[Any]], turn: Turn, state: State) -> Stream:
-    given, count = state or 0, 0
+    """The values of `start()` after the first `state` of them. An item's data is the user's own object."""
+    context, state = take_notes(turn.context, state)
+    check = ReplayCheck(turn.label, turn.salt, context, IDENTITY)
+    given, count, so_far = state or 0, 0, 0
     try:
         turn.begin()
         for count, value in enumerate(start(), 1):
             turn.end()
-            if count > given:
-                yield (turn.key + count, (None, count - 1), Copied, value), count
+            # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
+            so_far = extended(
+                so_far, value_identity(value) if turn.is_source else turn.taken + _key_of(value)
+            )
+            if count == given:
+                check.verify(so_far)
+            elif count > given:
+                yield (turn.key + count, (None, count - 1), Copied, value), check.record(count, so_far)
             turn.begin()
     except PipeError:
         raise
@@ -57,3 +73,12 @@ def replay(start: Callable[[], Iterable[Any]], turn: Turn, state: State) -> Stre
         raise StateError(
             f"it ends after {count} items, but the state was saved after {given}.", stage=turn.label
         )
+
+
+def with_snapshots(stream: Stream) -> Stream:
+    """For a user's iterator, which may change a value after it has given it, while that waits in a buffer."""
+    return (((uid, origin, form, snapshot(value)), state) for (uid, origin, form, value), state in stream)
+
+
+def _key_of(value: Any) -> int:
+    return value_identity(value.get("__key__")) if type(value) is dict else 0

@@ -9,17 +9,24 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
+from shardpipes._core.compaction import compacted
 from shardpipes._core.context import Context, Mark
 from shardpipes._core.item import State, Stream
+from shardpipes._core.numbering import deal_by_number, deal_with_check
 from shardpipes._core.parts import Part, spread_part
 from shardpipes._core.plan import Gather, Node
+from shardpipes._core.replay_check import ReplayCheck
 from shardpipes._core.stage import Stage
+from shardpipes._core.state_notes import take_notes
 
 
 def resizable(root: Node) -> Node:
     """Deal ahead of the stages that have no state, so that references are dealt, and batched anew."""
+    if any(node.stage.is_graph for node in root.walk()):
+        return root  # the graph that runs elsewhere does the dealing
     stage = _Deal()
 
     def inserted(node: Node) -> Node:
@@ -40,7 +47,9 @@ class _Deal(Stage):
     root: Node | None = None
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        return self._dealt(node, context, state) if context.eras else node.input.run(context, state)
+        if not context.eras:
+            return node.input.run(context, state)
+        return compacted(node, self._dealt(node, context, state))
 
     def length(self, node: Node, context: Context) -> int | None:
         if not context.eras:
@@ -69,20 +78,24 @@ class _Deal(Stage):
 
     def _rest(self, node: Node, old: Context, mark: Mark, part: Part, state: State) -> Stream:
         assert self.root is not None
+        with_notes, state = take_notes(old, state)
         seen, before = state or (0, mark.stream)
         if state is None and (behind := mark.steps - mark.taken):
             for _, after in islice(self.root.run(old, before), behind):
                 before, behind = after, behind - 1
             if behind:
                 return  # it was padding
-        for number, (item, after) in enumerate(self.run(node, old, before), seen):
-            if part.has(number):
-                yield item, (number + 1, after)
+        source = partial(node.run, old)
+        if node.depends_on_functions and part.most - part.least < part.units:
+            check = ReplayCheck(self.name, 0, with_notes)
+            yield from deal_with_check(source, part.has, seen, before, check, part.units)
+        else:
+            yield from deal_by_number(source, part.has, seen, before)
 
 
 def _shares(node: Node, context: Context) -> Iterator[tuple[Context, Mark, Part]]:
     marks, rank, new = context.eras[-1], context.rank, context.world_size
-    old = replace(context, world_size=len(marks), eras=context.eras[:-1])
+    old = replace(context, world_size=len(marks), eras=context.eras[:-1], notes={})
     if not node.flow.differs_by_rank:  # every rank reads everything
         yield replace(old, rank=rank % len(marks)), marks[rank % len(marks)], Part(0, 1, 1)
         return

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardpipes._core.context import Context
-    from shardpipes._core.item import State, Stream
+    from shardpipes._core.item import Move, State, Stream
+    from shardpipes._core.pipe import Pipe
     from shardpipes._core.plan import Node
 
 
@@ -40,6 +41,8 @@ class Flow:
     resampled: bool = False
     batched: bool = False
     """Each item is a batch, as a list or collated."""
+    new_compactor: Callable[[], Move] | None = None
+    """Set for a stream that was read from shards. Its result moves samples out of sparse spool segments."""
 
     @property
     def differs_by_rank(self) -> bool:
@@ -67,6 +70,14 @@ class Stage:
     """Its state is its input's."""
     defers: bool | None = None
     """Whether its items still need work to become values. `None`: as its inputs'."""
+    selects_by_function = False
+    """A user's function, or the data's values, decide which items it gives."""
+    reports = False
+    """It may skip items, and says so."""
+    can_run_twice = True
+    """A second stream of it may be read while the first is still open."""
+    stands_for: Pipe | None = None
+    """The graph that it runs elsewhere, if that is a pipe."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         """The items after `state`."""
@@ -75,6 +86,22 @@ class Stage:
     def length(self, node: Node, context: Context) -> int | None:
         """How many items; `None` for unknown."""
         return node.input.length(context)
+
+    def length_varies_by_lap(self, node: Node, context: Context) -> bool:
+        """Whether two laps of a `cycle` downstream may differ in length."""
+        return self.is_graph or any(source.length_varies_by_lap(context) for source in node.inputs)
+
+    def depends_on_functions(self, node: Node) -> bool:
+        """Whether its items can change in a way that its position would not show."""
+        return self.selects_by_function or any(source.depends_on_functions for source in node.inputs)
+
+    def contents(self) -> dict[str, Any]:
+        """More of a source's signature, which ranks that share no data need not agree on."""
+        return {}
+
+    def listed_after(self, inputs: int) -> list[int]:
+        """A fingerprint lists the stage once after each of these numbers of its inputs."""
+        return [inputs]
 
     def signature(self) -> dict[str, Any] | None:
         """The JSON-safe parameters that a state depends on; `None` if the stage does not matter to it."""

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from shardpipes._core.context import Context
 from shardpipes._core.fetching import fetched
 from shardpipes._core.item import Item, State, Stream, locate, view
+from shardpipes._core.keys import digest
+from shardpipes._core.replay_check import ReplayCheck, item_identity, sequence_digest
+from shardpipes._core.state_notes import comparable
 from shardpipes._errors import PipeError, SampleError, summary
 
 if TYPE_CHECKING:
@@ -37,8 +40,13 @@ def windows(
     capacity: int,
     work: Callable[[list[tuple[Item, T]]], list[Item]],
     state: State,
+    check: ReplayCheck,
+    summarise: Callable[[T], float],
 ) -> Stream:
-    """The results of `work` on each window. The state is the input's ahead of it, and how many are out."""
+    """The results of `work` on each window. The state is the input's ahead of it, and how many are out.
+
+    `summarise` gives all that `work` goes by in a measurement. A resume checks that it is unchanged.
+    """
     before, given = state or (None, 0)
     inputs = source(before)
     while True:
@@ -47,11 +55,16 @@ def windows(
             window.append((item, found))
             if (load := load + weight(found)) >= capacity:
                 break
+        identities = sequence_digest([item_identity(item) for item, _ in window])
+        contents = digest(identities, [summarise(found) for _, found in window], comparable(after))
+        if given:
+            check.verify(contents)
         if not window:
             return
         results = work(window)[::-1]  # to be let go one by one, so that their bytes may leave the spool
         total = len(results)
         del window, results[total - given :]
         while results:
-            yield results.pop(), (before, total - len(results)) if results else (after, 0)
+            count = total - len(results) + 1
+            yield results.pop(), check.record((before, count), contents) if count < total else (after, 0)
         before, given = after, 0

@@ -15,7 +15,7 @@ from shardpipes._core.fingerprint import fingerprint
 from shardpipes._core.keys import digest
 from shardpipes._loader import state
 from shardpipes._loader.accounts import Accounts
-from shardpipes._loader.epoch import Epoch, Steps, common_length, context_of, is_evened
+from shardpipes._loader.epoch import Epoch, Steps, common_length, context_of, is_datapipe, is_evened
 from shardpipes._loader.passes import DataLoader2Iterator
 from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
@@ -52,7 +52,9 @@ class Engine:
     def save(self) -> dict[str, Any]:
         current = self.schedule.current
         position = current if isinstance(current, Position) else current(behind=self.read_ahead)
-        return state.save(self.serving.with_checkpoint(position), self._pipe)
+        ranks = self.serving.ranks
+        is_own = ranks.world_size > 1 and (ranks.group is None or self.serving.may_keep_position)
+        return state.save(self.serving.with_checkpoint(position), self._pipe, ranks, is_own=is_own)
 
     def load(self, saved: Any, *, restart_on_resize: bool = False) -> None:
         position, ranks = state.restore(saved, self._pipe), self.serving.ranks
@@ -64,11 +66,12 @@ class Engine:
 
     def length(self) -> int | None:
         """Of the whole epoch that is under way or comes next. Trainers ask often, so it is kept."""
-        pipe, ranks, start = self._pipe, self.serving.ranks, self.schedule.running or self.schedule.upcoming
+        ranks, start = self.serving.ranks, self.schedule.running or self.schedule.upcoming
+        pipe = self.serving.pipe_with_added_stages()
         context = context_of(pipe, ranks, start._replace(eras=()))
         if self._length[0] != context:
             evened = is_evened(pipe, ranks) and (
-                pipe._stage.is_graph or pipe._length(replace(context, proven=True)) is not None
+                is_datapipe(pipe) or pipe._length(replace(context, proven=True)) is not None
             )
             self._length = context, common_length(pipe, ranks, context) if evened else pipe._length(context)
         return self._length[1]
@@ -98,8 +101,8 @@ class Engine:
         try:
             if start.finished:
                 return schedule.count_pass(start)
-            epoch = Epoch(self._pipe, self.serving.ranks, start, self._number, accounts.run)
-            with closing(epoch.items(served)) as steps, closing(self._escorted(steps)) as items:
+            epoch = Epoch(self._pipe, served, self.serving.ranks, start, self._number, accounts.run)
+            with closing(epoch.items()) as steps, closing(self._escorted(steps)) as items:
                 for value, is_padding, mark in items:
                     value = self.place(value)
                     if accounts.items:

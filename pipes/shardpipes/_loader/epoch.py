@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from shardpipes._core.context import Context, Mark, Run
 from shardpipes._core.fingerprint import fingerprint
@@ -15,12 +15,14 @@ from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.reading import read
 from shardpipes._core.rewriting import without
-from shardpipes._errors import GraphError, SampleError
+from shardpipes._errors import GraphError, SampleError, StateError
 from shardpipes._loader import pacing
 from shardpipes._loader.marks import MarkExchange
 from shardpipes._loader.meeting import Meeting
 from shardpipes._loader.state import Position
 from shardpipes._services.distributed import Ranks
+
+T = TypeVar("T")
 
 _MUCH_PADDING = 0.02
 
@@ -42,23 +44,48 @@ def common_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
     return None if lengths is None else max(lengths) if ranks.uneven == "pad" else min(lengths)
 
 
+def is_datapipe(pipe: Pipe) -> bool:
+    """Whether it is a graph of torch datapipes, whose length is no more than a declaration."""
+    return pipe._stage.is_graph and pipe._stage.stands_for is None
+
+
 def _is_shared(pipe: Pipe, ranks: Ranks) -> bool:
     return ranks.named or pipe._flow.differs_by_rank
 
 
+def _checked_digest(pipe: Pipe, served: Pipe, start: Position) -> str:
+    """A digest of the stages that the reading service adds, which must be those of the saved position."""
+    stages = fingerprint(served)
+    found = "" if stages == fingerprint(pipe) else f"{digest(stages):016x}"
+    if start.under_way and start.served not in (None, found):
+        raise StateError(
+            "The state was saved with a reading service that changes the graph in another way than this one "
+            "does. Resume with the original service, or call loader.set_epoch with the next epoch."
+        )
+    return found
+
+
 class Epoch:
-    def __init__(self, pipe: Pipe, ranks: Ranks, start: Position, number: int, run: Run) -> None:
-        """`number` tells this loader from others in the process that have the same graph."""
+    def __init__(
+        self, pipe: Pipe, served: Pipe, ranks: Ranks, start: Position, number: int, run: Run
+    ) -> None:
+        """`served` is the pipe as the reading service has changed it.
+
+        `number` tells this loader from others in the process that have the same graph.
+        """
         start = start.on(ranks.rank, ranks.world_size)
         self.context = replace(context_of(pipe, ranks, start), run=run)
-        self.start = start._replace(counted=self.context.counted)
+        self.start = start._replace(counted=self.context.counted, served=_checked_digest(pipe, served, start))
         self.mark = self._before = self._first = start.marks.get(ranks.rank, Mark())
         self._pipe = pipe
+        self._served = served
         self._ranks = ranks
         self._exchange = self._meeting = None
         if ranks.group is not None:
             self._exchange = MarkExchange(ranks, f"{digest(fingerprint(pipe)):016x}.{number}", self.start)
-            self._meeting = Meeting(ranks, self._terms()) if _is_shared(pipe, ranks) else None
+            is_shared = _is_shared(pipe, ranks) or _is_shared(served, ranks)
+            self._meeting = Meeting(ranks, self._terms()) if is_shared else None
+        self._most_steps: int | None = None
         self._pace = self._choose_pace()
 
     def position(self, *, finished: bool = False, behind: bool = False) -> Position:
@@ -68,17 +95,17 @@ class Epoch:
         step = self.start.step + mark.steps - self._first.steps
         return self.start._replace(step=step, marks=marks, finished=finished)
 
-    def items(self, served: Pipe) -> Steps:
+    def items(self) -> Steps:
         steps, taken, stream = self.mark
         ended = False
         try:
-            with closing(read(served, self.context, stream)) as pairs:
+            with closing(read(self._served, self.context, stream)) as pairs:
                 for _, stream in islice(pairs, steps - taken):  # noqa: B007
                     taken += 1
-                for value, stream in self._pace.own(pairs, steps):
+                for value, stream in self._pace.own(self._within_length(pairs, steps), steps):
                     steps, taken = steps + 1, taken + 1
                     yield value, False, Mark(steps, taken, stream)
-            with closing(self._repeats(served, taken, steps - taken)) as repeats:
+            with closing(self._repeats(taken, steps - taken)) as repeats:
                 while self._pace.pads(steps + 1):
                     steps += 1
                     yield next(repeats), True, Mark(steps, taken, stream)
@@ -94,6 +121,7 @@ class Epoch:
                 "drops some.",
                 stacklevel=4,
             )
+        self.context.run.finish()
 
     def advance(self, mark: Mark) -> None:
         self._before, self.mark = self.mark, mark
@@ -114,10 +142,15 @@ class Epoch:
         }
 
     def _choose_pace(self) -> pacing.Pace:
-        if not is_evened(self._pipe, self._ranks) or self._pipe._flow.endless:
+        # A service that was written for torchdata hides the pipe in a datapipe.
+        pipe = self._pipe if is_datapipe(self._served) else self._served
+        if not is_evened(pipe, self._ranks) or pipe._flow.endless:
             return pacing.Pace()
-        if (steps := common_length(self._pipe, self._ranks, replace(self.context, proven=True))) is not None:
-            return pacing.Fixed(steps)
+        if pipe is self._served or self._meeting is None:
+            steps = common_length(pipe, self._ranks, replace(self.context, proven=True))
+            if steps is not None:
+                self._most_steps = steps if self._ranks.uneven == "pad" else None
+                return pacing.Fixed(steps)
         if self._meeting is None:
             raise GraphError(
                 "Ranks with no process group can even out their steps only if the length is known. "
@@ -125,9 +158,22 @@ class Epoch:
             )
         return (pacing.Padding if self._ranks.uneven == "pad" else pacing.Dropping)(self._meeting)
 
-    def _repeats(self, served: Pipe, own: int, given: int) -> Generator[Any, None, None]:
+    def _within_length(self, pairs: Iterator[T], steps: int) -> Iterator[T]:
+        """Ranks that have agreed on a number of steps would drop any further items."""
+        if self._most_steps is None:
+            yield from pairs
+            return
+        for step, pair in enumerate(pairs, steps + 1):
+            if step > self._most_steps:
+                raise GraphError(
+                    f"This rank has more than the {self._most_steps} items that the graph's length promised. "
+                    'If a reading service adds items, add them in the graph instead, or pass uneven="allow".'
+                )
+            yield pair
+
+    def _repeats(self, own: int, given: int) -> Generator[Any, None, None]:
         """The rank's items again, round and round. A rank with none borrows from the whole data."""
-        again = replace(self.context, run=Run())
+        served, again = self._served, replace(self.context, run=Run())
         whole = replace(again, rank=0, world_size=1, eras=())
         # A filter that looks at the rank would drop everything here too.
         sources = [(served, again)] if own else [(served, whole), (without(self._pipe, "filter"), whole)]

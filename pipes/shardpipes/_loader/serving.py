@@ -14,11 +14,12 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from shardpipes._core.context import Mark
 from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
+from shardpipes._core.unsplit import warn_of_unsplit_branches
 from shardpipes._errors import GraphError, StateError
 from shardpipes._loader.state import Position
 from shardpipes._services.builtin import BuiltInService, at_home
 from shardpipes._services.datapipes import copies, shard_by_rank
-from shardpipes._services.distributed import Ranks, ranks_of
+from shardpipes._services.distributed import Ranks, SequentialReadingService, ranks_of
 from shardpipes._services.exported import graph_for
 from shardpipes._services.interface import Graph, ReadingServiceInterface
 from shardpipes._services.seeds import SeedGenerator
@@ -42,6 +43,16 @@ def own_copy(graph: Graph) -> Graph:
 
 def as_pipe(graph: Graph) -> Pipe:
     return graph if isinstance(graph, Pipe) else copies(graph)
+
+
+def _may_add_stages(service: object) -> bool:
+    """A service that was written for torchdata is left out, since it may start processes when it is asked."""
+    if isinstance(service, SequentialReadingService):
+        members = service.reading_services
+        return all(isinstance(one, ReadingServiceInterface) for one in members) and any(
+            map(_may_add_stages, members)
+        )
+    return isinstance(service, ReadingServiceInterface) and not isinstance(service, BuiltInService)
 
 
 class Serving:
@@ -75,6 +86,23 @@ class Serving:
             else checked_graph(change(self._served), "The reading service returned")
         )
 
+    def pipe_with_added_stages(self) -> Pipe:
+        """The graph whose length is the loader's. Only a service of the user's own can have changed it."""
+        if not isinstance(self.graph, Pipe) or not _may_add_stages(self.service):
+            return self.pipe
+        if self._served is None:
+            self._served = self._initialize()
+        return self._served if isinstance(self._served, Pipe) else self.pipe
+
+    @property
+    def may_keep_position(self) -> bool:
+        """The service is a third party's that takes checkpoints of a datapipe."""
+        is_given_a_datapipe = not isinstance(self.graph, Pipe) or not isinstance(
+            self.service, ReadingServiceInterface
+        )
+        is_built_in = isinstance(self.service, BuiltInService)
+        return is_given_a_datapipe and not is_built_in and hasattr(self.service, "checkpoint")
+
     def end(self) -> None:
         self.service.finalize_iteration()
 
@@ -102,7 +130,7 @@ class Serving:
     def without_checkpoint(self, position: Position) -> Position:
         rank = self.ranks.rank
         mark = position.marks.get(rank, Mark())
-        if not isinstance(mark.stream, dict):
+        if not isinstance(mark.stream, dict) or "service" not in mark.stream:
             return position
         if isinstance(self.service, BuiltInService) or not hasattr(self.service, "restore"):
             raise StateError(
@@ -111,12 +139,14 @@ class Serving:
         if self._served is not None:
             self.service.finalize()
         self._served, self._checkpoint = None, base64.b64decode(mark.stream["service"])
-        return position._replace(marks={**position.marks, rank: mark._replace(stream=None)})
+        return position._replace(marks={**position.marks, rank: mark._replace(stream=None)}, served=None)
 
     def _initialize(self) -> Graph:
         ranks, service = self.ranks, self.service
         if ranks.world_size > 1 and not self.pipe._flow.differs_by_rank:
             warnings.warn("The graph has no sharding_filter, so every rank reads all data.", stacklevel=5)
+        if ranks.world_size > 1:
+            warn_of_unsplit_branches(self.pipe)
         graph = graph_for(service, self.graph)
         if ranks.world_size > 1 and isinstance(graph, IterDataPipe):
             shard_by_rank(graph, ranks.rank, ranks.world_size)  # before the service makes copies of it

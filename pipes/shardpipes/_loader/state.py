@@ -1,4 +1,14 @@
-"""A loader's position, and its saved form."""
+"""A loader's position, and its saved form.
+
+A state is a flat dict. `torch.distributed.checkpoint` stores each key once, taking it from whichever rank it
+likes. So all that may differ between ranks is one value, the *place*, which carries its own checksum. Under a
+process group any rank's place resumes all ranks, and its key is `"places"`. A place that is one rank's own
+has that rank in its key.
+
+Format version 1 had a plain place, a checksum of it under a key of its own, and no notes in its streams'
+states. Version 2 adds no key that every state must have, because a distributed checkpoint can only be loaded
+into a state that has no keys but its own.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +21,12 @@ from shardpipes._core.fingerprint import difference, fingerprint
 from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import StateError
+from shardpipes._services.distributed import Ranks
 
 FORMAT = "shardpipes"
-VERSION = 1
+VERSION = 2
+
+_SHARED_PLACE, _OWN_PLACE = "places", "places of rank "
 
 
 class Position(NamedTuple):
@@ -28,6 +41,8 @@ class Position(NamedTuple):
     marks: Mapping[int, Mark] = {}
     """By rank, for those whose place is known."""
     eras: tuple[Era, ...] = ()
+    served: str | None = None
+    """A digest of the graph as the reading service has changed it. `None` where that is not recorded."""
 
     @property
     def under_way(self) -> bool:
@@ -50,21 +65,27 @@ class Position(NamedTuple):
         return self._replace(world_size=world_size, marks=fresh, eras=(*self.eras, era))
 
 
-def save(position: Position, pipe: Pipe) -> dict[str, Any]:
-    places = _text({"marks": sorted(position.marks.items()), "eras": position.eras})
-    return {
-        "format": FORMAT,
-        "version": VERSION,
+def save(position: Position, pipe: Pipe, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
+    """`is_own` says that the position is of no use to another rank."""
+    progress = {
         "seed": position.seed,
         "epoch": position.epoch,
         "step": position.step,
         "finished": position.finished,
         "world_size": position.world_size,
         "split": _SPLITS[position.counted],
-        # Text, so that checkpoint libraries which flatten or convert nested values leave them alone.
-        "graph": _text(fingerprint(pipe)),
-        "places": places,
-        "checksum": f"{digest(places):016x}",
+    }
+    marks = sorted(position.marks.items())
+    # Text, so that checkpoint libraries which flatten or convert nested values leave them alone.
+    place = _text({**progress, "marks": marks, "eras": position.eras, "served": position.served})
+    graph = _text(fingerprint(pipe, alone=ranks.world_size == 1))
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        **progress,
+        "graph": graph,
+        f"{_OWN_PLACE}{ranks.rank}" if is_own else _SHARED_PLACE: f"{_checksum(place)} {place}",
+        "checksum": _checksum(graph),
     }
 
 
@@ -74,7 +95,7 @@ _SPLITS = {None: "not yet", False: "by size", True: "by count"}
 def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) -> Position:
     """From one state, or from those of several ranks."""
     states = saved if isinstance(saved, list | tuple) and saved else [saved]
-    positions = [_restore(state, pipe) for state in states]
+    positions = [position for state in states for position in _restore(state, pipe)]
     if len({_text((p.seed, p.epoch, p.counted, p.world_size, p.eras)) for p in positions}) > 1:
         raise StateError("The states differ in seed, epoch, world size or split. Save all at the same step.")
     # With uneven="allow", some ranks may have finished.
@@ -84,41 +105,73 @@ def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) 
     return whole or unfinished[0]._replace(marks={r: mark for p in positions for r, mark in p.marks.items()})
 
 
-def _restore(saved: Any, pipe: Pipe) -> Position:
+def _restore(saved: Any, pipe: Pipe) -> list[Position]:
     if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
         raise StateError("This is not a shardpipes state. Pass what loader.state_dict() returned.")
-    if saved.get("version") != VERSION:
+    if saved.get("version") not in (1, VERSION):
         raise StateError(
-            f"The state has format version {saved.get('version')!r}, and this shardpipes reads version "
-            f"{VERSION}. Upgrade shardpipes."
+            f"The state has format version {saved.get('version')!r}, and this shardpipes reads versions up "
+            f"to {VERSION}. Upgrade shardpipes."
         )
     try:
-        seed, epoch, step, world_size = numbers = [
-            saved[name] for name in ("seed", "epoch", "step", "world_size")
-        ]
-        if any(type(number) is not int or number < 0 for number in numbers):
-            raise ValueError("seed, epoch, step and world_size must be whole numbers")
-        if saved["checksum"] != f"{digest(saved['places']):016x}":
-            raise ValueError("its position does not match its checksum")
-        changed = difference(json.loads(saved["graph"]), fingerprint(pipe))
-        counted = list(_SPLITS)[list(_SPLITS.values()).index(saved["split"])]
-        places = json.loads(saved["places"])
-        marks = {rank: Mark(*mark) for rank, mark in places["marks"]}
-        eras = tuple(tuple(Mark(*mark) for mark in era) for era in places["eras"])
-        position = Position(seed, epoch, step, bool(saved["finished"]), counted, world_size, marks, eras)
+        _position({**saved, "marks": [], "eras": []})  # only to check the values that stand outside a place
+        positions = list(
+            map(_position, _places_of_version_1(saved) if saved["version"] == 1 else _places(saved))
+        )
+        changed = difference(json.loads(saved["graph"]), fingerprint(pipe, alone=True))
     except KeyError as error:
         raise StateError(f"The state is damaged: it has no {error}.") from None
     except (AttributeError, TypeError, ValueError) as error:
         raise StateError(f"The state is damaged: {error}.") from None
-    if position.under_way and counted and not pipe._flow.counted and (world_size > 1 or eras):
-        changed = changed or "its shards were split by the counts of an index, which is now missing"
+    for position in positions:
+        was_split = position.under_way and (position.world_size > 1 or position.eras)
+        if was_split and position.counted and not pipe._flow.counted:
+            changed = changed or "its shards were split by the counts of an index, which is now missing"
     if changed:
         raise StateError(
             f"The state is from another graph or other data: {changed}. Resume with the original, or "
-            f"load no state and start an epoch with loader.seed({seed}), "
-            f"loader.set_epoch({epoch + position.finished})."
+            f"load no state and start an epoch with loader.seed({positions[0].seed}), "
+            f"loader.set_epoch({positions[0].epoch + positions[0].finished})."
         )
-    return position
+    return positions
+
+
+def _places(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """There are several if the states of several ranks have been merged into one dict."""
+    if saved["checksum"] != _checksum(saved["graph"]):
+        raise ValueError("its graph does not match its checksum")
+    places = []
+    for key in [key for key in saved if str(key).startswith(_OWN_PLACE)] or [_SHARED_PLACE]:
+        checksum, _, text = saved[key].partition(" ")
+        if checksum != _checksum(text):
+            raise ValueError("its position does not match its checksum")
+        # Ranks that share a place agree on these two, so a difference is the user's own edit.
+        chosen = {"seed": saved["seed"], "epoch": saved["epoch"]} if key == _SHARED_PLACE else {}
+        places.append(json.loads(text) | chosen)
+    return places
+
+
+def _places_of_version_1(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if saved["checksum"] != _checksum(saved[_SHARED_PLACE]):
+        raise ValueError("its position does not match its checksum")
+    return [{**saved, **json.loads(saved[_SHARED_PLACE])}]
+
+
+def _position(place: Mapping[str, Any]) -> Position:
+    seed, epoch, step, world_size = numbers = [
+        place[name] for name in ("seed", "epoch", "step", "world_size")
+    ]
+    if any(type(number) is not int or number < 0 for number in numbers):
+        raise ValueError("seed, epoch, step and world_size must be whole numbers")
+    counted = list(_SPLITS)[list(_SPLITS.values()).index(place["split"])]
+    marks = {rank: Mark(*mark) for rank, mark in place["marks"]}
+    eras = tuple(tuple(Mark(*mark) for mark in era) for era in place["eras"])
+    finished, served = bool(place["finished"]), place.get("served")
+    return Position(seed, epoch, step, finished, counted, world_size, marks, eras, served)
+
+
+def _checksum(text: str) -> str:
+    return f"{digest(text):016x}"
 
 
 def _text(value: Any) -> str:

@@ -11,21 +11,15 @@ from shardpipes._core.item import Item, State
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.program import ItemStage
-from shardpipes._core.stage import Stage
-from shardpipes._services.tasks import pooled_plan
+from shardpipes._services.stand_in import StandIn
 
 
-class PlannedHere(Stage):
+class PlannedHere(StandIn):
     """Stands in for a whole graph, whose programs run on a pool that is made for each pass."""
 
-    is_graph = True
-    measures = True
-    defers = False
-
     def __init__(self, name: str, pipe: Pipe, pool: Callable[[Node], AbstractContextManager[Pool]]) -> None:
+        super().__init__(pipe)
         self.name = name
-        self._pipe = pipe
-        self._root = pooled_plan(pipe)
         self._pool = pool
         # Users' iterators run in the calling thread, and are seeded there.
         self.seeded = any(
@@ -35,6 +29,3 @@ class PlannedHere(Stage):
     def run(self, node: Node, context: Context, state: State) -> Generator[tuple[Item, State], None, None]:
         with self._pool(self._root) as pool:
             yield from self._root.run(replace(context, run=replace(context.run, pool=pool)), state)
-
-    def length(self, node: Node, context: Context) -> int | None:
-        return self._pipe._length(context)

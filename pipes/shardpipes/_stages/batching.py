@@ -10,14 +10,14 @@ from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
-from shardpipes._core.item import Composite, Item, Origin, State, Stream, load_all
+from shardpipes._core.item import Composite, Item, Origin, State, Stream, load_all, snapshot
 from shardpipes._core.keys import mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Gather, Node
 from shardpipes._core.program import ItemStage, Returns
 from shardpipes._core.registry import builtin
 from shardpipes._core.stage import Kind
-from shardpipes._errors import SampleError
+from shardpipes._errors import SampleError, amount
 from shardpipes._stages import tickets
 
 
@@ -41,7 +41,7 @@ def unbatch(pipe: Pipe) -> Pipe:
     >>> list(sp.from_iterable([{"__key__": "k", "x": [1, 2]}]).unbatch())
     [{'__key__': 'k', 'x': 1}, {'__key__': 'k', 'x': 2}]
     """
-    return pipe._then(ItemStage("unbatch", rows_of, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False)
+    return pipe._then(ItemStage("unbatch", _distinct_rows, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False)
 
 
 def listed(items: list[Item]) -> Item:
@@ -75,8 +75,15 @@ class _Batch(Gather):
         source = node.input.run(replace(context, tickets=context.run.apart), state)
         while pairs := list(islice(source, self.size)):
             if self.drop_last and len(pairs) < self.size:
+                if state is None:
+                    context.run.report_empty_stage(
+                        node.label,
+                        f"it was given {amount(len(pairs), 'item')} in this epoch, too few for one batch of "
+                        f"{self.size}, so nothing passed. Use a smaller batch, or drop_last=False.",
+                    )
                 return
-            yield _batch_of(list(map(itemgetter(0), pairs))), pairs[-1][1]
+            state = pairs[-1][1]
+            yield _batch_of(list(map(itemgetter(0), pairs))), state
 
     def length(self, node: Node, context: Context) -> int | None:
         if (items := node.input.length(context)) is None:
@@ -85,6 +92,13 @@ class _Batch(Gather):
 
     def signature(self) -> dict[str, Any]:
         return {"n": self.size, "drop_last": self.drop_last}
+
+
+def _distinct_rows(columns: Any) -> list[Any]:
+    """A list may hold one object several times, and a later function may edit each."""
+    rows = rows_of(columns)
+    repeats = type(columns) is list and len(set(map(id, rows))) < len(rows)
+    return list(map(snapshot, rows)) if repeats else rows
 
 
 def rows_of(columns: Any) -> list[Any]:

@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 from shardpipes._core import checks
 from shardpipes._core.context import Context
 from shardpipes._core.item import Item, State, Stream
-from shardpipes._core.keys import mix, permuted
+from shardpipes._core.keys import digest, mix, permuted
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
+from shardpipes._core.replay_check import ReplayCheck, extended, item_identity
 from shardpipes._core.stage import Kind, Stage
+from shardpipes._core.state_notes import comparable
 from shardpipes._core.windows import measured, windows
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._stages.batching import listed
@@ -75,6 +77,8 @@ class _Waiting(NamedTuple):
     before: State
     item: Item
     key: float
+    identity: int
+    """Of the item, its position and its bucket."""
 
 
 @dataclass
@@ -87,6 +91,7 @@ class _Bucket(Stage):
     name = "bucket"
     merges = True
     inspects = True
+    selects_by_function = True
     defers = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
@@ -94,7 +99,8 @@ class _Bucket(Stage):
             return self._binned(node, context, self.boundaries, state)
         whole_batches = self.buffer_size - self.buffer_size % (self.batch_size or 1)
         source = partial(measured, node, context, measure=self._measure)
-        return windows(source, lambda _: 1, whole_batches, partial(self._sorted, node.salt), state)
+        work, check = partial(self._sorted, node.salt), ReplayCheck.of(node, context)
+        return windows(source, lambda _: 1, whole_batches, work, state, check, float)
 
     def length(self, node: Node, context: Context) -> int | None:
         if self.boundaries is not None or self.max_tokens is not None or self.batch_size is None:
@@ -136,22 +142,33 @@ class _Bucket(Stage):
         position, before, seen, firsts = state or (0, None, 0, ())
         firsts, buckets = dict(firsts), dict[int, list[_Waiting]]()
         inputs, ended = measured(node, context, before, self._measure), False
+        check, is_rebuilding = ReplayCheck.of(node, context), position < seen
+        waiting_identities = 0
         while buckets or not ended:
-            if position >= seen and (due := self._due(buckets, math.inf if ended else position)):
+            if is_rebuilding and position >= seen:
+                check.verify(digest(waiting_identities, position, comparable(before)))
+                is_rebuilding = False
+            if not is_rebuilding and (due := self._due(buckets, math.inf if ended else position)):
                 number, count = due
                 taken, buckets[number] = buckets[number][:count], buckets[number][count:]
                 if not buckets[number]:
                     del buckets[number]
+                waiting_identities -= sum(one.identity for one in taken)
                 oldest = min([waiting[0][:2] for waiting in buckets.values()], default=(position, before))
                 starts = tuple(sorted((number, waiting[0].position) for number, waiting in buckets.items()))
-                yield listed([one.item for one in taken]), (*oldest, position, starts)
+                contents = digest(waiting_identities, position, comparable(before))
+                yield listed([one.item for one in taken]), check.record((*oldest, position, starts), contents)
             elif (found := next(inputs, None)) is None:
-                ended, seen = True, 0
+                if is_rebuilding:
+                    raise check.failure()
+                ended = True
             else:
                 item, key, after = found
                 number = bisect_left(boundaries, key)
                 if position >= firsts.get(number, seen):
-                    buckets.setdefault(number, []).append(_Waiting(position, before, item, key))
+                    identity = mix(extended(extended(item_identity(item), position), number))
+                    buckets.setdefault(number, []).append(_Waiting(position, before, item, key, identity))
+                    waiting_identities += identity
                 position, before = position + 1, after
 
     def _due(self, buckets: dict[int, list[_Waiting]], position: float) -> tuple[int, int] | None:

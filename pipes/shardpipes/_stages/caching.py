@@ -11,10 +11,13 @@ from shardpipes._core import checks
 from shardpipes._core.context import Context
 from shardpipes._core.fetching import fetched
 from shardpipes._core.item import Deferred, Item, Origin, State, Stream, copied, load
+from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
+from shardpipes._core.replay_check import ReplayCheck, extended, item_identity
 from shardpipes._core.stage import Stage
+from shardpipes._core.state_notes import comparable
 
 _MOST_STREAMS = 4
 
@@ -43,8 +46,16 @@ class _Cached(Deferred):
 @dataclass
 class _Kept:
     items: list[Item] = field(default_factory=list)
+    digests: list[int] = field(default_factory=list)
+    """For each item, a digest of the items up to it."""
     after: State = None
     whole: bool = False
+
+    def add(self, item: Item, after: State) -> None:
+        self.items.append((*item[:2], _Cached, load(item)))
+        identity = item_identity(item) + digest(comparable(after))
+        self.digests.append(extended(self.digests[-1] if self.digests else 0, identity))
+        self.after = after
 
 
 class _Cache(Stage):
@@ -63,19 +74,28 @@ class _Cache(Stage):
         kept = self._streams[name] = self._streams.pop(name) if name in self._streams else _Kept()
         if len(self._streams) > _MOST_STREAMS:
             del self._streams[next(iter(self._streams))]
-        position, source, source_at = state or 0, None, 0
+        check, given = ReplayCheck.of(node, context), state or 0
+        position, source, source_at = max(given - 1, 0), None, 0
         while position < len(kept.items) or not kept.whole:
             if position < len(kept.items):
                 position += 1
-                yield kept.items[position - 1], position
+                if position == given:
+                    check.verify(kept.digests[position - 1])
+                else:
+                    yield kept.items[position - 1], check.record(position, kept.digests[position - 1])
                 continue
             if source is None or source_at != len(kept.items):  # another reader may have added some
                 source, source_at = fetched(node.input, first, kept.after), len(kept.items)
             if (pair := next(source, None)) is None:
                 kept.whole = True
             else:
-                kept.items.append((*pair[0][:2], _Cached, load(pair[0])))
-                kept.after, source_at = pair[1], source_at + 1
+                kept.add(pair[0], pair[1])
+                source_at += 1
+        if position < given:
+            raise check.failure()
+
+    def length_varies_by_lap(self, node: Node, context: Context) -> bool:
+        return False
 
     def length(self, node: Node, context: Context) -> int | None:
         return node.input.length(_first_epoch(context))

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import builtins
+import warnings
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
 from shardpipes._core.item import Composite, Origin, State, Stream, load
 from shardpipes._core.keys import digest, mix
-from shardpipes._core.pipe import Pipe
+from shardpipes._core.pipe import Pipe, Recipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
 from shardpipes._core.stage import Flow, Kind, Stage, total
 from shardpipes._errors import GraphError, SampleError
+from shardpipes._stages.repeating import Resample
+
+_LONGEST_NESTED_CHAIN = 8
 
 
 @builtin
@@ -27,7 +32,7 @@ def concat(pipe: Pipe, *others: Pipe) -> Pipe:
     combined = _combined(_Concat(), pipe, others, shortest=False)
     for source in combined._inputs[:-1]:
         checks.needs_an_end("concat", source._flow, "Only the last input may be.")
-    return combined
+    return _flattened_if_deep(combined)
 
 
 @builtin
@@ -68,16 +73,60 @@ def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: b
         resampled=any(flow.resampled for flow in flows),
         batched=all(flow.batched for flow in flows),
         remote=any(flow.remote for flow in flows),
+        new_compactor=next((flow.new_compactor for flow in flows if flow.new_compactor), None),
     )
+    if sum(flow.resampled for flow in flows) > 1:
+        _warn_of_equal_draws(stage, [pipe, *others])
     return Pipe(stage, (pipe, *others), flow)
+
+
+def _warn_of_equal_draws(combiner: Stage, branches: list[Pipe]) -> None:
+    """The draws of `resample` do not depend on its branch, and saved states rest on that."""
+    earlier: dict[tuple[int, int], Pipe] = {}
+    for branch in branches:
+        own = {
+            (part._salt, part._stage.seed): part
+            for part in branch._walk()
+            if isinstance(part._stage, Resample)
+        }
+        for key in own.keys() & earlier.keys():
+            if own[key] is not earlier[key] or combiner.name != "zip":  # p.zip(p) is meant to pair equals
+                warnings.warn(
+                    f"stage {combiner.name}: two of its inputs resample with the same seed, so they draw the "
+                    "same places in their data. Give each its own, as in resample(seed=1).",
+                    stacklevel=5,
+                )
+                return
+        earlier |= own
+
+
+def _flattened_if_deep(last: Pipe) -> Pipe:
+    """A long chain of `concat` calls as one stage, with the same items, that needs no deep stack."""
+    first, *others = last._inputs
+    if isinstance(first._stage, _ConcatChain):
+        inputs, calls = [*first._inputs, *others], [*first._stage.calls, (len(others), last._salt)]
+    else:
+        chain = [last]
+        while isinstance(chain[-1]._inputs[0]._stage, _Concat):
+            chain.append(chain[-1]._inputs[0])
+        if len(chain) <= _LONGEST_NESTED_CHAIN:
+            return last
+        inputs = [chain[-1]._inputs[0], *(other for link in chain[::-1] for other in link._inputs[1:])]
+        calls = [(len(link._inputs) - 1, link._salt) for link in chain[::-1]]
+    flat = Pipe(_ConcatChain(calls), tuple(inputs), last._flow)
+    flat._cell.epoch, flat._recipe = last._cell.epoch, Recipe("concat", inputs[0], tuple(inputs[1:]), {})
+    return flat
 
 
 def _branch(node: Node, index: int, context: Context, state: State) -> Stream:
     """An input in its own order, but with draws of its own: `p.zip(p)` gives two views of each sample."""
-    if index == 0:
-        return node.input.run(context, state)
-    key = digest(node.salt, index)
-    source = node.inputs[index].run(replace(context, branches=(*context.branches, key)), state)
+    return _keyed(node.inputs[index], digest(node.salt, index) if index else None, context, state)
+
+
+def _keyed(node: Node, key: int | None, context: Context, state: State) -> Stream:
+    if key is None:
+        return node.run(context, state)
+    source = node.run(replace(context, branches=(*context.branches, key)), state)
     return (((mix(uid + key), origin, form, data), after) for (uid, origin, form, data), after in source)
 
 
@@ -97,6 +146,42 @@ class _Concat(Stage):
 
     def length(self, node: Node, context: Context) -> int | None:
         return total(source.length(context) for source in node.inputs)
+
+
+@dataclass
+class _ConcatChain(Stage):
+    """Several calls of `concat`, each on the result of the one before.
+
+    Its state is `(number of the current input, that input's state, "flat")`.
+    """
+
+    calls: list[tuple[int, int]]
+    """For each call, the number of inputs that it added, and its salt."""
+    name = "concat"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        keys = [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
+        first, before = self._place(state)
+        for index in range(first, len(node.inputs)):
+            for item, after in _keyed(node.inputs[index], keys[index], context, before):
+                yield item, (index, after, "flat")
+            before = None
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return total(source.length(context) for source in node.inputs)
+
+    def listed_after(self, inputs: int) -> list[int]:
+        return list(accumulate((added for added, _ in self.calls), initial=1))[1:]
+
+    def _place(self, state: State) -> tuple[int, State]:
+        """A state of format version 1 is nested, with a pair for each call."""
+        if state is None or len(state) == 3:
+            return (0, None) if state is None else state[:2]
+        for end, (added, _) in builtins.zip(self.listed_after(0)[::-1], self.calls[::-1], strict=True):
+            index, state = state
+            if index:
+                return end - added + index - 1, state
+        return 0, state
 
 
 @dataclass

@@ -12,12 +12,14 @@ import numpy as np
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
+from shardpipes._core.drought import Drought
 from shardpipes._core.fetching import fetched
 from shardpipes._core.item import State, Stream, load
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin, definition, register
-from shardpipes._core.replaying import Turn, replay
+from shardpipes._core.replay_check import extended, item_identity
+from shardpipes._core.replaying import Turn, replay, with_snapshots
 from shardpipes._core.seeding import takes_rng
 from shardpipes._core.stage import Kind, Stage
 from shardpipes._errors import GraphError
@@ -47,16 +49,20 @@ class _Compose(Stage):
     seeded: bool
     name = "compose"
     iterates = True
+    selects_by_function = True
     merges = True
     defers = False
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         turn = Turn(node, context)
+        # The function may be filling a large buffer, so it is never taken for hopeless.
+        drought = Drought(context.run, node.label, endless=False, advice=lambda: "Check what it drops.")
 
         def values() -> Iterator[Any]:
             turn.end()
             for item, _ in fetched(node.input, context, None):
-                turn.origin = item[1]
+                turn.origin, turn.taken = item[1], extended(turn.taken, item_identity(item))
+                drought.count_miss()
                 value = load(item)
                 turn.begin()
                 yield value
@@ -64,7 +70,13 @@ class _Compose(Stage):
             turn.begin()
 
         options = {"rng": np.random.default_rng(turn.key)} if takes_rng(self.fn) else {}
-        return replay(lambda: self.fn(values(), **options), turn, state)
+
+        def outputs() -> Iterator[Any]:
+            for output in self.fn(values(), **options):
+                drought.misses = 0
+                yield output
+
+        return with_snapshots(replay(outputs, turn, state))
 
     def length(self, node: Node, context: Context) -> None:
         return None

@@ -74,7 +74,10 @@ def _to_tuple(fields: list[tuple[str, ...]], sample: Any) -> tuple[Any, ...]:
 def _to_tuples(fields: list[str], samples: list[Any]) -> list[Any] | None:
     if set(map(type, samples)) != {dict}:
         return None
-    return list(zip(*[map(itemgetter(field), samples) for field in fields], strict=True))
+    try:
+        return list(zip(*[map(itemgetter(field), samples) for field in fields], strict=True))
+    except KeyError:
+        return None  # a sample may have another of the alternatives
 
 
 def _rename(fields: dict[str, tuple[str, ...]], keep: bool, sample: Any) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from shardpipes._core.context import Context
@@ -11,7 +12,9 @@ from shardpipes._core.item import Deferred, Form, Item, Move, Origin, State, Str
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
+from shardpipes._core.replay_check import ReplayCheck, item_identity
 from shardpipes._core.stage import Kind, Stage
+from shardpipes._core.state_notes import IDENTITY
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._stages.loading import LoadTar
 from shardpipes._stages.references import labels
@@ -42,20 +45,25 @@ def group_by_key(
                 stage=name,
             )
         between = between._inputs[0]
-    return pipe._then(_Group(key if callable(key) else KEY_RULES[key]), kind=Kind.SAMPLES)
+    stage = _Group(key if callable(key) else KEY_RULES[key], follows_load_tar=between is pipe)
+    return pipe._then(stage, kind=Kind.SAMPLES)
 
 
 @dataclass
 class _Group(Stage):
     rule: KeyRule
+    follows_load_tar: bool
     name = "group_by_key"
     defers = True
     moves = True  # those from load_tar, its only input that gives tickets
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        if isinstance(node.input.stage, LoadTar):
-            return node.input.stage.samples(node.input, context, state, self.rule)
-        return _group_neighbours(node.input.run(context, state))
+        if not isinstance(loader := node.input.stage, LoadTar):
+            return _group_neighbours(node.input.run(context, state))
+        if self.rule in KEY_RULES.values():
+            return loader.samples(node.input, context, state, self.rule)
+        samples = partial(loader.samples, node.input, replace(context, tickets=False), rule=self.rule)
+        return _with_checked_keys(samples, state, ReplayCheck(node.label, node.salt, context, IDENTITY))
 
     def length(self, node: Node, context: Context) -> int | None:
         loader = node.input.stage
@@ -66,7 +74,27 @@ class _Group(Stage):
         )
 
     def signature(self) -> dict[str, Any]:
-        return {"key": next((name for name, rule in KEY_RULES.items() if rule is self.rule), "function")}
+        return {
+            "key": next((name for name, rule in KEY_RULES.items() if rule is self.rule), "function"),
+            "input": "load_tar" if self.follows_load_tar else "a map or filter of members",
+        }
+
+
+def _with_checked_keys(samples: Callable[[State], Stream], state: State, check: ReplayCheck) -> Stream:
+    """A position counts samples, and a user's key function decides what a sample is.
+
+    So the note has the state ahead of the last sample, which a resume reads again to compare its key.
+    """
+    before = state if check.saved is None else check.saved[0]
+    stream = samples(before)
+    if check.saved is not None:
+        again = next(stream, None)
+        if again is None or item_identity(again[0]) != check.saved[1]:
+            raise check.failure()
+        before = again[1]
+    for item, after in stream:
+        yield item, check.record(after, (before, item_identity(item)))
+        before = after
 
 
 def _group_neighbours(members: Stream) -> Stream:
@@ -86,6 +114,8 @@ def _group_neighbours(members: Stream) -> Stream:
 
 
 class _Grouped(Deferred):
+    may_be_spooled = True
+
     @staticmethod
     def load(origin: Origin, data: Any) -> dict[str, Any]:
         sample = labels(origin)

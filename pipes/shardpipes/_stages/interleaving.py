@@ -8,13 +8,19 @@ from itertools import chain, count, cycle, islice, repeat
 from typing import NamedTuple
 
 from shardpipes._core.item import Item, State, Stream
+from shardpipes._core.keys import MASK
+from shardpipes._core.replay_check import replay_failure
 from shardpipes._errors import PipeError
+from shardpipes._stages.pieces import shard_identity
 
 
 class _Slot(NamedTuple):
     number: int
     before: State
     items: Iterator[Item]
+    identity: int
+    earlier_identities: int
+    """The sum of the identities of the inputs ahead of it, from wherever this run began to read them."""
 
 
 def interleave(
@@ -28,7 +34,9 @@ def interleave(
 
     `start` is called `ahead` inputs early, so it can begin slow work. The state names no input. It is a mark,
     made whenever an input is replaced, and the number of items since. The mark holds the source's state ahead
-    of the oldest open input, and numbers the open ones from there.
+    of the oldest open input, and numbers the open ones from there. Its last part, which states of format
+    version 1 lack, is a digest of those inputs, by which a resume checks that it has been given the same
+    ones.
     """
     return chain.from_iterable(_runs(source, start, width, ahead, state))
 
@@ -41,22 +49,28 @@ def _runs(
     state: State,
 ) -> Iterator[Stream]:
     """The items from each mark to the next, which pass through C code alone."""
-    (before, numbers, pulled, positions, turn), given = state or ((None, (), 0, (), 0), 0)
-    inputs, reopened, reached = source(before), {}, _advanced(positions, turn, given)
+    (before, numbers, pulled, positions, turn, *saved_digest), given = state or ((None, (), 0, (), 0), 0)
+    inputs, reopened, reached, identities = source(before), {}, _advanced(positions, turn, given), 0
     for number, (item, after) in enumerate(islice(inputs, pulled)):
+        identity = shard_identity(item)
         if number in numbers:
-            reopened[number] = _Slot(
-                number, before, islice(start(item), reached[numbers.index(number)], None)
-            )
-        before = after
-    upcoming = _ahead(_slots(inputs, start, pulled, before), ahead)
+            items = islice(start(item), reached[numbers.index(number)], None)
+            reopened[number] = _Slot(number, before, items, identity, identities)
+        before, identities = after, identities + identity
+    if len(reopened) < len(numbers):
+        raise replay_failure("load_tar")
+    upcoming = _ahead(_slots(inputs, start, pulled, before, identities), ahead)
     slots = [reopened.pop(number) for number in numbers] if state else list(islice(upcoming, width))
-    positions = list(positions) if state else [0] * len(slots)
-    pulled = max(pulled, len(slots))
+    if saved_digest and saved_digest != [_digest(slots, identities)]:
+        raise replay_failure("load_tar")
+    if not state:
+        positions, pulled, identities = [0] * len(slots), len(slots), sum(slot.identity for slot in slots)
+    positions = list(positions)
     while slots:
-        first, before, _ = min(slots)
+        first, before, *_ = min(slots)
         turn %= len(slots)
-        mark = before, tuple([slot.number - first for slot in slots]), pulled - first, tuple(positions), turn
+        numbers = tuple([slot.number - first for slot in slots])
+        mark = before, numbers, pulled - first, tuple(positions), turn, _digest(slots, identities)
         readers = islice(cycle([slot.items for slot in slots]), (turn + given) % len(slots), None)
         counter = count(given + 1)
         yield zip(map(next, readers), zip(repeat(mark), counter), strict=False)  # until a reader ends
@@ -66,7 +80,13 @@ def _runs(
             del slots[turn], positions[turn]
         else:
             slots[turn], positions[turn] = following, 0
-            pulled += 1
+            pulled, identities = pulled + 1, identities + following.identity
+
+
+def _digest(slots: list[_Slot], identities: int) -> int:
+    """Of the open inputs in their order, and of all that have been taken since the oldest of them."""
+    taken = identities - min(slots).earlier_identities
+    return (taken + sum([place * slot.identity for place, slot in enumerate(slots, 1)])) & MASK
 
 
 def _advanced(positions: Sequence[int], turn: int, given: int) -> list[int]:
@@ -77,11 +97,13 @@ def _advanced(positions: Sequence[int], turn: int, given: int) -> list[int]:
 
 
 def _slots(
-    inputs: Stream, start: Callable[[Item], Iterator[Item]], first: int, before: State
+    inputs: Stream, start: Callable[[Item], Iterator[Item]], first: int, before: State, identities: int
 ) -> Iterator[_Slot]:
     for number, (item, after) in enumerate(inputs, first):
-        yield _Slot(number, before, start(item))
-        before = after
+        slot = _Slot(number, before, start(item), shard_identity(item), identities)
+        before, identities = after, identities + slot.identity
+        yield slot
+        del slot  # its shard may close
 
 
 def _ahead(slots: Iterator[_Slot], depth: int) -> Iterator[_Slot]:

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import IterDataPipe
 
 from shardpipes._core.context import Context
 from shardpipes._core.item import Copied, State, Stream
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
-from shardpipes._core.replaying import Turn, replay
+from shardpipes._core.replay_check import sequence_digest, value_identity
+from shardpipes._core.replaying import Turn, replay, with_snapshots
 from shardpipes._core.stage import Flow, Stage
 from shardpipes._errors import GraphError
+
+_ITEMS_RECORDED = 4096
 
 
 def from_iterable(items: Iterable[Any]) -> Pipe:
@@ -82,13 +87,31 @@ class _Indexed(Stage):
         except (TypeError, NotImplementedError):
             return {"length": None}
 
+    def contents(self) -> dict[str, Any]:
+        return self._contents
+
+    @cached_property
+    def _contents(self) -> dict[str, Any]:
+        """An unsorted listing or an unseeded shuffle gives a list of the same length in another order."""
+        if not isinstance(self.items, list | tuple | range | str | np.ndarray | torch.Tensor):
+            return {}  # getting an item may be costly
+        spread_out = self.items[:: len(self.items) // _ITEMS_RECORDED + 1]
+        return {"digest of the items": f"{sequence_digest(map(value_identity, spread_out)):016x}"}
+
 
 class _Iterated(_Indexed):
     seeded = True
     iterates = True
 
+    def __init__(self, items: Iterable[Any]) -> None:
+        super().__init__(items)
+        self.can_run_twice = not _is_node(items) and not isinstance(items, IterDataPipe)
+
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        return replay(self._start, Turn(node, context), state)
+        return with_snapshots(replay(self._start, Turn(node, context), state))
+
+    def contents(self) -> dict[str, Any]:
+        return {}  # they are checked as they are read again
 
     def _start(self) -> Iterable[Any]:
         if _is_node(self.items):

@@ -6,17 +6,21 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal
 
+from shardpipes._core.compaction import compacted
 from shardpipes._core.context import Context, log
+from shardpipes._core.drought import Drought
 from shardpipes._core.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
 from shardpipes._core.stage import Stage
 from shardpipes._errors import GraphError, SampleError, ShardError, shown
-from shardpipes._stages.loading import LoadTar
+from shardpipes._stages.finding import identity
+from shardpipes._stages.loading import LoadTar, warn_of_replaced_shards
 from shardpipes._stages.references import StoredSample
 from shardpipes._stages.shards import list_shards
 from shardpipes._storage import listing
@@ -73,6 +77,8 @@ def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
 
 
 class _Joined(Composite):
+    may_be_spooled = True
+
     @staticmethod
     def load(origin: Origin, data: Any) -> dict[str, Any]:
         sample: dict[str, Any] = load(data[0])
@@ -102,7 +108,17 @@ class _Join(Stage):
     name = "join"
     defers = True
 
+    def __post_init__(self) -> None:
+        self.selects_by_function = self.reports = self.missing == "skip"
+
     def run(self, node: Node, context: Context, state: State) -> Stream:
+        stream = self._joined(node, context, state)
+        return compacted(node, stream) if self.missing == "skip" else stream
+
+    def _joined(self, node: Node, context: Context, state: State) -> Stream:
+        advice = "The other shards have none of these keys. Check that the two sets are a pair."
+        drought = Drought(context.run, node.label, endless=node.flow.endless, advice=lambda: advice)
+        found_any = False
         opener = Opener(self.naming, 1, self.loader.reading._replace(whole_shards=True), context.run.tick)
         recent: dict[str, dict[str, Item]] = {}
         misses: dict[str, int] = {}
@@ -111,6 +127,7 @@ class _Join(Stage):
                 url, key = item[1][:2]
                 table = recent.pop(url, None)
                 recent[url] = table = self._table(node, opener, url) if table is None else table
+                warn_of_replaced_shards(opener, context.run, node.label)
                 if len(recent) > self.loader.width + 2 * self.mixed_sources:
                     del recent[next(iter(recent))]
                 misses[url] = 0 if key in table else misses.get(url, 0) + 1
@@ -122,11 +139,13 @@ class _Join(Stage):
                         shown(url),
                     )
                 if key in table:
+                    found_any, drought.misses = True, 0
                     yield (item[0], item[1], _Joined, (item, table[key])), after
                 elif self.missing == "keep":
                     yield item, after
                 elif self.missing == "skip":
                     context.run.report_skip(node.label, f"{shown(url)!r}: join finds no key {key!r}")
+                    drought.count_miss()
                 else:
                     raise SampleError(
                         f"{shown(self.partners[url].url)!r} lacks this key. "
@@ -135,12 +154,20 @@ class _Join(Stage):
                         url=url,
                         key=key,
                     )
+        if state is None and not found_any:
+            drought.report_empty_pass()
 
     def length(self, node: Node, context: Context) -> int | None:
         return None if self.missing == "skip" else node.input.length(context)
 
     def signature(self) -> dict[str, Any] | None:
-        return {"missing": self.missing} if self.missing == "skip" else None
+        return self._signature if self.missing == "skip" else None
+
+    @cached_property
+    def _signature(self) -> dict[str, Any]:
+        """The partner shards decide which samples are skipped."""
+        partners = identity(list(self.partners.values()))
+        return {"missing": self.missing} | {f"partner {name}": value for name, value in partners.items()}
 
     def _table(self, node: Node, opener: Opener, url: str) -> dict[str, Item]:
         if url not in self.partners:

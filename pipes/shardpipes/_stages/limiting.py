@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 from shardpipes._core import checks
+from shardpipes._core.compaction import compacted
 from shardpipes._core.context import Context
 from shardpipes._core.item import State, Stream
 from shardpipes._core.pipe import Pipe
@@ -71,6 +72,10 @@ class _Slice(Stage):
     moves = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
+        stream = self._sliced(node, context, state)
+        return stream if self.step == 1 else compacted(node, stream)
+
+    def _sliced(self, node: Node, context: Context, state: State) -> Stream:
         seen, before = state or (0, None)
         positions = count(seen) if self.stop is None else range(seen, self.stop)
         for position, (item, after) in zip(positions, node.input.run(context, before), strict=False):

@@ -9,25 +9,31 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, compress, islice, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardpipes._core import checks
-from shardpipes._core.context import Context, log
+from shardpipes._core.context import Context, Run, log
+from shardpipes._core.drought import Drought
+from shardpipes._core.error_budget import ErrorBudget, SingleRank
 from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.keys import mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
-from shardpipes._core.skipping import Drought, OnError, Skip, Tally, skip_policy
-from shardpipes._core.stage import Kind, Stage, total
+from shardpipes._core.replay_check import ReplayCheck
+from shardpipes._core.skipping import OnError, Skip, skip_policy
+from shardpipes._core.stage import Kind, Stage
+from shardpipes._core.state_notes import POSITION, take_notes
 from shardpipes._errors import GraphError, ShardError, shown, summary
 from shardpipes._stages import tickets
 from shardpipes._stages.interleaving import interleave
 from shardpipes._stages.pieces import Piece, piece_of
 from shardpipes._stages.references import PackedSample, StoredMember, StoredSample
+from shardpipes._stages.splitting import count_samples, samples_vary_by_lap, ways_of_splitting
 from shardpipes._stages.spreading import spread
 from shardpipes._storage import settings, urls
 from shardpipes._storage.catalog import Catalog, Names, Naming
+from shardpipes._storage.compaction import Compactor
 from shardpipes._storage.files import LocalFile, Store, close_files
 from shardpipes._storage.names import KeyRule, first_dot
 from shardpipes._storage.opened import Opened, Reading, Stored
@@ -50,7 +56,8 @@ def load_tar(
         interleave: How many shards are read at a time, a sample from each in turn. The default is 16
             after a shuffle or `resample`, else 1.
         on_error: `"skip"` gives the whole samples ahead of the damage in a shard, and goes on with the
-            next. A shard whose bytes cannot be got is always an error.
+            next. A sample with a repeated member or a broken link is left out alone. A shard whose bytes
+            cannot be got is always an error.
         cache_dir: A local folder that keeps remote shards. Ranks and jobs may share it.
         cache_size: Its limit, in bytes or as in `"500GB"`. The default is half of the disk's room.
         whole_shards: Whether to wait for the end of a remote or compressed shard before its first sample,
@@ -73,7 +80,18 @@ def load_tar(
         None if cache_size is None else settings.byte_count("cache_size", cache_size),
         None if whole_shards is None else checks.flag(name, "whole_shards", whole_shards),
     )
-    return pipe._then(LoadTar(width, skip_policy(name, on_error), reading), kind=Kind.MEMBERS)
+    stage = LoadTar(width, skip_policy(name, on_error), reading, ways_of_splitting(pipe))
+    return pipe._then(stage, kind=Kind.MEMBERS, new_compactor=Compactor)
+
+
+def warn_of_replaced_shards(opener: Opener, run: Run, stage: str) -> None:
+    for shard in opener.take_replaced():
+        run.report_warning(
+            stage,
+            f"the shard {shown(shard.url)!r} has been written again since it was listed, and is read as it "
+            "is now. If its samples have changed, this epoch may lose or repeat some, and a saved state may "
+            "no longer fit. Build the graph again after changing its shards.",
+        )
 
 
 @dataclass
@@ -81,8 +99,13 @@ class LoadTar(Stage):
     width: int
     skip: Skip | None
     reading: Reading
+    splits: list[str]
+    """How each `sharding_filter` ahead of it divides the shards."""
     name = "load_tar"
     defers = True
+
+    def __post_init__(self) -> None:
+        self.reports = self.skip is not None
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         """The state is that ahead of the current sample, and how many of its members are out."""
@@ -96,25 +119,40 @@ class LoadTar(Stage):
 
     def samples(self, node: Node, context: Context, state: State, rule: KeyRule | None) -> Stream:
         """Without a rule, samples whose fields go by the names of their members."""
-        run = context.run
-        opener = Opener(
-            Naming(rule or first_dot, whole_names=rule is None), self.width, self.reading, run.tick
-        )
-        tally = Tally(self.skip, run) if self.skip else None
-        reader = _Reader(node, opener, rule, context.tickets, tally, Drought(run, patience=1))
-        shards = partial(node.input.run, replace(context, may_cut=True, tickets=False))
-        ahead = max(self.width, OPEN_AHEAD * node.flow.remote)
+        context, state = take_notes(context, state)
+        naming = Naming(rule or first_dot, whole_names=rule is None, drops_bad_samples=self.skip is not None)
+        opener = Opener(naming, self.width, self.reading, context.run.tick)
+        budgets = None
+        if self.skip is not None:
+            single_rank = SingleRank(node, context, lambda whole: self.samples(node, whole, None, rule))
+            budgets = _Budgets(
+                *(
+                    ErrorBudget(
+                        self.skip, node.salt + offset, context, single_rank, resumed=state is not None
+                    )
+                    for offset in range(2)
+                )
+            )
+        reader = _Reader(node, opener, rule, context, budgets)
+        stream = self._interleaved(node, context, state, reader)
         try:
             with closing(opener):
-                if node.flow.mixed:
-                    phase = (context.rank + 0.5) / context.world_size
-                    yield from spread(shards(None), reader.start, self.width, phase, state)
-                else:
-                    yield from interleave(shards, reader.start, self.width, ahead, state)
+                yield from stream if budgets is None else _with_counts(stream, budgets)
         finally:
             close_files()
-        if tally and state is None and not reader.found_any:
-            tally.check_some_passed()
+        if budgets is not None:
+            if state is None and not reader.found_any:
+                budgets.shards.check_something_passed()
+                budgets.samples.check_something_passed()
+            budgets.shards.check_share_of_all_ranks()
+
+    def _interleaved(self, node: Node, context: Context, state: State, reader: _Reader) -> Stream:
+        shards = partial(node.input.run, replace(context, may_cut=True, tickets=False))
+        if node.flow.mixed:
+            phase = (context.rank + 0.5) / context.world_size
+            return spread(shards(None), reader.start, self.width, phase, state, ReplayCheck.of(node, context))
+        ahead = max(self.width, OPEN_AHEAD * node.flow.remote)
+        return interleave(shards, reader.start, self.width, ahead, state)
 
     def length(self, node: Node, context: Context) -> None:
         return None
@@ -127,11 +165,29 @@ class LoadTar(Stage):
         # A function of shard names may be another one on another rank.
         if context.proven and any(upstream.program for upstream in node.walk()):
             return None
-        shards = node.input.run(replace(context, may_cut=True))
-        return total(piece_of(item, node.label).length for item, _ in shards)
+        return count_samples(node.input, replace(context, may_cut=True), node.label)
+
+    def length_varies_by_lap(self, node: Node, context: Context) -> bool:
+        return samples_vary_by_lap(node.input, context)
+
+    def depends_on_functions(self, node: Node) -> bool:
+        return False  # its position has a digest of the shards that it reads
 
     def signature(self) -> dict[str, Any]:
-        return {"interleave": self.width}
+        return {"interleave": self.width, "split of the shards": ", ".join(self.splits)}
+
+
+class _Budgets(NamedTuple):
+    """Damaged shards and bad samples are counted apart."""
+
+    shards: ErrorBudget
+    samples: ErrorBudget
+
+
+def _with_counts(stream: Stream, budgets: _Budgets) -> Stream:
+    shards, samples = budgets
+    for item, state in stream:
+        yield item, {POSITION: state, shards.name: shards.note, samples.name: samples.note}
 
 
 @dataclass
@@ -139,10 +195,13 @@ class _Reader:
     node: Node
     opener: Opener
     rule: KeyRule | None
-    gives_tickets: bool
-    tally: Tally | None
-    drought: Drought
+    context: Context
+    budgets: _Budgets | None
     found_any: bool = False
+
+    def __post_init__(self) -> None:
+        self.drought = Drought(self.context.run, self.node.label, endless=self.node.flow.endless, advice=str)
+        self.compactor = Compactor()
 
     @property
     def indexable(self) -> bool:
@@ -160,6 +219,7 @@ class _Reader:
         source = () if piece.source is None else (piece.source,)
         with self._blaming(url):
             opened = self.opener.wait(opening)
+            warn_of_replaced_shards(self.opener, self.context.run, self.node.label)
             if isinstance(opened, Stored) and self.rule is not None:
                 for length, items in self._pages(opened.notes, opened.store, first, url, source):
                     count += length
@@ -170,6 +230,7 @@ class _Reader:
                 for count, (key, store, fields) in enumerate(self.opener.samples(opening), 1):
                     if choices is None or next(choices):
                         given, self.drought.misses = True, 0
+                        store = store if choices is None else self.compactor(store, fields.values())
                         yield ((first + count - 1, (url, key, *source), StoredSample, (store, fields)),)
         self._judge(piece, opened.notes, count, given)
 
@@ -177,7 +238,7 @@ class _Reader:
         self, catalog: Catalog, store: Store, first: int, url: str, source: tuple[str, ...]
     ) -> Iterator[tuple[int, Iterator[Item]]]:
         """Each page's number of samples, and their items or tickets."""
-        file = store if self.gives_tickets and isinstance(store, LocalFile) else None
+        file = store if self.context.tickets and isinstance(store, LocalFile) else None
         kind_of: Callable[[Names], Any] = cache(
             partial(tickets.heading, first, url, source, file) if file else partial(PackedSample, store)
         )
@@ -211,16 +272,19 @@ class _Reader:
                 "%r: %d files belong to no sample, such as %r", shown(piece.shard.url), len(strays), strays[0]
             )
         damage = notes.damage and error(notes.damage.args[0], key=notes.damage.key)
-        if self.tally:
-            self.tally.record(damage)
+        if self.budgets is not None:
+            self.budgets.samples.record_successes(count)
+            for fault in notes.dropped:
+                self.budgets.samples.record(error(fault.args[0], key=fault.key))
+            self.budgets.shards.record(damage)
         elif damage:
             raise damage
-        if self.indexable and not damage and piece.shard.samples not in (None, count):
+        if self.indexable and not damage and not notes.dropped and piece.shard.samples not in (None, count):
             raise error(
                 f"it has {count} samples, but its index or _stats.json says {piece.shard.samples}. Run "
                 "`shardpipes index` on it, or pass index=False to list_shards."
             )
         self.found_any |= given
-        if not given and self.node.flow.endless and self.drought.hopeless():
+        if not given and self.drought.is_hopeless_after_miss(1):
             seen = f" Its files, such as {strays[0]!r}, have no extension." if strays else ""
             raise error(f"neither this shard nor any other holds a sample.{seen}")

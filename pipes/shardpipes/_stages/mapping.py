@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes._core import checks
+from shardpipes._core.item import snapshot
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.program import ItemStage, Returns
 from shardpipes._core.registry import builtin
@@ -30,10 +31,15 @@ def labelled(name: str, fn: Callable[..., Any]) -> str:
 def _calling(
     pipe: Pipe, name: str, fn: Any, returns: Returns, on_error: OnError, seed: bool, **changes: Any
 ) -> Pipe:
-    stage = ItemStage(
-        name, checks.function(name, fn), returns, skip_policy(name, on_error), seed, takes_rng(fn)
-    )
+    call = checks.function(name, fn)
+    call = partial(_snapshots, call) if returns is Returns.ITEMS else call
+    stage = ItemStage(name, call, returns, skip_policy(name, on_error), seed, takes_rng(fn))
     return pipe._then(stage, labelled(name, fn), **changes)
+
+
+def _snapshots(fn: Callable[..., Iterable[Any]], item: Any, **options: Any) -> list[Any]:
+    """Outputs may share their parts, or be one object that a generator changes, and each may be edited."""
+    return [snapshot(output) for output in fn(item, **options)]
 
 
 @builtin

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
+from shardpipes._core.drought import Drought
 from shardpipes._core.item import Deferred, Item, Origin, State, Stream
 from shardpipes._core.keys import mix, permuted
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
+from shardpipes._core.replay_check import ReplayCheck, item_identity
 from shardpipes._core.stage import Kind, Stage
 from shardpipes._core.windows import measured, windows
 from shardpipes._errors import GraphError, SampleError
@@ -88,20 +90,36 @@ class _Pack(Stage):
     name = "pack"
     merges = True
     inspects = True
+    selects_by_function = True
     defers = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if self.window is None:
             return self._concatenated(node, context, state)
-        source = partial(measured, node, context, measure=self._tokens)
-        work = partial(self._fitted, node.salt)
-        return windows(source, lambda tokens: len(tokens) or 1, self.window * self.size, work, state)
+        source = partial(self._documents, node, context)
+        work, check = partial(self._fitted, node.salt), ReplayCheck.of(node, context)
+        return windows(
+            source, lambda tokens: len(tokens) or 1, self.window * self.size, work, state, check, len
+        )
 
     def length(self, node: Node, context: Context) -> None:
         return None
 
     def signature(self) -> dict[str, Any]:
-        return {"length": self.size, "window": self.window}
+        return {"length": self.size, "window": self.window, "field": self.field}
+
+    def _documents(self, node: Node, context: Context, state: State) -> Iterator[tuple[Item, Tokens, State]]:
+        advice = "Those documents have no tokens. Check the tokenizer and the field that it reads."
+        drought = Drought(context.run, node.label, endless=node.flow.endless, advice=lambda: advice)
+        found_any = False
+        for item, tokens, after in measured(node, context, state, self._tokens):
+            if len(tokens):
+                found_any, drought.misses = True, 0
+            else:
+                drought.count_miss()
+            yield item, tokens, after
+        if state is None and not found_any:
+            drought.report_empty_pass()
 
     def _tokens(self, value: Any) -> Tokens:
         value = value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
@@ -122,14 +140,21 @@ class _Pack(Stage):
         """The state is the input's ahead of a document, and how many of its tokens are out."""
         before, start = state or (None, 0)
         pieces, room = list[_Piece](), self.size
-        for (uid, origin, _, _), tokens, after in measured(node, context, before, self._tokens):
+        check = ReplayCheck.of(node, context)
+        for item, tokens, after in self._documents(node, context, before):
+            uid, origin, document = item[0], item[1], (item_identity(item), len(tokens))
+            if start:
+                check.verify(document)
             while start < len(tokens):
                 pieces.append((mix(uid) + start, origin, tokens[start : start + room]))
                 start, room = start + len(pieces[-1][2]), room - len(pieces[-1][2])
                 if not room:
-                    yield self._row(pieces), (before, start) if start < len(tokens) else (after, 0)
+                    is_cut = start < len(tokens)
+                    yield self._row(pieces), check.record((before, start), document) if is_cut else (after, 0)
                     pieces, room = [], self.size
             before, start = after, 0
+        if start:
+            raise check.failure()  # the document that was cut has gone
         if pieces:
             yield self._row(pieces), (before, 0)
 

@@ -8,8 +8,9 @@ from itertools import count
 from typing import NamedTuple
 
 from shardpipes._core.item import Item, load
-from shardpipes._core.keys import permuted
+from shardpipes._core.keys import digest, mix, permuted
 from shardpipes._core.parts import Part
+from shardpipes._core.replay_check import value_identity
 from shardpipes._errors import GraphError
 from shardpipes._storage.urls import Shard
 
@@ -45,6 +46,16 @@ class Piece(NamedTuple):
 def carried(item: Item) -> Piece | None:
     origin = item[1]
     return origin[2] if type(origin) is tuple and isinstance(origin[-1], Piece) else None
+
+
+def shard_identity(item: Item) -> int:
+    """A number that stands for a shard's item, and for the part of the shard that is to be read."""
+    piece = carried(item)
+    if piece is not None and piece.part is None and piece.pick is None:
+        return mix(item[0])
+    # The names of shards that were not listed are no part of the graph's fingerprint.
+    is_listed = piece is not None and bool(piece.shard.url)
+    return digest(item[0], piece and (piece.part, piece.pick), 0 if is_listed else value_identity(load(item)))
 
 
 def piece_of(item: Item, stage: str) -> Piece:

@@ -25,6 +25,8 @@ def labels(origin: Origin) -> dict[str, Any]:
 
 
 class StoredSample(Deferred):
+    may_be_spooled = True
+
     @staticmethod
     def load(origin: Origin, data: Any) -> dict[str, Any]:
         store, fields = data
@@ -92,6 +94,8 @@ class PackedSample:
 
 
 class StoredMember(Deferred):
+    may_be_spooled = True
+
     @staticmethod
     def load(origin: Origin, data: Any) -> dict[str, Any]:
         return dict(StoredMember.view(origin, data))

@@ -8,28 +8,31 @@ from typing import Any
 
 from shardpipes._core import checks
 from shardpipes._core.context import Context
-from shardpipes._core.item import Copied, State, Stream
+from shardpipes._core.item import Item, State, Stream, reusable
 from shardpipes._core.keys import digest, mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
+from shardpipes._core.replay_check import ReplayCheck, read_whole_input
 from shardpipes._core.stage import Stage, total
 from shardpipes._errors import SampleError
 from shardpipes._stages.limiting import sliced
 
 
 @builtin
-def resample(pipe: Pipe, n: int | None = None) -> Pipe:
+def resample(pipe: Pipe, n: int | None = None, *, seed: int = 0) -> Pipe:
     """Draw from the input with replacement, `n` times or for ever.
 
-    Each rank draws for itself, unless a `sharding_filter` follows: that deals one sequence of draws.
+    Each rank draws for itself, unless a `sharding_filter` follows: that deals one sequence of draws. Two
+    branches of a graph draw the same places in their inputs, unless each has a `seed` of its own.
 
     >>> len(list(sp.from_iterable("ab").resample(5)))
     5
     """
     checks.needs_an_end("resample", pipe._flow, "Resample the shards, once.")
     draws = None if n is None else checks.whole_number("resample", "n", n)
-    return pipe._then(_Resample(draws), endless=n is None, shuffled=True, resampled=True, mixed=False)
+    stage = Resample(draws, checks.whole_number("resample", "seed", seed))
+    return pipe._then(stage, endless=n is None, shuffled=True, resampled=True, mixed=False)
 
 
 @builtin
@@ -41,7 +44,7 @@ def cycle(pipe: Pipe, count: int | None = None) -> Pipe:
     """
     checks.needs_an_end("cycle", pipe._flow, "Leave it out.")
     laps = None if count is None else checks.whole_number("cycle", "count", count)
-    return pipe._then(_Cycle(laps), endless=count is None, mixed=False)
+    return pipe._then(Cycle(laps), endless=count is None, mixed=False)
 
 
 @builtin
@@ -51,36 +54,38 @@ def with_epoch(pipe: Pipe, n: int) -> Pipe:
     >>> list(sp.from_iterable("ab").with_epoch(3))
     ['a', 'b', 'a']
     """
-    endless = (
-        pipe if pipe._flow.endless else pipe._then(_Cycle(None), "with_epoch", endless=True, mixed=False)
-    )
+    endless = pipe if pipe._flow.endless else pipe._then(Cycle(None), "with_epoch", endless=True, mixed=False)
     return sliced(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
 
 
 @dataclass
-class _Resample(Stage):
+class Resample(Stage):
     draws: int | None
+    seed: int
     name = "resample"
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         key = context.order_key(node.salt)
-        items = [(origin, form or Copied, data) for (_, origin, form, data), _ in node.input.run(context)]
+        key = digest(key, self.seed) if self.seed else key
+        check = ReplayCheck.of(node, context)
+        items, contents = read_whole_input(node.input, context, check)
+        items = list(map(reusable, items))
         for draw in _counting(state or 0, self.draws):
             if not items:
                 raise SampleError("its input is empty, so there is nothing to draw.", stage=node.label)
             context.run.laps += draw % len(items) == 0
             uid = mix(key + draw)
-            yield (uid, *items[uid % len(items)]), draw + 1
+            yield (uid, *items[uid % len(items)][1:]), check.record(draw + 1, contents)
 
     def length(self, node: Node, context: Context) -> int | None:
         return self.draws
 
     def signature(self) -> dict[str, Any]:
-        return {"n": self.draws}
+        return {"n": self.draws, "seed": self.seed}
 
 
 @dataclass
-class _Cycle(Stage):
+class Cycle(Stage):
     laps: int | None
     name = "cycle"
 
@@ -95,9 +100,15 @@ class _Cycle(Stage):
             context.run.laps += 1
             after = None
 
+    def items_of_lap(self, node: Node, context: Context, lap: int) -> list[Item]:
+        return [item for item, _ in replace(self, laps=lap + 1).run(node, context, (lap, None))]
+
     def length(self, node: Node, context: Context) -> int | None:
         if self.laps is None:
             return None
+        if self.laps and not node.input.length_varies_by_lap(context):
+            one_lap = node.input.length(context)
+            return None if one_lap is None else one_lap * self.laps
         # A rank's share of the shards, and so its length, may differ from lap to lap.
         return total(node.input.length(_lap(node, context, lap)[1]) for lap in range(self.laps))
 

@@ -13,11 +13,13 @@ import numpy as np
 from shardpipes._core import checks
 from shardpipes._core.context import Context
 from shardpipes._core.item import Item, State, Stream
-from shardpipes._core.keys import digest, draws, permuted
+from shardpipes._core.keys import MASK, digest, draws, permuted
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin, definition, register
+from shardpipes._core.replay_check import ReplayCheck, item_identity, read_whole_input
 from shardpipes._core.stage import Stage
+from shardpipes._core.state_notes import comparable
 
 _SWEEP = 4
 """Every fourth step takes the slots in order, so that no item stays for more than four buffers' worth."""
@@ -61,56 +63,96 @@ class _Shuffle(Stage):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         key = digest(context.order_key(node.salt), self.seed)
+        check = ReplayCheck.of(node, context)
         if self.size is None:
-            return _whole(node.input, context, key, state or 0)
-        return _sliding(node.input, context, key, self.size, state)
+            return _whole(node.input, context, key, state or 0, check)
+        return _sliding(node.input, context, key, self.size, state, check)
 
     def signature(self) -> dict[str, Any]:
         return {"buffer_size": self.size, "seed": self.seed}
 
 
-def _whole(source: Node, context: Context, key: int, given: int) -> Stream:
-    items = deque(permuted([item for item, _ in source.run(context)], key)[given:])
+def _whole(source: Node, context: Context, key: int, given: int, check: ReplayCheck) -> Stream:
+    in_order, contents = read_whole_input(source, context, check)
+    items = deque(permuted(in_order, key)[given:])
+    del in_order  # an item that was kept would keep its bytes in the spool
     for count in range(given + 1, given + len(items) + 1):
-        yield items.popleft(), count  # an item that was kept would keep its bytes in the spool
+        yield items.popleft(), check.record(count, contents)
 
 
-def _sliding(source: Node, context: Context, key: int, size: int, state: State) -> Stream:
+def _sliding(source: Node, context: Context, key: int, size: int, state: State, check: ReplayCheck) -> Stream:
     """Each step gives out the item in one slot and puts the next input there.
 
     The slot is a function of the step alone, and any `_SWEEP * size` steps in a row fill every slot. So
     the state is the number of items given and a mark: the input's state at least that many steps ago.
     Running on from the mark, with nothing given out, rebuilds the buffer.
+
+    The state's third part, which those of format version 1 lack, is the input's latest state. Rebuilding must
+    arrive there. If a user's function selects the input, the buffer must also have the recorded digest.
     """
-    given, mark = state or (0, (0, None))
+    given, mark, *saved_input = state or (0, (0, None))
     step, after = mark
     inputs = source.run(context, after)
     marks = deque([(step, after)])
-    buffer: list[Any]
+    buffer: list[Any] = [] if after is None else [None] * size
     if after is None:
-        buffer = permuted([item for item, _ in islice(inputs, size)], digest(key, "fill"))
-    else:
-        buffer = [None] * size
+        for item, after in islice(inputs, size):  # noqa: B007
+            buffer.append(item)
+        buffer = permuted(buffer, digest(key, "fill"))
+    contents = _BufferDigest(buffer) if source.depends_on_functions else None
+
+    def verify() -> None:
+        if saved_input and comparable(saved_input[0]) != comparable(after):
+            raise check.failure()
+        check.verify(contents and contents.value)
+
     stride = min(max(size // 4, 8), 4096)
     while True:
         while len(marks) > 1 and marks[1][0] <= step - _SWEEP * size:
             marks.popleft()
         mark, end = marks[0], step + stride
-        for slot, (item, after) in zip(_slots(key, size, step, stride), inputs, strict=False):  # noqa: B007
+        for slot, (item, after) in zip(_slots(key, size, step, stride), inputs, strict=False):
             out: Item = buffer[slot]
             buffer[slot] = item
             step += 1
+            if contents is not None:
+                contents.put(slot, item)
             if step > given:
-                yield out, (step, mark)
+                now = step, mark, after
+                yield out, now if contents is None else check.record(now, contents.value)
+            elif step == given:
+                verify()
         if step < end:
             break
         marks.append((step, after))
+    if given > step:
+        verify()
+    if given > step + len(buffer) or None in buffer:
+        raise check.failure()  # the input has ended sooner than it did
     rest = deque(permuted(buffer, digest(key, "drain")))
     buffer.clear()
     for count in range(step + 1, step + len(rest) + 1):
         out = rest.popleft()
         if count > given:
-            yield out, (count, mark)
+            now = count, mark, after
+            yield out, now if contents is None else check.record(now, contents.value)
+
+
+class _BufferDigest:
+    """A digest of which item is in which slot, kept up to date at each step."""
+
+    def __init__(self, buffer: list[Any]) -> None:
+        self._weights = draws(0, 1, len(buffer)).tolist()
+        self._terms = [
+            0 if item is None else item_identity(item) * weight
+            for item, weight in zip(buffer, self._weights, strict=True)
+        ]
+        self.value: int = sum(self._terms) & MASK
+
+    def put(self, slot: int, item: Item) -> None:
+        term = item_identity(item) * self._weights[slot]
+        self.value = self.value + term - self._terms[slot] & MASK
+        self._terms[slot] = term
 
 
 def _slots(key: int, size: int, start: int, count: int) -> list[int]:

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import statistics
-from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
 
-from shardpipes._core.bulk import collector_paused
+from shardpipes._core.compaction import compacted
 from shardpipes._core.context import Context
 from shardpipes._core.item import Item, State, Stream
-from shardpipes._core.parts import Part, spread_part
+from shardpipes._core.numbering import deal_by_number, deal_with_check
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
-from shardpipes._core.stage import Kind, Stage
+from shardpipes._core.replay_check import ReplayCheck, extended, replay_failure
+from shardpipes._core.stage import Kind, Stage, total
 from shardpipes._errors import GraphError
-from shardpipes._stages.pieces import Piece, carried
-from shardpipes._storage.urls import Shard
+from shardpipes._stages.pieces import piece_of, shard_identity
+from shardpipes._stages.repeating import Cycle
+from shardpipes._stages.shard_line import lines_of, share_of_laps
 
-_USUAL_WEIGHT = 16
-_UNKNOWN = Piece(Shard(""))
+_KEEP_EVERY_SHARD = {"list_shards", "mix", "detshuffle", "cycle", "concat", "with_length"}
 
 
 @builtin
@@ -35,42 +33,96 @@ def sharding_filter(pipe: Pipe) -> Pipe:
     flow = pipe._flow
     if flow.split:
         raise GraphError(
-            "the stream is already split, and a second split would drop data. Keep one.", stage=_Split.name
+            "the stream is already split, and a second split would drop data. Keep one.", stage=Split.name
         )
     listed = flow.kind is Kind.SHARDS or (flow.kind is Kind.UNKNOWN and pipe._length(Context()) is not None)
-    return pipe._then(_Split(listed and not flow.endless), split=True)
+    return pipe._then(Split(listed and not flow.endless), split=True)
+
+
+def ways_of_splitting(shards: Pipe) -> list[str]:
+    """How each `sharding_filter` on the way to a `load_tar` divides its input, in words."""
+    ways, waiting = [], [shards]
+    while waiting:
+        stage, inputs = waiting[-1]._stage, waiting.pop()._inputs
+        if isinstance(stage, Split):
+            ways.append("in equal stretches" if stage.input_ends else "in turn")
+        elif not stage.merges:
+            waiting += inputs
+    return ways
 
 
 @dataclass(eq=False)
-class _Split(Stage):
+class Split(Stage):
     input_ends: bool
     name = "sharding_filter"
     moves = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        deal = self._stretch if context.may_cut and self.input_ends else self._turns
-        return deal(node, context, state)
+        in_stretches = context.may_cut and self.input_ends
+        if state is not None and in_stretches != isinstance(state, int):
+            raise replay_failure(node.label)  # a state of format version 1 does not say how it was split
+        if in_stretches:
+            return self._stretch(node, context, state)
+        stream = self._turns(node, context, state)
+        return stream if context.world_size == 1 else compacted(node, stream)
 
     def length(self, node: Node, context: Context) -> int | None:
         shared = _unsplit(context)
         whole = context.run.once((self, shared, "length"), lambda: node.input.length(shared))
         return None if whole is None else len(range(context.rank, whole, context.world_size))
 
+    def length_varies_by_lap(self, node: Node, context: Context) -> bool:
+        return node.input.length_varies_by_lap(_unsplit(context))
+
     def _turns(self, node: Node, context: Context, state: State) -> Stream:
         seen, before = state or (0, None)
-        for position, (item, after) in enumerate(node.input.run(_unsplit(context), before), seen):
-            if position % context.world_size == context.rank:
-                yield item, (position + 1, after)
+        source, rank, world_size = (
+            partial(node.input.run, _unsplit(context)),
+            context.rank,
+            context.world_size,
+        )
+
+        def is_ours(number: int) -> bool:
+            return number % world_size == rank
+
+        if world_size > 1 and node.input.depends_on_functions:
+            yield from deal_with_check(
+                source, is_ours, seen, before, ReplayCheck.of(node, context), world_size
+            )
+        else:
+            yield from deal_by_number(source, is_ours, seen, before)
 
     def _stretch(self, node: Node, context: Context, state: State) -> Stream:
-        shared = _unsplit(context)
-        lines = context.run.once((self, shared), lambda: _lines(node.input.run(shared), context.counted))
-        share, rank, world_size = list[Item](), context.rank, context.world_size
-        for line in lines:
-            share += line.share(rank, world_size)
-            rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
-        for index in range(state or 0, len(share)):
-            yield share[index], index + 1
+        """If every rank finds the shards that it has given unchanged, the others are each read once."""
+        check, given, count, so_far = ReplayCheck.of(node, context), state or 0, 0, 0
+        for count, item in enumerate(self._share(node, context), 1):
+            so_far = extended(so_far, shard_identity(item))
+            if count == given:
+                check.verify(so_far)
+            elif count > given:
+                yield item, check.record(count, so_far)
+        if count < given:
+            raise check.failure()
+
+    def _share(self, node: Node, context: Context) -> Iterator[Item]:
+        shards, shared, rank, world_size = node.input, _unsplit(context), context.rank, context.world_size
+        is_one_line = not any(part.program or part.stage.name == "mix" for part in node.walk())
+        # A cycle of many laps makes a long list, which the first two ways need not build.
+        if is_one_line and world_size == 1:
+            yield from (item for item, _ in shards.run(shared))
+        elif (
+            is_one_line
+            and isinstance(cycle := shards.stage, Cycle)
+            and not samples_vary_by_lap(shards, shared)
+        ):
+            lap = partial(cycle.items_of_lap, shards, shared)
+            yield from share_of_laps(lap, cycle.laps or 0, context.counted, rank, world_size)
+        else:
+            for line in context.run.once(
+                (self, shared), lambda: lines_of(shards.run(shared), context.counted)
+            ):
+                yield from line.share(rank, world_size)
+                rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
 
 
 def _unsplit(context: Context) -> Context:
@@ -78,62 +130,29 @@ def _unsplit(context: Context) -> Context:
     return replace(context, rank=0, world_size=1)
 
 
-@collector_paused()
-def _lines(shards: Stream, counted: bool) -> list[_Line]:
-    """One for each lap of each source of a mixture, so that every rank has its share of each."""
-    groups: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)
-    for item, _ in shards:
-        piece = carried(item) or _UNKNOWN
-        groups[piece.source or "", piece.lap].append(item)
-    return [_Line(items, counted or bool(source)) for (source, _), items in sorted(groups.items())]
+def count_samples(shards: Node, context: Context, stage: str) -> int | None:
+    """How many samples a stream of counted shards holds, without listing them where that can be avoided."""
+    if isinstance(shards.stage, Cycle) and shards.stage.laps and not samples_vary_by_lap(shards, context):
+        one_lap = count_samples(shards.input, context, stage)
+        return None if one_lap is None else one_lap * shards.stage.laps
+    is_one_line = not any(part.stage.name == "mix" for part in shards.walk())
+    if isinstance(shards.stage, Split) and is_one_line and not samples_vary_by_lap(shards, context):
+        shared = _unsplit(context)
+        whole = context.run.once(
+            (shards.stage, shared, "samples"), lambda: count_samples(shards.input, shared, stage)
+        )
+        return None if whole is None else len(range(context.rank, whole, context.world_size))
+    if shards.stage.name == "detshuffle":
+        return count_samples(shards.input, context, stage)
+    return total(piece_of(item, stage).length for item, _ in shards.run(context))
 
 
-class _Line:
-    """Shards laid end to end, each as long as its number of samples or, without those, its weight."""
-
-    def __init__(self, items: list[Item], counted: bool) -> None:
-        self._items = items
-        self._pieces = [carried(item) or _UNKNOWN for item in items]
-        counts = [count for piece in self._pieces if (count := piece.whole_length) is not None]
-        self._counted = counted and len(counts) == len(items)
-        lengths = counts if self._counted else _weights([piece.shard.size for piece in self._pieces])
-        self._starts = [0, *accumulate(lengths)]
-        self._empty = [item for item, length in zip(items, lengths, strict=True) if not length]
-        self.total = self._starts[-1]
-
-    def share(self, rank: int, world_size: int) -> Iterator[Item]:
-        if world_size == 1:
-            yield from self._items
-            return
-        if self._counted:
-            least, extra = divmod(self.total, world_size)
-            scale, start = 1, rank * least + min(rank, extra)
-            stop = start + least + (rank < extra)
-        else:
-            scale, start, stop = world_size, rank * self.total, (rank + 1) * self.total
-        index = bisect_right(self._starts, start // scale) - 1
-        while start < stop:
-            first, end = self._starts[index] * scale, self._starts[index + 1] * scale
-            uid, _, form, data = item = self._items[index]
-            if start <= first < end <= stop:
-                yield item
-            elif first < end:
-                part = Part(start - first, min(stop, end) - first, end - first)
-                piece = self._pieces[index]
-                piece = piece._replace(
-                    part=part if self._counted else spread_part(first, end - first, rank, self.total)
-                )
-                yield uid, (piece.shard.url, None, piece), form, data
-            start, index = end, index + 1
-        yield from self._empty[rank::world_size]  # somebody must check that they are empty
-
-
-def _weights(sizes: list[int | None]) -> list[int]:
-    """Sizes near the median say more about the samples' sizes than about their number."""
-    median = statistics.median([size or 0 for size in sizes] or [0])
-    return [
-        _USUAL_WEIGHT
-        if size is None or not median or median / 2 <= size <= 2 * median
-        else max(1, round(_USUAL_WEIGHT * size / median))
-        for size in sizes
-    ]
+def samples_vary_by_lap(shards: Node, context: Context) -> bool:
+    """Whether their number may depend on the order of the shards, which each lap of a `cycle` draws anew."""
+    for node in shards.walk():
+        if isinstance(node.stage, Split):
+            if context.world_size > 1 and not (node.stage.input_ends and context.counted):
+                return True
+        elif node.stage.name not in _KEEP_EVERY_SHARD:
+            return True
+    return False

@@ -10,20 +10,29 @@ from functools import partial
 from typing import Any
 
 from shardpipes._core.item import Item, State, Stream
+from shardpipes._core.replay_check import ReplayCheck, extended
 from shardpipes._stages.interleaving import interleave
-from shardpipes._stages.pieces import piece_of
+from shardpipes._stages.pieces import piece_of, shard_identity
 
 
 def spread(
-    shards: Stream, start: Callable[[Item], Iterator[Item]], width: int, phase: float, state: State
+    shards: Stream,
+    start: Callable[[Item], Iterator[Item]],
+    width: int,
+    phase: float,
+    state: State,
+    check: ReplayCheck,
 ) -> Stream:
     """`phase`, between 0 and 1, differs by rank, so that a rare source does not reach all ranks at once."""
     laps: defaultdict[str, defaultdict[int, list[Item]]] = defaultdict(lambda: defaultdict(list))
     lengths: defaultdict[str, int] = defaultdict(int)
+    identities = 0
     for item, _ in shards:
+        identities = extended(identities, shard_identity(item))
         piece = piece_of(item, "load_tar")
         laps[piece.source or ""][piece.lap].append(item)
         lengths[piece.source or ""] += piece.length or 0
+    check.verify(identities)
     totals, everything = list(lengths.values()), max(sum(lengths.values()), 1)
     given, states = map(list[Any], state or ([0] * len(totals), [None] * len(totals)))
     sources = [
@@ -42,7 +51,7 @@ def spread(
             continue
         given[index], states[index] = given[index] + 1, pair[1]
         heapq.heapreplace(queue, due(index))
-        yield pair[0], (tuple(given), tuple(states))
+        yield pair[0], check.record((tuple(given), tuple(states)), identities)
 
 
 def _lap_by_lap(

@@ -34,6 +34,8 @@ class Naming(NamedTuple):
     """Fields go by their member's name."""
     checks: bool = False
     """Places hold their header's CRC, for an index."""
+    drops_bad_samples: bool = False
+    """A fault that concerns one sample costs that sample, and does not end the walk."""
 
 
 @dataclass
@@ -42,6 +44,8 @@ class Catalog:
 
     damage: Damage | None = None
     """What ended the walk, if it was not the end of the shard."""
+    dropped: list[Damage] = field(default_factory=list)
+    """The fault of each sample that was left out, with `drops_bad_samples`."""
     strays: list[str] = field(default_factory=list)
     """Files that belong to no sample."""
     end: int = 0
@@ -96,7 +100,7 @@ def scan(read: Read, naming: Naming) -> Catalog:
 
     Samples are in the order of their first member.
     """
-    rule, whole_names, checks = naming
+    rule, whole_names, checks, drops_bad_samples = naming
     catalog = Catalog()
     samples: dict[str, Fields] = {}
     places: dict[str, Place] = {}
@@ -104,11 +108,16 @@ def scan(read: Read, naming: Naming) -> Catalog:
     linked: list[tuple[str, str, str]] = []
     last, fields, scattered = None, {}, False
     labels: dict[str, str] = {}
+    faults: dict[str, Damage] = {}
     try:
         for kind, name, offset, size, extra in walk(read):
             if kind == END:
-                _follow_links(samples, linked, links, places)
-                catalog.add(samples.items())
+                faults = _follow_links(samples, linked, links, places) | faults
+                if faults and not drops_bad_samples:
+                    raise next(iter(faults.values()))
+                catalog.add((key, fields) for key, fields in samples.items() if key not in faults)
+                catalog.dropped += faults.values()
+                faults = {}
                 catalog.end = offset
                 samples, places, links, linked, last, scattered = {}, {}, {}, [], None, False
                 continue
@@ -133,15 +142,21 @@ def scan(read: Read, naming: Naming) -> Catalog:
                 last, fields = key, samples.setdefault(key, {})
                 scattered = scattered or bool(fields)
             if label in fields:
-                raise repeated(name, offset, key)
+                if not drops_bad_samples:
+                    raise repeated(name, offset, key)
+                faults.setdefault(key, repeated(name, offset, key))
             fields[label] = place
             if kind != FILE:
                 linked.append((key, label, name))
     except Damage as damage:
         catalog.damage = damage
         damage.key = damage.key or last
-        _follow_links(samples, linked, links, places, lenient=True)
+        if places:
+            places.popitem()  # the damage may lie inside the last file
+        unreadable = _follow_links(samples, linked, links, places).keys() | faults.keys()
+        samples = {key: fields for key, fields in samples.items() if key not in unreadable}
         catalog.add(_whole_ones(samples, last, scattered).items())
+        catalog.dropped += faults.values() if drops_bad_samples else ()
     return catalog
 
 
@@ -150,25 +165,22 @@ def _follow_links(
     linked: list[tuple[str, str, str]],
     links: dict[str, str],
     places: dict[str, Place],
-    *,
-    lenient: bool = False,
-) -> None:
-    if lenient and places:
-        places.popitem()  # the damage may lie inside the last file
+) -> dict[str, Damage]:
+    """Give each link the place of its target. Returns, by key, the links that lead nowhere."""
+    broken: dict[str, Damage] = {}
     for key, label, name in linked:
         target = name
         for _ in range(_LONGEST_LINK_CHAIN):
             target = links.get(target, target)
-        if target in places and key in samples:
+        if target in places:
             samples[key][label] = places[target]
-        elif lenient:
-            samples.pop(key, None)
-        else:
-            raise Damage(
+        elif key not in broken:
+            broken[key] = Damage(
                 f"member {name!r} links to {links[name]!r}, which is no file in this shard. Make the tar "
                 "again with --dereference.",
                 key=key,
             )
+    return broken
 
 
 def _whole_ones(samples: dict[str, Fields], last: str | None, scattered: bool) -> dict[str, Fields]:

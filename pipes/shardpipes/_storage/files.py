@@ -53,6 +53,12 @@ class Descriptor:
         """Fewer bytes than asked for only at the end of the file."""
         return _read(self.fd, offset, size)
 
+    def check_unchanged(self) -> None:
+        """Call this after reading. A file that is written over keeps its descriptors, with other bytes."""
+        now = os.fstat(self.fd)
+        if now.st_mtime_ns != self.stat.st_mtime_ns or now.st_size != self.stat.st_size:
+            raise _changed()
+
 
 class LocalFile(NamedTuple):
     """A file as it was when its headers were read."""
@@ -66,7 +72,11 @@ class LocalFile(NamedTuple):
 
     def members(self, places: Iterable[Place]) -> list[bytes]:
         try:
-            return read_members(_opened(self).read, places)
+            file = _opened(self)
+            try:
+                return read_members(file.read, places)
+            finally:
+                file.check_unchanged()
         except OSError as error:
             raise unreadable(error) from error
 
@@ -89,6 +99,8 @@ def read_small(
         files = {name: _opened(cast(LocalFile, store)) for name, store in stores.items()}
         fds = map({name: file.fd for name, file in files.items()}.__getitem__, which)
         spans = list(map(_pread, fds, sizes, starts.tolist()))
+        for file in files.values():
+            file.check_unchanged()
     except (OSError, ShardError):
         return None
     if list(map(len, spans)) != sizes:
@@ -121,6 +133,11 @@ class Span:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Span, (self._parts,)
+
+    @property
+    def segments(self) -> list[Any]:
+        """The spool segments that it keeps. A cache entry is none."""
+        return self._held if isinstance(self._held, list) else []
 
     def members(self, places: Iterable[Place]) -> list[bytes]:
         files: list[tuple[int, int, int]] = []

@@ -90,6 +90,7 @@ def _whole(tape: Tape, naming: Naming, notes: Catalog) -> Samples:
     tape.all_is_needed = True
     catalog = scan(tape.read, naming)
     notes.damage, notes.strays, notes.end = catalog.damage, catalog.strays, catalog.end
+    notes.dropped = catalog.dropped
     _blame_the_source(tape, notes)
     rows = () if isinstance(notes.damage, Corrupt) else catalog
     spans = deque(tape.span(fields.values()) for _, fields in rows)
@@ -108,13 +109,14 @@ def _blame_the_source(tape: Tape, notes: Catalog) -> None:
 
 
 def _neighbours(tape: Tape, naming: Naming, notes: Catalog) -> Iterator[tuple[str, Fields]]:
-    rule, whole_names, checks = naming
+    rule, whole_names, checks, drops_bad_samples = naming
     last, seen = "", set[int]()
     fields: Fields = {}
+    is_whole = True
     try:
         for kind, name, offset, size, header in walk(tape.read):
             if kind == END:
-                if fields:
+                if fields and is_whole:
                     yield last, fields
                 fields, seen, notes.end = {}, set(), offset
                 continue
@@ -129,12 +131,15 @@ def _neighbours(tape: Tape, naming: Naming, notes: Catalog) -> Iterator[tuple[st
             if key != last or not fields:
                 if hash(key) in seen:
                     raise _Apart(key)
-                if fields:
+                if fields and is_whole:
                     yield last, fields
                 seen.add(hash(key))
-                last, fields = key, {}
-            if label in fields:
-                raise repeated(name, offset, key)
+                last, fields, is_whole = key, {}, True
+            if label in fields and is_whole:
+                if not drops_bad_samples:
+                    raise repeated(name, offset, key)
+                notes.dropped.append(repeated(name, offset, key))
+                is_whole = False
             fields[label] = (offset, size, zlib.crc32(header)) if checks else (offset, size)
     except Damage as damage:
         damage.key = damage.key or (last if fields else None)

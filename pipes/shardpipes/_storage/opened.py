@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import zlib
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -75,14 +77,25 @@ class Router:
         self._cancel = cancel
         self._scanner = Scanner(naming, cancel)
         self._cache: Cache | None = None
+        self.replaced: deque[Shard] = deque()
+        """Shards that were no longer what had been listed when they were opened."""
 
     def open(self, shard: Shard) -> Opened:
         try:
             if protocol(shard.url):
                 return self._open_remote(shard)
+            found = os.stat(shard.path)
+            self._compare_with_listing(shard, found.st_size, str(found.st_mtime_ns))
             return self._open_file(shard.path, partial(index.read_offsets, shard))
         except OSError as error:
             raise unreadable(error) from error
+
+    def _compare_with_listing(self, shard: Shard, size: int | None, version: str | None) -> None:
+        resized = shard.size is not None and size is not None and shard.size != size
+        # A store's listing and its answer for one object may give versions of different kinds.
+        listed, found = (shard.version or "").strip('"'), (version or "").strip('"')
+        if resized or (len(listed) == len(found) and listed != found):
+            self.replaced.append(shard)
 
     def _open_file(
         self, path: str, offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
@@ -105,7 +118,8 @@ class Router:
         offsets: Callable[[], index.Offsets | None] = partial(index.read_offsets, shard)
         if shard.offsets is not None:
             offsets = Crew(1).submit(offsets).result  # beside the first request
-        size, _, ranged, head = source.stat
+        size, version, ranged, head = source.stat[:4]
+        self._compare_with_listing(shard, size, version)
         if self._reading.cache_dir is not None:
             self._cache = self._cache or Cache(self._reading.cache_dir, self._reading.cache_size)
             if pin := self._cache.find(source):
@@ -158,6 +172,8 @@ def _file_chunks(file: Descriptor) -> Chunks:
     try:
         while chunk := file.read(offset, 1 << 20):
             offset += len(chunk)
+            file.check_unchanged()
             yield chunk
+        file.check_unchanged()
     except OSError as error:
         raise unreadable(error) from None

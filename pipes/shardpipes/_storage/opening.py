@@ -59,6 +59,10 @@ class Opener:
             self._unread.remove(future)
         return opened
 
+    def take_replaced(self) -> list[Shard]:
+        """The shards that have turned out, since the last call, to differ from their listing."""
+        return [self._router.replaced.popleft() for _ in range(len(self._router.replaced))]
+
     def samples(self, future: Future[Opened]) -> Samples:
         opened = self.wait(future)
         if isinstance(opened, Taped):

@@ -95,6 +95,11 @@ class RemoteSample:
     def source(self) -> Source:
         return self._block.source
 
+    @property
+    def segments(self) -> list[Segment]:
+        """Those that it keeps, once it has been downloaded."""
+        return [] if self._held is None or self._held.span is _ABSENT else self._held.segments
+
     def request(self, needed: bool) -> bool:
         """Start the download. Unless it is `needed` now, that depends on room in the spool."""
         if self._held or self._fetch(self._neighbours(), 0.5):

@@ -45,4 +45,7 @@ class Scanner:
             return data
 
         with self._turn:
-            return (skim(read) if self._naming == Naming() else None) or scan(read, self._naming)
+            is_usual = self._naming._replace(drops_bad_samples=False) == Naming()
+            catalog = (skim(read) if is_usual else None) or scan(read, self._naming)
+        file.check_unchanged()  # or a shard that is being written would pass for a damaged one
+        return catalog

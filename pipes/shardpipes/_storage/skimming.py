@@ -37,13 +37,15 @@ def skim(read: Read) -> Catalog | None:
     catalog = Catalog()
     try:
         parts = list(starmap(_files, _guesses(read, catalog)))
+        if not any(len(places) for _, places in parts):
+            return None
         names = _names(b"\0".join([text for text, places in parts if len(places)]))
         places = np.concatenate([places for _, places in parts])
         if len(names) != len(places):
             return None
         if not _add_alike(catalog, names, places):
             catalog.add(_grouped(names, places).items())
-    except (_Unusual, Damage, IndexError, ValueError):
+    except (_Unusual, Damage):
         return None
     return catalog
 
@@ -67,7 +69,8 @@ def _guesses(read: Read, catalog: Catalog) -> Iterator[tuple[_Guesses, int, int]
             counts = np.fromiter(map(len, windows), np.int64) // BLOCK
             starts = (offsets - (counts.cumsum() - counts) * BLOCK).repeat(counts)[found] + found * BLOCK
             headers = blocks.take(found, 0)
-            records = blocks[found[headers[:, 156] == _PAX] + 1, :_LONGEST_TIME]
+            # If the last block is a PAX header, the guesses are wrong, and `_files` will find that.
+            records = blocks.take(found[headers[:, 156] == _PAX] + 1, 0, mode="clip")[:, :_LONGEST_TIME]
             parts.append(_Guesses(headers, starts, records))
             size = tar.LONG_READ if stop - start < len(found) * tar.CLOSE else tar.SHORT_READ
             count += len(found)
@@ -95,7 +98,10 @@ def _windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int]
         offsets.append(offset)
         if window[at + 156] != _PAX:
             windows.append(window[: at + BLOCK])
-            offset += at + BLOCK - abs(int(window[at + 124 : at + 135], 8)) // -BLOCK * BLOCK
+            try:
+                offset += at + BLOCK - abs(int(window[at + 124 : at + 135], 8)) // -BLOCK * BLOCK
+            except ValueError:
+                raise _Unusual from None
         elif at:  # it is read again, with its record and its member's header
             windows.append(window[:at])
             offset += at

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from shardpipes._core.context import Context, Run, log
 from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.plan import Node
-from shardpipes._core.stage import Stage
 from shardpipes._errors import PipeError, WorkerError
 from shardpipes._services.failures import MOST_DEATHS, how_it_ended
 from shardpipes._services.processes.arena import Arena, Block, create_file
@@ -25,17 +24,16 @@ from shardpipes._services.processes.job import Job
 from shardpipes._services.processes.launch import Nursery
 from shardpipes._services.processes.parcels import unpack
 from shardpipes._services.processes.planner import Bundle
+from shardpipes._services.stand_in import StandIn
 
 
-class Served(Stage):
+class Served(StandIn):
     """Stands in for a whole graph, with the same items and states. Processes start when first needed."""
 
     name = "workers"
-    is_graph = True
-    measures = True
-    defers = False
 
     def __init__(self, job: Job, *, fork: bool) -> None:
+        super().__init__(job.pipe)
         self._job = job
         self._fork = fork
         self._nursery: Nursery | None = None
@@ -59,9 +57,6 @@ class Served(Stage):
                         f"{deaths} planner processes have ended at one place. The last {death}."
                     ) from None
                 log.warning("The planner process %s. It has been replaced.", death)
-
-    def length(self, node: Node, context: Context) -> int | None:
-        return self._job.pipe._length(context)
 
     def stop(self) -> None:
         while self._stops:
@@ -112,13 +107,13 @@ class _Link:
                 bundle, buffers = self._next_bundle(number)
                 if context.run.meter is not None and bundle.readings is not None:
                     context.run.meter.elsewhere = bundle.readings
-                skips = deque(bundle.skips)
-                for index, ((data, _), after) in enumerate(bundle.items):
-                    while skips and skips[0][0] <= index:
-                        context.run.report_skip(*skips.popleft()[1:])
-                    yield (0, (None, None), None, unpack(data, buffers.popleft())), after
-                for _, stage, message in skips:
-                    context.run.report_skip(stage, message)
+                reports = deque(bundle.reports)
+                for index, ((data, _), uid, origin, after) in enumerate(bundle.items):
+                    while reports and reports[0][0] <= index:
+                        context.run.report(reports.popleft()[1])
+                    yield (uid, origin, None, unpack(data, buffers.popleft())), after
+                for _, report in reports:
+                    context.run.report(report)
                 if bundle.failure is not None:
                     raise bundle.failure.rebuild()
                 if bundle.last:
@@ -147,7 +142,7 @@ class _Link:
                 bundle: Bundle = self._planner.receive()
                 if bundle.number is None and bundle.failure is not None:
                     raise bundle.failure.rebuild()
-                buffers = deque([self._hold(block) for block in blocks] for (_, blocks), _ in bundle.items)
+                buffers = deque([self._hold(block) for block in blocks] for (_, blocks), *_ in bundle.items)
             for message in bundle.warnings:
                 log.warning("%s", message)
             if bundle.number == number:

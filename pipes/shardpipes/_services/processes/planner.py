@@ -12,8 +12,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from shardpipes._core.context import Context, Run
-from shardpipes._core.item import Item, State, load, locate
+from shardpipes._core.context import Context, Report, Run
+from shardpipes._core.item import Item, Origin, State, load, locate
 from shardpipes._core.keys import digest
 from shardpipes._core.metering import Meter, Readings
 from shardpipes._core.plan import Node
@@ -37,9 +37,10 @@ _READINGS_SECONDS = 0.05
 class Bundle:
     number: int | None
     """The pass that it belongs to. `None` if the processes have failed, whatever the pass."""
-    items: list[tuple[Packed, State]] = field(default_factory=list)
-    skips: list[tuple[int, str, str]] = field(default_factory=list)
-    """For each skipped item: how many of `items` come before it, the stage, and the message."""
+    items: list[tuple[Packed, int, Origin, State]] = field(default_factory=list)
+    """Each item's value, its uid, where it came from, and the state after it."""
+    reports: list[tuple[int, Report]] = field(default_factory=list)
+    """Each with how many of `items` come before it."""
     warnings: list[str] = field(default_factory=list)
     readings: Readings | None = None
     last: bool = False
@@ -47,13 +48,13 @@ class Bundle:
 
 
 class _ReportingRun(Run):
-    """Skips are counted and logged by the trainer, whose logging is the one that the user has set up."""
+    """Reports are counted and logged by the trainer, whose logging is the one that the user has set up."""
 
     planner: Planner
 
-    def report_skip(self, stage: str, message: str) -> None:
+    def deliver(self, report: Report) -> None:
         bundle = self.planner.bundle
-        bundle.skips.append((len(bundle.items), stage, message))
+        bundle.reports.append((len(bundle.items), report))
 
 
 class Planner:
@@ -127,7 +128,9 @@ class Planner:
             raise
         for offset, _ in parcel.packed[1]:
             self._lent.setdefault(offset, []).append(parcel)
-        self.bundle.items.append((parcel.packed, state))
+        # A batch's origins would cost more to send than they are worth to a stage in the trainer.
+        origin = item[1][:2] if type(item[1]) is tuple else (None, None)
+        self.bundle.items.append((parcel.packed, item[0], origin, state))
         self._bundle_bytes += size_of(parcel.packed)
         if self._bundle_bytes >= _BUNDLE_BYTES or time.perf_counter() - self._sent_at > _BUNDLE_SECONDS:
             self._send()
@@ -137,7 +140,7 @@ class Planner:
 
     def _send(self) -> None:
         bundle = self.bundle
-        if bundle.items or bundle.skips or bundle.warnings or bundle.last:
+        if bundle.items or bundle.reports or bundle.warnings or bundle.last:
             if bundle.last or time.perf_counter() - self._measured_at > _READINGS_SECONDS:
                 bundle.readings, self._measured_at = self._meter.readings(), time.perf_counter()
             self._trainer.send(bundle, wait=False)

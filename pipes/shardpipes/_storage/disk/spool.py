@@ -51,7 +51,7 @@ class Segment:
         self.error: Exception | None = None
         """What came after its `size` bytes."""
         self.filled: Future[None] = Future()
-        self._spool = spool
+        self.spool = spool
 
     def fill(self, chunks: Iterable[bytes | memoryview]) -> None:
         try:
@@ -67,13 +67,13 @@ class Segment:
             self.error = _unwritable(os.path.dirname(os.path.dirname(self.path)), error)
         except Exception as error:
             self.error = error.with_traceback(None) if isinstance(error, ShardError) else error
-        self._spool.count(self.size - self.room)
+        self.spool.count(self.size - self.room)
         self.room = self.size
         self.filled.set_result(None)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():  # by then the whole folder has gone
-            self._spool.retire(self.path, self.room)
+            self.spool.retire(self.path, self.room)
 
 
 def fill_in_turn(segments: Iterable[Segment], chunks: Chunks) -> None:

@@ -1,0 +1,54 @@
+"""Notes that a stage attaches to a state, beside the position itself.
+
+A position is made of numbers and nested tuples. A stage that has more to record, such as how many items it
+has skipped, wraps the position in a dict: `{"state": position, "skips 3fa2c1": (450, 3, True)}`. Every note
+is optional. A state may come from a release that wrote none, or from a graph in which the stage had no reason
+to write one, for example before `on_error="skip"` was turned on.
+
+`Node.run` takes the notes off again and puts them in the context, so a stage is always given a plain position
+and need not know which notes its neighbours write.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from shardpipes._core.context import Context
+from shardpipes._core.item import State
+
+POSITION = "state"
+"""The key under which a dict of notes holds the state that it wraps."""
+
+IDENTITY = "identity"
+"""The kind of note that tells which items a user's code has produced, which the position alone does not."""
+
+
+def note_name(kind: str, salt: int) -> str:
+    """The salt tells a stage from the others of its kind that lie on the same path through the graph."""
+    return f"{kind} {salt & 0xFFFFFF:06x}"
+
+
+def take_notes(context: Context, state: State) -> tuple[Context, State]:
+    """Move the outermost notes of a state into the context, and return that with the plain position."""
+    if state is None:
+        return (replace(context, notes={}) if context.notes else context), None
+    if type(state) is not dict:
+        return context, state  # a stage downstream may have taken this stage's notes along with its own
+    notes: dict[str, Any] = {}
+    while type(state) is dict:
+        notes |= state
+        state = notes.pop(POSITION)
+    return replace(context, notes=notes), state
+
+
+def comparable(state: State) -> Any:
+    """A form of the state that is equal for equal positions, before and after a trip through JSON.
+
+    It keeps the identity notes alone. The others come and go with changes that a resume allows.
+    """
+    if type(state) is dict:
+        position = comparable(state[POSITION])
+        identities = [comparable(note) for name, note in state.items() if name.startswith(IDENTITY)]
+        return [position, identities] if identities else position
+    return [comparable(part) for part in state] if isinstance(state, list | tuple) else state
