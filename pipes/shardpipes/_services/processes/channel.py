@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import select
 import socket
 from array import array
 from collections import deque
@@ -14,10 +15,14 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # a trainer may have restored S
 
 
 class Channel:
-    """Pickled messages in order. Every method raises `EOFError` once the other end has gone."""
+    """Pickled messages in order. Every method raises `EOFError` once the other end has gone.
+
+    The socket never blocks, and all waiting is done in `poll`. A blocking socket with `MSG_DONTWAIT` would
+    not do: macOS ignores that flag for sends, so two ends that both send would wait for each other.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(True)  # whatever socket.setdefaulttimeout says
+        connection.setblocking(False)
         self._socket = connection
         self._incoming = bytearray()
         self.unsent = bytearray()
@@ -45,14 +50,15 @@ class Channel:
         self.flush(wait=wait)
 
     def flush(self, *, wait: bool) -> None:
-        flags = _NO_SIGNAL | (0 if wait else socket.MSG_DONTWAIT)
-        try:
-            while self.unsent:
-                del self.unsent[: self._socket.send(self.unsent, flags)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            raise EOFError from None
+        while self.unsent:
+            try:
+                del self.unsent[: self._socket.send(self.unsent, _NO_SIGNAL)]
+            except BlockingIOError:
+                if not wait:
+                    return
+                self._wait_for_room()
+            except ConnectionError:
+                raise EOFError from None
 
     def receive(self) -> Any:
         while not self.inbox:
@@ -61,10 +67,14 @@ class Channel:
 
     def fill(self) -> None:
         """Wait for some bytes, and put the messages that they complete in the inbox."""
-        try:
-            data = self._read()
-        except ConnectionError:
-            raise EOFError from None
+        data = None
+        while data is None:
+            try:
+                data = self._read()
+            except BlockingIOError:
+                self._wait(select.POLLIN)
+            except ConnectionError:
+                raise EOFError from None
         if not data:
             raise EOFError
         incoming = self._incoming
@@ -76,6 +86,17 @@ class Channel:
     def _read(self) -> bytes:
         return self._socket.recv(1 << 16)
 
+    def _wait_for_room(self) -> None:
+        """Messages that arrive meanwhile go to the inbox, since the other end may be waiting to send too."""
+        if self._wait(select.POLLIN | select.POLLOUT) & select.POLLIN:
+            self.fill()
+
+    def _wait(self, events: int) -> int:
+        poll = select.poll()
+        poll.register(self._socket, events)
+        [(_, happened)] = poll.poll()
+        return happened
+
 
 class Control(Channel):
     """A channel that can also pass open files."""
@@ -86,12 +107,20 @@ class Control(Channel):
         """Those that have come with the messages so far."""
 
     def send_with(self, message: Any, files: list[int]) -> None:
+        self.flush(wait=True)
         data = pickle.dumps(message, 5)
-        try:
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", files)
-            self._socket.sendmsg([len(data).to_bytes(_LENGTH), data], [rights], _NO_SIGNAL)
-        except ConnectionError:
-            raise EOFError from None
+        data = len(data).to_bytes(_LENGTH) + data
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", files)
+        sent = 0
+        while not sent:
+            try:
+                sent = self._socket.sendmsg([data], [rights], _NO_SIGNAL)
+            except BlockingIOError:
+                self._wait_for_room()
+            except ConnectionError:
+                raise EOFError from None
+        self.unsent += data[sent:]  # the files have gone with the first bytes
+        self.flush(wait=True)
 
     def _read(self) -> bytes:
         data, files, _, _ = socket.recv_fds(self._socket, 1 << 16, 8)
