@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
+import inspect
 import warnings
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from shardpipes._errors import GraphError
+from shardpipes._loader.containers import map_tensors
 
 
 class Placement:
@@ -24,26 +24,30 @@ class Placement:
             warnings.warn("pin_memory=True has no effect: there is no accelerator.", stacklevel=3)
 
     def __call__(self, batch: Any) -> Any:
-        return self._place(batch) if self.pin or self.device is not None else batch
+        if self.pin:
+            batch = map_tensors(batch, _pinned, "pin_memory", lambda method: method())
+        if self.device is not None:
+            batch = map_tensors(batch, self._moved, "to", self._call_to)
+        return batch
 
-    def _place(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if self.pin and value.is_cpu:
-                value = value.pin_memory()
-            # Only from pinned memory: shared memory may be reused as soon as the source tensor is gone.
-            return value if self.device is None else value.to(self.device, non_blocking=self.pin)
-        if isinstance(value, Mapping):
-            placed = {name: self._place(part) for name, part in value.items()}
-            if not isinstance(value, MutableMapping):
-                return placed
-            value = copy.copy(value)
-            value.update(placed)
-        elif isinstance(value, list):
-            return [self._place(part) for part in value]
-        elif isinstance(value, tuple):
-            return getattr(value, "_make", tuple)([self._place(part) for part in value])
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(value, field.name, self._place(getattr(value, field.name)))
-        return value
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Only from pinned memory: shared memory may be reused as soon as the source tensor is gone.
+        return tensor.to(self.device, non_blocking=self.pin and tensor.is_pinned())
+
+    def _call_to(self, to: Callable[..., Any]) -> Any:
+        """An object's own method may know nothing but the device."""
+        if self.pin and self.device != torch.device("cpu") and _takes_non_blocking(to):
+            return to(self.device, non_blocking=True)
+        return to(self.device)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.is_cpu else tensor
+
+
+def _takes_non_blocking(to: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(to).bind("device", non_blocking=True)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,122 @@
+"""Replacing the tensors within a batch, while its containers keep their types and attributes."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipes._errors import summary
+
+_HOLD_NO_TENSORS = (str, bytes, int, float, type(None), np.ndarray, np.generic, type)
+_BUILT_IN = (OrderedDict, defaultdict, dict, list, tuple, deque, SimpleNamespace, object)
+
+
+def map_tensors(
+    batch: Any,
+    change: Callable[[torch.Tensor], torch.Tensor],
+    method: str,
+    call: Callable[[Callable[..., Any]], Any],
+) -> Any:
+    """The batch with `change` applied to each tensor. The batch that was passed stays as it is.
+
+    An object whose class has a method named `method` knows best which of its tensors to change, so `call`
+    is given that method, and the object is not looked into.
+    """
+    return _Walk(change, method, call).visit(batch)
+
+
+@dataclasses.dataclass
+class _Walk:
+    change: Callable[[torch.Tensor], torch.Tensor]
+    method: str
+    call: Callable[[Callable[..., Any]], Any]
+    seen: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    """By `id`, each value with its result, so that what occurs twice is changed once."""
+
+    def visit(self, value: Any) -> Any:
+        if isinstance(value, _HOLD_NO_TENSORS):
+            return value
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value, value  # which ends the walk if the value refers to itself
+            self.seen[id(value)] = value, self._changed(value)
+        return self.seen[id(value)][1]
+
+    def _changed(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.change(value)
+        if callable(getattr(type(value), self.method, None)):
+            try:
+                return self._by_own_method(value)
+            except RuntimeError:  # such as a device that is out of memory
+                raise
+            except Exception as error:  # the method may mean something else, such as a change of units
+                warnings.warn(
+                    f"{type(value).__name__}.{self.method}() failed with {summary(error)}. The object is "
+                    "treated as if it had no such method.",
+                    stacklevel=2,
+                )
+        if isinstance(value, Mapping | Sequence | SimpleNamespace) or dataclasses.is_dataclass(value):
+            return self._container(value)
+        return value
+
+    def _by_own_method(self, value: Any) -> Any:
+        """The method is called on a copy, since some change their object, and may then return nothing."""
+        twin = copy.copy(value)
+        result = self.call(getattr(twin, self.method))
+        return twin if result is None else result
+
+    def _container(self, value: Any) -> Any:
+        base: Any = next(kind for kind in _BUILT_IN if isinstance(value, kind))
+        attributes = _attributes(value)
+        contents = [] if base in (object, SimpleNamespace) else _contents(base, value)
+        before = [*attributes.values(), *contents]
+        after = [self.visit(part) for part in before]
+        if any(new is not old for new, old in zip(after, before, strict=True)):
+            twin = _filled(base, value, after[len(attributes) :])
+            for name, part in zip(attributes, after, strict=False):
+                object.__setattr__(twin, name, part)
+            return twin
+        if base is object and isinstance(value, Mapping):  # it keeps its values out of sight
+            plain = dict(value)
+            return value if (changed := self.visit(plain)) is plain else changed
+        return value
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and those in its slots."""
+    if type(value) in (dict, list, tuple):
+        return {}
+    state: Any = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return {name: part for name, part in {**(in_dict or {}), **(in_slots or {})}.items() if type(name) is str}
+
+
+def _contents(base: Any, value: Any) -> list[Any]:
+    return list(base.values(value) if isinstance(value, dict) else base.__iter__(value))
+
+
+def _filled(base: Any, value: Any, contents: list[Any]) -> Any:
+    """Only the built-in base's methods are used: a subclass may take other arguments, or refuse changes."""
+    kind = type(value)
+    if base is tuple:
+        is_struct = hasattr(kind, "n_sequence_fields")  # such as the result of torch.max
+        return kind(contents) if is_struct else tuple.__new__(kind, contents)
+    twin = base.__new__(kind)
+    if isinstance(value, dict):
+        for key, part in zip(base.keys(value), contents, strict=True):
+            base.__setitem__(twin, key, part)
+        if base is defaultdict:
+            defaultdict.__init__(twin, value.default_factory)  # type: ignore[attr-defined]
+    elif base is deque:
+        deque.__init__(twin, contents, value.maxlen)
+    elif base is list:
+        list.extend(twin, contents)
+    return twin
