@@ -3,7 +3,7 @@
 import os
 import random
 
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 
@@ -19,6 +19,38 @@ class Parse(IterDataPipe):
 
     def __len__(self):
         return len(self.source)
+
+
+class SplitsByWorker(IterableDataset):
+    def __init__(self, count):
+        self.numbers = range(count)
+
+    def __iter__(self):
+        info = get_worker_info()
+        return iter(self.numbers if info is None else self.numbers[info.id :: info.num_workers])
+
+
+class Once(IterDataPipe):
+    """It must not be copied into workers."""
+
+    def __init__(self, source):
+        self.source = source
+
+    def is_replicable(self):
+        return False
+
+    def __iter__(self):
+        yield from self.source
+
+
+class Sums(Once):
+    """Replaces the number that starts each item with the sum so far."""
+
+    def __iter__(self):
+        total = 0
+        for n, *rest in self.source:
+            total += n
+            yield total, *rest
 
 
 def ordinary(count=23):

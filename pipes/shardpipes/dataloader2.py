@@ -18,6 +18,7 @@ from shardpipes._core.rewriting import inputs_of, rewritten, without
 from shardpipes._errors import GraphError
 from shardpipes._loader.loader import DataLoader2
 from shardpipes._loader.passes import DataLoader2Iterator
+from shardpipes._services.datapipe_graph import swapped
 from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
 from shardpipes._services.inprocess import InProcessReadingService
 from shardpipes._services.interface import (
@@ -115,7 +116,7 @@ def replace_dp(graph: DataPipeGraph, old_datapipe: Any, new_datapipe: Any) -> Da
     if isinstance(output, Pipe):
         return traverse_dps(rewritten(output, lambda part: new_datapipe if part is old_datapipe else None))
     for part in list_dps(graph, old_datapipe):
-        vars(part).update(_swapped(vars(part), old_datapipe, new_datapipe))
+        vars(part).update(swapped(vars(part), {id(old_datapipe): new_datapipe}))
     return traverse_dps(new_datapipe if output is old_datapipe else output)
 
 
@@ -125,14 +126,3 @@ def remove_dp(graph: DataPipeGraph, datapipe: Any) -> DataPipeGraph:
     if len(inputs) != 1:
         raise GraphError(f"only a datapipe with one input can be removed, and this one has {len(inputs)}.")
     return replace_dp(graph, datapipe, next(iter(inputs.values()))[0])
-
-
-def _swapped(value: Any, old: Any, new: Any) -> Any:
-    """Containers without `old` stay the same objects."""
-    if type(value) not in (dict, list, tuple, set):
-        return new if value is old else value
-    before = list(value.values() if isinstance(value, dict) else value)
-    after = [_swapped(part, old, new) for part in before]
-    if all(one is other for one, other in zip(before, after, strict=True)):
-        return value
-    return dict(zip(value, after, strict=True)) if isinstance(value, dict) else type(value)(after)

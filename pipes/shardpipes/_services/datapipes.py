@@ -6,26 +6,34 @@ Such a graph is opaque, so its order depends on the number of workers, and it re
 from __future__ import annotations
 
 import math
-import warnings
+import random
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info, graph_settings
+from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
-from torch.utils.data.graph import traverse_dps
 
 from shardpipes._core.context import Context, Run
 from shardpipes._core.item import State, Stream
-from shardpipes._core.keys import digest
+from shardpipes._core.keys import digest, mix
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.replaying import Turn, replay
-from shardpipes._core.seeding import seed_globals
+from shardpipes._core.seeding import may_seed, seed_globals
 from shardpipes._core.stage import Flow, Stage
 from shardpipes._errors import StateError
+from shardpipes._services.datapipe_graph import (
+    apply_shares,
+    check_split_among_ranks,
+    lay_out,
+    length_on_rank,
+    parts_of,
+    sharding_points,
+)
 from shardpipes._services.exported import Exported
 from shardpipes._services.interface import Hooks, WorkerInfo
 from shardpipes._services.seeds import SeedGenerator
@@ -40,19 +48,14 @@ def copies(
     method: str | None = None,
     timeout: float = math.inf,
 ) -> Pipe:
-    points = _sharding_points(datapipe)
-    if workers > 1 and not points:
-        warnings.warn(
-            "The datapipe has no sharding_filter, so every worker runs all of it to give its share.",
-            stacklevel=2,
-        )
-    sources = [getattr(point, "source_datapipe", None) for point in points]
+    sources = [getattr(point, "source_datapipe", None) for point in sharding_points(datapipe)]
     split = any(not isinstance(one, Exported) or one.pipe._flow.differs_by_rank for one in sources)
-    return Pipe(Copies(_Copy(datapipe, hooks), workers, method, timeout), (), Flow(split=split))
+    return Pipe(Copies(datapipe, hooks, workers, method, timeout), (), Flow(split=split))
 
 
 def shard_by_rank(datapipe: IterDataPipe[Any], rank: int, world_size: int) -> None:
-    graph_settings.apply_sharding(datapipe, world_size, rank, SHARDING_PRIORITIES.DISTRIBUTED)
+    check_split_among_ranks(datapipe)
+    apply_shares(datapipe, rank, world_size)
 
 
 def identity(item: Any) -> Any:
@@ -60,38 +63,50 @@ def identity(item: Any) -> Any:
 
 
 class Copies(Stage):
+    """Its state is the number of items given and the number of workers that made them.
+
+    That number is negative if a part of the graph ran after the workers, which gives another order.
+    """
+
     name = "datapipe"
     is_graph = True
     seeded = True
     iterates = True
     defers = False
 
-    def __init__(self, copy: _Copy, workers: int, method: str | None, timeout: float) -> None:
-        self._copy = copy
-        self._workers = workers
+    def __init__(
+        self, datapipe: IterDataPipe[Any], hooks: Hooks, workers: int, method: str | None, timeout: float
+    ) -> None:
+        self._datapipe = datapipe
+        self._layout = layout = lay_out(datapipe, workers)
+        self._head = _Copy(layout.head, hooks)
+        self._tail = None if layout.tail is None else _Copy(layout.tail, _NO_HOOKS)
         self._options: dict[str, Any] = {"multiprocessing_context": method, "timeout": min(timeout, 1e6)}
         self._loader: DataLoader[Any] | None = None
-        self._names = [type(part).__name__ for part in _parts(copy.datapipe)]
+        self._names = [type(part).__name__ for part in parts_of(datapipe)]
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        given, workers = state or (0, self._workers)
-        if context.eras or max(workers, 1) != max(self._workers, 1):
+        now = self._layout.workers if self._tail is None else -self._layout.workers
+        given, workers = state or (0, now)
+        if workers > 1 and not sharding_points(self._datapipe):
+            workers = 1  # older states name all the workers, which gave the order that one gives
+        if context.eras or (workers or 1) != (now or 1):
             raise StateError(
-                "a torch datapipe's order depends on the numbers of ranks and workers, and these have "
-                "changed. Resume on the same numbers, or load no state and call set_epoch.",
+                "a torch datapipe's order depends on the numbers of ranks and workers, and on which of its "
+                "parts run in workers. One of these has changed. Resume on the same numbers, or load no "
+                "state and call set_epoch.",
                 stage=self.name,
             )
-        for item, count in replay(lambda: self._start(context), Turn(node, context), given):
+        turn = Turn(node, context)
+        for item, count in replay(lambda: self._start(context, turn, workers), turn, given):
             yield (*item[:2], None, item[3]), (count, workers)
 
     def length(self, node: Node, context: Context) -> int | None:
         """A datapipe's own is no more than a declaration."""
         if context.proven:
             return None
-        if context.world_size > 1:
-            shard_by_rank(self._copy.datapipe, context.rank, context.world_size)
         try:
-            return len(self._copy.datapipe)
+            return length_on_rank(self._datapipe, context.rank, context.world_size)
         except (TypeError, NotImplementedError):
             return None
 
@@ -100,22 +115,34 @@ class Copies(Stage):
 
     def stop(self) -> None:
         self._loader = None
+        if self._layout.inlet is not None:
+            self._layout.inlet.items = ()  # the workers end with the last reference to their loader
 
-    def _start(self, context: Context) -> Iterator[Any]:
-        if not self._workers:
-            return self._copy.items(context, WorkerInfo(1, 0))
-        self._copy.announce(context)
+    def _start(self, context: Context, turn: Turn, began_on: int) -> Iterator[Any]:
+        """An epoch may move between this process and one worker. It keeps the seeding that it began with.
+
+        The global generators are seeded for each item in this process, and once for each pass in a worker.
+        """
+        layout = self._layout
+        if not layout.workers:
+            items = self._head.items(context, WorkerInfo(1, 0))
+            return _seeded_once(items, _worker_seed(context, 0)) if began_on else items
+        self._head.announce(context, None if began_on else turn.key)
         if self._loader is None:
             self._loader = DataLoader(
-                self._copy,
+                self._head,
                 batch_size=None,
                 collate_fn=identity,
-                num_workers=self._workers,
+                num_workers=layout.workers,
                 persistent_workers=True,
                 generator=torch.Generator(),  # or it draws from the trainer's
                 **self._options,
             )
-        return iter(self._loader)
+        if self._tail is None or layout.inlet is None:
+            return iter(self._loader)
+        layout.inlet.items = self._loader
+        # With the head's seed, a shuffle in the tail would repeat the draws of one in the head.
+        return self._tail.items(replace(context, seed=digest("tail", context.seed)), WorkerInfo(1, 0))
 
 
 class _Copy(IterableDataset[Any]):
@@ -123,44 +150,70 @@ class _Copy(IterableDataset[Any]):
         self.datapipe = datapipe
         self._hooks = hooks
         self._started = self._sharded = False
-        self._notice = torch.zeros(5, dtype=torch.uint64)
+        self._worker: WorkerInfo | None = None
+        self._notice = torch.zeros(7, dtype=torch.uint64)
 
-    def announce(self, context: Context) -> None:
-        """Tell the workers which pass comes next."""
+    def announce(self, context: Context, item_key: int | None) -> None:
+        """Tell the workers which pass comes next. With `item_key` they seed each item from that key."""
         numbers = [context.seed % 2**64, context.epoch, context.rank, context.world_size, context.counted]
+        numbers += [item_key is not None, item_key or 0]
         self._notice.share_memory_().copy_(torch.tensor(numbers, dtype=torch.uint64))
 
     def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        assert worker is not None
-        context = Context(*self._notice.tolist())
-        seed_globals(digest(context.order_key(0), worker.id))
-        return self.items(context, WorkerInfo(worker.num_workers, worker.id))
+        if self._worker is None:
+            info = get_worker_info()
+            assert info is not None
+            self._worker = WorkerInfo(info.num_workers, info.id)
+            # torchdata's workers have no worker info. A dataset that saw it would split itself, and the
+            # graph's sharding_filter would then split it again. torch has no public way to withdraw it.
+            torch_worker._worker_info = None
+        *numbers, seeds_each_item, item_key = self._notice.tolist()
+        context = Context(*numbers)
+        items = self.items(context, self._worker)
+        if seeds_each_item:
+            return _seeded_for_each_item(items, item_key)
+        seed_globals(_worker_seed(context, self._worker.worker_id))
+        return items
 
     def items(self, context: Context, worker: WorkerInfo) -> Iterator[Any]:
+        if not self._started and worker.num_workers > 1:
+            group = SHARDING_PRIORITIES.MULTIPROCESSING
+            graph_settings.apply_sharding(self.datapipe, worker.num_workers, worker.worker_id, group)
         self._sharded |= context.world_size > 1
         if self._sharded:  # else a third party's service stays free to use torch's default group
-            shard_by_rank(self.datapipe, context.rank, context.world_size)
+            apply_shares(self.datapipe, context.rank, context.world_size, worker)
         if not self._started:
-            if worker.num_workers > 1:
-                group = SHARDING_PRIORITIES.MULTIPROCESSING
-                graph_settings.apply_sharding(self.datapipe, worker.num_workers, worker.worker_id, group)
             self.datapipe, self._started = self._hooks.start(self.datapipe, worker), True
         seeds = SeedGenerator(digest(context.seed, context.epoch)).spawn(context.rank).spawn(worker.worker_id)
-        points = _sharding_points(self.datapipe)
-        shared = {id(part) for point in points or [self.datapipe] for part in _parts(point)}
-        for part in _parts(self.datapipe):
+        points = sharding_points(self.datapipe)
+        shared = {id(part) for point in points or [self.datapipe] for part in parts_of(point)}
+        for part in parts_of(self.datapipe):
             if isinstance(part, Exported):
                 part.context = replace(context, run=Run())
             elif hasattr(part, "set_seed"):
                 part.set_seed(seeds.generate_shared_seed() if id(part) in shared else seeds.generate_seed())
-        datapipe = self._hooks.restart(self.datapipe, worker, seeds)
-        yield from datapipe if points else islice(datapipe, worker.worker_id, None, worker.num_workers)
+        yield from self._hooks.restart(self.datapipe, worker, seeds)
 
 
-def _parts(datapipe: Any) -> list[Any]:
-    return graph_settings.get_all_graph_pipes(traverse_dps(datapipe))
+def _worker_seed(context: Context, worker_id: int) -> int:
+    return digest(context.order_key(0), worker_id)
 
 
-def _sharding_points(datapipe: Any) -> list[Any]:
-    return [part for part in _parts(datapipe) if hasattr(part, "apply_sharding")]
+def _seeded_for_each_item(items: Iterator[Any], key: int) -> Iterator[Any]:
+    """In a worker, the draws that `replay` gives in the trainer's process."""
+    seed_globals(mix(key + 1))
+    for step, item in enumerate(items, 2):
+        yield item
+        seed_globals(mix(key + step))
+
+
+def _seeded_once(items: Iterator[Any], seed: int) -> Iterator[Any]:
+    """In the trainer's process, the draws of a worker, whose generators nothing else touches."""
+    seed_globals(seed)
+    for item in items:
+        python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+        yield item
+        if may_seed.get():
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(cpu)

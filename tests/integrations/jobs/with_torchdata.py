@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 import torchdata
 from common import graph, report, row
+from torch.utils.data.datapipes.iter import IterableWrapper
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torchdata import dataloader2 as real
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipes as sp
-from datapipes import numbers, ordinary
+from datapipes import SplitsByWorker, Sums, numbers, ordinary
 
 
 def ours():
@@ -27,6 +29,20 @@ def passes(loader, first, states):
         states.append((len(steps), epoch + 1, pickle.dumps(loader.state_dict())))
     loader.shutdown()
     return steps
+
+
+def compare_with_torchdata(rank):
+    """Each rank reads one unusual graph alone, with both libraries. A difference fails the job."""
+    source = IterableWrapper(SplitsByWorker(11))
+    dispatched = IterableWrapper(range(11)).sharding_round_robin_dispatch(SHARDING_PRIORITIES.MULTIPROCESSING)
+    datapipe = [Sums(source.sharding_filter().batch(2)), dispatched.zip(source.sharding_filter())][rank]
+    alone = sp.DistributedReadingService(rank=0, world_size=1)
+    service = sp.SequentialReadingService(alone, sp.MultiProcessingReadingService(2))
+    with sp.DataLoader2(datapipe, reading_service=service) as loader:
+        found = list(loader)
+    with real.DataLoader2(datapipe, reading_service=real.MultiProcessingReadingService(2, "fork")) as loader:
+        expected = list(loader)
+    assert found == expected != [], (found, expected)
 
 
 if __name__ == "__main__":
@@ -74,6 +90,8 @@ if __name__ == "__main__":
     results["uneven datapipe"] = [
         [item[0], mark] for item, mark in sp.DataLoader2(ordinary(), None, ours(), mark_padding=True)
     ]
+
+    compare_with_torchdata(dist.get_rank())
 
     stateful = StatefulDataLoader(graph(False).map(row), batch_size=None, num_workers=2)
     first = list(islice(stateful, 1))
