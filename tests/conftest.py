@@ -1,13 +1,40 @@
 import secrets
 import shutil
+import signal
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 import s3fs
 import skimage.data
 from PIL import Image
 
+import support
+from children import Script
 from servers import WebServer, s3_server
 from support import bulky_members, command, encoded, noise_image, numbered_shards, write_tar
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_works():
+    """A shell starts background jobs with SIGINT ignored, and every child of the tests would inherit that."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    yield
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.fixture(autouse=True)
+def _scripts_end_with_their_test(monkeypatch, request):
+    """Only `support` gets the other `Popen`, so the library's own handling of its children stays in view."""
+
+    def start(*arguments, **options):
+        script = Script(*arguments, **options)
+        request.addfinalizer(script.kill_with_descendants)
+        return script
+
+    monkeypatch.setattr(support, "subprocess", SimpleNamespace(**{**vars(subprocess), "Popen": start}))
 
 
 @pytest.fixture(scope="session")

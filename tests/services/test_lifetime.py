@@ -1,5 +1,6 @@
 """Workers last as long as their loader, and leave nothing behind."""
 
+import contextlib
 import gc
 import gzip
 import os
@@ -12,12 +13,13 @@ import pytest
 import torch
 
 import shardpipes as sp
+from children import kill_all
 from support import eventually, loader, start_script, tar_bytes
 
 LARGE = sp.from_iterable(range(40)).map(lambda n: torch.full((100_000,), n)).batch(2).collate()
 
 TRAINER = """
-    import sys, time, torch, support
+    import sys, torch, support
     folder, context, ending = sys.argv[1:]
     pipe = support.samples(folder).cycle().map(lambda sample: torch.zeros(100_000)).batch(2).collate()
     loader = support.loader(pipe, 2, context)
@@ -31,6 +33,7 @@ TRAINER = """
                 sys.exit()
             if ending == "exception":
                 raise ValueError
+            raise SystemExit("the signal has not ended the trainer")
 """
 
 
@@ -58,13 +61,15 @@ def test_the_same_workers_serve_every_epoch():
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads /proc")
 @pytest.mark.parametrize("ending", ["shutdown", "collection"])
-def test_after_a_break_nothing_outlives_the_loader(ending):
+def test_after_a_break_nothing_outlives_the_loader(ending, request):
     gc.collect()
     before = children(), shared_memory(), psutil.Process().num_fds()
     running = loader(LARGE, 2)
     for batch in running:  # noqa: B007
         break
-    assert len(children() - before[0]) == 4
+    started = children() - before[0]
+    request.addfinalizer(lambda: kill_all(started))
+    assert len(started) == 4
     assert len(shared_memory()) > len(before[1])
     if ending == "shutdown":
         running.shutdown()
@@ -73,9 +78,15 @@ def test_after_a_break_nothing_outlives_the_loader(ending):
     assert (children(), shared_memory(), psutil.Process().num_fds()) == before
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-@pytest.mark.parametrize("ending", ["break", "exit", "exception", "Ctrl-C", "SIGKILL"])
-def test_however_the_trainer_ends_nothing_is_left(tmp_path, context, ending):
+@pytest.mark.parametrize(
+    ("context", "ending"),
+    [
+        *[("fork", ending) for ending in ("break", "exit", "exception", "Ctrl-C", "SIGKILL")],
+        # The first three endings run the same exit handler, and a spawned case takes two interpreters.
+        *[("spawn", ending) for ending in ("exception", "Ctrl-C", "SIGKILL")],
+    ],
+)
+def test_however_the_trainer_ends_nothing_is_left(tmp_path, context, ending, request):
     (temporary := tmp_path / "tmp").mkdir()
     (tmp_path / "a.tgz").write_bytes(gzip.compress(tar_bytes([(f"{n}.txt", b"text") for n in range(9999)])))
     options = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
@@ -84,6 +95,7 @@ def test_however_the_trainer_ends_nothing_is_left(tmp_path, context, ending):
     ) as trainer:
         assert trainer.stdout.readline() == "running\n"
         started = psutil.Process(trainer.pid).children(recursive=True)
+        request.addfinalizer(lambda: kill_all(started))  # they may have outlived the trainer
         assert len(started) == 4
         assert list(temporary.glob("shardpipes*/*/*.part"))
         assert not [m.path for p in started for m in p.memory_maps() if m.path.startswith("/dev/shm")]
@@ -95,6 +107,22 @@ def test_however_the_trainer_ends_nothing_is_left(tmp_path, context, ending):
     eventually(lambda: all(map(is_gone, started)))
     assert not list(temporary.glob("shardpipes*/process*"))
     assert errors.count("Traceback") == (ending in ("exception", "Ctrl-C"))
+    status = {"exception": 1, "Ctrl-C": -signal.SIGINT, "SIGKILL": -signal.SIGKILL}
+    assert trainer.returncode == status.get(ending, 0)
+
+
+def test_a_test_that_fails_kills_its_script_and_the_scripts_children():
+    code = """
+        import os, signal
+        if child := os.fork():
+            print(child, flush=True)
+        signal.pause()
+    """
+    with contextlib.suppress(ZeroDivisionError), start_script(code) as script:
+        child = psutil.Process(int(script.stdout.readline()))
+        raise ZeroDivisionError
+    assert script.returncode == -signal.SIGKILL
+    eventually(lambda: is_gone(child))
 
 
 def test_a_loader_works_again_after_an_interrupt():
