@@ -41,12 +41,14 @@ def private_parts_used(folder):
     return {name.split(".")[1] for name in modules if name.startswith("shardpipes._")}
 
 
-@pytest.mark.parametrize("layer", sorted(path.name for path in SOURCE.glob("_[a-z]*/")))
+def test_every_private_part_has_its_place_among_the_layers():
+    names = {path.name for path in SOURCE.glob("_[a-z]*")}
+    assert names == {*MAY_IMPORT, "_errors.py", "_traffic.py", "_registered.py"}
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_point_one_way(layer):
-    if (SOURCE / layer).is_dir():
-        assert private_parts_used(SOURCE / layer) - {layer, "_errors", "_traffic"} <= MAY_IMPORT[layer]
-    else:
-        assert layer in ("_errors.py", "_traffic.py", "_registered.py")
+    assert private_parts_used(SOURCE / layer) - {layer, "_errors", "_traffic"} <= MAY_IMPORT[layer]
 
 
 def test_named_graphs_use_the_public_api_alone():

@@ -6,11 +6,22 @@ import shlex
 import sys
 
 import numpy as np
+import pytest
 import torch
 from torchvision import transforms
 
 import shardpipes as sp
-from support import encoded, epochs, noise_image, number, numbered_shards, ranked, run_script, samples
+from support import (
+    contents,
+    encoded,
+    epochs,
+    noise_image,
+    number,
+    numbered_shards,
+    ranked,
+    run_script,
+    samples,
+)
 
 
 def test_a_resampled_graph_under_accelerate(pictures):
@@ -60,18 +71,37 @@ def test_a_split_of_ones_own(numbered):
         return epochs(shards.load_tar().group_by_key().map(number), 1, workers=2)[0]
 
     assert (own(0), own(1)) == ([*range(7), *range(18, 23)], list(range(7, 18)))
-    pipe = sp.graph("samples", numbered).map(number)
-    assert sorted(n for rank in range(4) for n in ranked(pipe, rank, 4, workers=2)) == list(range(23))
+
+
+def test_ranks_that_are_named_take_equal_steps_without_a_process_group(numbered):
+    pipe = sp.list_shards(numbered, index=True).sharding_filter().load_tar().group_by_key().map(number)
+    services = [sp.DistributedReadingService(rank=rank, world_size=4) for rank in range(4)]
+    steps = [list(sp.DataLoader2(pipe, reading_service=one, mark_padding=True)) for one in services]
+    assert list(map(len, steps)) == [6] * 4
+    assert sorted(n for rank in steps for n, is_padding in rank if not is_padding) == list(range(23))
+
+
+def test_a_length_is_counted_declared_or_fixed(numbered):
+    unindexed = samples(numbered).map(number)
+    indexed = sp.list_shards(numbered, index=True).load_tar().group_by_key().map(number)
+    assert (len(indexed), list(indexed)) == (23, list(range(23)))
+    with pytest.raises(TypeError, match="not known"):
+        len(unindexed)
+    declared, fixed = unindexed.with_length(25), unindexed.with_epoch(25)
+    assert (len(declared), list(declared)) == (25, list(range(23)))
+    assert (len(fixed), list(fixed)) == (25, [*range(23), 0, 1])
 
 
 def test_a_small_validation_set(tmp_path):
     shards = sp.list_shards(numbered_shards(tmp_path, [5]), index=True)
-    pipe = sp.graph("samples", shards, train=False).map(number).in_memory_cache().batch(2)
-    loaders = [ranked(pipe, rank, 7, uneven="pad", mark_padding=True) for rank in range(7)]
+    pipe = sp.graph("samples", shards, train=False).map(number)
+    cached = [pipe.in_memory_cache().batch(2) for _ in range(7)]  # a rank's process has a cache of its own
+    loaders = [ranked(cached[rank], rank, 7, uneven="pad", mark_padding=True) for rank in range(7)]
     for _ in range(2):
         steps = [step for loader in loaders for step in loader]
         assert len(steps) == 7
         assert [n for batch, is_padding in steps if not is_padding for n in batch] == list(range(5))
+        (tmp_path / "000.tar").unlink(missing_ok=True)  # so the second epoch can only come from memory
 
 
 def test_one_buffer_mixes_all_shards_whatever_the_workers(tmp_path):
@@ -82,6 +112,8 @@ def test_one_buffer_mixes_all_shards_whatever_the_workers(tmp_path):
     assert (
         62 < np.mean([len(set(hundred // 100)) for hundred in order.reshape(100, 100)]) < 65
     )  # 63.6 by chance
+    report = pipe.batch(100).dry_run()
+    assert report.mixing == pytest.approx(report.best_mixing, rel=0.05)
 
 
 def test_stored_batches_are_unbatched_shuffled_and_batched_again(tmp_path):
@@ -93,3 +125,30 @@ def test_stored_batches_are_unbatched_shuffled_and_batched_again(tmp_path):
         [batches] = epochs(source.unbatch().detshuffle(20).batch(8).collate(), 1, workers=2)
         rows = torch.cat(batches).tolist()
         assert rows != sorted(rows) == blocks.reshape(30, 2).tolist()
+
+
+def test_the_embeddings_graph_gives_stacked_fields(tmp_path):
+    vectors = np.arange(20, dtype=np.float32).reshape(10, 2)
+    rows = [{"__key__": str(n), "npy": vector, "cls": n} for n, vector in enumerate(vectors)]
+    [(stacked, labels)] = sp.graph("embeddings", sp.from_iterable(rows).save(tmp_path / "%d.tar"))
+    assert sorted(labels.tolist()) == list(range(10))
+    assert stacked.tolist() == vectors[labels].tolist()
+
+
+def test_a_subset_is_chosen_by_a_small_field_and_saved(bulky, tmp_path):
+    subset = samples(bulky).filter(lambda sample: number(sample) % 100 == 7)
+    with sp.DataLoader2(subset.decode()) as loader:
+        assert [sample["cls"] for sample in loader] == [7, 107, 207, 307]
+        assert 4 * 30_000 < loader.stats()["bytes_read"] < 5 * 30_000  # of 400 samples with 30 KB each
+    saved = subset.save(tmp_path / "%d.tar", reading_service=sp.MultiProcessingReadingService(2))
+    assert contents(samples(saved)) == contents(subset)
+
+
+def test_a_generator_becomes_a_stage():
+    def running_total(items):
+        total = 0
+        for item in items:
+            total += item
+            yield total
+
+    assert epochs(sp.from_iterable([1, 2, 3]).compose(running_total), 1, workers=2) == [[1, 3, 6]]

@@ -33,7 +33,7 @@ def test_workers_see_set_epoch(numbered, workers, context, persistent):
     running = plain(pipe, workers, multiprocessing_context=context, persistent_workers=persistent)
     found = [list(running)]
     pipe.set_epoch(1)
-    assert [*found, list(running)] == epochs(pipe)
+    assert [*found, list(running)] == epochs(pipe) != found * 2
 
 
 def test_workers_split_shards_that_each_would_otherwise_download(bulky, web):
@@ -46,11 +46,12 @@ def test_workers_split_shards_that_each_would_otherwise_download(bulky, web):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_stateful_loader_resumes_at_every_step_without_reading_again(numbered, workers):
+def test_a_stateful_loader_resumes_at_every_step_from_the_pipes_own_state(numbered, workers):
     pipe = graph(numbered).flatmap(lambda batch: [batch, batch[:1]]).header(9)
     pipe.set_epoch(3)
     running = plain(pipe, workers, StatefulDataLoader)
     steps = [(batch, running.state_dict()) for batch in running]
+    assert len(steps) == 9
     assert "shardpipes-iterator" in repr(steps[0][1])
     pipe.set_epoch(0)
     for at, (_, state) in enumerate(steps, 1):

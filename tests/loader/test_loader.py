@@ -19,12 +19,14 @@ class Box:
 def test_it_is_a_torch_data_loader_with_the_pipes_length():
     running = sp.DataLoader2(PIPE.batch(5))
     assert isinstance(running, torch.utils.data.DataLoader)
-    assert len(running) == len(list(running)) == 3
+    assert len(running) == 3
+    assert list(running) == [list(PIPE)[start : start + 5] for start in (0, 5, 10)]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_which_epoch_a_pass_gives(workers):
     expected = epochs(PIPE, 4)
+    assert len(set(map(tuple, expected))) == 4
     with loader(PIPE, workers) as running:
         assert next(iter(running)) == expected[0][0]  # a look is no pass
         assert list(running) == expected[0]

@@ -136,7 +136,8 @@ def test_a_stall_in_the_planner_names_the_stage_and_the_sample(numbered, deaf, m
     service = sp.MultiProcessingReadingService(1, stall_timeout=2)
     with sp.DataLoader2(samples(numbered).compose(sticky).map(int), reading_service=service) as running:
         items, error = until_error(running, sp.WorkerError)
-    assert items == list(range(len(items) if deaf else 9))
+    # A planner that cannot be interrupted is killed, and may take finished items with it.
+    assert items == (list(range(9))[: len(items)] if deaf else list(range(9)))
     assert (error.stage, error.key) == ("compose(sticky)", "00009")
 
 
