@@ -32,10 +32,7 @@ def to_node(pipe: Pipe, reading_service: ReadingServiceInterface | None = None, 
 
 @functools.cache
 def _node_class() -> Any:
-    try:
-        from torchdata.nodes import BaseNode
-    except ImportError as error:
-        raise ImportError("to_node needs torchdata 0.10 or later.") from error
+    from torchdata.nodes import BaseNode  # here, so that programs without nodes do not wait for the import
 
     class PipeNode(BaseNode):
         def __init__(self, loader: DataLoader2) -> None:
