@@ -78,14 +78,8 @@ def test_after_a_break_nothing_outlives_the_loader(ending, request):
     assert (children(), shared_memory(), psutil.Process().num_fds()) == before
 
 
-@pytest.mark.parametrize(
-    ("context", "ending"),
-    [
-        *[("fork", ending) for ending in ("break", "exit", "exception", "Ctrl-C", "SIGKILL")],
-        # The first three endings run the same exit handler, and a spawned case takes two interpreters.
-        *[("spawn", ending) for ending in ("exception", "Ctrl-C", "SIGKILL")],
-    ],
-)
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("ending", ["break", "exit", "exception", "Ctrl-C", "SIGKILL"])
 def test_however_the_trainer_ends_nothing_is_left(tmp_path, context, ending, request):
     (temporary := tmp_path / "tmp").mkdir()
     (tmp_path / "a.tgz").write_bytes(gzip.compress(tar_bytes([(f"{n}.txt", b"text") for n in range(9999)])))

@@ -24,3 +24,13 @@ def callers() -> Iterator[tuple[str, FrameType]]:
 
 def caller(name: str) -> FrameType | None:
     return next((frame for found, frame in callers() if found == name), None)
+
+
+def splits_itself_by_rank(dataset: object) -> bool:
+    """Whether it is a webdataset pipeline with `split_by_node`."""
+    pipeline = getattr(dataset, "pipeline", None)
+    return isinstance(pipeline, list) and any(
+        (getattr(step, "__module__", None), getattr(step, "__name__", None))
+        == ("webdataset.shardlists", "split_by_node")
+        for step in pipeline
+    )

@@ -44,7 +44,12 @@ class EpochCell:
     @property
     def place(self) -> tuple[int, int]:
         """Rank and world size. A spawned worker cannot see the process group, so it has its parent's."""
-        return self._place if self._place and get_worker_info() is not None else process_group()
+        own = process_group()
+        return self._place if self._place and own == (0, 1) else own
+
+    def detached(self) -> EpochCell:
+        """A cell with the same epoch and place, whose epoch is its own from now on."""
+        return EpochCell(self.epoch, place=self._place)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen() is None:

@@ -129,7 +129,7 @@ class Pipe(IterableDataset[Any]):
 
     def __copy__(self) -> Pipe:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _cell=EpochCell(self._cell.epoch))
+        vars(twin).update(vars(self), _cell=self._cell.detached())
         return twin
 
     def __deepcopy__(self, memo: object) -> Pipe:

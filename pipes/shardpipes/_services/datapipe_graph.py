@@ -11,6 +11,7 @@ from torch.utils.data import IterDataPipe, graph_settings
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph import DataPipeGraph, traverse_dps
 
+from shardpipes._core.callers import splits_itself_by_rank
 from shardpipes._errors import GraphError
 from shardpipes._services.exported import Exported
 from shardpipes._services.interface import WorkerInfo
@@ -180,14 +181,7 @@ def _shards(part: Any, group: SHARDING_PRIORITIES) -> bool:
 
 
 def _wraps_split_by_node(part: Any) -> bool:
-    pipelines = [getattr(value, "pipeline", None) for value in vars(part).values()]
-    return any(
-        (getattr(step, "__module__", None), getattr(step, "__name__", None))
-        == ("webdataset.shardlists", "split_by_node")
-        for pipeline in pipelines
-        if isinstance(pipeline, list)
-        for step in pipeline
-    )
+    return any(map(splits_itself_by_rank, vars(part).values()))
 
 
 def _warn_of_unsplit_sources(datapipe: Any, reader: str, splits: Callable[[Any], bool]) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
 
 from shardpipes._core.context import Context
 from shardpipes._core.item import Copied, State, Stream
@@ -116,4 +119,25 @@ class _Iterated(_Indexed):
     def _start(self) -> Iterable[Any]:
         if _is_node(self.items):
             self.items.reset()
-        return self.items  # type: ignore[no-any-return]
+        return self.items if get_worker_info() is None else _as_if_alone(self.items)
+
+
+def _as_if_alone(items: Iterable[Any]) -> Iterator[Any]:
+    """The copies of a pipe in torch's workers share out one stream, so a dataset must not split it first."""
+    with _no_worker_info():
+        iterator = iter(items)
+    while True:
+        with _no_worker_info():
+            following = list(islice(iterator, 1))
+        if not following:
+            return
+        yield following.pop()
+
+
+@contextmanager
+def _no_worker_info() -> Iterator[None]:
+    info, torch_worker._worker_info = get_worker_info(), None  # torch has no public way to withdraw it
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = info

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from shardpipes._core.callers import splits_itself_by_rank
 from shardpipes._core.compaction import compacted
 from shardpipes._core.context import Context
 from shardpipes._core.item import Item, State, Stream
@@ -58,6 +59,8 @@ class Split(Stage):
     moves = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
+        if context.world_size > 1:
+            _refuse_source_that_splits_itself(node)
         in_stretches = context.may_cut and self.input_ends
         if state is not None and in_stretches != isinstance(state, int):
             raise replay_failure(node.label)  # a state of format version 1 does not say how it was split
@@ -123,6 +126,15 @@ class Split(Stage):
             ):
                 yield from line.share(rank, world_size)
                 rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
+
+
+def _refuse_source_that_splits_itself(split: Node) -> None:
+    if any(splits_itself_by_rank(getattr(node.stage, "items", None)) for node in split.walk()):
+        raise GraphError(
+            "the webdataset ahead of it splits itself among the ranks with split_by_node, and a second split "
+            "would lose data. Pass nodesplitter=None to the webdataset.",
+            stage=split.label,
+        )
 
 
 def _unsplit(context: Context) -> Context:

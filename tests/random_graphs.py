@@ -1,0 +1,338 @@
+"""Random graphs of all the built-in stages, over shards with damage, and what each must give.
+
+A `Case` is plain data, so that Hypothesis can shrink it and a test can change one option of it. Between any
+two steps of a graph, an item is a dict whose `cls` is the number of the sample that it stems from.
+"""
+
+import functools
+import gzip
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+import shardpipes as sp
+from support import encoded, film, noise_image, number, sound, tar_bytes, tone
+
+UNLIMITED = sp.Skip(share=1)
+SECOND_BRANCH = range(1000, 1007)
+MEDIA = ("decode_random_crop", "decode_center_crop", "decode_audio", "decode_video")
+
+
+class Shard(NamedTuple):
+    size: int
+    kind: str
+
+
+class Step(NamedTuple):
+    name: str
+    a: int
+    b: int
+
+
+@dataclass(frozen=True)
+class Case:
+    shards: tuple[Shard, ...]
+    source: str
+    shard_steps: tuple[Step, ...]
+    interleave: int
+    grouping: str
+    first_step: str | None
+    """A stage that needs the samples as they are read."""
+    steps: tuple[Step, ...]
+    split_at: int
+    """The split comes ahead of this step, or for -1 ahead of `load_tar`."""
+    batch_size: int | None
+    skip: sp.Skip
+    seed: int
+
+
+def steps_of(*names):
+    return st.builds(Step, st.sampled_from(names), st.integers(1, 6), st.integers(0, 5))
+
+
+SHARD_STEPS = ("detshuffle", "detshuffle whole", "map", "filter", "cycle", "resample")
+STEPS = (
+    *("detshuffle", "detshuffle", "detshuffle whole", "filter", "filter", "flatmap", "map", "skipping map"),
+    *("decode", "map_dict", "rename", "tuples", "batch", "bucket", "binned bucket", "pack", "pack concat"),
+    *("compose", "concat", "mux", "zip", "cycle", "in_memory_cache", "with_length"),
+    *("header", "slice", "resample", "with_epoch"),
+)
+COUNTING = {"header", "slice", "resample", "with_epoch"}
+"""Which items these give depends on the order, and on how many a rank has."""
+
+shard_sizes = st.sampled_from([9, 14, 5, 23, 3, 1, 0])
+shard_kinds = st.sampled_from(["whole"] * 5 + ["gzip", "cut", "garbage", "repeated key"])
+cases = st.builds(
+    Case,
+    shards=st.lists(st.builds(Shard, shard_sizes, shard_kinds), min_size=1, max_size=5).map(tuple),
+    source=st.sampled_from(["listed", "indexed", "mixture", "names", "list", "iterable"]),
+    shard_steps=st.lists(steps_of(*SHARD_STEPS), max_size=2).map(tuple),
+    interleave=st.integers(1, 4),
+    grouping=st.sampled_from(["plain"] * 3 + ["function", "members"]),
+    first_step=st.sampled_from([None] * 8 + ["join", "join skipping", *MEDIA]),
+    steps=st.lists(steps_of(*STEPS), min_size=1, max_size=5).map(tuple),
+    split_at=st.sampled_from([-1, -1, -1, 0, 1, 2, 3, 5]),
+    batch_size=st.none() | st.integers(1, 5),
+    skip=st.sampled_from([UNLIMITED, sp.Skip(), sp.Skip(share=0.4, allowance=1)]),
+    seed=st.integers(0, 99),
+)
+
+
+# The data
+
+
+def numbers_by_shard(case):
+    first = 0
+    for shard in case.shards:
+        yield range(first, first + shard.size)
+        first += shard.size
+
+
+def readable(shard, numbers):
+    """The samples that `on_error="skip"` gets out of a shard."""
+    if shard.kind == "cut":  # inside the middle sample
+        return list(numbers[: len(numbers) // 2])
+    if shard.kind == "repeated key":
+        return list(numbers[:1]) + list(numbers[2:])
+    return [] if shard.kind == "garbage" else list(numbers)
+
+
+@functools.cache
+def media_field(stage):
+    if stage == "decode_audio":
+        return "flac", sound(tone(440, 0.005))
+    return ("mp4", film(2)) if stage == "decode_video" else ("jpg", encoded(noise_image(0, (12, 12))))
+
+
+def shard_bytes(shard, numbers, first_step):
+    def members(n):
+        extra = [media_field(first_step)] if first_step in MEDIA else []
+        return [(f"{n:04d}.{field}", data) for field, data in [("cls", b"%d" % n), ("txt", b"text"), *extra]]
+
+    def tar_of(chosen):
+        return tar_bytes([member for n in chosen for member in members(n)])
+
+    if shard.kind == "cut":
+        whole_ones = tar_of(readable(shard, numbers))
+        end = -(-len(whole_ones.rstrip(b"\0")) // 512) * 512
+        return tar_of([*readable(shard, numbers), 999])[: end + 1100]
+    if shard.kind == "repeated key":
+        return tar_of([*numbers[:2], *numbers[1:]])
+    if shard.kind == "garbage":
+        return b"\1" * 2048
+    return gzip.compress(tar_of(numbers), mtime=0) if shard.kind == "gzip" else tar_of(numbers)
+
+
+def write_data(case, folder):
+    for name in ("data", "partners"):
+        Path(folder, name).mkdir()
+    for index, (shard, numbers) in enumerate(zip(case.shards, numbers_by_shard(case), strict=True)):
+        Path(folder, "data", f"{index}.tar").write_bytes(shard_bytes(shard, numbers, case.first_step))
+        captioned = [n for n in numbers if n % 4 or case.first_step == "join"]
+        Path(folder, "partners", f"{index}.tar").write_bytes(
+            tar_bytes([(f"{n:04d}.caption", b"words") for n in captioned])
+        )
+
+
+# The graph
+
+
+@dataclass
+class Repeatable:
+    items: list
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def is_kept(step, n):
+    return (n + step.b) % (step.a + 2) != 0
+
+
+def copies(step, n):
+    return (n + step.b) % (step.a // 2 + 2)
+
+
+def fail_on_some(step, sample):
+    if not is_kept(step, number(sample)):
+        raise ValueError("a bad sample")
+    return sample
+
+
+def tokens(step, sample):
+    """Only a document's first token is positive, so it can be found again in a row."""
+    return [number(sample) + 1] + [-1] * ((number(sample) + step.b) % 7)
+
+
+def documents_in(row):
+    return [{"cls": token - 1} for token in row["input_ids"].tolist() if token > 0]
+
+
+def shard_number(name):
+    return int(Path(name).stem)
+
+
+def add_shard_step(pipe, step):
+    return {
+        "detshuffle": lambda: pipe.detshuffle(step.a, seed=step.b),
+        "detshuffle whole": lambda: pipe.detshuffle(seed=step.b),
+        "map": lambda: pipe.map(str, on_error="skip" if step.b % 2 else "raise"),
+        "filter": lambda: pipe.filter(lambda name: is_kept(step, shard_number(name))),
+        "cycle": lambda: pipe.cycle(step.a % 3 + 1),
+        "resample": lambda: pipe.resample(step.a),
+    }[step.name]()
+
+
+def add_step(pipe, step, skip, is_split):
+    other = sp.from_iterable([{"cls": n} for n in SECOND_BRANCH])
+    other = other.sharding_filter() if is_split else other
+
+    def key(sample):
+        return (number(sample) * 3 + step.b) % 5
+
+    def packed(**options):
+        return pipe.map(functools.partial(tokens, step)).pack(4 + step.a, **options).flatmap(documents_in)
+
+    return {
+        "detshuffle": lambda: pipe.detshuffle(step.a, seed=step.b),
+        "detshuffle whole": lambda: pipe.detshuffle(seed=step.b),
+        "filter": lambda: pipe.filter(lambda sample: is_kept(step, number(sample))),
+        "flatmap": lambda: pipe.flatmap(lambda sample: [sample] * copies(step, number(sample))),
+        "map": lambda: pipe.map(lambda sample, rng: {**sample, "drawn": int(rng.integers(10**6))}),
+        "skipping map": lambda: pipe.map(functools.partial(fail_on_some, step), on_error=skip),
+        "decode": lambda: pipe.decode(None, on_error=skip if step.b % 2 else "raise"),
+        "map_dict": lambda: pipe.map_dict(cls=int),
+        "rename": lambda: pipe.rename(label="cls").rename(cls="label", keep=False),
+        "tuples": lambda: (
+            pipe.to_tuple("cls")
+            .map_tuple(int)
+            .batch(step.a)
+            .collate()
+            .unbatch()
+            .map(lambda row: {"cls": int(row[0])})
+        ),
+        "batch": lambda: pipe.batch(step.a).unbatch(),
+        "bucket": lambda: pipe.bucket(key, batch_size=2, buffer_size=2 * step.a).unbatch(),
+        "binned bucket": lambda: pipe.bucket(
+            key, batch_size=3, boundaries=[1, 3], buffer_size=3 * step.a
+        ).unbatch(),
+        "pack": lambda: packed(window=2),
+        "pack concat": lambda: packed(method="concat"),
+        "compose": lambda: pipe.compose(lambda samples: (s for s in samples if is_kept(step, number(s)))),
+        "concat": lambda: pipe.concat(other),
+        "mux": lambda: pipe.mux(other),
+        "zip": lambda: pipe.zip(pipe).map(lambda pair: pair[step.b % 2]),
+        "cycle": lambda: pipe.cycle(step.a % 2 + 1),
+        "in_memory_cache": pipe.in_memory_cache,
+        "with_length": lambda: pipe.with_length(step.a),
+        "header": lambda: pipe.header(4 * step.a),
+        "slice": lambda: pipe.slice(step.b, None, step.a % 3 + 1),
+        "resample": lambda: pipe.resample(4 * step.a),
+        "with_epoch": lambda: pipe.with_epoch(4 * step.a),
+    }[step.name]()
+
+
+def reads_shards(case):
+    return case.source not in ("list", "iterable")
+
+
+def first_step_of(case):
+    """`join` must come right after `group_by_key`, and needs listed shards."""
+    if not reads_shards(case) or (case.source == "names" and case.first_step not in MEDIA):
+        return None
+    return case.first_step
+
+
+def read_samples(case, folder):
+    data, index = Path(folder, "data"), Path(folder, "index")
+    if not reads_shards(case):
+        items = [{"cls": n} for numbers in numbers_by_shard(case) for n in numbers]
+        pipe = sp.from_iterable(items if case.source == "list" else Repeatable(items))
+        return pipe.sharding_filter() if case.split_at < 0 else pipe
+    if case.source == "mixture":
+        pipe = sp.mix([{"shard_path": data, "repeat": 2}, {"shard_path": data}], index=index)
+    elif case.source == "names":
+        pipe = sp.from_iterable(sorted(map(str, data.iterdir())))
+    else:
+        pipe = sp.list_shards(data, index=index if case.source == "indexed" else False)
+    for step in case.shard_steps:
+        pipe = add_shard_step(pipe, step)
+    pipe = pipe.sharding_filter() if case.split_at < 0 else pipe
+    is_damaged = any(shard.kind not in ("whole", "gzip") for shard in case.shards)
+    pipe = pipe.load_tar(interleave=case.interleave, on_error=case.skip if is_damaged else "raise")
+    if case.grouping == "members":
+        pipe = pipe.filter(lambda member: not member["name"].endswith(".txt"))
+    pipe = pipe.group_by_key((lambda name: name.split(".")) if case.grouping == "function" else "first_dot")
+    if (first_step := first_step_of(case)) in MEDIA:
+        return getattr(pipe, first_step)(8000 if first_step == "decode_audio" else 2)
+    return (
+        pipe
+        if first_step is None
+        else pipe.join(Path(folder, "partners"), missing="skip" if "skip" in first_step else "raise")
+    )
+
+
+def build(case, folder):
+    """Its items are lists of `(sample number, random draws)`."""
+    pipe, is_split = read_samples(case, folder), case.split_at < 0
+    for index, step in enumerate(case.steps):
+        if index == case.split_at:
+            pipe, is_split = pipe.sharding_filter(), True
+        pipe = add_step(pipe, step, case.skip, is_split)
+    pipe = pipe if is_split else pipe.sharding_filter()
+    pipe = pipe.map(lambda sample, rng: (number(sample), (sample.get("drawn"), int(rng.integers(10**6)))))
+    return pipe.batch(case.batch_size) if case.batch_size else pipe.map(lambda pair: [pair])
+
+
+# What it must give
+
+
+def expected_numbers(case):
+    """How often each sample comes in an epoch, worked out without the library, unless the order decides."""
+    shard_steps = case.shard_steps if reads_shards(case) else ()
+    if any(step.name in COUNTING for step in (*shard_steps, *case.steps)):
+        return None
+    counts = Counter()
+    for index, (shard, numbers) in enumerate(zip(case.shards, numbers_by_shard(case), strict=True)):
+        times = 3 if case.source == "mixture" else 1
+        for step in shard_steps:
+            times *= {"filter": is_kept(step, index), "cycle": step.a % 3 + 1}.get(step.name, 1)
+        counts.update(dict.fromkeys(readable(shard, numbers) if reads_shards(case) else numbers, times))
+    if first_step_of(case) == "join skipping":
+        counts = Counter({n: times for n, times in counts.items() if n % 4})
+    for step in case.steps:
+        counts = Counter({n: times * _multiplier(step, n) for n, times in counts.items()})
+        counts.update(SECOND_BRANCH if step.name in ("concat", "mux") else ())
+    return +counts
+
+
+def _multiplier(step, n):
+    if step.name in ("filter", "skipping map", "compose"):
+        return is_kept(step, n)
+    return {"flatmap": copies(step, n), "cycle": step.a % 2 + 1}.get(step.name, 1)
+
+
+@st.composite
+def changed(draw, case):
+    """The case with one option, function or stage changed."""
+    kind = draw(st.sampled_from(["step"] * 6 + ["shard step"] * 2 + ["added step", "reading"]))
+    if kind == "added step":
+        at, step = draw(st.integers(0, len(case.steps))), draw(steps_of("map", "skipping map", "with_length"))
+        split_at = case.split_at + (at <= case.split_at)
+        return replace(case, steps=(*case.steps[:at], step, *case.steps[at:]), split_at=split_at)
+    if kind == "reading":
+        name = draw(st.sampled_from(["interleave", "grouping", "batch_size", "source"]))
+        other = getattr(draw(cases), name)
+        is_other_data = name == "source" and {other, case.source} != {"listed", "indexed"}
+        return case if is_other_data else replace(case, **{name: other})
+    name = "shard_steps" if kind == "shard step" and case.shard_steps else "steps"
+    steps = list(getattr(case, name))
+    at = draw(st.integers(0, len(steps) - 1))
+    step_name, a, b = steps[at]
+    shift = draw(st.integers(1, 5))
+    others = [Step(step_name, a, (b + shift) % 6), Step(step_name, (a + shift - 1) % 6 + 1, b)]
+    steps[at] = draw(st.sampled_from(others))
+    return replace(case, **{name: tuple(steps)})
