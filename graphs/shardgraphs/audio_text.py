@@ -17,7 +17,7 @@ def audio_text(
     rate: int = 16_000,
     train: bool = True,
     batch_seconds: float | None = None,
-    audio_field: str = "flac;wav;mp3;ogg;opus",
+    audio_field: str = "flac;wav;mp3;ogg;opus;m4a;aac",
     text_field: str = "txt",
     on_error: sp.OnError = "raise",
     **reading: Any,

@@ -169,3 +169,16 @@ def test_sizes_past_the_limits_are_refused_before_the_memory_is_taken():
     jpeg = encoded(noise_image(0)).replace(struct.pack(">HH", 30, 40), struct.pack(">HH", 60_000, 60_000), 1)
     with pytest.raises(sp.SampleError, match="exceeds limit"):
         sp.from_iterable([{"jpg": jpeg}]).decode_random_crop().peek()
+
+
+def test_a_named_codec_gets_the_contents_of_a_gzipped_field():
+    packed = gzip.compress(b"[1]")
+    for codec, expected in [
+        ("json", [1]),
+        ("json.gz", [1]),
+        ("txt", "[1]"),
+        ("bytes", packed),
+        (bytes, packed),
+    ]:
+        assert decoded("meta.gz", packed, fields={"meta.gz": codec}, only="meta.gz") == expected
+    assert decoded("meta.gz", b"[1]", fields={"meta.gz": "json"}) == [1]  # an earlier stage unpacked it

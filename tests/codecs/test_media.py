@@ -1,7 +1,9 @@
+import io
 import json
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 
 import shardpipes as sp
@@ -109,8 +111,11 @@ def test_a_wav_that_was_written_to_a_pipe_has_no_length():
 
 def test_check_decodes_sound_and_video(tmp_path):
     members = [("a.flac", sound(tone(440, 0.1))), ("a.mp4", film(3)), ("b.flac", b"<html>"), ("c.mp4", b"")]
+    tifffile.imwrite(bands := io.BytesIO(), np.zeros((6, 7, 5), "f4"), planarconfig="contig")
+    members += [("d.m4a", b"<html>"), ("d.tif", bands.getvalue())]
     report = json.loads(command("check", write_tar(tmp_path / "a.tar", members), "--json").stdout)
-    assert [(one["key"], one["field"]) for one in report["problems"]] == [("b", "flac"), ("c", "mp4")]
+    problems = [(one["key"], one["field"]) for one in report["problems"]]
+    assert problems == [("b", "flac"), ("c", "mp4"), ("d", "m4a")]
 
 
 def test_an_edit_list_may_hide_frames():
@@ -118,10 +123,3 @@ def test_an_edit_list_may_hide_frames():
     at = data.index(b"elst") + 12
     data[at : at + 4] = (int.from_bytes(data[at : at + 4]) // 4).to_bytes(4)
     assert frame_numbers(one("mp4", bytes(data)).decode_video().peek()[0]["mp4"]) == list(range(10))
-
-
-def test_a_flac_with_no_length_says_so():
-    data = bytearray(sound(tone(440, 0.1)))
-    data[22:26] = bytes(4)
-    with pytest.raises(sp.SampleError, match="header has no length"):
-        list(one("flac", bytes(data)).decode_audio())

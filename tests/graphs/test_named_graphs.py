@@ -1,5 +1,6 @@
 """Every named graph: its values, the same batches on any worker count, and resume at every step."""
 
+import gzip
 import json
 from collections import Counter
 from pydoc_data.topics import topics
@@ -11,7 +12,7 @@ import torch
 from PIL import Image
 
 import shardpipes as sp
-from support import ROOT, command, epochs, film, frame_numbers, sound, tone
+from support import ROOT, command, epochs, film, frame_numbers, samples, sound, tone
 
 COUNT = 10
 SHAPES = [(64, 64), (96, 48), (48, 96)]
@@ -184,3 +185,26 @@ def test_another_package_adds_a_graph(shards, tmp_path, monkeypatch):
     text = command("graphs").stdout
     assert "keys\n    Keys, \\x1b[2J in lists.\n    size=5  train=True" in text
     assert json.loads(command("run", "keys", shards, "--json").stdout)["samples"] == COUNT
+
+
+@pytest.mark.parametrize(
+    ("case", "fields", "options"),
+    [
+        ("image_classification", {"image_field": "png", "label_field": "cls"}, {}),
+        ("image_classification", {"image_field": "png"}, {"transform": lambda image: image.getpixel((0, 0))}),
+        ("image_text", {"image_field": "png", "text_field": "txt"}, {}),
+        ("embeddings", {"fields": "npy"}, {}),
+        ("text_packed", {"text_field": "json"}, {"json_key": "text"}),
+        ("audio_text", {"audio_field": "flac", "text_field": "txt"}, {}),
+        ("video_text", {"video_field": "mp4", "text_field": "txt"}, {}),
+    ],
+)
+def test_gzipped_fields_give_the_same_batches(shards, tmp_path, case, fields, options):
+    with sp.TarWriter(tmp_path / "a.tar") as writer:
+        for sample in samples(shards):
+            writer.write(sample | {f"{field}.gz": gzip.compress(sample[field]) for field in fields.values()})
+    gzipped = {option: f"{field}.gz" for option, field in fields.items()}
+    sp.testing.assert_same(
+        list(graph(case, tmp_path, train=False, **gzipped, **options)),
+        list(graph(case, tmp_path, train=False, **fields, **options)),
+    )

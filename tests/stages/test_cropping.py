@@ -1,6 +1,8 @@
 """The tuned path gives Pillow's pixels for the crop that it reports."""
 
 import io
+import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from PIL import Image
 from torchvision import transforms
 
 import shardpipes as sp
+from shardpipes._codecs import resizers
 from support import encoded
 
 KINDS = {
@@ -90,6 +93,19 @@ def test_tiny_and_thin_images_work(size):
     source = sp.from_iterable([{"jpg": encoded(Image.new("RGB", size, (200, 100, 50)))}] * 5)
     for sample in [*source.decode_random_crop(32), *source.decode_center_crop(32)]:
         assert difference(sample["jpg"], Image.new("RGB", (32, 32), (200, 100, 50))) <= 1
+
+
+def test_pillow_resizes_within_the_same_tolerances_where_cykooz_is_missing(photos, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
+    without = runpy.run_path(resizers.__file__)
+    monkeypatch.setattr("shardpipes._codecs.crops.resize", without["resize"])
+    assert not without["HAS_CYKOOZ"]
+    for kind in ("4:2:0", "PNG"):
+        test_random_crops_have_pillows_pixels(photos, kind)
+        test_centre_crops_are_torchvisions(photos, kind, 0.9, 1)
+    test_crops_scaled_in_the_dct_stay_close(photos, 1, (96, 64))
+    for size in [(1, 1), (2, 900), (900, 3)]:
+        test_tiny_and_thin_images_work(size)
 
 
 def test_boxes_are_distributed_as_torchvisions():

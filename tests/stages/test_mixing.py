@@ -174,3 +174,30 @@ def test_a_files_commands_run_only_if_allowed(root, tmp_path, spool, path):
         from_text(tmp_path, text)
     assert not (tmp_path / "ran").exists()
     assert {n for _, n in tagged(from_text(tmp_path, text, allow_commands=True))} == {7, 8, 9}
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("- shard_path: icons\n\xa0\xa0repeat: 2", r"U\+00A0 \(no-break space\) in line 4"),
+        ("- shard_path:\u202ficons", r"narrow no-break space\) in line 3"),
+        ("- shard_path: icons\n  \u200brepeat: 2", r"zero width space\) in line 4"),
+        ("– shard_path: icons", r"en dash\) in line 3"),
+        ("- shard_path：icons", r"fullwidth colon\) in line 3"),
+        ("- shard_path: icons\n  repeat: “2”", r"left double quotation mark\) in line 4"),
+        ("- shard_path: ‘icons’", "shard_path holds .*left single quotation mark"),
+        ("- shard_path: icons\u200b", "shard_path holds .*zero width space"),
+        ("- shard_path: science/{000…001}.tar", "shard_path holds .*horizontal ellipsis"),
+    ],
+)
+def test_a_character_from_a_web_page_is_named(root, entry, message):
+    with pytest.raises(sp.PipeError, match=message):
+        from_text(root, f"datasets: # a\xa0comment\n- shard_path: charts\n{entry}\n")
+
+
+@pytest.mark.filterwarnings("error")
+def test_typography_within_a_name_is_kept_and_around_it_warns(root):
+    shards = from_text(root, "- shard_path: charts # “all”\n  name: 2020–2024")
+    assert {source for source, _ in tagged(shards)} == {"2020–2024"}
+    with pytest.warns(UserWarning, match="entry 1 .* starts or ends with .*quotation mark"):
+        from_text(root, "- shard_path: charts\n  name: “charts”")

@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import subprocess
@@ -9,7 +10,7 @@ import webdataset as wds
 from PIL import Image
 
 import shardpipes as sp
-from support import contents, encoded, noise_image, number, samples, start_script
+from support import contents, encoded, noise_image, number, samples, start_script, tone, write_tar
 
 VALUES = {
     "__key__": "folder/é" + "k" * 120,
@@ -205,3 +206,34 @@ def test_an_image_from_a_compressed_tiff_can_be_written(tmp_path):
     with sp.TarWriter(tmp_path / "a.tar") as writer:
         writer.write({"__key__": "a", "tif": image})
     assert samples(tmp_path).decode().peek()[0]["tif"].tobytes() == image.tobytes()
+
+
+def test_pt_holds_a_tensor_or_text(tmp_path):
+    with sp.TarWriter(tmp_path / "a.tar") as writer:
+        writer.write({"__key__": "a", "pt": torch.arange(3), "caption.pt": "olá"})
+    [sample] = samples(tmp_path).decode(fields={"pt": "pt"})
+    assert (sample["pt"].tolist(), sample["caption.pt"]) == ([0, 1, 2], "olá".encode())
+
+
+def test_a_gzipped_field_is_saved_compressed_once_whether_it_was_decoded_or_not(tmp_path):
+    source = samples(write_tar(tmp_path / "a.tar", [("a.nii.gz", gzip.compress(b"scan"))]))
+    for name, pipe in (("copied", source), ("decoded", source.decode())):
+        [sample] = samples(
+            pipe.save(tmp_path / name / "%d.tar", reading_service=sp.InProcessReadingService())
+        )
+        assert gzip.decompress(sample["nii.gz"]) == b"scan"
+
+
+@pytest.mark.parametrize(
+    ("field", "step"), [("wav", 2**-15), ("wav", 2**-30), ("flac", 2**-15), ("flac", 2**-23)]
+)
+def test_decoded_sound_is_written_back_exactly(tmp_path, field, step):
+    sound = sp.Audio(torch.from_numpy(np.rint(tone(440, 0.1, channels=2).T / step) * np.float32(step)), 8000)
+    with sp.TarWriter(tmp_path / "a.tar") as writer:
+        writer.write({"__key__": "a", field: sound})
+        with pytest.raises(sp.SampleError, match=r"rename\(wav='mp3'\)"):
+            writer.write({"__key__": "b", "mp3": sound})
+        with pytest.raises(sp.SampleError, match="from -1 to 1"):
+            writer.write({"__key__": "b", "flac": sp.Audio(sound.samples * 3, 8000)})
+    [sample] = samples(tmp_path).decode_audio()
+    sp.testing.assert_same(sample[field], sound)

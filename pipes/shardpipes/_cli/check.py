@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import partial
 from importlib.util import find_spec
 from typing import Annotated
@@ -11,7 +12,8 @@ import typer
 import shardpipes as sp
 from shardpipes._cli.arguments import AsJson, Shards, Workers
 from shardpipes._cli.terminal import finish, tracked
-from shardpipes._codecs import audio, table, video
+from shardpipes._codecs import audio, images, table, video
+from shardpipes._codecs.losses import LossWarning
 from shardpipes._errors import PipeError, SampleError, ShardError, amount, summary
 from shardpipes._services.cores import usable_cores
 from shardpipes._stages.finding import find_shards
@@ -22,6 +24,8 @@ from shardpipes._storage.index import read_offsets
 from shardpipes._storage.urls import Shard
 
 _PICKLES = ("pkl", "pickle", "pyd")
+_DEEP_ONLY_WITH_PYAV = {"avif", "j2k", "jp2"}
+"""The form "native" reads every page of an image, but for these it may need an extra."""
 
 
 def check(
@@ -34,9 +38,13 @@ def check(
     """List every damaged shard and sample, and every stale index entry."""
     shards = find_shards("check", urls, None, None)
     codecs = (
-        table.codecs("pilrgb", encoding=encoding, allow_pickle=False, exif_rotate=False) if decode else {}
+        table.codecs("native", encoding=encoding, allow_pickle=False, exif_rotate=False) if decode else {}
     )
     codecs = {extension: codec for extension, codec in codecs.items() if extension not in _PICKLES}
+    if decode:
+        codecs |= dict.fromkeys(
+            _DEEP_ONLY_WITH_PYAV - table.registered.keys(), partial(images.open_image, mode="RGB")
+        )
     if decode and find_spec("soundfile"):
         codecs |= dict.fromkeys(audio.FIELDS.split(";"), audio.decode_audio)
     if decode and find_spec("av"):
@@ -67,7 +75,10 @@ def _check(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[Pipe
                 rows.append((key, fields))
                 for field, data in zip(fields, store.members(fields.values()), strict=True):
                     try:
-                        (table.for_field(field, codecs) or bytes)(data)
+                        with warnings.catch_warnings(
+                            action="ignore", category=LossWarning
+                        ):  # no value is kept
+                            (table.for_field(field, codecs) or bytes)(data)
                     except Exception as error:
                         errors.append(SampleError(summary(error), url=shard.url, key=key, field=field))
             if opened.notes.damage is not None:

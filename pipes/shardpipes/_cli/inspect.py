@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections import Counter
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from rich.filesize import decimal
 from shardpipes._cli.arguments import AsJson, Shards
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import table
+from shardpipes._codecs.losses import LossWarning
 from shardpipes._codecs.text import decode_text
 from shardpipes._errors import PipeError, SampleError, amount, shown, summary
 from shardpipes._stages.finding import find_shards
@@ -22,6 +24,7 @@ from shardpipes._storage.ranges import RemoteSample
 from shardpipes._storage.urls import protocol
 
 _CODECS = table.codecs("pilnative", encoding="utf-8", allow_pickle=False, exif_rotate=False)
+_ARRAY_CODECS = table.codecs("native", encoding="utf-8", allow_pickle=False, exif_rotate=False)
 _LONGEST_TEXT = 80
 
 
@@ -92,12 +95,20 @@ def _category(field: str, data: bytes) -> str:
 
 
 def _describe(field: str, data: bytes) -> str:
-    codec = table.for_field(field, _CODECS)
     try:
-        text = _shape(data if codec is None else codec(data))
+        text = _shape(_decoded(field, data))
     except Exception as error:
         return f"{decimal(len(data))}, not decoded: {summary(error)}"
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({decimal(len(data))})"
+
+
+def _decoded(field: str, data: bytes) -> Any:
+    """An image that Pillow cannot hold whole is an array, whose shape shows its pages and bands."""
+    try:
+        with warnings.catch_warnings(action="error", category=LossWarning):
+            return (table.for_field(field, _CODECS) or bytes)(data)
+    except (LossWarning, ValueError):
+        return (table.for_field(field, _ARRAY_CODECS) or bytes)(data)
 
 
 def _shape(value: Any) -> str:

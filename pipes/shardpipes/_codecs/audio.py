@@ -1,18 +1,33 @@
-"""Sound, through libsndfile."""
+"""Sound. libsndfile reads what it can read whole, and FFmpeg, through PyAV, reads the rest."""
 
 from __future__ import annotations
 
+import functools
 import io
-from typing import NamedTuple
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from itertools import groupby
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
-from shardpipes._codecs.lengths import check_whole
+from shardpipes._codecs import joined_audio, lengths
+from shardpipes._codecs.audio_parts import Allowance, Part
+from shardpipes._codecs.ffmpeg_audio import read_with_ffmpeg
 from shardpipes._errors import optional
 
-FIELDS = "flac;wav;mp3;ogg;opus"
+FIELDS = "flac;wav;mp3;ogg;opus;m4a;aac"
+
+_BLOCK = 1 << 16
 _UNKNOWN = 2**63 - 1
+_ID3V1_SIZE = 128
+_MP3_GRANULE = 576
+"""An MP3 frame has this many samples, or twice as many."""
+_MP3_FRAME = re.compile(rb"(TAG.{125})?\xff[\xe0-\xff]", re.DOTALL)
+_WAV_METADATA = re.compile(rb"\0{0,3}(?:TAG|ID3|APETAGEX|[\w ]{4}(?P<size>.{4}))", re.DOTALL)
 
 
 class Audio(NamedTuple):
@@ -27,20 +42,162 @@ def decode_audio(
     data: bytes, rate: int | None = None, mono: bool = False, seconds: float | None = None
 ) -> Audio:
     soundfile = optional("soundfile", "audio")
-    check_whole(data)
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            own = file.samplerate
-            if file.frames == _UNKNOWN:
-                raise ValueError("its header has no length, as after writing to a pipe. Encode it again.")
-            frames = file.frames if seconds is None else min(file.frames, round(seconds * own))
-            if 4 * frames * file.channels * max(1, (rate or own) / own) > LARGEST_UNPACKED:
-                raise too_large()
-            samples = file.read(frames, "float32", always_2d=True)
+        parts = _read_files(_files_in(data), Allowance(seconds, rate))
     except soundfile.LibsndfileError as error:
         raise ValueError(f"{error.error_string} It starts with {data[:24]!r}") from None
-    if mono:
-        samples = samples.mean(1) if samples.shape[1] > 1 else samples[:, 0]
-    if rate not in (None, own):
-        samples = optional("soxr", "audio").resample(samples, own, rate)
-    return Audio(torch.from_numpy(samples.T).contiguous(), rate or own)
+    rate = rate or parts[0].rate
+    runs = []
+    for (own_rate, _), run in groupby(parts, lambda part: (part.rate, part.samples.shape[1])):
+        samples = _joined([part.samples for part in run])
+        if mono:
+            samples = samples.mean(1) if samples.shape[1] > 1 else samples[:, 0]
+        runs.append(
+            samples if own_rate == rate else optional("soxr", "audio").resample(samples, own_rate, rate)
+        )
+    if len(runs) > 1 and not mono:
+        runs = _with_equal_channels(runs)
+    return Audio(torch.from_numpy(_joined(runs).T).contiguous(), rate)
+
+
+def _joined(blocks: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+
+def _with_equal_channels(runs: list[NDArray[np.float32]]) -> list[NDArray[np.float32]]:
+    counts = sorted({run.shape[1] for run in runs})
+    if len(set(counts) - {1}) > 1:
+        raise ValueError(f"its parts have different numbers of channels, {counts}. Pass mono=True.")
+    return [np.broadcast_to(run, (len(run), counts[-1])) for run in runs]
+
+
+def _files_in(data: bytes) -> list[bytes]:
+    """Joined FLAC and MP3 files take longer to find, so that waits until a decoder has stopped early."""
+    if data.startswith(lengths.OGG_PAGE):
+        return joined_audio.split_ogg(data)
+    return joined_audio.split_wav(data) if data.startswith(b"RIFF") else [data]
+
+
+def _read_files(files: list[bytes], allowance: Allowance) -> list[Part]:
+    parts: list[Part] = []
+    for data in files:
+        if not (parts and allowance.is_used_up):
+            found = _read_file(data, allowance)
+            parts += found
+            allowance = allowance.after(found)
+    return parts
+
+
+def _read_file(data: bytes, allowance: Allowance) -> list[Part]:
+    soundfile = optional("soundfile", "audio")
+    lengths.check_whole(data)
+    if data.startswith(lengths.OGG_PAGE):
+        lengths.check_whole_ogg(data)
+    if data.startswith(b"fLaC", start := lengths.after_id3_tags(data)):
+        return _read_flac(data[start:], allowance)
+    stream = io.BytesIO(data)
+    try:
+        file = _forward_reader()(stream)
+    except soundfile.LibsndfileError as error:
+        if not find_spec("av"):
+            raise ValueError(
+                f"{error.error_string} It starts with {data[:24]!r}. For AAC and other formats that "
+                "libsndfile lacks, install shardpipes with its `audio` extra, which brings PyAV."
+            ) from None
+        return read_with_ffmpeg(data, allowance)
+    with file:
+        if file.format == "MP3":
+            return _read_mp3(file, stream, data, allowance)
+        part = _read(file, allowance, None if file.frames == _UNKNOWN else file.frames)
+        is_wav = file.format in ("WAV", "WAVEX", "RF64")
+        if is_wav and not allowance.after([part]).is_used_up and _is_more_sound(data[stream.tell() :], part):
+            return read_with_ffmpeg(data, allowance, ignore_length="1")
+        return [part]
+
+
+@functools.cache
+def _forward_reader() -> Any:
+    """soundfile seeks after each read. That takes time, and fails in a file whose length is unknown."""
+
+    class ForwardReader(optional("soundfile", "audio").SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            return False
+
+    return ForwardReader
+
+
+def _read(file: Any, allowance: Allowance, length: int | None) -> Part:
+    """Read `length` samples, or to the end of the file, but no more than the allowance."""
+    most = allowance.samples(file.samplerate)
+    if length is None:
+        return Part(np.concatenate(list(_blocks(file, allowance, most))), file.samplerate)
+    allowance.check_size(min(length, most), file.channels, file.samplerate)
+    return Part(file.read(min(length, most), "float32", always_2d=True), file.samplerate)
+
+
+def _blocks(file: Any, allowance: Allowance, most: int) -> Iterator[NDArray[np.float32]]:
+    count = 0
+    while True:
+        block = file.read(min(_BLOCK, most - count), "float32", always_2d=True)
+        count += len(block)
+        allowance.check_size(count, file.channels, file.samplerate)
+        yield block
+        if len(block) < _BLOCK:
+            return
+
+
+def _read_flac(data: bytes, allowance: Allowance) -> list[Part]:
+    """libsndfile stops at the length in the header. With that length hidden, it reads all that is there."""
+    soundfile = optional("soundfile", "audio")
+    # The low 36 bits of these five bytes hold the length, or 0 if the writer did not know it.
+    other_bits, length = divmod(int.from_bytes(data[21:26]), 1 << 36)
+    end = -_ID3V1_SIZE if not length and data.startswith(b"TAG", -_ID3V1_SIZE) else None
+    hidden = b"".join((data[:21], (other_bits << 36).to_bytes(5), memoryview(data)[26:end]))
+    parts: list[Part] = []
+    try:
+        with _forward_reader()(io.BytesIO(hidden)) as file:
+            parts.append(first := _read(file, allowance, length or None))
+            left = allowance.after(parts)
+            if length and not left.is_used_up:
+                if len(first.samples) < length:
+                    raise ValueError(f"it is cut short: it has {len(first.samples):,} of {length:,} samples")
+                if len(beyond := file.read(1, "float32", always_2d=True)):
+                    parts.append(Part(beyond, first.rate))
+                    parts.append(_read(file, allowance.after(parts), None))
+    except soundfile.LibsndfileError as error:
+        if len(files := joined_audio.split_flac(data)) > 1:
+            return _read_files(files, allowance)
+        if len(parts) != 1:  # otherwise the sound is whole, and what follows it is a tag
+            raise ValueError(f"this FLAC file is damaged or cut short ({error.error_string})") from None
+    return parts
+
+
+def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) -> list[Part]:
+    """libsndfile stops at the length in a Xing header, or else at a guess from the first frame's bit rate."""
+    guessed = lengths.xing_header(data) is None or file.frames == _UNKNOWN
+    part = _read(file, allowance, None if guessed else file.frames)
+    count, end = len(part.samples), stream.tell()
+    inside_a_frame = guessed and count == file.frames and count % _MP3_GRANULE
+    if allowance.after([part]).is_used_up or (end == len(data) and not inside_a_frame):
+        return [part]
+    only_a_tag_is_left = end == len(data) - _ID3V1_SIZE and data.startswith(b"TAG", end)
+    if not only_a_tag_is_left and len(files := joined_audio.split_mp3(data)) > 1:
+        return _read_files(files, allowance)
+    # Where the rate changes, libsndfile stops after the next frame's header of four bytes.
+    if not (inside_a_frame or _MP3_FRAME.match(data, end) or _MP3_FRAME.match(data, end - 4)):
+        return [part]
+    whole = read_with_ffmpeg(data, allowance)
+    padding = 0 if guessed else 4 * _MP3_GRANULE  # which a Xing header tells the decoder to leave out
+    return whole if sum(len(each.samples) for each in whole) > count + padding else [part]
+
+
+def _is_more_sound(rest: bytes, part: Part) -> bool:
+    """Whether the bytes after a WAV file's stated length are samples, as when a recorder never closed it."""
+    if (metadata := _WAV_METADATA.match(rest)) and (
+        metadata["size"] is None or int.from_bytes(metadata["size"], "little") <= len(rest)
+    ):
+        return False
+    if not len(part.samples):
+        return bool(rest)
+    # Writers leave a few stray bytes, or pad with zeros to a block of the disk.
+    return len(rest) > (256 if rest.strip(b"\0") else 4096)

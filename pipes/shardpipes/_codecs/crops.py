@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from numpy.typing import NDArray
-from PIL import Image
 
 from shardpipes._codecs import jpeg
-from shardpipes._codecs.images import identify, is_rotated, open_image
-
-_BILINEAR = ResizeAlg.convolution(FilterType.bilinear)
-_WHOLE = ResizeOptions(_BILINEAR)
+from shardpipes._codecs.images import identify, is_rotated, open_image, warn_of_further_frames
+from shardpipes._codecs.resizers import as_image, resize
 
 
 class Crop(NamedTuple):
@@ -40,6 +35,8 @@ def decode_crop(
         shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
         pixels = jpeg.decode_top(data, frame, math.ceil(crop.top + crop.height + _margin(crop, size)), shrink)
         if pixels is not None:
+            if frame.lists_other_pictures:
+                warn_of_further_frames(identify(data))
             left, top, width, height = (edge / shrink for edge in crop[:4])
             return _resize(pixels, Crop(left, top, width, height, *crop[4:]), size), crop
     image = open_image(data, "RGB", exif_rotate)
@@ -52,28 +49,6 @@ def _margin(crop: Crop, size: tuple[int, int]) -> float:
     return max(crop.height / size[0], crop.width / size[1], 1) if crop.blend_edges else 0
 
 
-def _as_image(words: NDArray[np.uint32], width: int, height: int, stride: int) -> Image.Image:
-    """The resizer copies arrays, but works on Pillow images in place. CMYK is four bytes with no alpha."""
-    return Image.frombuffer("CMYK", (width, height), words, "raw", "CMYK", 4 * stride, 1)
-
-
-class _Workspace(threading.local):
-    def __init__(self) -> None:
-        self.resizer = Resizer()
-        self.targets: dict[tuple[int, int], tuple[NDArray[np.uint32], Image.Image]] = {}
-
-    def target(self, size: tuple[int, int]) -> tuple[NDArray[np.uint32], Image.Image]:
-        if size not in self.targets:
-            words = np.zeros(size, "<u4")
-            image = _as_image(words, size[1], size[0], size[1])
-            image.readonly = 0
-            self.targets[size] = words, image
-        return self.targets[size]
-
-
-_workspace = _Workspace()
-
-
 def _resize(pixels: NDArray[np.uint32], crop: Crop, size: tuple[int, int]) -> NDArray[np.uint8]:
     """`pixels` are RGBX words, which resize twice as fast as RGB, and split into planes by shifting.
 
@@ -83,14 +58,11 @@ def _resize(pixels: NDArray[np.uint32], crop: Crop, size: tuple[int, int]) -> ND
     x, y = max(0, math.floor(crop.left - margin)), max(0, math.floor(crop.top - margin))
     width = min(stride, math.ceil(crop.left + crop.width + margin)) - x
     height = min(len(pixels) - 1, math.ceil(crop.top + crop.height + margin)) - y
-    options = _WHOLE
+    box = None
     if (crop.width, crop.height) != (width, height):
         left, top = crop.left - x, crop.top - y
-        box = CropBox(left, top, _fit(left, crop.width, width), _fit(top, crop.height, height))
-        options = ResizeOptions(_BILINEAR, crop_box=box)
-    words, target = _workspace.target(size)
-    window = _as_image(pixels.reshape(-1)[y * stride + x :], width, height, stride)
-    _workspace.resizer.resize_pil(window, target, options)
+        box = left, top, _fit(left, crop.width, width), _fit(top, crop.height, height)
+    words = resize(as_image(pixels.reshape(-1)[y * stride + x :], width, height, stride), box, size)
     if crop.flip:
         words = words[:, ::-1].copy()
     planes = np.empty((3, *size), np.uint8)

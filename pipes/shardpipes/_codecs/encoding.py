@@ -14,21 +14,23 @@ from typing import Any
 import msgpack
 import numpy as np
 import torch
-from PIL import Image
 
-from shardpipes._codecs import arrays, images
-
-_QUALITY = 95
-_PIXEL_TYPES = ("bool", "uint8", "uint16", "float16", "float32", "float64")
+from shardpipes._codecs import arrays, audio, images, table
+from shardpipes._codecs.audio_encoding import encode_audio
+from shardpipes._codecs.image_encoding import encode_image
 
 
 def encode(field: str, value: Any) -> bytes:
-    """Bytes are taken as already encoded."""
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
+    """Bytes are taken as already encoded, but those of a `.gz` field are compressed if they are not yet."""
     rest, _, extension = field.lower().rpartition(".")
+    if isinstance(value, bytes | bytearray | memoryview):
+        value = bytes(value)
+        if extension != "gz" or table.is_gzipped(field, value):
+            return value
     if extension == "gz":
         return gzip.compress(encode(rest, value), mtime=0)
+    if isinstance(value, audio.Audio) and extension not in _ENCODERS:
+        return encode_audio(extension, value)
     return _ENCODERS.get(extension, _plain)(value)
 
 
@@ -87,34 +89,17 @@ def _pth(stream: io.BytesIO, value: Any) -> None:
     )  # a view would bring its base
 
 
+def _pt(value: Any) -> bytes:
+    """`pt` is also the code for Portuguese, so text and whole numbers are stored as under any other name."""
+    return _plain(value) if isinstance(value, str | int | np.integer) else _written(_pth, value)
+
+
 def _safetensors(value: Mapping[str, Any]) -> bytes:
     import safetensors.torch
 
     return safetensors.torch.save(
         {name: torch.as_tensor(tensor).contiguous() for name, tensor in value.items()}
     )
-
-
-def _image(extension: str, stream: io.BytesIO, value: Any) -> None:
-    if not isinstance(value, Image.Image):
-        pixels = _array(value)
-        if pixels.ndim == 3:
-            pixels = pixels.transpose(1, 2, 0) if isinstance(value, torch.Tensor) else pixels
-            pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
-        if pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,) or pixels.dtype.name not in _PIXEL_TYPES:
-            raise TypeError(
-                "expected encoded bytes, a PIL image, an H×W×C array or a C×H×W tensor of uint8, uint16 or "
-                f"floats, not a {type(value).__name__} of {pixels.dtype} with shape {pixels.shape}"
-            )
-        if pixels.dtype.kind == "f" and pixels.ndim == 2 and extension.startswith("tif"):
-            pixels = pixels.astype(np.float32)
-        elif pixels.dtype.kind == "f":
-            if not 0 <= pixels.min() <= pixels.max() <= 1:
-                raise ValueError("an image of floats must lie between 0 and 1")
-            pixels = np.rint(pixels * 255).astype(np.uint8)
-        value = Image.fromarray(pixels)
-    kind = Image.registered_extensions()[f".{extension}"]
-    value.save(stream, kind, **({} if kind == "TIFF" else {"quality": _QUALITY}))  # a lossless one refuses it
 
 
 _GROUPS: dict[str, Callable[[Any], bytes]] = {
@@ -124,9 +109,10 @@ _GROUPS: dict[str, Callable[[Any], bytes]] = {
     "npz": partial(_written, _npz),
     "pkl pickle pyd": partial(pickle.dumps, protocol=4),
     "pth": partial(_written, _pth),
+    "pt": _pt,
     "mp msg msgpack": partial(msgpack.packb, default=_as_list),
     "safetensors": _safetensors,
     "ten tb": arrays.encode_ten,
-    **{extension: partial(_written, partial(_image, extension)) for extension in images.EXTENSIONS},
+    **{extension: partial(encode_image, extension) for extension in images.EXTENSIONS},
 }
 _ENCODERS = {extension: encoder for names, encoder in _GROUPS.items() for extension in names.split()}

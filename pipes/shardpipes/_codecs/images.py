@@ -1,15 +1,23 @@
-"""Images through Pillow, in webdataset's forms."""
+"""Images in webdataset's forms, through Pillow wherever it can hold them."""
 
 from __future__ import annotations
 
 import io
 import warnings
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+
+from shardpipes._codecs import deep_colour, losses, orientation, png_metadata, tiff
+from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
+
+T = TypeVar("T")
 
 EXTENSIONS = frozenset(
     "apng avif bmp dib gif ico j2k jfif jp2 jpe jpeg jpg pbm pcx pgm png pnm ppm tga tif tiff webp".split()  # noqa: SIM905
@@ -31,8 +39,6 @@ _FORMATS = (
     "PCX",
     "TGA",
 )
-
-_ORIENTATION = 0x0112
 
 FORMS: dict[str, tuple[str, str, bool]] = {"pil": ("pil", "RGB", False), "torch": ("torch", "RGB", True)}
 FORMS |= {
@@ -60,53 +66,135 @@ def identify(data: bytes) -> ImageFile.ImageFile:
 
 def is_rotated(image: Image.Image) -> bool:
     try:
-        return image.getexif().get(_ORIENTATION) in range(2, 9)
+        return image.getexif().get(orientation.TAG) in range(2, 9)
     except Exception:  # a bad tag is no reason to lose the pixels
         return False
 
 
 def open_image(data: bytes, mode: str, exif_rotate: bool = False) -> Image.Image:
-    return _loaded(identify(data), mode, exif_rotate)
+    """The first page or frame in this mode of Pillow's, or with no `mode` in its own."""
+    if data.startswith(tiff.MAGIC):
+        return _loaded(tiff.Tiff(data).first_page(keep_mode=not mode), mode, exif_rotate)
+    return _read(partial(_first_frame, mode, exif_rotate), data)
 
 
 def decode_image(data: bytes, form: str, exif_rotate: bool = False) -> Any:
     container, mode, floats = FORMS[form]
-    file = identify(data)
-    deep = not mode and file.format == "PNG" and file.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B")
-    if deep and (container == "pil" or file.tile[0].args == "LA;16B"):
-        raise ValueError('Pillow would cut this 16-bit PNG to 8 bits. "native" keeps RGB and RGBA whole.')
-    image = _loaded(file, mode, exif_rotate)
     if container == "pil":
-        return image
-    pixels = _with_low_bytes(image, data, exif_rotate) if deep else np.asarray(image)
-    if container == "torch" and pixels.ndim == 3:
-        pixels = pixels.transpose(2, 0, 1)
+        return open_image(data, mode, exif_rotate)
+    if mode:
+        pixels, has_bands = np.asarray(open_image(data, mode, exif_rotate)), mode != "L"
+    elif data.startswith(tiff.MAGIC):
+        file = tiff.Tiff(data)
+        pixels, has_bands = file.pixels(), file.has_bands
+    else:
+        pixels, has_bands = _read(partial(_all_frames, exif_rotate), data)
+    if container == "torch" and has_bands:
+        pixels = np.moveaxis(pixels, -1, -3)
     pixels = pixels.astype(np.float32 if floats else pixels.dtype.newbyteorder("="), order="C")
     if floats:
         pixels /= 255
     return torch.from_numpy(pixels) if container == "torch" else pixels
 
 
+def warn_of_further_frames(image: Image.Image) -> None:
+    if len(_frame_numbers(image, most=2)) > 1:
+        losses.warn_of_lost_pages()
+
+
+def _read(read: Callable[[ImageFile.ImageFile, bytes], T], data: bytes) -> T:
+    """Pillow meets a PNG's metadata at any time from opening it to loading its last frame."""
+    try:
+        return read(identify(data), data)
+    except ValueError as error:
+        if not png_metadata.is_about_large_metadata(error):
+            raise
+    data, profile = png_metadata.without_large_metadata(data)
+    file = identify(data)
+    if profile is not None:
+        file.info["icc_profile"] = profile
+    return read(file, data)
+
+
+def _first_frame(mode: str, exif_rotate: bool, file: ImageFile.ImageFile, data: bytes) -> Image.Image:
+    if deep_colour.is_deep(file, data):
+        if not mode:
+            raise ValueError(
+                f'Pillow would cut this {file.format} to 8 bits. The form "native" keeps it whole.'
+            )
+        losses.warn_of_lost_depth()
+        if file.format == "JPEG2000":
+            deep_colour.restore_highlights(file, data)
+    warn_of_further_frames(file)
+    return _loaded(file, mode, exif_rotate)
+
+
+def _all_frames(exif_rotate: bool, file: ImageFile.ImageFile, data: bytes) -> tuple[NDArray[Any], bool]:
+    """The file's own values, and whether their last axis is the bands of a pixel."""
+    is_deep = deep_colour.is_deep(file, data)
+    numbers = _frame_numbers(file)
+    if len(numbers) > 1:
+        if is_deep:
+            warnings.warn(
+                "An animation with more than 8 bits a value is being reduced to 8.",
+                losses.LossWarning,
+                stacklevel=1,
+            )
+        stack = _stacked(file, numbers, exif_rotate)
+        return stack, stack.ndim == 4
+    if not is_deep:
+        pixels = np.asarray(_loaded(file, "", exif_rotate))
+        return pixels, pixels.ndim == 3
+    pixels = deep_colour.read(file, data)
+    if exif_rotate and is_rotated(file):
+        pixels = orientation.oriented(pixels, file.getexif()[orientation.TAG], has_bands=pixels.ndim == 3)
+    return pixels, pixels.ndim == 3
+
+
+def _frame_numbers(image: Any, most: int | None = None) -> Sequence[int]:
+    """The frames that are pictures in their own right. With `most`, there may be more than are listed."""
+    if not getattr(image, "is_animated", False):
+        return [0]
+    if image.format != "MPO":
+        return range(most or image.n_frames)
+    # Cameras add previews and gain maps, which are smaller. Editors remove them, but leave them listed.
+    size, numbers = image.size, [0]
+    for number in range(1, image.n_frames):
+        with suppress(OSError, SyntaxError, ValueError):
+            other = Image.open(io.BytesIO(image.fp.getvalue()), formats=("JPEG",))
+            other.seek(number)
+            numbers += [number] * (other.size == size and other.mode == image.mode)
+    return numbers
+
+
+def _stacked(file: ImageFile.ImageFile, numbers: Sequence[int], exif_rotate: bool) -> NDArray[Any]:
+    if 4 * len(numbers) * file.width * file.height > LARGEST_UNPACKED:
+        raise too_large()
+    # Each frame of a GIF may have a palette of its own, so its numbers would have no one meaning.
+    mode = file.mode
+    if file.format == "GIF":
+        mode = "RGBA" if file.has_transparency_data else "RGB"
+    turn = file.getexif()[orientation.TAG] if exif_rotate and is_rotated(file) else None
+    frames = []
+    for number in numbers:
+        file.seek(number)
+        frames.append(np.asarray(file.convert(mode)))
+    return orientation.oriented(np.stack(frames), turn, has_bands=frames[0].ndim == 3)
+
+
 def _loaded(image: Image.Image, mode: str, exif_rotate: bool) -> Image.Image:
     image.load()
     if exif_rotate and is_rotated(image):
         image = ImageOps.exif_transpose(image)
-    if mode and image.mode[0] in "IF" and np.asarray(image).max() > 255:
-        warnings.warn(
-            "An image with more than 8 bits a value is being clipped at 255. To keep its depth, name the "
-            "field, "
-            'as in decode(fields={"png": "native"}).',
-            stacklevel=1,
-        )
+    if mode and image.mode[0] in "IF":
+        values = np.asarray(image)
+        if values.max() > 255:
+            losses.warn_of_image_loss(
+                "An image with more than 8 bits a value is being clipped at 255", "its depth"
+            )
+        elif values.min() < 0 or (image.mode == "F" and (values != np.floor(values)).any()):
+            losses.warn_of_image_loss(
+                "An image with fractions or negative values is being cut to whole numbers from 0", "its depth"
+            )
     mode = mode or image.mode
     return image if image.mode == mode and not getattr(image, "is_animated", False) else image.convert(mode)
-
-
-def _with_low_bytes(high: Image.Image, data: bytes, exif_rotate: bool) -> NDArray[np.uint16]:
-    """Pillow keeps the high byte of 16-bit colour. Told that the order is reversed, it keeps the low."""
-    low = identify(data)
-    low.tile = [tile._replace(args=f"{high.mode};16L") for tile in low.tile]
-    pixels = np.array(high, np.uint16)
-    pixels <<= 8
-    pixels |= np.asarray(_loaded(low, "", exif_rotate))
-    return pixels

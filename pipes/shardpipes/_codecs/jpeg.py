@@ -11,6 +11,7 @@ from PIL import Image
 
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
 _START_OF_SCAN = 0xDA
+_APP2 = 0xE2
 _END_OF_IMAGE = b"\xff\xd9"
 
 
@@ -18,6 +19,8 @@ class Frame(NamedTuple):
     width: int
     height: int
     height_offset: int
+    lists_other_pictures: bool
+    """As an MPO file does: a stereo pair, or a photograph with its preview."""
 
 
 def read_frame(data: bytes) -> Frame | None:
@@ -27,13 +30,15 @@ def read_frame(data: bytes) -> Frame | None:
     """
     if not data.startswith(b"\xff\xd8") or not data.endswith(_END_OF_IMAGE):
         return None
-    at = 2
+    at, lists_other_pictures = 2, False
     while at + 10 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
         if data[at + 1] in _HUFFMAN_FRAMES:
             height, width = int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9])
             usual = data[at + 4] == 8 and data[at + 9] in (1, 3)
             modest = 0 < width * height <= (Image.MAX_IMAGE_PIXELS or width * height)
-            return Frame(width, height, at + 5) if usual and modest else None
+            return Frame(width, height, at + 5, lists_other_pictures) if usual and modest else None
+        if data[at + 1] == _APP2 and data.startswith(b"MPF\0", at + 4):
+            lists_other_pictures = True
         at += 2 + int.from_bytes(data[at + 2 : at + 4])
     return None
 

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import re
+import warnings
+
 _SEGMENT = b"\x18S\x80g"
-_STREAMED = 0x7FFF0000
+_STREAMED = 0x7F000000
 """A writer that cannot go back to fill in the length leaves at least this."""
+
+OGG_PAGE = b"OggS\0"
+_OGG_PAGE_HEADER = 27
+_OGG_END_OF_STREAM = 4
 
 
 def check_whole(data: bytes) -> None:
@@ -12,10 +19,39 @@ def check_whole(data: bytes) -> None:
         raise ValueError(f"it is cut short: it has {len(data):,} of {claimed:,} bytes")
 
 
+def check_whole_ogg(data: bytes) -> None:
+    """An Ogg file states no length, but each page states its own, and the last page is marked."""
+    at = data.rfind(OGG_PAGE)
+    body = at + _OGG_PAGE_HEADER + int.from_bytes(data[at + 26 : at + 27])
+    if body + sum(data[at + _OGG_PAGE_HEADER : body]) > len(data):
+        raise ValueError("it is cut short: it ends inside an Ogg page")
+    if not data[at + 5] & _OGG_END_OF_STREAM:
+        warnings.warn(
+            "An Ogg file lacks the mark that ends a stream, so it may be cut short. All the sound that it "
+            "holds is decoded.",
+            stacklevel=1,
+        )
+
+
+def after_id3_tags(data: bytes, start: int = 0) -> int:
+    """Where the sound starts, after any ID3v2 tags at `start`."""
+    while data.startswith(b"ID3", start):
+        size = sum(byte << 7 * (3 - at) for at, byte in enumerate(data[start + 6 : start + 10]))
+        has_footer = int.from_bytes(data[start + 5 : start + 6]) & 0x10
+        start += size + (20 if has_footer else 10)
+    return start
+
+
+def xing_header(data: bytes) -> int | None:
+    """Where the first frame of an MP3 counts the file's frames and bytes, if it does."""
+    start = after_id3_tags(data)
+    if data[start : start + 1] != b"\xff":
+        return None
+    at = max(data.find(mark, start, start + 44) for mark in (b"Xing", b"Info"))
+    return at if at > 0 else None
+
+
 def _claimed(data: bytes) -> int:
-    if data.startswith(b"RIFF"):  # WAV and AVI. Some writers count the first 8 bytes, and some do not.
-        size = int.from_bytes(data[4:8], "little")
-        return size - 1 if size < _STREAMED else 0
     if data.startswith(b"\x1aE\xdf\xa3") and _SEGMENT in data[:96]:
         at = data.index(_SEGMENT) + len(_SEGMENT)
         width = 9 - int.from_bytes(data[at : at + 1]).bit_length()  # of the size of a Matroska segment
@@ -23,9 +59,31 @@ def _claimed(data: bytes) -> int:
         return (
             0 if (size := int.from_bytes(data[at : at + width]) & unknown) == unknown else at + width + size
         )
-    start = 10 + sum(byte << 7 * (3 - at) for at, byte in enumerate(data[6:10])) if data[:3] == b"ID3" else 0
-    if data[start : start + 1] == b"\xff":  # the first frame of an MP3 may count its frames and bytes
-        at = max(data.find(mark, start, start + 44) for mark in (b"Xing", b"Info"))
-        if at > 0 and int.from_bytes(data[at + 4 : at + 8]) & 3 == 3:
-            return int.from_bytes(data[at + 12 : at + 16])
-    return 0
+    match data[:4]:
+        case b"RIFF":  # WAV and AVI. Some writers count the first 8 bytes, and some do not.
+            size = int.from_bytes(data[4:8], "little") - 1
+        case b"FORM" | b"RIFX":  # AIFF, and big-endian WAV
+            size = int.from_bytes(data[4:8]) - 1
+        case b"RF64":
+            size = int.from_bytes(data[20:28], "little") - 1
+        case b"riff":  # Wave64, which pads to 8 bytes
+            size = int.from_bytes(data[16:24], "little") - 7
+        case b".snd":
+            size = int.from_bytes(data[4:8]) + int.from_bytes(data[8:12])
+        case b"NIST":
+            size = _sphere_size(data[:1024])
+        case _:
+            xing = xing_header(data)
+            counts_bytes = xing and int.from_bytes(data[xing + 4 : xing + 8]) & 3 == 3
+            size = int.from_bytes(data[xing + 12 : xing + 16]) if xing and counts_bytes else 0
+    return size if size < _STREAMED else 0
+
+
+def _sphere_size(header: bytes) -> int:
+    if b"embedded-" in header:  # the samples are compressed
+        return 0
+    size = 1
+    for name in (b"sample_count", b"channel_count", b"sample_n_bytes"):
+        found = re.search(name + rb" -i (\d+)", header)
+        size *= int(found[1]) if found else 0
+    return len(header) + size

@@ -13,6 +13,8 @@ from shardpipes._codecs.arrays import LARGEST_UNPACKED
 
 Codec: TypeAlias = Callable[[bytes], Any]
 
+GZIP_MAGIC = b"\x1f\x8b"
+
 registered: dict[str, Codec] = {}
 
 
@@ -48,6 +50,29 @@ def for_field(name: str, table: dict[str, Codec]) -> Codec | None:
     return table.get(extension)
 
 
+def is_gzipped(field: str, data: bytes) -> bool:
+    """An earlier `decode` may have unpacked a `.gz` field already, so its name alone does not tell."""
+    return data.startswith(GZIP_MAGIC) and has_gzip_name(field)
+
+
+def has_gzip_name(field: str) -> bool:
+    return field.rpartition(".")[2].lower() == "gz"
+
+
+def unpacked(field: str, data: bytes) -> bytes:
+    """The contents of a `.gz` field, or the bytes of any other."""
+    return _gunzip(data, None) if is_gzipped(field, data) else data
+
+
+def behind_gunzip(field: str, codec: Codec) -> Codec:
+    """A codec that the user named for a field, given the contents if the field is a `.gz`."""
+    return partial(_unpack_and_decode, field, codec) if has_gzip_name(field) else codec
+
+
+def _unpack_and_decode(field: str, codec: Codec, data: bytes) -> Any:
+    return codec(unpacked(field, data))
+
+
 def for_columns(codec: Codec) -> Callable[[list[bytes]], list[Any] | None] | None:
     """A quicker way to decode many values with this codec, which gives `None` if they are unusual."""
     function = codec.func if type(codec) is partial else None
@@ -60,9 +85,8 @@ def for_columns(codec: Codec) -> Callable[[list[bytes]], list[Any] | None] | Non
 
 def _gunzip(data: bytes, then: Codec | None) -> Any:
     # The trailer has the size, modulo 4 GiB: enough to refuse most of what is too large at once.
-    if data.startswith(b"\x1f\x8b") and LARGEST_UNPACKED < int.from_bytes(data[-4:], "little") < 1032 * len(
-        data
-    ):
+    size = int.from_bytes(data[-4:], "little")
+    if data.startswith(GZIP_MAGIC) and LARGEST_UNPACKED < size < 1032 * len(data):
         raise arrays.too_large()
     chunks, size = [], 0
     with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:

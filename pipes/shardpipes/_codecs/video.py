@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
 from shardpipes._codecs.lengths import check_whole
+from shardpipes._codecs.losses import LossWarning
 from shardpipes._errors import optional
 
 FIELDS = "mp4;webm;mkv;mov;avi"
@@ -44,14 +46,15 @@ def decode_video(
             if not times:
                 raise ValueError("the video has no frames")
             numbers = choose(len(times))
-            if 3 * len(numbers) * (size or codec.width) * (size or codec.height) > LARGEST_UNPACKED:
+            aspect = _pixel_aspect(stream)
+            if 3 * len(numbers) * (size or codec.width * aspect) * (size or codec.height) > LARGEST_UNPACKED:
                 raise too_large()
             timed = container.format.name != "avi" and len(set(times)) == len(times)
             wanted = sorted(set(numbers))
             frames = _by_time(codec, packets, times, wanted) if timed else _in_order(codec, packets, wanted)
             # PyAV's shared scaler has threads, for which a forked worker would wait for ever.
             scaler = av.video.reformatter.VideoReformatter()
-            pixels = {number: _pixels(scaler, frame, size) for number, frame in frames}
+            pixels = {number: _pixels(scaler, frame, aspect, size) for number, frame in frames}
     except av.FFmpegError as error:
         raise ValueError(
             f"not a video that can be read ({error.strerror}): it starts with {data[:24]!r}"
@@ -92,11 +95,44 @@ def _decoded(codec: Any, packets: list[Any]) -> Iterator[Any]:
         yield from codec.decode(packet)
 
 
-def _pixels(scaler: Any, frame: Any, size: int | None) -> NDArray[np.uint8]:
-    scale = 1 if size is None else size / min(frame.width, frame.height)
-    width, height = round(frame.width * scale), round(frame.height * scale)
-    pixels: NDArray[np.uint8] = scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+def _pixel_aspect(stream: Any) -> float:
+    """A pixel's width over its height. Scalers leave ratios such as 1280:1281, which are only rounding."""
+    aspect = float(stream.sample_aspect_ratio or 1)
+    return 1 if abs(aspect - 1) < 0.01 else aspect
+
+
+def _pixels(scaler: Any, frame: Any, aspect: float, size: int | None) -> NDArray[np.uint8]:
+    """The frame as a player shows it."""
+    if frame.format.components[0].bits > 8:
+        warnings.warn(
+            "A video with more than 8 bits a value is being reduced to 8. To keep its depth, decode it "
+            'with a function of your own, as in decode(fields={"mp4": function}).',
+            LossWarning,
+            stacklevel=1,
+        )
+    scale = 1 if size is None else size / min(frame.width * aspect, frame.height)
+    width, height = max(round(frame.width * aspect * scale), 1), round(frame.height * scale)
+    if 3 * width * height > LARGEST_UNPACKED:
+        raise too_large()
+    pixels = _upright(scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray(), frame)
     if size is None:
         return pixels
-    left, top = (width - size) // 2, (height - size) // 2
+    top, left = ((side - size) // 2 for side in pixels.shape[:2])
     return pixels[top : top + size, left : left + size]
+
+
+def _upright(pixels: NDArray[np.uint8], frame: Any) -> NDArray[np.uint8]:
+    """Apply the display matrix, which shows the stored point (x, y) at (ax + cy, bx + dy)."""
+    # Not `frame.side_data`, which ties the frame into a cycle that only the garbage collector frees.
+    matrix = optional("av.sidedata.sidedata", "video").SideDataContainer(frame).get("DISPLAYMATRIX")
+    if matrix is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if (a or d) and (b or c):
+        warnings.warn(
+            "A video is tagged with a rotation that is no multiple of 90 degrees. The nearest is applied.",
+            stacklevel=1,
+        )
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.transpose(1, 0, 2), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import warnings
 import wave
 from typing import Any
 
@@ -14,6 +15,7 @@ from PIL import Image
 
 from shardpipes._codecs.audio import Audio
 from shardpipes._codecs.images import open_image
+from shardpipes._codecs.losses import LossWarning
 from shardpipes._display.markup import Html, joined, tag
 
 _THUMBNAIL = 128
@@ -54,10 +56,12 @@ def _is_array(value: Any) -> bool:
 def _encoded(data: bytes) -> Html | None:
     if data.startswith(_IMAGE_MARKS) and data[8:12] != b"WAVE":
         try:
-            return _picture(open_image(data, "RGB"))
+            with warnings.catch_warnings(action="ignore", category=LossWarning):  # it is only a thumbnail
+                return _picture(open_image(data, "RGB"))
         except Exception:  # whoever looks into a dataset wants to see its damaged samples too
             return None
     kind = next((kind for mark, kind in _SOUND_MARKS.items() if data.startswith(mark)), None)
+    kind = "mp4" if data.startswith(b"ftypM4A", 4) else kind
     return _player(data, kind) if kind and len(data) <= _LARGEST_FILE else None
 
 

@@ -38,9 +38,10 @@ def decode(
 
     Args:
         images: The form of images: `pil`, `rgb8`, `rgb`, `torchrgb8`, `torchrgb`, or the same with `l` or
-            `rgba`, or with `native` to keep each file's mode and depth. `None` leaves them encoded.
+            `rgba`, or with `native` to keep each file's mode, depth and pages. `None` leaves them encoded.
         fields: For a field, a function of its bytes or a codec's name: an extension, an image form,
-            `"audio"`, `"video"` or `"bytes"`.
+            `"audio"`, `"video"`, `"pt"` or `"bytes"`. A `.gz` field is unpacked for a named codec, but a
+            function and `"bytes"` get it as it is stored.
         only: Decode these fields and no others.
         encoding: Of text without a byte-order mark.
         allow_pickle: Load pickles, which can run code.
@@ -64,8 +65,9 @@ def decode(
     by_name = table.codecs(images or "pil", **options)
     by_name |= {form: partial(decode_image, form=form, exif_rotate=exif_rotate) for form in FORMS}
     by_name |= {"bytes": bytes, "audio": audio.decode_audio, "video": video.decode_video}
+    by_name.setdefault("pt", by_name["pth"])  # by name only: a field `pt` may also be Portuguese text
     chosen = {
-        name: _named_codec(codec, by_name)
+        name: _named_codec(name, codec, by_name)
         for names, codec in (fields or {}).items()
         for name in alternatives("decode", names)
     }
@@ -124,7 +126,7 @@ def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: i
             "it is already decoded. Leave it to this stage: decode(None) does that for images.", field=field
         )
     try:
-        value, added = codec(sample[field], key)
+        value, added = codec(table.unpacked(field, sample[field]), key)
     except Exception as error:
         raise _undecodable(error, field) from error
     return {**sample, field: value, **added}
@@ -138,11 +140,12 @@ def _undecodable(error: Exception, field: str) -> SampleError:
     return failure
 
 
-def _named_codec(codec: str | table.Codec, by_name: dict[str, table.Codec]) -> table.Codec:
+def _named_codec(field: str, codec: str | table.Codec, by_name: dict[str, table.Codec]) -> table.Codec:
     found = table.for_field(codec, by_name) if isinstance(codec, str) else checks.function("decode", codec)
     if found is None:
         raise GraphError(f"no codec is named {codec!r}.{suggestion(str(codec), by_name)}", stage="decode")
-    return found
+    takes_stored_bytes = not isinstance(codec, str) or codec == "bytes" or codec.endswith("gz")
+    return found if takes_stored_bytes else table.behind_gunzip(field, found)
 
 
 class _Decoder:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from shardpipes._codecs.text import decode_text
 from shardpipes._errors import GraphError, shown, suggestion
+from shardpipes._stages.lookalikes import find_lookalike, lookalike_hint
 from shardpipes._storage import objects, patterns, urls
 
 _AMOUNTS = ("choose", "repeat", "proportion")
@@ -26,10 +29,18 @@ class Entry(NamedTuple):
 
 
 def read_mixture(spec: Any, epoch_size: Any, options: urls.Options) -> tuple[list[Entry], int | None]:
-    folder, where = None, ""
-    if isinstance(spec, str | os.PathLike):
-        url = urls.absolute(spec)
-        folder, where, spec = urls.split(url)[0], f"{shown(os.fspath(spec))!r}, ", _load(url, options)
+    if not isinstance(spec, str | os.PathLike):
+        return _entries(spec, epoch_size, None, "")
+    url = urls.absolute(spec)
+    text = _read_text(url, options)
+    try:
+        return _entries(_load(url, text), epoch_size, urls.split(url)[0], f"{shown(os.fspath(spec))!r}, ")
+    except GraphError as error:
+        error.args = (error.args[0] + lookalike_hint(text),)
+        raise
+
+
+def _entries(spec: Any, epoch_size: Any, folder: str | None, where: str) -> tuple[list[Entry], int | None]:
     if isinstance(spec, Mapping):
         _check_keys(spec, ("datasets", "epoch_size"), f"{where}the top level")
         epoch_size = spec.get("epoch_size") if epoch_size is None else epoch_size
@@ -73,8 +84,22 @@ def _entry(fields: Any, label: str, folder: str | None) -> Entry:
         raise _wrong(label, f"{' and '.join(kinds)} contradict each other. Keep one.")
     amount = _number(fields.get(kinds[0], 1), label, kinds[0], whole=kinds[0] == "choose")
     if folder is not None:
+        # Such a path may exist, so the character is only named in the label, which errors start with.
+        if lookalike := find_lookalike(name):
+            label += f", whose shard_path holds {lookalike}"
+        _warn_of_pasted_name(str(fields.get("name", "")), label)
         paths = [_beside(folder, part) for path in paths for part in patterns.parts(path)]
     return Entry(label, str(fields.get("name") or name), paths, kinds[0], amount)
+
+
+def _warn_of_pasted_name(name: str, label: str) -> None:
+    """YAML takes typographic quotes and invisible characters around a name for a part of it."""
+    if lookalike := find_lookalike(name[:1] + name[-1:]):
+        warnings.warn(
+            f"{label}: the name {name!r} starts or ends with {lookalike}, which its samples' __source__ "
+            "will have too. If that is not meant, type the name again.",
+            stacklevel=1,
+        )
 
 
 def _beside(folder: str, path: str) -> str:
@@ -102,7 +127,17 @@ def _check_keys(fields: Mapping[Any, Any], known: tuple[str, ...], label: str) -
             raise _wrong(label, f"there is no key {key!r}.{hint}")
 
 
-def _load(url: str, options: urls.Options) -> Any:
+def _read_text(url: str, options: urls.Options) -> str:
+    data = None if urls.protocol(url) == "pipe" or os.path.isdir(url) else objects.read_if_there(url, options)
+    if data is None:
+        raise _wrong(repr(shown(url)), "there is no such YAML file, or it may not be read.")
+    try:
+        return decode_text(data)
+    except ValueError:
+        raise _wrong(repr(shown(url)), "it is not UTF-8 text. Save it as that.") from None
+
+
+def _load(url: str, text: str) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -120,11 +155,8 @@ def _load(url: str, options: urls.Options) -> Any:
                 seen.append(key.value)
             return node
 
-    data = None if urls.protocol(url) == "pipe" or os.path.isdir(url) else objects.read_if_there(url, options)
-    if data is None:
-        raise _wrong(repr(shown(url)), "there is no such YAML file, or it may not be read.")
     try:
-        return yaml.load(data, Loader)
+        return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         advice = "Indent with spaces, and put paths that have braces or backslashes in single quotes."

@@ -1,0 +1,81 @@
+"""Sound that libsndfile cannot read, or cannot read to its end, through PyAV."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from shardpipes._codecs.audio_parts import Allowance, Part
+from shardpipes._codecs.lengths import after_id3_tags
+from shardpipes._errors import optional
+
+# FFmpeg also reads playlists, which name other files and URLs.
+_OPTIONS = {
+    "format_whitelist": "aac,ac3,amr,asf,avi,eac3,flv,matroska,mov,mp3,mpegts,ogg,wav",
+    "protocol_whitelist": "none",
+}
+
+
+def read_with_ffmpeg(data: bytes, allowance: Allowance, **options: str) -> list[Part]:
+    """The first sound track of a file. `options` go to FFmpeg's demuxer."""
+    av = optional("av", "audio")
+    # After a large tag, such as one with a picture, FFmpeg would not recognise the format.
+    untagged = io.BytesIO(data[after_id3_tags(data) :])
+    parts = []
+    try:
+        with av.open(untagged, container_options=_OPTIONS | options, metadata_errors="replace") as container:
+            for samples, rate in _as_floats(av, _frames(av, container)):
+                part = Part(samples[: allowance.samples(rate)], rate)
+                allowance.check_size(len(part.samples), samples.shape[1], rate)
+                parts.append(part)
+                if (allowance := allowance.after([part])).is_used_up:
+                    break
+    except av.FFmpegError as error:
+        raise ValueError(
+            f"it is damaged, cut short or not sound ({error.strerror}): it starts with {data[:24]!r}"
+        ) from None
+    if not parts:
+        raise ValueError(f"no sound can be decoded from it: it starts with {data[:24]!r}")
+    return parts
+
+
+def _frames(av: Any, container: Any) -> Iterator[Any]:
+    if not container.streams.audio:
+        raise ValueError("the file has no sound track")
+    stream = container.streams.audio[0]
+    if (codec := stream.codec_context) is None:
+        raise ValueError("FFmpeg has no decoder for its codec")
+    codec.thread_count = 1
+    count, skipped = 0, False
+    for packet in container.demux(stream):
+        # A WAV file is read in blocks, and FFmpeg marks the last block if it is not full.
+        if packet.is_corrupt and container.format.name != "wav":
+            raise ValueError(f"it is cut short or damaged, after {count:,} packets of sound")
+        count += bool(packet.size)
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if container.format.name != "mp3":
+                raise
+            skipped = True  # MP3 files have tags between and after their frames
+            continue
+        if skipped and frames:
+            warnings.warn(
+                "An MP3 file has a tag or damage between its frames. The frame there is left out.",
+                stacklevel=1,
+            )
+        yield from frames
+    if "mp4" in container.format.name and count < (listed := len(stream.index_entries)):
+        raise ValueError(f"it is cut short: it has {count:,} of {listed:,} packets of sound")
+
+
+def _as_floats(av: Any, frames: Iterator[Any]) -> Iterator[Part]:
+    converters: dict[tuple[str, str, int], Any] = {}
+    for frame in frames:
+        kind = frame.format.name, frame.layout.name, frame.sample_rate
+        if kind not in converters:
+            converters[kind] = av.AudioResampler("flt")
+        for floats in converters[kind].resample(frame):
+            yield Part(floats.to_ndarray().reshape(floats.samples, -1), floats.sample_rate)

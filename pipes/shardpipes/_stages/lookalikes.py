@@ -1,0 +1,43 @@
+"""Characters that web pages and word processors put in place of plain ones, and that a reader cannot see."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+_COMMENT = re.compile(r"(^| )#.*")
+_MOST_KINDS = 3
+
+
+def find_lookalike(text: str) -> str | None:
+    """The name of the first such character in the text."""
+    return next((_name(char) for char in text if _is_lookalike(char)), None)
+
+
+def lookalike_hint(yaml_text: str) -> str:
+    """Sentences to append to an error about a YAML file, if it has such characters outside its comments."""
+    first_lines: dict[str, int] = {}
+    for number, line in enumerate(re.split(r"\r\n?|\n", yaml_text), 1):
+        for char in filter(_is_lookalike, _COMMENT.sub("", line)):
+            first_lines.setdefault(char, number)
+    if not first_lines:
+        return ""
+    found = [f"{_name(char)} in line {number}" for char, number in first_lines.items()][:_MOST_KINDS]
+    return (
+        f" The file has {' and '.join(found)}, as text that is pasted from a web page often does. YAML "
+        "needs plain spaces, quotes, hyphens and colons, so type those again and delete what is invisible."
+    )
+
+
+def _is_lookalike(char: str) -> bool:
+    if char.isascii():
+        return False
+    # Spaces, invisible formatting, dashes, and opening and closing quotes.
+    if unicodedata.category(char) in ("Zs", "Zl", "Zp", "Cf", "Pd", "Pi", "Pf") or char in "−„‚•′″´":
+        return True
+    plain = unicodedata.normalize("NFKC", char)  # such as a full-width colon, or an ellipsis
+    return plain.isascii()
+
+
+def _name(char: str) -> str:
+    return f"the character U+{ord(char):04X} ({unicodedata.name(char, 'unnamed').lower()})"
