@@ -182,3 +182,11 @@ def test_a_named_codec_gets_the_contents_of_a_gzipped_field():
     ]:
         assert decoded("meta.gz", packed, fields={"meta.gz": codec}, only="meta.gz") == expected
     assert decoded("meta.gz", b"[1]", fields={"meta.gz": "json"}) == [1]  # an earlier stage unpacked it
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"```json\n{}\n```", "found '```json"), (b"", "the text ends")]
+)
+def test_an_error_in_json_shows_what_is_there(data, message):
+    with pytest.raises(sp.SampleError, match=message):
+        decoded("json", data)

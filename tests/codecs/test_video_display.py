@@ -7,8 +7,10 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 import shardpipes as sp
+from support import encoded
 
 PICTURE = np.kron(np.arange(8).reshape(2, 4) * 30, np.ones((16, 16))).astype(np.uint8)
 
@@ -71,3 +73,16 @@ def test_pixels_that_are_not_square_are_stretched():
 def test_ten_bits_become_eight_with_a_warning():
     with pytest.warns(UserWarning, match="more than 8 bits"):
         assert_shows(shown(video(pixel_format="yuv420p10le")), PICTURE)
+
+
+@pytest.mark.parametrize(("orientation", "quarter_turns"), [(1, 0), (6, -1)])
+def test_motion_jpeg_whose_frames_have_exif(orientation, quarter_turns):
+    exif = Image.Exif()
+    exif[0x010F], exif[0x0112] = "a camera", orientation
+    with av.open(stream := io.BytesIO(), "w", format="avi") as container:
+        track = container.add_stream("mjpeg", rate=5)
+        track.width, track.height, track.pix_fmt = 64, 32, "yuvj420p"
+        packet = av.Packet(encoded(Image.fromarray(PICTURE).convert("RGB"), exif=exif))
+        packet.stream, packet.pts, packet.dts = track, 0, 0
+        container.mux(packet)
+    assert_shows(shown(stream.getvalue()), np.rot90(PICTURE, quarter_turns))

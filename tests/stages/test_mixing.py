@@ -182,6 +182,7 @@ def test_a_files_commands_run_only_if_allowed(root, tmp_path, spool, path):
         ("- shard_path: icons\n\xa0\xa0repeat: 2", r"U\+00A0 \(no-break space\) in line 4"),
         ("- shard_path:\u202ficons", r"narrow no-break space\) in line 3"),
         ("- shard_path: icons\n  \u200brepeat: 2", r"zero width space\) in line 4"),
+        ("```", "line 3: .* Markdown"),
         ("– shard_path: icons", r"en dash\) in line 3"),
         ("- shard_path：icons", r"fullwidth colon\) in line 3"),
         ("- shard_path: icons\n  repeat: “2”", r"left double quotation mark\) in line 4"),

@@ -41,10 +41,9 @@ class Audio(NamedTuple):
 def decode_audio(
     data: bytes, rate: int | None = None, mono: bool = False, seconds: float | None = None
 ) -> Audio:
-    soundfile = optional("soundfile", "audio")
     try:
         parts = _read_files(_files_in(data), Allowance(seconds, rate))
-    except soundfile.LibsndfileError as error:
+    except _soundfile().LibsndfileError as error:
         raise ValueError(f"{error.error_string} It starts with {data[:24]!r}") from None
     rate = rate or parts[0].rate
     runs = []
@@ -79,17 +78,16 @@ def _files_in(data: bytes) -> list[bytes]:
 
 
 def _read_files(files: list[bytes], allowance: Allowance) -> list[Part]:
-    parts: list[Part] = []
-    for data in files:
-        if not (parts and allowance.is_used_up):
-            found = _read_file(data, allowance)
-            parts += found
-            allowance = allowance.after(found)
+    parts = found = _read_file(files[0], allowance)
+    for data in files[1:]:
+        if (allowance := allowance.after(found)).is_used_up:
+            break
+        found = _read_file(data, allowance)
+        parts = parts + found
     return parts
 
 
 def _read_file(data: bytes, allowance: Allowance) -> list[Part]:
-    soundfile = optional("soundfile", "audio")
     lengths.check_whole(data)
     if data.startswith(lengths.OGG_PAGE):
         lengths.check_whole_ogg(data)
@@ -98,7 +96,7 @@ def _read_file(data: bytes, allowance: Allowance) -> list[Part]:
     stream = io.BytesIO(data)
     try:
         file = _forward_reader()(stream)
-    except soundfile.LibsndfileError as error:
+    except _soundfile().LibsndfileError as error:
         if not find_spec("av"):
             raise ValueError(
                 f"{error.error_string} It starts with {data[:24]!r}. For AAC and other formats that "
@@ -106,20 +104,25 @@ def _read_file(data: bytes, allowance: Allowance) -> list[Part]:
             ) from None
         return read_with_ffmpeg(data, allowance)
     with file:
-        if file.format == "MP3":
+        if (kind := file.format) == "MP3":
             return _read_mp3(file, stream, data, allowance)
         part = _read(file, allowance, None if file.frames == _UNKNOWN else file.frames)
-        is_wav = file.format in ("WAV", "WAVEX", "RF64")
-        if is_wav and not allowance.after([part]).is_used_up and _is_more_sound(data[stream.tell() :], part):
+        stopped_early = kind in ("WAV", "WAVEX", "RF64") and stream.tell() < len(data)
+        if stopped_early and not allowance.is_filled_by(part) and _is_more_sound(data[stream.tell() :], part):
             return read_with_ffmpeg(data, allowance, ignore_length="1")
         return [part]
+
+
+@functools.cache
+def _soundfile() -> Any:
+    return optional("soundfile", "audio")
 
 
 @functools.cache
 def _forward_reader() -> Any:
     """soundfile seeks after each read. That takes time, and fails in a file whose length is unknown."""
 
-    class ForwardReader(optional("soundfile", "audio").SoundFile):  # type: ignore[misc]
+    class ForwardReader(_soundfile().SoundFile):  # type: ignore[misc]
         def seekable(self) -> bool:
             return False
 
@@ -132,13 +135,19 @@ def _read(file: Any, allowance: Allowance, length: int | None) -> Part:
     if length is None:
         return Part(np.concatenate(list(_blocks(file, allowance, most))), file.samplerate)
     allowance.check_size(min(length, most), file.channels, file.samplerate)
-    return Part(file.read(min(length, most), "float32", always_2d=True), file.samplerate)
+    return Part(_next_samples(file, min(length, most)), file.samplerate)
+
+
+def _next_samples(file: Any, count: int) -> NDArray[np.float32]:
+    """Gives what `file.read` would, with less overhead for each call."""
+    samples = np.empty((count, file.channels), np.float32)
+    return samples[: file.buffer_read_into(samples, "float32")]
 
 
 def _blocks(file: Any, allowance: Allowance, most: int) -> Iterator[NDArray[np.float32]]:
     count = 0
     while True:
-        block = file.read(min(_BLOCK, most - count), "float32", always_2d=True)
+        block = _next_samples(file, min(_BLOCK, most - count))
         count += len(block)
         allowance.check_size(count, file.channels, file.samplerate)
         yield block
@@ -148,7 +157,6 @@ def _blocks(file: Any, allowance: Allowance, most: int) -> Iterator[NDArray[np.f
 
 def _read_flac(data: bytes, allowance: Allowance) -> list[Part]:
     """libsndfile stops at the length in the header. With that length hidden, it reads all that is there."""
-    soundfile = optional("soundfile", "audio")
     # The low 36 bits of these five bytes hold the length, or 0 if the writer did not know it.
     other_bits, length = divmod(int.from_bytes(data[21:26]), 1 << 36)
     end = -_ID3V1_SIZE if not length and data.startswith(b"TAG", -_ID3V1_SIZE) else None
@@ -157,14 +165,13 @@ def _read_flac(data: bytes, allowance: Allowance) -> list[Part]:
     try:
         with _forward_reader()(io.BytesIO(hidden)) as file:
             parts.append(first := _read(file, allowance, length or None))
-            left = allowance.after(parts)
-            if length and not left.is_used_up:
+            if length and not allowance.is_filled_by(first):
                 if len(first.samples) < length:
                     raise ValueError(f"it is cut short: it has {len(first.samples):,} of {length:,} samples")
-                if len(beyond := file.read(1, "float32", always_2d=True)):
+                if len(beyond := _next_samples(file, 1)):
                     parts.append(Part(beyond, first.rate))
                     parts.append(_read(file, allowance.after(parts), None))
-    except soundfile.LibsndfileError as error:
+    except _soundfile().LibsndfileError as error:
         if len(files := joined_audio.split_flac(data)) > 1:
             return _read_files(files, allowance)
         if len(parts) != 1:  # otherwise the sound is whole, and what follows it is a tag
@@ -178,7 +185,7 @@ def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) 
     part = _read(file, allowance, None if guessed else file.frames)
     count, end = len(part.samples), stream.tell()
     inside_a_frame = guessed and count == file.frames and count % _MP3_GRANULE
-    if allowance.after([part]).is_used_up or (end == len(data) and not inside_a_frame):
+    if allowance.is_filled_by(part) or (end == len(data) and not inside_a_frame):
         return [part]
     only_a_tag_is_left = end == len(data) - _ID3V1_SIZE and data.startswith(b"TAG", end)
     if not only_a_tag_is_left and len(files := joined_audio.split_mp3(data)) > 1:

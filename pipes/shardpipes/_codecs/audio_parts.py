@@ -36,14 +36,18 @@ class Allowance(NamedTuple):
         if self._size(samples * channels, rate) > self.memory:
             raise too_large()
 
+    def is_filled_by(self, part: Part) -> bool:
+        return len(part.samples) >= self.samples(part.rate)
+
     def after(self, parts: Iterable[Part]) -> Allowance:
         left = self
-        for samples, rate in parts:
+        for part in parts:
+            samples, rate = part
             left = Allowance(
                 None if left.seconds is None else left.seconds - len(samples) / rate,
                 left.target_rate,
                 left.memory - left._size(samples.size, rate),
-                len(samples) >= left.samples(rate),
+                left.is_filled_by(part),
             )
         return left
 

@@ -20,13 +20,17 @@ from shardpipes._codecs.audio_encoding import encode_audio
 from shardpipes._codecs.image_encoding import encode_image
 
 
+class FileContents(bytes):
+    """Bytes that are stored exactly as they are, whatever their field is called."""
+
+
 def encode(field: str, value: Any) -> bytes:
     """Bytes are taken as already encoded, but those of a `.gz` field are compressed if they are not yet."""
     rest, _, extension = field.lower().rpartition(".")
     if isinstance(value, bytes | bytearray | memoryview):
-        value = bytes(value)
-        if extension != "gz" or table.is_gzipped(field, value):
-            return value
+        data = bytes(value)
+        if extension != "gz" or isinstance(value, FileContents) or table.is_gzipped(field, data):
+            return data
     if extension == "gz":
         return gzip.compress(encode(rest, value), mtime=0)
     if isinstance(value, audio.Audio) and extension not in _ENCODERS:

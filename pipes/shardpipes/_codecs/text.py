@@ -29,7 +29,12 @@ def decode_text(data: bytes, encoding: str = "utf-8") -> str:
 
 
 def decode_json(data: bytes, encoding: str = "utf-8") -> Any:
-    return json.loads(decode_text(data, encoding))
+    try:
+        return json.loads(decode_text(data, encoding))
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos : error.pos + 20]
+        found = f"found {rest!r}" if rest else "the text ends"
+        raise json.JSONDecodeError(f"{error.msg}, but {found}", error.doc, error.pos) from None
 
 
 def decode_class(data: bytes, encoding: str = "utf-8") -> int:

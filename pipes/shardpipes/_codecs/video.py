@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -121,13 +122,23 @@ def _pixels(scaler: Any, frame: Any, aspect: float, size: int | None) -> NDArray
     return pixels[top : top + size, left : left + size]
 
 
-def _upright(pixels: NDArray[np.uint8], frame: Any) -> NDArray[np.uint8]:
-    """Apply the display matrix, which shows the stored point (x, y) at (ax + cy, bx + dy)."""
-    # Not `frame.side_data`, which ties the frame into a cycle that only the garbage collector frees.
-    matrix = optional("av.sidedata.sidedata", "video").SideDataContainer(frame).get("DISPLAYMATRIX")
+def _display_matrix(frame: Any) -> tuple[float, float, float, float]:
+    """The numbers (a, b, c, d) with which the stored point (x, y) is shown at (ax + cy, bx + dy)."""
+    try:
+        # Not `frame.side_data`, which ties the frame into a cycle that only the garbage collector frees.
+        matrix = optional("av.sidedata.sidedata", "video").SideDataContainer(frame).get("DISPLAYMATRIX")
+    except ValueError:  # PyAV lists no side data if one kind, such as EXIF, is new to it
+        angle = math.radians(frame.rotation)
+        cosine, sine = round(math.cos(angle), 6), round(math.sin(angle), 6)
+        return cosine, -sine, sine, cosine
     if matrix is None:
-        return pixels
+        return 1, 0, 0, 1
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return a, b, c, d
+
+
+def _upright(pixels: NDArray[np.uint8], frame: Any) -> NDArray[np.uint8]:
+    a, b, c, d = _display_matrix(frame)
     if (a or d) and (b or c):
         warnings.warn(
             "A video is tagged with a rotation that is no multiple of 90 degrees. The nearest is applied.",

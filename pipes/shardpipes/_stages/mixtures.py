@@ -160,6 +160,8 @@ def _load(url: str, text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         advice = "Indent with spaces, and put paths that have braces or backslashes in single quotes."
+        if "```" in text:
+            advice = "Delete the lines with ```, which are Markdown's."
         raise _wrong(
             f"{shown(url)!r}, line {line}", f"it is not valid YAML: {error.problem}. {advice}"
         ) from None

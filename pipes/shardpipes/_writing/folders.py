@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from shardpipes._codecs.encoding import FileContents
 from shardpipes._codecs.images import EXTENSIONS
 from shardpipes._errors import SampleError, ShardError
 from shardpipes._storage.index import FOLDER
@@ -82,7 +83,8 @@ def by_stem(root: Path, names: list[str]) -> list[dict[str, Any]]:
 
 def read_files(sample: dict[str, Any]) -> dict[str, Any]:
     return {
-        field: value.read_bytes() if isinstance(value, Path) else value for field, value in sample.items()
+        field: FileContents(value.read_bytes()) if isinstance(value, Path) else value
+        for field, value in sample.items()
     }
 
 
