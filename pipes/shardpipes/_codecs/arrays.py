@@ -43,7 +43,10 @@ def decode_npy(data: bytes, allow_pickle: bool = False) -> NDArray[Any]:
 
 def decode_npys(column: list[bytes]) -> list[NDArray[Any]] | None:
     """Small files with one header, as the rows of one array."""
-    first, size = decode_npy(column[0]), len(column[0])
+    try:
+        first, size = decode_npy(column[0]), len(column[0])
+    except ValueError:
+        return None  # it may hold pickled objects, which the caller may have allowed
     start = 10 + int.from_bytes(column[0][8:10], "little")
     usual = first.ndim and first.flags.c_contiguous and 0 < first.nbytes == size - start and column[0][6] == 1
     if not usual or size > _SMALL or set(map(len, column)) != {size}:

@@ -114,7 +114,7 @@ class Step(NamedTuple):
             try:
                 if (results := self.stage.on_all(values)) is not None:
                     return results
-            except MemoryError:
+            except (MemoryError, RecursionError):
                 pass  # one value at a time may fit
             except Exception as error:
                 fast_path_error = error

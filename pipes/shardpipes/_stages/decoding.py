@@ -72,17 +72,21 @@ def decode(
         for name in alternatives("decode", names)
     }
     by_extension = table.codecs(images, **options)
+    named = list(fields or ())
     if only is not None:
-        wanted = [
-            name
-            for names in ([only] if isinstance(only, str) else only)
-            for name in alternatives("decode", names)
-        ]
+        only = [only] if isinstance(only, str) else list(only)
+        named += only
+        wanted = [name for names in only for name in alternatives("decode", names)]
         chosen = {name: chosen.get(name) or table.for_field(name, by_extension) or bytes for name in wanted}
     decoder = _Decoder(dict(chosen), by_extension if only is None else None)
     seeded = any(callable(codec) for codec in (fields or {}).values())
     stage = ItemStage(
-        "decode", decoder, skip=skip_policy("decode", on_error), seeded=seeded, on_all=decoder.on_all
+        "decode",
+        decoder,
+        skip=skip_policy("decode", on_error),
+        seeded=seeded,
+        on_all=decoder.on_all,
+        named_fields=tuple(alternatives("decode", names) for names in named),
     )
     return pipe._then(stage, decoded=True)
 
@@ -170,7 +174,7 @@ class _Decoder:
         return decoded
 
     def on_all(self, samples: list[Any]) -> list[dict[str, Any]] | None:
-        """Field by field, for samples that have the same ones. One that lacks any raises."""
+        """Field by field, for samples that have the same ones."""
         if set(map(type, samples)) != {dict} or len(set(map(len, samples))) > 1:
             return None
         found = {field: self._by_field.get(field) or self._find(field) for field in samples[0]}
@@ -179,7 +183,10 @@ class _Decoder:
             return None
         decoded = list(map(dict.copy, samples))
         for field in found:
-            column = list(map(itemgetter(field), samples))
+            try:
+                column = list(map(itemgetter(field), samples))
+            except KeyError:
+                return None
             if convert := quick.get(field):
                 if set(map(type, column)) != {bytes} or (values := convert(column)) is None:
                     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -38,6 +39,8 @@ class Crew:
         self._start(more)
 
     def _start(self, most: int) -> None:
+        if sys.is_finalizing():
+            return  # an unfinished stream is being collected at exit, when a new thread would never start
         with self._lock:
             starting = min(most, self._idle, len(self._jobs))
             self._idle -= starting

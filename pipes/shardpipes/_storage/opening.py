@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 import weakref
@@ -93,7 +94,8 @@ class Opener:
             future.cancel()
             future.add_done_callback(_discard)
         self._unread.clear()
-        wait(self._commits)
+        if not sys.is_finalizing():  # by then the threads have been stopped
+            wait(self._commits)
 
     def _keep_busy(self) -> bool:
         ready = [future.result() for future in self._unread if future.done() and not future.exception()]

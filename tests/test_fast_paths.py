@@ -1,0 +1,123 @@
+"""Usual data takes each fast path. Every test here breaks the plain code that its fast path replaces."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+
+import shardpipes as sp
+from shardpipes._codecs import crops, text
+from shardpipes._core import program
+from shardpipes._services.processes.arena import Arena
+from shardpipes._stages import batching, decoding, fields, references
+from shardpipes._storage import scanning, skimming
+from support import epochs, number, samples
+
+COUNT = 600
+
+
+@pytest.fixture
+def forbid(monkeypatch):
+    """Workers are forked, so they inherit the change."""
+
+    def forbid(owner, name):
+        def plain_path(*arguments, **options):
+            raise AssertionError(f"{name} was called")
+
+        monkeypatch.setattr(owner, name, plain_path)
+
+    return forbid
+
+
+@pytest.fixture
+def whole_batches(monkeypatch):
+    """A program sizes its groups by the clock, and starts with single items. Here they are always large."""
+    monkeypatch.setattr(program.Program, "_group", property(lambda _: 256, lambda *_: None), raising=False)
+
+
+@pytest.fixture(scope="module")
+def records(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("records")
+    with sp.ShardWriter(f"{folder}/%d.tar", max_count=200) as writer:
+        for n in range(COUNT):
+            writer.write({"__key__": f"{n:04d}", "npy": np.full(4, n, "<f4"), "cls": n})
+    return folder
+
+
+def check_embeddings(shards, workers=0):
+    [batches] = epochs(sp.graph("embeddings", shards, batch_size=100), 1, workers)
+    features, labels = map(torch.cat, zip(*batches, strict=True))
+    assert sorted(labels.tolist()) == list(range(COUNT))
+    assert torch.equal(features, labels[:, None].expand(-1, 4).float())
+
+
+def test_headers_are_checked_as_arrays_and_grouped_as_columns(records, forbid):
+    forbid(scanning, "scan")
+    forbid(skimming, "_grouped")
+    assert list(samples(sp.list_shards(records, index=False)).map(number)) == list(range(COUNT))
+
+
+def test_an_index_spares_the_scan(records, forbid):
+    forbid(scanning.Scanner, "scan")
+    check_embeddings(records)
+
+
+@pytest.mark.parametrize("index", [None, False])
+def test_small_samples_are_read_with_one_call_each(records, forbid, whole_batches, index):
+    forbid(references.PackedSample, "load")
+    forbid(references.StoredSample, "load")
+    check_embeddings(sp.list_shards(records, index=index))
+
+
+def test_a_batch_is_decoded_and_made_into_tuples_column_by_column(records, forbid, whole_batches):
+    forbid(decoding._Decoder, "__call__")
+    forbid(fields, "_to_tuple")
+    check_embeddings(records)
+
+
+def test_groups_grow_from_single_items_when_they_are_quick(records, monkeypatch):
+    sizes, load_all = [], program.load_all
+    monkeypatch.setattr(program, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(program, "load_all", lambda items: sizes.append(len(items)) or load_all(items))
+    check_embeddings(records)
+    assert (sizes[:3], sizes[-1]) == ([1, 2, 4], 100)
+
+
+def test_a_planner_process_batches_packed_references(records, forbid):
+    forbid(batching, "listed")
+    check_embeddings(records, workers=1)
+
+
+def test_a_batch_is_one_task_and_is_stacked_in_shared_memory(pictures, monkeypatch):
+    export = Arena.export
+
+    def export_without_a_copy(arena, buffer):
+        allocated = set(arena._allocated)
+        block = export(arena, buffer)
+        assert set(arena._allocated) == allocated, "the batch was copied"
+        return block
+
+    monkeypatch.setattr(Arena, "export", export_without_a_copy)
+    pipe = sp.graph("image_classification", pictures, batch_size=10, image_size=128, train=False)
+    sp.testing.assert_same(epochs(pipe, 1, workers=1), [list(pipe)])
+
+
+@pytest.mark.parametrize("stage", ["decode_random_crop", "decode_center_crop"])
+def test_a_jpeg_is_cropped_without_pillows_decoder(pictures, forbid, stage):
+    forbid(crops, "open_image")
+    assert {tuple(sample["jpg"].shape) for sample in getattr(samples(pictures), stage)(8)} == {(3, 8, 8)}
+
+
+def test_a_bug_in_a_fast_path_is_not_hidden(records, forbid, whole_batches):
+    forbid(text, "decode_classes")
+    with pytest.raises(sp.PipeError, match="stage decode: its fast path failed.*decode_classes was called"):
+        check_embeddings(records)
+
+
+def test_unusual_samples_are_no_bug_in_a_fast_path(whole_batches):
+    np.save(stream := io.BytesIO(), np.array([{"a": 1}]), allow_pickle=True)
+    pickled = sp.from_iterable([{"npy": stream.getvalue()}] * 2).decode(allow_pickle=True).batch(2)
+    assert [sample["npy"][0] for sample in next(iter(pickled))] == [{"a": 1}] * 2
+    unlike = sp.from_iterable([{"cls": b"1"}, {"id": b"2"}]).decode().to_tuple("cls;id").batch(2)
+    assert list(unlike) == [[(1,), (2,)]]
