@@ -105,6 +105,7 @@ class Request:
     target: str
     size: int
     """Of the answer's body."""
+    headers: http.client.HTTPMessage
 
     @property
     def path(self):
@@ -114,16 +115,19 @@ class Request:
 class WebServer(ThreadingHTTPServer):
     """Serves a folder, or passes requests on to `upstream`.
 
-    `fault(request)` may return a status, perhaps with a body, or "drop" or "stall" to end or halt the body
-    half way.
+    `fault(request)` may return a status, perhaps in a tuple with a body and headers, or a function that
+    writes the answer itself, as `fault(stream, head, body)`. It may also return "drop" or "stall", to end or
+    halt the body half way.
     """
 
     request_queue_size = 128
 
-    def __init__(self, folder=None, upstream=None):
+    def __init__(self, folder=None, upstream=None, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls is not None:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.folder, self.upstream = folder, upstream
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.ranges = self.totals = True
         self.fault = lambda request: None
         self.requests, self.headers_seen = [], []
@@ -139,8 +143,18 @@ class WebServer(ThreadingHTTPServer):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, address)
 
+    def answer(self, handler):
+        """The status, headers and body for a request."""
+        if self.upstream:
+            return handler.forwarded()
+        return handler.served(self.folder / unquote(urlsplit(handler.path).path).lstrip("/"))
+
     def downloaded(self, suffix=".tar"):
         return sum(r.size for r in self.requests if r.method == "GET" and r.path.endswith(suffix))
+
+
+def _whole_answer(status, body=b"", headers=None):
+    return status, body, headers or {}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -148,22 +162,24 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        status, headers, body = self.forwarded() if self.server.upstream else self.served()
-        request = Request(self.command, self.path, len(body))
+        status, headers, body = self.server.answer(self)
+        request = Request(self.command, self.path, len(body), self.headers)
         self.server.requests.append(request)
         self.server.headers_seen.append(self.headers)
         fault = self.server.fault(request)
         if isinstance(fault, int | tuple):
-            headers, (status, body) = {}, fault if isinstance(fault, tuple) else (fault, b"")
-        self.send_response_only(status)
-        for name, value in ({"content-length": len(body)} | headers).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
+            status, body, headers = _whole_answer(*fault if isinstance(fault, tuple) else [fault])
+        lines = [f"HTTP/1.1 {status} {self.responses[status][0]}"]
+        lines += [f"{name}: {value}" for name, value in ({"content-length": len(body)} | headers).items()]
+        head, body = "\r\n".join([*lines, "", ""]).encode(), b"" if self.command == "HEAD" else body
+        if callable(fault):
+            fault(self.wfile, head, body)
+        else:
+            self.wfile.write(head)
             self.wfile.write(body[: len(body) // 2] if isinstance(fault, str) else body)
         if fault == "stall":
             self.server.closing.wait()
-        self.close_connection |= isinstance(fault, str)
+        self.close_connection |= isinstance(fault, str) or callable(fault)
 
     do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
@@ -177,15 +193,16 @@ class _Handler(BaseHTTPRequestHandler):
             headers = {k: v for k, v in headers.items() if k not in ("transfer-encoding", "connection")}
             return answer.status, headers, answer.read()
 
-    def served(self):
-        path = self.server.folder / unquote(urlsplit(self.path).path).lstrip("/")
+    def served(self, path):
         if path.is_dir():
             links = "".join(f'<a href="{quote(child.name)}">file</a>' for child in path.iterdir())
             return 200, {"content-type": "text/html"}, links.encode()
         if not path.exists():
             return 404, {}, b"missing"
         data, headers = path.read_bytes(), {"etag": f'"{path.stat().st_mtime_ns}"'}
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        wanted = re.fullmatch(
+            r"bytes=(\d+)-(\d+)", self.headers.get("x-ms-range") or self.headers.get("Range", "")
+        )
         if not wanted or not self.server.ranges:
             return 200, headers, data
         start, stop = int(wanted[1]), min(int(wanted[2]) + 1, len(data))

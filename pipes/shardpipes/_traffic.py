@@ -14,12 +14,15 @@ class Traffic:
     retries: int = 0
     waited: float = 0
     """Seconds in which the planning stood still for a shard to open or arrive."""
+    fallbacks: frozenset[str] = frozenset()
+    """A sentence for each store that was read in a slower way than it could be."""
 
     def add(self, other: Traffic) -> None:
         self.read += other.read
         self.downloaded += other.downloaded
         self.retries += other.retries
         self.waited += other.waited
+        self.fallbacks |= other.fallbacks
 
 
 traffic: ContextVar[Traffic] = ContextVar("traffic", default=Traffic())  # noqa: B039 (nobody reads that one)

@@ -1,4 +1,8 @@
+import os
+import shutil
+import socket
 import subprocess
+import time
 
 import pytest
 
@@ -117,3 +121,50 @@ def test_a_command_in_another_directory_is_another_shard(tmp_path, spool, cache,
         write(tmp_path, f"{name}/0.tar", 0, count)
         monkeypatch.chdir(tmp_path / name)
         assert read(sp.list_shards("pipe:cat 0.tar", index=True), cache) == list(range(count))
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "X-Amz-Date=DAY&X-Amz-Credential=DAY&X-Amz-Signature=DAY",
+        "versionId=7&AWSAccessKeyId=a&Expires=DAY&Signature=DAY",
+        "X-Goog-Date=DAY&X-Goog-Signature=DAY",
+        "sv=2024&st=DAY&se=DAY&skt=DAY&sig=DAY",
+        "Policy=DAY&Key-Pair-Id=k&Signature=DAY",
+        "token=DAY",
+    ],
+)
+def test_a_url_that_is_signed_anew_finds_its_entry(web, tmp_path, cache, query):
+    shard = write(tmp_path, "a.tar", 0)
+    for day in ("monday", "tuesday"):
+        web.requests.clear()
+        assert read(f"{web.url}/a.tar?{query.replace('DAY', day)}", cache) == list(range(10))
+    assert {request.size for request in web.requests} == {512}
+    assert entries(cache) == [shard]
+
+
+@pytest.mark.parametrize("query", ["id=NAME&Signature=x", "token=NAME"])
+def test_objects_that_differ_only_in_their_query_have_entries_of_their_own(web, tmp_path, cache, query):
+    shards = {"one": write(tmp_path, "a.tar", 0), "two": write(tmp_path, "a.tar", 10)}
+    assert len(shards["one"]) == len(shards["two"])
+    web.fault = lambda request: (200, shards["one" if "one" in request.target else "two"], {"etag": "same"})
+    urls = [f"{web.url}/a.tar?{query.replace('NAME', name)}" for name in shards]
+    assert [read(url, cache) for url in urls] == [list(range(10)), list(range(10, 20))]
+
+
+def test_another_hosts_folder_stays_though_its_lock_looks_free(web, tmp_path, cache, monkeypatch):
+    """A copy of a live folder has a free lock, as that folder has where each host's locks are its own."""
+    a, _ = write(tmp_path, "a.tar", 0), write(tmp_path, "b.tar", 10)
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: "another-node")
+        read(f"{web.url}/a.tar", cache)
+        reading = iter(samples(f"{web.url}/a.tar", cache_dir=cache))
+        next(reading)
+    shared = shutil.copytree(cache, tmp_path / "shared")
+    [theirs] = shared.glob("process-*")
+    assert read(f"{web.url}/b.tar", shared, cache_size=len(a) + 999) == list(range(10, 20))
+    assert (theirs.exists(), entries(shared)) == (True, [a])
+    for path in [theirs, *theirs.iterdir()]:
+        os.utime(path, (time.time() - 25 * 3600,) * 2)
+    read(f"{web.url}/b.tar", shared, cache_size=len(a) + 999)
+    assert (theirs.exists(), entries(shared)) == (False, [(tmp_path / "b.tar").read_bytes()])

@@ -60,4 +60,5 @@ class Profile(dict[str, Any]):
             "the first.",
             f"{size(self['bytes_read'])} read, {size(self['bytes_downloaded'])} downloaded, "
             f"{self['retries']:,} retries, {self['store_wait_seconds']:.2f} s of waiting for shards.",
+            *(f"Fallback: {printable(fallback)}" for fallback in self.get("fallbacks", ())),
         ]

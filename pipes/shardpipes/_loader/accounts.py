@@ -50,6 +50,7 @@ class Accounts:
             bytes_downloaded=traffic.downloaded,
             retries=traffic.retries,
             store_wait_seconds=traffic.waited,
+            fallbacks=sorted(traffic.fallbacks),
             bottleneck=bottleneck,
             advice=advice,
         )

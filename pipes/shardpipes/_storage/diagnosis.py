@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from shardpipes._errors import redact
+from shardpipes._storage.urls import TAR_SUFFIX
 
 _MAGIC_OFFSET = 257
 _MIXED = "A command's progress or log text must go to standard error; try its --quiet option."
@@ -18,11 +19,15 @@ _KINDS = {
     rb"PAR1": "a Parquet file. Check that the pattern matches only shards",
     rb"\xff\xd8\xff|\x89PNG": "an image. `shardpipes pack` makes shards of files",
 }
+# A command, a URL, or the name of a tar, which a count of its samples may follow.
+_LIST_ENTRY = re.compile(rf"""(?i)pipe:.+|[\w:+]+://\S+|.+{TAR_SUFFIX}["']?([\s,]+\d*)?""".encode())
 
 
 def looks_like(start: bytes) -> str:
     if not start:
         return "it is empty (zero bytes), not a tar."
+    if problem := list_of_shards(start):
+        return problem
     for pattern, kind in _KINDS.items():
         if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf"), re.IGNORECASE):
             code = re.search(rb"<(?:Code|title)>([\w .:-]{1,60})</", start)
@@ -33,6 +38,24 @@ def looks_like(start: bytes) -> str:
         line = redact(start[:200].decode(errors="replace"))[:60]
         return f"it is not a tar, but starts with the text {line!r}. {_MIXED}"
     return f"it is not a tar: it starts with {start[:60]!r}."
+
+
+def list_of_shards(start: bytes) -> str | None:
+    """The error message for a file that starts with these bytes, if it is a text that names shards."""
+    if bytes(4) in start:  # every tar header has these, and no text has
+        return None
+    # Without its zero bytes and its byte order mark, UTF-16 is near enough to ASCII to be matched.
+    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+    lines = [line for line in map(bytes.strip, text.splitlines()) if line and not line.startswith(b"#")]
+    entries = sum(bool(_LIST_ENTRY.fullmatch(line)) for line in lines)
+    if not entries or 2 * entries < len(lines):  # there may be a heading, and the last line may be cut short
+        return None
+    encoding = "utf-16" if b"\0" in start else "utf-8-sig"
+    return (
+        "it is not a tar, but looks like a list of shards. Pass the names in it instead, for example: "
+        f"lines = Path(file).read_text({encoding!r}).splitlines(); "
+        "shards = sp.list_shards([line.strip() for line in lines if line.strip() and line[0] != '#'])"
+    )
 
 
 def foreign_bytes(data: bytes) -> str:

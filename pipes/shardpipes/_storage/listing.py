@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
@@ -9,22 +10,26 @@ import stat
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, TypeAlias
 
 from shardpipes._errors import ShardError, shown
 from shardpipes._storage import patterns, urls
 from shardpipes._storage.crew import concurrently
+from shardpipes._storage.diagnosis import list_of_shards
 from shardpipes._storage.index import FOLDER
 from shardpipes._storage.remote import filesystems
+from shardpipes._storage.remote.generic import FsspecSource
 from shardpipes._storage.remote.retrying import Denied, Missing
 from shardpipes._storage.remote.routes import source_of
 from shardpipes._storage.urls import Options, Shard
 
 Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
-_TAR = re.compile(r"[^.].*\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)", re.IGNORECASE | re.DOTALL)
+_TAR = re.compile(rf"[^.].*{urls.TAR_SUFFIX}", re.IGNORECASE | re.DOTALL)
 _WORTH_A_LISTING = 64
 _LISTING_TIMEOUTS = 20
+_MOST_PEEKS, _PEEK_BYTES = 4, 4096
 
 
 def list_shards(typed: Urls, options: Options = None) -> list[Shard]:
@@ -43,7 +48,33 @@ def list_shards(typed: Urls, options: Options = None) -> list[Shard]:
     shards = [shard for name, part in names for shard in remote.get(name) or _match_local(name, part)]
     if not shards:
         raise ShardError("the list of shards is empty.")
+    _refuse_lists_of_shards(shards, {name for name, _ in names if not name.endswith(".tar")})
     return shards
+
+
+def _refuse_lists_of_shards(shards: list[Shard], typed: set[str]) -> None:
+    """Later a text file that lists shards would count as a damaged shard, which `on_error` may skip.
+
+    That is right for a stray file that a glob has matched, so only names that were typed are looked at.
+    """
+    suspects = (s for s in shards if s.url in typed and not _TAR.fullmatch(urls.split(s.url)[1]))
+    for shard in islice(suspects, _MOST_PEEKS):
+        if problem := list_of_shards(_peek(shard)):
+            raise ShardError(problem, url=shard.url)
+
+
+def _peek(shard: Shard) -> bytes:
+    """The first bytes, where they are cheap to get. Whoever reads the shard reports a failure to get them."""
+    name = urls.protocol(shard.url)
+    with contextlib.suppress(OSError, ShardError):
+        if not name:
+            with open(shard.path, "rb") as file:
+                return file.read(_PEEK_BYTES)
+        if name != "pipe" and "::" not in name:  # a caching chain would download all of it
+            source = source_of(shard)
+            size, _, ranged, head = source.stat
+            return source.read(0, _PEEK_BYTES) if ranged and size else head or b""
+    return b""
 
 
 def _never_a_command(path: str) -> str:
@@ -84,8 +115,11 @@ def _local(path: str, found: os.stat_result) -> Shard:
 def _match_remote(names: dict[str, str], options: Options) -> dict[str, list[Shard]]:
     listed: dict[str, Shard] = {}
     stored = [name for name in names if urls.protocol(name) != "pipe" and not urls.is_http(name)]
-    for folder, count in Counter(urls.split(name)[0] for name in stored).items():
-        if count >= _WORTH_A_LISTING and not re.search(r"[*?[]", folder):
+    places = [urls.split(name) for name in stored]
+    # The Hub describes a file by listing its folder, which may as well be done once for all of them.
+    on_hub = {folder for folder, base in places if folder.startswith("hf://") and _TAR.fullmatch(base)}
+    for folder, count in Counter(folder for folder, _ in places).items():
+        if count >= (2 if folder in on_hub else _WORTH_A_LISTING) and not re.search(r"[*?[]", folder):
             try:
                 listed |= _listed(folder, options, "ls")
             except (Denied, Missing):
@@ -110,8 +144,15 @@ def _match_remote(names: dict[str, str], options: Options) -> dict[str, list[Sha
 
 
 def _match_one(name: str, options: Options) -> list[Shard]:
-    is_glob = re.search(r"\*" if urls.is_http(name) else r"[*?[]", urls.without_query(name))
-    if not is_glob and not name.endswith("/") and "/" in name.partition("://")[2]:
+    is_glob = "*" in urls.without_query(name)
+    # As on a local disk, a name such as `a[1].tar` is a glob only if nothing has that very name.
+    may_be_glob = not urls.is_http(name) and bool(re.search(r"[?[]", name))
+    if not is_glob and may_be_glob:
+        with contextlib.suppress(Missing, Denied):
+            if not name.endswith("/"):
+                return [_described(name, options)]
+        is_glob = not _is_folder(name, options)
+    elif not is_glob and not name.endswith("/") and "/" in name.partition("://")[2]:
         try:
             return [_described(name, options)]
         except Missing:
@@ -125,7 +166,11 @@ def _match_one(name: str, options: Options) -> list[Shard]:
 
 
 def _described(url: str, options: Options) -> Shard:
-    return Shard(url, *source_of(Shard(url, options=options)).stat[:2], options)
+    # The Hub's download servers give a file another version than its listings do.
+    source = (
+        FsspecSource(url, options) if urls.protocol(url) == "hf" else source_of(Shard(url, options=options))
+    )
+    return Shard(url, *source.stat[:2], options, listed=True)
 
 
 def _is_folder(url: str, options: Options) -> bool:
@@ -147,7 +192,7 @@ def _listed(url: str, options: Options, method: str) -> dict[str, Shard]:
     for info in found:
         name = "/".join([*root, info["name"].lstrip("/").removeprefix(stripped)])
         if info["type"] != "directory" and "::" not in info["name"] and not name.endswith("/"):
-            shards[name] = Shard(name, info.get("size"), filesystems.version_of(info), options)
+            shards[name] = Shard(name, info.get("size"), filesystems.version_of(info), options, listed=True)
     return shards
 
 

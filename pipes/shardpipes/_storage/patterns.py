@@ -1,4 +1,4 @@
-"""From the text that users type to single names: joins and braces."""
+"""From the text that users type to single names: variables, joins and braces."""
 
 from __future__ import annotations
 
@@ -12,8 +12,40 @@ from shardpipes._errors import ShardError, shown
 
 MOST_SHARDS = 10_000_000
 
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_MOST_NESTING = 10
+
 
 def parts(text: str) -> list[str]:
+    """The patterns that are joined in `text`, with their variables filled in."""
+    return _split(_with_variables(text) if "${" in text else text)
+
+
+def _with_variables(typed: str) -> str:
+    """As in webdataset, `${DATA}` stands for the environment's `WDS_DATA`, which may hold more variables."""
+
+    def value(variable: re.Match[str]) -> str:
+        name, text = variable[1], variable.string
+        if re.search(r"(^|::)pipe:", text[: variable.start()]):  # the shell fills in the others
+            return variable[0] if name in os.environ else os.environ.get(f"WDS_{name}", variable[0])
+        if os.path.lexists(text[: variable.end()] + text[variable.end() :].partition("/")[0]):
+            return variable[0]  # a file or folder really has this name
+        if f"WDS_{name}" not in os.environ:
+            raise ShardError(
+                f"{variable[0]} in {shown(typed)!r} stands for the environment variable WDS_{name}, which is "
+                "not set." + f" {name} is set, but the name needs that prefix." * (name in os.environ)
+            )
+        return os.environ[f"WDS_{name}"]
+
+    text = typed
+    for _ in range(_MOST_NESTING + 1):
+        text, before = _VARIABLE.sub(value, text), text
+        if text == before:
+            return text
+    raise ShardError(f"the variables in {shown(typed)!r} refer to each other without end.")
+
+
+def _split(text: str) -> list[str]:
     """webdataset joins lists with `::`, and fsspec chains protocols with it. A command may hold it too."""
     if text.startswith("pipe:"):
         return re.split(r"::(?=pipe:)", text)
@@ -22,7 +54,7 @@ def parts(text: str) -> list[str]:
     pieces = re.split(r"::(?![\da-fA-F:]*\])", text)  # but not within an IPv6 address
     for number, piece in enumerate(pieces):
         if piece.startswith("pipe:"):
-            return found + parts("::".join(pieces[number:]))
+            return found + _split("::".join(pieces[number:]))
         if number + 1 < len(pieces) and _is_protocol(piece):
             chain += f"{piece}::"
         else:

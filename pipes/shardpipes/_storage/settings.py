@@ -42,6 +42,14 @@ def retries() -> int:
     return int(_number("SHARDPIPES_RETRIES", 8, 0))
 
 
+def retries_are_set() -> bool:
+    return bool(os.environ.get("SHARDPIPES_RETRIES"))
+
+
+def outage_timeout() -> float:
+    return _number("SHARDPIPES_OUTAGE_TIMEOUT", 600, 0)
+
+
 def largest_member() -> int:
     return _size("SHARDPIPES_MAX_MEMBER_SIZE") or 4 << 30
 

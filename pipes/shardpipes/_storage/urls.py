@@ -12,6 +12,15 @@ from urllib.request import url2pathname
 Options: TypeAlias = "Mapping[str, Any] | None"
 """fsspec's `storage_options`."""
 
+TAR_SUFFIX = r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)"
+
+# The query parameters with which S3, Google, CloudFront, Alibaba, Tencent and plain web servers sign URLs.
+_SIGNING = re.compile(
+    r"(?i)x-(amz|goog|oss)-.*|q-(sign-.*|ak|key-time|signature)|(aws|oss)accesskeyid|googleaccessid"
+    r"|key-?(pair-id|name)|policy|signature|sig|hmac|expires|exp|((access|auth|security)[_-])?token"
+)
+# Azure's have such short names that they count only beside its `sig`.
+_AZURE_SIGNING = re.compile(r"s(v|s|rt?|pr?|t|e|ip?|dd|es|cid|[au]?oid|k(oid|tid|t|e|s|v))")
 _REMOTE = re.compile(r"((?:\w+::)*[a-z][a-z0-9+]+)://")  # two letters at least: `D://` is a drive
 
 
@@ -28,6 +37,8 @@ class Shard(NamedTuple):
     """The URL of the index file that says where its members are."""
     directory: str = ""
     """The working directory when it was listed."""
+    listed: bool = False
+    """Its store has described it, and so is known to have worked."""
 
     @property
     def path(self) -> str:
@@ -69,6 +80,20 @@ def absolute(url: str | os.PathLike[str]) -> str:
 def without_query(url: str) -> str:
     """A signed URL's query changes from day to day, and is a secret."""
     return url.partition("?")[0] if "?" in url and is_http(url) else url
+
+
+def without_signature(url: str) -> str:
+    """An HTTP URL without the parameters that change when it is signed anew. Others may name the object."""
+    if (base := without_query(url)) == url:
+        return url
+    parameters = [(text.partition("=")[0], text) for text in url[len(base) + 1 :].split("&")]
+    azure = any(name == "sig" for name, _ in parameters)
+    kept = [
+        text
+        for name, text in parameters
+        if not (_SIGNING.fullmatch(name) or (azure and _AZURE_SIGNING.fullmatch(name)))
+    ]
+    return f"{base}?{'&'.join(kept)}" if kept else base
 
 
 def split(url: str) -> tuple[str, str]:

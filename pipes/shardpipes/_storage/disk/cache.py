@@ -20,6 +20,7 @@ import weakref
 from shardpipes._errors import ShardError
 from shardpipes._storage.disk import tenancy
 from shardpipes._storage.remote.source import Chunks, Source
+from shardpipes._storage.urls import without_signature
 
 _log = logging.getLogger("shardpipes")
 _ENTRY = re.compile(r"[0-9a-f]{32}\.shard")
@@ -65,7 +66,9 @@ class Cache:
         """Make room, and claim it by the length of the draft's file. False if it should not be kept."""
         with tenancy.locked(self.folder):
             tenancy.sweep(self.folder)
-            private = [file for folder in tenancy.folders(self.folder) for file in _listing(folder)]
+            private = [
+                file for folder in tenancy.folders_of_all_hosts(self.folder) for file in _listing(folder)
+            ]
             drafts = [file for file in private if file[0].endswith(".draft") and file[0] != draft]
             entries = [file for file in _listing(self.folder) if _ENTRY.fullmatch(os.path.basename(file[0]))]
             if _entry_name(draft) in {_entry_name(path) for path, _ in drafts}:
@@ -78,7 +81,8 @@ class Cache:
                 return False
             for path, stat in sorted(unused, key=lambda entry: entry[1].st_mtime_ns):
                 if excess > 0:
-                    os.remove(path)
+                    with contextlib.suppress(FileNotFoundError):  # the lock may not hold between hosts
+                        os.remove(path)
                     excess -= stat.st_size
             with open(draft, "ab") as file:
                 file.truncate(size)
@@ -153,7 +157,11 @@ class Draft:
 
 def _name(source: Source) -> str:
     """With the size and version, so that an object which has been replaced is never found."""
-    identity = ascii((source.url, *source.stat[:2])).encode()
+    parts: tuple[object, ...] = source.url, *source.stat[:2]
+    if (unsigned := without_signature(source.url)) != source.url and source.stat.head is not None:
+        # A token may be all that tells two objects apart, and shards often agree in size and time.
+        parts = unsigned, *source.stat[:2], source.stat.head
+    identity = ascii(parts).encode()
     return f"{hashlib.blake2b(identity, digest_size=16).hexdigest()}.shard"
 
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import hashlib
 import os
 import shutil
+import socket
 import tempfile
+import time
 from collections.abc import Iterator
 
 from filelock import FileLock, Timeout
 
 _PREFIX = "process-"
 _LOCK_SECONDS = 120
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 # Kept for good, by pid: a fork that collected its parent's lock would release it.
 _tenancies: dict[tuple[int, str], Tenancy] = {}
@@ -21,7 +25,7 @@ _tenancies: dict[tuple[int, str], Tenancy] = {}
 class Tenancy:
     def __init__(self, root: str) -> None:
         self.root = root
-        self.folder = tempfile.mkdtemp(prefix=_PREFIX, dir=root)
+        self.folder = tempfile.mkdtemp(prefix=_host_prefix(), dir=root)
         os.chmod(self.folder, os.stat(root).st_mode & 0o7777)
         self._pid = os.getpid()
         self._alive = FileLock(os.path.join(self.folder, "alive"), thread_local=False)
@@ -52,17 +56,43 @@ def locked(root: str) -> Iterator[None]:
 
 
 def folders(root: str) -> list[str]:
-    return [os.path.join(root, name) for name in os.listdir(root) if name.startswith(_PREFIX)]
+    """The subfolders of this host's processes."""
+    return _subfolders(root, _host_prefix())
+
+
+def folders_of_all_hosts(root: str) -> list[str]:
+    return _subfolders(root, _PREFIX)
 
 
 def sweep(root: str) -> None:
-    """Remove what dead processes have left. The caller holds the lock."""
-    for folder in folders(root):
+    """Remove what dead processes have left. The caller holds the lock.
+
+    A free lock shows that a process of this host has died. It says nothing about other hosts, because Lustre
+    with `localflock` and NFS with `nolock` keep each host's locks apart. A folder of theirs is removed only
+    if nothing in it has changed for a day, too.
+    """
+    for folder in folders_of_all_hosts(root):
         alive = os.path.join(folder, "alive")
         # A cache may be in a folder with other things, so the name alone is not enough.
         if os.path.exists(alive):
-            with contextlib.suppress(Timeout, OSError), FileLock(alive).acquire(0):
-                shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(Timeout, OSError):
+                if os.path.basename(folder).startswith(_host_prefix()) or _is_long_unused(folder):
+                    with FileLock(alive).acquire(0):
+                        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _host_prefix() -> str:
+    host = hashlib.blake2b(os.fsencode(socket.gethostname()), digest_size=6).hexdigest()
+    return f"{_PREFIX}{host}-"
+
+
+def _subfolders(root: str, prefix: str) -> list[str]:
+    return [os.path.join(root, name) for name in os.listdir(root) if name.startswith(prefix)]
+
+
+def _is_long_unused(folder: str) -> bool:
+    paths = [folder, *(os.path.join(folder, name) for name in os.listdir(folder))]
+    return all(time.time() - os.path.getmtime(path) > _ABANDONED_AFTER_SECONDS for path in paths)
 
 
 def remove_quietly(path: str, owner: int) -> None:

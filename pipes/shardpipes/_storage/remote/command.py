@@ -12,9 +12,9 @@ import time
 from concurrent.futures import CancelledError
 
 from shardpipes._errors import ShardError, redact
-from shardpipes._storage import settings
-from shardpipes._storage.remote.retrying import Transient, stalled
+from shardpipes._storage.remote.retrying import Transient
 from shardpipes._storage.remote.source import Chunks, Source, Stat
+from shardpipes._storage.remote.stalls import StallDetector
 
 # Our end of its standard input closes when we die, even by SIGKILL. The watcher then ends the whole group.
 _WATCHED = """
@@ -68,25 +68,26 @@ class CommandSource(Source):
 
             with contextlib.suppress(OSError):
                 fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, _CHUNK)
-        seconds = settings.timeout()
+        detector = StallDetector()
         with selectors.DefaultSelector() as selector:
             selector.register(process.stdout, selectors.EVENT_READ)
             selector.register(process.stderr, selectors.EVENT_READ)
-            deadline = time.monotonic() + seconds
             while True:
+                started = time.monotonic()
                 ended = process.poll() is not None
                 ready = selector.select(0 if ended else 0.1 if selector.get_map() else 0.001)
+                detector.record(0, time.monotonic() - started)
                 if ended and not ready:
                     return
                 for key, _ in ready:
                     if not (data := os.read(key.fd, _CHUNK)):
                         selector.unregister(key.fileobj)
                     elif key.fileobj is process.stdout:
+                        detector.record(len(data), 0)
                         yield data
-                        deadline = time.monotonic() + seconds
                     else:
                         errors[:] = (errors + data)[-_STDERR_KEPT:]
                 if self.cancel.is_set():
                     raise CancelledError
-                if time.monotonic() > deadline:
-                    raise stalled(seconds)
+                if process.poll() is None or (ended and ready):  # a command that has just ended is in time
+                    detector.check()

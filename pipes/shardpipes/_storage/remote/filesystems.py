@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import errno
+import importlib
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from shardpipes._errors import ShardError, redact, summary
+from shardpipes._errors import ShardError
 from shardpipes._storage import settings
-from shardpipes._storage.remote.retrying import Denied, Missing, Transient, retried, within
+from shardpipes._storage.remote import proxies  # noqa: F401 (it must be imported before any fork)
+from shardpipes._storage.remote.fsspec_errors import NoCredentials, translated
+from shardpipes._storage.remote.retrying import Denied, Transient, retried
+from shardpipes._storage.remote.stalls import within
+from shardpipes._storage.remote.stores import store_key
 from shardpipes._storage.urls import Options, protocol
 
 T = TypeVar("T")
 
 _ONE_CALL_AT_A_TIME = ("ftp", "sftp", "ssh", "smb", "memory")
+_CACHES = ("simplecache", "filecache", "blockcache")
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
 
 # By pid: a fork must neither use nor close its parent's connections.
@@ -27,7 +31,7 @@ _making: dict[int, threading.Lock] = {}
 
 def call(url: str, options: Options, action: Callable[[Any, str], T], *, timeouts: float = 1) -> T:
     """`action(filesystem, path)`, tried again after faults."""
-    return retried(url, lambda: attempt(url, options, action, timeouts=timeouts))
+    return retried(url, options, lambda: attempt(url, options, action, timeouts=timeouts))
 
 
 def attempt(
@@ -40,6 +44,12 @@ def attempt(
         return _attempt(url, options, action, timeouts, fresh)
 
 
+def client(url: str, options: Options) -> Any:
+    """The filesystem itself, for a caller that sets its own deadlines."""
+    with _translating(url, options):
+        return _client(url, options)[0]
+
+
 def forget_client(url: str, options: Options) -> None:
     _clients.pop(_key(url, options), None)
 
@@ -49,7 +59,7 @@ def version_of(info: Mapping[str, Any]) -> str | None:
 
 
 def _attempt(url: str, options: Options, action: Callable[[Any, str], T], timeouts: float, fresh: bool) -> T:
-    try:
+    with _translating(url, options):
         filesystem, turn = _client(url, options)
 
         def job() -> T:
@@ -59,36 +69,63 @@ def _attempt(url: str, options: Options, action: Callable[[Any, str], T], timeou
                 return action(filesystem, filesystem._strip_protocol(url.rpartition("::")[2]))
 
         return within(settings.timeout() * timeouts, job)
+
+
+@contextlib.contextmanager
+def _translating(url: str, options: Options) -> Iterator[None]:
+    try:
+        yield
     except ShardError:
         raise
     except Transient:
         forget_client(url, options)
         raise
     except Exception as error:
-        failure = _translated(error, url, options)
-    if isinstance(failure, Denied):
-        forget_client(url, options)
-    raise failure from None  # the original may quote a signed URL
+        failure = translated(error, url, options)
+        if isinstance(failure, Denied | NoCredentials):
+            forget_client(url, options)
+        raise failure from None  # the original may quote a signed URL
 
 
 def _key(url: str, options: Options) -> tuple[int, str, str]:
-    endpoint = os.environ.get("AWS_ENDPOINT_URL")  # a notebook may correct it after a first try
-    return os.getpid(), "/".join(url.split("/", 3)[:3]), repr((options, endpoint))
+    return os.getpid(), *store_key(url, options)
 
 
 def _client(url: str, options: Options) -> tuple[Any, contextlib.AbstractContextManager[Any]]:
-    import fsspec
-
     key, name = _key(url, options), protocol(url)
     with _making.setdefault(os.getpid(), threading.Lock()):
-        if (client := _clients.get(key)) is None:
+        if (found := _clients.get(key)) is None:
             arguments = _fresh(name, options or {})
             for inner in name.split("::")[1:]:  # a chain's options go by protocol
                 arguments[inner] = _fresh(inner, arguments.get(inner, {}))
-            filesystem, _ = within(4 * settings.timeout(), lambda: fsspec.url_to_fs(url, **arguments))
+            filesystem = within(4 * settings.timeout(), lambda: _filesystem(url, arguments))
             alone = "::" in name or name in _ONE_CALL_AT_A_TIME
-            client = _clients[key] = filesystem, threading.Lock() if alone else contextlib.nullcontext()
-    return client
+            found = _clients[key] = filesystem, threading.Lock() if alone else contextlib.nullcontext()
+    return found
+
+
+def _filesystem(url: str, arguments: dict[str, Any]) -> Any:
+    import fsspec
+
+    *outer, name = protocol(url).split("::")
+    if name in ("gs", "gcs") and (kind := _gcs_without_grpc(fsspec.get_filesystem_class(name))):
+        if not outer:
+            return kind(**arguments)
+        if len(outer) == 1 and outer[0] in _CACHES:
+            inner, own = kind(**arguments.pop(name)), arguments.pop(outer[0], {})
+            return fsspec.filesystem(outer[0], fs=inner, **arguments | own)
+    return fsspec.url_to_fs(url, **arguments)[0]
+
+
+def _gcs_without_grpc(registered: type) -> Any:
+    """gcsfs's plain filesystem, in place of the one that asks for each bucket's layout over gRPC.
+
+    gRPC does not survive a fork, and shards are listed before the planner is forked. Only zonal buckets need
+    it, and their users ask for it with gcsfs's own variable.
+    """
+    if registered.__module__ != "gcsfs.extended_gcsfs" or "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" in os.environ:
+        return None
+    return importlib.import_module("gcsfs.core").GCSFileSystem
 
 
 def _fresh(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,38 +133,6 @@ def _fresh(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     arguments = {"skip_instance_cache": True, **options}
     if name in ("s3", "s3a"):
         # botocore's own retries would multiply ours, and draw their pauses from the global generator.
-        config = {
-            "retries": {"total_max_attempts": 1},
-            "signature_version": "s3v4",
-            "max_pool_connections": 32,
-        }
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
         arguments["config_kwargs"] = config | arguments.get("config_kwargs", {})
     return arguments
-
-
-def _translated(error: Exception, url: str, options: Options) -> Exception:
-    text = redact(summary(error))
-    for secret in _secrets(options or {}):
-        text = text.replace(secret, "***")
-    number = getattr(error, "errno", None)
-    if isinstance(error, FileNotFoundError):
-        return Missing("there is no such object.", url=url)
-    if isinstance(error, PermissionError) or number == errno.EINVAL or "Credential" in type(error).__name__:
-        return Denied(f"the store refuses ({text}). Check the credentials and storage_options.", url=url)
-    lasting = ImportError | ValueError | TypeError | NotImplementedError | IsADirectoryError | FileExistsError
-    mistyped = type(error).__name__ in ("ParamValidationError", "ProfileNotFound")
-    if isinstance(error, lasting) or mistyped or number == errno.ENOSPC:
-        return ShardError(text, url=url)
-    return Transient(text)
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif (
-            isinstance(value, str)
-            and len(value) > 5
-            and re.search("(?i)key|secret|token|pass|auth|conn", name)
-        ):
-            yield value

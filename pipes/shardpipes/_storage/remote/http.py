@@ -3,29 +3,48 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
-import urllib.request
-from collections.abc import Iterator, Mapping
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol, TypeAlias
+from urllib.parse import urljoin, urlsplit
 
 import urllib3
 from urllib3 import exceptions
 
 from shardpipes._errors import ShardError, redact, summary
 from shardpipes._storage import settings
-from shardpipes._storage.remote.retrying import Denied, Missing, Transient, changed, stalled
+from shardpipes._storage.remote.connections import login_headers, pool_for
+from shardpipes._storage.remote.rate_limits import requested_wait
+from shardpipes._storage.remote.retrying import Denied, Missing, Transient, changed, may_pass
 from shardpipes._storage.remote.source import Chunks, Source, Stat
+from shardpipes._storage.remote.stalls import Stalled
 from shardpipes._storage.tar import BLOCK
 from shardpipes._storage.urls import Options
 
-_REDIRECTS_ONLY = urllib3.Retry(
-    None, connect=0, read=0, other=0, redirect=10, respect_retry_after_header=False
-)
+Address: TypeAlias = tuple[str, Mapping[str, str]]
+"""The URL to ask, and the headers to send."""
+
+_NO_RETRIES = urllib3.Retry(None, connect=0, read=0, other=0, respect_retry_after_header=False)
+_REDIRECT_STATUSES = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
+_PRIVATE_HEADERS = ("authorization", "proxy-authorization", "cookie", "host")
 _CHUNK = 256 << 10
-_CONNECTIONS = 64
+_SHORT_BODY = 4096
+
+
+class Response(Protocol):
+    @property
+    def status(self) -> int: ...
+
+    @property
+    def reason(self) -> str | None: ...
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    def read(self, size: int, /) -> bytes:
+        """Fewer than `size` bytes only at the end of the body."""
 
 
 def understands(options: Options) -> bool:
@@ -36,52 +55,104 @@ def understands(options: Options) -> bool:
 class HttpSource(Source):
     authorities_setting = "REQUESTS_CA_BUNDLE"
     """The environment variable that may name certificate authorities in place of the system's."""
+    advice_when_refused = "Check the URL and the credentials."
+    _target: Address | None = None
+    """Where the last redirect led. Later requests go straight there, for as long as that works."""
 
-    def address(self) -> tuple[str, Mapping[str, str]]:
-        """The URL to ask, and the headers."""
+    def address(self) -> Address:
         headers = dict((self.options or {}).get("headers", {}))
-        return self.url, _login("basic_auth", self.url) | headers
+        return self.url, login_headers("basic_auth", self.url) | headers
 
     def try_stat(self) -> Stat:
         # Not HEAD, which a signed URL refuses. And this shows whether ranges work.
-        with self._get(f"bytes=0-{BLOCK - 1}") as response:
+        with self._get(f"bytes=0-{BLOCK - 1}", lambda response: None) as response:
             if response.status == 416:
                 return Stat(0, None, True, b"")
             head = response.read(BLOCK)
             return Stat(*_identity(response), response.status == 206, head)
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
-        with self._get(None if stop is None else f"bytes={start}-{stop - 1}") as response:
-            size, version = _identity(response)
-            resized = size != self.stat.size and None not in (size, self.stat.size)
-            if response.status == 416 or resized or version != self.stat.version:
-                raise changed()
-            if stop is not None and not response.headers.get("Content-Range", "").startswith(
-                f"bytes {start}-"
-            ):
+        with self._get(None if stop is None else f"bytes={start}-{stop - 1}", self._check_same) as response:
+            chunks = iter(lambda: response.read(_CHUNK), b"")
+            if stop is None:
+                if (self.stat.size or 0) > BLOCK and not self.stat.ranged:
+                    self.note_fallback("is read with one request for each shard, since it serves no ranges.")
+                yield from chunks
+            elif response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                yield from chunks
+            elif response.status == 200 and (self.stat.version or _identity(response)[0]):
+                # A server may answer any range with the whole object. Many do when the range is all of it.
+                if start:
+                    self.note_fallback("has sent a whole shard where a part of it was asked for.")
+                yield from _between(chunks, start, stop)
+            else:
                 raise Transient("the server did not send the range that was asked for.")
-            while chunk := response.read(_CHUNK):
-                yield chunk
+
+    def _check_same(self, response: Response) -> None:
+        size, version = _identity(response)
+        resized = size != self.stat.size and None not in (size, self.stat.size)
+        if response.status == 416 or resized or version != self.stat.version:
+            raise changed()
 
     @contextlib.contextmanager
-    def _get(self, wanted: str | None) -> Iterator[urllib3.BaseHTTPResponse]:
-        url, headers = self.address()
-        headers = {**headers, "Accept-Encoding": "identity", **({"Range": wanted} if wanted else {})}
+    def _get(self, wanted: str | None, check: Callable[[Response], None]) -> Iterator[Response]:
+        with contextlib.ExitStack() as stack:
+            response = None
+            if (target := self._target) is not None:
+                try:
+                    response = stack.enter_context(self._follow(target, wanted, check))
+                except Transient:
+                    self._target = None  # the next try may be sent to a healthier server
+                    raise
+                except ShardError:
+                    self._target = None  # it has probably expired
+            if response is None:
+                response = stack.enter_context(self._follow(self.address(), wanted, check))
+            yield response
+
+    @contextlib.contextmanager
+    def _follow(
+        self, address: Address, wanted: str | None, check: Callable[[Response], None]
+    ) -> Iterator[Response]:
+        ours = {"Accept-Encoding": "identity", **({"Range": wanted} if wanted else {})}
+        for redirects in range(_MOST_REDIRECTS + 1):
+            with self.request(address[0], {**address[1], **ours}) as response:
+                if not self.is_redirect(response):
+                    if response.status not in (200, 206, 416):
+                        raise self._refusal(response)
+                    check(response)
+                    if redirects:
+                        self._target = address
+                    yield response
+                    return
+                response.read(_SHORT_BODY)  # which frees the connection
+            try:
+                address = _redirected(address, response.headers["Location"])
+            except ValueError:
+                raise ShardError("the server redirects it to no valid URL.", url=self.url) from None
+        raise Denied(
+            f"the server redirects it more than {_MOST_REDIRECTS} times. {self.advice_when_refused}",
+            url=self.url,
+        )
+
+    def is_redirect(self, response: Response) -> bool:
+        return response.status in _REDIRECT_STATUSES and "Location" in response.headers
+
+    @contextlib.contextmanager
+    def request(self, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
+        """Send one GET. If the connection fails, even within the body, one of our errors is raised."""
         seconds, response = settings.timeout(), None
         try:
-            response = _pool(
-                os.getpid(), *urlsplit(url)[:2], os.environ.get(self.authorities_setting)
-            ).request(
+            response = pool_for(url, os.environ.get(self.authorities_setting)).request(
                 "GET",
                 url,
                 headers=headers,
                 timeout=seconds,
-                retries=_REDIRECTS_ONLY,
+                retries=_NO_RETRIES,
+                redirect=False,
                 preload_content=False,
                 decode_content=False,
             )
-            if response.status not in (200, 206, 416):
-                raise self._refusal(response)
             yield response
         except exceptions.HTTPError as error:
             raise self._failure(getattr(error, "reason", None) or error, seconds) from None
@@ -91,19 +162,24 @@ class HttpSource(Source):
                     response.close()
                 response.release_conn()
 
-    def _refusal(self, response: urllib3.BaseHTTPResponse) -> Exception:
-        # Of the body, only S3's code: the rest may quote the signature.
-        code = re.search(rb"<Code>(\w{1,60})</Code>", response.read(4096))
-        answer = f"HTTP {response.status} {code[1].decode() if code else repr(response.reason)[1:-1]}"
+    def _refusal(self, response: Response) -> Exception:
+        # Of the body, only S3's code and region: the rest may quote the signature.
+        body = response.read(_SHORT_BODY).decode(errors="replace")
+        details = dict(re.findall(r"<(Code|Region)>([\w-]{1,60})</", body))
+        answer = f"HTTP {response.status} {details.get('Code') or repr(response.reason)[1:-1]}"
         if response.status in (404, 410):
             return Missing(f"there is no such object ({answer}).", url=self.url)
-        if response.status >= 500 or response.status in (408, 429) or (code and code[1] == b"RequestTimeout"):
-            return Transient(f"the server answers {answer}.")
-        return Denied(f"the server refuses ({answer}). Check the URL and the credentials.", url=self.url)
+        if may_pass(response.status) or details.get("Code") == "RequestTimeout":
+            wait = requested_wait(response.status, response.headers)
+            return Transient(f"the server answers {answer}.", wait=wait)
+        denied = Denied(f"the server refuses ({answer}). {self.advice_when_refused}", url=self.url)
+        denied.code = details.get("Code")
+        denied.region = response.headers.get("x-amz-bucket-region") or details.get("Region")
+        return denied
 
     def _failure(self, error: Exception, seconds: float) -> Exception:
         if isinstance(error, exceptions.ReadTimeoutError):
-            return stalled(seconds)
+            return Stalled(seconds)
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return Denied(
                 f"{redact(str(error))}. {self.authorities_setting} names other authorities.", url=self.url
@@ -113,28 +189,29 @@ class HttpSource(Source):
         return Transient(summary(error))
 
 
-def _identity(response: urllib3.BaseHTTPResponse) -> tuple[int | None, str | None]:
+def _identity(response: Response) -> tuple[int | None, str | None]:
     headers = response.headers
     size = headers.get("Content-Range" if response.status == 206 else "Content-Length", "").rpartition("/")[2]
     return int(size) if size.isdecimal() else None, headers.get("ETag") or headers.get("Last-Modified")
 
 
-def _login(kind: str, url: str) -> dict[str, str]:
+def _redirected(address: Address, location: str) -> Address:
+    """Credentials are for the server that the user named, and go to no other."""
+    url, headers = address
+    target = urljoin(url, location)
+    if _origin(target) != _origin(url):
+        headers = {name: value for name, value in headers.items() if name.lower() not in _PRIVATE_HEADERS}
+    return target, headers
+
+
+def _origin(url: str) -> tuple[str, str | None, int]:
     parts = urlsplit(url)
-    login: dict[str, Any] = {kind: unquote(f"{parts.username}:{parts.password or ''}")}
-    return urllib3.make_headers(**login) if parts.username else {}
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
-@functools.cache
-def _pool(pid: int, scheme: str, host: str, authorities: str | None) -> urllib3.PoolManager:
-    """By pid: a fork must not use its parent's connections."""
-    proxy = urllib.request.getproxies().get(scheme)
-    if not proxy or urllib.request.proxy_bypass(host.rpartition("@")[2]):
-        return urllib3.PoolManager(maxsize=_CONNECTIONS, ca_certs=authorities or None)
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
-    return urllib3.ProxyManager(
-        proxy,
-        proxy_headers=_login("proxy_basic_auth", proxy),
-        maxsize=_CONNECTIONS,
-        ca_certs=authorities or None,
-    )
+def _between(chunks: Iterator[bytes], start: int, stop: int) -> Iterator[bytes]:
+    offset = 0
+    while offset < stop and (chunk := next(chunks, b"")):
+        if piece := chunk[max(start - offset, 0) : stop - offset]:
+            yield piece
+        offset += len(chunk)

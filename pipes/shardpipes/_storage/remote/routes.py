@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 
 from shardpipes._errors import ShardError
+from shardpipes._storage.remote import stores
 from shardpipes._storage.remote.command import CommandSource
 from shardpipes._storage.remote.generic import FsspecSource
 from shardpipes._storage.remote.source import Source
@@ -12,7 +13,7 @@ from shardpipes._storage.urls import Shard, protocol
 
 
 def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
-    from shardpipes._storage.remote import http, s3  # local reading need not wait for urllib3's import
+    from shardpipes._storage.remote import http, hub, s3  # local reading need not wait for urllib3
 
     name = protocol(shard.url)
     kind: type[Source] = FsspecSource
@@ -20,8 +21,17 @@ def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
         if not shard.trusted:
             raise ShardError("a command is run only if it was passed to list_shards.", url=shard.url)
         return CommandSource(shard.url, {"directory": shard.directory}, cancel)
+    if shard.listed:  # perhaps by another process, such as the trainer
+        for url in filter(None, [shard.url, shard.offsets]):
+            stores.note_working(url, shard.options)
     if name in ("http", "https") and http.understands(shard.options):
         kind = http.HttpSource
-    elif name in ("s3", "s3a") and s3.understands(shard.options):
-        kind = s3.S3Source
+    elif name in ("http", "https"):
+        from shardpipes._storage.remote.fsspec_http import FsspecHttpSource  # aiohttp is slow to import
+
+        kind = FsspecHttpSource
+    elif name in ("s3", "s3a"):
+        kind = s3.S3Source if s3.understands(shard.options) else s3.S3fsSource
+    elif name == "hf":
+        kind = hub.HubSource
     return kind(shard.url, shard.options, cancel)

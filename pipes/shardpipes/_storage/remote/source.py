@@ -10,7 +10,8 @@ from concurrent.futures import CancelledError
 from contextlib import closing
 from typing import Any, NamedTuple, SupportsIndex
 
-from shardpipes._errors import ShardError
+from shardpipes._errors import ShardError, shown
+from shardpipes._storage.remote import stores
 from shardpipes._storage.remote.retrying import Patience, Transient, retried
 from shardpipes._storage.urls import Options
 from shardpipes._traffic import traffic
@@ -55,8 +56,12 @@ class Source:
     @property
     def stat(self) -> Stat:
         if self._stat is None:  # not a cached_property, which has one lock for all objects in Python 3.11
-            self._stat = retried(self.url, self.try_stat, self.cancel)
+            self._stat = retried(self.url, self.options, self.try_stat, self.cancel)
         return self._stat
+
+    def note_fallback(self, how: str) -> None:
+        """Tell `stats()` that this store is read in a slower way than it could be. `how` follows its name."""
+        traffic.get().fallbacks |= {f"{shown(stores.store_name(self.url))} {how}"}
 
     def with_own_cancel(self) -> Source:
         return copy.copy(self)
@@ -65,7 +70,8 @@ class Source:
         return b"".join(self.chunks(start, stop))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Chunks:
-        size, patience = self.stat.size, Patience(self.url, self.cancel)
+        size, patience = self.stat.size, Patience(self.url, self.options, self.cancel)
+        stores.note_working(self.url, self.options)  # `stat` may have come from another process
         if not self.stat.ranged or size is None:
             yield from self._from_the_start(patience)
             return
@@ -76,10 +82,9 @@ class Source:
             try:
                 with closing(self.try_read(start, stop)) as chunks:
                     for chunk in chunks:
-                        patience.progress()
                         start += len(chunk)
                         traffic.get().downloaded += len(chunk)
-                        yield chunk
+                        yield from patience.deliver(chunk)
                 if start < stop:
                     raise Transient("the answer ended early.")
             except Transient as failure:
@@ -100,10 +105,9 @@ class Source:
                             if seen == given and seen_sum != given_sum:
                                 raise _differs()
                         if chunk:
-                            patience.progress()
                             seen = given = given + len(chunk)
                             given_sum = zlib.crc32(chunk, given_sum)
-                            yield chunk
+                            yield from patience.deliver(chunk)
                 if seen < given:
                     raise _differs()
                 return

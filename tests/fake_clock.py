@@ -1,0 +1,22 @@
+"""A clock on which the pauses between tries pass at once."""
+
+import time
+
+from shardpipes._storage.remote import retrying
+
+
+class FakeClock:
+    """`pauses` lists the pauses so far. A copy that is sent to another process sets itself up there."""
+
+    def __init__(self, patch=setattr):
+        self.pauses = []
+        patch(retrying, "monotonic", lambda: time.monotonic() + self.passed)
+        patch(retrying, "_sleep", lambda seconds, cancel: self.pauses.append(seconds))
+        patch(retrying, "_quiet_until", {})
+
+    @property
+    def passed(self):
+        return sum(self.pauses)
+
+    def __reduce__(self):
+        return FakeClock, ()
