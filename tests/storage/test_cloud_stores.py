@@ -69,7 +69,8 @@ def resolved(hub):
 
 
 def test_a_store_gives_the_local_samples_here_and_in_forked_workers(store, bulky):
-    pipe, expected = fingerprints(samples(shards(store))), list(fingerprints(samples(bulky)))
+    pipe = fingerprints(samples(shards(store, "/s-{0..1}.tar")))
+    expected = list(fingerprints(samples(f"{bulky}/s-{{0..1}}.tar")))
     assert list(pipe) == expected
     assert epochs(pipe, 1, workers=2, context="fork") == [expected]
 

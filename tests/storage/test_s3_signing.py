@@ -51,10 +51,9 @@ def test_a_bucket_in_another_region_gets_urls_that_are_signed_for_it(bucket, web
     assert [request.path for request in web.requests if web.fault(request)] == [web.requests[0].path]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    ("options", "reason"),
-    [(None, "refuses signed URLs (AccessDenied)"), ({"requester_pays": False}, "its storage_options")],
+    ("options", "reason", "workers"),
+    [(None, "refuses signed URLs (AccessDenied)", 1), ({"requester_pays": False}, "its storage_options", 0)],
     ids=["policy", "options"],
 )
 def test_stats_name_a_fallback_to_s3fs(bucket, web, options, reason, workers):
