@@ -12,6 +12,7 @@ import shardpipes
 # Ray reads these when it is imported, which collecting the docstrings' examples does before any fixture.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only
+os.environ["GCSFS_NO_TELEMETRY"] = "1"  # or gcsfs may ask the cloud's metadata address, even when anonymous
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -242,7 +242,8 @@ def test_a_mixtures_paths_may_hold_variables(numbered, web, tmp_path, monkeypatc
     monkeypatch.setenv("WDS_SERVER", web.url)
     text = "datasets:\n- shard_path: ${DATA}/000.tar\n- shard_path: ${SERVER}/001.tar\n"
     (tmp_path / "mix.yaml").write_text(text)
-    assert sorted(samples(tmp_path / "mix.yaml").map(number)) == list(range(8))
+    monkeypatch.setenv("WDS_MIXTURES", str(tmp_path))
+    assert sorted(samples("${MIXTURES}/mix.yaml").map(number)) == list(range(8))
     monkeypatch.setenv("WDS_SERVER", "pipe:cat ")
     with pytest.raises(sp.GraphError, match="allow_commands"):
         sp.mix(tmp_path / "mix.yaml")

@@ -14,6 +14,7 @@ from shardpipes._core.plan import Node, plan
 from shardpipes._core.program import Program, Result, Results
 from shardpipes._core.resizing import resizable
 from shardpipes._errors import PipeError
+from shardpipes._storage.disk import spool
 from shardpipes._traffic import Traffic
 
 _TASK_SECONDS = 0.05
@@ -89,6 +90,9 @@ class OrderedPool:
             while True:
                 deadline = time.perf_counter() + _TOP_UP_SECONDS
                 while more and len(pending) < pace.window:
+                    # A filter's results are references, which keep their segments until they are given.
+                    if program.selects and pending and spool.is_crowded():
+                        break
                     task = Task(program, key)
                     try:
                         more = _gather(task, source, pace.items)

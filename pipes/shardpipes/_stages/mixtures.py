@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 def read_mixture(spec: Any, epoch_size: Any, options: urls.Options) -> tuple[list[Entry], int | None]:
     if not isinstance(spec, str | os.PathLike):
         return _entries(spec, epoch_size, None, "")
-    url = urls.absolute(spec)
+    url = urls.absolute(patterns.with_variables(spec) if isinstance(spec, str) else spec)
     text = _read_text(url, options)
     try:
         return _entries(_load(url, text), epoch_size, urls.split(url)[0], f"{shown(os.fspath(spec))!r}, ")

@@ -74,7 +74,7 @@ class Compactor:
 
     def _copy(self, store: Store, places: list[Place], home: spool.Spool) -> CopiedSample | None:
         size = sum(place[1] for place in places)
-        target = self._target and self._target()
+        target = None if self._target is None else self._target()
         if target is None or self._filled + size > target.room:
             if (offered := home.offer([(0, max(size, home.step))], 1)) is None:
                 return None

@@ -18,10 +18,10 @@ _MOST_NESTING = 10
 
 def parts(text: str) -> list[str]:
     """The patterns that are joined in `text`, with their variables filled in."""
-    return _split(_with_variables(text) if "${" in text else text)
+    return _split(with_variables(text))
 
 
-def _with_variables(typed: str) -> str:
+def with_variables(typed: str) -> str:
     """As in webdataset, `${DATA}` stands for the environment's `WDS_DATA`, which may hold more variables."""
 
     def value(variable: re.Match[str]) -> str:

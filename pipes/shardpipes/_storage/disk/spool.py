@@ -28,6 +28,7 @@ Tick: TypeAlias = Callable[[], bool]
 _spools: dict[str, Spool] = {}
 _TICK_SECONDS = 0.005
 _MOST_SPARES, _SPARE_SHARE = 128, 1 / 32
+_CROWDED_SHARE = 0.6
 SEGMENTS_A_REQUEST = 8
 """A request costs both ends about as much CPU time as two megabytes do."""
 
@@ -157,6 +158,9 @@ class Spool:
             time.sleep(_TICK_SECONDS)
         return segments
 
+    def is_crowded(self) -> bool:
+        return self._held > 0 and self._total() > self.budget * _CROWDED_SHARE
+
     def count(self, change: int) -> None:
         if change and os.getpid() == self.pid:
             with self._counting:
@@ -212,6 +216,11 @@ def current() -> Spool:
         raise _unwritable(root, error) from None
     spool.read_budget()
     return spool
+
+
+def is_crowded() -> bool:
+    """Whether this process uses a spool that holds more than read-ahead alone would put there."""
+    return any(spool.pid == os.getpid() and spool.is_crowded() for spool in list(_spools.values()))
 
 
 def clear_abandoned() -> None:
