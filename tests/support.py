@@ -126,15 +126,40 @@ def ranked(pipe, rank, world_size, workers=0, uneven="allow", **options):
     return sp.DataLoader2(pipe, reading_service=sp.SequentialReadingService(*services), **options)
 
 
+FORKING_TORCHRUN = (sys.executable, ROOT / "tests" / "forking_torchrun.py")
+
+
+def job_environment(path=None):
+    """`path` is a folder of packages that take the place of the installed ones."""
+    folders = os.pathsep.join(filter(None, [path, str(ROOT / "tests")]))
+    return os.environ | {"PYTHONPATH": folders, "OMP_NUM_THREADS": "1"}
+
+
 def torchrun(ranks, script, *arguments, path=None, **options):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
+    """Run a job whose ranks fork from the agent. They end together, and run no `atexit` functions."""
+    return _launch(FORKING_TORCHRUN, ranks, script, *arguments, path=path, **options)
+
+
+def plain_torchrun(ranks, script, *arguments, path=None, **options):
+    """Run a job as a user does, with a new interpreter for each rank, which takes seconds."""
+    launcher = sys.executable, "-m", "torch.distributed.run"
+    return _launch(launcher, ranks, script, *arguments, path=path, **options)
+
+
+def _launch(launcher, ranks, script, *arguments, path, **options):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--local-addr", "127.0.0.1"]
-    env = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [path, str(ROOT / "tests")])),
-        "OMP_NUM_THREADS": "1",
-    }
-    line = list(map(str, [*launcher, *address, script, *arguments]))
+    line = list(map(str, [*launcher, "--nproc-per-node", ranks, *address, script, *arguments]))
+    env = job_environment(path)
     return subprocess.run(line, capture_output=True, text=True, env=env, check=False, **options)
+
+
+def oldest_trainers():
+    """The folder with the oldest versions of transformers and Lightning that are supported."""
+    if not (path := os.environ.get("SHARDPIPES_OLDEST_TRAINERS")):
+        pytest.skip(
+            "SHARDPIPES_OLDEST_TRAINERS names no folder with the oldest trainers, as `make test` does"
+        )
+    return path
 
 
 def command(*arguments):
