@@ -99,6 +99,20 @@ def epochs():
     results["group"] = train(loader(graphs.build("uncounted", data), group=group), group)
 
 
+def siblings():
+    """Imitates `split_group` of torch 2.6 to 2.9, which gives all its groups one store and one prefix."""
+    group, _ = dist.new_subgroups(2)
+    shared = dist.PrefixStore("split", dist.group.WORLD.get_group_store())
+    dist.ProcessGroup.get_group_store = lambda _: shared
+    pipe = graphs.shuffled(sp.list_shards(data)).filter(lambda sample: rank < 2 or number(sample) % 3 == 0)
+    running = loader(pipe.map(graphs.augmented).batch(2), group=group, timeout=30)
+    for turn in ([1, 3], [0], [1, 3]):  # so that rank 3 meets the keys of rank 0 before those of rank 2
+        if rank in turn:
+            next(iter(running))
+        dist.barrier()
+    results["steps"] = train(running, group)
+
+
 def faults():
     def failure(running):
         try:

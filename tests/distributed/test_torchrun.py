@@ -2,11 +2,12 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from distributed.graphs import build, numbers
-from support import ROOT, epochs, numbered_shards, torchrun
+from support import ROOT, epochs, numbered_shards, plain_torchrun, torchrun
 
 SIZES = [13, 2, 0, 21, 5, 9]
 EVERY = list(range(sum(SIZES)))
@@ -90,9 +91,24 @@ def test_a_group_splits_among_its_own_ranks(ranks):
     assert all(numbers(real([alone])) == EVERY for alone in steps[1:-1])
 
 
+def test_sibling_groups_that_share_a_store_take_their_own_numbers_of_steps(data, tmp_path):
+    steps = of(job("siblings", 4, data, tmp_path), "steps")
+    assert numbers(real(steps[:2])) == EVERY
+    assert numbers(real(steps[2:])) == EVERY[::3]
+    for pair in (steps[:2], steps[2:]):
+        assert [len(own) for own in pair] == [max(len(real([own])) for own in pair)] * 2
+
+
+@pytest.fixture(scope="module")
+def faults(data, tmp_path_factory):
+    """These jobs mostly wait for timeouts, so they run side by side."""
+    with ThreadPoolExecutor() as pool:
+        return {n: pool.submit(job, "faults", n, data, tmp_path_factory.mktemp("faults")) for n in (2, 3)}
+
+
 @pytest.mark.parametrize("count", [2, 3])
-def test_ranks_that_disagree_or_die_give_a_clear_error(data, tmp_path, count):
-    first, second, *_ = job("faults", count, data, tmp_path)
+def test_ranks_that_disagree_or_die_give_a_clear_error(faults, count):
+    first, second, *_ = faults[count].result()
     for kind in ("counted", "uncounted"):
         assert re.match(
             "StateError: Rank 0 .* rank 1 did not start.* seed is 11, not 10", first[f"{kind} seed"]
@@ -129,7 +145,7 @@ def test_from_4_to_3_to_8_ranks_an_epoch_is_still_every_sample_once(tmp_path):
 
 
 def test_the_example_resumes_to_the_same_weights_and_validates_as_one_process(pictures, tmp_path):
-    def run(ranks, name, *options):
+    def run(ranks, name, *options, launch=torchrun):
         arguments = (
             pictures,
             pictures,
@@ -141,12 +157,12 @@ def test_the_example_resumes_to_the_same_weights_and_validates_as_one_process(pi
             1,
             *options,
         )
-        result = torchrun(ranks, ROOT / "docs/examples/ddp.py", *arguments)
+        result = launch(ranks, ROOT / "docs/examples/ddp.py", *arguments)
         assert result.returncode == 0, result.stderr
         return result.stdout.splitlines()
 
     unbroken = run(2, "a.pt")
     assert re.fullmatch(r"epoch 1: validation loss \d\.\d{4} on 30 images", unbroken[-1])
-    run(2, "b.pt", "--stop-after", 6)
+    run(2, "b.pt", "--stop-after", 6, launch=plain_torchrun)
     assert run(2, "b.pt") == unbroken[1:]
     assert run(1, "a.pt", "--validate-only")[0].endswith(unbroken[-1].removeprefix("epoch 1"))

@@ -22,7 +22,7 @@ class MarkExchange:
 
     def __init__(self, ranks: Ranks, loader: str, start: Position) -> None:
         self._ranks = ranks
-        self._board = board_of(ranks.group)
+        self._board = board_of(ranks)
         self._prefix = f"marks/{loader}/{start.epoch % 2}"  # a rank may be in the next epoch already
         self._pass = digest(start.seed, start.epoch, start.counted, start.eras)
         self._inherited = start.marks

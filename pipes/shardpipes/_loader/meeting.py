@@ -26,7 +26,7 @@ _ALONE = "To read on one rank alone, give its loader DistributedReadingService(r
 class Meeting:
     def __init__(self, ranks: Ranks, terms: dict[str, Any]) -> None:
         self.ranks = ranks
-        self.board = board_of(ranks.group)
+        self.board = board_of(ranks)
         self._terms = terms
         self._subject = f"{digest(terms):016x}"
         # All ranks end a pass together, so they agree on this count. The same pass may be run again.
@@ -85,8 +85,10 @@ class Meeting:
         self.board.put(f"status/{self.ranks.rank}", {"name": self.name, "waiting": waiting, **self._terms})
 
     def _others(self) -> dict[int, dict[str, Any]]:
-        said = self.board.of_ranks("status", self.ranks.world_size)
         silent = {"name": None, "waiting": False}
+        if not self.board.joined:  # without rank 0, nothing is known of the others
+            return {0: silent}
+        said = self.board.of_ranks("status", self.ranks.world_size)
         return {
             rank: said.get(rank, silent) for rank in range(self.ranks.world_size) if rank != self.ranks.rank
         }

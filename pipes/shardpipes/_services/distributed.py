@@ -24,6 +24,8 @@ class Ranks(NamedTuple):
     timeout: float
     named: bool
     """The user has asked for the split, by naming the service."""
+    stride: int = 1
+    """Every `stride`-th rank of the group takes part. The ranks in between hold parts of the same model."""
 
 
 class DistributedReadingService(BuiltInService):
@@ -36,7 +38,8 @@ class DistributedReadingService(BuiltInService):
         timeout: How many seconds a rank that has run out waits for the others.
         rank: With `world_size`, in place of a process group. Ranks then do not talk, so evening out needs
             a known length, and a state is one rank's own.
-        group: The data-parallel group, if that is not the whole world.
+        group: The data-parallel group, if that is not the whole world. Under the tensor or context
+            parallelism of Lightning, Accelerate or Hugging Face's Trainer, the loader finds it by itself.
         uneven: `"pad"` repeats items up to the longest rank's number, `"drop"` stops at the shortest's, and
             `"allow"` does neither.
     """
@@ -72,14 +75,13 @@ class DistributedReadingService(BuiltInService):
     def _serve(self, graph: Graph) -> Graph:
         return graph
 
-    def _ranks(self, named: bool) -> Ranks:
+    def _ranks(self, named: bool, ranks_per_model: int) -> Ranks:
         if self._place is not None or not (dist.is_available() and dist.is_initialized()):
             return Ranks(*(self._place or (0, 1)), None, self._uneven, self._timeout, named)
         group = dist.group.WORLD if self._group is None else self._group
-        size = dist.get_world_size(group)
-        return Ranks(
-            dist.get_rank(group), size, group if size > 1 else None, self._uneven, self._timeout, named
-        )
+        stride = ranks_per_model if self._group is None else 1
+        rank, size = dist.get_rank(group) // stride, dist.get_world_size(group) // stride
+        return Ranks(rank, size, group if size > 1 else None, self._uneven, self._timeout, named, stride)
 
 
 class SequentialReadingService(BuiltInService):
@@ -122,7 +124,16 @@ class SequentialReadingService(BuiltInService):
 def ranks_of(service: ReadingServiceInterface) -> Ranks:
     """Looked up at each use, since a loader may be made before its process group."""
     named = _distributed(service)
-    return (named[0] if named else DistributedReadingService())._ranks(bool(named))
+    ranks_per_model = getattr(service, "_ranks_per_model", 1)
+    return (named[0] if named else DistributedReadingService())._ranks(bool(named), ranks_per_model)
+
+
+def share_batches(service: ReadingServiceInterface, ranks_per_model: int) -> None:
+    """Give the same batches to each run of this many neighbouring ranks, which hold one model between them.
+
+    `service` is a loader's own copy. A group or a rank that the user has named still takes precedence.
+    """
+    vars(service)["_ranks_per_model"] = ranks_per_model
 
 
 def _distributed(service: ReadingServiceInterface) -> list[DistributedReadingService]:
