@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import threadpoolctl
 import torch
 
 import shardpipes as sp
-from support import epochs, run_script
+from support import ROOT, epochs, run_script
 
 CPUS = sorted(getattr(os, "sched_getaffinity", lambda pid: [])(0))
 pytestmark = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs, and affinity")
@@ -64,6 +65,85 @@ def test_auto_shares_the_cores_among_local_ranks(monkeypatch):
     alone = sp.MultiProcessingReadingService("auto").num_workers
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert sp.MultiProcessingReadingService("auto").num_workers == max(1, alone // 2)
+
+
+@pytest.fixture
+def two_cpus():
+    os.sched_setaffinity(0, CPUS[:2])
+    yield
+    os.sched_setaffinity(0, CPUS)
+
+
+@pytest.fixture
+def no_quota(monkeypatch, tmp_path):
+    """For tests that imitate a larger machine than the one that they run on."""
+    monkeypatch.setattr("shardpipes._services.cores._CGROUPS", tmp_path)
+
+
+SRUN = {"SLURM_STEP_TASKS_PER_NODE": "1(x3),2", "SLURM_NODEID": "3", "SLURM_CPUS_ON_NODE": "2"}
+SECOND_OF_TWO = {
+    "srun": SRUN | {"SLURM_LOCALID": "1"},
+    "Open MPI": {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "1"},
+    "MPICH": {"MPI_LOCALNRANKS": "2", "MPI_LOCALRANKID": "1"},
+    "MVAPICH": {"MV2_COMM_WORLD_LOCAL_SIZE": "2", "MV2_COMM_WORLD_LOCAL_RANK": "1"},
+    "torchrun inside srun": SRUN | {"SLURM_NODEID": "0", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "1"},
+    "mpirun inside srun": SRUN | {"SLURM_NODEID": "0", "MPI_LOCALNRANKS": "2", "MPI_LOCALRANKID": "1"},
+    "any launcher on loopback": {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"},
+}
+ALONE = {
+    "srun, on a node with one task": SRUN | {"SLURM_NODEID": "2"},
+    "a batch script with no srun": {"SLURM_TASKS_PER_NODE": "2", "SLURM_NTASKS_PER_NODE": "2"},
+    "srun, which has bound each task": SRUN | {"SLURM_CPUS_ON_NODE": "4"},
+}
+
+
+@pytest.mark.usefixtures("two_cpus")
+@pytest.mark.parametrize("launcher", SECOND_OF_TWO)
+def test_auto_and_spread_follow_the_launcher_even_if_the_service_is_older(launcher, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: CPUS[1] + 1)
+    processes, threads = (
+        sp.MultiProcessingReadingService("auto", affinity="spread"),
+        sp.ThreadedReadingService(),
+    )
+    for name, value in SECOND_OF_TWO[launcher].items():
+        monkeypatch.setenv(name, value)
+    assert (processes.num_workers, threads.num_workers) == (1, 1)
+    pipe = sp.from_iterable(range(40)).map(lambda _: tuple(os.sched_getaffinity(0)))
+    with sp.DataLoader2(pipe, reading_service=processes) as loader:
+        assert set(loader) == {(CPUS[1],)}
+
+
+@pytest.mark.usefixtures("two_cpus", "no_quota")
+@pytest.mark.parametrize("launcher", ALONE)
+def test_auto_does_not_divide_cores_that_are_this_ranks_alone(launcher, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    for name, value in ALONE[launcher].items():
+        monkeypatch.setenv(name, value)
+    assert sp.MultiProcessingReadingService("auto").num_workers == 2
+
+
+@pytest.mark.usefixtures("no_quota")
+def test_auto_does_not_divide_the_cores_to_which_mpirun_has_bound_a_rank(monkeypatch):
+    """The machine is imitated: it has 16 CPUs, and each thread has an affinity of its own."""
+    affinities = {threading.get_ident(): {4, 5, 6, 7}}
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: affinities[threading.get_ident()])
+    monkeypatch.setattr(
+        os, "sched_setaffinity", lambda _, cpus: affinities.update({threading.get_ident(): cpus})
+    )
+    found = {}
+    for ranks in (2, 4, 8):
+        monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", str(ranks))
+        found[ranks] = sp.MultiProcessingReadingService("auto").num_workers
+    assert found == {2: 4, 4: 4, 8: 2}
+
+
+def test_auto_and_spread_under_lightnings_own_launchers(tmp_path):
+    script = ROOT / "tests/integrations/jobs/with_lightning_launcher.py"
+    output = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    assert sorted(map(json.loads, output.splitlines())) == [
+        [strategy, rank, 1, [CPUS[rank]]] for strategy in ("ddp", "ddp_fork") for rank in range(2)
+    ]
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])

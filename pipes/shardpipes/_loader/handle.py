@@ -13,6 +13,7 @@ from shardpipes._core.callers import caller
 from shardpipes._core.checks import whole_number
 from shardpipes._errors import GraphError
 from shardpipes._loader.engine import Engine
+from shardpipes._loader.lightning_strategy import follow_strategy
 
 FABRIC = "lightning.fabric.wrappers:_FabricDataLoader.__iter__"
 LIGHTNING_RESTORER = "lightning.pytorch.loops.fit_loop:_FitLoop._load_combined_loader_states"
@@ -45,10 +46,12 @@ class Handle(IterableDataset[Any]):
                 "A DataLoader2 cannot run in another loader's workers. Give it a reading service."
             )
         serving = self.engine.serving
+        follow_strategy(serving.service)
         refuse_second_split(ranks=serving.pipe._flow.split and serving.ranks.world_size > 1)
         # Accelerate's skip_first_batches drops so many items. Those that a loaded state has skipped count.
         skipped = frame.f_locals["self"].skip_batches if (frame := caller(SKIPPER)) else 0
         return chain(repeat(None, min(skipped, self.engine.schedule.upcoming.step)), self.engine.new_pass())
 
     def __len__(self) -> int:
+        follow_strategy(self.engine.serving.service)
         return self.engine.serving.pipe._known(self.engine.length())

@@ -18,6 +18,7 @@ from shardpipes._errors import GraphError, StateError
 from shardpipes._loader.accelerating import notice_preparation
 from shardpipes._loader.engine import Engine
 from shardpipes._loader.handle import Handle
+from shardpipes._loader.lightning_strategy import FabricHook, follow_strategy
 from shardpipes._loader.passes import DataLoader2Iterator
 from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
@@ -60,6 +61,8 @@ class DataLoader2(DataLoader[Any]):
     >>> [first, *resumed] == list(loader)
     True
     """
+
+    worker_init_fn = FabricHook()
 
     def __init__(
         self,
@@ -145,6 +148,7 @@ class DataLoader2(DataLoader[Any]):
         """
         if on_resize not in ("continue", "restart_epoch"):
             raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
+        follow_strategy(self.reading_service)
         self._engine.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
         self._handle.notice_loading()
 
@@ -157,6 +161,7 @@ class DataLoader2(DataLoader[Any]):
         self._engine.shutdown()
 
     def __iter__(self) -> DataLoader2Iterator:  # type: ignore[override]
+        follow_strategy(self.reading_service)
         return self._engine.new_pass()
 
     def __len__(self) -> int:

@@ -7,6 +7,7 @@ import ctypes
 import math
 import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -15,6 +16,7 @@ import torch
 
 from shardpipes._core.checks import whole_number
 from shardpipes._errors import GraphError
+from shardpipes._services.launchers import local_ranks, slurm_cpus
 
 Affinity: TypeAlias = 'Literal["inherit", "spread"] | Iterable[int] | None'
 
@@ -39,29 +41,52 @@ def usable_cores() -> int:
     return max(1, min(len(launch_cpus()), _cpu_quota()))
 
 
-def worker_count(stage: str, num_workers: int | str, *, least: int = 0) -> int:
-    if isinstance(num_workers, str) and num_workers == "auto":
-        return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
-    return whole_number(stage, "num_workers", num_workers, least=least)
+def cores_of_this_rank() -> int:
+    """This rank's share of the cores that the job may use on this machine."""
+    own, ranks = len(launch_cpus()), local_ranks()
+    # srun and mpirun may have bound the rank to its share already, which must not be divided again.
+    shared = (slurm_cpus() or len(_bindable_cpus())) if ranks.may_be_bound else own
+    return max(1, min(own, min(shared, _cpu_quota()) // ranks.size))
 
 
-def placed(stage: str, affinity: Affinity, workers: int) -> tuple[set[int], list[set[int]]]:
-    """The CPUs of the planner, and of each worker."""
+class WorkerCount:
+    """A service's `num_workers`. `"auto"` is worked out when it is read, and not when the service is built.
+
+    Under Lightning's launcher, a script builds its loaders before the other ranks exist.
+    """
+
+    def __get__(self, service: object, owner: type | None = None) -> int:
+        if service is None:
+            return self  # type: ignore[return-value]
+        count = vars(service)["num_workers"]
+        return cores_of_this_rank() if count == "auto" else int(count)
+
+    def __set__(self, service: object, count: int | str) -> None:
+        if not (isinstance(count, str) and count == "auto"):
+            count = whole_number(type(service).__name__, "num_workers", count)
+        vars(service)["num_workers"] = count
+
+
+def chosen_cpus(stage: str, affinity: Affinity) -> set[int]:
+    """The CPUs of the planner, and of all workers together."""
     cpus = launch_cpus()
-    if affinity is None or affinity == "inherit":
-        cpus = cpus if affinity is None else _current_cpus()
-    elif affinity == "spread":
-        order, first = sorted(cpus), int(os.environ.get("LOCAL_RANK") or 0) * workers
-        return cpus, [{order[(first + number) % len(order)]} for number in range(workers)]
-    else:
-        chosen = set(affinity) if isinstance(affinity, Iterable) else set()
-        if not chosen or not chosen <= cpus:
-            raise GraphError(
-                f'affinity must be None, "inherit", "spread" or some of {sorted(cpus)}, not {affinity!r}.',
-                stage=stage,
-            )
-        cpus = chosen
-    return cpus, [cpus] * workers
+    if affinity is None or affinity == "spread":
+        return cpus
+    if affinity == "inherit":
+        return _current_cpus()
+    chosen = set(affinity) if isinstance(affinity, Iterable) else set()
+    if not chosen or not chosen <= cpus:
+        raise GraphError(
+            f'affinity must be None, "inherit", "spread" or some of {sorted(cpus)}, not {affinity!r}.',
+            stage=stage,
+        )
+    return chosen
+
+
+def spread(cpus: set[int], workers: int) -> list[set[int]]:
+    """One CPU for each worker, after those that the lower ranks of this machine take."""
+    order, first = sorted(cpus), local_ranks().rank * workers
+    return [{order[(first + number) % len(order)]} for number in range(workers)]
 
 
 def run_on(cpus: set[int]) -> None:
@@ -87,6 +112,12 @@ def one_thread_each() -> None:
 
 def _current_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _bindable_cpus() -> set[int]:
+    """All that this process could be bound to. The kernel leaves out those beyond its container's cpuset."""
+    with ThreadPoolExecutor(1, initializer=run_on, initargs=(set(range(os.cpu_count() or 1)),)) as thread:
+        return thread.submit(_current_cpus).result()
 
 
 def _openmp_places() -> list[set[int]]:

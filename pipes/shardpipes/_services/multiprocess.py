@@ -37,6 +37,8 @@ class MultiProcessingReadingService(InProcessReadingService):
         stall_timeout: Seconds that a stage may spend on one item before it is an error. `None` is no limit.
     """
 
+    num_workers = cores.WorkerCount()
+
     def __init__(
         self,
         num_workers: int | Literal["auto"] = 0,
@@ -52,8 +54,9 @@ class MultiProcessingReadingService(InProcessReadingService):
     ) -> None:
         super().__init__(0, worker_init_fn, worker_reset_fn)
         name = type(self).__name__
-        self.num_workers = cores.worker_count(name, num_workers)
-        self._cpus = cores.placed(name, affinity, self.num_workers)
+        self.num_workers = num_workers
+        self._cpus = cores.chosen_cpus(name, affinity)
+        self._spread = affinity == "spread"
         self._stall_timeout = time_limit(name, "stall_timeout", stall_timeout)
         method = multiprocessing_context or ("fork" if sys.platform == "linux" else "spawn")
         method = method.get_start_method() if isinstance(method, BaseContext) else method
@@ -69,19 +72,21 @@ class MultiProcessingReadingService(InProcessReadingService):
         self._prefetch_bytes = whole_number(name, "prefetch_bytes", prefetch_bytes, least=1)
 
     def _serve(self, graph: Graph) -> Graph:
-        if not self.num_workers:
+        workers = self.num_workers = self.num_workers  # from now on, "auto" is the number that is running
+        if not workers:
             return super()._serve(graph)
         if not isinstance(graph, Pipe):
-            served = copies(graph, self._hooks, self.num_workers, self._method, self._stall_timeout)
+            served = copies(graph, self._hooks, workers, self._method, self._stall_timeout)
         else:
             job = Job(
                 graph,
-                self.num_workers,
+                workers,
                 self._worker_prefetch,
                 self._main_prefetch,
                 self._prefetch_bytes,
                 self._stall_timeout,
-                *self._cpus,
+                self._cpus,
+                cores.spread(self._cpus, workers) if self._spread else [self._cpus] * workers,
                 self._hooks,
             )
             served = Pipe(Served(job, fork=self._method == "fork"), (), graph._flow)

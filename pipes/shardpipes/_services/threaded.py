@@ -33,9 +33,11 @@ class ThreadedReadingService(BuiltInService):
         worker_prefetch_cnt: The most tasks under way for each thread.
     """
 
+    num_workers = cores.WorkerCount()
+
     def __init__(self, num_workers: int | Literal["auto"] = "auto", *, worker_prefetch_cnt: int = 2) -> None:
         name = type(self).__name__
-        self.num_workers = cores.worker_count(name, num_workers)
+        self.num_workers = num_workers
         self._prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt, least=1)
 
     def _serve(self, graph: Graph) -> Graph:
@@ -44,9 +46,8 @@ class ThreadedReadingService(BuiltInService):
         return Pipe(PlannedHere("threads", self._pipe(graph), self._pool), (), graph._flow)
 
     def _pool(self, root: Node) -> nullcontext[OrderedPool]:
-        return nullcontext(
-            OrderedPool(_Threads(self.num_workers), self.num_workers, self._prefetch, _NO_BUDGET)
-        )
+        workers = self.num_workers
+        return nullcontext(OrderedPool(_Threads(workers), workers, self._prefetch, _NO_BUDGET))
 
 
 class _Threads:

@@ -1,0 +1,50 @@
+"""What a loader learns from the strategy of the Lightning `Trainer` or `Fabric` that it is given to.
+
+Lightning tells only a `DistributedSampler` how the ranks are laid out, and gives none to an iterable dataset.
+So the loader finds the strategy on the call stack.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from shardpipes._core.callers import callers
+from shardpipes._services.distributed import share_batches
+from shardpipes._services.interface import ReadingServiceInterface
+from shardpipes._services.launchers import note_trainer
+
+TRAINER = "lightning.pytorch.trainer.trainer:Trainer._run"
+FABRIC_SETUP = "lightning.fabric.fabric:Fabric._setup_dataloader"
+
+
+def follow_strategy(service: ReadingServiceInterface) -> None:
+    """If Lightning is calling, split among its data-parallel ranks, and share cores among its local ones."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    frame = next((frame for name, frame in callers() if name in (TRAINER, FABRIC_SETUP)), None)
+    if frame is None:
+        return
+    strategy = frame.f_locals["self"].strategy
+    note_trainer(getattr(strategy, "num_processes", 1))
+    # In ModelParallelStrategy's mesh, the ranks that hold one model are neighbours.
+    mesh: Any = getattr(strategy, "_device_mesh", None)
+    dimensions = getattr(mesh, "mesh_dim_names", None) or ()
+    share_batches(service, mesh["tensor_parallel"].size() if "tensor_parallel" in dimensions else 1)
+
+
+class FabricHook:
+    """A loader's `worker_init_fn`, which Fabric always reads in `setup_dataloaders`.
+
+    That is the only time when Fabric is on the call stack: later, the user's own loop iterates the loader.
+    """
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        if loader is None:
+            return self
+        follow_strategy(loader.reading_service)
+        return vars(loader)["worker_init_fn"]
+
+    def __set__(self, loader: Any, function: Any) -> None:
+        vars(loader)["worker_init_fn"] = function
