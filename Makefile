@@ -9,8 +9,10 @@ BENCHMARKS ?= jpeg records text audio planner scaling metering remote resume mix
 demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
 
-test: $(VENV)/.installed-dev $(VENV)/torchdata-0.9
-	SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9) $(BIN)/pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/.installed-dev $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers
+	SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9) \
+	SHARDPIPES_OLDEST_TRAINERS=$(abspath $(VENV)/oldest-trainers) \
+		$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -39,6 +41,12 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 # The last release that has DataLoader2, beside the current one. It has wheels up to Python 3.12.
 $(VENV)/torchdata-0.9: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --only-binary :all: --python-version 3.11 --target $@ torchdata==0.9.0
+
+# The oldest trainers that are supported (transformers 4.57.0 was withdrawn), with the dependencies of which
+# they need other versions than the current trainers do.
+$(VENV)/oldest-trainers: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --target $@ \
+		lightning==2.4.0 transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.2
 
 # The other loaders and what they need. This environment sees the main one, so all sides use the same torch.
 $(VENV)/peers/.installed: $(VENV)/.installed-dev

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain, repeat
 from typing import Any
 
+import transformers
+from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_pt_utils import find_batch_size
 
+from shardpipes._core.callers import caller
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import GraphError, StateError
-from shardpipes._loader.accelerating import Escort
+from shardpipes._loader.accelerating import Escort, split_among_models
+from shardpipes._loader.handle import SKIPPER
 from shardpipes._loader.loader import DataLoader2
+from shardpipes._loader.versions import require_version
+from shardpipes._services.datapipes import identity
 from shardpipes._services.multiprocess import MultiProcessingReadingService
 
 __all__ = ["ShardTrainer", "ShardTrainerMixin"]
@@ -28,6 +35,7 @@ class ShardTrainerMixin(_Base):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_version(transformers, "4.57", needed_by=type(self).__name__)
         super().__init__(*args, **kwargs)
         self._evaluation_loaders: dict[Any, DataLoader2] = {}
         self._rows: int | None = None
@@ -37,7 +45,7 @@ class ShardTrainerMixin(_Base):
         if not isinstance(self.train_dataset, Pipe | DataLoader2):
             return super().get_train_dataloader()
         loader = self._loader(self.train_dataset, self._train_batch_size, self.args.dataloader_drop_last)
-        return _Epochs(self.accelerator.prepare(loader))
+        return _Epochs(self._prepared(loader))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Epochs):
@@ -57,7 +65,7 @@ class ShardTrainerMixin(_Base):
         if not isinstance(dataloader, _Epochs | DataLoader2):
             return int(super().num_examples(dataloader))
         size = self._train_batch_size if isinstance(dataloader, _Epochs) else self.args.eval_batch_size
-        return int(len(dataloader) * size * self.args.world_size)
+        return int(len(dataloader) * size * self.args.world_size // self._ranks_per_model())
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
@@ -78,8 +86,19 @@ class ShardTrainerMixin(_Base):
             self._evaluation_loaders[dataset] = self._loader(dataset, self.args.eval_batch_size, False)
         loader = self._evaluation_loaders[dataset]
         loader.set_epoch(0)
+        return self._prepared(loader)
+
+    def _prepared(self, loader: DataLoader2) -> DataLoader2:
         self.accelerator.prepare(loader)
+        split_among_models(loader._engine, self.accelerator, self._ranks_per_model())
         return loader
+
+    def _ranks_per_model(self) -> int:
+        """A model that was split when it was loaded is not always made known to Accelerate."""
+        pipeline_stages = 1
+        if getattr(self, "is_distributed_loading_by_transformers", False):
+            pipeline_stages = getattr(self.model.config.distributed_config, "pp_size", 1)
+        return int(self.get_tp_size() * pipeline_stages)
 
     def _loader(self, dataset: Pipe | DataLoader2, batch_size: int, drop_last: bool) -> DataLoader2:
         if isinstance(dataset, DataLoader2):
@@ -105,11 +124,19 @@ class ShardTrainer(ShardTrainerMixin, Trainer):
 class _Epochs:
     """It has no `set_epoch`: a resumed Trainer miscounts without a length, and after a resize."""
 
+    # From these and `dataset`, Accelerate's `skip_first_batches` builds a loader that changes no batch.
+    batch_size = prefetch_factor = None
+    drop_last = False
+    collate_fn = staticmethod(identity)
+
     def __init__(self, loader: DataLoader2) -> None:
         self.loader = loader
-        self.dataset = loader.dataset
         self.epoch = 0
         self._items: Iterator[Any] | None = None
+
+    @property
+    def dataset(self) -> _Unskipped:
+        return _Unskipped(self)
 
     @property
     def exhausted(self) -> bool:
@@ -126,6 +153,23 @@ class _Epochs:
             self._items = iter(self.loader)
             self.epoch += 1
         return self._items
+
+
+class _Unskipped(IterableDataset[Any]):
+    """For a Trainer that has no `get_resumed_dataloader`, and always calls `skip_first_batches` to resume.
+
+    The loaded state has already passed over those batches, so this gives placeholders to be dropped instead.
+    """
+
+    def __init__(self, epochs: _Epochs) -> None:
+        self._epochs = epochs
+
+    def __len__(self) -> int:
+        return len(self._epochs)
+
+    def __iter__(self) -> Iterator[Any]:
+        skipped = frame.f_locals["self"].skip_batches if (frame := caller(SKIPPER)) else 0
+        return chain(repeat(None, skipped), self._epochs)
 
 
 class _LoaderPosition(TrainerCallback, ExportableState):

@@ -7,15 +7,18 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from shardpipes._loader.loader import DataLoader2
+from shardpipes._loader.versions import require_version
 
 __all__ = ["ExactResume"]
 
 if TYPE_CHECKING:
+    import lightning.pytorch as _lightning
     from lightning.pytorch import Callback
 else:  # a Trainer refuses callbacks of the other package
     _legacy = "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
     _legacy = _legacy or importlib.util.find_spec("lightning") is None
-    Callback = importlib.import_module("pytorch_lightning" if _legacy else "lightning.pytorch").Callback
+    _lightning = importlib.import_module("pytorch_lightning" if _legacy else "lightning.pytorch")
+    Callback = _lightning.Callback
 
 
 class ExactResume(Callback):
@@ -26,10 +29,15 @@ class ExactResume(Callback):
 
     _ready: list[DataLoader2]
 
+    def __init__(self) -> None:
+        require_version(_lightning, "2.4", needed_by=type(self).__name__)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loop = trainer.fit_loop
         batches = loop.epoch_loop.batch_progress
-        if _reads_ahead(loop) and batches.is_last_batch and loop.epoch_loop.restarted_on_train_batch_end:
+        # Lightning 2.4 has no restart stages. It stays in the saved epoch, and finds nothing left of it.
+        at_batch_end = getattr(loop.epoch_loop, "restarted_on_train_batch_end", False)
+        if _reads_ahead(loop) and batches.is_last_batch and at_batch_end:
             # Lightning has moved on to the next epoch, but would take that for finished too.
             batches.increment_completed()
             batches.reset_on_run()

@@ -12,6 +12,7 @@ import shardpipes as sp
 from shardpipes._core.bare import SPLITTERS
 from shardpipes._loader.accelerating import PREPARER
 from shardpipes._loader.handle import FABRIC, LIGHTNING_RESTORER, SKIPPER
+from shardpipes._loader.lightning_strategy import FABRIC_SETUP, TRAINER
 from shardpipes._loader.loader import LIGHTNING_SAVER
 from support import run_script, until_error
 
@@ -25,6 +26,15 @@ RELIED_ON = {
     ),
     SKIPPER: ("index >= self.skip_batches",),
     FABRIC: ("_set_sampler_epoch(",),
+    FABRIC_SETUP: ("_auto_add_worker_init_fn(dataloader",),
+    TRAINER: ("self.strategy.setup_environment()",),
+    "lightning.fabric.utilities.data:_auto_add_worker_init_fn": ('hasattr(dataloader, "worker_init_fn")',),
+    "lightning.fabric.strategies.model_parallel:_setup_device_mesh": (
+        '("data_parallel", "tensor_parallel")',
+    ),
+    "lightning.fabric.strategies:ModelParallelStrategy": ("self._device_mesh", "def num_processes"),
+    "lightning.pytorch.strategies:ModelParallelStrategy": ("self._device_mesh", "def num_processes"),
+    "accelerate:Accelerator": ("self.state.ds_device_mesh",),
     LIGHTNING_RESTORER: ("_load_state_dicts(",),
     LIGHTNING_SAVER: ("_state_dicts()",),
     "accelerate.state:GradientState": ("def _add_dataloader", "def _remove_dataloader", ".end_of_dataloader"),
@@ -41,6 +51,8 @@ RELIED_ON = {
         "self._train_batch_size",
         "self.gather_function(losses.repeat(",
         "stateful_callbacks",
+        "def get_tp_size",
+        "self.is_distributed_loading_by_transformers",
     ),
 }
 
@@ -57,6 +69,23 @@ def test_a_private_hook_is_as_expected(name):
     assert (owner.__qualname__, owner.__module__.startswith(module)) == (path, True), f"{name} has moved"
     for text in RELIED_ON[name]:
         assert text in inspect.getsource(owner), f"{name} no longer has {text!r}, on which shardpipes relies"
+
+
+@pytest.mark.parametrize(
+    ("adapter", "package", "version", "message"),
+    [
+        ("huggingface.ShardTrainer", "transformers", "4.56.2", "ShardTrainer needs transformers 4.57 or"),
+        ("lightning.ExactResume", "lightning.pytorch", "2.3.3", "ExactResume needs lightning 2.4 or"),
+    ],
+)
+def test_a_trainer_that_is_too_old_is_refused_when_it_is_built(
+    adapter, package, version, message, monkeypatch
+):
+    module, name = adapter.split(".")
+    build = getattr(importlib.import_module(f"shardpipes.{module}"), name)
+    monkeypatch.setattr(f"{package}.__version__", version)
+    with pytest.raises(ImportError, match=f"{message} later .* {version} is installed"):
+        build()
 
 
 def test_importing_shardpipes_imports_no_trainer_ray_or_s3fs():

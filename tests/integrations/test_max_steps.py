@@ -1,11 +1,15 @@
 """Lightning runs that `max_steps` ends, and that go on from their last checkpoint."""
 
+import subprocess
+import sys
+
 import lightning
 import pytest
 import torch
 
 import shardpipes as sp
 from shardpipes.lightning import ExactResume
+from support import job_environment, oldest_trainers
 
 
 class Model(lightning.LightningModule):
@@ -46,3 +50,11 @@ def test_the_parts_add_up_to_the_unbroken_run(stops, counted, validates, tmp_pat
     for steps in (*stops[1:], 14):
         seen += fit(steps, tmp_path / "last.ckpt")
     assert seen == fit(14, None)
+
+
+def test_they_add_up_on_the_oldest_lightning_too():
+    test = f"{__file__}::{test_the_parts_add_up_to_the_unbroken_run.__name__}"
+    line = [sys.executable, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", test]
+    # The installed huggingface_hub declares a plugin that its older version lacks.
+    env = job_environment(oldest_trainers()) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert subprocess.run(line, env=env, check=False).returncode == 0

@@ -7,19 +7,25 @@ from pathlib import Path
 
 import pytest
 
-from support import torchrun
+from support import oldest_trainers, torchrun
 
 ALL = list(range(23))
 LENGTHS = pytest.mark.parametrize("counted", [True, False], ids=["with a length", "without"])
+VERSIONS = pytest.mark.parametrize("version", ["", "oldest_"], ids=["installed", "oldest"])
 
 
-def job(name, numbered, folder, path=None):
-    done = torchrun(2, Path(__file__).parent / "jobs" / f"with_{name}.py", numbered, folder, path=path)
-    assert done.returncode == 0, (
-        "\n".join([line for line in done.stderr.splitlines() if line.startswith("[rank")][-30:])
-        or done.stderr
+def job(name, numbered, folder, path=None, ranks=2):
+    done = torchrun(ranks, Path(__file__).parent / "jobs" / f"with_{name}.py", numbered, folder, path=path)
+    assert done.returncode == 0, done.stderr[-8000:]
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def huggingface_job(numbered, folder, path=None):
+    (folder / "mix.yaml").write_text(
+        f"datasets:\n- shard_path: '{numbered}/000.tar'\n- shard_path: '{numbered}/003.tar'\n  choose: 4\n"
+        f"- shard_path: '{numbered}/004.tar'\n  repeat: 2\n"
     )
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return job("huggingface", numbered, folder, path)
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +39,22 @@ def lightning(numbered, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def oldest_lightning(numbered, tmp_path_factory):
+    ranks = job("lightning", numbered, tmp_path_factory.mktemp("lightning"), oldest_trainers())
+    assert ranks[0]["version"] == "2.4.0"
+    return ranks
+
+
+@pytest.fixture(scope="module")
 def huggingface(numbered, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("huggingface")
-    (folder / "mix.yaml").write_text(
-        f"datasets:\n- shard_path: '{numbered}/000.tar'\n- shard_path: '{numbered}/003.tar'\n  choose: 4\n"
-        f"- shard_path: '{numbered}/004.tar'\n  repeat: 2\n"
-    )
-    return job("huggingface", numbered, folder)
+    return huggingface_job(numbered, tmp_path_factory.mktemp("huggingface"))
+
+
+@pytest.fixture(scope="module")
+def oldest_huggingface(numbered, tmp_path_factory):
+    ranks = huggingface_job(numbered, tmp_path_factory.mktemp("huggingface"), oldest_trainers())
+    assert ranks[0]["version"].startswith("4.57.")
+    return ranks
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +83,11 @@ def assert_resumes_exactly(runs):
 
 @LENGTHS
 @pytest.mark.parametrize(
-    "trainer", ["accelerate", "lightning", "lightning fabric", "huggingface", "torchdata"]
+    "trainer",
+    [
+        *("accelerate", "lightning", "lightning fabric", "huggingface", "torchdata"),
+        *("oldest_lightning", "oldest_lightning fabric", "oldest_huggingface"),
+    ],
 )
 def test_each_sample_once_an_epoch_in_a_new_order_and_exact_resume(trainer, counted, request):
     name, *part = trainer.split()
@@ -105,7 +124,9 @@ def test_accelerate_skips_batches_without_a_state(accelerate):
         )
 
 
-def test_a_second_split_is_refused(accelerate, huggingface):
+@VERSIONS
+def test_a_second_split_is_refused(accelerate, version, request):
+    huggingface = request.getfixturevalue(f"{version}huggingface")
     for message in [*accelerate[0]["split twice"], *accelerate[1]["split twice"], huggingface[0]["plain"]]:
         assert "would split it again" in message
 
@@ -113,16 +134,21 @@ def test_a_second_split_is_refused(accelerate, huggingface):
 @pytest.mark.parametrize(
     "what", ["validated counted=True", "validated counted=False", "predicted", "predicted from a hook"]
 )
-def test_lightning_validates_and_predicts_each_sample_once(lightning, what):
+@VERSIONS
+def test_lightning_validates_and_predicts_each_sample_once(version, what, request):
+    lightning = request.getfixturevalue(f"{version}lightning")
     assert sorted(lightning[0][what] + lightning[1][what]) == ALL
 
 
-def test_lightning_without_a_length_or_the_callback_warns(lightning):
+@VERSIONS
+def test_lightning_without_a_length_or_the_callback_warns(version, request):
+    lightning = request.getfixturevalue(f"{version}lightning")
     assert any("ExactResume" in message for message in lightning[0]["warnings"])
 
 
-def test_the_trainer_resumes_a_mixture_in_any_epoch(huggingface):
-    runs = [rank["mixture"] for rank in huggingface]
+@VERSIONS
+def test_the_trainer_resumes_a_mixture_in_any_epoch(version, request):
+    runs = [rank["mixture"] for rank in request.getfixturevalue(f"{version}huggingface")]
     for epoch in range(2):
         counts = Counter(numbers_of(runs, epoch))
         assert [counts[n] for n in (*range(7), *range(18, 23))] == [1] * 7 + [2] * 5
@@ -134,10 +160,44 @@ def test_the_trainer_resumes_a_mixture_in_any_epoch(huggingface):
 
 
 @LENGTHS
-def test_the_trainer_evaluates_each_sample_once(huggingface, counted):
-    metrics = huggingface[0][f"evaluated counted={counted}"]
+@VERSIONS
+def test_the_trainer_evaluates_each_sample_once(version, counted, request):
+    metrics = request.getfixturevalue(f"{version}huggingface")[0][f"evaluated counted={counted}"]
     assert metrics["eval_numbers"] == ALL
     assert metrics["eval_loss"] == pytest.approx(11)
+
+
+@pytest.fixture(scope="module")
+def model_parallel(numbered, tmp_path_factory):
+    return job("model_parallelism", numbered, tmp_path_factory.mktemp("model-parallel"), ranks=4)
+
+
+@pytest.mark.parametrize(
+    "trainer",
+    ["lightning counted=True", "lightning counted=False", "fabric", "accelerate", "huggingface"],
+)
+def test_ranks_that_share_a_model_get_the_same_batches_and_resume_exactly(model_parallel, trainer):
+    runs = [rank[trainer] for rank in model_parallel]
+    assert (runs[0]["whole"], runs[2]["whole"]) == (runs[1]["whole"], runs[3]["whole"])
+    assert [sorted(numbers_of(runs[::2], epoch)) for epoch in range(2)] == [ALL, ALL]
+    for run in runs:
+        assert run["resumed"] == run["whole"][2:]
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "fabric"])
+def test_ranks_that_all_share_one_model_each_get_all_the_data(model_parallel, trainer):
+    found = [rank[f"{trainer} with one model"] for rank in model_parallel]
+    assert found == [found[0]] * 4
+    assert sorted(found[0]) == ALL
+
+
+def test_a_named_group_takes_precedence_over_the_strategy(model_parallel):
+    assert sorted(n for rank in model_parallel for n in rank["named group"]) == ALL
+
+
+@pytest.mark.parametrize("trainer", ["accelerate", "huggingface"])
+def test_metrics_count_the_batches_of_a_shared_model_once(model_parallel, trainer):
+    assert [sorted(rank[f"{trainer} metrics"]) for rank in model_parallel] == [ALL] * 4
 
 
 @pytest.mark.parametrize(

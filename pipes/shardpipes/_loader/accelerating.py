@@ -15,6 +15,7 @@ from shardpipes._core.callers import caller
 from shardpipes._errors import GraphError, PipeError
 from shardpipes._loader.engine import Engine
 from shardpipes._loader.epoch import Steps
+from shardpipes._services.distributed import share_batches
 
 PREPARER = "accelerate.accelerator:Accelerator.prepare_data_loader"
 
@@ -23,20 +24,39 @@ def notice_preparation(engine: Engine) -> None:
     if (frame := caller(PREPARER)) is None:
         return
     accelerator, placement = frame.f_locals["self"], frame.f_locals["device_placement"]
-    shared = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1
-    if shared and not engine.serving.ranks.named:
+    config = getattr(accelerator, "parallelism_config", None)
+    if getattr(config, "sp_size", 1) > 1 and not engine.serving.ranks.named:
         raise GraphError(
-            "Ranks that share a model need the same batches. Give the loader "
-            "DistributedReadingService(group=the data-parallel group)."
+            "Under DeepSpeed's sequence parallelism, the loader cannot tell which ranks need the same "
+            "batches. Give it DistributedReadingService(group=the ranks that read different data)."
         )
     if engine.place.device is None and (accelerator.device_placement if placement is None else placement):
         engine.place.device = accelerator.device
     engine.escort = Escort(accelerator.gradient_state)
+    split_among_models(engine, accelerator)
     if "gather_for_metrics" not in vars(accelerator):
         accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
         # Not its flag for stateful loaders: with that all ranks write one file at once, which can tear it.
         accelerator.register_save_state_pre_hook(partial(_save, accelerator))
         accelerator.register_load_state_pre_hook(partial(_load, accelerator))
+
+
+def split_among_models(engine: Engine, accelerator: Any, ranks_per_model: int = 1) -> None:
+    """Ranks that hold parts of one model get the same batches, which must count once in metrics.
+
+    `ranks_per_model` is for a caller that knows of parallelism of which Accelerate has not been told.
+    """
+    config = getattr(accelerator, "parallelism_config", None)
+    deepspeed_mesh = getattr(accelerator.state, "ds_device_mesh", None)
+    sharing = max(
+        ranks_per_model,
+        1 if config is None else config.tp_size * config.cp_size,
+        1 if deepspeed_mesh is None else deepspeed_mesh["tp"].size(),
+    )
+    share_batches(engine.serving.service, sharing)
+    if isinstance(engine.escort, Escort):
+        shared = engine.serving.ranks.world_size * sharing <= accelerator.num_processes
+        engine.escort.is_copy = shared and accelerator.process_index % sharing > 0
 
 
 class Escort:
@@ -46,6 +66,8 @@ class Escort:
 
     def __init__(self, gradient_state: Any) -> None:
         self.end_of_dataloader = self.is_padding = False
+        self.is_copy = False
+        """Whether a lower rank gets the same batches as this one."""
         self._gradient_state = gradient_state
 
     def __call__(self, steps: Steps) -> Steps:
@@ -79,14 +101,15 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
         recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
     except TypeError:
         use_gather_object = True
+    left_out = escort.is_padding or escort.is_copy
     if use_gather_object:
-        return gather_object([] if escort.is_padding else input_data)
+        return gather_object([] if left_out else input_data)
     if accelerator.num_processes == 1:
         return input_data
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         rows = torch.atleast_1d(tensor)
-        own = torch.tensor([0 if escort.is_padding else len(rows)], device=accelerator.device)
+        own = torch.tensor([0 if left_out else len(rows)], device=accelerator.device)
         counts = accelerator.gather(own).tolist()
         rows = rows[: max(counts)]
         filled = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])

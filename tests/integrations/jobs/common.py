@@ -1,5 +1,6 @@
-"""What the trainers' jobs share. Each runs on two ranks, and writes what reached its model."""
+"""What the trainers' jobs share. Each rank writes what reached its model."""
 
+import itertools
 import json
 import os
 import sys
@@ -11,6 +12,9 @@ import shardpipes as sp
 
 DATA, OUT = Path(sys.argv[1]), Path(sys.argv[2])
 RANK = int(os.environ["RANK"])
+
+RESUMED_WORKERS = itertools.cycle([2, 0, 0])
+"""Starting workers costs more than a short run does, so only every third resumed run has any."""
 
 
 def example(sample):
@@ -24,10 +28,15 @@ def graph(counted, train=True):
     return (pipe.detshuffle(5) if train else pipe).map(example).batch(3).collate()
 
 
-def loader(counted, train=True, uneven="pad", **options):
-    services = sp.DistributedReadingService(uneven=uneven, timeout=120), sp.MultiProcessingReadingService(2)
-    service = sp.SequentialReadingService(*services)
+def loader(counted, train=True, uneven="pad", workers=2, **options):
+    service = sp.SequentialReadingService(
+        sp.DistributedReadingService(uneven=uneven, timeout=120), sp.MultiProcessingReadingService(workers)
+    )
     return sp.DataLoader2(graph(counted, train), reading_service=service, seed=5, **options)
+
+
+def workers_for(checkpoint):
+    return 2 if checkpoint is None else next(RESUMED_WORKERS)
 
 
 def row(batch):

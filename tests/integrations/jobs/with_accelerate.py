@@ -1,19 +1,20 @@
 import accelerate
 import torch
-from common import OUT, graph, loader, report, row
+from common import OUT, graph, loader, report, row, workers_for
 
 import shardpipes as sp
 
 
-def setting(counted):
+def setting(counted, workers=2):
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3)
     torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)
-    return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader(counted))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return accelerator, *accelerator.prepare(model, optimizer, loader(counted, workers=workers))
 
 
 def train(counted, resume=None, skip=False):
-    accelerator, model, optimizer, batches = setting(counted)
+    accelerator, model, optimizer, batches = setting(counted, workers_for(resume))
     steps, folder = [], OUT / f"{counted}"
     if resume is not None:
         accelerator.load_state(folder / resume)

@@ -1,9 +1,14 @@
 import torch
 import transformers
-from common import OUT, example, graph, loader, report, row
+from common import OUT, example, graph, loader, report, row, workers_for
 
 import shardpipes as sp
 from shardpipes.huggingface import ShardTrainer
+
+# On several CPU ranks, older Trainers load their optimizer onto "cpu:0", a name that `torch.load` refuses.
+torch.serialization.register_package(
+    0, lambda _: None, lambda storage, at: storage if at == "cpu:0" else None
+)
 
 
 class Model(torch.nn.Module):
@@ -48,18 +53,19 @@ def trainer(name, dataset, kind=ShardTrainer, evaluation=None, **options):
 
 
 def scenario(name, dataset, **options):
-    whole = trainer(name, dataset(), **options)
+    whole = trainer(name, dataset(2), **options)
     whole.train()
     whole.accelerator.wait_for_everyone()
     resumed = []
     for path, at in list(whole.pop_callback(Marks).saved.items())[:-1]:
-        again = trainer(name, dataset(), save_strategy="no", **options)
+        workers = workers_for(path)
+        again = trainer(name, dataset(workers), save_strategy="no", dataloader_num_workers=workers, **options)
         again.train(resume_from_checkpoint=path)
         resumed.append([at, again.model.steps])
     return {"whole": whole.model.steps, "resumed": resumed}
 
 
-def mixture():
+def mixture(_):
     return (
         sp.mix(OUT / "mix.yaml")
         .detshuffle()
@@ -72,8 +78,9 @@ def mixture():
 
 
 results = {
-    "counted=True": scenario("counted", lambda: graph(True), num_train_epochs=3),
-    "counted=False": scenario("uncounted", lambda: loader(False), max_steps=9),
+    "version": transformers.__version__,
+    "counted=True": scenario("counted", lambda _: graph(True), num_train_epochs=3),
+    "counted=False": scenario("uncounted", lambda workers: loader(False, workers=workers), max_steps=9),
     "mixture": scenario("mixture", mixture, num_train_epochs=3),
 }
 for counted in (True, False):

@@ -3,7 +3,7 @@ import warnings
 
 import lightning
 import torch
-from common import OUT, loader, report, row
+from common import OUT, loader, report, row, workers_for
 
 from shardpipes.lightning import ExactResume
 
@@ -61,15 +61,17 @@ def trainer(**options):
 
 def fit(counted, model, checkpoint=None):
     callbacks = [] if counted else [ExactResume()]
-    validation = loader(counted, train=False, mark_padding=True)
-    trainer(max_epochs=3, callbacks=callbacks).fit(model, loader(counted), validation, ckpt_path=checkpoint)
+    workers = workers_for(checkpoint)
+    training = loader(counted, workers=workers)
+    validation = loader(counted, train=False, workers=workers, mark_padding=True)
+    trainer(max_epochs=3, callbacks=callbacks).fit(model, training, validation, ckpt_path=checkpoint)
     return model
 
 
 def with_fabric(counted, resume=None):
     fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
-    batches, steps, saved = loader(counted), [], {}
+    batches, steps, saved = loader(counted, workers=workers_for(resume)), [], {}
     wrapped = fabric.setup_dataloaders(batches)
     if resume is not None:
         fabric.load(resume, {"loader": batches})
@@ -82,7 +84,7 @@ def with_fabric(counted, resume=None):
     return steps, saved
 
 
-results = {}
+results = {"version": lightning.__version__}
 for counted in (True, False):
     whole = fit(counted, Model(OUT / f"{counted}"))
     results[f"counted={counted}"] = {
