@@ -33,12 +33,14 @@ class Handshake:
         self._store = store
         self._rank, self._world_size = rank, world_size
         self._on_join = on_join
-        self._ticket: int = store.add("tickets", 1)
+        self._ticket = 0
         self._attempt: int | None = None
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="shardpipes-handshake", daemon=True)
-        if not self._exchange(store):
-            self._thread.start()
+        # If the store has gone, the rank finds that out, and reports it, when it needs the store.
+        with contextlib.suppress(RuntimeError):
+            if not self._exchange(store):
+                self._thread.start()
 
     def attempt(self) -> int | None:
         """The number of this attempt, or `None` if rank 0 has not answered yet. It does not wait."""
@@ -54,7 +56,6 @@ class Handshake:
 
     def _run(self) -> None:
         started = time.monotonic()
-        # If the store has gone, the rank finds that out, and reports it, when it next needs the store.
         with contextlib.suppress(RuntimeError):
             store = _own_connection(self._store)
             while not self._stopped and not self._exchange(store):
@@ -62,6 +63,7 @@ class Handshake:
 
     def _exchange(self, store: Any) -> bool:
         """Announce or listen once. Returns whether this rank's part is done."""
+        self._ticket = self._ticket or store.add("tickets", 1)
         if self._rank == 0:
             self._join(store, self._ticket)
             store.set("announcement", json.dumps([self._ticket, store.add("tickets", 0)]))

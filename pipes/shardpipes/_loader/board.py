@@ -49,8 +49,7 @@ class Board:
         self._group_store = _prefixed(f"shardpipes/{digest(members):016x}", _store_of(ranks.group))
         self._store: Any = None
         self._unsent = _Unsent()
-        with _reaching():
-            self._handshake = Handshake(self._group_store, ranks.rank, ranks.world_size, self._unsent.send)
+        self._handshake = Handshake(self._group_store, ranks.rank, ranks.world_size, self._unsent.send)
         weakref.finalize(self, self._handshake.stop)
         self.memory: Counter[str] = Counter()
         """What this process has done, which the store must not be told twice."""

@@ -32,6 +32,8 @@ class Marks(transformers.TrainerCallback):
         for step in model.steps:
             step.setdefault("epoch", train_dataloader.loader.state_dict()["epoch"])
 
+    on_substep_end = on_step_end  # without a length, older Trainers may end an epoch in the middle of a step
+
 
 def trainer(name, dataset, kind=ShardTrainer, evaluation=None, **options):
     settings = {
