@@ -6,6 +6,7 @@ script needs from those libraries, once for all ranks. The arguments are torchru
 
 import ast
 import gc
+import signal
 import sys
 from pathlib import Path
 
@@ -25,6 +26,14 @@ def import_libraries_of(script):
         import torch._dynamo  # noqa: F401  (the first optimizer would import it)
 
 
+def run_rank(*arguments, run_script=run.run_script_path):
+    """With the signal handlers that it inherits from the agent, a rank in a collective could not be ended."""
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    run_script(*arguments)
+
+
 if __name__ == "__main__":
     arguments = run.parse_args(["--start-method", "fork", "--run-path", *sys.argv[1:]])
     script = Path(arguments.training_script).resolve()
@@ -35,4 +44,5 @@ if __name__ == "__main__":
     import_libraries_of(script)
     gc.freeze()  # or each rank's collections would copy all that it shares with the agent
     gc.enable()
+    run.run_script_path = run_rank
     run.run(arguments)
