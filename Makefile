@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCHMARKS ?= jpeg records text audio planner scaling metering remote resume mixing trainer accelerated
+GRAPHS ?= 2000
 
 .PHONY: demo test lint bench fuzz
 
@@ -25,6 +26,7 @@ bench: $(VENV)/peers/.installed
 	done; exit $$status
 
 fuzz: $(VENV)/.installed-dev
+	SHARDPIPES_FUZZ_GRAPHS=$(GRAPHS) $(BIN)/pytest --hypothesis-show-statistics tests/test_random_graphs.py
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/shards.py
 
 $(BIN)/python:
