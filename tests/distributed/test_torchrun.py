@@ -138,7 +138,7 @@ def test_after_sigkill_every_rank_goes_on_exactly_from_any_state_of_rank_0(data,
 def test_from_4_to_3_to_8_ranks_an_epoch_is_still_every_sample_once(tmp_path):
     data = numbered_shards(tmp_path / "data", [31, 2, 0, 44, 17, 26])
     jobs = [job("resized", ranks, data, tmp_path, steps) for ranks, steps in [(4, 3), (3, 2), (8, 0)]]
-    for kind in jobs[0][0]:
+    for kind in ("counted", "uncounted", "mixture", "skip", "by sample"):
         batches = [real(of(ranks, kind)) for ranks in jobs]
         assert all(batches)
         assert sorted(sum(sum(batches, []), [])) == sorted(sum(build(kind, data), []))

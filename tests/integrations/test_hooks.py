@@ -10,9 +10,9 @@ import torch
 
 import shardpipes as sp
 from shardpipes._core.bare import SPLITTERS
+from shardpipes._core.callers import FABRIC_SETUP, TRAINER
 from shardpipes._loader.accelerating import PREPARER
 from shardpipes._loader.handle import FABRIC, LIGHTNING_RESTORER, SKIPPER
-from shardpipes._loader.lightning_strategy import FABRIC_SETUP, TRAINER
 from shardpipes._loader.loader import LIGHTNING_SAVER
 from support import run_script, until_error
 

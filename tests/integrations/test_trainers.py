@@ -105,6 +105,7 @@ def test_accelerate_accumulates_and_steps_at_an_epochs_last_batch(accelerate, co
             synced = [
                 step["synced"] for step in rank[f"counted={counted}"]["whole"] if step["epoch"] == epoch
             ]
+            assert len(synced) > 3
             assert synced == [n % 3 == 0 or n == len(synced) for n in range(1, len(synced) + 1)]
 
 
@@ -189,6 +190,10 @@ def test_ranks_that_all_share_one_model_each_get_all_the_data(model_parallel, tr
     found = [rank[f"{trainer} with one model"] for rank in model_parallel]
     assert found == [found[0]] * 4
     assert sorted(found[0]) == ALL
+
+
+def test_a_bare_pipe_is_refused_where_ranks_share_a_model(model_parallel):
+    assert ["share a model" in rank["bare pipe"] for rank in model_parallel] == [True] * 4
 
 
 def test_a_named_group_takes_precedence_over_the_strategy(model_parallel):

@@ -9,7 +9,8 @@ from support import number, numbered_shards, ranked
 def test_it_foretells_what_each_rank_gets(numbered, world_size, uneven):
     shards = sp.list_shards(numbered, index=True).detshuffle().sharding_filter()
     pipe = shards.load_tar().group_by_key().map(number).batch(3)
-    for rank, told in enumerate(pipe.dry_run(world_size, seed=4, uneven=uneven).ranks):
+    foretold = pipe.dry_run(world_size, seed=4, uneven=uneven).ranks
+    for rank, told in zip(range(world_size), foretold, strict=True):
         steps = list(ranked(pipe, rank, world_size, uneven=uneven, seed=4, mark_padding=True))
         own = [batch for batch, is_padding in steps if not is_padding]
         assert (told["samples"], told["steps"]) == (sum(map(len, own)), len(steps))

@@ -91,8 +91,9 @@ def test_centre_crops_are_torchvisions(photos, kind, zoom, limit):
 @pytest.mark.parametrize("size", [(1, 1), (2, 900), (900, 3), (17, 9)])
 def test_tiny_and_thin_images_work(size):
     source = sp.from_iterable([{"jpg": encoded(Image.new("RGB", size, (200, 100, 50)))}] * 5)
-    for sample in [*source.decode_random_crop(32), *source.decode_center_crop(32)]:
-        assert difference(sample["jpg"], Image.new("RGB", (32, 32), (200, 100, 50))) <= 1
+    cropped = [*source.decode_random_crop(32), *source.decode_center_crop(32)]
+    plain = Image.new("RGB", (32, 32), (200, 100, 50))
+    assert [difference(sample["jpg"], plain) <= 1 for sample in cropped] == [True] * 10
 
 
 def test_pillow_resizes_within_the_same_tolerances_where_cykooz_is_missing(photos, monkeypatch):

@@ -80,7 +80,7 @@ def test_images_and_plain_values_in_their_usual_forms(tmp_path):
     with sp.TarWriter(tmp_path / "a.tar") as writer:
         for n, image in enumerate([noise_image(0), pixels / 255, tensor, tensor / 255]):
             writer.write({"__key__": str(n), "png": image, "jpg": image, "label": n, "json": '{"dumped": 1}'})
-    for n, sample in enumerate(samples(tmp_path).decode("rgb8")):
+    for n, sample in zip(range(4), samples(tmp_path).decode("rgb8"), strict=True):
         sp.testing.assert_same(sample["png"], pixels)
         assert (sample["jpg"].shape, sample["label"], sample["json"]) == (
             pixels.shape,

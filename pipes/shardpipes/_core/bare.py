@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from shardpipes._core.callers import callers
+from shardpipes._core.callers import callers, lightning_strategy, ranks_per_model
 from shardpipes._core.context import Context
 from shardpipes._core.fingerprint import difference, fingerprint
 from shardpipes._core.item import State
@@ -114,6 +114,12 @@ class BareIterator(Iterator[Any]):
         refuse_second_split(ranks=pipe._flow.split and context.world_size > 1, workers=count > 1)
         if context.world_size > 1:
             warn_of_unsplit_branches(pipe)
+        is_split_among_all = pipe._flow.differs_by_rank and context.world_size == pipe._cell.place[1] > 1
+        if is_split_among_all and ranks_per_model(lightning_strategy()) > 1:
+            raise GraphError(
+                "Ranks that share a model need the same batches, and a bare pipe gives each rank its own. "
+                "Give Lightning sp.DataLoader2(pipe), which splits among the data-parallel ranks alone."
+            )
         if count == 1:
             return read(pipe, context, self._state)
         names = {part._stage.name for part in pipe._walk()}

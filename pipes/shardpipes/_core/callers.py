@@ -9,6 +9,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
+
+TRAINER = "lightning.pytorch.trainer.trainer:Trainer._run"
+FABRIC_SETUP = "lightning.fabric.fabric:Fabric._setup_dataloader"
 
 
 def callers() -> Iterator[tuple[str, FrameType]]:
@@ -24,6 +28,19 @@ def callers() -> Iterator[tuple[str, FrameType]]:
 
 def caller(name: str) -> FrameType | None:
     return next((frame for found, frame in callers() if found == name), None)
+
+
+def lightning_strategy() -> Any:
+    """The strategy of the Lightning `Trainer` or `Fabric` that is calling, if one is."""
+    frame = next((frame for name, frame in callers() if name in (TRAINER, FABRIC_SETUP)), None)
+    return None if frame is None else frame.f_locals["self"].strategy
+
+
+def ranks_per_model(strategy: Any) -> int:
+    """How many neighbouring ranks hold one model between them under a Lightning strategy."""
+    mesh: Any = getattr(strategy, "_device_mesh", None)
+    dimensions = getattr(mesh, "mesh_dim_names", None) or ()
+    return int(mesh["tensor_parallel"].size()) if "tensor_parallel" in dimensions else 1
 
 
 def splits_itself_by_rank(dataset: object) -> bool:

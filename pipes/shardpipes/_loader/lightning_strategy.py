@@ -10,28 +10,19 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardpipes._core.callers import callers
+from shardpipes._core.callers import lightning_strategy, ranks_per_model
 from shardpipes._services.distributed import share_batches
 from shardpipes._services.interface import ReadingServiceInterface
 from shardpipes._services.launchers import note_trainer
-
-TRAINER = "lightning.pytorch.trainer.trainer:Trainer._run"
-FABRIC_SETUP = "lightning.fabric.fabric:Fabric._setup_dataloader"
 
 
 def follow_strategy(service: ReadingServiceInterface) -> None:
     """If Lightning is calling, split among its data-parallel ranks, and share cores among its local ones."""
     if not (dist.is_available() and dist.is_initialized()):
         return
-    frame = next((frame for name, frame in callers() if name in (TRAINER, FABRIC_SETUP)), None)
-    if frame is None:
-        return
-    strategy = frame.f_locals["self"].strategy
-    note_trainer(getattr(strategy, "num_processes", 1))
-    # In ModelParallelStrategy's mesh, the ranks that hold one model are neighbours.
-    mesh: Any = getattr(strategy, "_device_mesh", None)
-    dimensions = getattr(mesh, "mesh_dim_names", None) or ()
-    share_batches(service, mesh["tensor_parallel"].size() if "tensor_parallel" in dimensions else 1)
+    if (strategy := lightning_strategy()) is not None:
+        note_trainer(getattr(strategy, "num_processes", 1))
+        share_batches(service, ranks_per_model(strategy))
 
 
 class FabricHook:

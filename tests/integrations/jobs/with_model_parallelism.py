@@ -152,4 +152,8 @@ results = {
 service = sp.DistributedReadingService(group=dist.group.WORLD, uneven="allow")
 named = sp.DataLoader2(graph(True), reading_service=service)
 results["named group"] = numbers(fabric(2).setup_dataloaders(named))
+try:
+    trainer(1).predict(Split(), torch.utils.data.DataLoader(graph(True), batch_size=None))
+except sp.GraphError as error:
+    results["bare pipe"] = str(error)
 report(results | with_huggingface() | with_accelerate())
