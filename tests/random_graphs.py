@@ -214,7 +214,9 @@ def add_step(pipe, step, skip, is_split):
             .unbatch()
             .map(lambda row: {"cls": int(row[0])})
         ),
-        "batch": lambda: pipe.batch(step.a).unbatch(),
+        "batch": lambda: (
+            pipe.batch(step.a + 1).flatmap(reversed) if step.b % 2 else pipe.batch(step.a).unbatch()
+        ),
         "bucket": lambda: pipe.bucket(key, batch_size=2, buffer_size=2 * step.a).unbatch(),
         "binned bucket": lambda: pipe.bucket(
             key, batch_size=3, boundaries=[1, 3], buffer_size=3 * step.a

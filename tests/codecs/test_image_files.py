@@ -272,3 +272,10 @@ def test_writing_warns_where_pillow_would_drop_something():
     ]:
         with pytest.warns(UserWarning, match=warning):
             written(field, value)
+
+
+def test_values_that_a_tiff_stores_with_white_as_zero_are_not_inverted_without_a_word():
+    mask = np.eye(8, dtype=bool)
+    same(decoded(tiff(mask), "native"), mask)
+    with pytest.warns(UserWarning, match="inverted.*minisblack"):
+        same(decoded(tiff(mask, "miniswhite"), "native"), ~mask)

@@ -63,6 +63,24 @@ def test_a_field_that_no_sample_has(workers, options, shape):
         read(shape(pipe), workers)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_misspelt_field_is_noticed_in_an_epoch_that_a_later_stage_ends(workers):
+    pipe = sp.from_iterable([{"label": b"7"}]).cycle().decode(only="lable").with_epoch(50)
+    with pytest.warns(UserWarning, match="Did you mean 'label'"):
+        read(pipe, workers)
+    assert len(pipe.peek(3)) == 3  # too few to judge by
+
+
+def test_a_rank_with_nothing_to_repeat_is_told_why():
+    with pytest.raises(sp.SampleError, match="rank 1 of 2 is empty.*sharding_filter after"):
+        list(ranked(SPLIT.filter(lambda n: n % 2 == 0).with_epoch(3), 1, 2))
+
+
+def test_a_whole_shuffle_of_a_stream_that_compose_does_not_end():
+    with pytest.raises(UserWarning, match="stage detshuffle: .*header"):
+        N.cycle().compose(iter, seed=False).detshuffle().peek()
+
+
 def test_a_misspelt_field_is_noticed_early_in_an_endless_stream():
     pipe = sp.from_iterable([{"label": b"7"}]).cycle().decode(fields={"lable": "cls"})
     with pytest.warns(UserWarning, match="none of 1,000 samples"):
@@ -86,6 +104,7 @@ def test_a_stage_through_which_nothing_passes(tmp_path, workers):
         r"flatmap\(<lambda>\): it was given 8 items": N.flatmap(lambda n: []),
         "pack: it was given 8 items.*no tokens": N.map(lambda n: []).pack(4),
         "join: it was given 5 items.*a pair": samples(data).join(other, missing="skip"),
+        "slice: it starts at item 9, and its input ends after 8": N.slice(9, None),
         "batch: it was given 8 items.*drop_last=False": N.batch(9, drop_last=True),
     }
     for message, pipe in stages.items():

@@ -74,7 +74,12 @@ def test_a_private_hook_is_as_expected(name):
 @pytest.mark.parametrize(
     ("adapter", "package", "version", "message"),
     [
-        ("huggingface.ShardTrainer", "transformers", "4.56.2", "ShardTrainer needs transformers 4.57 or"),
+        (
+            "huggingface.ShardTrainer",
+            "shardpipes.huggingface.transformers",
+            "4.56.2",
+            "ShardTrainer needs transformers 4.57 or",
+        ),
         ("lightning.ExactResume", "lightning.pytorch", "2.3.3", "ExactResume needs lightning 2.4 or"),
     ],
 )

@@ -1,5 +1,6 @@
 """After any change to a graph or its data, a resume gives the right samples or is refused."""
 
+import gzip
 import json
 from collections import Counter
 from itertools import islice
@@ -123,6 +124,42 @@ def test_a_filter_ahead_of_a_late_split_that_drops_an_item_between_the_ranks_is_
         resumed(before, after, steps, 2)
 
 
+@pytest.mark.parametrize("added", ["map", "skipping"])
+def test_skipping_that_is_turned_on_ahead_of_a_late_split_is_checked_too(added):
+    before = NUMBERS if added == "map" else NUMBERS.map(abs)
+    harmless, harmful = (NUMBERS.map(raise_on({bad}), on_error="skip").sharding_filter() for bad in (50, 8))
+    assert sorted(resumed(before.sharding_filter(), harmless, 4, 2)) == [n for n in range(1, 121) if n != 50]
+    with pytest.raises(sp.StateError, match=REPLAY_DIFFERS):
+        resumed(before.sharding_filter(), harmful, 4, 2)
+
+
+@pytest.mark.parametrize("bad", [((), {13}), ({12}, {14})], ids=["one more", "another"])
+def test_a_filter_that_changes_a_block_which_is_partly_given_is_refused(bad):
+    before, after = (dropping(NUMBERS, keys).batch(8).flatmap(reversed) for keys in bad)
+    with pytest.raises(sp.StateError, match=REPLAY_DIFFERS):
+        resumed(before, after, 11)
+
+
+@pytest.mark.parametrize("buffer", [1, 20])
+@pytest.mark.parametrize(
+    ("keys", "index"),
+    [(range(1, 44), False), (range(1, 44), True), ([1, 0, *range(2, 44)], False)],
+    ids=["one removed", "one removed, indexed", "reordered"],
+)
+def test_a_shard_of_the_same_size_with_other_samples_is_refused(tmp_path, buffer, keys, index):
+    def graph(keys):
+        shard = write_tar(tmp_path / "a.tar", [(f"{n}.cls", b"%d" % n) for n in keys])
+        assert shard.stat().st_size == 51_200
+        return samples(sp.list_shards(shard, index=index)).detshuffle(buffer)
+
+    first = loader(graph(range(44)))
+    list(islice(first, 30))
+    second = loader(graph(keys))
+    with pytest.raises(sp.StateError, match="numbers of samples" if index else REPLAY_DIFFERS):  # noqa: PT012
+        second.load_state_dict(first.state_dict())
+        list(second)
+
+
 def test_a_filter_of_shards_may_drop_a_later_shard_but_no_open_one(tmp_path):
     shards = sp.list_shards(numbered_shards(tmp_path, [4] * 6))
 
@@ -159,13 +196,16 @@ def test_options_that_decide_the_order_are_named(numbered):
             resumed(before, after, 2)
 
 
-def test_a_key_function_that_groups_otherwise_is_refused(numbered):
-    members = sp.list_shards(numbered).load_tar()
+@pytest.mark.parametrize(("compress", "stage"), [(bytes, "load_tar"), (gzip.compress, "group_by_key")])
+def test_a_key_function_that_groups_otherwise_is_refused(tmp_path, compress, stage):
+    shard = numbered_shards(tmp_path, [23]) / "000.tar"
+    shard.write_bytes(compress(shard.read_bytes()))
+    members = sp.list_shards(shard).load_tar()
     by_number, each_alone = (
         members.group_by_key(key).map(len) for key in (lambda name: name.split("."), lambda name: (name, "x"))
     )
     assert resumed(by_number, by_number, 3) == [4] * 23
-    with pytest.raises(sp.StateError, match=f"stage group_by_key: the {REPLAY_DIFFERS}"):
+    with pytest.raises(sp.StateError, match=f"stage {stage}: the {REPLAY_DIFFERS}"):
         resumed(by_number, each_alone, 3)
 
 
@@ -186,6 +226,13 @@ def test_a_source_may_move_but_not_come_in_another_order(kind):
     assert sorted(name[-5] for name in moved) == list("012345678")
     with pytest.raises(sp.StateError, match=f"digest of the items|{REPLAY_DIFFERS}"):
         resumed(names("/old", range(9)), names("/old", [1, 0, *range(2, 9)]), 3)
+
+
+def test_between_epochs_a_list_may_come_in_another_order():
+    first, second = (loader(sp.from_iterable(order)) for order in ([1, 2, 3], [3, 1, 2]))
+    list(first)
+    second.load_state_dict(first.state_dict())
+    assert (second.epoch, list(second)) == (1, [3, 1, 2])
 
 
 @pytest.mark.filterwarnings("ignore:The graph has no sharding_filter")

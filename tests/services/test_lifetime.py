@@ -48,6 +48,11 @@ def is_gone(process):
         return True
 
 
+def open_files():
+    paths = list(Path("/proc/self/fd").iterdir())
+    return {(path.name, os.readlink(path)) for path in paths if path.is_symlink()}
+
+
 def shared_memory():
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:shardpipes" in line]
 
@@ -63,7 +68,7 @@ def test_the_same_workers_serve_every_epoch():
 @pytest.mark.parametrize("ending", ["shutdown", "collection"])
 def test_after_a_break_nothing_outlives_the_loader(ending, request):
     gc.collect()
-    before = children(), shared_memory(), psutil.Process().num_fds()
+    before, files_before = (children(), shared_memory()), open_files()
     running = loader(LARGE, 2)
     for batch in running:  # noqa: B007
         break
@@ -75,7 +80,8 @@ def test_after_a_break_nothing_outlives_the_loader(ending, request):
         running.shutdown()
     del running, batch
     gc.collect()
-    assert (children(), shared_memory(), psutil.Process().num_fds()) == before
+    assert (children(), shared_memory()) == before
+    assert open_files() - files_before == set()  # other tests' connections may have closed meanwhile
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])

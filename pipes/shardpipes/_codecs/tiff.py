@@ -18,7 +18,7 @@ from shardpipes._codecs.orientation import TAG, oriented
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
-_RGB, _CMYK = 2, 5
+_MIN_IS_WHITE, _RGB, _CMYK = 0, 2, 5
 _SEPARATE_PLANES = 2
 _IN_NATIVE_ORDER = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 """Compressed values reach Pillow in the machine's byte order. It takes these for big-endian all the same."""
@@ -134,6 +134,12 @@ class Tiff:
         # Pillow converts what has 8 bits or fewer, such as YCbCr, and is needed for JPEG and LZW.
         image = self._open_with_pillow(page) if np.max(page.bitspersample) <= 8 else None
         if image is not None and _pillow_keeps_all(image, page):
+            if page.photometric == _MIN_IS_WHITE:
+                warnings.warn(
+                    "A TIFF file is marked as min-is-white, so its values are inverted, as a viewer would "
+                    'show them. If it holds a mask or labels, write it with photometric="minisblack".',
+                    stacklevel=1,
+                )
             return np.asarray(image)
         try:
             return self._arranged(page.asarray(maxworkers=1), page)

@@ -16,9 +16,9 @@ from shardpipes._core.item import Item, State, Stream, view
 from shardpipes._core.metering import Meter
 from shardpipes._core.program import Program, Results, Returns
 from shardpipes._core.read_ahead import reporting_in_step
-from shardpipes._core.replay_check import ReplayCheck, extended
+from shardpipes._core.replay_check import ReplayCheck, extended, origin_identity
 from shardpipes._core.stage import Stage
-from shardpipes._core.state_notes import POSITION
+from shardpipes._core.state_notes import POSITION, is_same_position
 from shardpipes._core.unseen_fields import warning_of_unseen_fields
 from shardpipes._errors import Unfetched
 
@@ -56,7 +56,7 @@ class Apply(Stage):
         counts = {budget.name: budget.note for budget in budgets.values()}
         advice = partial(self._advice_on_dropping, node, context)
         drought = Drought(context.run, program.label, endless=node.flow.endless, advice=advice)
-        fan_out = _FanOut(program, context) if program.fans_out else None
+        fan_out = _FanOut(node, program, context) if program.fans_out else None
         gave_any = False
         for outputs, trials, error, after in self._results(node, context, before):
             for index, failure in trials:
@@ -149,7 +149,8 @@ class Apply(Stage):
 class _FanOut:
     """The states among the outputs of one input: the input's state ahead of it, and how many are out."""
 
-    def __init__(self, program: Program, context: Context) -> None:
+    def __init__(self, node: Node, program: Program, context: Context) -> None:
+        self._input_is_selected = node.input.depends_on_functions
         step = next(step for step in program.steps if step.stage.returns is Returns.ITEMS)
         self.check = ReplayCheck(step.label, step.salt, context)
 
@@ -158,15 +159,18 @@ class _FanOut:
     ) -> list[tuple[State, bool]]:
         """The state after each output but the first `given`, and whether it finishes the input."""
         total = len(outputs) if complete else None
+        members = origin_identity(outputs[0][1]) if outputs and self._input_is_selected else None
         states, so_far = [], 0
         for count, item in enumerate(outputs, 1):
             so_far = extended(so_far, item[0])
             if count == given:
-                self.check.verify((so_far, total))
+                self.check.verify((so_far, total, members, None))
+                if self.check.saved is not None and not is_same_position(self.check.saved[-1], after):
+                    raise self.check.failure()
             elif count == total:
                 states.append(((after, 0), True))
             elif count > given:
-                states.append((self.check.record((before, count), (so_far, total)), False))
+                states.append((self.check.record((before, count), (so_far, total, members, after)), False))
         if given > len(outputs):
             if complete:
                 raise self.check.failure()

@@ -39,7 +39,7 @@ class Pool(Protocol):
 class Report(NamedTuple):
     """Something that a stage tells the user while the stream goes on."""
 
-    kind: Literal["skip", "warning", "empty stage"]
+    kind: Literal["skip", "warning", "warning at the end"]
     stage: str
     message: str
 
@@ -68,11 +68,13 @@ class Run:
     """While a user's iterator runs: its stage, and the input that it took last. A new tuple each time."""
     takes_turns: bool = False
     """It is one of several copies of a pipe in another loader's workers, and gets every n-th item."""
+    needs_origins: bool = False
+    """A service has added stages after the workers, which must therefore say where each item came from."""
     trial: Trial | None = None
     held_reports: list[Report] | None = None
     """While a pool reads ahead, reports wait here for the stream to reach their place."""
     _warned: set[Report] = field(default_factory=set)
-    _empty_stages: list[Report] = field(default_factory=list)
+    _warnings_at_end: list[Report] = field(default_factory=list)
 
     def once(self, key: object, work: Callable[[], T]) -> T:
         if self.memo is None:
@@ -91,8 +93,8 @@ class Run:
     def report_warning(self, stage: str, message: str) -> None:
         self.report(Report("warning", stage, message))
 
-    def report_empty_stage(self, stage: str, message: str) -> None:
-        self.report(Report("empty stage", stage, message))
+    def report_at_end(self, stage: str, message: str) -> None:
+        self.report(Report("warning at the end", stage, message))
 
     def report(self, report: Report) -> None:
         if self.held_reports is not None:
@@ -109,12 +111,12 @@ class Run:
             if report.kind == "warning":
                 _warn(report)
             else:
-                self._empty_stages.append(report)
+                self._warnings_at_end.append(report)
 
     def finish(self) -> None:
         """Call this at the end of a pass, for the warnings that concern the whole of it."""
-        while self._empty_stages:
-            _warn(self._empty_stages.pop(0))
+        while self._warnings_at_end:
+            _warn(self._warnings_at_end.pop(0))
 
 
 def _warn(report: Report) -> None:

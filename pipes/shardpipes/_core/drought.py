@@ -53,7 +53,7 @@ class Drought:
     def report_empty_pass(self) -> None:
         """For the end of a whole pass in which the stage has given nothing."""
         if self._inputs_missed:
-            self._run.report_empty_stage(
+            self._run.report_at_end(
                 self._stage,
                 f"it was given {amount(self._inputs_missed, 'item')} in this epoch, and nothing passed. "
                 f"{self._advice()}",

@@ -12,6 +12,16 @@ if TYPE_CHECKING:
 _UNLESS_RECORDED = {("resample", "seed"): 0}
 """Options that the first release did not have, with the values that its states imply."""
 
+_MATTER_WITHIN_AN_EPOCH = (
+    "digest of the items",
+    "numbers of samples",
+    "partner ",
+    "split of the shards",
+    "input",
+    "field",
+)
+"""The starts of the parameters that may change between epochs, as they could in the first release."""
+
 
 def fingerprint(pipe: Pipe, *, alone: bool = False) -> list[list[Any]]:
     """The stages that a position depends on, with their parameters.
@@ -35,6 +45,17 @@ def fingerprint(pipe: Pipe, *, alone: bool = False) -> list[list[Any]]:
         elif (signature := stage.signature()) is not None:
             entries.append([stage.name, {**signature, **(stage.contents() if is_shared else {})}])
     return entries[::-1]
+
+
+def between_epochs(stages: list[list[Any]]) -> list[list[Any]]:
+    """The part of a fingerprint that a state with no position in an epoch is compared by."""
+    return [
+        [
+            name,
+            {key: value for key, value in parameters.items() if not key.startswith(_MATTER_WITHIN_AN_EPOCH)},
+        ]
+        for name, parameters in stages
+    ]
 
 
 def difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:

@@ -27,6 +27,7 @@ def read(
 ) -> Generator[tuple[Any, State], None, None]:
     """Values, each with the state after it. `turn=(i, n)` gives the i-th of n disjoint shares."""
     node = plan(pipe)
+    context.run.needs_origins = not node.stage.is_graph
     if context.eras:
         _check_that_it_can_be_resized(node)
         node = resizable(node)

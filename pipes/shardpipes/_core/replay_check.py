@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardpipes._core.context import Context
-from shardpipes._core.item import Item, State
+from shardpipes._core.item import Item, Origin, State
 from shardpipes._core.keys import MASK, digest
 from shardpipes._core.state_notes import POSITION, comparable, note_name
 from shardpipes._errors import StateError
@@ -27,13 +27,14 @@ if TYPE_CHECKING:
 
 _MULTIPLIER = 0x5851F42D4C957F2D
 _PARTS_LOOKED_AT = 8
+_SUSPICIOUSLY_MANY = 200_000
 
 
 class ReplayCheck:
     """One stage's check in one pass. `saved` is what the loaded state recorded, or `None`."""
 
     def __init__(self, label: str, salt: int, context: Context, kind: str = "check") -> None:
-        self._label = label
+        self.label = label
         self._name = note_name(kind, salt)
         self.saved: Any = context.notes.get(self._name)
 
@@ -54,7 +55,7 @@ class ReplayCheck:
             raise self.failure()
 
     def failure(self) -> StateError:
-        return replay_failure(self._label)
+        return replay_failure(self.label)
 
 
 def replay_failure(stage: str) -> StateError:
@@ -62,7 +63,7 @@ def replay_failure(stage: str) -> StateError:
         "the items that it reads again on resume are not those that it had when the state was saved, so "
         "going on would lose or repeat samples. The data has changed, or a function in or ahead of this "
         "stage now keeps, skips or measures items differently. Resume with the original data and functions. "
-        "To drop more samples, put the filter after the last shuffle, pack or bucket. Or call "
+        "A filter may change freely only after the last stage that holds items, such as a shuffle. Or call "
         "loader.set_epoch with the next epoch, which gives up the rest of this one.",
         stage=stage,
     )
@@ -82,10 +83,15 @@ def sequence_digest(identities: Iterable[int]) -> int:
 
 def item_identity(item: Item) -> int:
     """A number that stands for an item wherever the data is stored: its place in the epoch, and its key."""
-    origin = item[1]
-    if type(origin) is tuple and type(origin[1]) is str:
-        return item[0] + _checksum(origin[1])
-    return item[0]
+    return item[0] + origin_identity(item[1])
+
+
+def origin_identity(origin: Origin) -> int:
+    """A batch's uid is that of its first member, so only its origin shows which the others are."""
+    if type(origin) is not tuple:
+        return sequence_digest(map(origin_identity, origin))
+    key = origin[1]
+    return _checksum(key) if type(key) is str else key or 0
 
 
 def value_identity(value: Any, depth: int = 2) -> int:
@@ -114,8 +120,15 @@ def value_identity(value: Any, depth: int = 2) -> int:
 def read_whole_input(source: Node, context: Context, check: ReplayCheck) -> tuple[list[Item], Any]:
     """For a stage that reads all of its input before it gives anything: the items, and what to record."""
     items, last_state = [], None
+    may_be_endless = any(node.flow.endless for node in source.walk())
     for item, last_state in source.run(context):  # noqa: B007
         items.append(item)
+        if may_be_endless and len(items) == _SUSPICIOUSLY_MANY:
+            context.run.report_warning(
+                check.label,
+                f"it waits for the end of its input, which has given {len(items):,} items and stems from an "
+                "endless stream. If nothing ends that stream, put .header(n) ahead of this stage.",
+            )
     identities = sequence_digest(map(item_identity, items)) if source.depends_on_functions else None
     contents = len(items), digest(comparable(last_state)), identities
     check.verify(contents)

@@ -15,7 +15,7 @@ from itertools import islice
 from shardpipes._core.compaction import compacted
 from shardpipes._core.context import Context, Mark
 from shardpipes._core.item import State, Stream
-from shardpipes._core.numbering import deal_by_number, deal_with_check
+from shardpipes._core.numbering import deal_by_number
 from shardpipes._core.parts import Part, spread_part
 from shardpipes._core.plan import Gather, Node
 from shardpipes._core.replay_check import ReplayCheck
@@ -85,12 +85,10 @@ class _Deal(Stage):
                 before, behind = after, behind - 1
             if behind:
                 return  # it was padding
-        source = partial(node.run, old)
-        if node.depends_on_functions and part.most - part.least < part.units:
-            check = ReplayCheck(self.name, 0, with_notes)
-            yield from deal_with_check(source, part.has, seen, before, check, part.units)
-        else:
-            yield from deal_by_number(source, part.has, seen, before)
+        source, check = partial(node.run, old), ReplayCheck(self.name, 0, with_notes)
+        yield from deal_by_number(
+            source, part.has, seen, before, check, part.units, depends_on_functions=node.depends_on_functions
+        )
 
 
 def _shares(node: Node, context: Context) -> Iterator[tuple[Context, Mark, Part]]:

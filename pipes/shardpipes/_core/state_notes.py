@@ -11,6 +11,7 @@ and need not know which notes its neighbours write.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,9 @@ POSITION = "state"
 
 IDENTITY = "identity"
 """The kind of note that tells which items a user's code has produced, which the position alone does not."""
+
+CONTENTS = "contents"
+"""The note with a digest of the keys in the open shards, which is `None` where they are not known ahead."""
 
 
 def note_name(kind: str, salt: int) -> str:
@@ -52,3 +56,19 @@ def comparable(state: State) -> Any:
         identities = [comparable(note) for name, note in state.items() if name.startswith(IDENTITY)]
         return [position, identities] if identities else position
     return [comparable(part) for part in state] if isinstance(state, list | tuple) else state
+
+
+def is_same_position(one: State, other: State) -> bool:
+    """Whether two states stand at one place in the same data, as far as both of them know the data."""
+    if comparable(one) != comparable(other):
+        return False
+    pairs = zip(_contents_notes(one), _contents_notes(other), strict=True)
+    return all(first == second for first, second in pairs if first is not None and second is not None)
+
+
+def _contents_notes(state: State) -> Iterator[int | None]:
+    if type(state) is dict:
+        yield from [state[CONTENTS]] if CONTENTS in state else _contents_notes(state[POSITION])
+    elif isinstance(state, list | tuple):
+        for part in state:
+            yield from _contents_notes(part)

@@ -6,7 +6,7 @@ otherwise pass in silence.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from shardpipes._core.context import Run
 from shardpipes._core.metering import Clock
@@ -31,23 +31,28 @@ def _programs_and_clocks(program: Program | None, clock: Clock | None) -> Iterat
 
 
 def _watching(results: Results, watched: list[tuple[Program, Clock]], run: Run, is_whole: bool) -> Results:
-    for result in results:
-        _warn(watched, run, _ENOUGH_SAMPLES)
-        yield result
-        if not any(clock.unseen_fields for _, clock in watched):
-            yield from results
-            return
-    if is_whole:
-        _warn(watched, run, 1)
+    try:
+        for result in results:
+            _warn(watched, run.report_warning, _ENOUGH_SAMPLES)
+            yield result
+            if not any(clock.unseen_fields for _, clock in watched):
+                yield from results
+                return
+    finally:
+        # A later stage such as `header` may end the epoch early. The report counts only if the epoch ends.
+        if is_whole:
+            _warn(watched, run.report_at_end, 1)
 
 
-def _warn(watched: list[tuple[Program, Clock]], run: Run, least_samples: int) -> None:
+def _warn(
+    watched: list[tuple[Program, Clock]], report: Callable[[str, str], None], least_samples: int
+) -> None:
     for program, clock in watched:
         for index, names in sorted(clock.unseen_fields):
             if (samples := clock.calls[index + 1]) >= least_samples:
                 clock.unseen_fields.remove((index, names))
                 seen = sorted(clock.example_fields)
-                run.report_warning(
+                report(
                     program.steps[index].label,
                     f"it names the field {';'.join(names)!r}, which none of {amount(samples, 'sample')} has. "
                     f"They have fields such as {seen}.{suggestion(names[0], seen)}",

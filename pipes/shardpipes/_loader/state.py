@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardpipes._core.context import Era, Mark
-from shardpipes._core.fingerprint import difference, fingerprint
+from shardpipes._core.fingerprint import between_epochs, difference, fingerprint
 from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._errors import StateError
@@ -118,7 +118,9 @@ def _restore(saved: Any, pipe: Pipe) -> list[Position]:
         positions = list(
             map(_position, _places_of_version_1(saved) if saved["version"] == 1 else _places(saved))
         )
-        changed = difference(json.loads(saved["graph"]), fingerprint(pipe, alone=True))
+        stages = fingerprint(pipe, alone=True)
+        stages = stages if any(position.under_way for position in positions) else between_epochs(stages)
+        changed = difference(json.loads(saved["graph"]), stages)
     except KeyError as error:
         raise StateError(f"The state is damaged: it has no {error}.") from None
     except (AttributeError, TypeError, ValueError) as error:

@@ -76,7 +76,7 @@ class _Batch(Gather):
         while pairs := list(islice(source, self.size)):
             if self.drop_last and len(pairs) < self.size:
                 if state is None:
-                    context.run.report_empty_stage(
+                    context.run.report_at_end(
                         node.label,
                         f"it was given {amount(len(pairs), 'item')} in this epoch, too few for one batch of "
                         f"{self.size}, so nothing passed. Use a smaller batch, or drop_last=False.",

@@ -10,14 +10,22 @@ from typing import NamedTuple
 from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.keys import MASK
 from shardpipes._core.replay_check import replay_failure
+from shardpipes._core.state_notes import CONTENTS, POSITION, is_same_position
 from shardpipes._errors import PipeError
 from shardpipes._stages.pieces import shard_identity
+
+
+class OpenShard(NamedTuple):
+    items: Iterator[Item]
+    contents: Callable[[], int | None]
+    """Gives a digest of its keys, if those can be known before its items are read."""
 
 
 class _Slot(NamedTuple):
     number: int
     before: State
     items: Iterator[Item]
+    contents: Callable[[], int | None]
     identity: int
     earlier_identities: int
     """The sum of the identities of the inputs ahead of it, from wherever this run began to read them."""
@@ -25,7 +33,7 @@ class _Slot(NamedTuple):
 
 def interleave(
     source: Callable[[State], Stream],
-    start: Callable[[Item], Iterator[Item]],
+    start: Callable[[Item], OpenShard],
     width: int,
     ahead: int,
     state: State,
@@ -34,34 +42,35 @@ def interleave(
 
     `start` is called `ahead` inputs early, so it can begin slow work. The state names no input. It is a mark,
     made whenever an input is replaced, and the number of items since. The mark holds the source's state ahead
-    of the oldest open input, and numbers the open ones from there. Its last part, which states of format
-    version 1 lack, is a digest of those inputs, by which a resume checks that it has been given the same
-    ones.
+    of the oldest open input, and numbers the open ones from there. Its last two parts, which states of format
+    version 1 lack, are digests of those inputs and of their contents, by which a resume checks that it has
+    been given the same ones.
     """
     return chain.from_iterable(_runs(source, start, width, ahead, state))
 
 
 def _runs(
     source: Callable[[State], Stream],
-    start: Callable[[Item], Iterator[Item]],
+    start: Callable[[Item], OpenShard],
     width: int,
     ahead: int,
     state: State,
 ) -> Iterator[Stream]:
     """The items from each mark to the next, which pass through C code alone."""
-    (before, numbers, pulled, positions, turn, *saved_digest), given = state or ((None, (), 0, (), 0), 0)
+    (before, numbers, pulled, positions, turn, *saved), given = state or ((None, (), 0, (), 0), 0)
     inputs, reopened, reached, identities = source(before), {}, _advanced(positions, turn, given), 0
     for number, (item, after) in enumerate(islice(inputs, pulled)):
         identity = shard_identity(item)
         if number in numbers:
-            items = islice(start(item), reached[numbers.index(number)], None)
-            reopened[number] = _Slot(number, before, items, identity, identities)
+            items, contents = start(item)
+            items = islice(items, reached[numbers.index(number)], None)
+            reopened[number] = _Slot(number, before, items, contents, identity, identities)
         before, identities = after, identities + identity
     if len(reopened) < len(numbers):
         raise replay_failure("load_tar")
     upcoming = _ahead(_slots(inputs, start, pulled, before, identities), ahead)
     slots = [reopened.pop(number) for number in numbers] if state else list(islice(upcoming, width))
-    if saved_digest and saved_digest != [_digest(slots, identities)]:
+    if saved and not is_same_position(saved, _digests(slots, identities)):
         raise replay_failure("load_tar")
     if not state:
         positions, pulled, identities = [0] * len(slots), len(slots), sum(slot.identity for slot in slots)
@@ -70,7 +79,7 @@ def _runs(
         first, before, *_ = min(slots)
         turn %= len(slots)
         numbers = tuple([slot.number - first for slot in slots])
-        mark = before, numbers, pulled - first, tuple(positions), turn, _digest(slots, identities)
+        mark = before, numbers, pulled - first, tuple(positions), turn, *_digests(slots, identities)
         readers = islice(cycle([slot.items for slot in slots]), (turn + given) % len(slots), None)
         counter = count(given + 1)
         yield zip(map(next, readers), zip(repeat(mark), counter), strict=False)  # until a reader ends
@@ -83,10 +92,12 @@ def _runs(
             pulled, identities = pulled + 1, identities + following.identity
 
 
-def _digest(slots: list[_Slot], identities: int) -> int:
+def _digests(slots: list[_Slot], identities: int) -> tuple[int, State]:
     """Of the open inputs in their order, and of all that have been taken since the oldest of them."""
     taken = identities - min(slots).earlier_identities
-    return (taken + sum([place * slot.identity for place, slot in enumerate(slots, 1)])) & MASK
+    inputs = taken + sum([place * slot.identity for place, slot in enumerate(slots, 1)])
+    contents = [found for slot in slots if (found := slot.contents()) is not None]
+    return inputs & MASK, {POSITION: None, CONTENTS: sum(contents) if len(contents) == len(slots) else None}
 
 
 def _advanced(positions: Sequence[int], turn: int, given: int) -> list[int]:
@@ -97,10 +108,10 @@ def _advanced(positions: Sequence[int], turn: int, given: int) -> list[int]:
 
 
 def _slots(
-    inputs: Stream, start: Callable[[Item], Iterator[Item]], first: int, before: State, identities: int
+    inputs: Stream, start: Callable[[Item], OpenShard], first: int, before: State, identities: int
 ) -> Iterator[_Slot]:
     for number, (item, after) in enumerate(inputs, first):
-        slot = _Slot(number, before, start(item), shard_identity(item), identities)
+        slot = _Slot(number, before, *start(item), shard_identity(item), identities)
         before, identities = after, identities + slot.identity
         yield slot
         del slot  # its shard may close

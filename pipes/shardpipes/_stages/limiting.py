@@ -78,9 +78,15 @@ class _Slice(Stage):
     def _sliced(self, node: Node, context: Context, state: State) -> Stream:
         seen, before = state or (0, None)
         positions = count(seen) if self.stop is None else range(seen, self.stop)
+        position = -1
         for position, (item, after) in zip(positions, node.input.run(context, before), strict=False):
             if position >= self.start and (position - self.start) % self.step == 0:
                 yield item, (position + 1, after)
+        if state is None and 0 <= position < self.start:
+            context.run.report_at_end(
+                node.label,
+                f"it starts at item {self.start}, and its input ends after {position + 1}. Nothing passed.",
+            )
 
     def length(self, node: Node, context: Context) -> int | None:
         available = self.stop if self.fills else node.input.length(context)

@@ -26,7 +26,7 @@ from shardpipes._core.stage import Kind, Stage
 from shardpipes._core.state_notes import POSITION, take_notes
 from shardpipes._errors import GraphError, ShardError, shown, summary
 from shardpipes._stages import tickets
-from shardpipes._stages.interleaving import interleave
+from shardpipes._stages.interleaving import OpenShard, interleave
 from shardpipes._stages.pieces import Piece, piece_of
 from shardpipes._stages.references import PackedSample, StoredMember, StoredSample
 from shardpipes._stages.splitting import count_samples, samples_vary_by_lap, ways_of_splitting
@@ -208,10 +208,19 @@ class _Reader:
         """Samples are grouped as an index groups them."""
         return self.rule is first_dot
 
-    def start(self, item: Item) -> Iterator[Item]:
+    def start(self, item: Item) -> OpenShard:
         piece = piece_of(item, self.node.label)
         shard = piece.shard if self.indexable else piece.shard._replace(offsets=None)
-        return chain.from_iterable(self._runs(mix(item[0]), piece, self.opener.open(shard)))
+        opening = self.opener.open(shard)
+        items = chain.from_iterable(self._runs(mix(item[0]), piece, opening))
+        return OpenShard(items, cache(partial(self._contents, shard.url, opening)))
+
+    def _contents(self, url: str, opening: Future[Opened]) -> int | None:
+        """A tar's size is padded, so a sample may have come or gone although the size is the same."""
+        if urls.protocol(url) or self.opener.fails_to_open(opening):
+            return None  # a failure is raised when the shard's turn comes
+        opened = opening.result()
+        return opened.notes.digest() if isinstance(opened, Stored) else None
 
     def _runs(self, first: int, piece: Piece, opening: Future[Opened]) -> Iterator[Iterable[Item]]:
         """A local file's samples come a page at a time, which takes no Python code for each."""

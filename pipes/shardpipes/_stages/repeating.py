@@ -96,7 +96,7 @@ class Cycle(Stage):
             for (uid, origin, form, data), after in node.input.run(inner, after):  # noqa: B020
                 yield (mix(uid + key) if lap else uid, origin, form, data), (lap, after)
             if after is None and self.laps is None:
-                raise SampleError("a whole lap of its input gave nothing to repeat.", stage=node.label)
+                raise SampleError(_nothing_to_repeat(node, context), stage=node.label)
             context.run.laps += 1
             after = None
 
@@ -114,6 +114,16 @@ class Cycle(Stage):
 
     def signature(self) -> dict[str, Any]:
         return {"count": self.laps}
+
+
+def _nothing_to_repeat(node: Node, context: Context) -> str:
+    problem = "a whole lap of its input gave nothing to repeat."
+    if context.world_size == 1 or not node.flow.split:
+        return f"{problem} Check what the stages ahead of it drop."
+    return (
+        f"{problem} The share of rank {context.rank} of {context.world_size} is empty, or a filter drops all "
+        "of it. To give every rank samples, filter first, then cycle(), and put sharding_filter after that."
+    )
 
 
 def _lap(node: Node, context: Context, lap: int) -> tuple[int, Context]:

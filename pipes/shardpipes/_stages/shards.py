@@ -11,6 +11,7 @@ from typing import Any
 
 from shardpipes._core.context import Context
 from shardpipes._core.item import Item, State, Stream
+from shardpipes._core.keys import digest
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.stage import Kind, Stage
@@ -63,6 +64,14 @@ class _Shards(Stage):
 
     def signature(self) -> dict[str, Any]:
         return self._signature
+
+    def contents(self) -> dict[str, Any]:
+        return self._contents
+
+    @cached_property
+    def _contents(self) -> dict[str, Any]:
+        counts = [shard.samples for shard in self.shards]
+        return {} if None in counts else {"numbers of samples": f"{digest(counts):016x}"}
 
     @cached_property
     def _items(self) -> list[Item]:

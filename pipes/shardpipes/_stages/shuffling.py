@@ -19,7 +19,7 @@ from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin, definition, register
 from shardpipes._core.replay_check import ReplayCheck, item_identity, read_whole_input
 from shardpipes._core.stage import Stage
-from shardpipes._core.state_notes import comparable
+from shardpipes._core.state_notes import is_same_position
 
 _SWEEP = 4
 """Every fourth step takes the slots in order, so that no item stays for more than four buffers' worth."""
@@ -102,7 +102,7 @@ def _sliding(source: Node, context: Context, key: int, size: int, state: State, 
     contents = _BufferDigest(buffer) if source.depends_on_functions else None
 
     def verify() -> None:
-        if saved_input and comparable(saved_input[0]) != comparable(after):
+        if saved_input and not is_same_position(saved_input[0], after):
             raise check.failure()
         check.verify(contents and contents.value)
 

@@ -10,7 +10,7 @@ from shardpipes._core.callers import splits_itself_by_rank
 from shardpipes._core.compaction import compacted
 from shardpipes._core.context import Context
 from shardpipes._core.item import Item, State, Stream
-from shardpipes._core.numbering import deal_by_number, deal_with_check
+from shardpipes._core.numbering import deal_by_number
 from shardpipes._core.pipe import Pipe
 from shardpipes._core.plan import Node
 from shardpipes._core.registry import builtin
@@ -88,12 +88,10 @@ class Split(Stage):
         def is_ours(number: int) -> bool:
             return number % world_size == rank
 
-        if world_size > 1 and node.input.depends_on_functions:
-            yield from deal_with_check(
-                source, is_ours, seen, before, ReplayCheck.of(node, context), world_size
-            )
-        else:
-            yield from deal_by_number(source, is_ours, seen, before)
+        check, selected = ReplayCheck.of(node, context), node.input.depends_on_functions
+        yield from deal_by_number(
+            source, is_ours, seen, before, check, world_size, depends_on_functions=selected
+        )
 
     def _stretch(self, node: Node, context: Context, state: State) -> Stream:
         """If every rank finds the shards that it has given unchanged, the others are each read once."""

@@ -5,19 +5,19 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from shardpipes._core.item import Item, State, Stream
 from shardpipes._core.replay_check import ReplayCheck, extended
-from shardpipes._stages.interleaving import interleave
+from shardpipes._stages.interleaving import OpenShard, interleave
 from shardpipes._stages.pieces import piece_of, shard_identity
 
 
 def spread(
     shards: Stream,
-    start: Callable[[Item], Iterator[Item]],
+    start: Callable[[Item], OpenShard],
     width: int,
     phase: float,
     state: State,
@@ -55,7 +55,7 @@ def spread(
 
 
 def _lap_by_lap(
-    laps: list[list[Item]], start: Callable[[Item], Iterator[Item]], width: int, state: State
+    laps: list[list[Item]], start: Callable[[Item], OpenShard], width: int, state: State
 ) -> Stream:
     """Two laps at once would put the copies of a sample side by side."""
     first, before = state or (0, None)

@@ -64,6 +64,11 @@ class Catalog:
                 page = zstd_module().ZstdDecompressor().decompress(page, _LARGEST_PAGE)
             yield msgpack.unpackb(page, use_list=False, unicode_errors=_ANY_NAME)
 
+    def digest(self) -> int:
+        """Of the number of samples and the first page's keys, which is enough to notice most changes."""
+        keys = next(self.columns())[0] if self.pages else ()
+        return zlib.crc32("\0".join(keys).encode("utf-8", _ANY_NAME), self.count)
+
     def add(self, samples: Iterable[tuple[str, Fields]]) -> None:
         rows = iter(samples)
         while page := list(islice(rows, PAGE)):

@@ -52,10 +52,13 @@ class Opener:
         self._unread.append(future)
         return future
 
+    def fails_to_open(self, future: Future[Opened]) -> bool:
+        """Waits until that is known."""
+        self._wait_until_done(future)
+        return future.exception() is not None
+
     def wait(self, future: Future[Opened]) -> Opened:
-        if self._reserves and not _comes_quickly(future):
-            self._call_reserves()
-        spool.wait_for(future, self._keep_busy)
+        self._wait_until_done(future)
         if not isinstance(opened := future.result(), Taped) and future in self._unread:
             self._unread.remove(future)
         return opened
@@ -71,6 +74,11 @@ class Opener:
         if isinstance(opened, Ranged):
             return remote_samples(opened.source, spool.current(), self._fetcher, opened.notes)
         return ((key, opened.store, fields) for key, fields in opened.notes)
+
+    def _wait_until_done(self, future: Future[Opened]) -> None:
+        if self._reserves and not _comes_quickly(future):
+            self._call_reserves()
+        spool.wait_for(future, self._keep_busy)
 
     def _call_reserves(self) -> None:
         """Threads overlap waits. With nothing to wait for, several only take more CPU time than one."""

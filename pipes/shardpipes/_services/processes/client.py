@@ -101,7 +101,7 @@ class _Link:
     def read(self, context: Context, state: State) -> Generator[tuple[Item, State], None, None]:
         self._pass += 1
         number = self._pass
-        self._tell(False, (number, replace(context, run=Run()), state))
+        self._tell(False, (number, replace(context, run=Run(needs_origins=context.run.needs_origins)), state))
         try:
             while True:
                 bundle, buffers = self._next_bundle(number)

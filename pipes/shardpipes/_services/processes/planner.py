@@ -106,7 +106,7 @@ class Planner:
         self._workers.current = PassName(number, digest(context.seed, context.epoch), context.rank)
         try:
             for item, after in self._root.run(replace(context, run=run), state):
-                self._add(item, after)
+                self._add(item, item[1] if context.run.needs_origins else (None, None), after)
         except Exception as error:
             self.bundle.failure = capture(error, "the planner")
         self.bundle.last = True
@@ -116,7 +116,7 @@ class Planner:
         """The trainer then ends these processes."""
         self._trainer.send(Bundle(None, failure=capture(error, "the planner")))
 
-    def _add(self, item: Item, state: State) -> None:
+    def _add(self, item: Item, origin: Origin, state: State) -> None:
         try:
             parcel = (
                 item[3]
@@ -128,8 +128,6 @@ class Planner:
             raise
         for offset, _ in parcel.packed[1]:
             self._lent.setdefault(offset, []).append(parcel)
-        # A batch's origins would cost more to send than they are worth to a stage in the trainer.
-        origin = item[1][:2] if type(item[1]) is tuple else (None, None)
         self.bundle.items.append((parcel.packed, item[0], origin, state))
         self._bundle_bytes += size_of(parcel.packed)
         if self._bundle_bytes >= _BUNDLE_BYTES or time.perf_counter() - self._sent_at > _BUNDLE_SECONDS:
