@@ -78,21 +78,17 @@ class ErrorBudget:
         self._context = context
         self._single_rank = single_rank
         # A resumed run finds no counts if skipping has only just been turned on.
-        self._tried, self._failed, self._counted_from_start = context.notes.get(
-            self.name, (0, 0, not resumed)
-        )
+        self.note: tuple[int, int, bool] = tuple(context.notes.get(self.name, (0, 0, not resumed)))
+        """What a state records under `name`: the tries, the failures, and whether none was missed."""
+        self._tried, self._failed, self._counted_from_start = self.note
         self._sees_everything = self._counted_from_start and single_rank.is_this_reader
         trial = context.run.trial
         self._last_try = trial.tries if trial is not None and trial.budget == self.name else None
         self._last_error: PipeError | None = None
 
-    @property
-    def note(self) -> tuple[int, int, bool]:
-        """What a state records under `name`."""
-        return self._tried, self._failed, self._counted_from_start
-
     def record_successes(self, count: int) -> None:
         self._tried += count
+        self.note = self._tried, self._failed, self._counted_from_start
 
     def record(self, error: PipeError | None) -> None:
         self._tried += 1
@@ -102,6 +98,7 @@ class ErrorBudget:
             if self._is_over_limit(self._tried) and self._single_rank_gives_up():
                 raise self._exceeded(error)
             self._context.run.report_skip(error.stage or "", str(error))
+        self.note = self._tried, self._failed, self._counted_from_start
         if self._last_try is not None and self._tried >= self._last_try:
             raise _TrialIsOver
 

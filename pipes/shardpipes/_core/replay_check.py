@@ -83,7 +83,10 @@ def sequence_digest(identities: Iterable[int]) -> int:
 
 def item_identity(item: Item) -> int:
     """A number that stands for an item wherever the data is stored: its place in the epoch, and its key."""
-    return item[0] + origin_identity(item[1])
+    origin = item[1]
+    if type(origin) is tuple and type(key := origin[1]) is str:  # the usual case, without two further calls
+        return item[0] + zlib.crc32(key.encode("utf-8", "surrogatepass"))
+    return item[0] + origin_identity(origin)
 
 
 def origin_identity(origin: Origin) -> int:

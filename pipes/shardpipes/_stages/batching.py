@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import filterfalse, islice
 from operator import itemgetter
 from typing import Any
 
@@ -73,17 +74,20 @@ class _Batch(Gather):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         source = node.input.run(replace(context, tickets=context.run.apart), state)
-        while pairs := list(islice(source, self.size)):
-            if self.drop_last and len(pairs) < self.size:
+        # Only a batch's last state is needed. Letting the others go at once spares the garbage collector.
+        latest: deque[tuple[Item, State]] = deque(maxlen=1)
+        items = map(itemgetter(0), filterfalse(latest.append, source))
+        while members := list(islice(items, self.size)):
+            if self.drop_last and len(members) < self.size:
                 if state is None:
                     context.run.report_at_end(
                         node.label,
-                        f"it was given {amount(len(pairs), 'item')} in this epoch, too few for one batch of "
-                        f"{self.size}, so nothing passed. Use a smaller batch, or drop_last=False.",
+                        f"it was given {amount(len(members), 'item')} in this epoch, too few for one batch "
+                        f"of {self.size}, so nothing passed. Use a smaller batch, or drop_last=False.",
                     )
                 return
-            state = pairs[-1][1]
-            yield _batch_of(list(map(itemgetter(0), pairs))), state
+            state = latest.pop()[1]
+            yield _batch_of(members), state
 
     def length(self, node: Node, context: Context) -> int | None:
         if (items := node.input.length(context)) is None:

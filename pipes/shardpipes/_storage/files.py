@@ -74,11 +74,23 @@ class LocalFile(NamedTuple):
         try:
             file = _opened(self)
             try:
-                return read_members(file.read, places)
+                wanted = list(places)
+                return read_members(_reader_of(file, wanted), wanted)
             finally:
                 file.check_unchanged()
         except OSError as error:
             raise unreadable(error) from error
+
+
+def _reader_of(file: Descriptor, places: list[Place]) -> Read:
+    """A small sample's headers and members come with one call to the system."""
+    if not places:
+        return file.read
+    start, (last, last_size, *_) = min(places)[0] - BLOCK, max(places)
+    if last + last_size - start > _SMALL:
+        return file.read
+    data = file.read(start, last + last_size - start)
+    return lambda offset, size: data[offset - start : offset - start + size]
 
 
 def read_small(

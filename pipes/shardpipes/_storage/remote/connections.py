@@ -30,7 +30,7 @@ def login_headers(kind: str, url: str) -> dict[str, str]:
     return urllib3.make_headers(**login) if parts.username else {}
 
 
-@functools.cache
+@functools.lru_cache(maxsize=16)  # the pool of a host that is no longer asked closes its connections
 def _pool(pid: int, scheme: str, host: str, authorities: str | None) -> urllib3.PoolManager:
     """By pid: a fork must not use its parent's connections."""
     options: dict[str, Any] = {"maxsize": _CONNECTIONS, "ca_certs": authorities or None}
