@@ -51,9 +51,10 @@ class _Kept:
     after: State = None
     whole: bool = False
 
-    def add(self, item: Item, after: State) -> None:
+    def add(self, item: Item, after: State, *, is_from_iterator: bool) -> None:
+        """The items of a user's iterator are only numbered, so it takes their state to tell them apart."""
         self.items.append((*item[:2], _Cached, load(item)))
-        identity = item_identity(item) + digest(comparable(after))
+        identity = item_identity(item) + (digest(comparable(after)) if is_from_iterator else 0)
         self.digests.append(extended(self.digests[-1] if self.digests else 0, identity))
         self.after = after
 
@@ -75,6 +76,7 @@ class _Cache(Stage):
         if len(self._streams) > _MOST_STREAMS:
             del self._streams[next(iter(self._streams))]
         check, given = ReplayCheck.of(node, context), state or 0
+        is_from_iterator = any(part.stage.iterates for part in node.walk())
         position, source, source_at = max(given - 1, 0), None, 0
         while position < len(kept.items) or not kept.whole:
             if position < len(kept.items):
@@ -89,7 +91,7 @@ class _Cache(Stage):
             if (pair := next(source, None)) is None:
                 kept.whole = True
             else:
-                kept.add(pair[0], pair[1])
+                kept.add(*pair, is_from_iterator=is_from_iterator)
                 source_at += 1
         if position < given:
             raise check.failure()
