@@ -9,7 +9,7 @@ import typer
 
 import shardpipes as sp
 from shardpipes._cli.app import app
-from shardpipes._core.graphs import find_graph
+from shardpipes._graph.named_graphs import find_graph
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 GRAPHS = sorted(path.stem for path in PAGE.parent.parent.glob("graphs/shardgraphs/[a-z]*.py"))

@@ -2,7 +2,7 @@
 
 import time
 
-from shardpipes._storage.remote import retrying
+from shardpipes._io.remote import retries
 
 
 class FakeClock:
@@ -10,9 +10,9 @@ class FakeClock:
 
     def __init__(self, patch=setattr):
         self.pauses = []
-        patch(retrying, "monotonic", lambda: time.monotonic() + self.passed)
-        patch(retrying, "_sleep", lambda seconds, cancel: self.pauses.append(seconds))
-        patch(retrying, "_quiet_until", {})
+        patch(retries, "monotonic", lambda: time.monotonic() + self.passed)
+        patch(retries, "_sleep", lambda seconds, cancel: self.pauses.append(seconds))
+        patch(retries, "_quiet_until", {})
 
     @property
     def passed(self):

@@ -8,10 +8,13 @@ import torch
 
 import shardpipes as sp
 from shardpipes._codecs import crops, text
-from shardpipes._core import program
-from shardpipes._services.processes.arena import Arena
-from shardpipes._stages import batching, decoding, fields, references
-from shardpipes._storage import scanning, skimming
+from shardpipes._exec.processes.arena import Arena
+from shardpipes._formats import local_scanner
+from shardpipes._formats.tar import vectorised_scan
+from shardpipes._model import references
+from shardpipes._plan import program
+from shardpipes._stages.batch import batch
+from shardpipes._stages.transform import decode, fields
 from support import epochs, number, samples
 
 COUNT = 600
@@ -53,13 +56,13 @@ def check_embeddings(shards, workers=0):
 
 
 def test_headers_are_checked_as_arrays_and_grouped_as_columns(records, forbid):
-    forbid(scanning, "scan")
-    forbid(skimming, "_grouped")
+    forbid(local_scanner, "scan")
+    forbid(vectorised_scan, "_grouped")
     assert list(samples(sp.list_shards(records, index=False)).map(number)) == list(range(COUNT))
 
 
 def test_an_index_spares_the_scan(records, forbid):
-    forbid(scanning.Scanner, "scan")
+    forbid(local_scanner.Scanner, "scan")
     check_embeddings(records)
 
 
@@ -71,7 +74,7 @@ def test_small_samples_are_read_with_one_call_each(records, forbid, whole_batche
 
 
 def test_a_batch_is_decoded_and_made_into_tuples_column_by_column(records, forbid, whole_batches):
-    forbid(decoding._Decoder, "__call__")
+    forbid(decode._Decoder, "__call__")
     forbid(fields, "_to_tuple")
     check_embeddings(records)
 
@@ -85,7 +88,7 @@ def test_groups_grow_from_single_items_when_they_are_quick(records, monkeypatch)
 
 
 def test_a_planner_process_batches_packed_references(records, forbid):
-    forbid(batching, "listed")
+    forbid(batch, "listed")
     check_embeddings(records, workers=1)
 
 

@@ -2,25 +2,25 @@
 
 from shardpipes import _registered, testing  # noqa: F401
 from shardpipes._codecs.audio import Audio
-from shardpipes._core.graphs import graph, list_graphs, register_graph
-from shardpipes._core.pipe import Pipe
-from shardpipes._core.skipping import OnError, Skip
-from shardpipes._display.profile import Profile
-from shardpipes._display.topology import DryRun
+from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
-from shardpipes._loader.loader import DataLoader2
-from shardpipes._services.cluster.service import RayReadingService
-from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
-from shardpipes._services.inprocess import InProcessReadingService
-from shardpipes._services.interface import ReadingServiceInterface
-from shardpipes._services.multiprocess import MultiProcessingReadingService
-from shardpipes._services.seeds import SeedGenerator
-from shardpipes._services.threaded import ThreadedReadingService
-from shardpipes._stages.composing import functional_datapipe
-from shardpipes._stages.decoding import register_codec
-from shardpipes._stages.iterables import from_iterable
-from shardpipes._stages.mixing import mix
-from shardpipes._stages.shards import list_shards
+from shardpipes._exec.ray.service import RayReadingService
+from shardpipes._exec.services.distributed import DistributedReadingService, SequentialReadingService
+from shardpipes._exec.services.in_process import InProcessReadingService
+from shardpipes._exec.services.interface import ReadingServiceInterface
+from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
+from shardpipes._exec.services.seed_generator import SeedGenerator
+from shardpipes._exec.services.threaded import ThreadedReadingService
+from shardpipes._graph.named_graphs import graph, list_graphs, register_graph
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.skip_policy import OnError, Skip
+from shardpipes._inspect.dry_run_view import DryRun
+from shardpipes._inspect.profile_view import Profile
+from shardpipes._stages.sources.iterables import from_iterable
+from shardpipes._stages.sources.list_shards import list_shards
+from shardpipes._stages.sources.mix import mix
+from shardpipes._stages.transform.compose import functional_datapipe
+from shardpipes._stages.transform.decode import register_codec
 from shardpipes._writing.shard_writer import ShardWriter
 from shardpipes._writing.tar_writer import TarWriter
 

@@ -13,21 +13,21 @@ from typing import Any, TypeAlias
 from torch.utils.data import graph as torch_graph
 from torch.utils.data import graph_settings
 
-from shardpipes._core.pipe import Pipe
-from shardpipes._core.rewriting import inputs_of, rewritten, without
+from shardpipes._compat.dataloader import DataLoader2
+from shardpipes._compat.torchdata.datapipe_graph import swapped
 from shardpipes._errors import GraphError
-from shardpipes._loader.loader import DataLoader2
-from shardpipes._loader.passes import DataLoader2Iterator
-from shardpipes._services.datapipe_graph import swapped
-from shardpipes._services.distributed import DistributedReadingService, SequentialReadingService
-from shardpipes._services.inprocess import InProcessReadingService
-from shardpipes._services.interface import (
+from shardpipes._exec.services.distributed import DistributedReadingService, SequentialReadingService
+from shardpipes._exec.services.in_process import InProcessReadingService
+from shardpipes._exec.services.interface import (
     CheckpointableReadingServiceInterface,
     ReadingServiceInterface,
     WorkerInfo,
 )
-from shardpipes._services.multiprocess import MultiProcessingReadingService
-from shardpipes._services.seeds import SeedGenerator
+from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
+from shardpipes._exec.services.seed_generator import SeedGenerator
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.rewrite import inputs_of, rewritten, without
+from shardpipes._loader.iterator import DataLoader2Iterator
 
 __all__ = [
     "Adapter",

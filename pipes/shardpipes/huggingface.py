@@ -12,15 +12,15 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardpipes._core.callers import caller
-from shardpipes._core.pipe import Pipe
+from shardpipes._compat.callers import caller
+from shardpipes._compat.dataloader import DataLoader2
+from shardpipes._compat.torchdata.datapipes import identity
+from shardpipes._compat.trainers.accelerate import Escort, split_among_models
+from shardpipes._compat.trainers.handle import SKIPPER
+from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError, StateError
-from shardpipes._loader.accelerating import Escort, split_among_models
-from shardpipes._loader.handle import SKIPPER
-from shardpipes._loader.loader import DataLoader2
-from shardpipes._loader.versions import require_version
-from shardpipes._services.datapipes import identity
-from shardpipes._services.multiprocess import MultiProcessingReadingService
+from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
+from shardpipes._graph.pipe import Pipe
 
 __all__ = ["ShardTrainer", "ShardTrainerMixin"]
 

@@ -6,8 +6,8 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from shardpipes._loader.loader import DataLoader2
-from shardpipes._loader.versions import require_version
+from shardpipes._compat.dataloader import DataLoader2
+from shardpipes._compat.trainers.versions import require_version
 
 __all__ = ["ExactResume"]
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shardpipes._core.pipe import Pipe
+from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._errors import GraphError
-from shardpipes._loader.loader import DataLoader2
-from shardpipes._services.interface import ReadingServiceInterface
+from shardpipes._exec.services.interface import ReadingServiceInterface
+from shardpipes._graph.pipe import Pipe
 
 __all__ = ["assert_resumable", "assert_same"]
 

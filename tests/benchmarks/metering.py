@@ -14,7 +14,8 @@ import jpeg
 import records
 
 import shardpipes as sp
-from shardpipes._core import metering, program
+from shardpipes._plan import program
+from shardpipes._stages.runtime import meter
 
 ROUNDS = 300
 
@@ -37,7 +38,7 @@ def replacements():
         names,
     )
     found = [(program.Program, name, vars(names["Program"])[name]) for name in ("run", "_columns", "_push")]
-    return [*found, (metering.Meter, "gauged", lambda self, node, stream: stream)]
+    return [*found, (meter.Meter, "gauged", lambda self, node, stream: stream)]
 
 
 def cost(pipe, off):

@@ -13,10 +13,10 @@ import psutil
 import records
 
 import shardpipes as sp
-from shardpipes._core.context import Context, Run
-from shardpipes._core.metering import Meter
-from shardpipes._core.plan import plan
-from shardpipes._services.pickling import dump
+from shardpipes._exec.serialisation import dump
+from shardpipes._plan.plan import plan
+from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._stages.runtime.meter import Meter
 
 
 def alone(folder, index, epochs):

@@ -16,8 +16,8 @@ from collections import Counter
 from pathlib import Path
 
 import shardpipes as sp
-from shardpipes._storage import following
-from shardpipes._storage.streams import zstd_module
+from shardpipes._formats.tar import streaming_scan
+from shardpipes._io.compression import zstd_module
 from support import contents, samples, tar_bytes
 
 FIELDS = [(0, 100), (124, 12), (156, 1), (157, 100), (257, 8), (345, 155)]
@@ -100,7 +100,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable()
-    following._PROBE_BYTES = 1024  # so that these small shards are read while they arrive
+    streaming_scan._PROBE_BYTES = 1024  # so that these small shards are read while they arrive
     peak_mb = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10  # noqa: E731
     seen, first_peak, end = Counter(), peak_mb(), time.monotonic() + options.seconds
     with tempfile.TemporaryDirectory() as folder:

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import shardpipes as sp
-from shardpipes._core.bare import SPLITTERS
-from shardpipes._core.callers import FABRIC_SETUP, TRAINER
-from shardpipes._loader.accelerating import PREPARER
-from shardpipes._loader.handle import FABRIC, LIGHTNING_RESTORER, SKIPPER
-from shardpipes._loader.loader import LIGHTNING_SAVER
+from shardpipes._compat.callers import FABRIC_SETUP, TRAINER
+from shardpipes._compat.dataloader import LIGHTNING_SAVER
+from shardpipes._compat.pipe_iterator import SPLITTERS
+from shardpipes._compat.trainers.accelerate import PREPARER
+from shardpipes._compat.trainers.handle import FABRIC, LIGHTNING_RESTORER, SKIPPER
 from support import run_script, until_error
 
 LOOPS = "lightning.pytorch.loops"

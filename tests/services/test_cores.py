@@ -77,7 +77,7 @@ def two_cpus():
 @pytest.fixture
 def no_quota(monkeypatch, tmp_path):
     """For tests that imitate a larger machine than the one that they run on."""
-    monkeypatch.setattr("shardpipes._services.cores._CGROUPS", tmp_path)
+    monkeypatch.setattr("shardpipes._exec.cores._CGROUPS", tmp_path)
 
 
 SRUN = {"SLURM_STEP_TASKS_PER_NODE": "1(x3),2", "SLURM_NODEID": "3", "SLURM_CPUS_ON_NODE": "2"}

@@ -72,7 +72,7 @@ def test_a_stall_names_the_stage_and_the_sample(cluster, numbered):
 
 
 def test_a_task_that_no_node_can_run_is_an_error(cluster, monkeypatch):
-    monkeypatch.setattr("shardpipes._services.cluster.executor._START_SECONDS", 0.1)
+    monkeypatch.setattr("shardpipes._exec.ray.executor._START_SECONDS", 0.1)
     loader = on_ray(
         sp.from_iterable([1]).map(str), task_options={"resources": {"absent": 1}}, stall_timeout=0.1
     )

@@ -132,7 +132,7 @@ def test_a_stall_in_the_planner_names_the_stage_and_the_sample(numbered, deaf, m
             yield time.sleep(9999) if number(sample) == 9 else number(sample)
 
     if deaf:
-        monkeypatch.setattr("shardpipes._services.processes.watchdog._LOOKS_TO_GIVE_UP", 1)
+        monkeypatch.setattr("shardpipes._exec.processes.watchdog._LOOKS_TO_GIVE_UP", 1)
     service = sp.MultiProcessingReadingService(1, stall_timeout=2)
     with sp.DataLoader2(samples(numbered).compose(sticky).map(int), reading_service=service) as running:
         items, error = until_error(running, sp.WorkerError)

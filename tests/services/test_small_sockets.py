@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardpipes as sp
-from shardpipes._services.processes.channel import Channel
+from shardpipes._exec.processes.channel import Channel
 from support import encoded, epochs, noise_image
 
 pytestmark = pytest.mark.timeout(60)  # the fault is a deadlock

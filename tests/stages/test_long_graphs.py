@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 
 import shardpipes as sp
-from shardpipes._stages.shards import _Shards
+from shardpipes._stages.sources.list_shards import _Shards
 from support import ROOT, epochs, loader, number, numbered_shards, ranked
 
 

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 import shardpipes as sp
-from shardpipes._storage.compaction import Compactor
+from shardpipes._io.compaction import Compactor
 from support import fingerprints, number, ranked, samples, tar_bytes, write_tar
 
 SAMPLES = 6400

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from shardpipes._storage.streams import zstd_module
+from shardpipes._io.compression import zstd_module
 from support import bulky_members, contents, samples, tar_bytes, until_error
 
 zstd = zstd_module()

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from shardpipes._storage.catalog import Naming, scan
-from shardpipes._storage.skimming import skim
+from shardpipes._formats.catalog import Naming, scan
+from shardpipes._formats.tar.vectorised_scan import skim
 from support import contents, number, numbered_shards, samples, tar_bytes, write_tar
 
 formats = st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -15,13 +15,13 @@ from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import audio, images, table, video
 from shardpipes._codecs.losses import LossWarning
 from shardpipes._errors import PipeError, SampleError, ShardError, amount, summary
-from shardpipes._services.cores import usable_cores
-from shardpipes._stages.finding import find_shards
-from shardpipes._storage.catalog import Catalog
-from shardpipes._storage.files import stale_index
-from shardpipes._storage.in_order import each_shard
-from shardpipes._storage.index import read_offsets
-from shardpipes._storage.urls import Shard
+from shardpipes._exec.cores import usable_cores
+from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.each_shard import each_shard
+from shardpipes._formats.index import read_offsets
+from shardpipes._io.stores import stale_index
+from shardpipes._io.urls import Shard
+from shardpipes._stages.sources.shard_lists import find_shards
 
 _PICKLES = ("pkl", "pickle", "pyd")
 _DEEP_ONLY_WITH_PYAV = {"avif", "j2k", "jp2"}

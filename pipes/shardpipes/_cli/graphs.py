@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from shardpipes._cli.arguments import AsJson
-from shardpipes._core.graphs import find_graph, list_graphs, options_of
 from shardpipes._errors import printable, summary
+from shardpipes._graph.named_graphs import find_graph, list_graphs, options_of
 
 
 def graphs(

@@ -9,9 +9,9 @@ import typer
 from shardpipes._cli.arguments import AsJson, Shards
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._errors import PipeError, ShardError, amount
-from shardpipes._storage.counting import write_index
-from shardpipes._storage.listing import list_shards
-from shardpipes._storage.urls import absolute
+from shardpipes._formats.counts import write_index
+from shardpipes._io.listing import list_shards
+from shardpipes._io.urls import absolute
 
 
 def index(

@@ -17,11 +17,11 @@ from shardpipes._codecs import table
 from shardpipes._codecs.losses import LossWarning
 from shardpipes._codecs.text import decode_text
 from shardpipes._errors import PipeError, SampleError, amount, shown, summary
-from shardpipes._stages.finding import find_shards
-from shardpipes._storage.files import Place, Store
-from shardpipes._storage.in_order import each_shard
-from shardpipes._storage.ranges import RemoteSample
-from shardpipes._storage.urls import protocol
+from shardpipes._formats.each_shard import each_shard
+from shardpipes._io.remote_samples import RemoteSample
+from shardpipes._io.stores import Place, Store
+from shardpipes._io.urls import protocol
+from shardpipes._stages.sources.shard_lists import find_shards
 
 _CODECS = table.codecs("pilnative", encoding="utf-8", allow_pickle=False, exif_rotate=False)
 _ARRAY_CODECS = table.codecs("native", encoding="utf-8", allow_pickle=False, exif_rotate=False)

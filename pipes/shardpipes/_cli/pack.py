@@ -12,7 +12,7 @@ import shardpipes as sp
 from shardpipes._cli.arguments import AsJson
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._errors import amount, shown
-from shardpipes._storage import objects, urls
+from shardpipes._io import objects, urls
 from shardpipes._writing import folders
 
 

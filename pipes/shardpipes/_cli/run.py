@@ -15,7 +15,7 @@ import shardpipes as sp
 from shardpipes._cli.arguments import Shards, Workers
 from shardpipes._cli.terminal import progress_bar
 from shardpipes._errors import amount, printable
-from shardpipes._services.cores import usable_cores
+from shardpipes._exec.cores import usable_cores
 
 
 def run(

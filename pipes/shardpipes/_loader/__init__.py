@@ -1,1 +1,1 @@
-"""The loader: epochs, states and devices."""
+"""The loader's own work: epochs, saved states, statistics and devices."""

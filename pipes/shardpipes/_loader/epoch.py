@@ -9,18 +9,18 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
-from shardpipes._core.context import Context, Mark, Run
-from shardpipes._core.fingerprint import fingerprint
-from shardpipes._core.keys import digest
-from shardpipes._core.pipe import Pipe
-from shardpipes._core.reading import read
-from shardpipes._core.rewriting import without
 from shardpipes._errors import GraphError, SampleError, StateError
-from shardpipes._loader import pacing
-from shardpipes._loader.marks import MarkExchange
-from shardpipes._loader.meeting import Meeting
+from shardpipes._exec.read import read
+from shardpipes._exec.services.distributed import Ranks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.rewrite import without
+from shardpipes._loader.ranks import equal_steps
+from shardpipes._loader.ranks.position_exchange import MarkExchange
+from shardpipes._loader.ranks.rendezvous import Meeting
 from shardpipes._loader.state import Position
-from shardpipes._services.distributed import Ranks
+from shardpipes._model.keyed_random import digest
+from shardpipes._plan.fingerprint import fingerprint
+from shardpipes._stages.runtime.context import Context, Mark, Run
 
 T = TypeVar("T")
 
@@ -114,7 +114,7 @@ class Epoch:
             ended = True
         finally:
             self._pace.leave(ended=ended)
-        if type(self._pace) is pacing.Padding and steps - taken > _MUCH_PADDING * steps:
+        if type(self._pace) is equal_steps.Padding and steps - taken > _MUCH_PADDING * steps:
             warnings.warn(
                 f"More than {_MUCH_PADDING:.0%} of this rank's steps were padding, which repeats batches. "
                 "With an index (`shardpipes index`), ranks get equal numbers of samples, unless a filter "
@@ -141,22 +141,22 @@ class Epoch:
             "number of resizes": len(self.start.eras),
         }
 
-    def _choose_pace(self) -> pacing.Pace:
+    def _choose_pace(self) -> equal_steps.Pace:
         # A service that was written for torchdata hides the pipe in a datapipe.
         pipe = self._pipe if is_datapipe(self._served) else self._served
         if not is_evened(pipe, self._ranks) or pipe._flow.endless:
-            return pacing.Pace()
+            return equal_steps.Pace()
         if pipe is self._served or self._meeting is None:
             steps = common_length(pipe, self._ranks, replace(self.context, proven=True))
             if steps is not None:
                 self._most_steps = steps if self._ranks.uneven == "pad" else None
-                return pacing.Fixed(steps)
+                return equal_steps.Fixed(steps)
         if self._meeting is None:
             raise GraphError(
                 "Ranks with no process group can even out their steps only if the length is known. "
                 f'{self._pipe._why_no_length()} You can add .with_epoch(n), or pass uneven="allow".'
             )
-        return (pacing.Padding if self._ranks.uneven == "pad" else pacing.Dropping)(self._meeting)
+        return (equal_steps.Padding if self._ranks.uneven == "pad" else equal_steps.Dropping)(self._meeting)
 
     def _within_length(self, pairs: Iterator[T], steps: int) -> Iterator[T]:
         """Ranks that have agreed on a number of steps would drop any further items."""

@@ -16,12 +16,12 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardpipes._core.context import Era, Mark
-from shardpipes._core.fingerprint import between_epochs, difference, fingerprint
-from shardpipes._core.keys import digest
-from shardpipes._core.pipe import Pipe
 from shardpipes._errors import StateError
-from shardpipes._services.distributed import Ranks
+from shardpipes._exec.services.distributed import Ranks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._model.keyed_random import digest
+from shardpipes._plan.fingerprint import between_epochs, difference, fingerprint
+from shardpipes._stages.runtime.context import Era, Mark
 
 FORMAT = "shardpipes"
 VERSION = 2

@@ -12,8 +12,8 @@ from typing import Any
 from shardpipes._codecs.encoding import FileContents
 from shardpipes._codecs.images import EXTENSIONS
 from shardpipes._errors import SampleError, ShardError
-from shardpipes._storage.index import FOLDER
-from shardpipes._storage.names import is_litter
+from shardpipes._formats.index import FOLDER
+from shardpipes._formats.tar.member_names import is_litter
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.DOTALL)
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from shardpipes._codecs.encoding import encode
 from shardpipes._errors import SampleError, summary
-from shardpipes._storage import settings
-from shardpipes._storage.names import first_dot, is_litter
-from shardpipes._storage.tar import BLOCK
+from shardpipes._formats.tar.headers import BLOCK
+from shardpipes._formats.tar.member_names import first_dot, is_litter
+from shardpipes._io import settings
 
 
 class Member(NamedTuple):

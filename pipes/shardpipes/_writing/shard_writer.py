@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardpipes._core import checks
 from shardpipes._errors import GraphError, ShardError, shown
-from shardpipes._storage import index as indexes
-from shardpipes._storage import objects, settings, urls
+from shardpipes._formats import index as indexes
+from shardpipes._graph import checks
+from shardpipes._io import objects, settings, urls
 from shardpipes._writing.samples import Encoded, encoded
 from shardpipes._writing.tar_writer import END_OF_ARCHIVE, TarWriter, Writer
 

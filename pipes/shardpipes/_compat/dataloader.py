@@ -1,0 +1,203 @@
+"""The loader."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch.utils.data import DataLoader
+
+from shardpipes._compat.callers import caller
+from shardpipes._compat.torchdata.datapipes import identity
+from shardpipes._compat.trainers.accelerate import notice_preparation
+from shardpipes._compat.trainers.handle import Handle
+from shardpipes._compat.trainers.lightning_strategy import FabricHook, follow_strategy
+from shardpipes._errors import GraphError, StateError
+from shardpipes._exec.services.in_process import InProcessReadingService
+from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface, check_service
+from shardpipes._graph.checks import flag, whole_number
+from shardpipes._inspect.profile_view import Profile
+from shardpipes._loader.iterator import DataLoader2Iterator
+from shardpipes._loader.loader import Engine
+from shardpipes._loader.placement import Placement
+from shardpipes._loader.schedule import Schedule
+from shardpipes._loader.service_session import Serving, checked_graph, own_copy
+
+LIGHTNING_SAVER = "lightning.pytorch.loops.fit_loop:_FitLoop.on_save_checkpoint"
+
+_IN_PLACE_OF = {
+    "num_workers": "reading_service=sp.MultiProcessingReadingService(n)",
+    "persistent_workers": "nothing: workers last as long as the loader",
+    "batch_size": "the pipe's .batch(n).collate()",
+    "drop_last": "the pipe's .batch(n, drop_last=True)",
+    "collate_fn": "the pipe's .collate(fn)",
+    "shuffle": "the pipe's .detshuffle(n)",
+    "sampler": "the pipe's .sharding_filter()",
+}
+
+
+class DataLoader2(DataLoader[Any]):
+    """Runs a pipe on a reading service, and owns its seed, its epoch and its position.
+
+    Each pass is the next epoch, unless `set_epoch` names one. A look at the first item alone is no pass.
+
+    Args:
+        datapipe: A pipe, or a torch `IterDataPipe` or `MapDataPipe`.
+        datapipe_adapter_fn: A function from a pipe to a pipe, or several, applied first.
+        reading_service: Where the work runs; by default in the calling thread.
+        device: Where to put the tensors of each batch.
+        pin_memory: Pin them first, so that the copy to an accelerator does not block.
+        mark_padding: Give `(item, is_padding)`. A rank pads with repeated items while others have more.
+        rebuilt: For Lightning, which makes a loader anew with the arguments of torch's.
+
+    >>> loader = sp.DataLoader2(sp.from_iterable(range(4)).detshuffle(), seed=1)
+    >>> first = next(iter(loader))
+    >>> resumed = sp.DataLoader2(sp.from_iterable(range(4)).detshuffle())
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> [first, *resumed] == list(loader)
+    True
+    """
+
+    worker_init_fn = FabricHook()
+
+    def __init__(
+        self,
+        datapipe: Graph,
+        datapipe_adapter_fn: Change | Iterable[Change] | None = None,
+        reading_service: ReadingServiceInterface | None = None,
+        *,
+        seed: int = 0,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool = False,
+        mark_padding: bool = False,
+        **rebuilt: Any,
+    ) -> None:
+        if not isinstance(handle := rebuilt.get("dataset"), Handle):
+            _refuse(rebuilt)
+            service = InProcessReadingService() if reading_service is None else check_service(reading_service)
+            engine = Engine(
+                Serving(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service)),
+                Schedule(whole_number("DataLoader2", "seed", seed)),
+                Placement(device, pin_memory),
+                flag("DataLoader2", "mark_padding", mark_padding),
+            )
+            handle = Handle(engine)
+        super().__init__(handle, batch_size=None, collate_fn=identity)
+        vars(self)["sampler"] = handle  # Lightning names the epoch to nothing else
+        self._handle, self._engine = handle, handle.engine
+        self.datapipe = self._engine.serving.graph
+        self.reading_service = self._engine.serving.service
+
+    @classmethod
+    def from_state(
+        cls,
+        state: Mapping[str, Any],
+        reading_service: ReadingServiceInterface | None = None,
+        datapipe: Graph = None,
+    ) -> Self:
+        """A loader that continues from a state. Unlike torchdata's, the state does not hold the graph."""
+        if datapipe is None:
+            raise StateError("A state holds no graph. Pass it: from_state(state, reading_service, datapipe).")
+        loader = cls(datapipe, reading_service=reading_service)
+        loader.load_state_dict(state)
+        return loader
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass gives or continues."""
+        return self._engine.schedule.upcoming.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. Naming the epoch of a loaded state keeps its position."""
+        self._engine.schedule.set_epoch(whole_number("set_epoch", "epoch", epoch))
+
+    def seed(self, seed: int) -> None:
+        """Start over at epoch 0 of this seed. Naming the seed of a loaded state keeps its position."""
+        self._engine.schedule.set_seed(whole_number("seed", "seed", seed))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last item given: a small, flat dict that is safe for JSON.
+
+        Under a process group it resumes every rank, and waits for none.
+        """
+        engine = self._engine
+        frame = None if engine.read_ahead else caller(LIGHTNING_SAVER)
+        if frame is not None and frame.f_locals["self"].max_batches == math.inf:
+            warnings.warn(
+                "Without a length Lightning reads ahead, so this checkpoint would not resume exactly. "
+                "Give the Trainer callbacks=[shardpipes.lightning.ExactResume()], or index the shards.",
+                stacklevel=2,
+            )
+        return engine.save()
+
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        *,
+        on_resize: Literal["continue", "restart_epoch"] = "continue",
+    ) -> None:
+        """Make the next pass continue from a state, with its seed and epoch, on any service and world size.
+
+        Args:
+            state_dict: Any rank's, or a list of all of them if they were saved with no process group.
+            on_resize: On another world size, deal the rest of the epoch anew, or start the epoch again.
+        """
+        if on_resize not in ("continue", "restart_epoch"):
+            raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
+        follow_strategy(self.reading_service)
+        self._engine.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
+        self._handle.notice_loading()
+
+    def stats(self) -> Profile:
+        """Where the time of the latest pass has gone, and what limits it: a dict that prints as a table."""
+        return self._engine.accounts.profile()
+
+    def shutdown(self) -> None:
+        """End the workers. Batches stay valid. It also happens when the loader is collected, and at exit."""
+        self._engine.shutdown()
+
+    def __iter__(self) -> DataLoader2Iterator:  # type: ignore[override]
+        follow_strategy(self.reading_service)
+        return self._engine.new_pass()
+
+    def __len__(self) -> int:
+        return len(self._handle)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """So that `accelerator.prepare` gives this loader back, instead of one that splits it again."""
+        notice_preparation(self._engine)
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        pass
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+
+def _adapted(datapipe: Graph, adapters: Change | Iterable[Change] | None) -> Graph:
+    graph = own_copy(checked_graph(datapipe, "DataLoader2 was given"))
+    for adapter in filter(None, adapters if isinstance(adapters, Iterable) else [adapters]):
+        if not callable(adapter):
+            raise GraphError(f"{adapter!r} is no adapter. Pass a service as reading_service=...")
+        graph = checked_graph(adapter(graph), "An adapter returned")
+    return graph
+
+
+def _refuse(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None or name not in ("sampler", "batch_sampler", "batch_size"):
+            hint = f" In its place use {_IN_PLACE_OF[name]}." if name in _IN_PLACE_OF else ""
+            raise TypeError(f"DataLoader2 has no argument {name!r}.{hint}")

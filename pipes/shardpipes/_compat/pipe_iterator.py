@@ -1,0 +1,129 @@
+"""Iterating a pipe with no `DataLoader2`: alone, or as one of the copies in another loader's workers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from shardpipes._compat.callers import callers, lightning_strategy, ranks_per_model
+from shardpipes._errors import GraphError, StateError
+from shardpipes._exec.read import read
+from shardpipes._model.item import State
+from shardpipes._plan.fingerprint import difference, fingerprint
+from shardpipes._plan.validate import warn_of_unsplit_branches
+from shardpipes._stages.runtime.context import Context
+
+if TYPE_CHECKING:
+    from shardpipes._graph.pipe import Pipe
+
+FORMAT = "shardpipes-iterator"
+VERSION = 2
+"""Version 2 added the notes of `state_notes` to the stream's state. Version 1 is read as it is."""
+
+SPLITTERS = {
+    "accelerate.data_loader:DataLoaderDispatcher.__iter__": {"ranks"},
+    "accelerate.data_loader:IterableDatasetShard.__iter__": {"ranks"},
+    "webdataset.shardlists:split_by_node": {"ranks"},
+    "webdataset.shardlists:split_by_worker": {"workers"},
+    "torch.utils.data.datapipes.iter.sharding:ShardingFilterIterDataPipe.__iter__": {"ranks", "workers"},
+    "shardpipes._stages.order.split:Split._turns": {"ranks"},
+}
+_COUNTED_BY_RANK = {"header", "slice", "with_epoch", "with_length", "resample", "zip", "mux", "concat"}
+
+
+def refuse_second_split(*, ranks: bool, workers: bool = False) -> None:
+    """For a stream that is already split among these."""
+    splits = {name for name, split in (("ranks", ranks), ("workers", workers)) if split}
+    for name, frame in callers() if splits else ():
+        twice = splits & SPLITTERS.get(name, set())
+        if twice and getattr(frame.f_locals.get("self"), "num_of_instances", None) != 1:
+            raise GraphError(
+                f"This pipe splits itself among {min(twice)}, and {name.removesuffix('.__iter__')} would "
+                "split it again, which loses data. Read it with sp.DataLoader2, which accelerator.prepare "
+                "takes as it is. For Hugging Face's Trainer, use shardpipes.huggingface.ShardTrainer."
+            )
+
+
+class BareIterator(Iterator[Any]):
+    """Its state, which is that of one worker of one rank, is for torchdata's `StatefulDataLoader`.
+
+    Copies take turns at the items of one stream, so that order and counts are the rank's. Where each would
+    then download all of the rank's shards, they split the shards instead.
+    """
+
+    def __init__(self, pipe: Pipe, context: Context, turn: tuple[int, int]) -> None:
+        self._pipe = pipe
+        self._context = context
+        self._turn = turn
+        self._state: State = None
+        self._pairs: Iterator[tuple[Any, State]] | None = None
+
+    def __next__(self) -> Any:
+        if self._pairs is None:
+            self._pairs = self._read()
+        if (pair := next(self._pairs, None)) is None:
+            self._context.run.finish()
+            raise StopIteration
+        value, self._state = pair
+        return value
+
+    def state_dict(self) -> dict[str, Any]:
+        context = self._context
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "seed": context.seed,
+            "epoch": context.epoch,
+            "counted": context.counted,
+            "reader": self._reader,
+            "graph": self._graph,
+            "stream": json.dumps(self._state),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        is_ours = isinstance(state, Mapping) and state.get("format") == FORMAT
+        if not is_ours or state.get("version") not in (1, VERSION):
+            raise StateError(f"This is no state of a pipe's iterator in format version 1 or {VERSION}.")
+        if changed := difference(json.loads(state["graph"]), json.loads(self._graph)):
+            raise StateError(f"The state is from another graph or other data: {changed}.")
+        if state["reader"] != self._reader:
+            raise StateError(
+                f"The state is that of {state['reader']}, and this is {self._reader}. Load each rank's own, "
+                "or use sp.DataLoader2, whose state fits any rank and any number of workers."
+            )
+        self._context = replace(
+            self._context, seed=state["seed"], epoch=state["epoch"], counted=state["counted"]
+        )
+        self._state, self._pairs = json.loads(state["stream"]), None
+
+    @cached_property
+    def _graph(self) -> str:
+        return json.dumps(fingerprint(self._pipe, alone=True))
+
+    @property
+    def _reader(self) -> str:
+        return "worker {} of {} on rank {} of {}".format(
+            *self._turn, self._context.rank, self._context.world_size
+        )
+
+    def _read(self) -> Iterator[tuple[Any, State]]:
+        pipe, context, (index, count) = self._pipe, self._context, self._turn
+        refuse_second_split(ranks=pipe._flow.split and context.world_size > 1, workers=count > 1)
+        if context.world_size > 1:
+            warn_of_unsplit_branches(pipe)
+        is_split_among_all = pipe._flow.differs_by_rank and context.world_size == pipe._cell.place[1] > 1
+        if is_split_among_all and ranks_per_model(lightning_strategy()) > 1:
+            raise GraphError(
+                "Ranks that share a model need the same batches, and a bare pipe gives each rank its own. "
+                "Give Lightning sp.DataLoader2(pipe), which splits among the data-parallel ranks alone."
+            )
+        if count == 1:
+            return read(pipe, context, self._state)
+        names = {part._stage.name for part in pipe._walk()}
+        if pipe._flow.split and pipe._flow.remote and not context.counted and not names & _COUNTED_BY_RANK:
+            finer = replace(context, rank=context.rank * count + index, world_size=context.world_size * count)
+            return read(pipe, finer, self._state)
+        return read(pipe, context, self._state, turn=self._turn)

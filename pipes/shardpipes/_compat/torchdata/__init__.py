@@ -1,0 +1,1 @@
+"""Torch datapipes, and the loader and the reading services of torchdata 0.9."""

@@ -1,0 +1,75 @@
+"""Our services under torchdata's own `DataLoader2`, which knows nothing of epochs, ranks or positions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from shardpipes._errors import GraphError
+from shardpipes._exec.services.base import BuiltInService
+from shardpipes._exec.services.interface import Graph
+from shardpipes._exec.services.seed_generator import SeedGenerator
+from shardpipes._graph.pipe import Pipe
+from shardpipes._loader.loader import Engine
+from shardpipes._loader.placement import Placement
+from shardpipes._loader.schedule import Schedule
+from shardpipes._loader.service_session import Serving, as_pipe, checked_graph
+from shardpipes._loader.state import Position
+
+
+class _Hosted(Serving):
+    """The other loader calls the service's public methods."""
+
+    def begin(self, start: object) -> Pipe:
+        if self._served is None:
+            self._served = as_pipe(self._initialize())
+        return self._served  # type: ignore[no-any-return]
+
+    def end(self) -> None:
+        pass
+
+    def _serve(self, graph: Graph) -> Graph:
+        assert isinstance(self.service, BuiltInService)
+        return self.service._serve(graph)
+
+
+class Guest:
+    """Each pass is epoch 0 of a seed that the other loader's generator gives."""
+
+    def __init__(self, service: BuiltInService, graph: Graph) -> None:
+        if isinstance(graph, Guest):
+            raise GraphError(
+                "Combine shardpipes' services with sp.SequentialReadingService, not torchdata's."
+            )
+        serving = _Hosted(checked_graph(graph, "The reading service was given"), service)
+        self._engine = Engine(serving, Schedule(0), Placement(None, False), False)
+        self._resuming = False
+        serving.begin(None)
+
+    def begin(self, seed_generator: SeedGenerator) -> None:
+        schedule, ranks = self._engine.schedule, self._engine.serving.ranks
+        self._engine.end_pass("the loader has made a newer one")
+        if self._resuming:  # the generator has been restored too, and has drawn this pass's seed
+            self._resuming = False
+            return
+        seeds = [seed_generator.generate_shared_seed()]
+        if ranks.group is not None:  # a loader that was not seeded has another generator on each rank
+            dist.broadcast_object_list(seeds, dist.get_global_rank(ranks.group, 0), ranks.group)
+        schedule.restore(Position(seeds[0], 0))
+
+    def checkpoint(self) -> bytes:
+        return json.dumps(self._engine.save()).encode()
+
+    def restore(self, state: bytes) -> None:
+        saved = json.loads(state)
+        self._engine.load(saved)
+        self._resuming = not saved["finished"]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._engine.new_pass()
+
+
+BuiltInService._make_guest = Guest

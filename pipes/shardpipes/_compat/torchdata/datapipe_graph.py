@@ -1,0 +1,203 @@
+"""Reading a graph of torch datapipes: where it is sharded, and which part of it workers may copy."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterDataPipe, graph_settings
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+from torch.utils.data.graph import DataPipeGraph, traverse_dps
+
+from shardpipes._compat.callers import splits_itself_by_rank
+from shardpipes._compat.torchdata.exported import Exported
+from shardpipes._errors import GraphError
+from shardpipes._exec.services.interface import WorkerInfo
+
+_RANKS, _WORKERS = SHARDING_PRIORITIES.DISTRIBUTED, SHARDING_PRIORITIES.MULTIPROCESSING
+_ALONE = WorkerInfo(1, 0)
+_DISPATCHER = "ShardingRoundRobinDispatcherIterDataPipe"  # torchdata 0.9's sharding_round_robin_dispatch
+
+
+def parts_of(datapipe: Any) -> list[Any]:
+    """This datapipe and all that feed it."""
+    return graph_settings.get_all_graph_pipes(traverse_dps(datapipe))
+
+
+def sharding_points(datapipe: Any) -> list[Any]:
+    return [part for part in parts_of(datapipe) if hasattr(part, "apply_sharding")]
+
+
+def swapped(value: Any, replacements: Mapping[int, Any]) -> Any:
+    """The value with objects replaced by their `id`. Containers that hold none stay the same objects."""
+    if type(value) not in (dict, list, tuple, set):
+        return replacements.get(id(value), value)
+    before = list(value.values() if isinstance(value, dict) else value)
+    after = [swapped(part, replacements) for part in before]
+    if all(one is other for one, other in zip(before, after, strict=True)):
+        return value
+    return dict(zip(value, after, strict=True)) if isinstance(value, dict) else type(value)(after)
+
+
+def apply_shares(datapipe: Any, rank: int, world_size: int, worker: WorkerInfo = _ALONE) -> None:
+    """Tell every sharding point which rank and worker it is in."""
+    graph_settings.apply_sharding(datapipe, world_size, rank, _RANKS)
+    for point in sharding_points(datapipe):
+        point._shardpipes_rank = rank, world_size
+        if len(inspect.signature(point.apply_sharding).parameters) < 3:
+            # It knows no sharding groups and keeps only its latest share, so it needs both in one call.
+            point.apply_sharding(
+                world_size * worker.num_workers, rank * worker.num_workers + worker.worker_id
+            )
+
+
+def length_on_rank(datapipe: Any, rank: int, world_size: int) -> int:
+    """The datapipe may be running on another rank's share at this moment, so that share is put back."""
+    if world_size == 1:
+        return len(datapipe)
+    before = next((vars(point).get("_shardpipes_rank") for point in sharding_points(datapipe)), None)
+    apply_shares(datapipe, rank, world_size)
+    try:
+        return len(datapipe)
+    finally:
+        if before is not None:
+            apply_shares(datapipe, *before)
+
+
+def check_split_among_ranks(datapipe: Any) -> None:
+    points = sharding_points(datapipe)
+    for point in points:
+        if _shards(point, _RANKS) and any(map(_wraps_split_by_node, parts_of(point))):
+            raise GraphError(
+                "the webdataset in this graph splits itself among ranks with split_by_node, and "
+                "sharding_filter would split it again, which loses data. Pass nodesplitter=None to it, or "
+                "split only among workers with sharding_filter(SHARDING_PRIORITIES.MULTIPROCESSING).",
+                stage="datapipe",
+            )
+    if points:  # the loader itself warns of a graph that has none
+        _warn_of_unsplit_sources(
+            datapipe, "rank", lambda part: _shards(part, _RANKS) or _wraps_split_by_node(part)
+        )
+
+
+class Layout(NamedTuple):
+    """Where the parts of a graph run."""
+
+    head: Any
+    """The part of which each worker has a copy. With no workers it is the whole graph."""
+    workers: int
+    tail: Any = None
+    """The part that runs once, in the trainer's process, if there is one."""
+    inlet: WorkerOutput | None = None
+    """What the tail reads in place of the head."""
+
+
+class WorkerOutput(IterDataPipe[Any]):
+    """The items of all workers, as a datapipe."""
+
+    def __init__(self, head: Any) -> None:
+        self.items: Iterable[Any] = ()
+        self._length: Callable[[], int] = lambda: len(head)  # a walk of the graph skips functions
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.items
+
+    def __len__(self) -> int:
+        return self._length()
+
+
+def lay_out(datapipe: Any, workers: int) -> Layout:
+    """As in torchdata, a datapipe that is not replicable runs after the workers, with all that follows it."""
+    if not workers:
+        return Layout(datapipe, 0)
+    [(_, inputs)] = traverse_dps(datapipe).values()
+    heads: dict[int, Any] = {}
+    uncopied: dict[int, Any] = {}
+    if _sort_parts(datapipe, inputs, heads, uncopied):
+        return Layout(datapipe, _usable_workers(datapipe, workers))
+    if len(heads) == 1 and isinstance(head := next(iter(heads.values())), IterDataPipe):
+        inlet = WorkerOutput(head)
+        tail = _rewired(uncopied, {id(head): inlet})[id(datapipe)]
+        if all(part is not head for part in parts_of(tail)):  # else a container of an unknown type holds it
+            return Layout(head, _usable_workers(head, workers), tail, inlet)
+    name = next(type(part).__name__ for part in uncopied.values() if not _is_replicable(part))
+    warnings.warn(
+        f"The datapipe {name} is not replicable, and workers can only run a single branch that leads up to "
+        "it. This graph has no such branch, so all of it runs in this process, without workers.",
+        stacklevel=3,
+    )
+    return Layout(datapipe, 0)
+
+
+def _is_replicable(part: Any) -> bool:
+    return not hasattr(part, "is_replicable") or bool(part.is_replicable())
+
+
+def _sort_parts(part: Any, inputs: DataPipeGraph, heads: dict[int, Any], uncopied: dict[int, Any]) -> bool:
+    """Whether this part may be copied with all its inputs. If not, its inputs that may be are `heads`."""
+    copied = {key: one for key, (one, more) in inputs.items() if _sort_parts(one, more, heads, uncopied)}
+    if len(copied) == len(inputs) and _is_replicable(part):
+        return True
+    heads.update(copied)
+    uncopied[id(part)] = part
+    return False
+
+
+def _rewired(parts: Mapping[int, Any], replacements: Mapping[int, Any]) -> dict[int, Any]:
+    """Shallow copies of these parts, which read from each other and from the replacements."""
+    twins = {key: object.__new__(type(part)) for key, part in parts.items()}
+    for key, twin in twins.items():
+        vars(twin).update(swapped(vars(parts[key]), {**twins, **replacements}))
+    return twins
+
+
+def _usable_workers(head: Any, workers: int) -> int:
+    """Copies of a graph that is not sharded need not agree on its order, so they cannot share its items."""
+    if workers == 1:
+        return 1
+    parts = parts_of(head)
+    if any(kind.__name__ == _DISPATCHER for part in parts for kind in type(part).__mro__):
+        problem = "What leads up to sharding_round_robin_dispatch must run only once"
+    elif not any(_shards(part, _WORKERS) for part in parts):
+        problem = "The datapipe has no sharding_filter that splits it among workers"
+    else:
+        _warn_of_unsplit_sources(head, "worker", lambda part: _shards(part, _WORKERS))
+        return workers
+    warnings.warn(
+        f"{problem}, so one worker runs all of the graph. To use {workers} workers, split it with "
+        "sharding_filter() alone, ahead of the costly datapipes.",
+        stacklevel=4,
+    )
+    return 1
+
+
+def _shards(part: Any, group: SHARDING_PRIORITIES) -> bool:
+    if not hasattr(part, "apply_sharding"):
+        return False
+    is_exported = isinstance(getattr(part, "source_datapipe", None), Exported)
+    return is_exported or getattr(part, "sharding_group_filter", None) in (None, group)
+
+
+def _wraps_split_by_node(part: Any) -> bool:
+    return any(map(splits_itself_by_rank, vars(part).values()))
+
+
+def _warn_of_unsplit_sources(datapipe: Any, reader: str, splits: Callable[[Any], bool]) -> None:
+    """It is no error, because such a branch may be meant, as a constant to zip with the samples is."""
+
+    def unsplit(graph: DataPipeGraph) -> Iterator[str]:
+        for part, inputs in graph.values():
+            if not splits(part):
+                # A map-style input is a table to look things up in, which each reader needs whole.
+                streams = {key: entry for key, entry in inputs.items() if isinstance(entry[0], IterDataPipe)}
+                yield from unsplit(streams) if streams else [type(part).__name__]
+
+    if names := sorted(set(unsplit(traverse_dps(datapipe)))):
+        warnings.warn(
+            f"The branch that starts at {' and '.join(names)} has no sharding_filter that splits it among "
+            f"{reader}s, so every {reader} reads all of it. Its items are then repeated, or paired with the "
+            "wrong ones. Put one sharding_filter() after the branches have met, or one in each branch.",
+            stacklevel=5,
+        )

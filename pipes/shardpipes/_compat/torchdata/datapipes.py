@@ -1,0 +1,219 @@
+"""Running a graph of torch datapipes as torchdata did: a copy in each worker, sharded and seeded.
+
+Such a graph is opaque, so its order depends on the number of workers, and it resumes by running again.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info, graph_settings
+from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+
+from shardpipes._compat.torchdata.datapipe_graph import (
+    apply_shares,
+    check_split_among_ranks,
+    lay_out,
+    length_on_rank,
+    parts_of,
+    sharding_points,
+)
+from shardpipes._compat.torchdata.exported import Exported
+from shardpipes._errors import StateError
+from shardpipes._exec.services.interface import Hooks, WorkerInfo
+from shardpipes._exec.services.seed_generator import SeedGenerator
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.stage import Flow, Stage
+from shardpipes._model.global_generators import may_seed, seed_globals
+from shardpipes._model.item import State, Stream
+from shardpipes._model.keyed_random import digest, mix
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._stages.runtime.user_iterator import Turn, replay
+
+_NO_HOOKS = Hooks()
+
+
+def copies(
+    datapipe: IterDataPipe[Any],
+    hooks: Hooks = _NO_HOOKS,
+    workers: int = 0,
+    method: str | None = None,
+    timeout: float = math.inf,
+) -> Pipe:
+    sources = [getattr(point, "source_datapipe", None) for point in sharding_points(datapipe)]
+    split = any(not isinstance(one, Exported) or one.pipe._flow.differs_by_rank for one in sources)
+    return Pipe(Copies(datapipe, hooks, workers, method, timeout), (), Flow(split=split))
+
+
+def shard_by_rank(datapipe: IterDataPipe[Any], rank: int, world_size: int) -> None:
+    check_split_among_ranks(datapipe)
+    apply_shares(datapipe, rank, world_size)
+
+
+def identity(item: Any) -> Any:
+    return item
+
+
+class Copies(Stage):
+    """Its state is the number of items given and the number of workers that made them.
+
+    That number is negative if a part of the graph ran after the workers, which gives another order.
+    """
+
+    name = "datapipe"
+    is_graph = True
+    seeded = True
+    iterates = True
+    defers = False
+
+    def __init__(
+        self, datapipe: IterDataPipe[Any], hooks: Hooks, workers: int, method: str | None, timeout: float
+    ) -> None:
+        self._datapipe = datapipe
+        self._layout = layout = lay_out(datapipe, workers)
+        self._head = _Copy(layout.head, hooks)
+        self._tail = None if layout.tail is None else _Copy(layout.tail, _NO_HOOKS)
+        self._options: dict[str, Any] = {"multiprocessing_context": method, "timeout": min(timeout, 1e6)}
+        self._loader: DataLoader[Any] | None = None
+        self._names = [type(part).__name__ for part in parts_of(datapipe)]
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        now = self._layout.workers if self._tail is None else -self._layout.workers
+        given, workers = state or (0, now)
+        if workers > 1 and not sharding_points(self._datapipe):
+            workers = 1  # older states name all the workers, which gave the order that one gives
+        if context.eras or (workers or 1) != (now or 1):
+            raise StateError(
+                "a torch datapipe's order depends on the numbers of ranks and workers, and on which of its "
+                "parts run in workers. One of these has changed. Resume on the same numbers, or load no "
+                "state and call set_epoch.",
+                stage=self.name,
+            )
+        turn = Turn(node, context)
+        for item, count in replay(lambda: self._start(context, turn, workers), turn, given):
+            yield (*item[:2], None, item[3]), (count, workers)
+
+    def length(self, node: Node, context: Context) -> int | None:
+        """A datapipe's own is no more than a declaration."""
+        if context.proven:
+            return None
+        try:
+            return length_on_rank(self._datapipe, context.rank, context.world_size)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def signature(self) -> dict[str, Any]:
+        return {"parts": self._names}
+
+    def stop(self) -> None:
+        self._loader = None
+        if self._layout.inlet is not None:
+            self._layout.inlet.items = ()  # the workers end with the last reference to their loader
+
+    def _start(self, context: Context, turn: Turn, began_on: int) -> Iterator[Any]:
+        """An epoch may move between this process and one worker. It keeps the seeding that it began with.
+
+        The global generators are seeded for each item in this process, and once for each pass in a worker.
+        """
+        layout = self._layout
+        if not layout.workers:
+            items = self._head.items(context, WorkerInfo(1, 0))
+            return _seeded_once(items, _worker_seed(context, 0)) if began_on else items
+        self._head.announce(context, None if began_on else turn.key)
+        if self._loader is None:
+            self._loader = DataLoader(
+                self._head,
+                batch_size=None,
+                collate_fn=identity,
+                num_workers=layout.workers,
+                persistent_workers=True,
+                generator=torch.Generator(),  # or it draws from the trainer's
+                **self._options,
+            )
+        if self._tail is None or layout.inlet is None:
+            return iter(self._loader)
+        layout.inlet.items = self._loader
+        # With the head's seed, a shuffle in the tail would repeat the draws of one in the head.
+        return self._tail.items(replace(context, seed=digest("tail", context.seed)), WorkerInfo(1, 0))
+
+
+class _Copy(IterableDataset[Any]):
+    def __init__(self, datapipe: IterDataPipe[Any], hooks: Hooks) -> None:
+        self.datapipe = datapipe
+        self._hooks = hooks
+        self._started = self._sharded = False
+        self._worker: WorkerInfo | None = None
+        self._notice = torch.zeros(7, dtype=torch.uint64)
+
+    def announce(self, context: Context, item_key: int | None) -> None:
+        """Tell the workers which pass comes next. With `item_key` they seed each item from that key."""
+        numbers = [context.seed % 2**64, context.epoch, context.rank, context.world_size, context.counted]
+        numbers += [item_key is not None, item_key or 0]
+        self._notice.share_memory_().copy_(torch.tensor(numbers, dtype=torch.uint64))
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._worker is None:
+            info = get_worker_info()
+            assert info is not None
+            self._worker = WorkerInfo(info.num_workers, info.id)
+            # torchdata's workers have no worker info. A dataset that saw it would split itself, and the
+            # graph's sharding_filter would then split it again. torch has no public way to withdraw it.
+            torch_worker._worker_info = None
+        *numbers, seeds_each_item, item_key = self._notice.tolist()
+        context = Context(*numbers)
+        items = self.items(context, self._worker)
+        if seeds_each_item:
+            return _seeded_for_each_item(items, item_key)
+        seed_globals(_worker_seed(context, self._worker.worker_id))
+        return items
+
+    def items(self, context: Context, worker: WorkerInfo) -> Iterator[Any]:
+        if not self._started and worker.num_workers > 1:
+            group = SHARDING_PRIORITIES.MULTIPROCESSING
+            graph_settings.apply_sharding(self.datapipe, worker.num_workers, worker.worker_id, group)
+        self._sharded |= context.world_size > 1
+        if self._sharded:  # else a third party's service stays free to use torch's default group
+            apply_shares(self.datapipe, context.rank, context.world_size, worker)
+        if not self._started:
+            self.datapipe, self._started = self._hooks.start(self.datapipe, worker), True
+        seeds = SeedGenerator(digest(context.seed, context.epoch)).spawn(context.rank).spawn(worker.worker_id)
+        points = sharding_points(self.datapipe)
+        shared = {id(part) for point in points or [self.datapipe] for part in parts_of(point)}
+        for part in parts_of(self.datapipe):
+            if isinstance(part, Exported):
+                part.context = replace(context, run=Run())
+            elif hasattr(part, "set_seed"):
+                part.set_seed(seeds.generate_shared_seed() if id(part) in shared else seeds.generate_seed())
+        yield from self._hooks.restart(self.datapipe, worker, seeds)
+
+
+def _worker_seed(context: Context, worker_id: int) -> int:
+    return digest(context.order_key(0), worker_id)
+
+
+def _seeded_for_each_item(items: Iterator[Any], key: int) -> Iterator[Any]:
+    """In a worker, the draws that `replay` gives in the trainer's process."""
+    seed_globals(mix(key + 1))
+    for step, item in enumerate(items, 2):
+        yield item
+        seed_globals(mix(key + step))
+
+
+def _seeded_once(items: Iterator[Any], seed: int) -> Iterator[Any]:
+    """In the trainer's process, the draws of a worker, whose generators nothing else touches."""
+    seed_globals(seed)
+    for item in items:
+        python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+        yield item
+        if may_seed.get():
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(cpu)

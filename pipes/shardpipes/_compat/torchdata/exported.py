@@ -1,0 +1,67 @@
+"""A pipe as a torch datapipe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES, ShardingFilterIterDataPipe
+
+from shardpipes._compat.pipe_iterator import BareIterator
+from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
+from shardpipes._graph.pipe import Pipe
+from shardpipes._stages.runtime.context import Context, Run
+
+_NO_GROUP: Any = 0
+
+
+def exported(pipe: Pipe) -> IterDataPipe[Any]:
+    """It ends in a real sharding filter, which passes everything but notes how it was told to split.
+
+    torch then refuses a second one, and torchdata gives all copies of the source the same seed.
+    """
+    source = Exported(pipe)
+    point = ShardingFilterIterDataPipe(source, sharding_group_filter=_NO_GROUP)
+    source.splits = point.groups
+    return point
+
+
+class Exported(IterDataPipe[Any]):
+    def __init__(self, pipe: Pipe) -> None:
+        self.pipe = pipe
+        self.context: Context | None = None
+        """Set by our own loader, so that a service in between changes nothing."""
+        self.splits: dict[int, tuple[int, int]] = {}
+        """For each sharding group, the number of shares and this one's."""
+        self._seed = 0
+
+    def set_seed(self, seed: int) -> Exported:
+        self._seed = seed % 2**64
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        turn = self.splits.get(SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0))[::-1]
+        yield from BareIterator(
+            self.pipe, self._context(), (worker.id, worker.num_workers) if worker else turn
+        )
+
+    def __len__(self) -> int:
+        return self.pipe._known(self.pipe._length(self._context()))
+
+    def _context(self) -> Context:
+        if self.context is not None:
+            return replace(self.context, run=Run())
+        context = replace(self.pipe._context(), seed=self._seed)
+        # In its workers, torch's loader merges ranks and workers in the default group.
+        default = None if get_worker_info() else self.splits.get(SHARDING_PRIORITIES.DEFAULT)
+        ranks = self.splits.get(SHARDING_PRIORITIES.DISTRIBUTED, default)
+        return context if ranks is None else replace(context, rank=ranks[1], world_size=ranks[0])
+
+
+def graph_for(service: object, graph: Graph) -> Graph:
+    """A service that was written for torchdata expects a datapipe."""
+    foreign = isinstance(graph, Pipe) and not isinstance(service, ReadingServiceInterface)
+    return exported(graph) if foreign else graph

@@ -1,0 +1,57 @@
+"""A pipe in the forms that torch and torchdata compose."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from shardpipes._compat.dataloader import DataLoader2
+from shardpipes._compat.torchdata.exported import exported
+from shardpipes._exec.services.interface import ReadingServiceInterface
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+
+
+@builtin
+def to_datapipe(pipe: Pipe) -> IterDataPipe[Any]:
+    """A torch `IterDataPipe`, which loaders seed anew each epoch. It splits itself: add no `sharding_filter`.
+
+    >>> list(sp.from_iterable("ab").to_datapipe().map(str.upper))
+    ['A', 'B']
+    """
+    return exported(pipe)
+
+
+@builtin
+def to_node(pipe: Pipe, reading_service: ReadingServiceInterface | None = None, *, seed: int = 0) -> Any:
+    """A `torchdata.nodes` node with a `DataLoader2` within, and its state. A reset is the next epoch."""
+    return _node_class()(DataLoader2(pipe, reading_service=reading_service, seed=seed))
+
+
+@functools.cache
+def _node_class() -> Any:
+    from torchdata.nodes import BaseNode  # here, so that programs without nodes do not wait for the import
+
+    class PipeNode(BaseNode):
+        def __init__(self, loader: DataLoader2) -> None:
+            super().__init__()
+            self.loader = loader
+
+        def reset(self, initial_state: dict[str, Any] | None = None) -> None:
+            super().reset(initial_state)
+            if initial_state is None:
+                self.loader.set_epoch(self.loader.epoch)
+            else:
+                self.loader.load_state_dict(initial_state)
+                self.loader.set_epoch(initial_state["epoch"])  # so that a finished pass stays finished
+            self._items = iter(self.loader)
+
+        def next(self) -> Any:
+            return next(self._items)
+
+        def get_state(self) -> dict[str, Any]:
+            return self.loader.state_dict()
+
+    return PipeNode

@@ -1,0 +1,1 @@
+"""What Accelerate, Lightning and Hugging Face's Trainer need from a loader."""

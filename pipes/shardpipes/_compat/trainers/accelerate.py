@@ -1,0 +1,145 @@
+"""What `accelerator.prepare` does to a loader. Accelerate is imported only once it has been called."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardpipes._compat.callers import caller
+from shardpipes._errors import GraphError, PipeError
+from shardpipes._exec.services.distributed import share_batches
+from shardpipes._loader.epoch import Steps
+from shardpipes._loader.loader import Engine
+
+PREPARER = "accelerate.accelerator:Accelerator.prepare_data_loader"
+
+
+def notice_preparation(engine: Engine) -> None:
+    if (frame := caller(PREPARER)) is None:
+        return
+    accelerator, placement = frame.f_locals["self"], frame.f_locals["device_placement"]
+    config = getattr(accelerator, "parallelism_config", None)
+    if getattr(config, "sp_size", 1) > 1 and not engine.serving.ranks.named:
+        raise GraphError(
+            "Under DeepSpeed's sequence parallelism, the loader cannot tell which ranks need the same "
+            "batches. Give it DistributedReadingService(group=the ranks that read different data)."
+        )
+    if engine.place.device is None and (accelerator.device_placement if placement is None else placement):
+        engine.place.device = accelerator.device
+    engine.escort = Escort(accelerator.gradient_state)
+    split_among_models(engine, accelerator)
+    if "gather_for_metrics" not in vars(accelerator):
+        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
+        # Not its flag for stateful loaders: with that all ranks write one file at once, which can tear it.
+        accelerator.register_save_state_pre_hook(partial(_save, accelerator))
+        accelerator.register_load_state_pre_hook(partial(_load, accelerator))
+
+
+def split_among_models(engine: Engine, accelerator: Any, ranks_per_model: int = 1) -> None:
+    """Ranks that hold parts of one model get the same batches, which must count once in metrics.
+
+    `ranks_per_model` is for a caller that knows of parallelism of which Accelerate has not been told.
+    """
+    config = getattr(accelerator, "parallelism_config", None)
+    deepspeed_mesh = getattr(accelerator.state, "ds_device_mesh", None)
+    sharing = max(
+        ranks_per_model,
+        1 if config is None else config.tp_size * config.cp_size,
+        1 if deepspeed_mesh is None else deepspeed_mesh["tp"].size(),
+    )
+    share_batches(engine.serving.service, sharing)
+    if isinstance(engine.escort, Escort):
+        shared = engine.serving.ranks.world_size * sharing <= accelerator.num_processes
+        engine.escort.is_copy = shared and accelerator.process_index % sharing > 0
+
+
+class Escort:
+    """Accelerate's "active dataloader" during a pass. It reads an item ahead, to announce the last."""
+
+    remainder = -1
+
+    def __init__(self, gradient_state: Any) -> None:
+        self.end_of_dataloader = self.is_padding = False
+        self.is_copy = False
+        """Whether a lower rank gets the same batches as this one."""
+        self._gradient_state = gradient_state
+
+    def __call__(self, steps: Steps) -> Steps:
+        self.end_of_dataloader = self.is_padding = False
+        self._gradient_state._add_dataloader(self)
+        try:
+            step = next(steps, None)
+            while step is not None:
+                try:
+                    following, error = next(steps, None), None
+                except PipeError as failure:
+                    following, error = None, failure
+                self.end_of_dataloader, self.is_padding = following is None and error is None, step[1]
+                yield step
+                if error is not None:
+                    raise error
+                step = following
+        finally:
+            if self._gradient_state.initialized:
+                self._gradient_state._remove_dataloader(self)
+
+
+def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Accelerate's own needs batches of one size, and can only trim the end of an epoch's last."""
+    from accelerate.utils import gather_object, recursively_apply
+
+    escort = accelerator.gradient_state.active_dataloader
+    if not isinstance(escort, Escort):
+        return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    try:
+        recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+    except TypeError:
+        use_gather_object = True
+    left_out = escort.is_padding or escort.is_copy
+    if use_gather_object:
+        return gather_object([] if left_out else input_data)
+    if accelerator.num_processes == 1:
+        return input_data
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        rows = torch.atleast_1d(tensor)
+        own = torch.tensor([0 if left_out else len(rows)], device=accelerator.device)
+        counts = accelerator.gather(own).tolist()
+        rows = rows[: max(counts)]
+        filled = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+        parts = accelerator.gather(filled).split(max(counts))
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=False)])
+
+    return recursively_apply(gather, input_data)
+
+
+def _engines(accelerator: Any) -> list[Engine]:
+    found = [getattr(loader, "_engine", None) for loader in accelerator._dataloaders]
+    return [engine for engine in found if isinstance(engine, Engine)]
+
+
+def _save(accelerator: Any, models: object, weights: object, folder: str) -> None:
+    for number, engine in enumerate(_engines(accelerator)):
+        ranks = engine.serving.ranks
+        if ranks.group is not None and not accelerator.is_local_main_process:
+            continue
+        path = Path(folder, f"shardpipes-{number}-{0 if ranks.group is not None else ranks.rank}.json")
+        draft = path.with_suffix(f".{accelerator.process_index}")
+        draft.write_text(json.dumps(engine.save()))
+        os.replace(draft, path)
+
+
+def _load(accelerator: Any, models: object, folder: str) -> None:
+    for number, engine in enumerate(_engines(accelerator)):
+        if paths := sorted(Path(folder).glob(f"shardpipes-{number}-*.json")):
+            engine.load([json.loads(path.read_text()) for path in paths])
+        else:
+            warnings.warn(
+                f"{folder} has no state for loader {number}, whose position is unchanged.", stacklevel=3
+            )

@@ -1,1 +1,0 @@
-"""Graphs, and how they run. Knows no particular stage, storage or service."""

@@ -1,1 +1,0 @@
-"""How pipes and their results look, as text and in a notebook."""

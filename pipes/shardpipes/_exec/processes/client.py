@@ -1,0 +1,182 @@
+"""The trainer's side: a stage whose items come from the planner."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections import Counter, deque
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes._errors import PipeError, WorkerError
+from shardpipes._exec.failures import MOST_DEATHS, how_it_ended
+from shardpipes._exec.processes.arena import Arena, Block, create_file
+from shardpipes._exec.processes.channel import Channel
+from shardpipes._exec.processes.job import Job
+from shardpipes._exec.processes.launch import Nursery
+from shardpipes._exec.processes.planner import Bundle
+from shardpipes._exec.processes.shared_values import unpack
+from shardpipes._exec.stand_in import StandIn
+from shardpipes._model.item import Item, State, Stream
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context, Run, log
+
+
+class Served(StandIn):
+    """Stands in for a whole graph, with the same items and states. Processes start when first needed."""
+
+    name = "workers"
+
+    def __init__(self, job: Job, *, fork: bool) -> None:
+        super().__init__(job.pipe)
+        self._job = job
+        self._fork = fork
+        self._nursery: Nursery | None = None
+        self._link: _Link | None = None
+        self._stops: list[weakref.finalize[[], Served]] = []
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        """A planner that dies is replaced by one that goes on from the last state given."""
+        deaths = 0
+        while True:
+            try:
+                with contextlib.closing(self._linked().read(context, state)) as pairs:
+                    for item, state in pairs:
+                        deaths = 0
+                        yield item, state
+                return
+            except _PlannerDeath as death:
+                deaths += 1
+                if deaths == MOST_DEATHS:
+                    raise WorkerError(
+                        f"{deaths} planner processes have ended at one place. The last {death}."
+                    ) from None
+                log.warning("The planner process %s. It has been replaced.", death)
+
+    def stop(self) -> None:
+        while self._stops:
+            self._stops.pop()()
+
+    def _linked(self) -> _Link:
+        if self._link is None or not self._link.usable:
+            if self._nursery is None or not self._nursery.usable:
+                self.stop()
+                self._nursery = Nursery(self._job, self._fork)
+                self._stops.append(weakref.finalize(self, self._nursery.close))
+            while len(self._stops) > 1:
+                self._stops.pop()()
+            self._link = _Link(self._nursery)
+            self._stops.append(weakref.finalize(self, self._link.close))
+        return self._link
+
+
+class _PlannerDeath(WorkerError):
+    pass
+
+
+class _Link:
+    """One planner and its workers, and the blocks of their memory that the trainer holds."""
+
+    def __init__(self, nursery: Nursery) -> None:
+        self._nursery = nursery
+        self._owner = os.getpid()
+        self._pass = 0
+        self._held: Counter[Block] = Counter()
+        self._dropped: deque[Block] = deque()
+        fd = create_file()
+        self._arena = Arena(fd)
+        self._planner, trainer = Channel.pair()
+        with contextlib.closing(trainer):
+            nursery.start(trainer, fd)
+
+    @property
+    def usable(self) -> bool:
+        return self._owner == os.getpid()
+
+    def read(self, context: Context, state: State) -> Generator[tuple[Item, State], None, None]:
+        self._pass += 1
+        number = self._pass
+        self._tell(False, (number, replace(context, run=Run(needs_origins=context.run.needs_origins)), state))
+        try:
+            while True:
+                bundle, buffers = self._next_bundle(number)
+                if context.run.meter is not None and bundle.readings is not None:
+                    context.run.meter.elsewhere = bundle.readings
+                reports = deque(bundle.reports)
+                for index, ((data, _), uid, origin, after) in enumerate(bundle.items):
+                    while reports and reports[0][0] <= index:
+                        context.run.report(reports.popleft()[1])
+                    yield (uid, origin, None, unpack(data, buffers.popleft())), after
+                for _, report in reports:
+                    context.run.report(report)
+                if bundle.failure is not None:
+                    raise bundle.failure.rebuild()
+                if bundle.last:
+                    return
+                self._tell(True, None)
+        finally:
+            if self.usable and self._pass == number:
+                with contextlib.suppress(PipeError):
+                    self._tell(False, (number, None, None))
+
+    def close(self) -> int | None:
+        """Returns the planner's exit code."""
+        if not self.usable:
+            return None
+        self._owner = 0
+        try:
+            return self._nursery.stop()
+        finally:
+            self._planner.close()
+            self._take_dropped()
+            self._arena.close(keep=self._held)
+
+    def _next_bundle(self, number: int) -> tuple[Bundle, deque[list[NDArray[np.uint8]]]]:
+        while True:
+            with self._closing_on_failure():
+                bundle: Bundle = self._planner.receive()
+                if bundle.number is None and bundle.failure is not None:
+                    raise bundle.failure.rebuild()
+                buffers = deque([self._hold(block) for block in blocks] for (_, blocks), *_ in bundle.items)
+            for message in bundle.warnings:
+                log.warning("%s", message)
+            if bundle.number == number:
+                return bundle, buffers
+
+    def _hold(self, block: Block) -> NDArray[np.uint8]:
+        """The block goes back to its worker when the last tensor on it is gone."""
+        array = self._arena.view(block)
+        self._held[block] += 1
+        weakref.finalize(array, self._dropped.append, block).atexit = False
+        return array
+
+    def _take_dropped(self) -> list[int]:
+        blocks = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        for block in blocks:
+            self._held[block] -= 1
+            if not self._held[block]:
+                del self._held[block]
+        return [offset for offset, _ in blocks]
+
+    def _tell(self, consumed: bool, order: Any) -> None:
+        # If the planner has gone, its last words are still to be read.
+        with self._closing_on_failure(), contextlib.suppress(EOFError):
+            self._planner.send((self._take_dropped(), consumed, order))
+
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Any:
+        """After Ctrl-C a message may be half sent or half read, so the next pass starts new processes."""
+        if not self.usable:
+            raise WorkerError("the workers have been shut down, or belong to another process.")
+        try:
+            yield
+        except EOFError:
+            raise _PlannerDeath(how_it_ended(self.close())) from None
+        except BaseException:
+            self.close()
+            raise

@@ -1,0 +1,159 @@
+"""The planner: runs the cheap, ordered part of a graph and feeds the trainer.
+
+From the trainer it gets `(released offsets, bundles consumed, order)`, where an order is `None`, or
+`(pass number, context, state)`; one with no context ends the current pass. To the trainer it sends bundles.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+from shardpipes._errors import PipeError, WorkerError
+from shardpipes._exec.failures import Failure, capture
+from shardpipes._exec.processes.arena import Arena
+from shardpipes._exec.processes.channel import Channel
+from shardpipes._exec.processes.job import Job, PassName
+from shardpipes._exec.processes.shared_values import Packed, Parcel, Parcelled, pack, size_of
+from shardpipes._exec.processes.watchdog import Watchdog
+from shardpipes._exec.processes.worker_pool import Halt, Workers
+from shardpipes._exec.tasks import OrderedPool
+from shardpipes._model.item import Item, Origin, State, load, locate
+from shardpipes._model.keyed_random import digest
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context, Report, Run
+from shardpipes._stages.runtime.meter import Meter, Readings
+from shardpipes._traffic import traffic
+
+_BUNDLE_BYTES = 256 << 10
+_BUNDLE_SECONDS = 0.002
+_READINGS_SECONDS = 0.05
+
+
+@dataclass
+class Bundle:
+    number: int | None
+    """The pass that it belongs to. `None` if the processes have failed, whatever the pass."""
+    items: list[tuple[Packed, int, Origin, State]] = field(default_factory=list)
+    """Each item's value, its uid, where it came from, and the state after it."""
+    reports: list[tuple[int, Report]] = field(default_factory=list)
+    """Each with how many of `items` come before it."""
+    warnings: list[str] = field(default_factory=list)
+    readings: Readings | None = None
+    last: bool = False
+    failure: Failure | None = None
+
+
+class _ReportingRun(Run):
+    """Reports are counted and logged by the trainer, whose logging is the one that the user has set up."""
+
+    planner: Planner
+
+    def deliver(self, report: Report) -> None:
+        bundle = self.planner.bundle
+        bundle.reports.append((len(bundle.items), report))
+
+
+class Planner:
+    def __init__(self, job: Job, root: Node, workers: Workers, trainer: Channel, arena: Arena) -> None:
+        self._job = job
+        self._root = root
+        self._workers = workers
+        self._trainer = trainer
+        self._arena = arena
+        # The trainer's queue and each program's tasks share the budget.
+        self._budget = max(1, job.prefetch_bytes // (1 + len(root.programs())))
+        self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
+        self._order: tuple[int, Context | None, State] | None = None
+        self._lent: dict[int, list[Parcel]] = {}
+        self._unconsumed: deque[int] = deque()
+        self.bundle = Bundle(0)
+        self._bundle_bytes = 0
+        self._sent_at = self._measured_at = 0.0
+        self._meter = Meter()
+        self._watchdog = Watchdog(job.stall_timeout, self._give_up)
+        workers.before_waiting = self._send
+        workers.on_trainer_messages = self._hear
+        workers.warn = lambda message: self.bundle.warnings.append(message)
+
+    def serve(self) -> None:
+        gc.set_threshold(50_000)  # references are many and hold no cycles, so looking often is wasted
+        sys.setswitchinterval(0.0005)  # download threads need the GIL briefly, for every chunk
+        if any(node.stage.iterates for node in self._root.walk()):
+            self._watchdog.start()
+        while True:
+            try:
+                order, self._order = self._order, None
+                self._workers.forget_queue()
+                self._unconsumed.clear()
+                if order is not None and order[1] is not None:
+                    self._run(order[0], order[1], order[2])
+                while True:
+                    self._workers.return_blocks()
+                    self._workers.step()
+            except Halt:
+                self._send()  # the trainer drops it, and so releases its blocks
+
+    def _run(self, number: int, context: Context, state: State) -> None:
+        self._meter, self._measured_at = Meter(), 0.0
+        traffic.set(self._meter.traffic)
+        run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter, apart=True)
+        run.planner = self
+        self.bundle = Bundle(number)
+        self._workers.current = PassName(number, digest(context.seed, context.epoch), context.rank)
+        try:
+            for item, after in self._root.run(replace(context, run=run), state):
+                self._add(item, item[1] if context.run.needs_origins else (None, None), after)
+        except Exception as error:
+            self.bundle.failure = capture(error, "the planner")
+        self.bundle.last = True
+        self._send()
+
+    def _give_up(self, error: PipeError) -> None:
+        """The trainer then ends these processes."""
+        self._trainer.send(Bundle(None, failure=capture(error, "the planner")))
+
+    def _add(self, item: Item, origin: Origin, state: State) -> None:
+        try:
+            parcel = (
+                item[3]
+                if item[2] is Parcelled
+                else Parcel(pack(load(item), self._arena), self._arena.release)
+            )
+        except WorkerError as error:
+            locate(error, self._root.label, item[1])
+            raise
+        for offset, _ in parcel.packed[1]:
+            self._lent.setdefault(offset, []).append(parcel)
+        self.bundle.items.append((parcel.packed, item[0], origin, state))
+        self._bundle_bytes += size_of(parcel.packed)
+        if self._bundle_bytes >= _BUNDLE_BYTES or time.perf_counter() - self._sent_at > _BUNDLE_SECONDS:
+            self._send()
+            self._workers.step(wait=False)
+        while len(self._unconsumed) >= self._job.main_prefetch or sum(self._unconsumed) >= self._budget:
+            self._workers.step()
+
+    def _send(self) -> None:
+        bundle = self.bundle
+        if bundle.items or bundle.reports or bundle.warnings or bundle.last:
+            if bundle.last or time.perf_counter() - self._measured_at > _READINGS_SECONDS:
+                bundle.readings, self._measured_at = self._meter.readings(), time.perf_counter()
+            self._trainer.send(bundle, wait=False)
+            self._unconsumed.append(self._bundle_bytes)
+            self.bundle, self._bundle_bytes, self._sent_at = Bundle(bundle.number), 0, time.perf_counter()
+
+    def _hear(self) -> None:
+        while self._trainer.inbox:
+            released, consumed, order = self._trainer.inbox.popleft()
+            for offset in released:
+                self._lent[offset].pop()
+                if not self._lent[offset]:
+                    del self._lent[offset]
+            if consumed and self._unconsumed:
+                self._unconsumed.popleft()
+            self._order = order or self._order
+        if self._order is not None:
+            raise Halt

@@ -1,0 +1,197 @@
+"""The parent of the planner and the workers. It has no threads, so forking it is safe, and it cleans up.
+
+The trainer sends `START` with a socket and an arena for a set of processes, `STOP` to end them, and `None` to
+end the nursery. It is told each planner's exit code. The planner sends the number of a worker to replace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+
+import cloudpickle
+import torch
+
+from shardpipes._exec import cores
+from shardpipes._exec.failures import capture
+from shardpipes._exec.processes import worker
+from shardpipes._exec.processes.arena import Arena
+from shardpipes._exec.processes.channel import Channel, Control
+from shardpipes._exec.processes.job import Job
+from shardpipes._exec.processes.planner import Bundle, Planner
+from shardpipes._exec.processes.shared_values import Parcelled
+from shardpipes._exec.processes.worker_activity import Watch
+from shardpipes._exec.processes.worker_pool import Workers
+from shardpipes._exec.tasks import pooled_plan
+from shardpipes._io.disk.spool import clear_abandoned
+
+START, STOP = "start", "stop"
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def spawned(lifeline_fd: int, trainer_pid: int) -> None:
+    """The entry point in a fresh interpreter, which is sent its job."""
+    os.set_inheritable(lifeline_fd, False)
+    lifeline = Control.of(lifeline_fd)
+    with contextlib.suppress(EOFError):
+        main(partial(cloudpickle.loads, lifeline.receive()), lifeline, trainer_pid)
+
+
+def main(get_job: Callable[[], Job], lifeline: Control, trainer_pid: int) -> None:
+    """Returns once the trainer says so or dies."""
+    _prepare_process()
+    family = _Family(lifeline)
+    try:
+        # Another child of the trainer may hold the lifeline open, hence the look at the parent's pid.
+        while os.getppid() == trainer_pid:
+            ready = wait([lifeline.fileno(), *family.watched()], timeout=0.5)
+            if lifeline.inbox or lifeline.fileno() in ready:
+                if (order := lifeline.receive()) is None:
+                    return
+                family.stop()
+                if order == START:
+                    family.start(get_job, Channel.of(lifeline.files.popleft()), lifeline.files.popleft())
+            elif ready:
+                family.attend()
+    except EOFError:
+        pass
+    finally:
+        with contextlib.suppress(EOFError):
+            family.stop()
+
+
+class _Family:
+    def __init__(self, lifeline: Control) -> None:
+        self._lifeline = lifeline
+        self._workers: dict[int, BaseProcess] = {}
+        self._planner: BaseProcess | None = None
+
+    def start(self, get_job: Callable[[], Job], trainer: Channel, arena_fd: int) -> None:
+        with contextlib.closing(trainer):
+            try:
+                self._job = job = get_job()
+                root = pooled_plan(job.pipe)
+                self._programs = root.programs()
+                cores.one_thread_each()  # after the job, which may have imported libraries
+            except Exception as error:
+                os.close(arena_fd)
+                trainer.send(Bundle(None, failure=capture(error, "starting the workers")))
+                self._lifeline.send(None)
+                return
+            self._arena_fd, self._watch = arena_fd, Watch(job.workers)
+            self._requests, nursery = Control.pair()
+            ends: list[Channel] = []
+            for number in range(job.workers):
+                ends.append(self._start_worker(number, closing=[trainer, nursery, *ends]))
+
+            def plan(arena: Arena) -> None:
+                _tune_malloc(_M_ARENA_MAX, 1)  # or each thread that opens shards keeps its own heap
+                workers = Workers(
+                    self._programs, ends, nursery, trainer, arena, self._watch, job.stall_timeout
+                )
+                Planner(job, root, workers, trainer, arena).serve()
+
+            self._planner = _fork(
+                "planner", plan, arena_fd, job.planner_cpus, [self._lifeline, self._requests]
+            )
+            for channel in (*ends, nursery):
+                channel.close()
+
+    def watched(self) -> list[int]:
+        return [] if self._planner is None else [self._requests.fileno()]
+
+    def attend(self) -> None:
+        try:
+            number = self._requests.receive()
+            exit_code = _end(self._workers[number])
+            with contextlib.closing(self._start_worker(number, closing=[])) as channel:
+                self._requests.send_with(exit_code, [channel.fileno()])
+        except EOFError:
+            self.stop()
+
+    def stop(self) -> None:
+        planner, self._planner = self._planner, None
+        exit_code = planner and _end(planner)  # first, or it would ask for the workers to be replaced
+        for child in self._workers.values():
+            child.kill()
+        while self._workers:
+            _end(self._workers.popitem()[1])
+        if planner is not None:
+            self._requests.close()
+            os.close(self._arena_fd)
+            clear_abandoned()
+            self._lifeline.send(exit_code)
+
+    def _start_worker(self, number: int, closing: list[Channel]) -> Channel:
+        ours, theirs = Channel.pair()
+        work = partial(worker.serve, number, self._job, self._programs, theirs, self._watch)
+        closing = [self._lifeline, self._requests, ours, *closing]
+        self._workers[number] = _fork(
+            f"worker {number}", work, self._arena_fd, self._job.worker_cpus[number], closing
+        )
+        theirs.close()
+        return ours
+
+
+def _end(child: BaseProcess) -> int | None:
+    child.kill()  # one that is already exiting keeps its own code
+    child.join()
+    exit_code = child.exitcode
+    child.close()
+    return exit_code
+
+
+def _prepare_process() -> None:
+    gc.freeze()  # the trainer's objects are not ours to collect, and visiting them would copy their pages
+    torch.set_num_threads(1)
+    multiprocessing.current_process().daemon = False  # or it may have no children
+    # Signals for the whole job are the trainer's to act on. If it dies of one, we follow.
+    signal.set_wakeup_fd(-1)
+    handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+    for number in (*handled, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, frame: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    # By default glibc returns a batch's worth of images to the kernel after each batch, and then faults the
+    # same pages in again.
+    _tune_malloc(_M_MMAP_THRESHOLD, 32 << 20)
+    _tune_malloc(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def _tune_malloc(option: int, value: int) -> None:
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(option, value)
+
+
+def _fork(
+    name: str, target: Callable[[Arena], None], arena_fd: int, cpus: set[int], closing: list[Channel]
+) -> BaseProcess:
+    parent = os.getpid()
+
+    def run() -> None:
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        cores.run_on(cpus)
+        cores.be_polite()
+        for channel in closing:
+            channel.close()
+        if os.getppid() == parent:
+            Parcelled.arena = Arena(arena_fd)
+            with contextlib.suppress(EOFError):
+                target(Parcelled.arena)
+
+    # Not a bare fork: users' queues, locks and manager proxies rely on multiprocessing's hooks.
+    process = multiprocessing.get_context("fork").Process(target=run, name=f"shardpipes {name}")
+    process.start()
+    return process

@@ -1,0 +1,58 @@
+"""A worker: runs programs on the items that it is sent, and keeps no state."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+from shardpipes._exec.processes.arena import Arena
+from shardpipes._exec.processes.channel import Channel
+from shardpipes._exec.processes.job import Job, PassName
+from shardpipes._exec.processes.shared_values import Packed, Parcelled, pack
+from shardpipes._exec.processes.worker_activity import Watch
+from shardpipes._exec.services.interface import WorkerInfo
+from shardpipes._exec.services.seed_generator import SeedGenerator
+from shardpipes._exec.task_results import work
+from shardpipes._model import batch_memory
+from shardpipes._model.item import Item
+from shardpipes._plan.program import Program
+
+
+def serve(
+    number: int, job: Job, programs: list[Program], planner: Channel, watch: Watch, arena: Arena
+) -> None:
+    info, latest = WorkerInfo(job.workers, number), None
+
+    def watched(packed: Packed, current: PassName) -> Iterator[Item]:
+        nonlocal latest
+        watch.begin(number, 0)
+        if latest is None:
+            job.hooks.start(job.pipe, info)
+        if latest != current:
+            job.hooks.restart(job.pipe, info, SeedGenerator(current.seed).spawn(current.rank).spawn(number))
+            latest = current
+        for position, item in enumerate(Parcelled.load(None, packed)):
+            watch.begin(number, position)
+            yield item
+
+    batch_memory.allocator.set(arena.allocate)
+    while True:
+        released, task = planner.receive()
+        arena.release(released)
+        if task is not None:
+            index, key, packed, current = task
+            Parcelled.copies = not programs[index].only_reads
+            items = watched(packed, current)
+            answer = work(f"worker {number}", programs[index], key, items, partial(pack, arena=arena))
+            _flush_output()
+            planner.send(answer)
+
+
+def _flush_output() -> None:
+    """Workers end by a signal, which would lose what a user's function has printed."""
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105
+            stream.flush()
+        except (AttributeError, OSError, ValueError):
+            pass

@@ -1,0 +1,212 @@
+"""The planner's side of the workers: hands out tasks, takes in their results, and replaces the dead."""
+
+from __future__ import annotations
+
+import select
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardpipes._errors import WorkerError
+from shardpipes._exec import calls
+from shardpipes._exec.failures import MOST_DEATHS, how_it_ended
+from shardpipes._exec.processes.arena import Arena
+from shardpipes._exec.processes.channel import Channel, Control
+from shardpipes._exec.processes.job import PassName
+from shardpipes._exec.processes.shared_values import Packed, Parcel, Parcelled, pack, size_of
+from shardpipes._exec.processes.worker_activity import Watch
+from shardpipes._exec.task_results import Answer, settle
+from shardpipes._exec.tasks import Task
+from shardpipes._plan.program import Program
+
+_DEPTH = 2  # one task to run and one at hand, so a worker never waits for the planner
+_LOOK_SECONDS = 0.25
+
+
+class Halt(BaseException):
+    """Unwinds the graph from wherever the planner was waiting. No stage or user's function catches it."""
+
+
+@dataclass
+class _Order:
+    task: Task
+    parcel: Parcel
+    deaths: Counter[object] = field(default_factory=Counter)
+    """By the call that the worker was in."""
+    error: WorkerError | None = None
+    """Follows the task's items, of which the culprit and those after it have been removed."""
+
+
+@dataclass
+class _Worker:
+    channel: Channel
+    arena: Arena
+    running: deque[_Order] = field(default_factory=deque)
+    released: list[int] = field(default_factory=list)
+    blocks: dict[int, int] = field(default_factory=dict)
+    """The sizes of those that it has sent, by offset."""
+    lent: set[int] = field(default_factory=set)
+    dead: bool = False
+    call: calls.Call | None = None
+    since: float = 0
+
+    def release(self, offsets: list[int]) -> None:
+        self.lent.difference_update(offsets)
+        if self.dead:
+            self.arena.abandon((offset, self.blocks[offset]) for offset in offsets)
+        else:
+            self.released += offsets
+
+
+class Workers:
+    """The planner has one thread, so whatever it waits for, it waits in `step`."""
+
+    downloads = False
+
+    def __init__(
+        self,
+        programs: list[Program],
+        workers: list[Channel],
+        nursery: Control,
+        trainer: Channel,
+        arena: Arena,
+        watch: Watch,
+        stall_timeout: float,
+    ) -> None:
+        self._index = {program: index for index, program in enumerate(programs)}
+        self._workers = [_Worker(channel, arena) for channel in workers]
+        self._nursery = nursery
+        self._trainer = trainer
+        self._arena = arena
+        self._watch = watch
+        self._stall_timeout = stall_timeout
+        self._looked = 0.0
+        self._queue: deque[_Order] = deque()
+        self.current = PassName(0, 0, 0)
+        self.before_waiting: Callable[[], None] = lambda: None
+        self.on_trainer_messages: Callable[[], None] = lambda: None
+        self.warn: Callable[[str], None] = lambda message: None
+
+    def submit(self, task: Task) -> None:
+        self._queue.append(_Order(task, self._packed(task)))
+        self.step(wait=False)
+
+    def tick(self) -> bool:
+        self.before_waiting()
+        self.step(wait=False)
+        return any(worker.running for worker in self._workers)
+
+    def forget_queue(self) -> None:
+        self._queue.clear()
+
+    def return_blocks(self) -> None:
+        """Tell idle workers what they may reuse. Busy ones hear it with their next task."""
+        for worker in self._workers:
+            if worker.released and not worker.running:
+                _send(worker, None)
+
+    def step(self, *, wait: bool = True) -> None:
+        """Hand out tasks, and handle what has arrived or, with `wait`, what arrives next."""
+        self._dispatch()
+        if wait:
+            self.before_waiting()
+        channels = [self._trainer, *(worker.channel for worker in self._workers)]
+        poll = select.poll()
+        for channel in channels:
+            poll.register(channel, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
+        busy = any(worker.running for worker in self._workers)
+        events = dict(poll.poll(0 if not wait else 1000 * _LOOK_SECONDS if busy else None))
+        for number, worker in enumerate(self._workers):
+            try:
+                _exchange(worker.channel, events)
+            except EOFError:
+                self._replace(number, stalled=False)
+            while worker.channel.inbox:
+                _finish(worker, worker.channel.inbox.popleft())
+        self._look_for_stalls()
+        self._dispatch()
+        _exchange(self._trainer, events)
+        if self._trainer.inbox:
+            self.on_trainer_messages()
+
+    def _packed(self, task: Task) -> Parcel:
+        return Parcel(pack(task.items, self._arena), self._arena.release)
+
+    def _dispatch(self) -> None:
+        while self._queue:
+            worker = min(self._workers, key=lambda worker: len(worker.running))
+            # An epoch's last tasks go to whoever is free first.
+            if len(worker.running) >= (_DEPTH if len(self._queue) >= len(self._workers) else 1):
+                return
+            order = self._queue.popleft()
+            if not order.task.cancelled:
+                worker.running.append(order)
+                _send(
+                    worker,
+                    (self._index[order.task.program], order.task.key, order.parcel.packed, self.current),
+                )
+
+    def _look_for_stalls(self) -> None:
+        now = time.monotonic()
+        if now - self._looked < _LOOK_SECONDS:
+            return
+        # After a long gap the whole job may have been suspended, or an answer may be waiting to be read.
+        fresh, self._looked = now - self._looked > 8 * _LOOK_SECONDS, now
+        for number, worker in enumerate(self._workers):
+            call = self._watch.call(number) if worker.running else None
+            if fresh or call is None or call != worker.call:
+                worker.call, worker.since = call, now
+            elif now - worker.since > self._stall_timeout:
+                self._replace(number, stalled=True)
+
+    def _replace(self, number: int, *, stalled: bool) -> None:
+        old, call = self._workers[number], self._watch.call(number)
+        self._nursery.send(number)
+        ending = f"worker {number} {how_it_ended(self._nursery.receive())}"
+        self._workers[number] = _Worker(Channel.of(self._nursery.files.popleft()), self._arena)
+        old.channel.close()
+        old.dead = True
+        self._arena.abandon(block for block in list(old.blocks.items()) if block[0] not in old.lent)
+        if not stalled:
+            self.warn(f"{ending}. It has been replaced, and its work is done again.")
+        if old.running:
+            order = old.running[0]
+            order.deaths[call.position, call.key] += 1
+            if stalled or order.deaths[call.position, call.key] >= MOST_DEATHS:
+                problem = calls.stalled(self._stall_timeout) if stalled else calls.deadly(ending)
+                order.error = call.blame(order.task, problem)
+                order.parcel = self._packed(order.task)
+        self._queue.extendleft(reversed(old.running))
+        old.running.clear()
+
+
+def _send(worker: _Worker, task: Any) -> None:
+    released = worker.released[:]
+    del worker.released[: len(released)]
+    try:
+        worker.channel.send((released, task), wait=False)
+    except EOFError:
+        worker.channel.unsent.clear()  # the next poll finds it dead
+
+
+def _exchange(channel: Channel, events: dict[int, int]) -> None:
+    event = events.get(channel.fileno(), 0)
+    if event & ~select.POLLOUT:
+        channel.fill()
+    if event & select.POLLOUT:
+        channel.flush(wait=False)
+
+
+def _finish(worker: _Worker, answer: Answer) -> None:
+    order = worker.running.popleft()
+
+    def hold(packed: Packed) -> Parcel:
+        order.task.size += size_of(packed)
+        for offset, size in packed[1]:
+            worker.blocks[offset] = max(size, worker.blocks.get(offset, 0))
+            worker.lent.add(offset)
+        return Parcel(packed, worker.release)
+
+    settle(order.task, answer, Parcelled, hold, order.error)

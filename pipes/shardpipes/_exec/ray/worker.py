@@ -1,0 +1,88 @@
+"""What runs on the cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import cloudpickle
+import numpy as np
+import ray
+from numpy.typing import NDArray
+
+from shardpipes._exec import cores
+from shardpipes._exec.serialisation import dump, rebuild
+from shardpipes._exec.task_results import Answer, work
+from shardpipes._model.item import Item
+from shardpipes._plan.program import Current, Program
+
+Crate: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
+"""A pickle and its large buffers, which Ray moves as arrays without pickling them again."""
+
+
+def pack(value: Any) -> Crate:
+    data, buffers = dump(value)
+    return data, [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+
+
+def unpack(crate: Crate) -> Any:
+    """A copy, since Ray's memory is read-only and scarce."""
+    return rebuild(crate[0], [buffer.copy() for buffer in crate[1]])
+
+
+def witness_class() -> Any:
+    """It is local, and so travels by value: its process need not import torch."""
+
+    class Witness:
+        """Knows the last call of the task that it watches, even if that task's worker dies."""
+
+        call: tuple[int, ...] | None = None
+
+        def note(self, call: tuple[int, ...]) -> None:
+            self.call = call
+
+        def last(self) -> tuple[int, ...] | None:
+            return self.call
+
+    return ray.remote(Witness)
+
+
+class _Testimony(list[int]):
+    """Stands in for `Current.call`, and tells the witness of each call before it begins."""
+
+    def __init__(self, witness: Any) -> None:
+        super().__init__([0, 0, 0, 0])
+        self._witness = witness
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value)
+        if index == 1:
+            with contextlib.suppress(ray.exceptions.RayError):  # the witness may have lost its node
+                ray.get(self._witness.note.remote(tuple(self)))
+
+
+def run_task(programs: list[Any], index: int, key: int, items: Crate, witness: Any) -> Answer:
+    """`programs` is a reference in a list, so that Ray does not fetch it for every task."""
+    usual = Current.call
+    call: Any = usual if witness is None else _Testimony(witness)
+
+    def watched() -> Iterator[Item]:
+        for position, item in enumerate(unpack(items)):
+            if witness is not None:
+                call[0], call[2], call[1] = 0, position, 0
+            yield item
+
+    Current.call = call
+    try:
+        return work("a Ray worker", _loaded(programs[0])[index], key, watched(), pack)
+    finally:
+        Current.call = usual
+
+
+@functools.lru_cache(maxsize=8)
+def _loaded(programs: Any) -> list[Program]:
+    loaded: list[Program] = cloudpickle.loads(ray.get(programs))
+    cores.one_thread_each()
+    return loaded

@@ -1,0 +1,99 @@
+"""The base of the built-in services, which torchdata's own `DataLoader2` can drive as well as ours."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, ClassVar, Protocol
+
+from shardpipes._errors import GraphError
+from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface
+from shardpipes._exec.services.seed_generator import SeedGenerator
+from shardpipes._graph.pipe import Pipe
+
+_at_home: ContextVar[bool] = ContextVar("at_home", default=False)
+
+
+@contextlib.contextmanager
+def at_home() -> Iterator[None]:
+    """Within this, the caller of `initialize` takes care of epochs, ranks and states."""
+    token = _at_home.set(True)
+    try:
+        yield
+    finally:
+        _at_home.reset(token)
+
+
+class Guest(Protocol):
+    """Takes care of those under another loader, which only iterates it."""
+
+    def begin(self, seed_generator: SeedGenerator) -> None: ...
+
+    def checkpoint(self) -> bytes: ...
+
+    def restore(self, state: bytes) -> None: ...
+
+
+class BuiltInService(ReadingServiceInterface):
+    _make_guest: ClassVar[Callable[[BuiltInService, Graph], Guest]]
+    """Set by the loader's layer, which this one cannot import."""
+    _guest: Guest | None = None
+    _running: Any = None
+    """What `_serve` has started."""
+
+    @abc.abstractmethod
+    def _serve(self, graph: Graph) -> Graph: ...
+
+    def _pipe(self, graph: Graph) -> Pipe:
+        if not isinstance(graph, Pipe):
+            raise GraphError(
+                "it cannot divide the work of a torch datapipe. Use MultiProcessingReadingService, or put "
+                "sp.from_iterable(datapipe) ahead of shardpipes' stages.",
+                stage=type(self).__name__,
+            )
+        return graph
+
+    def initialize(self, datapipe: Graph) -> Graph:
+        if _at_home.get():
+            return self._serve(datapipe)
+        self._guest = BuiltInService._make_guest(self, datapipe)
+        return self._guest
+
+    def initialize_iteration(
+        self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
+    ) -> Change | None:
+        if self._guest is not None:
+            self._guest.begin(seed_generator)
+        return iter_reset_fn
+
+    def finalize(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.stop()
+
+    def checkpoint(self) -> bytes:
+        """For torchdata's loader. Ours has `state_dict`."""
+        return b"" if self._guest is None else self._guest.checkpoint()
+
+    def restore(self, datapipe: Graph, serialized_state: bytes) -> Graph:
+        graph = self.initialize(datapipe)
+        if self._guest is not None and serialized_state:
+            self._guest.restore(serialized_state)
+        return graph
+
+    def _pause(self, *arguments: object) -> None:
+        """torchdata's loader looks for these three. Prefetching is bounded, and no part of a state."""
+
+    _resume = _limit = _pause
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_guest": None, "_running": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # torchdata's loader works on an unpickled copy, and saves its position only if it is of this class.
+        if torchdata := sys.modules.get("torchdata.dataloader2"):
+            torchdata.CheckpointableReadingServiceInterface.register(BuiltInService)

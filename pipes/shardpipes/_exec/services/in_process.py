@@ -1,0 +1,40 @@
+"""The reading service that has no workers."""
+
+from __future__ import annotations
+
+from shardpipes._compat.torchdata.datapipes import copies
+from shardpipes._exec.services.base import BuiltInService
+from shardpipes._exec.services.interface import Change, Graph, Hooks, InitFn, ResetFn, WorkerInfo
+from shardpipes._exec.services.seed_generator import SeedGenerator
+from shardpipes._graph.pipe import Pipe
+
+_ALONE = WorkerInfo(1, 0)
+
+
+class InProcessReadingService(BuiltInService):
+    """Runs the graph inside `next()`, in the calling thread. The default, and the one for a debugger.
+
+    The arguments are torchdata's. `prefetch_cnt` has no effect. The functions are like the `worker_init_fn`
+    and `worker_reset_fn` of `MultiProcessingReadingService`.
+    """
+
+    def __init__(
+        self, prefetch_cnt: int = 0, init_fn: InitFn | None = None, reset_fn: ResetFn | None = None
+    ) -> None:
+        self._hooks = Hooks(init_fn, reset_fn)
+        self._here: Pipe | None = None
+
+    def _serve(self, graph: Graph) -> Graph:
+        if not any(self._hooks):
+            return graph
+        if not isinstance(graph, Pipe):
+            return copies(graph, self._hooks)
+        self._here = graph
+        return self._hooks.start(graph, _ALONE)
+
+    def initialize_iteration(
+        self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
+    ) -> Change | None:
+        if self._here is not None:
+            self._hooks.restart(self._here, _ALONE, seed_generator)
+        return super().initialize_iteration(seed_generator, iter_reset_fn)

@@ -1,0 +1,89 @@
+"""The reading service for work that releases the GIL."""
+
+from __future__ import annotations
+
+import queue
+import time
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Literal
+
+from shardpipes._exec import cores
+from shardpipes._exec.local_planner import PlannedHere
+from shardpipes._exec.services.base import BuiltInService
+from shardpipes._exec.services.interface import Graph
+from shardpipes._exec.tasks import OrderedPool, Task
+from shardpipes._graph.checks import whole_number
+from shardpipes._graph.pipe import Pipe
+from shardpipes._io.thread_pool import Crew
+from shardpipes._model.global_generators import may_seed
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.meter import Clock
+
+_NO_BUDGET = 1 << 62
+
+
+class ThreadedReadingService(BuiltInService):
+    """Plans inside `next()`, and runs the item stages on `num_workers` threads.
+
+    Nothing is pickled or copied. The global generators are not seeded, since the trainer shares them, so only
+    functions that draw from an `rng` parameter repeat their draws.
+
+    Args:
+        worker_prefetch_cnt: The most tasks under way for each thread.
+    """
+
+    num_workers = cores.WorkerCount()
+
+    def __init__(self, num_workers: int | Literal["auto"] = "auto", *, worker_prefetch_cnt: int = 2) -> None:
+        name = type(self).__name__
+        self.num_workers = num_workers
+        self._prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt, least=1)
+
+    def _serve(self, graph: Graph) -> Graph:
+        if not self.num_workers:
+            return graph
+        return Pipe(PlannedHere("threads", self._pipe(graph), self._pool), (), graph._flow)
+
+    def _pool(self, root: Node) -> nullcontext[OrderedPool]:
+        workers = self.num_workers
+        return nullcontext(OrderedPool(_Threads(workers), workers, self._prefetch, _NO_BUDGET))
+
+
+class _Threads:
+    downloads = False
+
+    def __init__(self, workers: int) -> None:
+        self._crew = Crew(workers)
+        self._cpus = cores.launch_cpus()
+        self._done: queue.SimpleQueue[tuple[Task, list[Any]]] = queue.SimpleQueue()
+        self._under_way = 0
+
+    def submit(self, task: Task) -> None:
+        self._under_way += 1
+        self._crew.submit(partial(self._work, task))
+
+    def step(self) -> None:
+        task, outcomes = self._done.get()
+        task.outcomes, task.items = outcomes, []  # the items' bytes may leave the spool
+        self._under_way -= 1
+
+    def tick(self) -> bool:
+        while not self._done.empty():
+            self.step()
+        return self._under_way > 0
+
+    def _work(self, task: Task) -> None:
+        may_seed.set(False)
+        cores.run_on(self._cpus)
+        task.clock = Clock(task.program)
+        started, outcomes = time.perf_counter(), list[Any]()
+        try:
+            for item in task.items:
+                if task.cancelled or (outcomes and outcomes[-1][2] is not None):
+                    break
+                outcomes.append(task.program.run(task.key, item, task.clock))
+        except BaseException as error:
+            outcomes.append(([], [], error))
+        task.seconds = time.perf_counter() - started
+        self._done.put((task, outcomes))

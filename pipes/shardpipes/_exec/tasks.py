@@ -1,0 +1,149 @@
+"""Cutting a stream into tasks and putting their results back in order, for any kind of worker."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from shardpipes._errors import PipeError
+from shardpipes._graph.pipe import Pipe
+from shardpipes._io.disk import spool
+from shardpipes._model.item import Item, State, Stream, locate
+from shardpipes._plan.plan import Node, plan
+from shardpipes._plan.program import Program, Result, Results
+from shardpipes._stages.runtime.meter import Clock, Meter
+from shardpipes._stages.runtime.resize import resizable
+from shardpipes._traffic import Traffic
+
+_TASK_SECONDS = 0.05
+"""How much work makes a task worth its cost."""
+_GATHER_SECONDS = 0.01
+_TASK_BYTES = 4 << 20
+_TASK_ITEMS = 1024
+_TOP_UP_SECONDS = 0.002
+
+
+def pooled_plan(pipe: Pipe) -> Node:
+    root = resizable(plan(pipe))
+    return root.then(Program()) if root.defers else root  # reading payloads is work for the workers too
+
+
+@dataclass(eq=False)
+class Task:
+    program: Program
+    key: int
+    items: list[Item] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    cancelled: bool = False
+    outcomes: list[Result] | None = None
+    """Once it is done, one for each item up to the first error."""
+    seconds: float = 0
+    size: int = 0
+    clock: Clock | None = None
+    traffic: Traffic | None = None
+    """Of a worker in another process."""
+
+    def fail(self, error: PipeError) -> None:
+        self.outcomes = [([], [], locate(error, self.program.label, self.items[0][1]))]
+
+
+class Executor(Protocol):
+    downloads: bool
+    """Its workers fetch the remote ranges that their items point to."""
+
+    def submit(self, task: Task) -> None: ...
+
+    def step(self) -> None:
+        """Wait until something has happened, such as a task being done."""
+
+    def tick(self) -> bool:
+        """Handle what has happened, without waiting. False if no task is under way."""
+
+
+@dataclass
+class _Pace:
+    """How many items a task of one program should have, and how many tasks may be under way."""
+
+    items: int
+    window: int
+
+
+class OrderedPool:
+    """Sizes follow measurements. That is safe, because neither items nor states depend on them."""
+
+    def __init__(self, executor: Executor, workers: int, tasks_each: int, budget: int) -> None:
+        self.downloads = executor.downloads
+        self._executor = executor
+        self._workers = workers
+        self._most_tasks = workers * tasks_each
+        self._budget = budget
+        self._paces: dict[Program, _Pace] = {}
+
+    def results(self, program: Program, key: int, source: Stream, meter: Meter) -> Results:
+        meter.workers, meter.idle[program] = self._workers, meter.idle.get(program, 0)
+        pace = self._paces.setdefault(program, _Pace(1, min(2 * self._workers, self._most_tasks)))
+        pending: deque[Task] = deque()
+        more, error = True, None
+        try:
+            while True:
+                deadline = time.perf_counter() + _TOP_UP_SECONDS
+                while more and len(pending) < pace.window:
+                    # A filter's results are references, which keep their segments until they are given.
+                    if program.selects and pending and spool.is_crowded():
+                        break
+                    task = Task(program, key)
+                    try:
+                        more = _gather(task, source, pace.items)
+                    except PipeError as upstream:
+                        more, error = False, upstream
+                    if task.states:
+                        self._submit(task)
+                        pending.append(task)
+                    # A slow source must not hold back what is ready.
+                    if pending and pending[0].outcomes is not None and time.perf_counter() > deadline:
+                        break
+                if not pending:
+                    break
+                started = time.perf_counter()
+                while pending[0].outcomes is None:
+                    self._executor.step()
+                meter.idle[program] += time.perf_counter() - started
+                task = pending.popleft()
+                meter.clock(program).add(task.clock or Clock(program))
+                meter.traffic.add(task.traffic or Traffic())
+                self._learn(pace, task)
+                for outcome, state in zip(task.outcomes or (), task.states, strict=False):
+                    yield *outcome, state
+        finally:
+            for task in pending:
+                task.cancelled = True
+        if error is not None:
+            raise error
+
+    def tick(self) -> bool:
+        return self._executor.tick()
+
+    def _submit(self, task: Task) -> None:
+        try:
+            self._executor.submit(task)
+        except PipeError as error:
+            task.fail(error)
+
+    def _learn(self, pace: _Pace, task: Task) -> None:
+        room = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
+        pace.items = max(1, min(int(len(task.states) * room), _TASK_ITEMS))
+        size = max(task.size, 1) * pace.items // len(task.states)
+        pace.window = max(self._workers, min(self._budget // max(size, 1), self._most_tasks))
+
+
+def _gather(task: Task, source: Stream, count: int) -> bool:
+    """Fill the task. False if the source has ended."""
+    deadline = time.perf_counter() + _GATHER_SECONDS
+    for item, state in source:
+        task.items.append(item)
+        task.states.append(state)
+        if len(task.items) >= count or time.perf_counter() > deadline:
+            return True
+    return False

@@ -1,0 +1,147 @@
+"""Finding out how many samples shards have: from an index, from img2dataset's statistics, or by a scan."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from filelock import FileLock
+
+from shardpipes._errors import ShardError, amount, shown
+from shardpipes._formats import index
+from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.each_shard import each_shard
+from shardpipes._formats.index import Entry, Index
+from shardpipes._io import objects, urls
+from shardpipes._io.thread_pool import concurrently
+from shardpipes._io.urls import Shard
+
+_log = logging.getLogger("shardpipes")
+
+
+def with_counts(shards: list[Shard], place: str | None) -> list[Shard]:
+    """With a `place` for an index of our own, shards that nothing describes are scanned."""
+    found: dict[str, Shard] = {}
+    for home, group in _by_index([shard for shard in shards if index.has_place_beside(shard)], None):
+        found |= _look_up(home, group, apart=False) or _from_statistics(group)
+    if place is not None:
+        for home, group in _by_index([shard for shard in shards if shard.url not in found], place):
+            found |= _look_up_or_scan(home, group)
+    return [found.get(shard.url, shard) for shard in shards]
+
+
+def write_index(shards: list[Shard], place: str | None) -> Iterator[tuple[Shard, int, ShardError | None]]:
+    """Scan and record each shard. Yields it with its number of whole samples, and any damage."""
+    for home, group in _by_index(shards, place):
+        if place is None and not index.has_place_beside(group[0]):
+            raise ShardError("an index cannot be beside it. Name another place.", url=group[0].url)
+        entries: dict[str, Entry | None] = {}
+        for shard, entry, catalog in _scanned(group, apart=place is not None):
+            if catalog.damage is None:
+                home.write_offsets(shard, entry, catalog)
+            entries[index.name_of(shard)] = entry if catalog.damage is None else None
+            yield shard, entry.samples, catalog.damage
+        home.write_counts(entries)
+
+
+def _by_index(shards: list[Shard], place: str | None) -> list[tuple[Index, list[Shard]]]:
+    groups: defaultdict[str, dict[str, Shard]] = defaultdict(dict)
+    for shard in shards:
+        groups[urls.split(shard.url)[0] if index.has_place_beside(shard) else "pipe:"][shard.url] = shard
+    lists = [list(group.values()) for group in groups.values()]
+    return [
+        (index.beside(group[0]) if place is None else index.apart(group[0], place), group) for group in lists
+    ]
+
+
+def _look_up(home: Index, group: list[Shard], *, apart: bool) -> dict[str, Shard]:
+    counts = home.read_counts()
+    if counts is None:
+        return {}
+
+    def fitting(shard: Shard, entry: Entry | None) -> Shard | None:
+        if entry is None or entry.size != shard.size or (apart and entry.version != shard.version):
+            return None
+        return shard._replace(
+            samples=entry.samples, offsets=home.offsets_url(shard) if entry.offsets else None
+        )
+
+    found = {shard.url: fit for shard in group if (fit := fitting(shard, counts.get(index.name_of(shard))))}
+    if rest := [shard for shard in group if shard.url not in found]:
+        found |= _while_found(lambda shard: fitting(shard, home.read_entry(shard)), rest)
+    if not apart and (stale := [s for s in rest if s.url not in found and index.name_of(s) in counts]):
+        _log.warning(
+            "Shards that have changed since they were indexed have no known count: %d, such as %r. "
+            "Run `shardpipes index` again.",
+            len(stale),
+            shown(stale[0].url),
+        )
+    return found
+
+
+def _from_statistics(group: list[Shard]) -> dict[str, Shard]:
+    """img2dataset writes `00000_stats.json` beside `00000.tar`."""
+
+    def counted(shard: Shard) -> Shard | None:
+        stem = shard.url.removesuffix(".tar")
+        if stem != shard.url and urls.split(stem)[1].isdecimal():
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                count = json.loads(objects.read_if_there(f"{stem}_stats.json", shard.options) or "")[
+                    "successes"
+                ]
+                return shard._replace(samples=count) if type(count) is int and count >= 0 else None
+        return None
+
+    return _while_found(counted, group)
+
+
+def _while_found(find: Callable[[Shard], Shard | None], shards: list[Shard]) -> dict[str, Shard]:
+    """A request for each shard is worth making only if the first one succeeds."""
+    if (first := find(shards[0])) is None:
+        return {}
+    rest = concurrently(find, shards[1:]) if urls.protocol(first.url) else map(find, shards[1:])
+    return {shard.url: shard for shard in (first, *rest) if shard is not None}
+
+
+def _look_up_or_scan(home: Index, group: list[Shard]) -> dict[str, Shard]:
+    found = _look_up(home, group, apart=True)
+    if len(found) == len(group):
+        return found
+    with _one_scanner(home):
+        found = _look_up(home, group, apart=True)
+        entries = {}
+        if rest := [shard for shard in group if shard.url not in found]:
+            _log.warning(
+                "Counting the samples of %s, once, for %r.", amount(len(rest), "shard"), shown(home.folder)
+            )
+        for shard, entry, catalog in _scanned(rest, apart=True):
+            # A damaged shard has no offsets, so `load_tar` meets the damage itself and follows `on_error`.
+            home.write_offsets(shard, entry, catalog)
+            entries[index.name_of(shard)] = entry
+        if entries:
+            home.write_counts(entries)
+    return _look_up(home, group, apart=True)
+
+
+def _one_scanner(home: Index) -> contextlib.AbstractContextManager[object]:
+    """The ranks of a node all arrive here at once."""
+    if urls.protocol(home.folder):
+        return contextlib.nullcontext()
+    try:
+        os.makedirs(home.folder, exist_ok=True)
+        return FileLock(os.path.join(home.folder, "lock")).acquire()
+    except OSError as error:
+        raise ShardError(f"no index can be kept in {home.folder!r}: {error.strerror}.") from None
+
+
+def _scanned(shards: list[Shard], *, apart: bool) -> Iterator[tuple[Shard, Entry, Catalog]]:
+    for shard, samples, opened in each_shard([shard._replace(offsets=None) for shard in shards]):
+        catalog = Catalog()
+        catalog.add((key, fields) for key, _, fields in samples)
+        catalog.end, catalog.damage = opened.notes.end, opened.notes.damage
+        offsets = opened.seekable and catalog.damage is None and shard.size is not None
+        yield shard, Entry(shard.size, catalog.count, offsets, shard.version if apart else None), catalog

@@ -1,0 +1,46 @@
+"""Going through shards one after another, for the tools."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from itertools import islice
+
+from shardpipes._errors import ShardError
+from shardpipes._formats.catalog import Naming
+from shardpipes._formats.opener import OPEN_AHEAD, Opener
+from shardpipes._formats.routes import Opened, Reading
+from shardpipes._formats.tar.streaming_scan import Samples
+from shardpipes._io.urls import Shard
+
+
+def each_shard(shards: list[Shard], whole: bool | None = True) -> Iterator[tuple[Shard, Samples, Opened]]:
+    """Read a shard's samples before asking for the next."""
+    opener = Opener(Naming(checks=True), 1, Reading(whole_shards=whole))
+    opening = ((shard, opener.open(shard)) for shard in shards)
+
+    def samples(shard: Shard, future: Future[Opened]) -> Samples:
+        with _blaming(shard):
+            yield from opener.samples(future)
+        if damage := future.result().notes.damage:
+            damage.url = shard.url
+
+    with contextlib.closing(opener):
+        waiting = deque(islice(opening, OPEN_AHEAD))
+        while waiting:
+            shard, future = waiting.popleft()
+            waiting.extend(islice(opening, 1))
+            with _blaming(shard):
+                opened = future.result()
+            yield shard, samples(shard, future), opened
+
+
+@contextlib.contextmanager
+def _blaming(shard: Shard) -> Iterator[None]:
+    try:
+        yield
+    except ShardError as error:
+        error.url = shard.url
+        raise

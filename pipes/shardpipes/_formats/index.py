@@ -1,0 +1,166 @@
+"""The index: its files and their format.
+
+An index is a folder. `counts.json` says how many samples each shard has, and `NAME.offsets` where the
+members of one are. Names in it are only ever looked up, never opened or run.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import unquote
+
+import msgpack
+
+from shardpipes._errors import ShardError, shown
+from shardpipes._formats.catalog import Catalog
+from shardpipes._io import objects, urls
+from shardpipes._io.urls import Options, Shard
+
+FOLDER = "shardpipes-index"
+FORMAT = "shardpipes-index"
+VERSION = 1
+
+_log = logging.getLogger("shardpipes")
+_LARGEST_FILE = 1 << 30
+
+
+Offsets: TypeAlias = tuple[int | None, Catalog]
+"""The size that a shard had, and its samples."""
+
+
+class Entry(NamedTuple):
+    size: int | None
+    samples: int
+    offsets: bool
+    """Compressed shards and commands have none."""
+    version: str | None = None
+    """Only in an index that is kept apart from the data. One beside it is copied with it."""
+
+
+class Index(NamedTuple):
+    folder: str
+    options: Options
+
+    def __repr__(self) -> str:
+        return f"<index {shown(self.folder)!r}>"
+
+    def offsets_url(self, shard: Shard) -> str:
+        name = urls.split(shard.url)[1] if urls.is_http(self.folder) else name_of(shard)
+        return urls.join(self.folder, f"{name}.offsets")
+
+    def read_counts(self) -> dict[str, Entry] | None:
+        url = urls.join(self.folder, "counts.json")
+        if (data := objects.read_if_there(url, self.options)) is None:
+            return None
+        try:
+            return {name: _entry(entry) for name, entry in _checked(json.loads(data))["shards"].items()}
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            _ignore(url, error)
+            return None
+
+    def read_entry(self, shard: Shard) -> Entry | None:
+        found = _read_file(self.offsets_url(shard), self.options)
+        return found and found[0]
+
+    def write_counts(self, entries: Mapping[str, Entry | None]) -> None:
+        """Adds to what is there; `None` takes an entry out.
+
+        If two writers race, readers find the lost counts in the offsets files.
+        """
+        known = {**(self.read_counts() or {}), **entries}
+        merged = sorted((name, entry) for name, entry in known.items() if entry is not None)
+        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(_fields(entry))}" for name, entry in merged)
+        text = f'{{"format": "{FORMAT}", "version": {VERSION}, "shards": {{\n{lines}\n}}}}\n'
+        objects.write(urls.join(self.folder, "counts.json"), self.options, text.encode())
+
+    def write_offsets(self, shard: Shard, entry: Entry, catalog: Catalog) -> None:
+        content = {"format": FORMAT, "version": VERSION, "shard": _fields(entry)}
+        content |= {"end": catalog.end, "pages": catalog.pages if entry.offsets else []}
+        objects.write(self.offsets_url(shard), self.options, zlib.compress(msgpack.packb(content)))
+
+
+def name_of(shard: Shard) -> str:
+    if not has_place_beside(shard):
+        return _digest(shard.directory + shard.url)
+    name = urls.split(shard.url)[1]
+    return unquote(name).replace("/", "%2F") if urls.is_http(shard.url) else name
+
+
+def has_place_beside(shard: Shard) -> bool:
+    return not shard.url.startswith("pipe:") and urls.without_query(shard.url) == shard.url
+
+
+def beside(shard: Shard) -> Index:
+    return Index(urls.join(urls.split(shard.path)[0], FOLDER), shard.options)
+
+
+def apart(shard: Shard, place: str) -> Index:
+    """`place` has a subfolder for each folder of data, named for its full path or URL."""
+    data = urls.split(shard.path)[0] if has_place_beside(shard) else "other"
+    label = re.sub(r"[^\w.-]", "_", os.path.basename(shown(data)))[:40]
+    return Index(urls.join(place, f"{label}-{_digest(data)}"), _options_at(place, shard))
+
+
+def read_offsets(shard: Shard) -> Offsets | None:
+    found = None if shard.offsets is None else _read_file(shard.offsets, _options_at(shard.offsets, shard))
+    return (found[0].size, found[1]) if found and found[0].offsets else None
+
+
+def _options_at(url: str, shard: Shard) -> Options:
+    """Credentials for the data go to no other kind of store, and headers to no other host."""
+    parts = 3 if urls.is_http(url) else 1
+    return shard.options if url.split("/")[:parts] == shard.url.split("/")[:parts] else None
+
+
+def _read_file(url: str, options: Options) -> tuple[Entry, Catalog] | None:
+    if (data := objects.read_if_there(url, options)) is None:
+        return None
+    try:
+        unpacker = zlib.decompressobj()
+        content = _checked(msgpack.unpackb(unpacker.decompress(data, _LARGEST_FILE)))
+        if not unpacker.eof:
+            raise ValueError("it is cut short")
+        entry = _entry(content["shard"])
+        return entry, Catalog(end=int(content["end"]), count=entry.samples, pages=list(content["pages"]))
+    except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
+        _ignore(url, error)
+        return None
+
+
+def _checked(content: Any) -> Any:
+    if content["format"] != FORMAT:
+        raise ValueError("it is no shardpipes index")
+    if content["version"] != VERSION:
+        raise ShardError(
+            f"its index has format version {content['version']!r}, and this shardpipes reads version "
+            f"{VERSION}. Upgrade shardpipes, or pass index=False to list_shards."
+        )
+    return content
+
+
+def _entry(fields: Mapping[str, Any]) -> Entry:
+    entry = Entry(fields["size"], fields["samples"], bool(fields["offsets"]), fields.get("version"))
+    if type(entry.samples) is not int or entry.samples < 0:
+        raise ValueError(f"{entry.samples!r} is no count")
+    return entry
+
+
+def _fields(entry: Entry) -> dict[str, Any]:
+    return {name: value for name, value in entry._asdict().items() if value is not None or name == "size"}
+
+
+def _ignore(url: str, error: Exception) -> None:
+    _log.warning(
+        "The index file %r is damaged (%.100r) and ignored. Run `shardpipes index`.", shown(url), error
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(ascii(text).encode(), digest_size=8).hexdigest()

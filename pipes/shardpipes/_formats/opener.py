@@ -1,0 +1,139 @@
+"""Opening shards ahead of their use, and reading their samples."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import weakref
+from concurrent.futures import Future, wait
+from functools import partial
+
+from shardpipes._formats.catalog import Naming
+from shardpipes._formats.routes import Opened, Ranged, Reading, Router, Stored, Taped
+from shardpipes._formats.tar.streaming_scan import Samples, follow
+from shardpipes._io.disk import spool
+from shardpipes._io.remote_samples import Fetcher, remote_samples
+from shardpipes._io.spooled_download import read_ahead
+from shardpipes._io.thread_pool import Crew
+from shardpipes._io.urls import Shard, protocol
+from shardpipes._traffic import traffic
+
+OPEN_AHEAD = 8
+"""How many remote shards to open early, since each takes a few round trips."""
+_THREADS = 32
+_QUICK_SECONDS = 0.01
+
+
+class Opener:
+    """`open` starts slow work on threads. All else happens in the thread that reads the samples."""
+
+    def __init__(self, naming: Naming, width: int, reading: Reading, tick: spool.Tick = bool) -> None:
+        self._naming = naming
+        self._width = width
+        self._reading = reading
+        self._tick = tick
+        self._cancel = threading.Event()
+        self._openers = Crew(1)
+        self._reserves = min(max(width, OPEN_AHEAD), _THREADS) - 1
+        self._fetcher = Fetcher(Crew(_THREADS), tick)
+        self._router = Router(naming, reading, self._fetcher.crew, self._cancel)
+        self._local: weakref.WeakValueDictionary[str, Future[Opened]] = weakref.WeakValueDictionary()
+        self._unread: list[Future[Opened]] = []
+        self._commits: list[Future[None]] = []
+        self._consumed = 0
+
+    def open(self, shard: Shard) -> Future[Opened]:
+        future = self._openers.submit(partial(self._open, shard, self._local.get(shard.url)))
+        if protocol(shard.url):
+            self._call_reserves()
+        else:
+            self._local[shard.url] = future
+        self._unread.append(future)
+        return future
+
+    def fails_to_open(self, future: Future[Opened]) -> bool:
+        """Waits until that is known."""
+        self._wait_until_done(future)
+        return future.exception() is not None
+
+    def wait(self, future: Future[Opened]) -> Opened:
+        self._wait_until_done(future)
+        if not isinstance(opened := future.result(), Taped) and future in self._unread:
+            self._unread.remove(future)
+        return opened
+
+    def take_replaced(self) -> list[Shard]:
+        """The shards that have turned out, since the last call, to differ from their listing."""
+        return [self._router.replaced.popleft() for _ in range(len(self._router.replaced))]
+
+    def samples(self, future: Future[Opened]) -> Samples:
+        opened = self.wait(future)
+        if isinstance(opened, Taped):
+            return self._follow(future, opened)
+        if isinstance(opened, Ranged):
+            return remote_samples(opened.source, spool.current(), self._fetcher, opened.notes)
+        return ((key, opened.store, fields) for key, fields in opened.notes)
+
+    def _wait_until_done(self, future: Future[Opened]) -> None:
+        if self._reserves and not _comes_quickly(future):
+            self._call_reserves()
+        spool.wait_for(future, self._keep_busy)
+
+    def _call_reserves(self) -> None:
+        """Threads overlap waits. With nothing to wait for, several only take more CPU time than one."""
+        self._openers.grow(self._reserves)
+        self._reserves = 0
+
+    def _follow(self, future: Future[Opened], opened: Taped) -> Samples:
+        opened.tape.tick = self._keep_busy
+        yield from follow(opened.tape, opened.again, self._naming, self._reading.whole_shards, opened.notes)
+        self._unread.remove(future)
+        self._consumed += opened.tape.reached
+        opened.tape.close()
+        if opened.draft is not None and opened.notes.damage is None:
+            self._commits = [commit for commit in self._commits if not commit.done()]
+            self._commits.append(self._fetcher.crew.submit(opened.draft.commit))
+
+    def close(self) -> None:
+        """Samples that have been given stay readable."""
+        self._cancel.set()
+        for future in self._unread:
+            future.cancel()
+            future.add_done_callback(_discard)
+        self._unread.clear()
+        if not sys.is_finalizing():  # by then the threads have been stopped
+            wait(self._commits)
+
+    def _keep_busy(self) -> bool:
+        ready = [future.result() for future in self._unread if future.done() and not future.exception()]
+        tapes = [
+            opened.tape for opened in ready if isinstance(opened, Taped) and not opened.tape.cancel.is_set()
+        ]
+        tapes.sort(key=lambda tape: not tape.reached)
+        width = max(self._width, sum(bool(tape.reached) for tape in tapes))  # a mixture may have more open
+        read_ahead(tapes, width, self._consumed + sum(tape.reached for tape in tapes))
+        return self._tick()
+
+    def _open(self, shard: Shard, earlier: Future[Opened] | None) -> Opened:
+        # A shard that is drawn again while it is open is scanned once.
+        if earlier is not None and isinstance(opened := earlier.result(), Stored):
+            return opened
+        return self._router.open(shard)
+
+
+def _comes_quickly(future: Future[Opened]) -> bool:
+    """Whether it is done in a moment, most of which went on work and not on the disk."""
+    if future.done():
+        return True
+    started, used = time.perf_counter(), time.process_time()
+    done = wait([future], _QUICK_SECONDS).done
+    traffic.get().waited += (passed := time.perf_counter() - started)
+    return bool(done) and 2 * (time.process_time() - used) > passed
+
+
+def _discard(future: Future[Opened]) -> None:
+    if not future.cancelled() and not future.exception() and isinstance(opened := future.result(), Taped):
+        opened.tape.close()
+        if opened.draft is not None:
+            opened.draft.discard()

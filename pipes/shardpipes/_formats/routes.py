@@ -1,0 +1,179 @@
+"""Opening one shard, in the way that suits where and what it is."""
+
+from __future__ import annotations
+
+import os
+import threading
+import zlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from shardpipes._formats import index
+from shardpipes._formats.catalog import Catalog, Naming
+from shardpipes._formats.local_scanner import Scanner
+from shardpipes._formats.tar.headers import BLOCK, Read
+from shardpipes._io.compression import compression, unpacked
+from shardpipes._io.disk import spool
+from shardpipes._io.disk.cache import Cache, Draft, Pin
+from shardpipes._io.remote.routes import source_of
+from shardpipes._io.remote.source import Chunks, Source
+from shardpipes._io.spooled_download import RangedTape, StreamedTape, Tape
+from shardpipes._io.stores import Descriptor, LocalFile, Span, Store, stale_index, unreadable
+from shardpipes._io.thread_pool import Crew, concurrently
+from shardpipes._io.urls import Shard, protocol
+
+
+class Reading(NamedTuple):
+    """`load_tar`'s options for where bytes wait."""
+
+    cache_dir: str | None = None
+    cache_size: int | None = None
+    whole_shards: bool | None = None
+
+
+@dataclass
+class Stored:
+    """A plain local file, whose samples are known."""
+
+    notes: Catalog
+    store: Store
+    seekable = True
+
+
+@dataclass
+class Ranged:
+    """A remote shard with offsets, of which only what is needed is fetched."""
+
+    notes: Catalog
+    source: Source
+    seekable = True
+
+
+@dataclass
+class Taped:
+    """A shard that is walked while it arrives in the spool."""
+
+    tape: Tape
+    again: Callable[[], Tape]
+    draft: Draft | None
+    seekable: bool
+    """Its offsets are those of the stored bytes."""
+    notes: Catalog = field(default_factory=Catalog)
+    """Whole once the samples have been read."""
+
+
+Opened: TypeAlias = Stored | Ranged | Taped
+
+
+class Router:
+    """Its `open` runs on many threads at once."""
+
+    def __init__(self, naming: Naming, reading: Reading, downloaders: Crew, cancel: threading.Event) -> None:
+        self._reading = reading
+        self._downloaders = downloaders
+        self._cancel = cancel
+        self._scanner = Scanner(naming, cancel)
+        self._cache: Cache | None = None
+        self.replaced: deque[Shard] = deque()
+        """Shards that were no longer what had been listed when they were opened."""
+
+    def open(self, shard: Shard) -> Opened:
+        try:
+            if protocol(shard.url):
+                return self._open_remote(shard)
+            found = os.stat(shard.path)
+            self._compare_with_listing(shard, found.st_size, str(found.st_mtime_ns))
+            return self._open_file(shard.path, partial(index.read_offsets, shard))
+        except OSError as error:
+            raise unreadable(error) from error
+
+    def _compare_with_listing(self, shard: Shard, size: int | None, version: str | None) -> None:
+        resized = shard.size is not None and size is not None and shard.size != size
+        # A store's listing and its answer for one object may give versions of different kinds.
+        listed, found = (shard.version or "").strip('"'), (version or "").strip('"')
+        if resized or (len(listed) == len(found) and listed != found):
+            self.replaced.append(shard)
+
+    def _open_file(
+        self, path: str, offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
+    ) -> Opened:
+        file = Descriptor(path)
+        size = file.stat.st_size
+        if compression(file.read(0, BLOCK)):
+
+            def tape() -> Tape:
+                return StreamedTape(spool.current(), threading.Event(), unpacked(_file_chunks(file)))
+
+            return Taped(tape(), tape, None, seekable=False)
+        catalog = _checked(offsets(), size, file.read) or self._scanner.scan(file)
+        return Stored(
+            catalog, Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
+        )
+
+    def _open_remote(self, shard: Shard) -> Opened:
+        source, draft = source_of(shard, self._cancel), None
+        offsets: Callable[[], index.Offsets | None] = partial(index.read_offsets, shard)
+        if shard.offsets is not None:
+            offsets = Crew(1).submit(offsets).result  # beside the first request
+        size, version, ranged, head = source.stat[:4]
+        self._compare_with_listing(shard, size, version)
+        if self._reading.cache_dir is not None:
+            self._cache = self._cache or Cache(self._reading.cache_dir, self._reading.cache_size)
+            if pin := self._cache.find(source):
+                return self._open_file(pin.path, offsets, pin)
+            draft = self._cache.begin(source)
+        elif ranged and size:
+            catalog = _checked(offsets(), size, lambda at, n: source.read(at, at + n), slow=True)
+            if catalog is not None:
+                return Ranged(catalog, source.with_own_cancel())
+        if head is None and ranged:
+            head = source.read(0, BLOCK)
+        seekable = head is not None and not compression(head)
+        tape = partial(self._tape, source, ranged and seekable)
+        return Taped(tape(draft), partial(tape, None), draft, seekable)
+
+    def _tape(self, source: Source, ranged: bool, draft: Draft | None) -> Tape:
+        source = source.with_own_cancel()
+
+        def fetch(start: int, stop: int | None) -> Chunks:
+            return (
+                source.chunks(start, stop) if draft is None else draft.copy(source.chunks(start, stop), start)
+            )
+
+        if ranged and source.stat.size:
+            return RangedTape(spool.current(), source.cancel, source.stat.size, fetch, self._downloaders)
+        return StreamedTape(spool.current(), source.cancel, unpacked(fetch(0, None)))
+
+
+def _checked(found: index.Offsets | None, size: int, read: Read, *, slow: bool = False) -> Catalog | None:
+    """Each member's header is checked when it is read. Here the first, the last, and that none follows."""
+    if found is None:
+        return None
+    indexed_size, catalog = found
+    expected = {catalog.end: zlib.crc32(bytes(BLOCK))}
+    if catalog.pages:
+        rows = list(Catalog(pages=[catalog.pages[0], catalog.pages[-1]]))
+        expected |= {
+            place[0] - BLOCK: place[2] for place in (min(rows[0][1].values()), max(rows[-1][1].values()))
+        }
+    blocks = (
+        concurrently(lambda at: read(at, BLOCK), expected) if slow else [read(at, BLOCK) for at in expected]
+    )
+    if indexed_size != size or list(map(zlib.crc32, blocks)) != list(expected.values()):
+        raise stale_index()
+    return catalog
+
+
+def _file_chunks(file: Descriptor) -> Chunks:
+    offset = 0
+    try:
+        while chunk := file.read(offset, 1 << 20):
+            offset += len(chunk)
+            file.check_unchanged()
+            yield chunk
+        file.check_unchanged()
+    except OSError as error:
+        raise unreadable(error) from None

@@ -1,0 +1,72 @@
+"""Words for bytes that should have been a tar."""
+
+from __future__ import annotations
+
+import re
+
+from shardpipes._errors import redact
+from shardpipes._io.urls import TAR_SUFFIX
+
+_MAGIC_OFFSET = 257
+_MIXED = "A command's progress or log text must go to standard error; try its --quiet option."
+_KINDS = {
+    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+    rb"\s*<(!doctype html|html|head|body)": "an HTML page, perhaps an error or a login page. Check the URL",
+    rb"\s*<(\?xml|error)": "an XML document, perhaps a store's error page. Check the URL and the credentials",
+    rb"\s*[{\[]\s*[\"{]": "JSON. Check the URL, and that the pattern matches only shards",
+    rb"PK\x03\x04": "a zip file",
+    rb"\x1f\x8b\x08": "gzip data, so it has been compressed twice",
+    rb"PAR1": "a Parquet file. Check that the pattern matches only shards",
+    rb"\xff\xd8\xff|\x89PNG": "an image. `shardpipes pack` makes shards of files",
+}
+# A command, a URL, or the name of a tar, which a count of its samples may follow.
+_LIST_ENTRY = re.compile(rf"""(?i)pipe:.+|[\w:+]+://\S+|.+{TAR_SUFFIX}["']?([\s,]+\d*)?""".encode())
+
+
+def looks_like(start: bytes) -> str:
+    if not start:
+        return "it is empty (zero bytes), not a tar."
+    if problem := list_of_shards(start):
+        return problem
+    for pattern, kind in _KINDS.items():
+        if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf"), re.IGNORECASE):
+            code = re.search(rb"<(?:Code|title)>([\w .:-]{1,60})</", start)
+            return f"it is not a tar, but looks like {kind}." + (
+                f" It says {code[1].decode()!r}." if code else ""
+            )
+    if _is_text(start[:20]):
+        line = redact(start[:200].decode(errors="replace"))[:60]
+        return f"it is not a tar, but starts with the text {line!r}. {_MIXED}"
+    return f"it is not a tar: it starts with {start[:60]!r}."
+
+
+def list_of_shards(start: bytes) -> str | None:
+    """The error message for a file that starts with these bytes, if it is a text that names shards."""
+    if bytes(4) in start:  # every tar header has these, and no text has
+        return None
+    # Without its zero bytes and its byte order mark, UTF-16 is near enough to ASCII to be matched.
+    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+    lines = [line for line in map(bytes.strip, text.splitlines()) if line and not line.startswith(b"#")]
+    entries = sum(bool(_LIST_ENTRY.fullmatch(line)) for line in lines)
+    if not entries or 2 * entries < len(lines):  # there may be a heading, and the last line may be cut short
+        return None
+    encoding = "utf-16" if b"\0" in start else "utf-8-sig"
+    return (
+        "it is not a tar, but looks like a list of shards. Pass the names in it instead, for example: "
+        f"lines = Path(file).read_text({encoding!r}).splitlines(); "
+        "shards = sp.list_shards([line.strip() for line in lines if line.strip() and line[0] != '#'])"
+    )
+
+
+def foreign_bytes(data: bytes) -> str:
+    """A sentence to add for a bad header, if `data`, which starts there, suggests inserted text."""
+    shifted = data.find(b"ustar", _MAGIC_OFFSET) - _MAGIC_OFFSET
+    if shifted > 0 and shifted % 512:
+        return f" It looks as if other bytes have been mixed into the tar. {_MIXED}"
+    if len(data.strip(b"\0")) > 8 and _is_text(data.strip(b"\0")[:200]):
+        return f" Text stands in its place. {_MIXED}"
+    return ""
+
+
+def _is_text(data: bytes) -> bool:
+    return data.isascii() and not re.search(rb"[\x00-\x07\x0e-\x1a]", data)

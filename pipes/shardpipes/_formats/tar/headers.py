@@ -1,0 +1,211 @@
+"""The walk over a tar's headers: ustar, GNU and PAX, with checksums.
+
+`tarfile` is several times slower, and takes a damaged header for the end of the archive.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+from zlib import adler32
+
+from shardpipes._errors import ShardError
+from shardpipes._formats.tar.diagnosis import foreign_bytes, looks_like
+from shardpipes._io import settings
+
+Read: TypeAlias = Callable[[int, int], bytes]
+"""`read(offset, size)`: at least `size` bytes from there, or all that there are."""
+
+BLOCK = 512
+LARGEST_EXTENSION = 1 << 20
+
+FILE, HARD_LINK, SYMLINK, END = b"012\xff"
+_FILES = frozenset(b"0\x007")
+_NO_DATA = frozenset(b"123456")
+_PAX, _GLOBAL_PAX, _SOLARIS_PAX, _LONG_NAME, _LONG_LINK, _SPARSE = b"xgXLKS"
+_EXTENSIONS = frozenset((_PAX, _GLOBAL_PAX, _SOLARIS_PAX, _LONG_NAME, _LONG_LINK))
+_FOLDER_DUMP, _LABEL = b"DV"
+_ZEROS = bytes(BLOCK)
+_USUAL_RECORD = 20 * BLOCK
+_RECORDS = [blocks * BLOCK for blocks in (*range(1, 129), 256, 512, 1024, 2048)]
+
+# While headers are closer than this on average, reading through is cheaper than a call for each.
+CLOSE = 8 << 10
+LONG_READ, SHORT_READ = 256 << 10, 8 * BLOCK
+
+
+class Damage(ShardError):
+    """The bytes arrived and are wrong. Only this may be skipped, never a failure to get them."""
+
+
+def walk(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:
+    """Yield `(type, name, data offset, size, header or link target)` for files and links.
+
+    `END` follows each archive.
+
+    A cut shows at the header after it, so a member is whole only once the walk has gone on past it.
+    """
+    offset = start = headers = archive = 0
+    window = name = b""
+    largest = settings.largest_member()
+    extended: dict[bytes, bytes] = {}
+    while True:
+        at = offset - start
+        header = window[at : at + BLOCK]
+        if len(header) < BLOCK:
+            close = offset - start < headers * CLOSE
+            window, start, headers = read(offset, LONG_READ if close else SHORT_READ), offset, 0
+            header = window[:BLOCK]
+            if len(header) < BLOCK:
+                raise _cut(read, offset, header, name)
+        # The low half of Adler-32 is the sum of the bytes, modulo 65521, and is computed in C.
+        if adler32(header, 0) & 0xFFFF != _expected_sum(header[148:156]):
+            if header == _ZEROS and not extended:
+                following = next_archive(read, archive, offset)
+                yield END, "", offset, 0, b""
+                if following is None:
+                    return
+                offset = archive = following
+                continue
+            _check_signed_sum(read, header, offset)
+        headers += 1
+        size = _number(header[124:136])
+        kind = header[156]
+        if size < 0:
+            raise Damage(f"the header at byte {offset} has no valid size.")
+        offset += BLOCK
+        if kind in _EXTENSIONS:
+            if size > LARGEST_EXTENSION:
+                raise Damage(f"the extended header at byte {offset - BLOCK} claims {size} bytes.")
+            body = window[offset - start : offset - start + size]
+            if len(body) < size and len(body := read(offset, size)[:size]) < size:
+                raise _cut(read, offset - BLOCK, header, name)
+            _extend(extended, kind, body, offset - BLOCK)
+            offset += -(-size // BLOCK) * BLOCK
+            continue
+        name = header[:100].partition(b"\0")[0]
+        if header[345] and header[257:263] == b"ustar\0":
+            name = header[345:500].partition(b"\0")[0] + b"/" + name
+        link = b""
+        if extended:
+            name, link = extended.get(b"path", name), extended.get(b"linkpath", b"")
+            if b"size" in extended:
+                size = int(extended[b"size"])
+            if b"sparse" in extended:
+                kind, name = _SPARSE, extended[b"sparse"] or name
+            extended = {}
+        if size > largest:
+            raise Damage(
+                f"member {_text(name)!r} at byte {offset} claims {size:,} bytes, and the limit is "
+                f"{largest:,}. If that is right, raise SHARDPIPES_MAX_MEMBER_SIZE."
+            )
+        if kind in _FILES:
+            if name[-1:] != b"/":  # the oldest tars mark a folder by its name alone
+                yield FILE, name.decode("utf-8", "surrogateescape"), offset, size, header
+        elif kind in _NO_DATA:
+            size = 0
+            if kind in (HARD_LINK, SYMLINK):
+                yield kind, _text(name), offset, 0, link or header[157:257].partition(b"\0")[0]
+        elif kind == _SPARSE:
+            raise Damage(f"member {_text(name)!r} is sparse. Make the tar again without --sparse.")
+        elif kind not in (_FOLDER_DUMP, _LABEL):
+            raise Damage(f"member {_text(name)!r} at byte {offset} has the unknown type {chr(kind)!r}.")
+        offset += -(-size // BLOCK) * BLOCK
+
+
+def _text(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+@functools.lru_cache(maxsize=4096)
+def _number(field: bytes) -> int:
+    """An octal or base-256 field; negative if it is neither."""
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    digits = field.partition(b"\0")[0].strip()
+    return -1 if digits.strip(b"01234567") else int(digits or b"0", 8)
+
+
+@functools.lru_cache(maxsize=4096)
+def _expected_sum(field: bytes) -> int:
+    """The sum of a header that has this checksum field. The checksum counts its own field as spaces."""
+    stored = _number(field)
+    return (stored - 8 * ord(" ") + sum(field)) % 65521 if stored > 0 else -1
+
+
+def _check_signed_sum(read: Read, header: bytes, offset: int) -> None:
+    """Some old tars summed signed bytes."""
+    rest = header[:148] + header[156:]
+    if _number(header[148:156]) == sum(memoryview(rest).cast("b")) + 8 * ord(" ") > 0:
+        return
+    following = read(offset, SHORT_READ)
+    if offset == 0 and header[257:262] != b"ustar":
+        raise Damage(looks_like(following))
+    raise Damage(f"the header at byte {offset} is damaged: its checksum is wrong.{foreign_bytes(following)}")
+
+
+def _extend(extended: dict[bytes, bytes], kind: int, body: bytes, offset: int) -> None:
+    """Note what an extended header says about the next member."""
+    if kind in (_LONG_NAME, _LONG_LINK):
+        extended[b"path" if kind == _LONG_NAME else b"linkpath"] = body.partition(b"\0")[0]
+        return
+    if kind == _GLOBAL_PAX:
+        return  # owners, times and comments
+    extended[b"pax"] = b""  # a member must follow, even if no record matters
+    at = 0
+    while at < len(body) and body[at]:
+        digits = body[at : at + 9].partition(b" ")[0]
+        end = at + int(digits) if digits.isdigit() else at
+        key, equals, value = body[at + len(digits) + 1 : end].partition(b"=")
+        value, last = value[:-1], value[-1:]
+        bad_size = key == b"size" and not (value.isdigit() and len(value) < 20)
+        if not equals or last != b"\n" or end > len(body) or bad_size:
+            raise Damage(f"the PAX header at byte {offset} is damaged.")
+        if key.startswith(b"GNU.sparse."):
+            extended[b"sparse"] = value if key == b"GNU.sparse.name" else extended.get(b"sparse", b"")
+        elif value:
+            extended[key] = value
+        at = end
+
+
+def next_archive(read: Read, archive: int, end: int) -> int | None:
+    """Where the tar that `cat` put after the zeros at `end` starts, if there is one."""
+    offset, following = end, None
+    while following is None and offset - end < 2 * _RECORDS[-1] and (data := read(offset, LONG_READ)):
+        offset += len(data)
+        if rest := len(data.lstrip(b"\0")):
+            offset = following = (offset - rest) // BLOCK * BLOCK
+    if following is not None and following - end < 2 * BLOCK:
+        raise Damage(f"the header at byte {end} is damaged: it is all zeros, and data follows.")
+    if offset % BLOCK:
+        raise Damage(
+            f"it ends at byte {offset}, which is no multiple of {BLOCK}: it is cut short, or other bytes, "
+            "such as a tool's progress text, are mixed into it."
+        )
+    # An archive ends with two zero blocks and is padded to a whole record. More zeros have replaced members.
+    padding = offset - end - 2 * BLOCK
+    whole_records = (offset - archive) % _USUAL_RECORD == 0 and padding < 3 * _USUAL_RECORD  # with empty tars
+    if following is not None and padding and not whole_records:
+        raise Damage(
+            f"from byte {end} it has {offset - end} zeros, and data follows. A failed download leaves such a "
+            "hole: copy it again. If tars of an unusual record size were joined here, keep them apart."
+        )
+    if padding >= _USUAL_RECORD and not any(padding < n and (offset - archive) % n == 0 for n in _RECORDS):
+        raise Damage(
+            f"from byte {end} it has at least {offset - end} zeros, too many for the end of an archive. An "
+            "interrupted download leaves that. Copy it again."
+        )
+    return following
+
+
+def _cut(read: Read, offset: int, header: bytes, name: bytes) -> Damage:
+    if offset == 0 and header[257:262] != b"ustar":
+        return Damage(looks_like(header))
+    if header:
+        place = f"inside the header at byte {offset}"
+    elif read(offset - 1, 1):
+        place = f"at byte {offset}, after member {_text(name)!r}, without an end-of-archive mark"
+    else:
+        place = f"before byte {offset}, inside member {_text(name)!r}"
+    return Damage(f"the tar is cut short: it ends {place}. Copy or write it again.{foreign_bytes(header)}")

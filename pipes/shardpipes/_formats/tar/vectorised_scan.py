@@ -1,0 +1,190 @@
+"""A quicker scan for the usual shard: one undamaged archive of plain files with short names.
+
+It guesses by their magic word where headers are, and checks on arrays that each leads to the next. At
+anything unusual it gives up, and `catalog.scan` does the job. So only that one reports damage.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from itertools import starmap
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes._formats.catalog import PAGE, Catalog, Fields
+from shardpipes._formats.tar.headers import BLOCK, CLOSE, LONG_READ, SHORT_READ, Damage, Read, next_archive
+from shardpipes._formats.tar.member_names import first_dot, is_litter, may_hold_litter, tidy
+from shardpipes._io import settings
+
+_PAX, _FOLDER, _FILE = b"x50"
+_MAGICS, _MAGIC_AT = (b"ustar\x0000", b"ustar  \0"), 257
+_POSIX, _GNU = np.frombuffer(b"".join(_MAGICS), "<u8")
+_AT_A_TIME = 1024
+_LONGEST_TIME = 32
+_NO_KEY = re.compile(r"\.[^/\0]*\0|/\0|\0\0")
+"""A dot in a base name, or an empty one."""
+
+
+class _Unusual(Exception):
+    pass
+
+
+def skim(read: Read) -> Catalog | None:
+    """What `scan(read, Naming())` gives, or `None`."""
+    catalog = Catalog()
+    try:
+        parts = list(starmap(_files, _guesses(read, catalog)))
+        if not any(len(places) for _, places in parts):
+            return None
+        names = _names(b"\0".join([text for text, places in parts if len(places)]))
+        places = np.concatenate([places for _, places in parts])
+        if len(names) != len(places):
+            return None
+        if not _add_alike(catalog, names, places):
+            catalog.add(_grouped(names, places).items())
+    except (_Unusual, Damage):
+        return None
+    return catalog
+
+
+class _Guesses(NamedTuple):
+    headers: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+    records: NDArray[np.uint8]
+    """The start of the block after each PAX header."""
+
+
+def _guesses(read: Read, catalog: Catalog) -> Iterator[tuple[_Guesses, int, int]]:
+    """The blocks that look like headers, a thousand or so at a time, and the stretch that they must cover."""
+    first, start, size, parts, count = 0, 0, LONG_READ, list[_Guesses](), 0
+    while True:
+        windows, offsets, stop = _windows(read, start, size)
+        if windows:
+            blocks = np.frombuffer(b"".join(windows), np.uint8).reshape(-1, BLOCK)
+            words = blocks[:, _MAGIC_AT : _MAGIC_AT + 8].view("<u8")[:, 0]
+            found = ((words == _POSIX) | (words == _GNU)).nonzero()[0]
+            counts = np.fromiter(map(len, windows), np.int64) // BLOCK
+            starts = (offsets - (counts.cumsum() - counts) * BLOCK).repeat(counts)[found] + found * BLOCK
+            headers = blocks.take(found, 0)
+            # If the last block is a PAX header, the guesses are wrong, and `_files` will find that.
+            records = blocks.take(found[headers[:, 156] == _PAX] + 1, 0, mode="clip")[:, :_LONGEST_TIME]
+            parts.append(_Guesses(headers, starts, records))
+            size = LONG_READ if stop - start < len(found) * CLOSE else SHORT_READ
+            count += len(found)
+        if count >= (_AT_A_TIME if windows else 1):
+            yield _Guesses(*map(np.concatenate, zip(*parts, strict=True))), first, stop
+            first, parts, count = stop, [], 0
+        if not windows:
+            break
+        start = stop
+    catalog.end = stop
+    if read(stop, BLOCK)[:BLOCK] != bytes(BLOCK) or next_archive(read, 0, stop) is not None:
+        raise _Unusual
+
+
+def _windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int], int]:
+    """Stretches that seem to begin and end with a header, their offsets, and that of the next header."""
+    windows, offsets = [], []
+    for _ in range(LONG_READ // size):
+        window = read(offset, size)
+        at = len(window) // BLOCK * BLOCK - BLOCK
+        while at >= 0 and not window.startswith(_MAGICS, at + _MAGIC_AT):
+            at -= BLOCK
+        if at < 0:
+            break
+        offsets.append(offset)
+        if window[at + 156] != _PAX:
+            windows.append(window[: at + BLOCK])
+            try:
+                offset += at + BLOCK - abs(int(window[at + 124 : at + 135], 8)) // -BLOCK * BLOCK
+            except ValueError:
+                raise _Unusual from None
+        elif at:  # it is read again, with its record and its member's header
+            windows.append(window[:at])
+            offset += at
+        else:
+            raise _Unusual
+    return windows, offsets, offset
+
+
+def _files(guesses: _Guesses, start: int, stop: int) -> tuple[bytes, NDArray[np.int64]]:
+    """The files' names, between NULs, and their places, once the guesses have proved right."""
+    headers, starts, records = guesses
+    sizes, kinds = _octal(headers[:, 124:136]), headers[:, 156].copy()
+    ends = starts + BLOCK - sizes // -BLOCK * BLOCK
+    if starts[0] != start or ends[-1] != stop or (starts[1:] != ends[:-1]).any():
+        raise _Unusual
+    halves = np.einsum("ij->i", headers.reshape(-1, BLOCK // 2), dtype=np.uint16)  # each fits 16 bits
+    own = np.einsum("ij->i", headers[:, 148:156], dtype=np.int64)
+    sums = 8 * ord(" ") - own + halves[::2] + halves[1::2]
+    files, extended = kinds == _FILE, kinds == _PAX
+    known = files | extended | ((kinds == _FOLDER) & (sizes == 0))
+    usual = known & (sums == _octal(headers[:, 148:155])) & (headers[:, 345] == 0)
+    if not usual.all() or sizes.max() > settings.largest_member() or not _are_times(records, sizes[extended]):
+        raise _Unusual
+    names = b"\0".join(headers[files, :100].view("S100")[:, 0].tolist())
+    return names, np.stack([starts[files] + BLOCK, sizes[files]], 1)
+
+
+def _are_times(records: NDArray[np.uint8], sizes: NDArray[np.int64]) -> bool:
+    """Whether each is a time and nothing else, as in `28 mtime=1700000000.1234567`."""
+    if not len(sizes) or sizes.min() < 10 or sizes.max() > _LONGEST_TIME:
+        return not len(sizes)
+    counted = (records[:, 0] == ord("0") + sizes // 10) & (records[:, 1] == ord("0") + sizes % 10)
+    ended = records[np.arange(len(sizes)), sizes - 1] == ord("\n")
+    return bool((counted & ended).all() and (records[:, 2:9].view("S7") == b" mtime=").all())
+
+
+def _names(joined: bytes) -> list[str]:
+    text = joined.decode("utf-8", "surrogateescape")
+    names = list(map(tidy, text.split("\0"))) if "./" in text else text.split("\0")
+    if may_hold_litter(text) and any(map(is_litter, names)):
+        raise _Unusual
+    return names
+
+
+def _octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
+    """Of fields that are digits up to a last NUL."""
+    digits = fields[:, :-1] - np.uint8(ord("0"))
+    if (digits > 7).any() or fields[:, -1].any():
+        raise _Unusual
+    weights = 8 ** np.arange(digits.shape[1] - 1, -1, -1, dtype=np.int64)
+    return np.asarray(np.einsum("ij,j->i", digits, weights))
+
+
+def _add_alike(catalog: Catalog, names: list[str], places: NDArray[np.int64]) -> bool:
+    """If every sample has the same fields as neighbours in one order, add them, by work on whole columns."""
+    first = _split(names[0])[0] + "."
+    width = next((at for at, name in enumerate(names) if not name.startswith(first)), len(names))
+    endings = [name[len(first) - 1 :] + "\0" for name in names[:width]]
+    columns = ["\0".join([*names[at::width], ""]) for at in range(width)]
+    keys, layout = columns[0].split(endings[0])[:-1], tuple(ending[1:-1].lower() for ending in endings)
+    if not (len(set(keys)) * width == len(keys) * len(set(layout)) == len(names)):
+        return False
+    if [ending.join([*keys, ""]) for ending in endings] != columns or _NO_KEY.search(
+        "\0".join(["", *keys, ""])
+    ):
+        return False
+    records = places.astype("<i8").reshape(len(keys), -1).view(f"V{16 * width}")[:, 0]
+    for at in range(0, len(keys), PAGE):
+        page = keys[at : at + PAGE]
+        catalog.add_page(page, [layout], bytes(len(page)), records[at : at + PAGE].tolist())
+    return True
+
+
+def _grouped(names: list[str], places: NDArray[np.int64]) -> dict[str, Fields]:
+    samples: dict[str, Fields] = {}
+    for (key, label), place in zip(map(_split, names), places.tolist(), strict=True):
+        samples.setdefault(key, {})[label.lower()] = place
+    if sum(map(len, samples.values())) < len(names):  # a field is repeated
+        raise _Unusual
+    return samples
+
+
+def _split(name: str) -> tuple[str, str]:
+    if (parts := first_dot(name)) is None:
+        raise _Unusual
+    return parts

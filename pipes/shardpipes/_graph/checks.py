@@ -1,0 +1,57 @@
+"""Checks of arguments, made when a graph is built."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from shardpipes._errors import GraphError
+from shardpipes._graph.stage import Flow, Kind
+
+_MISSING_STEPS = {
+    Kind.SHARDS: "Put .load_tar().group_by_key() before it.",
+    Kind.MEMBERS: "Put .group_by_key() before it.",
+    Kind.BATCHES: "Move it before .batch().",
+}
+
+
+def whole_number(stage: str, name: str, value: Any, *, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise GraphError(f"{name} must be a whole number of at least {least}, not {value!r}.", stage=stage)
+    return int(value)
+
+
+def seconds(stage: str, name: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not value > 0:
+        raise GraphError(f"{name} must be a number of seconds above 0, not {value!r}.", stage=stage)
+    return float(value)
+
+
+def time_limit(stage: str, name: str, value: Any) -> float:
+    return math.inf if value is None else seconds(stage, name, value)
+
+
+def flag(stage: str, name: str, value: Any) -> bool:
+    if value not in (True, False):  # "false" would count as true
+        raise GraphError(f"{name} must be True or False, not {value!r}.", stage=stage)
+    return bool(value)
+
+
+def function(stage: str, fn: Any) -> Callable[..., Any]:
+    if not callable(fn):
+        raise GraphError(f"expected a function, not {fn!r}.", stage=stage)
+    return fn  # type: ignore[no-any-return]
+
+
+def needs_samples(stage: str, flow: Flow) -> None:
+    if flow.kind in _MISSING_STEPS:
+        raise GraphError(
+            f"it works on samples, but gets {flow.kind.value}. {_MISSING_STEPS[flow.kind]}", stage=stage
+        )
+
+
+def needs_an_end(stage: str, flow: Flow, advice: str) -> None:
+    if flow.endless:
+        raise GraphError(f"it waits for the end of its input, which is endless. {advice}", stage=stage)

@@ -1,0 +1,35 @@
+"""Pickling a graph whatever its functions, for libraries that use the standard pickler."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import cloudpickle
+
+from shardpipes._graph.shared_epoch import EpochCell
+
+
+def dumps(graph: Any) -> bytes:
+    kind = type(graph)
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            """The pipes within go into this pickle, not each into one of its own."""
+            if type(obj) is kind:
+                return object.__new__, (kind,), {**vars(obj), "_cell": None}, None, None, _fill
+            return super().reducer_override(obj)
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(graph)
+    return stream.getvalue()
+
+
+def loads(data: bytes, cell: Any) -> Any:
+    graph = cloudpickle.loads(data)
+    graph._cell = cell
+    return graph
+
+
+def _fill(pipe: Any, attributes: dict[str, Any]) -> None:
+    vars(pipe).update(attributes, _cell=EpochCell(0))

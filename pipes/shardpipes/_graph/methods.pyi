@@ -1,0 +1,67 @@
+# The methods that the registry attaches at run time. A test keeps this list complete.
+
+from shardpipes._compat.torchdata import exports as _exports
+from shardpipes._inspect import dry_run as _dry_run
+from shardpipes._inspect import gallery as _gallery
+from shardpipes._stages.batch import batch as _batch
+from shardpipes._stages.batch import bucket as _bucket
+from shardpipes._stages.batch import collate as _collate
+from shardpipes._stages.batch import pack as _pack
+from shardpipes._stages.order import cache as _cache
+from shardpipes._stages.order import combine as _combine
+from shardpipes._stages.order import limit as _limit
+from shardpipes._stages.order import repeat as _repeat
+from shardpipes._stages.order import shuffle as _shuffle
+from shardpipes._stages.order import split as _split
+from shardpipes._stages.read import group_by_key as _group_by_key
+from shardpipes._stages.read import join as _join
+from shardpipes._stages.read import load_tar as _load_tar
+from shardpipes._stages.transform import compose as _compose
+from shardpipes._stages.transform import crop as _crop
+from shardpipes._stages.transform import decode as _decode
+from shardpipes._stages.transform import fields as _fields
+from shardpipes._stages.transform import functions as _functions
+from shardpipes._stages.transform import media as _media
+from shardpipes._writing import save as _save
+
+class PipeMethods:
+    batch = _batch.batch
+    bucket = _bucket.bucket
+    collate = _collate.collate
+    compose = _compose.compose
+    concat = _combine.concat
+    cycle = _repeat.cycle
+    decode = _decode.decode
+    decode_audio = _media.decode_audio
+    decode_center_crop = _crop.decode_center_crop
+    decode_random_crop = _crop.decode_random_crop
+    decode_video = _media.decode_video
+    detshuffle = _shuffle.detshuffle
+    dry_run = _dry_run.dry_run
+    filter = _functions.filter
+    flatmap = _functions.flatmap
+    group_by_key = _group_by_key.group_by_key
+    header = _limit.header
+    in_memory_cache = _cache.in_memory_cache
+    join = _join.join
+    load_tar = _load_tar.load_tar
+    map = _functions.map
+    map_dict = _functions.map_dict
+    map_tuple = _functions.map_tuple
+    mux = _combine.mux
+    pack = _pack.pack
+    peek = _gallery.peek
+    profile = _dry_run.profile
+    rename = _fields.rename
+    resample = _repeat.resample
+    save = _save.save
+    sharding_filter = _split.sharding_filter
+    shuffle = _shuffle.detshuffle
+    slice = _limit.slice
+    to_datapipe = _exports.to_datapipe
+    to_node = _exports.to_node
+    to_tuple = _fields.to_tuple
+    unbatch = _batch.unbatch
+    with_epoch = _repeat.with_epoch
+    with_length = _limit.with_length
+    zip = _combine.zip

@@ -1,0 +1,41 @@
+"""Stages by name: each becomes a method of every pipe."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from shardpipes._errors import GraphError
+from shardpipes._graph.pipe import Pipe, Recipe
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_owners: dict[str, str] = {}
+
+
+def definition(target: Any) -> str:
+    """What a function or class keeps when a notebook cell defines it again."""
+    return f"{getattr(target, '__module__', '')}.{getattr(target, '__qualname__', type(target).__name__)}"
+
+
+def register(name: str, method: Callable[..., Any], owner: str) -> None:
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name[0] == "_":
+        raise GraphError(f"{name!r} cannot name a stage: it must be able to name a public method.")
+    if hasattr(Pipe, name) and _owners.get(name) != owner:
+        raise GraphError(f"The name {name!r} is taken by {_owners.get(name, 'Pipe')}. Choose another.")
+    _owners[name] = owner
+    setattr(Pipe, name, method)
+
+
+def builtin(stage: F) -> F:
+    @functools.wraps(stage)
+    def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Any:
+        made = stage(pipe, *args, **kwargs)
+        if isinstance(made, Pipe) and made._recipe is None:
+            made._recipe = Recipe(stage.__name__, pipe, args, kwargs)
+        return made
+
+    register(stage.__name__, method, definition(stage))
+    return cast(F, method)

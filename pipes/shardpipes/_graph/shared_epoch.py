@@ -1,0 +1,79 @@
+"""A bare pipe's epoch, which the workers of torch's loaders see change."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import multiprocessing
+import os
+import pickle
+import weakref
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from shardpipes._stages.runtime.context import process_group
+
+_cells: weakref.WeakSet[EpochCell] = weakref.WeakSet()
+
+
+class EpochCell:
+    """It takes shared memory only when a process is forked or spawned."""
+
+    def __init__(self, epoch: int, mirror: bytes | None = None, place: tuple[int, int] | None = None) -> None:
+        self._epoch = epoch
+        self._owner = os.getpid() if mirror is None else None
+        self._mirrors: dict[str, Any] = {} if mirror is None else {"spawn": pickle.loads(mirror)}
+        self._place = place
+        _cells.add(self)
+
+    @property
+    def epoch(self) -> int:
+        if self._owner != os.getpid() and get_worker_info() is not None:
+            return next((mirror.value for mirror in self._mirrors.values()), self._epoch)
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        for mirror in self._own_mirrors().values():
+            mirror.value = epoch
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """Rank and world size. A spawned worker cannot see the process group, so it has its parent's."""
+        own = process_group()
+        return self._place if self._place and own == (0, 1) else own
+
+    def detached(self) -> EpochCell:
+        """A cell with the same epoch and place, whose epoch is its own from now on."""
+        return EpochCell(self.epoch, place=self._place)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen() is None:
+            return EpochCell, (self.epoch,)
+        if "spawn" not in self._own_mirrors():
+            self._mirrors["spawn"] = multiprocessing.RawValue(ctypes.c_uint64, self._epoch)
+        # The pickler that is at work may be older than multiprocessing's reducers for shared values.
+        mirror = bytes(ForkingPickler.dumps(self._mirrors["spawn"]))
+        return EpochCell, (self._epoch, mirror, process_group())
+
+    def _own_mirrors(self) -> dict[str, Any]:
+        """A child that sets an epoch, or starts workers, no longer follows its parent."""
+        if self._owner != os.getpid():
+            self._owner, self._mirrors = os.getpid(), {}
+        return self._mirrors
+
+
+def _before_fork() -> None:
+    if get_worker_info() is None and (cells := [c for c in list(_cells) if "fork" not in c._own_mirrors()]):
+        memory = mmap.mmap(-1, 8 * len(cells))
+        for number, cell in enumerate(cells):
+            cell._mirrors["fork"] = ctypes.c_uint64.from_buffer(memory, 8 * number)
+            cell.epoch = cell._epoch
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)

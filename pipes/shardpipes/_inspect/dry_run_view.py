@@ -1,0 +1,116 @@
+"""The result of a dry run: what each rank gets, and how well that is mixed."""
+
+from __future__ import annotations
+
+from itertools import chain, groupby, zip_longest
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes._inspect.markup import BLUE, Html, page, table, tag, text_table
+from shardpipes._model.keyed_random import draws
+
+_HEAD = "Rank", "Samples", "Steps", "Padding", "Dropped"
+_NUMBERS = 1, 2, 3, 4
+_LEAST_WINDOW = 32
+_CELLS, _PLOT = (96, 32), (480, 160)
+
+
+class DryRun:
+    """What `pipe.dry_run` gives. It prints as a table, and a notebook also plots the mixing.
+
+    Attributes:
+        ranks: For each its `samples`, its `steps` with the `padding` among them, and the steps `dropped`.
+        mixing: The effective number of shards, exp(entropy), in a global batch of at least 32 samples.
+        best_mixing: The same after a uniform shuffle of the epoch.
+    """
+
+    def __init__(self, shards: list[list[list[int]]], uneven: str) -> None:
+        """`shards` has for each rank and step the shard of each sample, by its place in the listing."""
+        lengths = [len(steps) for steps in shards]
+        common = {"pad": max(lengths), "drop": min(lengths)}.get(uneven)
+        self.ranks = []
+        for steps in shards:
+            taken = len(steps) if common is None else common
+            self.ranks.append(
+                {
+                    "samples": sum(map(len, steps[:taken])),
+                    "steps": taken,
+                    "padding": max(taken - len(steps), 0),
+                    "dropped": max(len(steps) - taken, 0),
+                }
+            )
+        together = zip_longest(*(steps[:common] for steps in shards), fillvalue=())
+        self._order = np.fromiter(chain.from_iterable(chain.from_iterable(together)), np.int64)
+        window = max(sum(len(steps[0]) for steps in shards if steps), _LEAST_WINDOW)
+        self.mixing = _effective(self._order, window)
+        self.best_mixing = _effective(self._order[np.argsort(draws(0, 0, len(self._order)))], window)
+
+    def __repr__(self) -> str:
+        return f"{text_table(_HEAD, self._rows(), _NUMBERS)}\n\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        summary = tag("div", self._summary(), style="margin:8px 0;max-width:560px")
+        return page(table(_HEAD, self._rows(), _NUMBERS), summary, self._plot() if self._order.any() else "")
+
+    def _rows(self) -> list[list[str]]:
+        """Neighbours that are alike share a row."""
+        rows, first = [], 0
+        for figures, alike in groupby(self.ranks):
+            last = first + len(list(alike)) - 1
+            rows.append(
+                [f"{first} to {last}" if last > first else f"{first}", *map("{:,}".format, figures.values())]
+            )
+            first = last + 1
+        return rows
+
+    def _summary(self) -> str:
+        total = f"{len(self._order):,} samples in all."
+        if not self._order.any():
+            return total
+        cure = " To mix more, raise load_tar's interleave and the shuffle buffer."
+        return (
+            f"{total} A global batch draws on {self.mixing:.1f} shards in effect, and after a uniform "
+            f"shuffle it would draw on {self.best_mixing:.1f}.{cure * (self.mixing < 0.8 * self.best_mixing)}"
+        )
+
+    def _plot(self) -> Html:
+        order, (width, height) = self._order, _PLOT
+        bins = min(_CELLS[0], len(order)), min(_CELLS[1], int(order.max()) + 1)
+        counts = np.histogram2d(np.arange(len(order)), order, bins, [(0, len(order)), (0, order.max() + 1)])[
+            0
+        ]
+        wide, high = width / bins[0], height / bins[1]
+        cells = [
+            tag(
+                "rect",
+                x=f"{20 + x * wide:.1f}",
+                y=f"{height - (y + 1) * high:.1f}",
+                width=f"{wide:.1f}",
+                height=f"{high:.1f}",
+                opacity=f"{(counts[x, y] / counts.max()) ** 0.5:.2f}",
+            )
+            for x, y in zip(*counts.nonzero(), strict=True)
+        ]
+        return tag(
+            "svg",
+            tag("g", *cells, fill=BLUE, shape_rendering="crispEdges"),
+            tag("rect", x=20, width=width, height=height, fill="none", stroke="currentColor", opacity=0.4),
+            tag("text", "the epoch, from start to end", x=20 + width / 2, y=height + 16),
+            tag("text", "shard", transform=f"translate(12 {height / 2}) rotate(-90)"),
+            width=width + 22,
+            height=height + 22,
+            fill="currentColor",
+            text_anchor="middle",
+            role="img",
+            aria_label="When each shard's samples come. An even colour is a good mix.",
+        )
+
+
+def _effective(order: NDArray[np.int64], window: int) -> float:
+    entropies = []
+    starts = range(0, max(len(order) - window + 1, min(len(order), 1)), window)
+    for start in starts[:: len(starts) // 2000 + 1]:
+        shares = np.unique(order[start : start + window], return_counts=True)[1] / min(window, len(order))
+        entropies.append(-(shares * np.log(shares)).sum())
+    return float(np.exp(entropies).mean()) if entropies else 0.0

@@ -1,0 +1,134 @@
+"""A pipe's first items, as a gallery or a table."""
+
+from __future__ import annotations
+
+import re
+import reprlib
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from PIL import Image
+
+from shardpipes._codecs.audio import Audio
+from shardpipes._errors import SampleError, shown
+from shardpipes._graph.checks import whole_number
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._inspect.markup import LINE, Html, clipped, page, size, table, tag
+from shardpipes._inspect.media import media
+from shardpipes._stages.batch.batch import rows_of
+
+_MOST_ITEMS, _MOST_BATCHES, _MOST_ROWS, _MOST_FIELDS = 100, 8, 16, 24
+_LONGEST_TEXT = 300
+_LONG_BYTES = re.compile(r"""\b(b(['"])(?:\\.|(?!\2)[^\\]){80})(?:\\.|(?!\2)[^\\])++\2""")
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+_brief.maxdict = _brief.maxlist = 8
+
+
+@builtin
+def peek(pipe: Pipe, n: int = 1) -> list[Any]:
+    """The first `n` items, in a list that a notebook shows as a gallery or a table."""
+    items = Peek(islice(pipe, whole_number("peek", "n", n)))
+    items.batched = pipe._flow.batched
+    return items
+
+
+class Peek(list[Any]):
+    batched = False
+
+    def __repr__(self) -> str:
+        return _LONG_BYTES.sub(r"\1…\2", super().__repr__())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        if not self.batched:
+            return page(_items(self, _MOST_ITEMS))
+        batches = [_batch(number, batch) for number, batch in enumerate(self[:_MOST_BATCHES])]
+        return page(*batches, _more(len(self) - _MOST_BATCHES, "batches"))
+
+
+def _batch(number: int, batch: Any) -> Html:
+    shapes = [f"{name}: {_kind(value)}" for name, value in _fields(batch).items()]
+    try:
+        rows = rows_of(batch)
+    except SampleError:  # a collate function may give anything
+        rows = [batch]
+    title = tag("div", tag("b", f"Batch {number}"), "  " + ", ".join(shapes), style="margin:8px 0 4px")
+    return tag("div", title, _items(rows, _MOST_ROWS))
+
+
+def _items(items: list[Any], most: int) -> Html:
+    rows = [
+        {name: (media(value), _text(name, value)) for name, value in _fields(item).items()}
+        for item in items[:most]
+    ]
+    if not rows:
+        return tag("div", "No items.")
+    if any((picture or "").startswith("<img") for row in rows for picture, _ in row.values()):
+        body = tag("div", *map(_card, rows), style="display:flex;flex-wrap:wrap;gap:8px")
+    else:
+        names = list({name: None for row in rows for name in row})
+        cells = [[row.get(name, (None, "")) for name in names] for row in rows]
+        body = table(
+            names, [[tag("div", player or "", tag("div", text)) for player, text in row] for row in cells]
+        )
+    return tag("div", body, _more(len(items) - most, "items"))
+
+
+def _card(row: dict[str, tuple[Html | None, str]]) -> Html:
+    shown_first = [tag("div", element) for element, _ in row.values() if element]
+    lines = [tag("div", tag("span", f"{name} ", style="opacity:.6"), text) for name, (_, text) in row.items()]
+    texts = tag(
+        "div", *lines, style="font-size:11px;overflow-wrap:anywhere;width:0;min-width:max(100%,128px)"
+    )
+    return tag(
+        "div", *shown_first, texts, style=f"border:{LINE};border-radius:6px;padding:6px;min-width:128px"
+    )
+
+
+def _more(count: int, what: str) -> Html:
+    return tag("div", f"And {count:,} more {what}." if count > 0 else "", style="opacity:.6")
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    if isinstance(item, Mapping):
+        return {str(name): value for name, value in islice(item.items(), _MOST_FIELDS)}
+    if isinstance(item, tuple) and not isinstance(item, Audio):
+        names = getattr(item, "_fields", [f"[{at}]" for at in range(len(item))])
+        return dict(islice(zip(names, item, strict=True), _MOST_FIELDS))
+    return {"value": item}
+
+
+def _kind(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{str(value.dtype).removeprefix('torch.')} {'×'.join(map(str, value.shape))}".strip()
+    return f"list of {len(value)}" if isinstance(value, list) else type(value).__name__
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        text = shown(value)
+        return clipped(text.rpartition("/")[2] if name == "__url__" else text, _LONGEST_TEXT)
+    if isinstance(value, bytes):
+        readable = len(value) <= _LONGEST_TEXT and value.decode(errors="replace").split()
+        plain = readable and all(word.isprintable() and "\ufffd" not in word for word in readable)
+        return f"b{value.decode()!r}" if plain else size(len(value))
+    if isinstance(value, Image.Image):
+        return f"PIL {value.mode} {value.width}×{value.height}"
+    if isinstance(value, Audio):
+        return f"{_kind(value.samples)} at {value.rate} Hz"
+    if hasattr(value, "shape") and hasattr(value, "tolist") and not getattr(value, "is_meta", False):
+        if not value.ndim:
+            return repr(value.tolist())
+        start = (
+            [f"{x:.3g}" if isinstance(x, float) else repr(x) for x in value[:8].tolist()]
+            if value.ndim == 1
+            else []
+        )
+        return _kind(value) + f" [{', '.join(start)}{', …' * (len(value) > 8)}]" * bool(start)
+    return clipped(_brief.repr(value), _LONGEST_TEXT)

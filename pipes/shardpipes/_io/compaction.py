@@ -1,0 +1,90 @@
+"""Copying samples out of spool segments of which little else is wanted."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from shardpipes._errors import ShardError
+from shardpipes._formats.tar.headers import BLOCK
+from shardpipes._io.disk import spool
+from shardpipes._io.remote_samples import RemoteSample
+from shardpipes._io.stores import Place, Span, Store
+from shardpipes._traffic import traffic
+
+_DENSE_ENOUGH = 0.5
+"""While at least this share of the segments' bytes is kept, copying is not worth its time."""
+_REMEMBERED_SEGMENTS = 256
+
+
+class CopiedSample:
+    """A store for one sample, whose members lie side by side in a segment."""
+
+    __slots__ = ("_offsets", "_path", "segments")
+
+    def __init__(self, path: str, offsets: dict[int, int], segments: Iterable[spool.Segment] = ()) -> None:
+        self._path = path
+        self._offsets = offsets
+        """From each member's offset in its shard to its offset in the file."""
+        self.segments = list(segments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CopiedSample, (self._path, self._offsets)
+
+    def members(self, places: Iterable[Place]) -> list[bytes]:
+        wanted = [(self._offsets[place[0]], place[1]) for place in places]
+        end = max((offset + size for offset, size in wanted), default=0)
+        return Span(((self._path, 0, end),)).members(wanted)
+
+
+class Compactor:
+    """Is called with each sample that a stage passes on, and gives the store to use for it from then on."""
+
+    def __init__(self) -> None:
+        self._seen: weakref.WeakSet[spool.Segment] = weakref.WeakSet()
+        self._seen_bytes = self._kept_bytes = 0
+        self._target: weakref.ref[spool.Segment] | None = None
+        """The segment that is being filled. Like any other, it goes with the last sample in it."""
+        self._filled = 0
+
+    def __call__(self, store: Store, places: Iterable[Place]) -> Store:
+        segments = store.segments if isinstance(store, Span | RemoteSample | CopiedSample) else ()
+        if not segments:
+            return store
+        wanted = list(places)
+        self._count(segments, wanted, with_headers=not isinstance(store, CopiedSample))
+        if self._kept_bytes >= _DENSE_ENOUGH * self._seen_bytes:
+            return store
+        try:
+            return self._copy(store, wanted, segments[0].spool) or store
+        except (ShardError, OSError):
+            return store  # a damaged sample raises when it is read, and a full disk at the next download
+
+    def _count(self, segments: list[spool.Segment], places: list[Place], *, with_headers: bool) -> None:
+        for segment in segments:
+            if segment not in self._seen:
+                self._seen.add(segment)
+                self._seen_bytes += segment.room
+        for _, size, *_ in places:
+            self._kept_bytes += BLOCK + size + -size % BLOCK if with_headers else size
+        if self._seen_bytes > _REMEMBERED_SEGMENTS * segments[0].spool.step:
+            self._seen_bytes, self._kept_bytes = self._seen_bytes // 2, self._kept_bytes // 2
+
+    def _copy(self, store: Store, places: list[Place], home: spool.Spool) -> CopiedSample | None:
+        size = sum(place[1] for place in places)
+        target = None if self._target is None else self._target()
+        if target is None or self._filled + size > target.room:
+            if (offered := home.offer([(0, max(size, home.step))], 1)) is None:
+                return None
+            [target], self._filled = offered, 0
+            self._target = weakref.ref(target)
+        members, offsets = store.members(places), {}
+        traffic.get().read -= size  # the sample counts once, when it is loaded
+        with open(target.path, "r+b" if os.path.exists(target.path) else "wb") as file:
+            file.seek(self._filled)
+            for place, data in zip(places, members, strict=True):
+                offsets[place[0]] = self._filled
+                self._filled += file.write(data)
+        return CopiedSample(target.path, offsets, [target])

@@ -1,0 +1,131 @@
+"""Bytes that come in order: taking them by count, and unpacking them if they are compressed."""
+
+from __future__ import annotations
+
+import bz2
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from shardpipes._formats.tar.headers import BLOCK, Damage
+from shardpipes._io.remote.source import Chunks
+
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+)
+_STEP = 64 << 10  # a fixed step makes what comes out ahead of damage independent of the source's chunks
+_LARGEST_OUTPUT = 1 << 20
+_LARGEST_XZ_MEMORY = 1 << 30
+
+
+class Corrupt(Damage):
+    """A checksum covers a whole compressed stream, so its failure puts what came earlier in doubt too."""
+
+
+class Stream:
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+        self.ended = False
+
+    def take(self, count: int) -> Iterator[memoryview]:
+        while count and not self.ended:
+            if not self._rest:
+                try:
+                    self._rest = memoryview(next(self._chunks, b""))
+                finally:
+                    self.ended = not self._rest
+            piece, self._rest = self._rest[:count], self._rest[count:]
+            count -= len(piece)
+            yield piece
+
+    def close(self) -> None:
+        self._chunks.close()
+
+
+def compression(head: bytes) -> str | None:
+    match = _MAGIC.match(head)
+    return match and match.lastgroup
+
+
+def unpacked(chunks: Chunks) -> Chunks:
+    """The same bytes, unless their start shows them to be compressed."""
+    with closing(chunks):
+        head = b""
+        while len(head) < BLOCK and (chunk := next(chunks, b"")):
+            head += chunk
+        whole = _after(head, chunks)
+        name = compression(head)
+        yield from whole if name is None else _unpack(name, Stream(whole))
+
+
+def _after(head: bytes, chunks: Chunks) -> Chunks:
+    if head:
+        yield head
+        yield from chunks
+
+
+def _unpack(name: str, source: Stream) -> Chunks:
+    """Not the standard file classes: those for bzip2 and xz take a damaged second stream for the end."""
+    unpacker: Any = None
+    data, size = b"", 0
+    while True:
+        if not data and (unpacker is None or unpacker.needs_input):
+            data = b"".join(source.take(_STEP))
+            if not data and unpacker is None:
+                return
+            if not data:
+                raise Damage(f"the {name} data is cut short after {size} unpacked bytes. Copy it again.")
+        if unpacker is None:
+            if not (data := data.lstrip(b"\0")):  # padding
+                continue
+            unpacker = _unpacker(name)
+        try:
+            output, data = unpacker.decompress(data, _LARGEST_OUTPUT), b""
+        except Exception as error:
+            raise Corrupt(
+                f"the {name} data is damaged ({error}), somewhere in or just after its first {size} unpacked "
+                "bytes. Copy it again."
+            ) from None
+        if unpacker.eof:
+            data, unpacker = unpacker.unused_data, None
+        if output:
+            size += len(output)
+            yield output
+
+
+def _unpacker(name: str) -> Any:
+    if name == "gzip":
+        return _Gzip()
+    if name == "bzip2":
+        return bz2.BZ2Decompressor()
+    if name == "xz":
+        return lzma.LZMADecompressor(memlimit=_LARGEST_XZ_MEMORY)
+    return zstd_module().ZstdDecompressor()
+
+
+def zstd_module() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
+
+
+class _Gzip:
+    """zlib's unpacker, with the interface of the others."""
+
+    def __init__(self) -> None:
+        self._zlib = zlib.decompressobj(31)
+        self.needs_input, self.eof, self.unused_data = True, False, b""
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        output = self._zlib.decompress(self._zlib.unconsumed_tail + data, most)
+        self.needs_input = len(output) < most and not self._zlib.unconsumed_tail
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        return output

@@ -1,0 +1,178 @@
+"""Whole shards kept on a local disk, least recently used first out.
+
+An entry is written in its process's own folder and renamed when whole, so a kill leaves none half written.
+A process marks the entries that it reads, and those stay.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import secrets
+import shutil
+import threading
+import time
+import weakref
+
+from shardpipes._errors import ShardError
+from shardpipes._io.disk import ownership
+from shardpipes._io.remote.source import Chunks, Source
+from shardpipes._io.urls import without_signature
+
+_log = logging.getLogger("shardpipes")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.shard")
+
+
+class Pin:
+    """Keeps an entry from eviction while it lives."""
+
+    def __init__(self, path: str, marker: str) -> None:
+        self.path = path
+        open(marker, "wb").close()
+        weakref.finalize(self, ownership.remove_quietly, marker, os.getpid())
+
+
+class Cache:
+    def __init__(self, folder: str, size: int | None) -> None:
+        self.folder = folder
+        self._size = size
+        self._warned = False
+        try:
+            self._own = ownership.tenancy(folder).folder
+        except OSError as error:
+            raise ShardError(
+                f"the cache folder {folder!r} cannot be used: {error.strerror or error}."
+            ) from None
+
+    def find(self, source: Source) -> Pin | None:
+        name = _name(source)
+        path = os.path.join(self.folder, name)
+        with contextlib.suppress(OSError), ownership.locked(self.folder):
+            if source.stat.size in (None, os.stat(path).st_size):
+                pin = Pin(path, self._private(name, "pin"))
+                with contextlib.suppress(PermissionError):
+                    os.utime(path, ns=(time.time_ns(),) * 2)
+                return pin
+        return None
+
+    def begin(self, source: Source) -> Draft:
+        name = _name(source)
+        return Draft(self, self._private(name, "draft"), os.path.join(self.folder, name), source.stat.size)
+
+    def grow(self, draft: str, size: int) -> bool:
+        """Make room, and claim it by the length of the draft's file. False if it should not be kept."""
+        with ownership.locked(self.folder):
+            ownership.sweep(self.folder)
+            private = [
+                file for folder in ownership.folders_of_all_hosts(self.folder) for file in _listing(folder)
+            ]
+            drafts = [file for file in private if file[0].endswith(".draft") and file[0] != draft]
+            entries = [file for file in _listing(self.folder) if _ENTRY.fullmatch(os.path.basename(file[0]))]
+            if _entry_name(draft) in {_entry_name(path) for path, _ in drafts}:
+                return False  # another reader is already writing it
+            used = sum(stat.st_size for _, stat in (*entries, *drafts))
+            excess = used + size - (self._size or (shutil.disk_usage(self.folder).free + used) // 2)
+            pinned = {_entry_name(path) for path, _ in private}
+            unused = [entry for entry in entries if _entry_name(entry[0]) not in pinned]
+            if excess > sum(stat.st_size for _, stat in unused):
+                return False
+            for path, stat in sorted(unused, key=lambda entry: entry[1].st_mtime_ns):
+                if excess > 0:
+                    with contextlib.suppress(FileNotFoundError):  # the lock may not hold between hosts
+                        os.remove(path)
+                    excess -= stat.st_size
+            with open(draft, "ab") as file:
+                file.truncate(size)
+            return True
+
+    def warn(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            _log.warning(
+                "The cache in %r cannot be written, so reading goes on without it: %s. Lower cache_size.",
+                self.folder,
+                error.strerror or error,
+            )
+
+    def _private(self, name: str, kind: str) -> str:
+        return os.path.join(self._own, f"{name}.{secrets.token_hex(4)}.{kind}")
+
+
+class Draft:
+    """An entry that is being downloaded. If there is no room for it, it quietly does nothing."""
+
+    def __init__(self, cache: Cache, path: str, target: str, size: int | None) -> None:
+        self._cache = cache
+        self._path = path
+        self._target = target
+        self._expected = size
+        self._room = self._written = 0
+        self._lock = threading.Lock()
+        self._remove = weakref.finalize(self, ownership.remove_quietly, path, os.getpid())
+
+    def copy(self, chunks: Chunks, offset: int) -> Chunks:
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                self._write(offset, chunk)
+                offset += len(chunk)
+                yield chunk
+        if self._expected is None:  # the end of a stream of unknown size
+            self._expected = offset
+
+    def commit(self) -> None:
+        try:
+            if self._remove.alive and self._written and self._written == self._expected:
+                with open(self._path, "r+b") as file:
+                    file.truncate(self._written)
+                    os.fsync(file.fileno())
+                with ownership.locked(self._cache.folder):
+                    os.utime(self._path, ns=(time.time_ns(),) * 2)
+                    os.replace(self._path, self._target)
+        except OSError as error:
+            self._cache.warn(error)
+        self._remove()
+
+    def discard(self) -> None:
+        with self._lock:
+            self._remove()
+
+    def _write(self, offset: int, chunk: bytes) -> None:
+        with self._lock:
+            try:
+                if self._remove.alive and offset + len(chunk) > self._room:
+                    self._room = max(self._expected or (offset + len(chunk)) * 9 // 8, offset + len(chunk))
+                    if not self._cache.grow(self._path, self._room):
+                        self._remove()
+                if self._remove.alive:
+                    with open(self._path, "r+b") as file:
+                        file.seek(offset)
+                        self._written += file.write(chunk)
+            except OSError as error:
+                self._cache.warn(error)
+                self._remove()
+
+
+def _name(source: Source) -> str:
+    """With the size and version, so that an object which has been replaced is never found."""
+    parts: tuple[object, ...] = source.url, *source.stat[:2]
+    if (unsigned := without_signature(source.url)) != source.url and source.stat.head is not None:
+        # A token may be all that tells two objects apart, and shards often agree in size and time.
+        parts = unsigned, *source.stat[:2], source.stat.head
+    identity = ascii(parts).encode()
+    return f"{hashlib.blake2b(identity, digest_size=16).hexdigest()}.shard"
+
+
+def _entry_name(path: str) -> str:
+    return os.path.basename(path).partition(".")[0]
+
+
+def _listing(folder: str) -> list[tuple[str, os.stat_result]]:
+    files = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                files.append((entry.path, entry.stat()))
+    return files

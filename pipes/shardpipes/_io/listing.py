@@ -1,0 +1,217 @@
+"""From what users type to a list of shards."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import stat
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, TypeAlias
+
+from shardpipes._errors import ShardError, shown
+from shardpipes._formats.index import FOLDER
+from shardpipes._formats.tar.diagnosis import list_of_shards
+from shardpipes._io import patterns, urls
+from shardpipes._io.remote import filesystems
+from shardpipes._io.remote.generic import FsspecSource
+from shardpipes._io.remote.retries import Denied, Missing
+from shardpipes._io.remote.routes import source_of
+from shardpipes._io.thread_pool import concurrently
+from shardpipes._io.urls import Options, Shard
+
+Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
+
+_TAR = re.compile(rf"[^.].*{urls.TAR_SUFFIX}", re.IGNORECASE | re.DOTALL)
+_WORTH_A_LISTING = 64
+_LISTING_TIMEOUTS = 20
+_MOST_PEEKS, _PEEK_BYTES = 4, 4096
+
+
+def list_shards(typed: Urls, options: Options = None) -> list[Shard]:
+    """The shards in the order typed; those of one glob or folder by name."""
+    texts = [typed] if isinstance(typed, str | os.PathLike) or not isinstance(typed, Iterable) else typed
+    if isinstance(texts, set | frozenset):
+        texts = sorted(texts, key=str)
+    names = []
+    for text in texts:
+        if not isinstance(text, str | os.PathLike):
+            raise ShardError(f"expected a path, a pattern or a list of them, not {text!r}.")
+        # A `Path` is a file's name, whatever it looks like.
+        for part in patterns.parts(text) if isinstance(text, str) else [_never_a_command(os.fspath(text))]:
+            names += [(name, part) for name in patterns.expand(urls.plain(part))]
+    remote = _match_remote({name: part for name, part in names if urls.protocol(name)}, options)
+    shards = [shard for name, part in names for shard in remote.get(name) or _match_local(name, part)]
+    if not shards:
+        raise ShardError("the list of shards is empty.")
+    _refuse_lists_of_shards(shards, {name for name, _ in names if not name.endswith(".tar")})
+    return shards
+
+
+def _refuse_lists_of_shards(shards: list[Shard], typed: set[str]) -> None:
+    """Later a text file that lists shards would count as a damaged shard, which `on_error` may skip.
+
+    That is right for a stray file that a glob has matched, so only names that were typed are looked at.
+    """
+    suspects = (s for s in shards if s.url in typed and not _TAR.fullmatch(urls.split(s.url)[1]))
+    for shard in islice(suspects, _MOST_PEEKS):
+        if problem := list_of_shards(_peek(shard)):
+            raise ShardError(problem, url=shard.url)
+
+
+def _peek(shard: Shard) -> bytes:
+    """The first bytes, where they are cheap to get. Whoever reads the shard reports a failure to get them."""
+    name = urls.protocol(shard.url)
+    with contextlib.suppress(OSError, ShardError):
+        if not name:
+            with open(shard.path, "rb") as file:
+                return file.read(_PEEK_BYTES)
+        if name != "pipe" and "::" not in name:  # a caching chain would download all of it
+            source = source_of(shard)
+            size, _, ranged, head = source.stat
+            return source.read(0, _PEEK_BYTES) if ranged and size else head or b""
+    return b""
+
+
+def _never_a_command(path: str) -> str:
+    return os.path.join(os.curdir, path) if path.startswith(("pipe:", "file:")) else path
+
+
+def _match_local(name: str, pattern: str) -> Iterator[Shard]:
+    try:
+        try:
+            found = os.stat(name)
+        except OSError:
+            if not re.search(r"[*?[]", name):
+                raise
+            paths = [path for path in sorted(glob.glob(name, recursive=True)) if not os.path.isdir(path)]
+            paths = _matches(name, paths)
+        else:
+            if not stat.S_ISDIR(found.st_mode):
+                yield _local(name, found)
+                return
+            paths = _tars(name, [os.path.join(name, base) for base in os.listdir(name)])
+        for path in paths:
+            yield _local(_never_a_command(path), os.stat(path))
+    except OSError as error:
+        raise ShardError(f"{error.strerror}.{_origin(error.filename, pattern)}", url=error.filename) from None
+
+
+def _local(path: str, found: os.stat_result) -> Shard:
+    if not stat.S_ISREG(found.st_mode):
+        raise ShardError("it is no regular file. To read a stream, use a `pipe:` command.", url=path)
+    return Shard(
+        path,
+        found.st_size,
+        str(found.st_mtime_ns),
+        directory="" if os.path.isabs(path) else sys.intern(os.getcwd()),
+    )
+
+
+def _match_remote(names: dict[str, str], options: Options) -> dict[str, list[Shard]]:
+    listed: dict[str, Shard] = {}
+    stored = [name for name in names if urls.protocol(name) != "pipe" and not urls.is_http(name)]
+    places = [urls.split(name) for name in stored]
+    # The Hub describes a file by listing its folder, which may as well be done once for all of them.
+    on_hub = {folder for folder, base in places if folder.startswith("hf://") and _TAR.fullmatch(base)}
+    for folder, count in Counter(folder for folder, _ in places).items():
+        if count >= (2 if folder in on_hub else _WORTH_A_LISTING) and not re.search(r"[*?[]", folder):
+            try:
+                listed |= _listed(folder, options, "ls")
+            except (Denied, Missing):
+                continue  # the objects may be readable all the same
+
+    def match(name: str) -> list[Shard]:
+        try:
+            return _match_one(name, options)
+        except Missing as error:
+            raise ShardError(f"{error.args[0]}{_origin(name, names[name])}", url=name) from None
+
+    found = {name: [listed[name]] for name in names if name in listed}
+    found |= {
+        name: [Shard(name, trusted=True, directory=sys.intern(os.getcwd()))]
+        for name in names
+        if urls.protocol(name) == "pipe"
+    }
+    if rest := [name for name in names if name not in found]:
+        # The first alone, so that a fault which they all share is met once.
+        found |= zip(rest, [match(rest[0]), *concurrently(match, rest[1:])], strict=True)
+    return found
+
+
+def _match_one(name: str, options: Options) -> list[Shard]:
+    is_glob = "*" in urls.without_query(name)
+    # As on a local disk, a name such as `a[1].tar` is a glob only if nothing has that very name.
+    may_be_glob = not urls.is_http(name) and bool(re.search(r"[?[]", name))
+    if not is_glob and may_be_glob:
+        with contextlib.suppress(Missing, Denied):
+            if not name.endswith("/"):
+                return [_described(name, options)]
+        is_glob = not _is_folder(name, options)
+    elif not is_glob and not name.endswith("/") and "/" in name.partition("://")[2]:
+        try:
+            return [_described(name, options)]
+        except Missing:
+            if urls.is_http(name) or not _is_folder(name, options):
+                raise
+    listed = _listed(name, options, "glob" if is_glob else "ls")
+    chosen = _matches(name, sorted(listed)) if is_glob else _tars(name, listed)
+    if urls.is_http(name):  # a page of links gives no sizes
+        return concurrently(lambda url: _described(url, options), chosen)
+    return [listed[url] for url in chosen]
+
+
+def _described(url: str, options: Options) -> Shard:
+    # The Hub's download servers give a file another version than its listings do.
+    source = (
+        FsspecSource(url, options) if urls.protocol(url) == "hf" else source_of(Shard(url, options=options))
+    )
+    return Shard(url, *source.stat[:2], options, listed=True)
+
+
+def _is_folder(url: str, options: Options) -> bool:
+    return bool(filesystems.call(url, options, lambda filesystem, path: filesystem.isdir(path)))
+
+
+def _listed(url: str, options: Options, method: str) -> dict[str, Shard]:
+    def entries(filesystem: Any, path: str) -> tuple[str, Iterable[Mapping[str, Any]]]:
+        found = getattr(filesystem, method)(path, detail=True)
+        return path, found.values() if isinstance(found, Mapping) else found
+
+    path, found = filesystems.call(url, options, entries, timeouts=_LISTING_TIMEOUTS)
+    # What the filesystem strips from a URL, such as its protocol and host, goes back in front of its names.
+    root, head = url.rstrip("/").split("/"), path.strip("/").split("/")
+    while head and root[-1] == head[-1]:
+        del root[-1], head[-1]
+    stripped = "".join(f"{part}/" for part in head if part)  # of `container@account/folder`, the container
+    shards = {}
+    for info in found:
+        name = "/".join([*root, info["name"].lstrip("/").removeprefix(stripped)])
+        if info["type"] != "directory" and "::" not in info["name"] and not name.endswith("/"):
+            shards[name] = Shard(name, info.get("size"), filesystems.version_of(info), options, listed=True)
+    return shards
+
+
+def _matches(pattern: str, names: list[str]) -> list[str]:
+    names = [name for name in names if os.path.basename(urls.split(name)[0]) != FOLDER]
+    if not names:
+        raise ShardError(f"no file matches {shown(pattern)!r}.")
+    return names
+
+
+def _tars(folder: str, names: Iterable[str]) -> list[str]:
+    tars = sorted(name for name in names if _TAR.fullmatch(urls.split(name)[1]))
+    if not tars:
+        raise ShardError(
+            f"the folder {shown(folder)!r} holds no file that ends in .tar, .tar.gz or the like. For other "
+            f"names or for subfolders, use a glob such as {shown(urls.join(folder, '**/*.tar'))!r}."
+        )
+    return tars
+
+
+def _origin(name: str, pattern: str) -> str:
+    return f" It comes from {shown(pattern)!r}." if name != pattern else ""

@@ -1,0 +1,123 @@
+"""Whole files, local or remote: reading a small one, and making one appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import tempfile
+import weakref
+from typing import Any
+
+from shardpipes._errors import ShardError
+from shardpipes._io.disk.ownership import remove_quietly
+from shardpipes._io.remote import filesystems
+from shardpipes._io.remote.retries import Denied, Missing
+from shardpipes._io.remote.routes import source_of
+from shardpipes._io.urls import Options, Shard, is_http, protocol
+
+_SLOWEST_UPLOAD = 8 << 20  # bytes for each timeout
+
+
+def read_if_there(url: str, options: Options) -> bytes | None:
+    """To those who may not list a bucket, S3 answers "denied" for what is missing."""
+    try:
+        if protocol(url):
+            return source_of(Shard(url, options=options)).read()
+        with open(url, "rb") as file:
+            return file.read()
+    except (Missing, Denied, FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    except OSError as error:
+        raise ShardError(f"cannot be read: {error.strerror}.", url=url) from None
+
+
+def exists(url: str, options: Options) -> bool:
+    if not protocol(url):
+        return os.path.lexists(url)
+    try:
+        filesystems.call(url, options, lambda filesystem, path: filesystem.info(path))
+    except Missing:
+        return False
+    return True
+
+
+def write(url: str, options: Options, data: bytes) -> None:
+    file = NewFile(url, options, overwrite=True)
+    try:
+        file.write(data)
+        file.publish()
+    finally:
+        file.discard()
+
+
+class NewFile:
+    """Written to a hidden local file, which `publish` renames or uploads."""
+
+    def __init__(self, url: str, options: Options, *, overwrite: bool) -> None:
+        if protocol(url) == "pipe" or is_http(url):
+            raise ShardError("only files and fsspec stores can be written to, not commands or HTTP.", url=url)
+        self._url = url
+        self._options = options
+        self._overwrite = overwrite
+        self._check_free()
+        folder = tempfile.gettempdir() if protocol(url) else os.path.dirname(url)
+        self._path = os.path.join(folder, f".shardpipes-{secrets.token_hex(8)}.partial")
+        try:
+            os.makedirs(folder or ".", exist_ok=True)
+            self._file = open(self._path, "xb", 1 << 20)  # noqa: SIM115
+        except OSError as error:
+            raise self._unwritable(error) from None
+        self._remove = weakref.finalize(self, remove_quietly, self._path, os.getpid())
+        self.size = 0
+
+    def write(self, data: bytes) -> None:
+        try:
+            self.size += self._file.write(data)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def publish(self) -> None:
+        try:
+            self._file.flush()
+            if not protocol(self._url):
+                os.fsync(self._file.fileno())
+            self._file.close()
+            self._check_free()
+            if protocol(self._url):
+                filesystems.call(
+                    self._url, self._options, self._upload, timeouts=1 + self.size / _SLOWEST_UPLOAD
+                )
+            else:
+                os.replace(self._path, self._url)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        except Missing:
+            raise ShardError("cannot be written: its bucket does not exist.", url=self._url) from None
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        self._remove()
+
+    def _upload(self, filesystem: Any, path: str) -> None:
+        if filesystem.async_impl:  # object stores show an upload only when it is complete
+            filesystem.put_file(self._path, path)
+            return
+        folder = path.rpartition("/")[0]
+        hidden = f"{folder}/{os.path.basename(self._path)}"
+        filesystem.makedirs(folder, exist_ok=True)
+        filesystem.put_file(self._path, hidden)
+        filesystem.mv(hidden, path)
+
+    def _check_free(self) -> None:
+        if not self._overwrite and exists(self._url, self._options):
+            raise ShardError(
+                "it exists. Choose another name, or pass overwrite=True or --overwrite.", url=self._url
+            )
+
+    def _unwritable(self, error: OSError) -> ShardError:
+        where = f" (its temporary copy in {os.path.dirname(self._path)!r})" * bool(protocol(self._url))
+        return ShardError(f"cannot be written{where}: {error.strerror or error}.", url=self._url)

@@ -1,0 +1,93 @@
+"""The output of a `pipe:` command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import CancelledError
+
+from shardpipes._errors import ShardError, redact
+from shardpipes._io.remote.retries import Transient
+from shardpipes._io.remote.source import Chunks, Source, Stat
+from shardpipes._io.remote.stalls import StallDetector
+
+# Our end of its standard input closes when we die, even by SIGKILL. The watcher then ends the whole group.
+_WATCHED = """
+exec 3<&0 </dev/null
+(read line <&3; kill -9 0) >/dev/null 2>&1 &
+/bin/sh -c "$1" 3<&-
+status=$?
+kill -9 $! 2>/dev/null; wait $! 2>/dev/null
+exit $status
+"""
+_CHUNK = 1 << 20
+_STDERR_KEPT = 2000
+_CANNOT_RUN = (126, 127)
+
+
+class CommandSource(Source):
+    @property
+    def _directory(self) -> str:
+        return str((self.options or {})["directory"])
+
+    def try_stat(self) -> Stat:
+        return Stat(version=self._directory)  # the same command may mean another file elsewhere
+
+    def try_read(self, start: int, stop: int | None) -> Chunks:
+        line = ["/bin/sh", "-c", _WATCHED, "sh", self.url.removeprefix("pipe:")]
+        pipe, errors = subprocess.PIPE, bytearray()
+        with subprocess.Popen(
+            line, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0, cwd=self._directory
+        ) as process:
+            try:
+                yield from self._output(process, errors)
+            except BaseException:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if process.returncode:
+            # Secrets are removed first, since the cut could part one from what marks it.
+            said = redact(errors.decode(errors="replace")).strip()[-500:]
+            problem = f"the command exited with status {process.returncode}." + f" It said: {said!r}" * bool(
+                said
+            )
+            # A status cannot tell a missing object from a dropped connection, so fewer tries.
+            raise ShardError(problem) if process.returncode in _CANNOT_RUN else Transient(problem, retries=6)
+
+    def _output(self, process: subprocess.Popen[bytes], errors: bytearray) -> Chunks:
+        """Until the command has ended: a helper that it started may keep its pipes open for longer."""
+        assert process.stdout is not None
+        assert process.stderr is not None
+        if sys.platform == "linux":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, _CHUNK)
+        detector = StallDetector()
+        with selectors.DefaultSelector() as selector:
+            selector.register(process.stdout, selectors.EVENT_READ)
+            selector.register(process.stderr, selectors.EVENT_READ)
+            while True:
+                started = time.monotonic()
+                ended = process.poll() is not None
+                ready = selector.select(0 if ended else 0.1 if selector.get_map() else 0.001)
+                detector.record(0, time.monotonic() - started)
+                if ended and not ready:
+                    return
+                for key, _ in ready:
+                    if not (data := os.read(key.fd, _CHUNK)):
+                        selector.unregister(key.fileobj)
+                    elif key.fileobj is process.stdout:
+                        detector.record(len(data), 0)
+                        yield data
+                    else:
+                        errors[:] = (errors + data)[-_STDERR_KEPT:]
+                if self.cancel.is_set():
+                    raise CancelledError
+                if process.poll() is None or (ended and ready):  # a command that has just ended is in time
+                    detector.check()

@@ -1,0 +1,96 @@
+"""urllib3's connections, through the right proxy, and with a watch on how fast each answer arrives."""
+
+from __future__ import annotations
+
+import functools
+import http.client
+import io
+import os
+import time
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import urllib3
+from urllib3 import connection
+
+from shardpipes._io.remote.proxies import proxy_for
+from shardpipes._io.remote.stalls import StallDetector
+
+_CONNECTIONS = 64
+
+
+def pool_for(url: str, authorities: str | None) -> urllib3.PoolManager:
+    parts = urlsplit(url)
+    return _pool(os.getpid(), parts.scheme, parts.netloc.rpartition("@")[2], authorities)
+
+
+def login_headers(kind: str, url: str) -> dict[str, str]:
+    parts = urlsplit(url)
+    login: dict[str, Any] = {kind: unquote(f"{parts.username}:{parts.password or ''}")}
+    return urllib3.make_headers(**login) if parts.username else {}
+
+
+@functools.lru_cache(maxsize=16)  # the pool of a host that is no longer asked closes its connections
+def _pool(pid: int, scheme: str, host: str, authorities: str | None) -> urllib3.PoolManager:
+    """By pid: a fork must not use its parent's connections."""
+    options: dict[str, Any] = {"maxsize": _CONNECTIONS, "ca_certs": authorities or None}
+    if proxy := proxy_for(scheme, host):
+        headers = login_headers("proxy_basic_auth", proxy)
+        manager: urllib3.PoolManager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
+    else:
+        manager = urllib3.PoolManager(**options)
+    manager.pool_classes_by_scheme = {"http": HTTPConnectionPool, "https": HTTPSConnectionPool}
+    return manager
+
+
+class _WatchedSocketFile(io.RawIOBase):
+    """A socket's timeout starts anew with every byte, so it never ends an answer that trickles.
+
+    This lies below the parser of HTTP, and so it sees the headers as well as the body.
+    """
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._detector = StallDetector()
+
+    def readable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return int(self._file.fileno())
+
+    def readinto(self, buffer: Any) -> int | None:
+        self._detector.check()
+        started = time.monotonic()
+        size: int | None = self._file.readinto(buffer)
+        self._detector.record(size or 0, time.monotonic() - started)
+        return size
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()
+
+
+class _WatchedResponse(http.client.HTTPResponse):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.fp = io.BufferedReader(_WatchedSocketFile(self.fp.detach()))
+
+
+# These keep urllib3's names, which appear in its error messages.
+
+
+class HTTPConnection(connection.HTTPConnection):
+    response_class = _WatchedResponse
+
+
+class HTTPSConnection(connection.HTTPSConnection):
+    response_class = _WatchedResponse
+
+
+class HTTPConnectionPool(urllib3.HTTPConnectionPool):
+    ConnectionCls = HTTPConnection
+
+
+class HTTPSConnectionPool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = HTTPSConnection

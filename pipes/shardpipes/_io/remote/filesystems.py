@@ -1,0 +1,138 @@
+"""Calls to fsspec, with a deadline, with fresh clients when needed, and with errors that hold no secret."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from shardpipes._errors import ShardError
+from shardpipes._io import settings
+from shardpipes._io.remote import proxies  # noqa: F401
+from shardpipes._io.remote.fsspec_errors import NoCredentials, translated
+from shardpipes._io.remote.retries import Denied, Transient, retried
+from shardpipes._io.remote.stalls import within
+from shardpipes._io.remote.stores import store_key
+from shardpipes._io.urls import Options, protocol
+
+T = TypeVar("T")
+
+_ONE_CALL_AT_A_TIME = ("ftp", "sftp", "ssh", "smb", "memory")
+_CACHES = ("simplecache", "filecache", "blockcache")
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
+
+# By pid: a fork must neither use nor close its parent's connections.
+_clients: dict[tuple[int, str, str], tuple[Any, contextlib.AbstractContextManager[Any]]] = {}
+_making: dict[int, threading.Lock] = {}
+
+
+def call(url: str, options: Options, action: Callable[[Any, str], T], *, timeouts: float = 1) -> T:
+    """`action(filesystem, path)`, tried again after faults."""
+    return retried(url, options, lambda: attempt(url, options, action, timeouts=timeouts))
+
+
+def attempt(
+    url: str, options: Options, action: Callable[[Any, str], T], *, timeouts: float = 1, fresh: bool = True
+) -> T:
+    """Without `fresh` the filesystem may use the listings that it has, which some take many requests for."""
+    try:
+        return _attempt(url, options, action, timeouts, fresh)
+    except Denied:  # the credentials may have expired, and a new client looks them up again
+        return _attempt(url, options, action, timeouts, fresh)
+
+
+def client(url: str, options: Options) -> Any:
+    """The filesystem itself, for a caller that sets its own deadlines."""
+    with _translating(url, options):
+        return _client(url, options)[0]
+
+
+def forget_client(url: str, options: Options) -> None:
+    _clients.pop(_key(url, options), None)
+
+
+def version_of(info: Mapping[str, Any]) -> str | None:
+    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
+
+
+def _attempt(url: str, options: Options, action: Callable[[Any, str], T], timeouts: float, fresh: bool) -> T:
+    with _translating(url, options):
+        filesystem, turn = _client(url, options)
+
+        def job() -> T:
+            with turn:
+                if fresh:
+                    filesystem.invalidate_cache()
+                return action(filesystem, filesystem._strip_protocol(url.rpartition("::")[2]))
+
+        return within(settings.timeout() * timeouts, job)
+
+
+@contextlib.contextmanager
+def _translating(url: str, options: Options) -> Iterator[None]:
+    try:
+        yield
+    except ShardError:
+        raise
+    except Transient:
+        forget_client(url, options)
+        raise
+    except Exception as error:
+        failure = translated(error, url, options)
+        if isinstance(failure, Denied | NoCredentials):
+            forget_client(url, options)
+        raise failure from None  # the original may quote a signed URL
+
+
+def _key(url: str, options: Options) -> tuple[int, str, str]:
+    return os.getpid(), *store_key(url, options)
+
+
+def _client(url: str, options: Options) -> tuple[Any, contextlib.AbstractContextManager[Any]]:
+    key, name = _key(url, options), protocol(url)
+    with _making.setdefault(os.getpid(), threading.Lock()):
+        if (found := _clients.get(key)) is None:
+            arguments = _fresh(name, options or {})
+            for inner in name.split("::")[1:]:  # a chain's options go by protocol
+                arguments[inner] = _fresh(inner, arguments.get(inner, {}))
+            filesystem = within(4 * settings.timeout(), lambda: _filesystem(url, arguments))
+            alone = "::" in name or name in _ONE_CALL_AT_A_TIME
+            found = _clients[key] = filesystem, threading.Lock() if alone else contextlib.nullcontext()
+    return found
+
+
+def _filesystem(url: str, arguments: dict[str, Any]) -> Any:
+    import fsspec
+
+    *outer, name = protocol(url).split("::")
+    if name in ("gs", "gcs") and (kind := _gcs_without_grpc(fsspec.get_filesystem_class(name))):
+        if not outer:
+            return kind(**arguments)
+        if len(outer) == 1 and outer[0] in _CACHES:
+            inner, own = kind(**arguments.pop(name)), arguments.pop(outer[0], {})
+            return fsspec.filesystem(outer[0], fs=inner, **arguments | own)
+    return fsspec.url_to_fs(url, **arguments)[0]
+
+
+def _gcs_without_grpc(registered: type) -> Any:
+    """gcsfs's plain filesystem, in place of the one that asks for each bucket's layout over gRPC.
+
+    gRPC does not survive a fork, and shards are listed before the planner is forked. Only zonal buckets need
+    it, and their users ask for it with gcsfs's own variable.
+    """
+    if registered.__module__ != "gcsfs.extended_gcsfs" or "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" in os.environ:
+        return None
+    return importlib.import_module("gcsfs.core").GCSFileSystem
+
+
+def _fresh(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments for a client that does not come from fsspec's own cache."""
+    arguments = {"skip_instance_cache": True, **options}
+    if name in ("s3", "s3a"):
+        # botocore's own retries would multiply ours, and draw their pauses from the global generator.
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
+        arguments["config_kwargs"] = config | arguments.get("config_kwargs", {})
+    return arguments

@@ -1,0 +1,104 @@
+"""What the exceptions of fsspec's filesystems mean for a read, in words that hold no secret."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from shardpipes._errors import ShardError, redact, summary
+from shardpipes._io.remote import stores
+from shardpipes._io.remote.rate_limits import requested_wait
+from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, may_pass
+from shardpipes._io.urls import Options, is_http
+
+EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
+
+_LASTING = ImportError | ValueError | TypeError | NotImplementedError | IsADirectoryError | FileExistsError
+
+
+class NoCredentials(Transient):
+    """Credentials are missing or have expired, as they may for a moment while they are being renewed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"there are no valid credentials ({cause}). Check the credentials and storage_options."
+        )
+
+
+class _Answer(NamedTuple):
+    """The HTTP answer behind an exception. Its status is 0 if there was none."""
+
+    status: int = 0
+    headers: Mapping[str, str] = {}
+    code: str | None = None
+
+
+def translated(error: BaseException, url: str, options: Options) -> Exception:
+    answer = _answer_behind(error)
+    if isinstance(error, FileNotFoundError):
+        # The filesystems for HTTP and the Hugging Face Hub raise this for other failures too.
+        if error.__cause__ is None or not (answer.status or is_http(url)):
+            return Missing("there is no such object.", url=url)
+        error = error.__cause__
+    text = redact(summary(error))
+    for secret in _secrets(options or {}):
+        text = text.replace(secret, "***")
+    text = " ".join(text.split())  # some clients write several lines
+    name, number = type(error).__name__, getattr(error, "errno", None)
+    if answer.status in (404, 410):
+        return Missing("there is no such object.", url=url)
+    if answer.status == 416:  # it has become shorter than the range
+        return changed()
+    if may_pass(answer.status):
+        return Transient(text, wait=requested_wait(answer.status, answer.headers))
+    # A profile that is missing or a token that has expired is a mistake, unless it has worked before.
+    lapsed = name == "ProfileNotFound" or answer.code in EXPIRED_CODES
+    if re.search("Credential|Token(Load|Retrieval)", name) or (lapsed and stores.has_worked(url, options)):
+        return NoCredentials(text)
+    if _is_refusal(error, answer.status):
+        return Denied(f"the store refuses ({text}). Check the credentials and storage_options.", url=url)
+    if (
+        isinstance(error, _LASTING)
+        or name in ("ParamValidationError", "ProfileNotFound")
+        or number == errno.ENOSPC
+    ):
+        return ShardError(text, url=url)
+    return Transient(text)
+
+
+def _is_refusal(error: BaseException, status: int) -> bool:
+    if not isinstance(error, OSError):
+        return 400 <= status < 500
+    return (
+        status in (401, 403)
+        or isinstance(error, PermissionError)
+        or error.errno == errno.EINVAL
+        or str(error).startswith("Forbidden")  # all that gcsfs keeps of a 403
+    )
+
+
+def _answer_behind(error: BaseException) -> _Answer:
+    for cause in filter(None, [error, error.__cause__]):
+        response: Any = getattr(cause, "response", None)
+        if isinstance(response, Mapping):  # botocore
+            details, code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
+            return _Answer(details.get("HTTPStatusCode", 0), details.get("HTTPHeaders", {}), code)
+        # In this order: the clients of Azure and the Hub, aiohttp, and gcsfs.
+        for holder, attribute in (response, "status_code"), (cause, "status"), (cause, "code"):
+            if isinstance(status := getattr(holder, attribute, None), int) and 400 <= status < 600:
+                return _Answer(status, getattr(holder, "headers", None) or {})
+    return _Answer()
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif (
+            isinstance(value, str)
+            and len(value) > 5
+            and re.search("(?i)key|secret|token|pass|auth|conn", name)
+        ):
+            yield value

@@ -1,0 +1,162 @@
+"""Which failures are worth another try, and how often."""
+
+from __future__ import annotations
+
+import logging
+import random
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from time import monotonic
+from typing import TypeVar
+
+from shardpipes._errors import ShardError, redact, shown
+from shardpipes._io import settings
+from shardpipes._io.remote import stores
+from shardpipes._io.urls import Options
+from shardpipes._traffic import traffic
+
+T = TypeVar("T")
+
+LEAST_PROGRESS = 4 << 10
+"""A download that brings fewer bytes than this, in one timeout or in one try, is getting nowhere."""
+
+_log = logging.getLogger("shardpipes")
+_jitter = random.SystemRandom()  # the global generator belongs to the user's functions
+_LONGEST_PAUSE = 10
+_TIMEOUTS = 4
+_WORTH_A_WARNING = 4
+
+_quiet_until: dict[str, float] = {}
+"""When each store may next be warned about. When one is down, dozens of requests fail at once."""
+
+
+class Transient(Exception):
+    """A failure that may pass.
+
+    `retries` lowers the number of further tries, and `wait` is the pause in seconds that the store asks for.
+    """
+
+    def __init__(self, problem: str, retries: int | None = None, wait: float | None = None) -> None:
+        super().__init__(redact(problem) + (f" It asks for a pause of {wait:,.0f} s." if wait else ""))
+        self.retries = retries
+        self.wait = wait
+
+
+class Missing(ShardError):
+    """There is no such object."""
+
+
+class Denied(ShardError):
+    """The store refuses these credentials or this request."""
+
+    code: str | None = None
+    """S3's name for the reason, such as `ExpiredToken`."""
+    region: str | None = None
+    """Where S3 says that the bucket is."""
+
+
+def changed() -> ShardError:
+    return ShardError("it changed while it was being read. Let the job that writes it finish first.")
+
+
+def may_pass(status: int) -> bool:
+    """Whether an answer with this HTTP status is worth another try."""
+    return status >= 500 or status in (408, 429)
+
+
+class Patience:
+    """Counts the failures in a row of one request."""
+
+    def __init__(self, url: str, options: Options, cancel: threading.Event | None = None) -> None:
+        self._url = url
+        self._options = options
+        self._cancel = cancel or threading.Event()
+        self._failures = 0
+        self._since = 0.0
+        self._waited_as_asked = 0.0
+        self._received = 0
+        """The new bytes that the current try has brought."""
+
+    def deliver(self, chunk: bytes) -> Iterator[bytes]:
+        """Yield new bytes and count them as progress. The time that their reader takes is no outage."""
+        if self._cancel.is_set():
+            raise CancelledError
+        self._received += len(chunk)
+        if self._received >= LEAST_PROGRESS:
+            self._failures = 0
+        left = monotonic()
+        yield chunk
+        self._since += monotonic() - left
+
+    def pause(self, failure: Transient) -> None:
+        """Wait before the next try, or give up."""
+        if not self._failures:
+            self._since, self._waited_as_asked = monotonic(), 0.0
+        self._failures += 1
+        received, self._received = self._received, 0
+        waited = monotonic() - self._since
+        # Maintenance pages often ask for an hour, whatever the outage takes. Those get the usual pauses.
+        asked = failure.wait if failure.wait and failure.wait <= settings.outage_timeout() else 0.0
+        outage_left = self._longest_outage(failure, bool(asked)) - waited
+        if outage_left <= 0 and not self._has_tries_left(failure, waited, asked):
+            raise self._giving_up(failure, waited, received) from None
+        traffic.get().retries += 1
+        self._report(failure, asked, outage_left)
+        self._waited_as_asked += asked
+        backoff = min(0.05 * 2 ** min(self._failures, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+        _sleep(max(backoff, asked + _jitter.uniform(0, min(asked / 10, 1))), self._cancel)
+
+    def _longest_outage(self, failure: Transient, asked_to_wait: bool) -> float:
+        """A store that has worked, or that says when to come back, is tried for a time, however often."""
+        if settings.retries_are_set() or failure.retries is not None:
+            return 0
+        return (
+            settings.outage_timeout() if asked_to_wait or stores.has_worked(self._url, self._options) else 0
+        )
+
+    def _has_tries_left(self, failure: Transient, waited: float, asked: float) -> bool:
+        allowed = settings.retries() if failure.retries is None else min(failure.retries, settings.retries())
+        # Stalls take a whole timeout each, so they get fewer tries.
+        longest = _TIMEOUTS * settings.timeout() + _LONGEST_PAUSE * allowed / 2
+        return (
+            self._failures <= allowed
+            and waited - self._waited_as_asked <= longest
+            and self._waited_as_asked + asked <= settings.outage_timeout()
+        )
+
+    def _report(self, failure: Transient, asked: float, outage_left: float) -> None:
+        level, store = logging.INFO, stores.store_name(self._url) if "://" in self._url else ""
+        serious = self._failures >= _WORTH_A_WARNING or asked >= 1
+        if serious and monotonic() >= _quiet_until.get(store, 0):
+            level, _quiet_until[store] = logging.WARNING, monotonic() + _LONGEST_PAUSE
+        outlook = f" Trying again for up to {outage_left:,.0f} s." if outage_left > 0 else ""
+        _log.log(level, "%r: try %d failed: %s%s", shown(self._url), self._failures, failure, outlook)
+
+    def _giving_up(self, failure: Transient, waited: float, received: int) -> ShardError:
+        problem = f"gave up after {self._failures} tries: {failure}"
+        if 0 < received < LEAST_PROGRESS:
+            problem += f" The last try brought only {received:,} new bytes, which counts as stalled."
+        if self._longest_outage(failure, bool(failure.wait)):
+            problem += f" That took {waited:,.0f} s. Raise SHARDPIPES_OUTAGE_TIMEOUT to wait longer."
+        return ShardError(problem, url=self._url)
+
+
+def retried(url: str, options: Options, attempt: Callable[[], T], cancel: threading.Event | None = None) -> T:
+    patience = Patience(url, options, cancel)
+    while True:
+        try:
+            result = attempt()
+        except Transient as failure:
+            patience.pause(failure)
+        except Missing:
+            stores.note_working(url, options)  # a writer's first question gets this answer
+            raise
+        else:
+            stores.note_working(url, options)
+            return result
+
+
+def _sleep(seconds: float, cancel: threading.Event) -> None:
+    if cancel.wait(seconds):
+        raise CancelledError

@@ -1,0 +1,37 @@
+"""Which kind of source reads a URL."""
+
+from __future__ import annotations
+
+import threading
+
+from shardpipes._errors import ShardError
+from shardpipes._io.remote import stores
+from shardpipes._io.remote.command import CommandSource
+from shardpipes._io.remote.generic import FsspecSource
+from shardpipes._io.remote.source import Source
+from shardpipes._io.urls import Shard, protocol
+
+
+def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
+    from shardpipes._io.remote import http, hub, s3
+
+    name = protocol(shard.url)
+    kind: type[Source] = FsspecSource
+    if name == "pipe":
+        if not shard.trusted:
+            raise ShardError("a command is run only if it was passed to list_shards.", url=shard.url)
+        return CommandSource(shard.url, {"directory": shard.directory}, cancel)
+    if shard.listed:  # perhaps by another process, such as the trainer
+        for url in filter(None, [shard.url, shard.offsets]):
+            stores.note_working(url, shard.options)
+    if name in ("http", "https") and http.understands(shard.options):
+        kind = http.HttpSource
+    elif name in ("http", "https"):
+        from shardpipes._io.remote.fsspec_http import FsspecHttpSource  # aiohttp is slow to import
+
+        kind = FsspecHttpSource
+    elif name in ("s3", "s3a"):
+        kind = s3.S3Source if s3.understands(shard.options) else s3.S3fsSource
+    elif name == "hf":
+        kind = hub.HubSource
+    return kind(shard.url, shard.options, cancel)

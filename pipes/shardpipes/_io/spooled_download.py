@@ -1,0 +1,178 @@
+"""A shard that is read in order while it arrives in the spool, and the read-ahead of several."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from shardpipes._io.compression import Stream
+from shardpipes._io.disk.spool import SEGMENTS_A_REQUEST, Segment, Spool, Tick, fill_in_turn, wait_for
+from shardpipes._io.remote.source import Chunks
+from shardpipes._io.stores import Descriptor, Place, Span
+from shardpipes._io.thread_pool import Crew
+
+_SPARE_SHARE = 0.5
+"""Read-ahead stops at this share of the budget, and leaves the rest for what is needed now."""
+_MOST_AHEAD = 64
+_AHEAD_WHEN_ALL_IS_NEEDED = 16
+
+
+class Tape:
+    """Segments are requested and read by one thread, and filled by others."""
+
+    def __init__(self, spool: Spool, cancel: threading.Event, size: int | None) -> None:
+        self.size = size
+        self.requested = self.reached = 0
+        """How many segments have been asked for, and how many of them the reader has come to."""
+        self.failure: Exception | None = None
+        """Set once a read has come short because of it."""
+        self.cancel = cancel
+        self.all_is_needed = False
+        self.tick: Tick = bool
+        self._spool = spool
+        self._step = spool.step
+        self._segments: dict[int, Segment] = {}
+        self._released = 0
+        self._last: Segment | None = None
+        self._open: tuple[Segment, Descriptor] | None = None
+        self._spans: dict[tuple[tuple[int, int], ...], Span] = {}
+
+    @property
+    def exhausted(self) -> bool:
+        """Nothing is left to request."""
+        raise NotImplementedError
+
+    def _start(self, segments: list[Segment]) -> None:
+        raise NotImplementedError
+
+    def request(self, share: float | None, count: int = 1) -> bool:
+        """Start on the next segments if they fit in this share of the budget. With `None`, wait for room."""
+        stop = min((self.requested + count) * self._step, self.size or sys.maxsize)
+        stretches = [
+            (at, min(at + self._step, stop)) for at in range(self.requested * self._step, stop, self._step)
+        ]
+        segments = (
+            self._spool.demand(stretches, self.tick) if share is None else self._spool.offer(stretches, share)
+        )
+        if segments:
+            self._segments.update(enumerate(segments, self.requested))
+            self.requested += len(segments)
+            self._start(segments)
+        return bool(segments)
+
+    def read(self, offset: int, size: int) -> bytes:
+        stop = offset + size
+        while self._last is None and self.reached * self._step < stop:
+            self._advance()
+        if self._last is not None and stop > (end := self._last.start + self._last.size):
+            self.failure, stop = self._last.error, end
+        data = b""
+        for number in range(offset // self._step, (stop - 1) // self._step + 1) if offset < stop else ():
+            segment = self._segments[number]
+            if self._open is None or self._open[0] is not segment:
+                self._open = segment, Descriptor(segment.path)
+            start = max(offset, segment.start)
+            data += self._open[1].read(start - segment.start, min(stop, segment.start + segment.size) - start)
+        return data
+
+    def span(self, places: Iterable[Place]) -> Span:
+        """A store that keeps the segments of these places."""
+        step = self._step
+        key = tuple([(place[0] // step, (place[0] + place[1] - 1) // step) for place in places])
+        if key not in self._spans:
+            numbers = {number for first, last in key for number in range(first, last + 1)}
+            held = [self._segments[number] for number in sorted(numbers)]
+            self._spans[key] = Span(tuple((s.path, s.start, s.start + s.size) for s in held), held)
+        return self._spans[key]
+
+    def release_before(self, offset: int) -> None:
+        while self._released < offset // self._step:
+            del self._segments[self._released]
+            self._released += 1
+            self._spans.clear()
+
+    def close(self) -> None:
+        self.cancel.set()
+        self._segments.clear()
+        self._spans.clear()
+        self._last = self._open = None
+
+    def _advance(self) -> None:
+        if self.requested == self.reached:
+            self.request(None)
+        while self.all_is_needed and not self.exhausted:
+            if self.requested - self.reached > _AHEAD_WHEN_ALL_IS_NEEDED or not self.request(
+                1, SEGMENTS_A_REQUEST
+            ):
+                break
+        segment = self._segments[self.reached]
+        self.reached += 1
+        self.tick()
+        wait_for(segment.filled, self.tick)
+        if segment.error or segment.size < self._step or segment.start + segment.size == self.size:
+            self._last = segment
+
+
+class RangedTape(Tape):
+    """Every few segments are a request of their own, so several arrive at once and no connection waits."""
+
+    def __init__(
+        self,
+        spool: Spool,
+        cancel: threading.Event,
+        size: int,
+        fetch: Callable[[int, int], Chunks],
+        crew: Crew,
+    ) -> None:
+        super().__init__(spool, cancel, size)
+        self._fetch = fetch
+        self._crew = crew
+
+    @property
+    def exhausted(self) -> bool:
+        return self.requested * self._step >= (self.size or 0)
+
+    def _start(self, segments: list[Segment]) -> None:
+        chunks = self._fetch(segments[0].start, segments[-1].start + segments[-1].room)
+        self._crew.submit(partial(fill_in_turn, segments, chunks))
+
+
+class StreamedTape(Tape):
+    """One thread fills the segments from one stream."""
+
+    def __init__(self, spool: Spool, cancel: threading.Event, chunks: Chunks) -> None:
+        super().__init__(spool, cancel, None)
+        self._stream = Stream(chunks)
+        self._crew = Crew(1)
+
+    @property
+    def exhausted(self) -> bool:
+        return self._stream.ended
+
+    def close(self) -> None:
+        super().close()
+        self._crew.submit(self._stream.close)
+
+    def _start(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            self._crew.submit(partial(segment.fill, self._stream.take(segment.room)))
+
+
+def read_ahead(tapes: list[Tape], width: int, consumed: int) -> None:
+    """Request segments of the first `width` tapes that have any left, evenly.
+
+    The allowance grows with the segments `consumed`, so that a look at a few samples downloads little.
+    """
+    allowance = max(2 * width, min(max(consumed + 2, 4 * consumed - 10), max(_MOST_AHEAD, 6 * width)), 3)
+    count = max(1, min(allowance // (2 * width), allowance // 4, SEGMENTS_A_REQUEST))
+    ahead = sum(tape.requested - tape.reached for tape in tapes)
+    while ahead + count <= allowance:
+        unfinished = [tape for tape in tapes if not tape.exhausted]
+        # The end of a stream is not known ahead, so the next ones start early.
+        early = [tape for tape in unfinished[width : width + 2] if tape.size is None and consumed > 1]
+        tape = min(unfinished[:width] + early, key=lambda tape: tape.requested - tape.reached, default=None)
+        if tape is None or not tape.request(_SPARE_SHARE, count):
+            return
+        ahead += count

@@ -1,0 +1,140 @@
+"""How many steps an epoch has, so that every rank takes the same number."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import TypeVar
+
+from shardpipes._errors import PipeError, WorkerError
+from shardpipes._loader.ranks.rendezvous import Meeting
+
+T = TypeVar("T")
+
+_LINGER_SECONDS = 10
+
+
+class Pace:
+    """This one lets each rank take as many steps as it has items."""
+
+    def own(self, items: Iterator[T], steps: int) -> Iterator[T]:
+        """Those of a rank's items to give, after the `steps` that it has taken."""
+        return items
+
+    def pads(self, step: int) -> bool:
+        """Whether a rank that has run out takes this step too."""
+        return False
+
+    def leave(self, *, ended: bool) -> None:
+        pass
+
+
+class Fixed(Pace):
+    """All ranks' lengths are known, so nothing is communicated."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def own(self, items: Iterator[T], steps: int) -> Iterator[T]:
+        for step, item in enumerate(items, steps + 1):
+            if step > self._steps:
+                return
+            yield item
+
+    def pads(self, step: int) -> bool:
+        return step <= self._steps
+
+
+class Padding(Pace):
+    """Ranks raise a shared number to each step that they have an item for. Only a dry one waits."""
+
+    def __init__(self, meeting: Meeting) -> None:
+        self._meeting = meeting
+        self._board, self._name, self._size = meeting.board, meeting.name, meeting.ranks.world_size
+        self._most = 0
+        self._dry = self._all_dry = False
+
+    def own(self, items: Iterator[T], steps: int) -> Iterator[T]:
+        for step, item in enumerate(items, steps + 1):
+            self._has(step)
+            yield item
+
+    def pads(self, step: int) -> bool:
+        if not self._dry:
+            self._dry = True
+            self._board.add(f"{self._name}/dry", 1)
+        self._meeting.wait(lambda: self._decided(step))
+        return step <= self._most
+
+    def leave(self, *, ended: bool) -> None:
+        with contextlib.suppress(WorkerError):
+            if not ended:
+                self._board.add(f"{self._name}/dry", -self._dry)
+                return
+            # The store may live in rank 0's process, which may be about to exit.
+            left, deadline = self._board.add(f"{self._name}/left", 1), time.monotonic() + _LINGER_SECONDS
+            while self._meeting.ranks.rank == 0 and left < self._size and time.monotonic() < deadline:
+                time.sleep(0.002)
+                left = self._board.add(f"{self._name}/left")
+
+    def _has(self, step: int) -> None:
+        if step > self._most:
+            self._most = self._board.raise_to(f"{self._name}/most", step)
+
+    def _decided(self, step: int) -> bool:
+        if step > self._most and not self._all_dry:
+            # In this order: once all are dry, the number is final.
+            self._all_dry = self._board.add(f"{self._name}/dry") >= self._size
+            self._most = self._board.raise_to(f"{self._name}/most")
+        return step <= self._most or self._all_dry
+
+
+class Dropping(Padding):
+    """A step is taken once all ranks have an item for it. Each looks one ahead, so it seldom waits.
+
+    An epoch's first step is padded instead, so that one rank can look at a batch alone.
+    """
+
+    def own(self, items: Iterator[T], steps: int) -> Iterator[T]:
+        held: list[T] = []
+        step = steps
+        while True:
+            try:
+                following, error = [next(items)], None
+            except (StopIteration, PipeError) as end:
+                following, error = [], end if isinstance(end, PipeError) else None
+            if following:
+                self._offer(step + 1)
+            elif error is None:
+                self._board.put(f"{self._name}/lacks/{max(step + 1, 2)}", True)
+            if held and step > 1 and not self._all_have(step):
+                return
+            yield from held
+            if error is not None:
+                raise error
+            if not following:
+                return
+            held, step = following, step + 1
+
+    def pads(self, step: int) -> bool:
+        return step == 1 and super().pads(step)
+
+    def _offer(self, step: int) -> None:
+        if step == 1:
+            self._has(step)
+        elif step > self._board.memory[offered := f"{self._name}/offered"]:
+            self._board.memory[offered] = step
+            if self._board.add(f"{self._name}/has/{step}", 1) == self._size:
+                self._board.remove(f"{self._name}/has/{step - 2}")  # every rank has taken that one
+
+    def _all_have(self, step: int) -> bool:
+        board, name, agreed = self._board, self._name, f"{self._name}/agreed"
+
+        def decided() -> bool:
+            if step > board.memory[agreed] and board.add(f"{name}/has/{step}") >= self._size:
+                board.memory[agreed] = step
+            return step <= board.memory[agreed] or board.has(f"{name}/lacks/{step}")
+
+        self._meeting.wait(decided)
+        return step <= board.memory[agreed]

@@ -1,0 +1,147 @@
+"""The process group's store, as a board on which ranks leave notes. No call here waits for another rank."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from shardpipes._errors import WorkerError, summary
+from shardpipes._exec.services.distributed import Ranks
+from shardpipes._loader.ranks.attempt import Handshake
+from shardpipes._model.keyed_random import digest
+
+_boards: weakref.WeakKeyDictionary[Any, dict[int, Board]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Unsent:
+    """What a rank has written while it did not know the attempt's prefix."""
+
+    sums: Counter[str] = field(default_factory=Counter)
+    maxima: Counter[str] = field(default_factory=Counter)
+    values: dict[str, str] = field(default_factory=dict)
+
+    def send(self, store: Any, attempt: int) -> None:
+        store = _prefixed(attempt, store)
+        for key, value in self.values.items():
+            store.set(key, value)
+        for key, least in self.maxima.items():
+            _raise_to(store, key, least)
+        # The sums go last: a rank that is counted as having run out must have reported all of its steps.
+        for key, amount in self.sums.items():
+            store.add(key, amount)
+
+
+class Board:
+    """Until rank 0 has said which attempt this is, a rank keeps its notes, and sees nobody else's."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        # On torch 2.6 to 2.9, the groups that `split_group` makes share one store and one prefix.
+        first = dist.get_rank(ranks.group) % ranks.stride
+        members = dist.get_process_group_ranks(ranks.group)[first :: ranks.stride]
+        self._group_store = _prefixed(f"shardpipes/{digest(members):016x}", _store_of(ranks.group))
+        self._store: Any = None
+        self._unsent = _Unsent()
+        self._handshake = Handshake(self._group_store, ranks.rank, ranks.world_size, self._unsent.send)
+        weakref.finalize(self, self._handshake.stop)
+        self.memory: Counter[str] = Counter()
+        """What this process has done, which the store must not be told twice."""
+
+    @property
+    def joined(self) -> bool:
+        with self._access() as store:
+            return store is not None
+
+    def add(self, key: str, amount: int = 0) -> int:
+        with self._access() as store:
+            if store is not None:
+                return int(store.add(key, amount))
+            self._unsent.sums[key] += amount
+            return self._unsent.sums[key]
+
+    def raise_to(self, key: str, least: int = 0) -> int:
+        """A number that only grows. Returns it."""
+        with self._access() as store:
+            if store is not None:
+                return _raise_to(store, key, least)
+            self._unsent.maxima[key] = max(self._unsent.maxima[key], least)
+            return self._unsent.maxima[key]
+
+    def put(self, key: str, value: Any) -> None:
+        text = json.dumps(value, separators=(",", ":"))
+        with self._access() as store:
+            if store is not None:
+                store.set(key, text)
+            else:
+                self._unsent.values[key] = text
+
+    def has(self, key: str) -> bool:
+        with self._access() as store:
+            return key in self._unsent.values if store is None else bool(store.check([key]))
+
+    def remove(self, key: str) -> None:
+        """For a sum to which all ranks have added, so this rank has joined."""
+        with self._access() as store:
+            store.delete_key(key)
+
+    def of_ranks(self, prefix: str, world_size: int) -> dict[int, Any]:
+        """What each rank has put. These keys are never removed, or getting one could wait."""
+        keys = {rank: f"{prefix}/{rank}" for rank in range(world_size)}
+        with self._access() as store:
+            if store is None:
+                return {}
+            if not store.check(list(keys.values())):
+                keys = {rank: key for rank, key in keys.items() if store.check([key])}
+            values = store.multi_get(list(keys.values())) if keys else []
+        return {rank: json.loads(value) for rank, value in zip(keys, values, strict=True)}
+
+    @contextlib.contextmanager
+    def _access(self) -> Iterator[Any]:
+        """Gives this attempt's part of the store, or `None` while the notes have to be kept."""
+        with self._handshake.lock, _reaching():
+            if self._store is None and (attempt := self._handshake.attempt()) is not None:
+                self._store = _prefixed(attempt, self._group_store)
+            yield self._store
+
+
+def board_of(ranks: Ranks) -> Board:
+    boards = _boards.setdefault(ranks.group, {})
+    if ranks.stride not in boards:
+        boards[ranks.stride] = Board(ranks)
+    return boards[ranks.stride]
+
+
+def _raise_to(store: Any, key: str, least: int) -> int:
+    seen = str(least - 1) if least > 1 else ""
+    while True:
+        found = store.compare_set(key, seen, str(least)).decode()
+        if int(found) >= least:
+            return int(found)
+        seen = "" if found == seen else found  # for a missing key, the answer is what was expected
+
+
+def _prefixed(prefix: object, store: Any) -> Any:
+    return dist.PrefixStore(str(prefix), store)  # type: ignore[attr-defined]
+
+
+def _store_of(group: Any) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)  # before torch had that method
+
+
+@contextlib.contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise WorkerError(
+            f"The process group's store cannot be reached, so rank 0 has probably ended: {summary(error)}"
+        ) from error

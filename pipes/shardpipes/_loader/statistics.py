@@ -1,0 +1,121 @@
+"""A pass's statistics, and the conclusion that they allow."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from shardpipes._inspect.profile_view import Profile
+from shardpipes._stages.runtime.context import Run
+from shardpipes._stages.runtime.meter import DISPATCHING, READING, Meter, Readings, Row
+
+_LITTLE_WAITING = 0.1
+_SLOW_READ = 100e-6
+"""A sample that is read in less than this came from memory."""
+
+
+@dataclass
+class Accounts:
+    run: Run = field(default_factory=lambda: Run(meter=Meter()))
+    items: int = 0
+    padding: int = 0
+    waited: float = 0
+    first_wait: float = 0
+    started: float = field(default_factory=perf_counter)
+    latest: float = 0
+
+    def count(self, is_padding: bool, asked: float) -> None:
+        """For an item that was `asked` for at that time."""
+        self.latest = now = perf_counter()
+        self.waited += now - asked
+        self.first_wait = self.first_wait or self.waited
+        self.items += 1
+        self.padding += is_padding
+
+    def profile(self) -> Profile:
+        readings = (self.run.meter or Meter()).readings()
+        seconds, traffic, skipped = max(self.latest - self.started, 0), readings.traffic, self.run.skipped
+        bottleneck, advice = self._verdict(readings, seconds)
+        return Profile(
+            items=self.items,
+            padding=self.padding,
+            seconds=seconds,
+            wait_seconds=self.waited,
+            first_wait_seconds=self.first_wait,
+            workers=readings.workers,
+            stages=_stages(readings, skipped),
+            skipped=dict(skipped),
+            bytes_read=traffic.read,
+            bytes_downloaded=traffic.downloaded,
+            retries=traffic.retries,
+            store_wait_seconds=traffic.waited,
+            fallbacks=sorted(traffic.fallbacks),
+            bottleneck=bottleneck,
+            advice=advice,
+        )
+
+    def _verdict(self, readings: Readings, seconds: float) -> tuple[str | None, str]:
+        if self.items < 2 or not readings.rows:
+            return None, "Too little has been read to tell what limits the speed."
+        share = (self.waited - self.first_wait) / max(seconds - self.first_wait, 1e-9)
+        if share < _LITTLE_WAITING and seconds - self.waited > _LITTLE_WAITING * self.first_wait:
+            return "consumer", (
+                f"The consumer is the bottleneck: after the first item it waited {share:.0%} of the time. "
+                "A faster loader would gain nothing."
+            )
+        rows, workers = [*readings.rows, Row(_STORE, 0, readings.traffic.waited, False)], readings.workers
+        # The planner and the workers run side by side, so the busier of the two sets the pace.
+        sides = [[row for row in rows if row.parallel is parallel] for parallel in (False, True)]
+        loads = [sum(row.seconds for row in side) for side in sides]
+        rows = sides[loads[1] / workers > loads[0]] if workers else rows
+        worst = max(rows, key=lambda row: row.seconds)
+        whose = "the" if not workers else "the workers'" if worst.parallel else "the planner's"
+        part = f"{worst.seconds / max(sum(row.seconds for row in rows), 1e-9):.0%} of {whose} time"
+        if worst.label == _STORE or (worst.label == READING and readings.traffic.read and _is_slow(worst)):
+            cure = _FOR_REMOTE if readings.traffic.downloaded else _FOR_LOCAL[worst.parallel]
+            return "store", f"The store is the bottleneck: getting bytes from it takes {part}. {cure}"
+        return worst.label, f"{worst.label} is the bottleneck: it takes {part}. {_cure(worst, workers)}"
+
+
+_STORE = "(store)"
+_FOR_REMOTE = "Raise load_tar's interleave to download more shards at once, or keep them with its cache_dir."
+_FOR_LOCAL = (
+    "Shards open fastest with an index (`shardpipes index`), and few large ones faster than many small.",
+    "Use more workers, whose reads overlap, or a faster disk.",
+)
+
+
+def _is_slow(reading: Row) -> bool:
+    return reading.seconds > _SLOW_READ * reading.items
+
+
+def _cure(worst: Row, workers: int) -> str:
+    if worst.label == DISPATCHING:
+        return "The items are too cheap for workers. Make larger batches, as early as can be, or use none."
+    if worst.label == READING:
+        return (
+            "That is getting each item, from its shard or an earlier stage. Shuffle ahead of decode and map."
+        )
+    if worst.label.startswith("load_tar"):
+        return _FOR_LOCAL[0]
+    if not worst.parallel:
+        return "It runs in one place, so more workers will not help. Move its work into a map or a filter."
+    if not workers:
+        return "Give the loader workers, with reading_service=sp.MultiProcessingReadingService(n)."
+    return f"Make it cheaper, or raise the number of workers from {workers} if there are cores to spare."
+
+
+def _stages(readings: Readings, skipped: Counter[str]) -> list[dict[str, object]]:
+    left = Counter(skipped)  # namesakes share a count, which the first one shows
+    return [
+        {
+            "stage": row.label,
+            "runs_in": "caller" if not readings.workers else "workers" if row.parallel else "planner",
+            "items": row.items,
+            "seconds": row.seconds,
+            "items_per_second": row.items / row.seconds if row.seconds and row.items else None,
+            "skipped": left.pop(row.label, 0) + left.pop(row.label.partition(", ")[0], 0),
+        }
+        for row in readings.rows
+    ]

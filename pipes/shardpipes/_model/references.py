@@ -1,0 +1,141 @@
+"""Samples and members that are still in their shard. As a rule, the data of each is `(store, places)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardpipes._errors import ShardError
+from shardpipes._formats.catalog import Names, unpacked
+from shardpipes._io.remote_samples import RemoteSample
+from shardpipes._io.stores import Store, read_small
+from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin, locate
+
+_FEW = 7
+"""So many samples are read sooner one by one."""
+
+
+def labels(origin: Origin) -> dict[str, Any]:
+    if len(origin) == 2:
+        return {"__key__": origin[1], "__url__": origin[0]}
+    return {"__key__": origin[1], "__url__": origin[0], "__source__": origin[2]}
+
+
+class StoredSample(Deferred):
+    may_be_spooled = True
+
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, Any]:
+        store, fields = data
+        sample = labels(origin)
+        try:
+            sample.update(zip(fields, store.members(fields.values()), strict=False))
+        except ShardError as error:
+            locate(error, "load_tar", origin)
+            raise
+        return sample
+
+    @classmethod
+    def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return ReadOnlySample(labels(origin), origin, *data)
+
+    @staticmethod
+    def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
+        return [(data[0], origin)] if type(data[0]) is RemoteSample else []
+
+    @classmethod
+    def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
+        return cls, (move(data[0], data[1].values()), data[1])
+
+
+@dataclass(eq=False, slots=True)
+class PackedSample:
+    """The form of one file's samples that have the same fields. The data is a catalog's record."""
+
+    store: Store
+    names: Names
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedSample, (self.store, self.names)
+
+    def load(self, origin: Origin, data: Any) -> dict[str, Any]:
+        return StoredSample.load(origin, (self.store, unpacked(self.names, data)))
+
+    def load_all(self, items: list[Item]) -> list[Any]:
+        return (self._load_alike(items) if len(items) > _FEW else None) or Deferred.load_all(items)
+
+    def _load_alike(self, items: list[Item]) -> list[Any] | None:
+        _, origins, forms, records = zip(*items, strict=True)
+        distinct = set(forms)
+        if not all(type(form) is PackedSample and form.names == self.names for form in distinct):
+            return None
+        if len(set(map(len, records))) > 1:  # an index's are longer
+            return None
+        places = np.frombuffer(b"".join(records), "<i8").reshape(len(items), len(self.names), -1)
+        if (columns := read_small({form: form.store for form in distinct}, forms, places)) is None:
+            return None
+        samples = list(map(labels, origins))
+        for name, column in zip(self.names, columns, strict=True):
+            for sample, value in zip(samples, column, strict=True):
+                sample[name] = value
+        return samples
+
+    def view(self, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return StoredSample.view(origin, (self.store, unpacked(self.names, data)))
+
+    def downloads(self, origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
+        return []
+
+    def detached(self, data: Any, move: Move) -> tuple[Form, Any]:
+        return StoredSample.detached((self.store, unpacked(self.names, data)), move)
+
+
+class StoredMember(Deferred):
+    may_be_spooled = True
+
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, Any]:
+        return dict(StoredMember.view(origin, data))
+
+    @classmethod
+    def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return ReadOnlySample({"__url__": origin[0], "name": origin[1]}, origin, data[0], {"data": data[1]})
+
+    @classmethod
+    def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
+        return cls, (move(data[0], [data[1]]), data[1])
+
+
+class ReadOnlySample(Mapping[str, Any]):
+    """Reads a field when it is first asked for."""
+
+    def __init__(self, known: dict[str, Any], origin: Origin, store: Any, fields: dict[str, Any]) -> None:
+        self._names = [*known, *fields]
+        self._known = known
+        self._origin = origin
+        self._store = store
+        self._fields = fields
+
+    def __getitem__(self, field: str) -> Any:
+        if field not in self._known:
+            one = StoredSample.load(self._origin, (self._store, {field: self._fields[field]}))
+            self._known[field] = one[field]
+        return self._known[field]
+
+    def __contains__(self, field: object) -> bool:
+        return field in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __repr__(self) -> str:
+        return f"<{self._origin[1]!r} with fields {list(self._fields)}>"

@@ -1,0 +1,72 @@
+"""Which samples of a shard to read. A shard's item carries this in its origin, where a `map` leaves it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+from shardpipes._errors import GraphError
+from shardpipes._io.urls import Shard
+from shardpipes._model.item import Item, load
+from shardpipes._model.keyed_random import digest, mix, permuted
+from shardpipes._model.shares import Part
+from shardpipes._stages.runtime.replay_check import value_identity
+
+
+class Piece(NamedTuple):
+    shard: Shard
+    part: Part | None = None
+    """This rank's, of the picked samples."""
+    source: str | None = None
+    """The name of its entry in a mixture."""
+    lap: int = 0
+    pick: tuple[int, int] | None = None
+    """A key, and how many of the shard's samples to draw with it."""
+
+    @property
+    def whole_length(self) -> int | None:
+        return self.shard.samples if self.pick is None else self.pick[1]
+
+    @property
+    def length(self) -> int | None:
+        whole = self.whole_length
+        return whole if whole is None or self.part is None else self.part.length(whole)
+
+    def choices(self) -> Iterator[bool] | None:
+        """For each of the shard's samples, whether to read it. `None` for all."""
+        ours = None if self.part is None else map(self.part.has, count())
+        if self.pick is None:
+            return ours
+        picked = set(permuted(range(self.shard.samples or 0), self.pick[0])[: self.pick[1]])
+        return (number in picked and (ours is None or next(ours)) for number in count())
+
+
+def carried(item: Item) -> Piece | None:
+    origin = item[1]
+    return origin[2] if type(origin) is tuple and isinstance(origin[-1], Piece) else None
+
+
+def shard_identity(item: Item) -> int:
+    """A number that stands for a shard's item, and for the part of the shard that is to be read."""
+    piece = carried(item)
+    if piece is not None and piece.part is None and piece.pick is None:
+        return mix(item[0])
+    # The names of shards that were not listed are no part of the graph's fingerprint.
+    is_listed = piece is not None and bool(piece.shard.url)
+    return digest(item[0], piece and (piece.part, piece.pick), 0 if is_listed else value_identity(load(item)))
+
+
+def piece_of(item: Item, stage: str) -> Piece:
+    """What was listed, unless a stage has changed the name or it comes from elsewhere."""
+    url, piece = load(item), carried(item)
+    if piece is not None and url is piece.shard.url:
+        return piece
+    if not isinstance(url, str | os.PathLike):
+        raise GraphError(f"it works on shard names, but gets {type(url).__name__}.", stage=stage)
+    if piece is not None and piece.shard.url == url:
+        return piece
+    if piece is not None and piece.source is not None:
+        raise GraphError("a mixture's shards are counted, so no stage may change their names.", stage=stage)
+    return Piece(Shard(os.fspath(url)), piece and piece.part)

@@ -1,0 +1,74 @@
+"""Notes that a stage attaches to a state, beside the position itself.
+
+A position is made of numbers and nested tuples. A stage that has more to record, such as how many items it
+has skipped, wraps the position in a dict: `{"state": position, "skips 3fa2c1": (450, 3, True)}`. Every note
+is optional. A state may come from a release that wrote none, or from a graph in which the stage had no reason
+to write one, for example before `on_error="skip"` was turned on.
+
+`Node.run` takes the notes off again and puts them in the context, so a stage is always given a plain position
+and need not know which notes its neighbours write.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from shardpipes._model.item import State
+from shardpipes._stages.runtime.context import Context
+
+POSITION = "state"
+"""The key under which a dict of notes holds the state that it wraps."""
+
+IDENTITY = "identity"
+"""The kind of note that tells which items a user's code has produced, which the position alone does not."""
+
+CONTENTS = "contents"
+"""The note with a digest of the keys in the open shards, which is `None` where they are not known ahead."""
+
+
+def note_name(kind: str, salt: int) -> str:
+    """The salt tells a stage from the others of its kind that lie on the same path through the graph."""
+    return f"{kind} {salt & 0xFFFFFF:06x}"
+
+
+def take_notes(context: Context, state: State) -> tuple[Context, State]:
+    """Move the outermost notes of a state into the context, and return that with the plain position."""
+    if state is None:
+        return (replace(context, notes={}) if context.notes else context), None
+    if type(state) is not dict:
+        return context, state  # a stage downstream may have taken this stage's notes along with its own
+    notes: dict[str, Any] = {}
+    while type(state) is dict:
+        notes |= state
+        state = notes.pop(POSITION)
+    return replace(context, notes=notes), state
+
+
+def comparable(state: State) -> Any:
+    """A form of the state that is equal for equal positions, before and after a trip through JSON.
+
+    It keeps the identity notes alone. The others come and go with changes that a resume allows.
+    """
+    if type(state) is dict:
+        position = comparable(state[POSITION])
+        identities = [comparable(note) for name, note in state.items() if name.startswith(IDENTITY)]
+        return [position, identities] if identities else position
+    return [comparable(part) for part in state] if isinstance(state, list | tuple) else state
+
+
+def is_same_position(one: State, other: State) -> bool:
+    """Whether two states stand at one place in the same data, as far as both of them know the data."""
+    if comparable(one) != comparable(other):
+        return False
+    pairs = zip(_contents_notes(one), _contents_notes(other), strict=True)
+    return all(first == second for first, second in pairs if first is not None and second is not None)
+
+
+def _contents_notes(state: State) -> Iterator[int | None]:
+    if type(state) is dict:
+        yield from [state[CONTENTS]] if CONTENTS in state else _contents_notes(state[POSITION])
+    elif isinstance(state, list | tuple):
+        for part in state:
+            yield from _contents_notes(part)

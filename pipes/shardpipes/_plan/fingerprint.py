@@ -1,0 +1,70 @@
+"""What a saved position depends on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardpipes._graph.pipe import Pipe
+
+
+_UNLESS_RECORDED = {("resample", "seed"): 0}
+"""Options that the first release did not have, with the values that its states imply."""
+
+_MATTER_WITHIN_AN_EPOCH = (
+    "digest of the items",
+    "numbers of samples",
+    "partner ",
+    "split of the shards",
+    "input",
+    "field",
+)
+"""The starts of the parameters that may change between epochs, as they could in the first release."""
+
+
+def fingerprint(pipe: Pipe, *, alone: bool = False) -> list[list[Any]]:
+    """The stages that a position depends on, with their parameters.
+
+    Ranks may each have a list of their own as a source, so a source's contents are recorded only if it is
+    split among the ranks, or if this process reads `alone`.
+    """
+    entries = []
+    waiting = [(pipe, alone, False)]
+    while waiting:  # from the output to the sources, and from right to left
+        part, is_shared, is_entry = waiting.pop()
+        stage = part._stage
+        if stage.stands_for is not None:
+            waiting.append((stage.stands_for, is_shared, False))
+        elif not is_entry:
+            places = Counter(stage.listed_after(len(part._inputs)))
+            inputs_are_shared = is_shared or stage.name == "sharding_filter"
+            waiting += [(part, is_shared, True)] * places[0]
+            for number, source in enumerate(part._inputs, 1):
+                waiting += [(source, inputs_are_shared, False)] + [(part, is_shared, True)] * places[number]
+        elif (signature := stage.signature()) is not None:
+            entries.append([stage.name, {**signature, **(stage.contents() if is_shared else {})}])
+    return entries[::-1]
+
+
+def between_epochs(stages: list[list[Any]]) -> list[list[Any]]:
+    """The part of a fingerprint that a state with no position in an epoch is compared by."""
+    return [
+        [
+            name,
+            {key: value for key, value in parameters.items() if not key.startswith(_MATTER_WITHIN_AN_EPOCH)},
+        ]
+        for name, parameters in stages
+    ]
+
+
+def difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:
+    """The first change, in words. A parameter that either side has not recorded is no change."""
+    if [name for name, _ in saved] != [name for name, _ in current]:
+        was, now = (" > ".join(name for name, _ in stages) for stages in (saved, current))
+        return f"its stages were {was}, and are now {now}"
+    for (name, before), (_, after) in zip(saved, current, strict=True):
+        for key, value in after.items():
+            if (earlier := before.get(key, _UNLESS_RECORDED.get((name, key), value))) != value:
+                return f"{name}'s {key} changed from {earlier!r} to {value!r}"
+    return None

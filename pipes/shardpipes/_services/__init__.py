@@ -1,1 +1,0 @@
-"""Reading services: where a graph runs."""

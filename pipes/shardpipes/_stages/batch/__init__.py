@@ -1,0 +1,1 @@
+"""Stages that put several items into one."""

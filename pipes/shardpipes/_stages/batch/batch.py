@@ -1,0 +1,125 @@
+"""Stages that make batches and take them apart."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import filterfalse, islice
+from operator import itemgetter
+from typing import Any
+
+from shardpipes._errors import SampleError, amount
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Kind
+from shardpipes._model import packed_references
+from shardpipes._model.item import Composite, Item, Origin, State, Stream, load_all, snapshot
+from shardpipes._model.keyed_random import mix
+from shardpipes._plan.plan import Gather, Node
+from shardpipes._plan.program import ItemStage, Returns
+from shardpipes._stages.runtime.context import Context
+
+
+@builtin
+def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
+    """Lists of `n` items. The last may be shorter, or is dropped with `drop_last`.
+
+    >>> list(sp.from_iterable(range(5)).batch(2))
+    [[0, 1], [2, 3], [4]]
+    """
+    size = checks.whole_number("batch", "n", n, least=1)
+    return pipe._then(
+        _Batch(size, checks.flag("batch", "drop_last", drop_last)), kind=Kind.BATCHES, batched=True
+    )
+
+
+@builtin
+def unbatch(pipe: Pipe) -> Pipe:
+    """The items of each list, or the rows of each array, or of each tuple or dict of columns.
+
+    >>> list(sp.from_iterable([{"__key__": "k", "x": [1, 2]}]).unbatch())
+    [{'__key__': 'k', 'x': 1}, {'__key__': 'k', 'x': 2}]
+    """
+    return pipe._then(ItemStage("unbatch", _distinct_rows, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False)
+
+
+def listed(items: list[Item]) -> Item:
+    return mix(items[0][0]), list(map(itemgetter(1), items)), _Listed, items
+
+
+def _batch_of(members: list[Any]) -> Item:
+    """They are items, tickets, or both."""
+    kinds = set(map(type, members))
+    if kinds == {bytes}:
+        origins, items = packed_references.unopened(members)
+        return mix(packed_references.redeem(members[0])[0][0]), origins, _Listed, items
+    if bytes in kinds:
+        members = [
+            packed_references.redeem(member)[0] if type(member) is bytes else member for member in members
+        ]
+    return listed(members)
+
+
+class _Listed(Composite):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> list[Any]:
+        return load_all(data)
+
+
+@dataclass
+class _Batch(Gather):
+    size: int
+    drop_last: bool
+    name = "batch"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        source = node.input.run(replace(context, tickets=context.run.apart), state)
+        # Only a batch's last state is needed. Letting the others go at once spares the garbage collector.
+        latest: deque[tuple[Item, State]] = deque(maxlen=1)
+        items = map(itemgetter(0), filterfalse(latest.append, source))
+        while members := list(islice(items, self.size)):
+            if self.drop_last and len(members) < self.size:
+                if state is None:
+                    context.run.report_at_end(
+                        node.label,
+                        f"it was given {amount(len(members), 'item')} in this epoch, too few for one batch "
+                        f"of {self.size}, so nothing passed. Use a smaller batch, or drop_last=False.",
+                    )
+                return
+            state = latest.pop()[1]
+            yield _batch_of(members), state
+
+    def length(self, node: Node, context: Context) -> int | None:
+        if (items := node.input.length(context)) is None:
+            return None
+        return items // self.size if self.drop_last else -(-items // self.size)
+
+    def signature(self) -> dict[str, Any]:
+        return {"n": self.size, "drop_last": self.drop_last}
+
+
+def _distinct_rows(columns: Any) -> list[Any]:
+    """A list may hold one object several times, and a later function may edit each."""
+    rows = rows_of(columns)
+    repeats = type(columns) is list and len(set(map(id, rows))) < len(rows)
+    return list(map(snapshot, rows)) if repeats else rows
+
+
+def rows_of(columns: Any) -> list[Any]:
+    if isinstance(columns, Mapping):
+        # A record that was stored as a batch has one key and one URL for all its rows.
+        shared = [name for name, value in columns.items() if str(name)[:2] == "__" and isinstance(value, str)]
+        names = [name for name in columns if name not in shared]
+        rows = rows_of(tuple(columns[name] for name in names))
+        return [{**columns, **dict(zip(names, row, strict=True))} for row in rows]
+    if isinstance(columns, tuple):
+        parts = [rows_of(column) for column in columns]
+        if len({len(part) for part in parts}) > 1:
+            raise SampleError(f"its columns differ in length: {[len(part) for part in parts]}.")
+        make = getattr(columns, "_make", tuple)
+        return [make(row) for row in zip(*parts, strict=True)]
+    if isinstance(columns, list | range) or getattr(columns, "ndim", 0) > 0:
+        return list(columns)
+    raise SampleError(f"{type(columns).__name__} has no rows: expected a list, an array, or columns of them.")

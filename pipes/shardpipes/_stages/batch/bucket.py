@@ -1,0 +1,181 @@
+"""The stage that makes batches of items that are alike."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from numbers import Real
+from typing import Any, NamedTuple
+
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Kind, Stage
+from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.keyed_random import digest, mix, permuted
+from shardpipes._model.state_notes import comparable
+from shardpipes._plan.plan import Node
+from shardpipes._stages.batch.batch import listed
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, item_identity
+from shardpipes._stages.runtime.windows import measured, windows
+
+
+@builtin
+def bucket(
+    pipe: Pipe,
+    key: Callable[[Any], float],
+    *,
+    batch_size: int | None = None,
+    max_tokens: float | None = None,
+    boundaries: Sequence[float] | None = None,
+    buffer_size: int = 1024,
+) -> Pipe:
+    """Lists of items for which `key` gives similar numbers, such as lengths or aspect ratios.
+
+    `key` runs in the planner, so keep it cheap. Before `decode` it gets a read-only mapping, which
+    reads only the fields that it looks at.
+
+    Args:
+        batch_size: The most items in a list.
+        max_tokens: The most that a list's largest key times its length may be. A larger item comes alone.
+        boundaries: Ascending keys, each the largest of its bucket. A list never mixes buckets. Without them,
+            each `buffer_size` items are sorted, cut into lists, and those shuffled.
+        buffer_size: With `boundaries`, a list that is not full comes after waiting for so many items.
+
+    >>> list(sp.from_iterable(["a", "bbb", "c", "ddd"]).bucket(len, batch_size=2, boundaries=[2]))
+    [['a', 'c'], ['bbb', 'ddd']]
+    """
+    name = _Bucket.name
+    checks.needs_samples(name, pipe._flow)
+    if batch_size is None and max_tokens is None:
+        raise GraphError("give it a batch_size, or max_tokens, or both.", stage=name)
+    if not (max_tokens is None or (isinstance(max_tokens, Real) and max_tokens > 0)):
+        raise GraphError(f"max_tokens must be a number above 0, not {max_tokens!r}.", stage=name)
+    edges = None if boundaries is None else list(boundaries)
+    if edges and not (
+        all(isinstance(edge, Real) for edge in edges) and all(a < b for a, b in pairwise(edges))
+    ):
+        raise GraphError(f"boundaries must be ascending numbers, not {boundaries!r}.", stage=name)
+    stage = _Bucket(
+        checks.function(name, key),
+        None if batch_size is None else checks.whole_number(name, "batch_size", batch_size, least=1),
+        None if max_tokens is None else float(max_tokens),
+        None if edges is None else [float(edge) for edge in edges],
+        checks.whole_number(name, "buffer_size", buffer_size, least=batch_size or 1),
+    )
+    return pipe._then(stage, kind=Kind.BATCHES, batched=True)
+
+
+class _Waiting(NamedTuple):
+    position: int
+    before: State
+    item: Item
+    key: float
+    identity: int
+    """Of the item, its position and its bucket."""
+
+
+@dataclass
+class _Bucket(Stage):
+    key: Callable[[Any], float]
+    batch_size: int | None
+    max_tokens: float | None
+    boundaries: list[float] | None
+    buffer_size: int
+    name = "bucket"
+    merges = True
+    inspects = True
+    selects_by_function = True
+    defers = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        if self.boundaries is not None:
+            return self._binned(node, context, self.boundaries, state)
+        whole_batches = self.buffer_size - self.buffer_size % (self.batch_size or 1)
+        source = partial(measured, node, context, measure=self._measure)
+        work, check = partial(self._sorted, node.salt), ReplayCheck.of(node, context)
+        return windows(source, lambda _: 1, whole_batches, work, state, check, float)
+
+    def length(self, node: Node, context: Context) -> int | None:
+        if self.boundaries is not None or self.max_tokens is not None or self.batch_size is None:
+            return None
+        return None if (items := node.input.length(context)) is None else -(-items // self.batch_size)
+
+    def signature(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "key"}
+
+    def _measure(self, value: Any) -> float:
+        found = self.key(value)
+        if isinstance(found, str | bytes) or math.isnan(found := float(found)):
+            raise SampleError(f"key must give a number, not {found!r:.40}.")
+        return found
+
+    def _fitting(self, keys: Sequence[float]) -> int:
+        """How many from the start make one list."""
+        keys, largest = keys[: self.batch_size], 0.0
+        for count, key in enumerate(keys if self.max_tokens else ()):
+            largest = max(largest, key)
+            if count and largest * (count + 1) > (self.max_tokens or 0):
+                return count
+        return len(keys)
+
+    def _sorted(self, key: int, window: list[tuple[Item, float]]) -> list[Item]:
+        items, keys = zip(*sorted(window, key=lambda pair: pair[1]), strict=True)
+        batches, start = [], 0
+        while count := self._fitting(keys[start:]):
+            batches.append(listed(list(items[start : start + count])))
+            start += count
+        # Keyed by an item, not the epoch: an input that is not shuffled gives the same in every epoch.
+        return permuted(batches, mix(key + window[0][0][0]))
+
+    def _binned(self, node: Node, context: Context, boundaries: list[float], state: State) -> Stream:
+        """The state has the input's ahead of the oldest waiting item, and where each bucket's first one is.
+
+        Reading on from there, up to the number of items that had been seen, fills the buckets again.
+        """
+        position, before, seen, firsts = state or (0, None, 0, ())
+        firsts, buckets = dict(firsts), dict[int, list[_Waiting]]()
+        inputs, ended = measured(node, context, before, self._measure), False
+        check, is_rebuilding = ReplayCheck.of(node, context), position < seen
+        waiting_identities = 0
+        while buckets or not ended:
+            if is_rebuilding and position >= seen:
+                check.verify(digest(waiting_identities, position, comparable(before)))
+                is_rebuilding = False
+            if not is_rebuilding and (due := self._due(buckets, math.inf if ended else position)):
+                number, count = due
+                taken, buckets[number] = buckets[number][:count], buckets[number][count:]
+                if not buckets[number]:
+                    del buckets[number]
+                waiting_identities -= sum(one.identity for one in taken)
+                oldest = min([waiting[0][:2] for waiting in buckets.values()], default=(position, before))
+                starts = tuple(sorted((number, waiting[0].position) for number, waiting in buckets.items()))
+                contents = digest(waiting_identities, position, comparable(before))
+                yield listed([one.item for one in taken]), check.record((*oldest, position, starts), contents)
+            elif (found := next(inputs, None)) is None:
+                if is_rebuilding:
+                    raise check.failure()
+                ended = True
+            else:
+                item, key, after = found
+                number = bisect_left(boundaries, key)
+                if position >= firsts.get(number, seen):
+                    identity = mix(extended(extended(item_identity(item), position), number))
+                    buckets.setdefault(number, []).append(_Waiting(position, before, item, key, identity))
+                    waiting_identities += identity
+                position, before = position + 1, after
+
+    def _due(self, buckets: dict[int, list[_Waiting]], position: float) -> tuple[int, int] | None:
+        """Of the buckets that are full or have waited long, the oldest, and how many of its items go."""
+        for number, waiting in sorted(buckets.items(), key=lambda pair: pair[1][0].position):
+            count = self._fitting([one.key for one in waiting]) if self.max_tokens else len(waiting)
+            full = count < len(waiting) or count == self.batch_size
+            if full or position - waiting[0].position >= self.buffer_size:
+                return number, count
+        return None

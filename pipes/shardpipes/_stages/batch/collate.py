@@ -1,0 +1,133 @@
+"""The stage that turns a list of items into tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Kind
+from shardpipes._model import batch_memory
+from shardpipes._model.global_generators import takes_rng
+from shardpipes._plan.program import BatchItemError, ItemStage
+from shardpipes._stages.transform.functions import labelled
+
+
+@builtin
+def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
+    """Merge each batch with `fn`, or as torch's `default_collate` does.
+
+    The columns of tuples and lists come as a tuple, so in the result a list always has one entry an item.
+
+    >>> sp.from_iterable([(1, "a"), (2, "b")]).batch(2).collate().peek()
+    [(tensor([1, 2]), ['a', 'b'])]
+    """
+    if pipe._flow.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+        raise GraphError(
+            f"it works on batches, but gets {pipe._flow.kind.value}. Put .batch(n) before it.",
+            stage="collate",
+        )
+    if fn is None:
+        return pipe._then(
+            ItemStage("collate", _collate_batch, only_reads=True), kind=Kind.UNKNOWN, batched=True
+        )
+    stage = ItemStage("collate", checks.function("collate", fn), seeded=True, takes_rng=takes_rng(fn))
+    return pipe._then(stage, labelled("collate", fn), kind=Kind.UNKNOWN, batched=True)
+
+
+def _collate_batch(items: Any) -> Any:
+    if not isinstance(items, list) or not items:
+        raise SampleError(f"expected a list of items, not {type(items).__name__}. Put .batch(n) before it.")
+    return _collate(items, "item")
+
+
+def _collate(values: Sequence[Any], path: str) -> Any:
+    first = values[0]
+    if isinstance(first, str | bytes) or first is None:
+        return list(values)
+    if isinstance(first, torch.Tensor | np.ndarray | np.generic):
+        return _stack(values, path)
+    if isinstance(first, int | float):
+        kinds = set(map(type, values))
+        if not all(issubclass(kind, int | float | np.number) for kind in kinds):
+            _check_alike(values, path, "type", lambda value: type(value).__name__)
+        floats = any(issubclass(kind, float | np.floating) for kind in kinds)
+        try:
+            return torch.from_numpy(
+                np.array(values, np.float64 if floats else bool if kinds == {bool} else np.int64)
+            )
+        except OverflowError:
+            index = max(range(len(values)), key=lambda at: abs(values[at]))
+            raise BatchItemError(f"{path} is too large for 64 bits.", index) from None
+    if isinstance(first, Mapping):
+        _check_alike(values, path, "fields", lambda value: set(value) if isinstance(value, Mapping) else None)
+        return {name: _collate_field(values, path, name) for name in first}
+    if isinstance(first, tuple | list):
+        if not set(map(type, values)) <= {tuple, list} or len(set(map(len, values))) > 1:
+            _check_alike(values, path, "length", lambda v: len(v) if isinstance(v, tuple | list) else None)
+        columns = [_collate(column, f"{path}[{at}]") for at, column in enumerate(zip(*values, strict=True))]
+        return getattr(first, "_make", tuple)(columns)
+    raise BatchItemError(
+        f"{path} is a {type(first).__name__}, which cannot be stacked. Turn it into a tensor first "
+        '(for images, decode("torchrgb8") or a transform), or pass a function to collate.'
+    )
+
+
+def _collate_field(values: Sequence[Any], path: str, name: Any) -> Any:
+    try:
+        return _collate([value[name] for value in values], f"{path}[{name!r}]")
+    except BatchItemError as error:
+        if path == "item":  # a dict further down is a field's value
+            error.field = str(name)
+        raise
+
+
+def _stack(values: Sequence[Any], path: str) -> Any:
+    first = values[0]
+    arrays = set(map(type, values)) == {np.ndarray}
+    if not arrays or len({value.shape for value in values}) > 1:
+        _check_alike(values, path, "shape", lambda value: getattr(value, "shape", None))
+    if isinstance(first, torch.Tensor):
+        tensors = [torch.as_tensor(value) for value in values]
+        plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+        if not plain or any(tensor.requires_grad or tensor.dtype != first.dtype for tensor in tensors):
+            return torch.stack(tensors)
+        return torch.stack(tensors, out=batch_memory.empty((len(values), *first.shape), first.dtype))
+    dtypes = {value.dtype for value in (values if arrays else map(np.asarray, values))}
+    if any(dtype.kind not in "biufc" for dtype in dtypes):
+        return list(values)
+    # As torch promotes: NumPy would make float64 of float32 and int32.
+    floats = {dtype for dtype in dtypes if dtype.kind in "fc"}
+    dtype = np.result_type(*(floats or dtypes)).newbyteorder("=")
+    out = batch_memory.empty((len(values), *first.shape), torch.from_numpy(np.empty(0, dtype)).dtype)
+    if first.ndim and first.size:
+        np.concatenate(values, out=out.numpy().reshape(-1, *first.shape[1:]))
+    else:
+        out.numpy()[...] = values
+    return out
+
+
+def _check_alike(values: Sequence[Any], path: str, what: str, measure: Callable[[Any], Any]) -> None:
+    """Of the first two that differ, the one of the rarer kind gets the blame."""
+    measures = list(map(measure, values))
+    for index, measured in enumerate(measures):
+        if measured != measures[0]:
+            odd, usual = (0, index) if measures.count(measured) > measures.count(measures[0]) else (index, 0)
+            found, wanted = (_shown(measures[at], values[at]) for at in (odd, usual))
+            raise BatchItemError(
+                f"{path} differs in {what} from others in its batch: {found} against {wanted}. Make the "
+                "items alike, or pass a function to collate.",
+                odd,
+            )
+
+
+def _shown(measured: Any, value: Any) -> Any:
+    if isinstance(measured, set):
+        return sorted(measured, key=str)
+    return f"a {type(value).__name__}" if measured is None else measured

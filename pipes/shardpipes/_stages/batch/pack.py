@@ -1,0 +1,178 @@
+"""The stage that packs token sequences into rows of one length."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Kind, Stage
+from shardpipes._model.item import Deferred, Item, Origin, State, Stream
+from shardpipes._model.keyed_random import mix, permuted
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.runtime.replay_check import ReplayCheck, item_identity
+from shardpipes._stages.runtime.windows import measured, windows
+from shardpipes._stages.transform.fields import find_field
+
+Tokens: TypeAlias = NDArray[np.int64]
+_Piece: TypeAlias = tuple[int, Origin, Tokens]
+
+
+@builtin
+def pack(
+    pipe: Pipe,
+    length: int,
+    *,
+    method: Literal["best_fit", "concat"] = "best_fit",
+    field: str = "input_ids",
+    pad_id: int = 0,
+    window: int = 256,
+) -> Pipe:
+    """Rows of exactly `length` tokens, from documents of any length. No token is lost.
+
+    A row is a dict of int64 tensors: `input_ids`; `position_ids`, from 0 in each document; and
+    `document_ids`, which count a row's documents from 1 and are 0 for padding.
+
+    Args:
+        method: `"best_fit"` cuts only documents that are longer than a row, and fits the rest together.
+            `"concat"` keeps their order and cuts wherever a row ends, so that only the last has padding.
+        field: Where the tokens are, if the items are dicts. Otherwise each is a list, array or tensor.
+        window: For `"best_fit"`, how many rows' worth of tokens are fitted at a time.
+
+    >>> [row["input_ids"].tolist() for row in sp.from_iterable([[1, 2, 3], [4, 5]]).pack(4, method="concat")]
+    [[1, 2, 3, 4], [5, 0, 0, 0]]
+    """
+    checks.needs_samples("pack", pipe._flow)
+    if method not in ("best_fit", "concat"):
+        raise GraphError(f'method must be "best_fit" or "concat", not {method!r}.', stage="pack")
+    stage = _Pack(
+        checks.whole_number("pack", "length", length, least=1),
+        checks.whole_number("pack", "window", window, least=1) if method == "best_fit" else None,
+        field,
+        checks.whole_number("pack", "pad_id", pad_id, least=-(2**63)),
+    )
+    return pipe._then(stage, kind=Kind.UNKNOWN, batched=False)
+
+
+class _Row(Deferred):
+    """Its data is the length, the padding token, and the documents' tokens."""
+
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, torch.Tensor]:
+        length, pad_id, documents = data
+        row, start = np.zeros((3, length), np.int64), 0
+        for number, tokens in enumerate(documents, 1):
+            part = row[:, start : start + len(tokens)]
+            part[0], part[1], part[2] = tokens, np.arange(len(tokens)), number
+            start += len(tokens)
+        row[0, start:] = pad_id
+        return dict(zip(("input_ids", "position_ids", "document_ids"), torch.from_numpy(row), strict=True))
+
+
+@dataclass
+class _Pack(Stage):
+    size: int
+    window: int | None
+    field: str
+    pad_id: int
+    name = "pack"
+    merges = True
+    inspects = True
+    selects_by_function = True
+    defers = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        if self.window is None:
+            return self._concatenated(node, context, state)
+        source = partial(self._documents, node, context)
+        work, check = partial(self._fitted, node.salt), ReplayCheck.of(node, context)
+        return windows(
+            source, lambda tokens: len(tokens) or 1, self.window * self.size, work, state, check, len
+        )
+
+    def length(self, node: Node, context: Context) -> None:
+        return None
+
+    def signature(self) -> dict[str, Any]:
+        return {"length": self.size, "window": self.window, "field": self.field}
+
+    def _documents(self, node: Node, context: Context, state: State) -> Iterator[tuple[Item, Tokens, State]]:
+        advice = "Those documents have no tokens. Check the tokenizer and the field that it reads."
+        drought = Drought(context.run, node.label, endless=node.flow.endless, advice=lambda: advice)
+        found_any = False
+        for item, tokens, after in measured(node, context, state, self._tokens):
+            if len(tokens):
+                found_any, drought.misses = True, 0
+            else:
+                drought.count_miss()
+            yield item, tokens, after
+        if state is None and not found_any:
+            drought.report_empty_pass()
+
+    def _tokens(self, value: Any) -> Tokens:
+        value = value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
+        tokens = np.asarray(value)
+        tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens  # from return_tensors=
+        if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
+            raise SampleError(
+                f"expected one sequence of whole numbers, not a {type(value).__name__} of {tokens.dtype} "
+                f"with shape {tokens.shape}. Tokenize first."
+            )
+        return tokens
+
+    def _row(self, pieces: list[_Piece]) -> Item:
+        uid, origin, _ = pieces[0]
+        return uid, origin, _Row, (self.size, self.pad_id, [tokens for _, _, tokens in pieces])
+
+    def _concatenated(self, node: Node, context: Context, state: State) -> Stream:
+        """The state is the input's ahead of a document, and how many of its tokens are out."""
+        before, start = state or (None, 0)
+        pieces, room = list[_Piece](), self.size
+        check = ReplayCheck.of(node, context)
+        for item, tokens, after in self._documents(node, context, before):
+            uid, origin, document = item[0], item[1], (item_identity(item), len(tokens))
+            if start:
+                check.verify(document)
+            while start < len(tokens):
+                pieces.append((mix(uid) + start, origin, tokens[start : start + room]))
+                start, room = start + len(pieces[-1][2]), room - len(pieces[-1][2])
+                if not room:
+                    is_cut = start < len(tokens)
+                    yield self._row(pieces), check.record((before, start), document) if is_cut else (after, 0)
+                    pieces, room = [], self.size
+            before, start = after, 0
+        if start:
+            raise check.failure()  # the document that was cut has gone
+        if pieces:
+            yield self._row(pieces), (before, 0)
+
+    def _fitted(self, key: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
+        """Longest first, each into the fullest row that has room. That sorts the rows, hence the shuffle."""
+        pieces = [
+            (mix(uid) + start, origin, tokens[start : start + self.size])
+            for (uid, origin, _, _), tokens in documents
+            for start in range(0, len(tokens), self.size)
+        ]
+        rows: list[list[_Piece]] = []
+        rooms: list[tuple[int, int]] = []
+        for piece in sorted(pieces, key=lambda piece: -len(piece[2])):
+            at = bisect_left(rooms, (len(piece[2]), 0))
+            if at == len(rooms):
+                rooms.append((self.size, len(rows)))
+                rows.append([])
+            room, number = rooms.pop(at)
+            rows[number].append(piece)
+            insort(rooms, (room - len(piece[2]), number))
+        return permuted([self._row(row) for row in rows], mix(key + documents[0][0][0]))

@@ -1,0 +1,107 @@
+"""The stage that keeps a small dataset in memory."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Stage
+from shardpipes._model.item import Deferred, Item, Origin, State, Stream, copied, load
+from shardpipes._model.keyed_random import digest
+from shardpipes._model.state_notes import comparable
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.downloads import fetched
+from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, item_identity
+
+_MOST_STREAMS = 4
+
+
+@builtin
+def in_memory_cache(pipe: Pipe) -> Pipe:
+    """Keep this rank's items in memory, with no limit, and give them from there in later epochs.
+
+    The stages ahead of it stay on epoch 0 whether or not it is filled, so shuffle and augment after it.
+
+    >>> list(sp.from_iterable("ab").in_memory_cache())
+    ['a', 'b']
+    """
+    checks.needs_an_end("in_memory_cache", pipe._flow, "Put it ahead of the stage that repeats.")
+    if pipe._flow.shuffled:
+        warnings.warn("A shuffle ahead of in_memory_cache gives the same order in every epoch.", stacklevel=3)
+    return pipe._then(_Cache(), decoded=False)
+
+
+class _Cached(Deferred):
+    @staticmethod
+    def load(origin: Origin, data: Any) -> Any:
+        return copied(data, copy.deepcopy)  # later stages may edit it
+
+
+@dataclass
+class _Kept:
+    items: list[Item] = field(default_factory=list)
+    digests: list[int] = field(default_factory=list)
+    """For each item, a digest of the items up to it."""
+    after: State = None
+    whole: bool = False
+
+    def add(self, item: Item, after: State, *, is_from_iterator: bool) -> None:
+        """The items of a user's iterator are only numbered, so it takes their state to tell them apart."""
+        self.items.append((*item[:2], _Cached, load(item)))
+        identity = item_identity(item) + (digest(comparable(after)) if is_from_iterator else 0)
+        self.digests.append(extended(self.digests[-1] if self.digests else 0, identity))
+        self.after = after
+
+
+class _Cache(Stage):
+    name = "in_memory_cache"
+    defers = True
+
+    def __init__(self) -> None:
+        self._streams: dict[Context, _Kept] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Cache, ()
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        first = _first_epoch(context)
+        name = replace(first, run=None)  # type: ignore[arg-type]
+        kept = self._streams[name] = self._streams.pop(name) if name in self._streams else _Kept()
+        if len(self._streams) > _MOST_STREAMS:
+            del self._streams[next(iter(self._streams))]
+        check, given = ReplayCheck.of(node, context), state or 0
+        is_from_iterator = any(part.stage.iterates for part in node.walk())
+        position, source, source_at = max(given - 1, 0), None, 0
+        while position < len(kept.items) or not kept.whole:
+            if position < len(kept.items):
+                position += 1
+                if position == given:
+                    check.verify(kept.digests[position - 1])
+                else:
+                    yield kept.items[position - 1], check.record(position, kept.digests[position - 1])
+                continue
+            if source is None or source_at != len(kept.items):  # another reader may have added some
+                source, source_at = fetched(node.input, first, kept.after), len(kept.items)
+            if (pair := next(source, None)) is None:
+                kept.whole = True
+            else:
+                kept.add(*pair, is_from_iterator=is_from_iterator)
+                source_at += 1
+        if position < given:
+            raise check.failure()
+
+    def length_varies_by_lap(self, node: Node, context: Context) -> bool:
+        return False
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return node.input.length(_first_epoch(context))
+
+
+def _first_epoch(context: Context) -> Context:
+    return replace(context, epoch=0, laps=(), eras=())

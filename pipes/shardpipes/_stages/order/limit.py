@@ -1,0 +1,113 @@
+"""Stages that take a part of a stream, or declare its length."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from shardpipes._errors import GraphError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Stage
+from shardpipes._model.item import State, Stream
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.compaction import compacted
+from shardpipes._stages.runtime.context import Context
+
+
+@builtin
+def header(pipe: Pipe, n: int) -> Pipe:
+    """The first `n` items on each rank.
+
+    >>> list(sp.from_iterable(range(9)).header(2))
+    [0, 1]
+    """
+    return sliced(pipe, "header", 0, checks.whole_number("header", "n", n), 1)
+
+
+@builtin
+def slice(pipe: Pipe, *bounds: int | None) -> Pipe:
+    """`slice(stop)` or `slice(start, stop[, step])` of the stream, as `itertools.islice` takes them.
+
+    >>> list(sp.from_iterable(range(9)).slice(1, None, 3))
+    [1, 4, 7]
+    """
+    if not 1 <= len(bounds) <= 3:
+        raise GraphError("expected (stop) or (start, stop[, step]).", stage="slice")
+    start, stop, step = (None, *bounds, None) if len(bounds) == 1 else (*bounds, None)[:3]
+    return sliced(
+        pipe,
+        "slice",
+        0 if start is None else checks.whole_number("slice", "start", start),
+        None if stop is None else checks.whole_number("slice", "stop", stop),
+        1 if step is None else checks.whole_number("slice", "step", step, least=1),
+    )
+
+
+@builtin
+def with_length(pipe: Pipe, n: int) -> Pipe:
+    """Declare what `len` says. The items do not change.
+
+    >>> len(sp.from_iterable(range(9)).filter(bool).with_length(8))
+    8
+    """
+    return pipe._then(_Declared(checks.whole_number("with_length", "n", n)))
+
+
+def sliced(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pipe:
+    endless = pipe._flow.endless
+    return pipe._then(_Slice(name, start, stop, step, endless), endless=endless and stop is None)
+
+
+@dataclass
+class _Slice(Stage):
+    name: str
+    start: int
+    stop: int | None
+    step: int
+    fills: bool
+    """The input never ends, so the slice is always full."""
+    moves = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        stream = self._sliced(node, context, state)
+        return stream if self.step == 1 else compacted(node, stream)
+
+    def _sliced(self, node: Node, context: Context, state: State) -> Stream:
+        seen, before = state or (0, None)
+        positions = count(seen) if self.stop is None else range(seen, self.stop)
+        position = -1
+        for position, (item, after) in zip(positions, node.input.run(context, before), strict=False):
+            if position >= self.start and (position - self.start) % self.step == 0:
+                yield item, (position + 1, after)
+        if state is None and 0 <= position < self.start:
+            context.run.report_at_end(
+                node.label,
+                f"it starts at item {self.start}, and its input ends after {position + 1}. Nothing passed.",
+            )
+
+    def length(self, node: Node, context: Context) -> int | None:
+        available = self.stop if self.fills else node.input.length(context)
+        return None if available is None else len(range(available)[self.start : self.stop : self.step])
+
+    def signature(self) -> dict[str, Any]:
+        return {"start": self.start, "stop": self.stop, "step": self.step}
+
+
+@dataclass
+class _Declared(Stage):
+    declared: int
+    name = "with_length"
+    moves = True
+    stateless = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        return node.input.run(context, state)
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return node.input.length(context) if context.proven else self.declared
+
+    def signature(self) -> None:
+        return None

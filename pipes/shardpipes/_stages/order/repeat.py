@@ -1,0 +1,135 @@
+"""Stages that give items more than once."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardpipes._errors import SampleError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Stage, total
+from shardpipes._model.item import Item, State, Stream, reusable
+from shardpipes._model.keyed_random import digest, mix
+from shardpipes._plan.plan import Node
+from shardpipes._stages.order.limit import sliced
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
+
+
+@builtin
+def resample(pipe: Pipe, n: int | None = None, *, seed: int = 0) -> Pipe:
+    """Draw from the input with replacement, `n` times or for ever.
+
+    Each rank draws for itself, unless a `sharding_filter` follows: that deals one sequence of draws. Two
+    branches of a graph draw the same places in their inputs, unless each has a `seed` of its own.
+
+    >>> len(list(sp.from_iterable("ab").resample(5)))
+    5
+    """
+    checks.needs_an_end("resample", pipe._flow, "Resample the shards, once.")
+    draws = None if n is None else checks.whole_number("resample", "n", n)
+    stage = Resample(draws, checks.whole_number("resample", "seed", seed))
+    return pipe._then(stage, endless=n is None, shuffled=True, resampled=True, mixed=False)
+
+
+@builtin
+def cycle(pipe: Pipe, count: int | None = None) -> Pipe:
+    """Go through the input `count` times or for ever. Each lap is shuffled and augmented anew.
+
+    >>> list(sp.from_iterable("ab").cycle(2))
+    ['a', 'b', 'a', 'b']
+    """
+    checks.needs_an_end("cycle", pipe._flow, "Leave it out.")
+    laps = None if count is None else checks.whole_number("cycle", "count", count)
+    return pipe._then(Cycle(laps), endless=count is None, mixed=False)
+
+
+@builtin
+def with_epoch(pipe: Pipe, n: int) -> Pipe:
+    """Exactly `n` items an epoch on each rank, cycling if there are fewer. Each epoch starts afresh.
+
+    >>> list(sp.from_iterable("ab").with_epoch(3))
+    ['a', 'b', 'a']
+    """
+    endless = pipe if pipe._flow.endless else pipe._then(Cycle(None), "with_epoch", endless=True, mixed=False)
+    return sliced(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
+
+
+@dataclass
+class Resample(Stage):
+    draws: int | None
+    seed: int
+    name = "resample"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        key = context.order_key(node.salt)
+        key = digest(key, self.seed) if self.seed else key
+        check = ReplayCheck.of(node, context)
+        items, contents = read_whole_input(node.input, context, check)
+        items = list(map(reusable, items))
+        for draw in _counting(state or 0, self.draws):
+            if not items:
+                raise SampleError("its input is empty, so there is nothing to draw.", stage=node.label)
+            context.run.laps += draw % len(items) == 0
+            uid = mix(key + draw)
+            yield (uid, *items[uid % len(items)][1:]), check.record(draw + 1, contents)
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return self.draws
+
+    def signature(self) -> dict[str, Any]:
+        return {"n": self.draws, "seed": self.seed}
+
+
+@dataclass
+class Cycle(Stage):
+    laps: int | None
+    name = "cycle"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        first, after = state or (0, None)
+        for lap in _counting(first, self.laps):
+            key, inner = _lap(node, context, lap)
+            for (uid, origin, form, data), after in node.input.run(inner, after):  # noqa: B020
+                yield (mix(uid + key) if lap else uid, origin, form, data), (lap, after)
+            if after is None and self.laps is None:
+                raise SampleError(_nothing_to_repeat(node, context), stage=node.label)
+            context.run.laps += 1
+            after = None
+
+    def items_of_lap(self, node: Node, context: Context, lap: int) -> list[Item]:
+        return [item for item, _ in replace(self, laps=lap + 1).run(node, context, (lap, None))]
+
+    def length(self, node: Node, context: Context) -> int | None:
+        if self.laps is None:
+            return None
+        if self.laps and not node.input.length_varies_by_lap(context):
+            one_lap = node.input.length(context)
+            return None if one_lap is None else one_lap * self.laps
+        # A rank's share of the shards, and so its length, may differ from lap to lap.
+        return total(node.input.length(_lap(node, context, lap)[1]) for lap in range(self.laps))
+
+    def signature(self) -> dict[str, Any]:
+        return {"count": self.laps}
+
+
+def _nothing_to_repeat(node: Node, context: Context) -> str:
+    problem = "a whole lap of its input gave nothing to repeat."
+    if context.world_size == 1 or not node.flow.split:
+        return f"{problem} Check what the stages ahead of it drop."
+    return (
+        f"{problem} The share of rank {context.rank} of {context.world_size} is empty, or a filter drops all "
+        "of it. To give every rank samples, filter first, then cycle(), and put sharding_filter after that."
+    )
+
+
+def _lap(node: Node, context: Context, lap: int) -> tuple[int, Context]:
+    key = digest(node.salt, lap)
+    return key, replace(context, laps=(*context.laps, key)) if lap else context
+
+
+def _counting(start: int, stop: int | None) -> itertools.count[int] | range:
+    return itertools.count(start) if stop is None else range(start, stop)

@@ -1,0 +1,103 @@
+"""Laying shards end to end, and cutting that line into an equal stretch for each rank."""
+
+from __future__ import annotations
+
+import statistics
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import accumulate, islice
+
+from shardpipes._io.urls import Shard
+from shardpipes._model.garbage_collector import collector_paused
+from shardpipes._model.item import Item, Stream
+from shardpipes._model.shard_slice import Piece, carried
+from shardpipes._model.shares import Part, spread_part
+
+_USUAL_WEIGHT = 16
+_UNKNOWN = Piece(Shard(""))
+
+
+@collector_paused()
+def lines_of(shards: Stream, counted: bool) -> list[ShardLine]:
+    """One for each lap of each source of a mixture, so that every rank has its share of each."""
+    groups: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)
+    for item, _ in shards:
+        piece = carried(item) or _UNKNOWN
+        groups[piece.source or "", piece.lap].append(item)
+    return [ShardLine(items, counted or bool(source)) for (source, _), items in sorted(groups.items())]
+
+
+def share_of_laps(
+    items_of_lap: Callable[[int], list[Item]], laps: int, counted: bool, rank: int, world_size: int
+) -> Iterator[Item]:
+    """A rank's share of the line that these laps of the same shards make. It lists only the laps it needs."""
+    first = ShardLine(items_of_lap(0), counted)
+    scale, start, stop = first.stretch(rank, world_size, laps)
+    lap_length = max(first.total * scale, 1)
+    for lap in range(start // lap_length, -(-stop // lap_length)):
+        yield from ShardLine(items_of_lap(lap), counted).cut(rank, world_size, laps, lap)
+    if first.empty:
+        empty = (item for lap in range(laps) for item in ShardLine(items_of_lap(lap), counted).empty)
+        yield from islice(empty, rank, None, world_size)
+
+
+class ShardLine:
+    """Shards laid end to end, each as long as its number of samples or, without those, its weight."""
+
+    def __init__(self, items: list[Item], counted: bool) -> None:
+        self._items = items
+        self._pieces = [carried(item) or _UNKNOWN for item in items]
+        counts = [count for piece in self._pieces if (count := piece.whole_length) is not None]
+        self._counted = counted and len(counts) == len(items)
+        lengths = counts if self._counted else _weights([piece.shard.size for piece in self._pieces])
+        self._starts = [0, *accumulate(lengths)]
+        self.empty = [item for item, length in zip(items, lengths, strict=True) if not length]
+        self.total = self._starts[-1]
+
+    def share(self, rank: int, world_size: int) -> Iterator[Item]:
+        if world_size == 1:
+            yield from self._items
+            return
+        yield from self.cut(rank, world_size)
+        yield from self.empty[rank::world_size]  # somebody must check that they are empty
+
+    def stretch(self, rank: int, world_size: int, laps: int) -> tuple[int, int, int]:
+        """A scale by which to multiply lengths, and where on that scale the rank starts and stops."""
+        whole = self.total * laps
+        if not self._counted:
+            return world_size, rank * whole, (rank + 1) * whole
+        least, extra = divmod(whole, world_size)
+        start = rank * least + min(rank, extra)
+        return 1, start, start + least + (rank < extra)
+
+    def cut(self, rank: int, world_size: int, laps: int = 1, lap: int = 0) -> Iterator[Item]:
+        """The rank's shards and parts of shards, where this line is one of several equal laps."""
+        scale, start, stop = self.stretch(rank, world_size, laps)
+        offset = lap * self.total
+        start, stop = max(start, offset * scale), min(stop, (offset + self.total) * scale)
+        index = bisect_right(self._starts, start // scale - offset) - 1
+        while start < stop:
+            first, end = ((offset + place) * scale for place in self._starts[index : index + 2])
+            uid, _, form, data = item = self._items[index]
+            if start <= first < end <= stop:
+                yield item
+            elif first < end:
+                if self._counted:
+                    part = Part(start - first, min(stop, end) - first, end - first)
+                else:
+                    part = spread_part(first, end - first, rank, self.total * laps)
+                piece = self._pieces[index]._replace(part=part)
+                yield uid, (piece.shard.url, None, piece), form, data
+            start, index = end, index + 1
+
+
+def _weights(sizes: list[int | None]) -> list[int]:
+    """Sizes near the median say more about the samples' sizes than about their number."""
+    median = statistics.median([size or 0 for size in sizes] or [0])
+    return [
+        _USUAL_WEIGHT
+        if size is None or not median or median / 2 <= size <= 2 * median
+        else max(1, round(_USUAL_WEIGHT * size / median))
+        for size in sizes
+    ]

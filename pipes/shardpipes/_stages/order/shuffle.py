@@ -1,0 +1,161 @@
+"""Shuffles that resume without storing their buffer."""
+
+from __future__ import annotations
+
+import warnings
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin, definition, register
+from shardpipes._graph.stage import Stage
+from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.keyed_random import MASK, digest, draws, permuted
+from shardpipes._model.state_notes import is_same_position
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.replay_check import ReplayCheck, item_identity, read_whole_input
+
+_SWEEP = 4
+"""Every fourth step takes the slots in order, so that no item stays for more than four buffers' worth."""
+_COSTLY_BUFFER = 1000
+
+
+@builtin
+def detshuffle(pipe: Pipe, buffer_size: int | None = None, *, seed: int = 0) -> Pipe:
+    """Shuffle through a sliding buffer of `buffer_size` items, or with `None` the whole stream.
+
+    The order follows from the loader's seed and the epoch. There is one buffer for each rank, whatever
+    the number of workers, and before `decode` it holds references, not bytes. Another `seed` gives
+    another order, for two shuffles of the same pipe.
+
+    >>> sorted(sp.from_iterable(range(5)).detshuffle(3))
+    [0, 1, 2, 3, 4]
+    """
+    size = None
+    if buffer_size is None:
+        checks.needs_an_end("detshuffle", pipe._flow, "Give it a buffer_size.")
+    else:
+        size = checks.whole_number("detshuffle", "buffer_size", buffer_size, least=1)
+    if pipe._flow.decoded and (size is None or size > _COSTLY_BUFFER):
+        warnings.warn(
+            f"detshuffle({size}) after decoding keeps that many decoded items in memory, and decodes them "
+            "again on resume. Before decoding it would hold only references.",
+            stacklevel=3,
+        )
+    return pipe._then(_Shuffle(size, checks.whole_number("detshuffle", "seed", seed)), shuffled=True)
+
+
+register("shuffle", detshuffle, definition(detshuffle))
+
+
+@dataclass
+class _Shuffle(Stage):
+    size: int | None
+    seed: int
+    name = "detshuffle"
+    moves = True
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        key = digest(context.order_key(node.salt), self.seed)
+        check = ReplayCheck.of(node, context)
+        if self.size is None:
+            return _whole(node.input, context, key, state or 0, check)
+        return _sliding(node.input, context, key, self.size, state, check)
+
+    def signature(self) -> dict[str, Any]:
+        return {"buffer_size": self.size, "seed": self.seed}
+
+
+def _whole(source: Node, context: Context, key: int, given: int, check: ReplayCheck) -> Stream:
+    in_order, contents = read_whole_input(source, context, check)
+    items = deque(permuted(in_order, key)[given:])
+    del in_order  # an item that was kept would keep its bytes in the spool
+    for count in range(given + 1, given + len(items) + 1):
+        yield items.popleft(), check.record(count, contents)
+
+
+def _sliding(source: Node, context: Context, key: int, size: int, state: State, check: ReplayCheck) -> Stream:
+    """Each step gives out the item in one slot and puts the next input there.
+
+    The slot is a function of the step alone, and any `_SWEEP * size` steps in a row fill every slot. So
+    the state is the number of items given and a mark: the input's state at least that many steps ago.
+    Running on from the mark, with nothing given out, rebuilds the buffer.
+
+    The state's third part, which those of format version 1 lack, is the input's latest state. Rebuilding must
+    arrive there. If a user's function selects the input, the buffer must also have the recorded digest.
+    """
+    given, mark, *saved_input = state or (0, (0, None))
+    step, after = mark
+    inputs = source.run(context, after)
+    marks = deque([(step, after)])
+    buffer: list[Any] = [] if after is None else [None] * size
+    if after is None:
+        for item, after in islice(inputs, size):  # noqa: B007
+            buffer.append(item)
+        buffer = permuted(buffer, digest(key, "fill"))
+    contents = _BufferDigest(buffer) if source.depends_on_functions else None
+
+    def verify() -> None:
+        if saved_input and not is_same_position(saved_input[0], after):
+            raise check.failure()
+        check.verify(contents and contents.value)
+
+    stride = min(max(size // 4, 8), 4096)
+    while True:
+        while len(marks) > 1 and marks[1][0] <= step - _SWEEP * size:
+            marks.popleft()
+        mark, end = marks[0], step + stride
+        for slot, (item, after) in zip(_slots(key, size, step, stride), inputs, strict=False):
+            out: Item = buffer[slot]
+            buffer[slot] = item
+            step += 1
+            if contents is not None:
+                contents.put(slot, item)
+            if step > given:
+                now = step, mark, after
+                yield out, now if contents is None else check.record(now, contents.value)
+            elif step == given:
+                verify()
+        if step < end:
+            break
+        marks.append((step, after))
+    if given > step:
+        verify()
+    if given > step + len(buffer) or None in buffer:
+        raise check.failure()  # the input has ended sooner than it did
+    rest = deque(permuted(buffer, digest(key, "drain")))
+    buffer.clear()
+    for count in range(step + 1, step + len(rest) + 1):
+        out = rest.popleft()
+        if count > given:
+            now = count, mark, after
+            yield out, now if contents is None else check.record(now, contents.value)
+
+
+class _BufferDigest:
+    """A digest of which item is in which slot, kept up to date at each step."""
+
+    def __init__(self, buffer: list[Any]) -> None:
+        self._weights = draws(0, 1, len(buffer)).tolist()
+        self._terms = [
+            0 if item is None else item_identity(item) * weight
+            for item, weight in zip(buffer, self._weights, strict=True)
+        ]
+        self.value: int = sum(self._terms) & MASK
+
+    def put(self, slot: int, item: Item) -> None:
+        term = item_identity(item) * self._weights[slot]
+        self.value = self.value + term - self._terms[slot] & MASK
+        self._terms[slot] = term
+
+
+def _slots(key: int, size: int, start: int, count: int) -> list[int]:
+    steps = np.arange(start, start + count, dtype=np.uint64)
+    choices = np.where(steps % _SWEEP == 0, steps // _SWEEP, draws(key, start, count))
+    return (choices % np.uint64(size)).tolist()  # type: ignore[no-any-return]

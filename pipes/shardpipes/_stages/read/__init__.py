@@ -1,0 +1,1 @@
+"""Stages that turn the names of shards into samples."""

@@ -1,0 +1,132 @@
+"""Taking items from several open inputs in turn, resumably."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, count, cycle, islice, repeat
+from typing import NamedTuple
+
+from shardpipes._errors import PipeError
+from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.keyed_random import MASK
+from shardpipes._model.shard_slice import shard_identity
+from shardpipes._model.state_notes import CONTENTS, POSITION, is_same_position
+from shardpipes._stages.runtime.replay_check import replay_failure
+
+
+class OpenShard(NamedTuple):
+    items: Iterator[Item]
+    contents: Callable[[], int | None]
+    """Gives a digest of its keys, if those can be known before its items are read."""
+
+
+class _Slot(NamedTuple):
+    number: int
+    before: State
+    items: Iterator[Item]
+    contents: Callable[[], int | None]
+    identity: int
+    earlier_identities: int
+    """The sum of the identities of the inputs ahead of it, from wherever this run began to read them."""
+
+
+def interleave(
+    source: Callable[[State], Stream],
+    start: Callable[[Item], OpenShard],
+    width: int,
+    ahead: int,
+    state: State,
+) -> Stream:
+    """Round the items of `width` inputs; an input that ends is replaced by the next.
+
+    `start` is called `ahead` inputs early, so it can begin slow work. The state names no input. It is a mark,
+    made whenever an input is replaced, and the number of items since. The mark holds the source's state ahead
+    of the oldest open input, and numbers the open ones from there. Its last two parts, which states of format
+    version 1 lack, are digests of those inputs and of their contents, by which a resume checks that it has
+    been given the same ones.
+    """
+    return chain.from_iterable(_runs(source, start, width, ahead, state))
+
+
+def _runs(
+    source: Callable[[State], Stream],
+    start: Callable[[Item], OpenShard],
+    width: int,
+    ahead: int,
+    state: State,
+) -> Iterator[Stream]:
+    """The items from each mark to the next, which pass through C code alone."""
+    (before, numbers, pulled, positions, turn, *saved), given = state or ((None, (), 0, (), 0), 0)
+    inputs, reopened, reached, identities = source(before), {}, _advanced(positions, turn, given), 0
+    for number, (item, after) in enumerate(islice(inputs, pulled)):
+        identity = shard_identity(item)
+        if number in numbers:
+            items, contents = start(item)
+            items = islice(items, reached[numbers.index(number)], None)
+            reopened[number] = _Slot(number, before, items, contents, identity, identities)
+        before, identities = after, identities + identity
+    if len(reopened) < len(numbers):
+        raise replay_failure("load_tar")
+    upcoming = _ahead(_slots(inputs, start, pulled, before, identities), ahead)
+    slots = [reopened.pop(number) for number in numbers] if state else list(islice(upcoming, width))
+    if saved and not is_same_position(saved, _digests(slots, identities)):
+        raise replay_failure("load_tar")
+    if not state:
+        positions, pulled, identities = [0] * len(slots), len(slots), sum(slot.identity for slot in slots)
+    positions = list(positions)
+    while slots:
+        first, before, *_ = min(slots)
+        turn %= len(slots)
+        numbers = tuple([slot.number - first for slot in slots])
+        mark = before, numbers, pulled - first, tuple(positions), turn, *_digests(slots, identities)
+        readers = islice(cycle([slot.items for slot in slots]), (turn + given) % len(slots), None)
+        counter = count(given + 1)
+        yield zip(map(next, readers), zip(repeat(mark), counter), strict=False)  # until a reader ends
+        given = next(counter) - 1
+        positions, turn, given = _advanced(positions, turn, given), (turn + given) % len(slots), 0
+        if (following := next(upcoming, None)) is None:
+            del slots[turn], positions[turn]
+        else:
+            slots[turn], positions[turn] = following, 0
+            pulled, identities = pulled + 1, identities + following.identity
+
+
+def _digests(slots: list[_Slot], identities: int) -> tuple[int, State]:
+    """Of the open inputs in their order, and of all that have been taken since the oldest of them."""
+    taken = identities - min(slots).earlier_identities
+    inputs = taken + sum([place * slot.identity for place, slot in enumerate(slots, 1)])
+    contents = [found for slot in slots if (found := slot.contents()) is not None]
+    return inputs & MASK, {POSITION: None, CONTENTS: sum(contents) if len(contents) == len(slots) else None}
+
+
+def _advanced(positions: Sequence[int], turn: int, given: int) -> list[int]:
+    width = len(positions)
+    return [
+        position + (given + width - 1 - (at - turn) % width) // width for at, position in enumerate(positions)
+    ]
+
+
+def _slots(
+    inputs: Stream, start: Callable[[Item], OpenShard], first: int, before: State, identities: int
+) -> Iterator[_Slot]:
+    for number, (item, after) in enumerate(inputs, first):
+        slot = _Slot(number, before, *start(item), shard_identity(item), identities)
+        before, identities = after, identities + slot.identity
+        yield slot
+        del slot  # its shard may close
+
+
+def _ahead(slots: Iterator[_Slot], depth: int) -> Iterator[_Slot]:
+    """Keep `depth` slots started. An error still comes at its own position."""
+    waiting: deque[_Slot] = deque()
+    try:
+        for slot in slots:
+            waiting.append(slot)
+            if len(waiting) > depth:
+                yield waiting.popleft()
+    except PipeError:
+        yield from waiting
+        raise
+    while waiting:
+        yield waiting.popleft()

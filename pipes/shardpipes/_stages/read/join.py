@@ -1,0 +1,195 @@
+"""The stage that adds fields from a parallel set of shards."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal
+
+from shardpipes._errors import GraphError, SampleError, ShardError, shown
+from shardpipes._formats.catalog import Naming
+from shardpipes._formats.opener import Opener
+from shardpipes._formats.tar.member_names import first_dot
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Stage
+from shardpipes._io import listing
+from shardpipes._io.urls import Shard, split
+from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
+from shardpipes._model.references import StoredSample
+from shardpipes._plan.plan import Node
+from shardpipes._stages.read.load_tar import LoadTar, warn_of_replaced_shards
+from shardpipes._stages.runtime.compaction import compacted
+from shardpipes._stages.runtime.context import Context, log
+from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.sources.list_shards import list_shards
+from shardpipes._stages.sources.shard_lists import identity
+
+_SUSPICIOUS = 100
+
+
+@builtin
+def join(
+    pipe: Pipe,
+    urls: listing.Urls | Pipe,
+    *,
+    prefix: str = "",
+    missing: Literal["raise", "skip", "keep"] = "raise",
+) -> Pipe:
+    """Add to each sample the fields under its key in another set of shards, such as captions or embeddings.
+
+    Shards are paired by file name if both sets have the same names, else by their order. Within a shard the
+    keys may be in any order.
+
+    Args:
+        urls: As for `list_shards`, or its result.
+        prefix: Goes before the added fields' names, as in `"new."`, where both sets have the same.
+        missing: What to do with a sample whose key the other shard lacks.
+    """
+    name, parts = _Join.name, list(pipe._walk())
+    stages = [part._stage.name for part in parts]
+    if "group_by_key" not in stages or set(stages[stages.index("group_by_key") + 1 :]) - {name}:
+        raise GraphError("put it right after group_by_key, where few shards are open at a time.", stage=name)
+    if missing not in ("raise", "skip", "keep"):
+        raise GraphError(f'missing must be "raise", "skip" or "keep", not {missing!r}.', stage=name)
+    other = list_shards(urls)
+    own = list(dict.fromkeys(shard.url for part in parts for shard in getattr(part._stage, "shards", ())))
+    extra = getattr(other._stage, "shards", ())
+    if len(own) != len(extra):
+        raise GraphError(
+            f"it needs one listed shard for each of the pipe's {len(own)}, not {len(extra)}.", stage=name
+        )
+    loader = next(part._stage for part in parts if isinstance(part._stage, LoadTar))
+    rule = getattr(parts[stages.index("group_by_key")]._stage, "rule", first_dot)
+    sources = sum(len(getattr(part._stage, "sources", ())) for part in parts)
+    stage = _Join(_paired(own, extra), prefix.lower(), missing, loader, Naming(rule), sources)
+    return pipe._then(stage, remote=pipe._flow.remote or other._flow.remote)
+
+
+def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
+    names, by_name = [split(url)[1] for url in own], {split(shard.url)[1]: shard for shard in extra}
+    alike = len(by_name) == len(own) and by_name.keys() == set(names)
+    return dict(zip(own, [by_name[name] for name in names] if alike else extra, strict=True))
+
+
+class _Joined(Composite):
+    may_be_spooled = True
+
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, Any]:
+        sample: dict[str, Any] = load(data[0])
+        return sample | _added(origin, sample, load(data[1]))
+
+    @classmethod
+    def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return MappingProxyType(ChainMap(view(data[0]), view(data[1])))
+
+
+def _added(origin: Origin, sample: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    del extra["__key__"], extra["__url__"]
+    if both := sample.keys() & extra.keys():
+        problem = 'both sets of shards have this field. Tell them apart with prefix="extra.".'
+        raise SampleError(problem, stage=_Join.name, url=origin[0], key=origin[1], field=min(both))
+    return extra
+
+
+@dataclass
+class _Join(Stage):
+    partners: dict[str, Shard]
+    prefix: str
+    missing: str
+    loader: LoadTar
+    naming: Naming
+    mixed_sources: int
+    name = "join"
+    defers = True
+
+    def __post_init__(self) -> None:
+        self.selects_by_function = self.reports = self.missing == "skip"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        stream = self._joined(node, context, state)
+        return compacted(node, stream) if self.missing == "skip" else stream
+
+    def _joined(self, node: Node, context: Context, state: State) -> Stream:
+        advice = "The other shards have none of these keys. Check that the two sets are a pair."
+        drought = Drought(context.run, node.label, endless=node.flow.endless, advice=lambda: advice)
+        found_any = False
+        opener = Opener(self.naming, 1, self.loader.reading._replace(whole_shards=True), context.run.tick)
+        recent: dict[str, dict[str, Item]] = {}
+        misses: dict[str, int] = {}
+        with closing(opener):
+            for item, after in node.input.run(context, state):
+                url, key = item[1][:2]
+                table = recent.pop(url, None)
+                recent[url] = table = self._table(node, opener, url) if table is None else table
+                warn_of_replaced_shards(opener, context.run, node.label)
+                if len(recent) > self.loader.width + 2 * self.mixed_sources:
+                    del recent[next(iter(recent))]
+                misses[url] = 0 if key in table else misses.get(url, 0) + 1
+                if misses[url] == _SUSPICIOUS:
+                    log.warning(
+                        "join: %r has none of %d keys in a row of %r. Are they a pair?",
+                        shown(self.partners[url].url),
+                        _SUSPICIOUS,
+                        shown(url),
+                    )
+                if key in table:
+                    found_any, drought.misses = True, 0
+                    yield (item[0], item[1], _Joined, (item, table[key])), after
+                elif self.missing == "keep":
+                    yield item, after
+                elif self.missing == "skip":
+                    context.run.report_skip(node.label, f"{shown(url)!r}: join finds no key {key!r}")
+                    drought.count_miss()
+                else:
+                    raise SampleError(
+                        f"{shown(self.partners[url].url)!r} lacks this key. "
+                        'If they are a pair, allow that with missing="skip" or "keep".',
+                        stage=node.label,
+                        url=url,
+                        key=key,
+                    )
+        if state is None and not found_any:
+            drought.report_empty_pass()
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return None if self.missing == "skip" else node.input.length(context)
+
+    def signature(self) -> dict[str, Any] | None:
+        return self._signature if self.missing == "skip" else None
+
+    @cached_property
+    def _signature(self) -> dict[str, Any]:
+        """The partner shards decide which samples are skipped."""
+        partners = identity(list(self.partners.values()))
+        return {"missing": self.missing} | {f"partner {name}": value for name, value in partners.items()}
+
+    def _table(self, node: Node, opener: Opener, url: str) -> dict[str, Item]:
+        if url not in self.partners:
+            raise GraphError(
+                "a stage has changed the shards' names, so they cannot be paired.", stage=node.label
+            )
+        shard = self.partners[url]
+        try:
+            opening = opener.open(shard if self.naming.rule is first_dot else shard._replace(offsets=None))
+            table: dict[str, Item] = {
+                key: (
+                    0,
+                    (shard.url, key),
+                    StoredSample,
+                    (store, {self.prefix + f: at for f, at in fields.items()}),
+                )
+                for key, store, fields in opener.samples(opening)
+            }
+            if damage := opening.result().notes.damage:
+                raise damage
+        except ShardError as error:
+            raise ShardError(
+                error.args[0], stage=node.label, url=shard.url, key=error.key
+            ) from error.__cause__
+        return table

@@ -1,0 +1,69 @@
+"""Reading the sources of a mixture side by side, each at the pace that makes it last the epoch."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.shard_slice import piece_of, shard_identity
+from shardpipes._stages.read.interleave import OpenShard, interleave
+from shardpipes._stages.runtime.replay_check import ReplayCheck, extended
+
+
+def spread(
+    shards: Stream,
+    start: Callable[[Item], OpenShard],
+    width: int,
+    phase: float,
+    state: State,
+    check: ReplayCheck,
+) -> Stream:
+    """`phase`, between 0 and 1, differs by rank, so that a rare source does not reach all ranks at once."""
+    laps: defaultdict[str, defaultdict[int, list[Item]]] = defaultdict(lambda: defaultdict(list))
+    lengths: defaultdict[str, int] = defaultdict(int)
+    identities = 0
+    for item, _ in shards:
+        identities = extended(identities, shard_identity(item))
+        piece = piece_of(item, "load_tar")
+        laps[piece.source or ""][piece.lap].append(item)
+        lengths[piece.source or ""] += piece.length or 0
+    check.verify(identities)
+    totals, everything = list(lengths.values()), max(sum(lengths.values()), 1)
+    given, states = map(list[Any], state or ([0] * len(totals), [None] * len(totals)))
+    sources = [
+        _lap_by_lap([own[lap] for lap in sorted(own)], start, max(1, -(-width * total // everything)), before)
+        for own, total, before in zip(laps.values(), totals, states, strict=True)
+    ]
+
+    def due(index: int) -> tuple[float, int]:
+        return (given[index] + phase) / totals[index] if totals[index] else math.inf, index
+
+    queue = sorted(map(due, range(len(sources))))
+    while queue:
+        index = queue[0][1]
+        if (pair := next(sources[index], None)) is None:
+            heapq.heappop(queue)
+            continue
+        given[index], states[index] = given[index] + 1, pair[1]
+        heapq.heapreplace(queue, due(index))
+        yield pair[0], check.record((tuple(given), tuple(states)), identities)
+
+
+def _lap_by_lap(
+    laps: list[list[Item]], start: Callable[[Item], OpenShard], width: int, state: State
+) -> Stream:
+    """Two laps at once would put the copies of a sample side by side."""
+    first, before = state or (0, None)
+    for lap in range(first, len(laps)):
+        for item, after in interleave(partial(_listed, laps[lap]), start, width, width, before):
+            yield item, (lap, after)
+        before = None
+
+
+def _listed(items: list[Item], state: State) -> Stream:
+    return ((items[index], index + 1) for index in range(state or 0, len(items)))

@@ -1,0 +1,176 @@
+"""What a running stage knows besides its input."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import torch.distributed as dist
+
+from shardpipes._model.keyed_random import digest
+
+if TYPE_CHECKING:
+    from shardpipes._model.item import Origin, State, Stream
+    from shardpipes._plan.program import Program, Results
+    from shardpipes._stages.runtime.meter import Meter
+
+T = TypeVar("T")
+
+log = logging.getLogger("shardpipes")
+
+
+class Pool(Protocol):
+    """Runs programs somewhere else."""
+
+    downloads: bool
+    """Its workers fetch the remote ranges that their items point to."""
+
+    def results(self, program: Program, key: int, source: Stream, meter: Meter) -> Results:
+        """What `program.results` gives, in the same order, errors included."""
+
+    def tick(self) -> bool:
+        """Look after the work that is under way, without waiting. False if there is none."""
+
+
+class Report(NamedTuple):
+    """Something that a stage tells the user while the stream goes on."""
+
+    kind: Literal["skip", "warning", "warning at the end"]
+    stage: str
+    message: str
+
+
+class Trial(NamedTuple):
+    """A second, silent run of a stage, which ends once the named error budget has seen so many items."""
+
+    budget: str
+    tries: int
+
+
+@dataclass
+class Run:
+    """The surroundings of one pass. Nothing here may change which items come, or their order."""
+
+    pool: Pool | None = None
+    skipped: Counter[str] = field(default_factory=Counter)
+    meter: Meter | None = None
+    apart: bool = False
+    """It is a planner process, which pickles its batches for workers and seldom looks into one."""
+    laps: int = 0
+    """How often an endless stage has gone round its input."""
+    memo: dict[object, Any] | None = None
+    """While lengths are worked out: what would otherwise be worked out again for each rank."""
+    inside: tuple[str, Origin] | None = None
+    """While a user's iterator runs: its stage, and the input that it took last. A new tuple each time."""
+    takes_turns: bool = False
+    """It is one of several copies of a pipe in another loader's workers, and gets every n-th item."""
+    needs_origins: bool = False
+    """A service has added stages after the workers, which must therefore say where each item came from."""
+    trial: Trial | None = None
+    held_reports: list[Report] | None = None
+    """While a pool reads ahead, reports wait here for the stream to reach their place."""
+    _warned: set[Report] = field(default_factory=set)
+    _warnings_at_end: list[Report] = field(default_factory=list)
+
+    def once(self, key: object, work: Callable[[], T]) -> T:
+        if self.memo is None:
+            return work()
+        if key not in self.memo:
+            self.memo[key] = work()
+        return self.memo[key]  # type: ignore[no-any-return]
+
+    def tick(self) -> bool:
+        """A stage that waits calls this now and then."""
+        return self.pool is not None and self.pool.tick()
+
+    def report_skip(self, stage: str, message: str) -> None:
+        self.report(Report("skip", stage, message))
+
+    def report_warning(self, stage: str, message: str) -> None:
+        self.report(Report("warning", stage, message))
+
+    def report_at_end(self, stage: str, message: str) -> None:
+        self.report(Report("warning at the end", stage, message))
+
+    def report(self, report: Report) -> None:
+        if self.held_reports is not None:
+            self.held_reports.append(report)
+        elif self.trial is None:
+            self.deliver(report)
+
+    def deliver(self, report: Report) -> None:
+        if report.kind == "skip":
+            self.skipped[report.stage] += 1
+            log.warning("skipped: %s", report.message)
+        elif report not in self._warned:  # each lap of a cycle would say it again
+            self._warned.add(report)
+            if report.kind == "warning":
+                _warn(report)
+            else:
+                self._warnings_at_end.append(report)
+
+    def finish(self) -> None:
+        """Call this at the end of a pass, for the warnings that concern the whole of it."""
+        while self._warnings_at_end:
+            _warn(self._warnings_at_end.pop(0))
+
+
+def _warn(report: Report) -> None:
+    warnings.warn(f"stage {report.stage}: {report.message}", stacklevel=1)
+
+
+class Mark(NamedTuple):
+    """Where a rank stands: it has given `steps` items, padding included."""
+
+    steps: int = 0
+    taken: int = 0
+    """How many of its own items `stream` is after. Fewer than `steps` after padding, or if it is old."""
+    stream: State = None
+
+
+Era: TypeAlias = tuple[Mark, ...]
+"""A part of the epoch that ran on another number of ranks: where each of them stopped."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """With the graph and the data, everything that decides a stream."""
+
+    seed: int = 0
+    epoch: int = 0
+    rank: int = 0
+    world_size: int = 1
+    counted: bool = False
+    """Shards are split by their numbers of samples. A state keeps this, so a new index changes no epoch."""
+    laps: tuple[int, ...] = ()
+    """The lap of each `cycle` downstream, but for first laps, which equal a plain pass."""
+    branches: tuple[int, ...] = ()
+    """Which input this is of each combinator downstream, but for first inputs."""
+    may_cut: bool = False
+    """The items are shards on their way to `load_tar`, which can read a part of one."""
+    tickets: bool = False
+    """The items are on their way into a batch, untouched, so `load_tar` may give tickets in their place."""
+    proven: bool = False
+    """Asks for a length that rests neither on a declaration nor on a user's function."""
+    eras: tuple[Era, ...] = field(default=(), compare=False)
+    notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The notes that came with the state from which a stage resumes. See `state_notes`."""
+    run: Run = field(default_factory=Run, compare=False)
+
+    def order_key(self, salt: int) -> int:
+        return digest("order", self.seed, self.epoch, self.rank, self.laps, salt)
+
+    def item_key(self) -> int:
+        """Without the rank: a sample's augmentation is the same whoever reads it."""
+        return digest("item", self.seed, self.epoch, self.laps, self.branches)
+
+
+def process_group() -> tuple[int, int]:
+    """This process's rank and world size."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1

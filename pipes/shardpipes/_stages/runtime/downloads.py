@@ -1,0 +1,82 @@
+"""Downloading what references point to, just ahead of the stage that needs the bytes."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardpipes._errors import PipeError, ShardError
+from shardpipes._model.item import Download, Item, Origin, State, Stream, downloads, locate
+from shardpipes._stages.runtime.context import Context
+
+if TYPE_CHECKING:
+    from shardpipes._plan.plan import Node
+
+_FIRST_HORIZON, _LAST_HORIZON = 4 << 20, 192 << 20
+_LEAST_SIZE = 4 << 10
+_UNKNOWN_SIZE = 1 << 20
+
+
+class _Entry(NamedTuple):
+    item: Item
+    state: State
+    downloads: list[tuple[Download, Origin]]
+    size: int
+
+
+def fetched(node: Node, context: Context, state: State) -> Stream:
+    """The node's stream, with each item ready to load."""
+    stream = node.run(context, state)
+    return _fetching(stream) if node.flow.remote and node.defers else stream
+
+
+def _fetching(source: Stream) -> Stream:
+    """Items are `seen` for a horizon's worth of bytes before they are `requested` for another.
+
+    By then the stages upstream have dropped what they will drop, so a request takes only neighbours that
+    are wanted. The horizon grows with what has been given, so a look at a few items downloads little.
+    """
+    seen: deque[_Entry] = deque()
+    requested: deque[_Entry] = deque()
+    horizon, seen_size, requested_size, ended = _FIRST_HORIZON, 0, 0, False
+    error = None
+    while seen or requested or not ended:
+        front = requested[0] if requested else seen[0] if seen else None
+        while not ended and (front is None or (front.downloads and seen_size + requested_size < 2 * horizon)):
+            try:
+                item, state = next(source)
+            except (StopIteration, PipeError) as end:
+                ended, error = True, end if isinstance(end, PipeError) else None
+                break
+            parts = downloads(item)
+            size = sum([max(part.size, _LEAST_SIZE) for part, _ in parts]) or _UNKNOWN_SIZE
+            seen.append(_Entry(item, state, parts, size))
+            seen_size += size
+            front = front or seen[0]
+        while seen and (not requested or (requested_size < horizon and _request(seen[0]))):
+            requested.append(seen.popleft())
+            seen_size, requested_size = seen_size - requested[-1].size, requested_size + requested[-1].size
+        if requested:
+            entry = requested.popleft()
+            requested_size -= entry.size
+            horizon = min(horizon + 3 * entry.size, _LAST_HORIZON)
+            _wait(entry)
+            yield entry.item, entry.state
+    if error is not None:
+        raise error
+
+
+def _request(entry: _Entry) -> bool:
+    try:
+        return all(part.request(needed=False) for part, _ in entry.downloads)
+    except ShardError:
+        return False  # it comes again, in its place, when the item is needed
+
+
+def _wait(entry: _Entry) -> None:
+    _request(entry)
+    for part, origin in entry.downloads:
+        try:
+            part.wait()
+        except ShardError as error:
+            raise locate(ShardError(error.args[0]), "load_tar", origin) from None

@@ -1,0 +1,187 @@
+"""Where the time of a pass goes. It is always measured, so it must cost next to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, compress, islice, repeat
+from operator import length_hint
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardpipes._model.item import Stream
+from shardpipes._traffic import Traffic
+
+if TYPE_CHECKING:
+    from shardpipes._plan.plan import Node
+    from shardpipes._plan.program import Program
+
+READING = "(reading samples)"
+DISPATCHING = "(handing out tasks)"
+
+_TIMED_RUN = 64
+_WORTH_TIMING = 50e-6
+"""Of items that take less, only so many are timed that the clock's cost stays as small as at this speed."""
+
+
+class Row(NamedTuple):
+    label: str
+    items: int
+    seconds: float
+    parallel: bool
+    """It is work that a service's workers share."""
+
+
+class Readings(NamedTuple):
+    rows: list[Row]
+    traffic: Traffic
+    workers: int
+
+
+class Clock:
+    """A program's calls and seconds: first for loading its input, then for each step."""
+
+    def __init__(self, program: Program) -> None:
+        self.calls = [0] * (len(program.steps) + 1)
+        self.seconds = [0.0] * len(self.calls)
+        self.each = None if program.each is None else Clock(program.each)
+        self.unseen_fields = {
+            (index, names) for index, step in enumerate(program.steps) for names in step.stage.named_fields
+        }
+        """The fields that steps name and that no sample has had yet, each with the index of its step."""
+        self.example_fields: set[str] = set()
+        """The fields of a sample that lacked one of those."""
+
+    def look_for_fields(self, index: int, samples: Iterable[Any]) -> None:
+        """Take note of the samples that a step is about to get."""
+        wanted = [names for step, names in self.unseen_fields if step == index]
+        for sample in samples if wanted else ():
+            if isinstance(sample, Mapping):
+                found = [names for names in wanted if any(name in sample for name in names)]
+                self.unseen_fields.difference_update((index, names) for names in found)
+                if not (wanted := [names for names in wanted if names not in found]):
+                    return
+                self.example_fields = self.example_fields or {
+                    str(name) for name in sample if not str(name).startswith("__")
+                }
+
+    def add(self, other: Clock) -> None:
+        self.unseen_fields &= other.unseen_fields
+        self.example_fields = self.example_fields or other.example_fields
+        for index, calls in enumerate(other.calls):
+            self.calls[index] += calls
+            self.seconds[index] += other.seconds[index]
+        if self.each is not None and other.each is not None:
+            self.each.add(other.each)
+
+    def rows(self, program: Program) -> list[Row]:
+        labels = [READING, *(step.label for step in program.steps)]
+        rows = [Row(*row, True) for row in zip(labels, self.calls, self.seconds, strict=True)]
+        return rows if self.each is None or program.each is None else self.each.rows(program.each) + rows[1:]
+
+
+class _Gauge:
+    """The time within a node's `next()`, its inputs' included and waits for storage left out."""
+
+    def __init__(self, exact: bool, traffic: Traffic) -> None:
+        self._exact = exact
+        self._traffic = traffic
+        self._timed = self._untimed = 0
+        self._seconds = 0.0
+        self._start = 0, 0.0
+        """The items and seconds of the first run, which has the start-up and so says little of the rest."""
+        self._ticks = repeat(True, 0)
+
+    @property
+    def items(self) -> int:
+        return self._timed + self._untimed - length_hint(self._ticks)
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds + (self.items - self._timed) * self._each
+
+    @property
+    def _each(self) -> float:
+        return (self._seconds - self._start[1]) / max(self._timed - self._start[0], 1)
+
+    def runs(self, stream: Stream) -> Iterator[Stream]:
+        """Timed runs of items, and between them runs that pass through C code alone."""
+        while True:
+            before = self._timed
+            yield self._time(stream)
+            if self._timed - before < _TIMED_RUN:
+                return
+            if not self._start[0]:
+                self._start = self._timed, self._seconds
+            elif not self._exact and self._each < _WORTH_TIMING:
+                count = int(_TIMED_RUN * _WORTH_TIMING / max(self._each, 1e-6))
+                self._untimed += count - length_hint(self._ticks)
+                self._ticks = ticks = repeat(True, count)
+                yield compress(islice(stream, count), ticks)
+                if length_hint(ticks):
+                    return
+
+    def _time(self, stream: Stream) -> Stream:
+        traffic = self._traffic
+        for _ in range(_TIMED_RUN):
+            started = perf_counter() - traffic.waited
+            pair = next(stream, None)
+            self._seconds += perf_counter() - traffic.waited - started
+            if pair is None:
+                return
+            self._timed += 1
+            yield pair
+            del pair  # its bytes may leave the spool
+
+
+@dataclass
+class Meter:
+    traffic: Traffic = field(default_factory=Traffic)
+    workers: int = 0
+    idle: dict[Program, float] = field(default_factory=dict)
+    """Seconds spent waiting for the workers."""
+    elsewhere: Readings | None = None
+    """The latest from a planner process."""
+    _clocks: dict[Program, Clock] = field(default_factory=dict)
+    _gauges: dict[Node, _Gauge] = field(default_factory=dict)
+
+    def clock(self, program: Program) -> Clock:
+        return self._clocks.get(program) or self._clocks.setdefault(program, Clock(program))
+
+    def gauged(self, node: Node, stream: Stream) -> Stream:
+        if node not in self._gauges:
+            # Users' code and waits for workers come in bursts, which a sample would miss.
+            exact = any(part.program is not None or part.stage.iterates for part in node.walk())
+            self._gauges[node] = _Gauge(exact, self.traffic)
+        return chain.from_iterable(self._gauges[node].runs(stream))
+
+    def readings(self) -> Readings:
+        earlier, traffic = self.elsewhere or Readings([], Traffic(), 0), Traffic()
+        rows, dispatching = list(earlier.rows), 0.0
+        for node in _in_order(self._gauges):
+            gauge, program = self._gauges[node], node.program
+            own = max(gauge.seconds - self._within(node), 0)
+            if program is None:
+                fused = [
+                    source.label
+                    for source in node.inputs
+                    if source.stage.name == "load_tar" and source not in self._gauges
+                ]
+                rows.append(Row(", ".join([*fused, node.label]), gauge.items, own, False))
+            else:
+                rows += self.clock(program).rows(program)
+                dispatching += max(own - self.idle.get(program, 0), 0)
+        if self.workers and self.idle:
+            rows.append(Row(DISPATCHING, 0, dispatching, False))
+        traffic.add(earlier.traffic)
+        traffic.add(self.traffic)
+        return Readings(rows, traffic, self.workers or earlier.workers)
+
+    def _within(self, node: Node) -> float:
+        gauges = [(source, self._gauges.get(source)) for source in node.inputs]
+        return sum(self._within(source) if gauge is None else gauge.seconds for source, gauge in gauges)
+
+
+def _in_order(nodes: dict[Node, _Gauge]) -> list[Node]:
+    """Sources first."""
+    return list({part: None for node in nodes for part in node.walk() if part in nodes})

@@ -1,0 +1,101 @@
+"""Finishing an epoch on another number of ranks.
+
+What an old rank had left is a stream that any rank can work out again from its mark. The old ranks are laid
+on a line, as shards are, and each new rank takes an equal stretch of their streams.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+from shardpipes._graph.stage import Stage
+from shardpipes._model.item import State, Stream
+from shardpipes._model.shares import Part, spread_part
+from shardpipes._model.state_notes import take_notes
+from shardpipes._plan.plan import Gather, Node
+from shardpipes._stages.runtime.compaction import compacted
+from shardpipes._stages.runtime.context import Context, Mark
+from shardpipes._stages.runtime.deal import deal_by_number
+from shardpipes._stages.runtime.replay_check import ReplayCheck
+
+
+def resizable(root: Node) -> Node:
+    """Deal ahead of the stages that have no state, so that references are dealt, and batched anew."""
+    if any(node.stage.is_graph for node in root.walk()):
+        return root  # the graph that runs elsewhere does the dealing
+    stage = _Deal()
+
+    def inserted(node: Node) -> Node:
+        if not node.stage.stateless:
+            return Node(stage, (node,), node.flow)
+        stage.per_step *= node.stage.size if isinstance(node.stage, Gather) else 1
+        return replace(node, inputs=(inserted(node.input),))
+
+    stage.root = inserted(root)
+    return stage.root
+
+
+@dataclass(eq=False)
+class _Deal(Stage):
+    name = "resize"
+    moves = True
+    per_step: int = 1
+    root: Node | None = None
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        if not context.eras:
+            return node.input.run(context, state)
+        return compacted(node, self._dealt(node, context, state))
+
+    def length(self, node: Node, context: Context) -> int | None:
+        if not context.eras:
+            return node.input.length(context)
+        length = 0
+        for old, mark, part in _shares(node, context):
+            if (whole := self.length(node, old)) is None:
+                return None
+            length += part.length(max(whole - mark.steps * self.per_step, 0))
+        return length
+
+    def _dealt(self, node: Node, context: Context, state: State) -> Stream:
+        """One old stream after another, so that one buffer is held at a time. Endless ones take turns."""
+        shares = list(_shares(node, context))
+        turn, states = state or (0, [None] * len(shares))
+        states = list(states)
+        streams = [self._rest(node, *share, before) for share, before in zip(shares, states, strict=True)]
+        waiting = deque([*range(turn, len(shares)), *range(turn if node.flow.endless else 0)])
+        while waiting:
+            if (pair := next(streams[waiting[0]], None)) is None:
+                states[waiting.popleft()] = None
+                continue
+            states[waiting[0]] = pair[1]
+            waiting.rotate(-node.flow.endless)
+            yield pair[0], (waiting[0], tuple(states))
+
+    def _rest(self, node: Node, old: Context, mark: Mark, part: Part, state: State) -> Stream:
+        assert self.root is not None
+        with_notes, state = take_notes(old, state)
+        seen, before = state or (0, mark.stream)
+        if state is None and (behind := mark.steps - mark.taken):
+            for _, after in islice(self.root.run(old, before), behind):
+                before, behind = after, behind - 1
+            if behind:
+                return  # it was padding
+        source, check = partial(node.run, old), ReplayCheck(self.name, 0, with_notes)
+        yield from deal_by_number(
+            source, part.has, seen, before, check, part.units, depends_on_functions=node.depends_on_functions
+        )
+
+
+def _shares(node: Node, context: Context) -> Iterator[tuple[Context, Mark, Part]]:
+    marks, rank, new = context.eras[-1], context.rank, context.world_size
+    old = replace(context, world_size=len(marks), eras=context.eras[:-1], notes={})
+    if not node.flow.differs_by_rank:  # every rank reads everything
+        yield replace(old, rank=rank % len(marks)), marks[rank % len(marks)], Part(0, 1, 1)
+        return
+    for other in range(rank * len(marks) // new, -(-(rank + 1) * len(marks) // new)):
+        yield replace(old, rank=other), marks[other], spread_part(other * new, new, rank, len(marks))

@@ -1,0 +1,178 @@
+"""The stage that runs a program. It owns the state and the failure counts of all item stages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from shardpipes._errors import Unfetched
+from shardpipes._graph.stage import Stage
+from shardpipes._model.item import Item, State, Stream, view
+from shardpipes._model.state_notes import POSITION, is_same_position
+from shardpipes._plan.program import Program, Results, Returns
+from shardpipes._stages.runtime.compaction import compacted
+from shardpipes._stages.runtime.context import Context, Run, Trial
+from shardpipes._stages.runtime.downloads import fetched
+from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
+from shardpipes._stages.runtime.held_reports import reporting_in_step
+from shardpipes._stages.runtime.meter import Meter
+from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, origin_identity
+from shardpipes._stages.runtime.unseen_fields import warning_of_unseen_fields
+
+if TYPE_CHECKING:
+    from shardpipes._plan.plan import Node
+
+
+@dataclass
+class Apply(Stage):
+    """Its position is its input's. Where one input gives several items, it adds how many are out.
+
+    So a position does not show how stages were fused, nor how a service cut the work into tasks.
+    """
+
+    program: Program
+    name = "apply"
+
+    def __post_init__(self) -> None:
+        self.defers = None if self.program.selects else False
+        self.stateless = not self.program.fans_out
+        self.selects_by_function = not self.program.one_to_one
+        self.reports = any(step.stage.skip for step in self.program.steps)
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        stream = self._outputs(node, context, state)
+        return compacted(node, stream) if self.program.selects else stream
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return node.input.length(context) if self.program.one_to_one else None
+
+    def _outputs(self, node: Node, context: Context, state: State) -> Stream:
+        program = self.program
+        before, given = state if program.fans_out and state is not None else (state, 0)
+        budgets = self._budgets(node, context, resumed=state is not None)
+        counts = {budget.name: budget.note for budget in budgets.values()}
+        advice = partial(self._advice_on_dropping, node, context)
+        drought = Drought(context.run, program.label, endless=node.flow.endless, advice=advice)
+        fan_out = _FanOut(node, program, context) if program.fans_out else None
+        gave_any = False
+        for outputs, trials, error, after in self._results(node, context, before):
+            for index, failure in trials:
+                budgets[index].record(failure)
+            if fan_out is not None:
+                earlier_counts, counts = counts, {budget.name: budget.note for budget in budgets.values()}
+                states = fan_out.states(outputs, given, before, after, complete=error is None)
+                for item, (now, is_last) in zip(outputs[given:], states, strict=True):
+                    # A resume runs an unfinished input again, and so counts its failures again.
+                    yield item, {POSITION: now, **(counts if is_last else earlier_counts)} if counts else now
+                before, given = after, 0
+            elif outputs and budgets:
+                noted = {POSITION: after}
+                for budget in budgets.values():
+                    noted[budget.name] = budget.note
+                yield outputs[0], noted
+            elif outputs:
+                yield outputs[0], after
+            if error is not None:
+                raise error
+            if outputs:
+                gave_any, drought.misses = True, 0
+            else:
+                drought.count_miss()
+        if fan_out is not None and given:
+            raise fan_out.check.failure()  # the input that was partly given has gone
+        for budget in budgets.values():
+            budget.check_something_passed()
+            if not program.fans_out:
+                budget.check_share_of_all_ranks()
+        if state is None and not gave_any:
+            drought.report_empty_pass()
+
+    def _budgets(self, node: Node, context: Context, *, resumed: bool) -> dict[int, ErrorBudget]:
+        """For each step that may skip, by its index."""
+        skipping = [(index, step) for index, step in enumerate(self.program.steps) if step.stage.skip]
+        if not skipping:
+            return {}
+        single_rank = SingleRank(node, context, node.run)
+        return {
+            index: ErrorBudget(step.stage.skip, step.salt, context, single_rank, resumed=resumed)
+            for index, step in skipping
+            if step.stage.skip
+        }
+
+    def _results(self, node: Node, context: Context, state: State) -> Results:
+        meter = context.run.meter or Meter()
+        if self.program.selects and node.flow.remote:
+            results = self._fetching_on_demand(node, context, state, meter)
+        else:
+            results = self._run_program(node, context, state, meter, fetch=True)
+        return warning_of_unseen_fields(
+            results, self.program, meter.clock(self.program), context.run, is_whole=state is None
+        )
+
+    def _run_program(
+        self, node: Node, context: Context, state: State, meter: Meter, *, fetch: bool
+    ) -> Results:
+        run, key = context.run, context.item_key()
+        fetch = fetch and not (run.pool is not None and run.pool.downloads)
+        source = fetched(node.input, context, state) if fetch else node.input.run(context, state)
+        if run.pool is None:
+            return self.program.results(key, source, meter.clock(self.program))
+        on_workers = partial(run.pool.results, self.program, key, meter=meter)
+        if any(part.stage.reports for part in node.input.walk()):
+            return reporting_in_step(on_workers, source, run)
+        return on_workers(source)
+
+    def _fetching_on_demand(self, node: Node, context: Context, state: State, meter: Meter) -> Results:
+        """A filter of keys needs no download. One that asks for bytes goes on from there with them."""
+        for result in self._run_program(node, context, state, meter, fetch=False):
+            if isinstance(result[2], Unfetched):
+                break
+            state = result[3]
+            yield result
+        else:
+            return
+        yield from self._run_program(node, context, state, meter, fetch=True)
+
+    def _advice_on_dropping(self, node: Node, context: Context) -> str:
+        advice = "Check what is being dropped."
+        if self.program.selects and node.flow.new_compactor is not None and not node.flow.decoded:
+            advice += " Ahead of decode, the values of a sample's fields are still bytes."
+        if node.flow.endless and node.can_run_twice:
+            first = view(next(node.input.run(replace(context, run=Run(trial=Trial("", 0)))))[0])
+            advice += f" The first item has the fields {list(first)}." if isinstance(first, Mapping) else ""
+        return advice
+
+
+class _FanOut:
+    """The states among the outputs of one input: the input's state ahead of it, and how many are out."""
+
+    def __init__(self, node: Node, program: Program, context: Context) -> None:
+        self._input_is_selected = node.input.depends_on_functions
+        step = next(step for step in program.steps if step.stage.returns is Returns.ITEMS)
+        self.check = ReplayCheck(step.label, step.salt, context)
+
+    def states(
+        self, outputs: list[Item], given: int, before: State, after: State, *, complete: bool
+    ) -> list[tuple[State, bool]]:
+        """The state after each output but the first `given`, and whether it finishes the input."""
+        total = len(outputs) if complete else None
+        members = origin_identity(outputs[0][1]) if outputs and self._input_is_selected else None
+        states, so_far = [], 0
+        for count, item in enumerate(outputs, 1):
+            so_far = extended(so_far, item[0])
+            if count == given:
+                self.check.verify((so_far, total, members, None))
+                if self.check.saved is not None and not is_same_position(self.check.saved[-1], after):
+                    raise self.check.failure()
+            elif count == total:
+                states.append(((after, 0), True))
+            elif count > given:
+                states.append((self.check.record((before, count), (so_far, total, members, after)), False))
+        if given > len(outputs):
+            if complete:
+                raise self.check.failure()
+            return []
+        return states

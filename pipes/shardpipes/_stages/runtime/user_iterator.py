@@ -1,0 +1,84 @@
+"""Running a user's iterator as a stream: seeded at every step, and resumed by running it again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shardpipes._errors import PipeError, SampleError, StateError, summary
+from shardpipes._model.global_generators import seed_globals
+from shardpipes._model.item import Copied, Origin, State, Stream, locate, snapshot
+from shardpipes._model.keyed_random import mix
+from shardpipes._model.state_notes import IDENTITY, take_notes
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, value_identity
+
+
+class Turn:
+    """The times when the user's code runs. The global generators are seeded at the start of each.
+
+    In between, other stages may have drawn from them or not, depending on the reading service.
+    """
+
+    def __init__(self, node: Node, context: Context) -> None:
+        self.key = context.order_key(node.salt)
+        self.label = node.label
+        self.origin: Origin = None, None
+        """Of the input that the user's code took last."""
+        self.taken = 0
+        """A digest of all the inputs that the user's code has taken."""
+        self.context = context
+        self.salt = node.salt
+        self.is_source = not node.inputs
+        self._run = context.run
+        self._seeded = node.stage.seeded
+        self._calls = 0
+
+    def begin(self) -> None:
+        if self._seeded:
+            self._calls += 1
+            seed_globals(mix(self.key + self._calls))
+        self._run.inside = self.label, self.origin
+
+    def end(self) -> None:
+        self._run.inside = None
+
+
+def replay(start: Callable[[], Iterable[Any]], turn: Turn, state: State) -> Stream:
+    """The values of `start()` after the first `state` of them. An item's data is the user's own object."""
+    context, state = take_notes(turn.context, state)
+    check = ReplayCheck(turn.label, turn.salt, context, IDENTITY)
+    given, count, so_far = state or 0, 0, 0
+    try:
+        turn.begin()
+        for count, value in enumerate(start(), 1):
+            turn.end()
+            # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
+            so_far = extended(
+                so_far, value_identity(value) if turn.is_source else turn.taken + _key_of(value)
+            )
+            if count == given:
+                check.verify(so_far)
+            elif count > given:
+                yield (turn.key + count, (None, count - 1), Copied, value), check.record(count, so_far)
+            turn.begin()
+    except PipeError:
+        raise
+    except Exception as error:
+        raise locate(SampleError(summary(error)), turn.label, turn.origin) from error
+    finally:
+        turn.end()
+    if count < given:
+        raise StateError(
+            f"it ends after {count} items, but the state was saved after {given}.", stage=turn.label
+        )
+
+
+def with_snapshots(stream: Stream) -> Stream:
+    """For a user's iterator, which may change a value after it has given it, while that waits in a buffer."""
+    return (((uid, origin, form, snapshot(value)), state) for (uid, origin, form, value), state in stream)
+
+
+def _key_of(value: Any) -> int:
+    return value_identity(value.get("__key__")) if type(value) is dict else 0

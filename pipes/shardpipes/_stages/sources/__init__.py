@@ -1,0 +1,1 @@
+"""Stages that have no input: lists of shards, mixtures and iterables."""

@@ -1,0 +1,82 @@
+"""The source that lists shards."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, islice
+from typing import Any
+
+from shardpipes._errors import GraphError
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.stage import Kind, Stage
+from shardpipes._io import listing
+from shardpipes._io.urls import Shard
+from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.keyed_random import digest
+from shardpipes._model.shard_slice import Piece
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.sources.mix import mix
+from shardpipes._stages.sources.shard_lists import find_shards, flow_of, identity
+
+
+def list_shards(
+    urls: listing.Urls | Pipe,
+    *,
+    index: bool | str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Pipe:
+    """The names of shards. They are listed here, once, so a missing one is an error now.
+
+    Args:
+        urls: A path, an fsspec URL, a `pipe:` command, `{000..123}` braces, a glob, a folder, or a list of
+            these. A pipe of shards is returned as it is, and a YAML file is read by `mix`, so that a named
+            graph can be given either.
+        index: `None` uses an index beside the data if there is one, and `False` none. `True` also scans
+            the shards that have none, once, and keeps the result in the user's cache folder. A path or URL
+            names another place to keep it.
+        storage_options: For the fsspec filesystem.
+    """
+    if isinstance(urls, Pipe):
+        if urls._flow.kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
+            raise GraphError("a pipe must hold shard names, and takes no other argument.", stage=_Shards.name)
+        return urls
+    texts: list[Any] = urls if isinstance(urls, list) else [urls]
+    if len(texts) == 1 and str(texts[0]).lower().endswith((".yaml", ".yml")):
+        return mix(texts[0], index=True if index is None else index, storage_options=storage_options)
+    shards = find_shards(_Shards.name, urls, index, storage_options)
+    return Pipe(_Shards(shards), (), flow_of(shards))
+
+
+@dataclass
+class _Shards(Stage):
+    shards: list[Shard]
+    name = "list_shards"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        yield from islice(zip(self._items, count(1)), state or 0, None)
+
+    def length(self, node: Node, context: Context) -> int:
+        return len(self.shards)
+
+    def signature(self) -> dict[str, Any]:
+        return self._signature
+
+    def contents(self) -> dict[str, Any]:
+        return self._contents
+
+    @cached_property
+    def _contents(self) -> dict[str, Any]:
+        counts = [shard.samples for shard in self.shards]
+        return {} if None in counts else {"numbers of samples": f"{digest(counts):016x}"}
+
+    @cached_property
+    def _items(self) -> list[Item]:
+        return [(n, (shard.url, None, Piece(shard)), None, shard.url) for n, shard in enumerate(self.shards)]
+
+    @cached_property
+    def _signature(self) -> dict[str, Any]:
+        return identity(self.shards)

@@ -1,0 +1,135 @@
+"""The source that mixes datasets."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+from shardpipes._errors import GraphError, PipeError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.stage import Stage
+from shardpipes._io.patterns import MOST_SHARDS
+from shardpipes._io.urls import Shard
+from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.keyed_random import digest
+from shardpipes._model.shard_slice import Piece
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.sources.mixture_file import Entry, read_mixture
+from shardpipes._stages.sources.shard_lists import find_shards, flow_of, identity
+
+
+def mix(
+    spec: str | os.PathLike[str] | Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    *,
+    epoch_size: int | None = None,
+    index: bool | str | os.PathLike[str] = True,
+    storage_options: Mapping[str, Any] | None = None,
+    allow_commands: bool = False,
+) -> Pipe:
+    """The shards of several datasets, to stand where `list_shards` stands.
+
+    Args:
+        spec: A YAML file with a list of `datasets`, or that list. An entry has a `shard_path`, perhaps a
+            `name` for its samples' `__source__`, and one of `choose` (samples an epoch), `repeat` (times an
+            epoch, perhaps a fraction) and `proportion` (of `epoch_size`).
+        index: Where to keep the counts of shards that have no index, as for `list_shards`.
+        allow_commands: Run the `pipe:` commands of a YAML file.
+    """
+    if not index:
+        raise GraphError("a mixture needs counts, so index must be True or a place.", stage=_Mix.name)
+    commands = checks.flag(_Mix.name, "allow_commands", allow_commands) or not isinstance(
+        spec, str | os.PathLike
+    )
+    entries, epoch_size = read_mixture(spec, epoch_size, storage_options)
+    shares = _apportioned([entry.amount for entry in entries], epoch_size) if epoch_size is not None else None
+    sources = []
+    for number, entry in enumerate(entries):
+        try:
+            shards = find_shards(_Mix.name, entry.paths, index, storage_options, commands=commands)
+            sources.append(_source(entry, shards, shares and shares[number]))
+        except PipeError as error:
+            error.stage, error.args = _Mix.name, (f"{entry.label}: {error.args[0]}",)
+            raise
+    stage = _Mix(sources)
+    return Pipe(stage, (), replace(flow_of(stage.shards), mixed=True))
+
+
+class _Source(NamedTuple):
+    name: str
+    shards: list[Shard]
+    has: int
+    wanted: int
+
+
+def _source(entry: Entry, shards: list[Shard], share: Any) -> _Source:
+    has = sum(shard.samples or 0 for shard in shards)
+    wanted = share if share is not None else round(entry.amount * (has if entry.kind == "repeat" else 1))
+    if not has and entry.amount:
+        raise GraphError("its shards hold no sample.")
+    if wanted // max(has, 1) * len(shards) > MOST_SHARDS:
+        raise GraphError(f"{wanted:,} samples are more than {MOST_SHARDS:,} readings of a shard.")
+    return _Source(entry.name, shards, has, wanted)
+
+
+def _apportioned(weights: list[Fraction], total: int) -> list[int]:
+    """Whole numbers that add up to `total`: the largest remainders are rounded up."""
+    exact = [weight * total / sum(weights) for weight in weights]
+    shares = [int(share) for share in exact]
+    for index in sorted(range(len(exact)), key=lambda at: shares[at] - exact[at])[: total - sum(shares)]:
+        shares[index] += 1
+    return shares
+
+
+@dataclass
+class _Mix(Stage):
+    sources: list[_Source]
+    name = "mix"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        yield from islice(zip(self._items(context.order_key(node.salt)), count(1)), state or 0, None)
+
+    def length(self, node: Node, context: Context) -> int:
+        return sum(1 for _ in self.run(node, context, None))
+
+    def signature(self) -> dict[str, Any]:
+        return self._signature
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for source in self.sources for shard in source.shards]
+
+    def _items(self, key: int) -> Iterator[Item]:
+        for number, source in enumerate(self.sources):
+            laps, rest = divmod(source.wanted, source.has or 1)
+            for lap in range(laps + bool(rest)):
+                first = digest(number, lap)
+                pieces = (Piece(shard, None, source.name, lap) for shard in source.shards)
+                for ordinal, piece in enumerate(
+                    pieces if lap < laps else _drawn(pieces, rest, source.has, digest(key, number))
+                ):
+                    if piece.pick is None or piece.pick[1]:
+                        yield first + ordinal, (piece.shard.url, None, piece), None, piece.shard.url
+
+    @cached_property
+    def _signature(self) -> dict[str, Any]:
+        """One line a source, so that a difference names it."""
+        return {"number of entries": len(self.sources)} | {
+            f"entry {number}": f"{source.wanted} of {source.has} samples, shards "
+            f"{digest(identity(source.shards)):016x}"
+            for number, source in enumerate(self.sources, 1)
+        }
+
+
+def _drawn(pieces: Iterator[Piece], wanted: int, has: int, key: int) -> Iterator[Piece]:
+    """Each shard gives its share, rounded from a drawn offset, so that every sample has the same chance."""
+    position = key % has
+    for ordinal, piece in enumerate(pieces):
+        share, position = divmod(position + wanted * (piece.shard.samples or 0), has)
+        yield piece._replace(pick=(digest(key, ordinal), share))

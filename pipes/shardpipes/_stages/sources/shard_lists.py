@@ -1,0 +1,57 @@
+"""What the sources of shards share: listing and counting them, and what a state records of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shardpipes._errors import GraphError, ShardError, redact
+from shardpipes._formats.counts import with_counts
+from shardpipes._graph.stage import Flow, Kind
+from shardpipes._io import listing, settings
+from shardpipes._io.urls import Shard, absolute, protocol, without_query
+from shardpipes._model.garbage_collector import collector_paused
+from shardpipes._model.keyed_random import digest
+
+
+def find_shards(
+    stage: str, urls: listing.Urls, index: Any, options: Mapping[str, Any] | None, *, commands: bool = True
+) -> list[Shard]:
+    if not isinstance(index, bool | str | os.PathLike | None):
+        raise GraphError(f"index must be None, True, False or a place, not {index!r}.", stage=stage)
+    if not isinstance(options, Mapping | None):
+        raise GraphError(f"storage_options must be a dict, not {type(options).__name__}.", stage=stage)
+    try:
+        with collector_paused():
+            shards = listing.list_shards(urls, dict(options) if options else None)
+        if not commands and any(shard.trusted for shard in shards):
+            raise GraphError("a file's commands are run only with mix(allow_commands=True).", stage=stage)
+        if index is False:
+            return shards
+        if not index:
+            with collector_paused():  # not for a scan, which may take hours
+                return with_counts(shards, None)
+        return with_counts(shards, settings.index_folder() if index is True else absolute(index))
+    except ShardError as error:
+        error.stage = stage
+        raise
+
+
+def flow_of(shards: list[Shard]) -> Flow:
+    counted = all(shard.samples is not None for shard in shards)
+    return Flow(Kind.SHARDS, counted=counted, remote=any(protocol(shard.url) for shard in shards))
+
+
+def identity(shards: list[Shard]) -> dict[str, Any]:
+    """Names count from the shards' common folder, so a dataset may move, also to or from a store."""
+    urls = [
+        redact(s.url) if protocol(s.url) == "pipe" else without_query(s.url).replace(os.sep, "/")
+        for s in shards
+    ]
+    root = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (cut at a slash)
+    return {
+        "number of shards": len(urls),
+        "shard names": f"{digest([url[root:] for url in urls]):016x}",
+        "shard sizes": f"{digest([shard.size for shard in shards]):016x}",
+    }

@@ -1,0 +1,1 @@
+"""Stages that compute new values from the values of their input."""

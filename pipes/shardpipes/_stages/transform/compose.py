@@ -1,0 +1,131 @@
+"""Stages of a user's own."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardpipes._errors import GraphError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin, definition, register
+from shardpipes._graph.stage import Kind, Stage
+from shardpipes._model.global_generators import takes_rng
+from shardpipes._model.item import State, Stream, load
+from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.downloads import fetched
+from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.runtime.replay_check import extended, item_identity
+from shardpipes._stages.runtime.user_iterator import Turn, replay, with_snapshots
+from shardpipes._stages.transform.functions import labelled
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@builtin
+def compose(pipe: Pipe, fn: Callable[..., Iterable[Any]], *, seed: bool = True) -> Pipe:
+    """Run `fn(items)`, usually a generator, over the whole stream.
+
+    It runs in one place, not on the workers, and resumes by running again from the start of the epoch.
+
+    >>> import itertools
+    >>> list(sp.from_iterable([1, 2, 3]).compose(itertools.accumulate))
+    [1, 3, 6]
+    """
+    stage = _Compose(checks.function("compose", fn), seed)
+    # It may well end an endless input; there is no telling.
+    return pipe._then(stage, labelled("compose", fn), kind=Kind.UNKNOWN, endless=False)
+
+
+@dataclass
+class _Compose(Stage):
+    fn: Callable[..., Iterable[Any]]
+    seeded: bool
+    name = "compose"
+    iterates = True
+    selects_by_function = True
+    merges = True
+    defers = False
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        turn = Turn(node, context)
+        # The function may be filling a large buffer, so it is never taken for hopeless.
+        drought = Drought(context.run, node.label, endless=False, advice=lambda: "Check what it drops.")
+
+        def values() -> Iterator[Any]:
+            turn.end()
+            for item, _ in fetched(node.input, context, None):
+                turn.origin, turn.taken = item[1], extended(turn.taken, item_identity(item))
+                drought.count_miss()
+                value = load(item)
+                turn.begin()
+                yield value
+                turn.end()
+            turn.begin()
+
+        options = {"rng": np.random.default_rng(turn.key)} if takes_rng(self.fn) else {}
+
+        def outputs() -> Iterator[Any]:
+            for output in self.fn(values(), **options):
+                drought.misses = 0
+                yield output
+
+        return with_snapshots(replay(outputs, turn, state))
+
+    def length(self, node: Node, context: Context) -> None:
+        return None
+
+
+def functional_datapipe(name: str) -> Callable[[F], F]:
+    """Make `pipe.name(...)` a stage of every pipe.
+
+    A function from a pipe to a pipe is as parallel and resumable as the stages that it uses. A generator
+    function, or an iterable class, gets the stream of items and runs as `compose` does.
+
+    >>> @sp.functional_datapipe("scale")
+    ... def scale(pipe, factor):
+    ...     return pipe.map(lambda x: x * factor)
+    >>> list(sp.from_iterable([1, 2]).scale(10))
+    [10, 20]
+    """
+    if not isinstance(name, str):
+        raise GraphError('functional_datapipe needs a name: write @sp.functional_datapipe("name").')
+
+    def decorate(target: F) -> F:
+        streams = inspect.isgeneratorfunction(target) or inspect.isclass(target)
+
+        @functools.wraps(target, updated=())
+        def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Pipe:
+            if streams:
+                draws = takes_rng(target) and "rng" not in kwargs
+                call = _call_with_rng if draws else _call
+                result = compose(pipe, functools.partial(call, target, args, kwargs))
+            else:
+                result = target(pipe, *args, **kwargs)
+            if not isinstance(result, Pipe):
+                raise GraphError(f"it returned {type(result).__name__}, not a pipe.", stage=name)
+            given = [value for value in (pipe, *args, *kwargs.values()) if isinstance(value, Pipe)]
+            for added in set(result._walk()) - {part for value in given for part in value._walk()}:
+                added._label = name
+            return result
+
+        register(name, method, definition(target))
+        return target
+
+    return decorate
+
+
+def _call(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], items: Any) -> Any:
+    return target(items, *args, **kwargs)
+
+
+def _call_with_rng(
+    target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], items: Any, rng: Any
+) -> Any:
+    return target(items, *args, **kwargs, rng=rng)

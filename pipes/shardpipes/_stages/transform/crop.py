@@ -1,0 +1,184 @@
+"""Stages that go from an encoded image to a resized crop, without decoding more than they need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+from shardpipes._codecs.crops import Crop, decode_crop
+from shardpipes._errors import GraphError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.skip_policy import OnError
+from shardpipes._model.keyed_random import mix
+from shardpipes._stages.transform.decode import decoding_one_field
+
+_IMAGE_FIELDS = "jpg;jpeg;png;webp"
+_ATTEMPTS = 10
+
+Shape: TypeAlias = tuple[int, int]
+Size: TypeAlias = int | Shape | Sequence[Shape]
+
+
+@builtin
+def decode_random_crop(
+    pipe: Pipe,
+    size: Size = 224,
+    *,
+    field: str = _IMAGE_FIELDS,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    flip: float = 0.5,
+    box_field: str | None = None,
+    exif_rotate: bool = False,
+    on_error: OnError = "raise",
+) -> Pipe:
+    """Replace an encoded image with a random resized crop of it, a uint8 tensor 3×H×W.
+
+    Crops are distributed as those of torchvision's `RandomResizedCrop` and `RandomHorizontalFlip`.
+
+    Args:
+        size: Of the result: one number, or (height, width). Or a list of such pairs, of which each image
+            gets the nearest in shape; `ratio` is then relative to that shape.
+        scale: The least and most of the image's area that a crop covers.
+        ratio: The least and most of a crop's width over its height.
+        flip: The chance of a mirror image.
+        box_field: A field to receive `(left, top, width, height, flipped)`, in the source's pixels.
+        exif_rotate: First turn the image as its EXIF tag says.
+    """
+    name = "decode_random_crop"
+    if not isinstance(flip, int | float) or not 0 <= flip <= 1:
+        raise GraphError(f"flip must be a chance between 0 and 1, not {flip!r}.", stage=name)
+    shapes, relative = _shapes(name, size)
+    choose = partial(
+        _random_crop, _bounds(name, "scale", scale), _bounds(name, "ratio", ratio), relative, flip
+    )
+    return _cropping(pipe, name, choose, shapes, field, box_field, exif_rotate, on_error)
+
+
+@builtin
+def decode_center_crop(
+    pipe: Pipe,
+    size: Size = 224,
+    *,
+    field: str = _IMAGE_FIELDS,
+    resize: int | None = None,
+    box_field: str | None = None,
+    exif_rotate: bool = False,
+    on_error: OnError = "raise",
+) -> Pipe:
+    """Replace an encoded image with its centre, as torchvision's `Resize(resize)` and `CenterCrop(size)` do.
+
+    `resize` is the length of the shorter side before the cut: by default 8/7 of `size`, so 256 for 224.
+    With a list of sizes, the image is scaled until it just covers the nearest.
+    The other arguments are those of `decode_random_crop`.
+    """
+    name = "decode_center_crop"
+    shapes, several = _shapes(name, size)
+    if several and resize is not None:
+        raise GraphError("resize goes with one size only.", stage=name)
+    longest = max(shapes[0])
+    resize = checks.whole_number(
+        name, "resize", round(longest * 8 / 7) if resize is None else resize, least=longest
+    )
+    choose = _covering_crop if several else partial(_center_crop, resize)
+    return _cropping(pipe, name, choose, shapes, field, box_field, exif_rotate, on_error)
+
+
+def _shapes(stage: str, size: Any) -> tuple[list[Shape], bool]:
+    """And whether they came as a list of pairs."""
+    several = isinstance(size, tuple | list) and bool(size) and isinstance(size[0], tuple | list)
+    pairs = [
+        one if isinstance(one, tuple | list) and len(one) == 2 else (one, one)
+        for one in (size if several else [size])
+    ]
+    number = partial(checks.whole_number, stage, "size", least=1)
+    return [(number(height), number(width)) for height, width in pairs], several
+
+
+def _bounds(stage: str, name: str, bounds: Any) -> tuple[float, float]:
+    match bounds:
+        case (int() | float() as least, int() | float() as most) if 0 < least <= most < math.inf:
+            return least, most
+    raise GraphError(f"{name} must be (least, most), both above 0, not {bounds!r}.", stage=stage)
+
+
+def _cropping(
+    pipe: Pipe,
+    name: str,
+    choose: Callable[..., Crop],
+    shapes: list[Shape],
+    field: str,
+    box_field: str | None,
+    exif_rotate: bool,
+    on_error: OnError,
+) -> Pipe:
+    codec = _Cropper(choose, shapes, box_field, checks.flag(name, "exif_rotate", exif_rotate))
+    return decoding_one_field(pipe, name, field, codec, on_error)
+
+
+@dataclass
+class _Cropper:
+    choose: Callable[..., Crop]
+    shapes: list[Shape]
+    box_field: str | None
+    exif_rotate: bool
+
+    def __call__(self, data: bytes, key: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        planes, crop = decode_crop(data, partial(self._plan, key), self.exif_rotate)
+        return torch.from_numpy(planes), {} if self.box_field is None else {self.box_field: crop[:5]}
+
+    def _plan(self, key: int, width: int, height: int) -> tuple[Crop, Shape]:
+        shape = min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
+        return self.choose(shape, key, width, height), shape
+
+
+def _random_crop(
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    relative: bool,
+    flip: float,
+    size: Shape,
+    key: int,
+    width: int,
+    height: int,
+) -> Crop:
+    if relative:
+        ratio = ratio[0] * size[1] / size[0], ratio[1] * size[1] / size[0]
+    across, down = _two_draws(key)
+    mirror, _ = _two_draws(key + 1)
+    for attempt in range(_ATTEMPTS):
+        share, stretch = _two_draws(key + 2 + attempt)
+        area = width * height * (scale[0] + share * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** stretch
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            return Crop(int(across * (width - w + 1)), int(down * (height - h + 1)), w, h, mirror < flip)
+    # Nothing fitted: take the largest centre whose shape is allowed.
+    w, h = max(1, min(width, round(height * ratio[1]))), max(1, min(height, round(width / ratio[0])))
+    return Crop((width - w) // 2, (height - h) // 2, w, h, mirror < flip)
+
+
+def _two_draws(key: int) -> tuple[float, float]:
+    high, low = divmod(mix(key), 2**32)
+    return high / 2**32, low / 2**32
+
+
+def _covering_crop(size: Shape, key: int, width: int, height: int) -> Crop:
+    scale = min(height / size[0], width / size[1])
+    w, h = min(size[1] * scale, width), min(size[0] * scale, height)
+    return Crop((width - w) / 2, (height - h) / 2, w, h, blend_edges=True)
+
+
+def _center_crop(resize: int, size: Shape, key: int, width: int, height: int) -> Crop:
+    shorter = min(width, height)
+    wide, high = resize * width // shorter, resize * height // shorter
+    x, y = width / wide, height / high
+    left, top = round((wide - size[1]) / 2), round((high - size[0]) / 2)
+    return Crop(left * x, top * y, size[1] * x, size[0] * y, blend_edges=True)

@@ -1,0 +1,203 @@
+"""The stage that decodes fields."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeAlias, TypeVar
+
+from shardpipes._codecs import audio, table, video
+from shardpipes._codecs.images import FORMS, decode_image
+from shardpipes._errors import GraphError, SampleError, suggestion, summary
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.skip_policy import OnError, skip_policy
+from shardpipes._plan.program import ItemStage
+from shardpipes._stages.transform.fields import alternatives, find_field
+
+F = TypeVar("F", bound=table.Codec)
+
+
+@builtin
+def decode(
+    pipe: Pipe,
+    images: str | None = "pil",
+    *,
+    fields: Mapping[str, str | Callable[[bytes], Any]] | None = None,
+    only: str | Sequence[str] | None = None,
+    encoding: str = "utf-8",
+    allow_pickle: bool = False,
+    exif_rotate: bool = False,
+    on_error: OnError = "raise",
+) -> Pipe:
+    """Decode each field by its extension. A field with no known extension stays `bytes`.
+
+    Args:
+        images: The form of images: `pil`, `rgb8`, `rgb`, `torchrgb8`, `torchrgb`, or the same with `l` or
+            `rgba`, or with `native` to keep each file's mode, depth and pages. `None` leaves them encoded.
+        fields: For a field, a function of its bytes or a codec's name: an extension, an image form,
+            `"audio"`, `"video"`, `"pt"` or `"bytes"`. A `.gz` field is unpacked for a named codec, but a
+            function and `"bytes"` get it as it is stored.
+        only: Decode these fields and no others.
+        encoding: Of text without a byte-order mark.
+        allow_pickle: Load pickles, which can run code.
+        exif_rotate: Turn images as their EXIF tag says.
+
+    >>> list(sp.from_iterable([{"json": b"[1]", "label": b"7"}]).decode(fields={"label": "cls"}))
+    [{'json': [1], 'label': 7}]
+    """
+    checks.needs_samples("decode", pipe._flow)
+    if images is not None and images not in FORMS:
+        raise GraphError(f"images must be one of {', '.join(FORMS)} or None, not {images!r}.", stage="decode")
+    try:
+        codecs.lookup(encoding)
+    except LookupError:
+        raise GraphError(f"{encoding!r} is not a known encoding.", stage="decode") from None
+    options: dict[str, Any] = {
+        "encoding": encoding,
+        "allow_pickle": checks.flag("decode", "allow_pickle", allow_pickle),
+        "exif_rotate": checks.flag("decode", "exif_rotate", exif_rotate),
+    }
+    by_name = table.codecs(images or "pil", **options)
+    by_name |= {form: partial(decode_image, form=form, exif_rotate=exif_rotate) for form in FORMS}
+    by_name |= {"bytes": bytes, "audio": audio.decode_audio, "video": video.decode_video}
+    by_name.setdefault("pt", by_name["pth"])  # by name only: a field `pt` may also be Portuguese text
+    chosen = {
+        name: _named_codec(name, codec, by_name)
+        for names, codec in (fields or {}).items()
+        for name in alternatives("decode", names)
+    }
+    by_extension = table.codecs(images, **options)
+    named = list(fields or ())
+    if only is not None:
+        only = [only] if isinstance(only, str) else list(only)
+        named += only
+        wanted = [name for names in only for name in alternatives("decode", names)]
+        chosen = {name: chosen.get(name) or table.for_field(name, by_extension) or bytes for name in wanted}
+    decoder = _Decoder(dict(chosen), by_extension if only is None else None)
+    seeded = any(callable(codec) for codec in (fields or {}).values())
+    stage = ItemStage(
+        "decode",
+        decoder,
+        skip=skip_policy("decode", on_error),
+        seeded=seeded,
+        on_all=decoder.on_all,
+        named_fields=tuple(alternatives("decode", names) for names in named),
+    )
+    return pipe._then(stage, decoded=True)
+
+
+def register_codec(*extensions: str) -> Callable[[F], F]:
+    """Make a function of bytes the codec for these extensions, in graphs that are built from now on.
+
+    >>> @sp.register_codec("csv")
+    ... def cells(data):
+    ...     return data.decode().split(",")
+    >>> list(sp.from_iterable([{"csv": b"a,b"}]).decode())
+    [{'csv': ['a', 'b']}]
+    """
+    if not extensions or not all(
+        isinstance(name, str) and re.fullmatch(r"\.?\w+", name) for name in extensions
+    ):
+        raise GraphError('register_codec needs extensions with no dot within, as in register_codec("csv").')
+
+    def decorate(codec: F) -> F:
+        names = [name.lstrip(".").lower() for name in extensions]
+        table.registered.update(dict.fromkeys(names, checks.function("register_codec", codec)))
+        return codec
+
+    return decorate
+
+
+FieldCodec: TypeAlias = Callable[[bytes, int], tuple[Any, dict[str, Any]]]
+"""From a field's bytes and the item's key to its value, and any fields to add."""
+
+
+def decoding_one_field(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
+    checks.needs_samples(name, pipe._flow)
+    fn = partial(_decode_field, codec, alternatives(name, field))
+    return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_key=True), decoded=True)
+
+
+def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: int) -> dict[str, Any]:
+    field = find_field(sample, names)
+    if not isinstance(sample[field], bytes):
+        raise SampleError(
+            "it is already decoded. Leave it to this stage: decode(None) does that for images.", field=field
+        )
+    try:
+        value, added = codec(table.unpacked(field, sample[field]), key)
+    except Exception as error:
+        raise _undecodable(error, field) from error
+    return {**sample, field: value, **added}
+
+
+def _undecodable(error: Exception, field: str) -> SampleError:
+    failure = SampleError(summary(error), field=field)
+    if not isinstance(error, MemoryError | ImportError):
+        # A note shows where the error ends a run, and not in the log of skipped samples.
+        failure.add_note('`shardpipes check` lists damaged samples, and on_error="skip" drops them.')
+    return failure
+
+
+def _named_codec(field: str, codec: str | table.Codec, by_name: dict[str, table.Codec]) -> table.Codec:
+    found = table.for_field(codec, by_name) if isinstance(codec, str) else checks.function("decode", codec)
+    if found is None:
+        raise GraphError(f"no codec is named {codec!r}.{suggestion(str(codec), by_name)}", stage="decode")
+    takes_stored_bytes = not isinstance(codec, str) or codec == "bytes" or codec.endswith("gz")
+    return found if takes_stored_bytes else table.behind_gunzip(field, found)
+
+
+class _Decoder:
+    _MOST_NAMES = 4096
+
+    def __init__(
+        self, by_field: dict[str, table.Codec | None], by_extension: dict[str, table.Codec] | None
+    ) -> None:
+        self._by_field = by_field
+        self._by_extension = by_extension
+
+    def __call__(self, sample: Any) -> dict[str, Any]:
+        if type(sample) is not dict and not isinstance(sample, Mapping):
+            raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
+        decoded = dict(sample)
+        for field, value in sample.items():
+            if isinstance(value, bytes) and (codec := self._by_field.get(field) or self._find(field)):
+                try:
+                    decoded[field] = codec(value)
+                except Exception as error:
+                    raise _undecodable(error, field) from error
+        return decoded
+
+    def on_all(self, samples: list[Any]) -> list[dict[str, Any]] | None:
+        """Field by field, for samples that have the same ones."""
+        if set(map(type, samples)) != {dict} or len(set(map(len, samples))) > 1:
+            return None
+        found = {field: self._by_field.get(field) or self._find(field) for field in samples[0]}
+        quick = {field: table.for_columns(codec) for field, codec in found.items() if codec}
+        if None in quick.values():
+            return None
+        decoded = list(map(dict.copy, samples))
+        for field in found:
+            try:
+                column = list(map(itemgetter(field), samples))
+            except KeyError:
+                return None
+            if convert := quick.get(field):
+                if set(map(type, column)) != {bytes} or (values := convert(column)) is None:
+                    return None
+                for sample, value in zip(decoded, values, strict=True):
+                    sample[field] = value
+        return decoded
+
+    def _find(self, field: str) -> table.Codec | None:
+        if self._by_extension is None or field in self._by_field:
+            return None
+        codec = table.for_field(str(field), self._by_extension)
+        if len(self._by_field) < self._MOST_NAMES:
+            self._by_field[field] = codec
+        return codec

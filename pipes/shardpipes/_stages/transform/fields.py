@@ -1,0 +1,90 @@
+"""Stages that pick and rename a sample's fields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.skip_policy import OnError, skip_policy
+from shardpipes._graph.stage import Kind
+from shardpipes._plan.program import ItemStage
+
+
+def alternatives(stage: str, names: str) -> tuple[str, ...]:
+    if not isinstance(names, str) or not all(name.strip() for name in names.split(";")):
+        raise GraphError(f'expected a field name, or several as in "jpg;png", not {names!r}.', stage=stage)
+    return tuple(name.strip() for name in names.split(";"))
+
+
+def find_field(sample: Any, names: tuple[str, ...]) -> str:
+    """The first of `names` that the sample has."""
+    if type(sample) is not dict and not isinstance(sample, Mapping):
+        raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
+    for name in names:
+        if name in sample:
+            return name
+    present = [field for field in sample if not str(field).startswith("__")]
+    problem = f"the sample has no such field. Its fields are {present}."
+    if any(str(field).endswith(f".{name}") for field in present for name in names):
+        problem += ' A key ends at the first dot of a file\'s name; see group_by_key(key="last_dot").'
+    raise SampleError(problem, field=";".join(names))
+
+
+@builtin
+def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
+    """Turn each sample into a tuple of these fields. `"jpg;png"` is the first of the two that it has.
+
+    >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).to_tuple("jpg;png", "cls"))
+    [(b'', 3)]
+    """
+    if pipe._flow.kind is not Kind.MEMBERS:
+        checks.needs_samples("to_tuple", pipe._flow)
+    if len(fields) == 1 and isinstance(fields[0], str):
+        fields = tuple(fields[0].replace("; ", ";").split())  # webdataset's "jpg;png cls"
+    if not fields:
+        raise GraphError("name at least one field.", stage="to_tuple")
+    names = [alternatives("to_tuple", field) for field in fields]
+    fn, on_all = partial(_to_tuple, names), partial(_to_tuples, [choices[0] for choices in names])
+    stage = ItemStage("to_tuple", fn, skip=skip_policy("to_tuple", on_error), on_all=on_all)
+    return pipe._then(stage, kind=Kind.UNKNOWN)
+
+
+@builtin
+def rename(pipe: Pipe, /, *, keep: bool = True, on_error: OnError = "raise", **fields: str) -> Pipe:
+    """Give fields new names. With `keep=False` the others go, but for `__key__` and `__url__`.
+
+    >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).rename(image="jpg;png"))
+    [{'cls': 3, 'image': b''}]
+    """
+    checks.needs_samples("rename", pipe._flow)
+    fn = partial(_rename, {new: alternatives("rename", old) for new, old in fields.items()}, keep)
+    return pipe._then(ItemStage("rename", fn, skip=skip_policy("rename", on_error)))
+
+
+def _to_tuple(fields: list[tuple[str, ...]], sample: Any) -> tuple[Any, ...]:
+    return tuple([sample[find_field(sample, names)] for names in fields])
+
+
+def _to_tuples(fields: list[str], samples: list[Any]) -> list[Any] | None:
+    if set(map(type, samples)) != {dict}:
+        return None
+    try:
+        return list(zip(*[map(itemgetter(field), samples) for field in fields], strict=True))
+    except KeyError:
+        return None  # a sample may have another of the alternatives
+
+
+def _rename(fields: dict[str, tuple[str, ...]], keep: bool, sample: Any) -> dict[str, Any]:
+    sources = {new: find_field(sample, names) for new, names in fields.items()}
+    rest = {
+        name: value
+        for name, value in sample.items()
+        if str(name).startswith("__") or (keep and name not in sources.values())
+    }
+    return rest | {new: sample[old] for new, old in sources.items()}

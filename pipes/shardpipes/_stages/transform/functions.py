@@ -1,0 +1,152 @@
+"""Stages that call a user's function on each item."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardpipes._errors import GraphError, SampleError, summary
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.skip_policy import OnError, skip_policy
+from shardpipes._graph.stage import Kind
+from shardpipes._model.global_generators import takes_rng
+from shardpipes._model.item import snapshot
+from shardpipes._plan.program import ItemStage, Returns
+from shardpipes._stages.transform.fields import alternatives, find_field
+
+_Call = tuple[Callable[..., Any], bool]
+
+
+def labelled(name: str, fn: Callable[..., Any]) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    return f"{name}({getattr(fn, '__name__', type(fn).__name__)})"
+
+
+def _calling(
+    pipe: Pipe, name: str, fn: Any, returns: Returns, on_error: OnError, seed: bool, **changes: Any
+) -> Pipe:
+    call = checks.function(name, fn)
+    call = partial(_snapshots, call) if returns is Returns.ITEMS else call
+    stage = ItemStage(name, call, returns, skip_policy(name, on_error), seed, takes_rng(fn))
+    return pipe._then(stage, labelled(name, fn), **changes)
+
+
+def _snapshots(fn: Callable[..., Iterable[Any]], item: Any, **options: Any) -> list[Any]:
+    """Outputs may share their parts, or be one object that a generator changes, and each may be edited."""
+    return [snapshot(output) for output in fn(item, **options)]
+
+
+@builtin
+def map(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", seed: bool = True) -> Pipe:
+    """Replace each item with `fn(item)`. `None` is a value like any other: `filter` drops items.
+
+    Before each call the global generators are seeded for this item and epoch, unless `seed=False`. A
+    function with an `rng` parameter also gets a NumPy generator.
+
+    >>> list(sp.from_iterable([1, 2]).map(lambda x: x + 1))
+    [2, 3]
+    """
+    kind = Kind.MEMBERS if pipe._flow.kind is Kind.MEMBERS else Kind.UNKNOWN
+    return _calling(pipe, "map", fn, Returns.ITEM, on_error, seed, kind=kind)
+
+
+@builtin
+def filter(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", seed: bool = True) -> Pipe:
+    """Keep the items for which `fn(item)` is true.
+
+    Before `decode`, a sample is a read-only mapping that reads a field only when asked for it.
+
+    >>> list(sp.from_iterable(range(5)).filter(lambda x: x % 2))
+    [1, 3]
+    """
+    return _calling(pipe, "filter", fn, Returns.VERDICT, on_error, seed)
+
+
+@builtin
+def flatmap(
+    pipe: Pipe, fn: Callable[..., Iterable[Any]], *, on_error: OnError = "raise", seed: bool = True
+) -> Pipe:
+    """Replace each item with all the items of `fn(item)`.
+
+    After `batch(n)` this makes a block stage, from a list of items to another:
+
+    >>> list(sp.from_iterable([3, 1, 2, 9, 7]).batch(3).flatmap(sorted))
+    [1, 2, 3, 7, 9]
+    """
+    return _calling(pipe, "flatmap", fn, Returns.ITEMS, on_error, seed, kind=Kind.UNKNOWN, batched=False)
+
+
+@builtin
+def map_dict(
+    pipe: Pipe, /, *, on_error: OnError = "raise", seed: bool = True, **fns: Callable[..., Any]
+) -> Pipe:
+    """Apply a function to each named field. A name may list alternatives: `**{"jpg;png": fn}`.
+
+    >>> list(sp.from_iterable([{"a": 1, "b": 2}]).map_dict(a=str))
+    [{'a': '1', 'b': 2}]
+    """
+    if pipe._flow.kind in (Kind.SHARDS, Kind.BATCHES):
+        checks.needs_samples("map_dict", pipe._flow)
+    if not fns:
+        raise GraphError("name at least one field, as in map_dict(jpg=transform).", stage="map_dict")
+    calls = {alternatives("map_dict", names): _prepared("map_dict", fn) for names, fn in fns.items()}
+    return _mapping_parts(pipe, "map_dict", partial(_map_dict, calls), calls.values(), on_error, seed)
+
+
+@builtin
+def map_tuple(
+    pipe: Pipe, *fns: Callable[..., Any] | None, on_error: OnError = "raise", seed: bool = True
+) -> Pipe:
+    """Apply each function to the element in its place. `None`, or no function, leaves an element alone.
+
+    >>> list(sp.from_iterable([(1, 2, 3)]).map_tuple(None, str))
+    [(1, '2', 3)]
+    """
+    if pipe._flow.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+        raise GraphError(
+            f"it works on tuples, but gets {pipe._flow.kind.value}. Put .to_tuple(...) before it.",
+            stage="map_tuple",
+        )
+    calls = {place: _prepared("map_tuple", fn) for place, fn in enumerate(fns) if fn is not None}
+    return _mapping_parts(pipe, "map_tuple", partial(_map_tuple, calls), calls.values(), on_error, seed)
+
+
+def _prepared(name: str, fn: Any) -> _Call:
+    return checks.function(name, fn), takes_rng(fn)
+
+
+def _mapping_parts(
+    pipe: Pipe, name: str, fn: Callable[..., Any], calls: Iterable[_Call], on_error: OnError, seed: bool
+) -> Pipe:
+    draws = any(wants_rng for _, wants_rng in calls)
+    return pipe._then(ItemStage(name, fn, Returns.ITEM, skip_policy(name, on_error), seed, draws))
+
+
+def _map_dict(
+    calls: dict[tuple[str, ...], _Call], sample: Any, rng: np.random.Generator | None = None
+) -> Any:
+    mapped = dict(sample)
+    for names, (fn, wants_rng) in calls.items():
+        field = find_field(sample, names)
+        try:
+            mapped[field] = fn(mapped[field], rng=rng) if wants_rng else fn(mapped[field])
+        except Exception as error:
+            raise SampleError(summary(error), field=field) from error
+    return mapped
+
+
+def _map_tuple(calls: dict[int, _Call], item: Any, rng: np.random.Generator | None = None) -> tuple[Any, ...]:
+    if not isinstance(item, tuple | list):
+        raise SampleError(f"expected a tuple, not {type(item).__name__}. Put .to_tuple(...) before it.")
+    mapped = list(item)
+    for place, (fn, wants_rng) in calls.items():
+        if place >= len(mapped):
+            raise SampleError(f"it has a function for element {place}, but the tuple has {len(mapped)}.")
+        mapped[place] = fn(mapped[place], rng=rng) if wants_rng else fn(mapped[place])
+    return tuple(mapped)

@@ -1,0 +1,96 @@
+"""Stages that decode sound and video."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from shardpipes._codecs import audio, video
+from shardpipes._errors import optional
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.skip_policy import OnError
+from shardpipes._model.keyed_random import mix
+from shardpipes._stages.transform.decode import decoding_one_field
+
+
+@builtin
+def decode_audio(
+    pipe: Pipe,
+    rate: int | None = None,
+    *,
+    field: str = audio.FIELDS,
+    mono: bool = False,
+    max_seconds: float | None = None,
+    on_error: OnError = "raise",
+) -> Pipe:
+    """Replace an encoded sound with an `sp.Audio` of its `samples` and their `rate`. Needs the `audio` extra.
+
+    Args:
+        rate: Resample to so many samples a second.
+        mono: Give the mean of the channels, with no dimension for them.
+        max_seconds: Decode no more than this from the start.
+    """
+    name = "decode_audio"
+    optional("soundfile", "audio")  # here, so that workers inherit it
+    decode = partial(
+        _audio,
+        None if rate is None else checks.whole_number(name, "rate", rate, least=1),
+        checks.flag(name, "mono", mono),
+        None if max_seconds is None else checks.seconds(name, "max_seconds", max_seconds),
+    )
+    return decoding_one_field(pipe, name, field, decode, on_error)
+
+
+@builtin
+def decode_video(
+    pipe: Pipe,
+    frames: int | None = None,
+    *,
+    field: str = video.FIELDS,
+    stride: int | None = None,
+    size: int | None = None,
+    random: bool = False,
+    on_error: OnError = "raise",
+) -> Pipe:
+    """Replace an encoded video with some of its frames, a uint8 tensor T×3×H×W. Needs the `video` extra.
+
+    Args:
+        frames: How many, or `None` for all. A video that is too short repeats frames.
+        stride: Take a clip, of every `stride`-th frame. Without it, frames are spread over the video.
+        size: Scale the shorter side to this, and take the square centre.
+        random: Draw where the clip starts, or each frame within its part. Otherwise take the middle.
+    """
+    name = "decode_video"
+    optional("av", "video")
+    numbers = {"frames": frames, "stride": stride, "size": size}
+    for option, value in numbers.items():
+        numbers[option] = None if value is None else checks.whole_number(name, option, value, least=1)
+    decode = partial(
+        _video, numbers["frames"], numbers["stride"], numbers["size"], checks.flag(name, "random", random)
+    )
+    return decoding_one_field(pipe, name, field, decode, on_error)
+
+
+def _audio(
+    rate: int | None, mono: bool, seconds: float | None, data: bytes, key: int
+) -> tuple[Any, dict[str, Any]]:
+    return audio.decode_audio(data, rate, mono, seconds), {}
+
+
+def _video(
+    frames: int | None, stride: int | None, size: int | None, random: bool, data: bytes, key: int
+) -> tuple[Any, dict[str, Any]]:
+    def share(draw: int) -> float:
+        return (mix(key + draw) >> 11) / 2**53 if random else 0.5
+
+    def choose(count: int) -> list[int]:
+        if frames is None:
+            return list(range(0, count, stride or 1))
+        if stride is None:
+            return [min(int((part + share(part)) * count / frames), count - 1) for part in range(frames)]
+        start = int(share(0) * max(count - (frames - 1) * stride, 1))
+        return [min(start + step * stride, count - 1) for step in range(frames)]
+
+    return video.decode_video(data, choose, size), {}

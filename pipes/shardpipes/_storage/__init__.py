@@ -1,1 +1,0 @@
-"""Shard lists, tar files and their bytes. Knows nothing of graphs."""
