@@ -92,7 +92,7 @@ def usage_of(links):
         for text in own.strings:
             if text.endswith("job.py"):
                 usage.add(ast.parse((ROOT / text).read_text()))
-            elif text.isidentifier() and (job := TESTS / f"integrations/jobs/with_{text}.py").exists():
+            elif text.isidentifier() and (job := TESTS / f"compat/jobs/with_{text}.py").exists():
                 usage.add(ast.parse(job.read_text()))
     assert usage.names, "the answer links to no test"
     return usage

@@ -1,7 +1,7 @@
 """Seeing which library is reading a pipe or a loader.
 
 Some trainers neither ask nor tell before they split a dataset again, skip its batches or reset its epoch.
-The call stack is the only sign of it. `tests/integrations/test_hooks.py` pins each name that is looked for.
+The call stack is the only sign of it. `tests/compat/test_hooks.py` pins each name that is looked for.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from distributed.graphs import augmented, build, numbers, shuffled
+from loader.ranks.graphs import augmented, build, numbers, shuffled
 from support import epochs, number, numbered_shards, ranked, tar_bytes
 
 sizes = st.lists(st.integers(0, 5) | st.integers(0, 60), min_size=1, max_size=7)

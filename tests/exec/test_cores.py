@@ -139,7 +139,7 @@ def test_auto_does_not_divide_the_cores_to_which_mpirun_has_bound_a_rank(monkeyp
 
 
 def test_auto_and_spread_under_lightnings_own_launchers(tmp_path):
-    script = ROOT / "tests/integrations/jobs/with_lightning_launcher.py"
+    script = ROOT / "tests/compat/jobs/with_lightning_launcher.py"
     output = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
     assert sorted(map(json.loads, output.splitlines())) == [
         [strategy, rank, 1, [CPUS[rank]]] for strategy in ("ddp", "ddp_fork") for rank in range(2)

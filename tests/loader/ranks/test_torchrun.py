@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distributed.graphs import build, numbers
+from loader.ranks.graphs import build, numbers
 from support import ROOT, epochs, numbered_shards, plain_torchrun, torchrun
 
 SIZES = [13, 2, 0, 21, 5, 9]
@@ -14,7 +14,7 @@ EVERY = list(range(sum(SIZES)))
 
 
 def job(script, ranks, data, out, *arguments, dies=False):
-    result = torchrun(ranks, ROOT / "tests/distributed/job.py", script, data, out, *arguments)
+    result = torchrun(ranks, ROOT / "tests/loader/ranks/job.py", script, data, out, *arguments)
     assert ("SIGKILL" in result.stderr) if dies else result.returncode == 0, result.stderr
     return [json.loads((out / f"{script}-{rank}.json").read_text()) for rank in range(ranks)]
 

@@ -7,7 +7,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 import shardpipes as sp
-from distributed.graphs import build, numbers
+from loader.ranks.graphs import build, numbers
 from support import ROOT, numbered_shards, ranked, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -19,7 +19,7 @@ SIZES = [13, 2, 0, 21, 5, 19]
 def job(tmp_path_factory):
     """The data, the folder of the checkpoints, and what each of three ranks saw."""
     data, out = numbered_shards(tmp_path_factory.mktemp("data"), SIZES), tmp_path_factory.mktemp("out")
-    result = torchrun(3, ROOT / "tests/distributed/checkpoint_job.py", data, out)
+    result = torchrun(3, ROOT / "tests/loader/ranks/checkpoint_job.py", data, out)
     assert result.returncode == 0, result.stderr
     return data, out, [json.loads((out / f"{rank}.json").read_text()) for rank in range(3)]
 

@@ -15,7 +15,7 @@ def agent(port, data, out, node):
         *("--nnodes", 2, "--nproc-per-node", 1, "--max-restarts", 2, "--local-addr", "127.0.0.1"),
         *("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--rdzv-id", "job"),
         *("--rdzv-conf", f"is_host={node == 'failing'}"),
-        *(ROOT / "tests/distributed/restarted_job.py", data, out, node),
+        *(ROOT / "tests/loader/ranks/restarted_job.py", data, out, node),
     ]
     with subprocess.Popen(list(map(str, line)), env=job_environment()) as process:
         try:
