@@ -74,7 +74,7 @@ class Shuffle(Adapter):
     def __call__(self, datapipe: Any) -> Any:
         if not isinstance(datapipe, Pipe):
             return graph_settings.apply_shuffle_settings(datapipe, self.enable)
-        if self.enable and not datapipe._flow.shuffled:
+        if self.enable and not datapipe._info.shuffled:
             raise GraphError("the graph has no shuffle to turn on. Add .detshuffle(n).", stage="Shuffle")
         return datapipe if self.enable or self.enable is None else without(datapipe, "detshuffle")
 

@@ -15,7 +15,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from shardpipes._compat.callers import caller
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.torchdata.datapipes import identity
-from shardpipes._compat.trainers.accelerate import Escort, split_among_models
+from shardpipes._compat.trainers.accelerate import Lookahead, split_among_models
 from shardpipes._compat.trainers.handle import SKIPPER
 from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError, StateError
@@ -69,7 +69,7 @@ class ShardTrainerMixin(_Base):
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
-        if isinstance(self.accelerator.gradient_state.active_dataloader, Escort):
+        if isinstance(self.accelerator.gradient_state.active_dataloader, Lookahead):
             self._rows = None if loss is None else find_batch_size(inputs)
             self.gather_function = self._gather
         return loss, *rest
@@ -90,7 +90,7 @@ class ShardTrainerMixin(_Base):
 
     def _prepared(self, loader: DataLoader2) -> DataLoader2:
         self.accelerator.prepare(loader)
-        split_among_models(loader._engine, self.accelerator, self._ranks_per_model())
+        split_among_models(loader._loader, self.accelerator, self._ranks_per_model())
         return loader
 
     def _ranks_per_model(self) -> int:
@@ -102,11 +102,11 @@ class ShardTrainerMixin(_Base):
 
     def _loader(self, dataset: Pipe | DataLoader2, batch_size: int, drop_last: bool) -> DataLoader2:
         if isinstance(dataset, DataLoader2):
-            if dataset._engine.mark_padding:
+            if dataset._loader.mark_padding:
                 raise GraphError("Leave out mark_padding: the Trainer knows which batches are padding.")
             return dataset
         args = self.args
-        if not dataset._flow.batched:
+        if not dataset._info.batched:
             collator = self._get_collator_with_removed_columns(self.data_collator)
             dataset = dataset.batch(batch_size, drop_last).collate(collator)
         return DataLoader2(
@@ -140,8 +140,8 @@ class _Epochs:
 
     @property
     def exhausted(self) -> bool:
-        escort = self.loader._engine.escort
-        return isinstance(escort, Escort) and escort.end_of_dataloader
+        lookahead = self.loader._loader.lookahead
+        return isinstance(lookahead, Lookahead) and lookahead.end_of_dataloader
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -192,7 +192,7 @@ class _LoaderPosition(TrainerCallback, ExportableState):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._epochs is not None:
-            self._epochs.loader._engine.end_pass("training has ended")
+            self._epochs.loader._loader.end_pass("training has ended")
 
     def state(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"args": {}, "attributes": {}}

@@ -51,7 +51,7 @@ class ExactResume(Callback):
         if _reads_ahead(loop) and loaders != self._ready:  # they may have been made anew
             self._ready = loaders
             for loader in loaders:
-                loader._engine.read_ahead = True
+                loader._loader.read_ahead = True
                 loader._handle.set_epoch(loop.epoch_progress.current.processed)
             iter(loop._data_fetcher)
 

@@ -36,7 +36,7 @@ def assert_resumable(
 
     >>> sp.testing.assert_resumable(sp.from_iterable(range(9)).detshuffle(4).batch(2))
     """
-    if isinstance(pipe, Pipe) and pipe._flow.endless:
+    if isinstance(pipe, Pipe) and pipe._info.endless:
         raise GraphError("An endless pipe has no rest to compare. Add .header(n).")
     with DataLoader2(pipe, reading_service=reading_service, seed=seed) as loader:
         runs = [list(_steps(loader)) for _ in range(epochs + 1)]

@@ -25,7 +25,7 @@ def alone(folder, index, epochs):
     count, started = 0, time.process_time()
     for epoch in range(epochs):
         run = Run(meter=Meter(), apart=True)  # as in the planner's process
-        for batch, _ in root.run(Context(epoch=epoch, counted=root.flow.counted, run=run)):
+        for batch, _ in root.run(Context(epoch=epoch, counted=root.info.counted, run=run)):
             dump([batch])
             count += len(batch[3])
     return count / (time.process_time() - started)

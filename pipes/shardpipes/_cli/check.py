@@ -81,8 +81,8 @@ def _check(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[Pipe
                             (table.for_field(field, codecs) or bytes)(data)
                     except Exception as error:
                         errors.append(SampleError(summary(error), url=shard.url, key=key, field=field))
-            if opened.notes.damage is not None:
-                raise opened.notes.damage
+            if opened.catalog.damage is not None:
+                raise opened.catalog.damage
         _, indexed = read_offsets(shard) or (None, Catalog())
         if shard.samples not in (None, len(rows)) or (shard.offsets and list(indexed) != rows):
             raise stale_index()

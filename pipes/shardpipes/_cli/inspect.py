@@ -60,7 +60,7 @@ def inspect(
                     values[_category(count, data)] += 1
                 except Exception as error:
                     errors.append(SampleError(summary(error), url=shard.url, key=key, field=count))
-        errors += filter(None, [opened.notes.damage])
+        errors += filter(None, [opened.catalog.damage])
     if count is not None and count not in having:
         errors.append(SampleError(f"No sample has a field {count!r}. The fields are {list(having)}."))
     report: dict[str, Any] = {

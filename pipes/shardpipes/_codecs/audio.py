@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipes._codecs import joined_audio, lengths
-from shardpipes._codecs.audio_parts import Allowance, Part
+from shardpipes._codecs.audio_parts import Allowance, Share
 from shardpipes._codecs.ffmpeg_audio import read_with_ffmpeg
 from shardpipes._errors import optional
 
@@ -77,7 +77,7 @@ def _files_in(data: bytes) -> list[bytes]:
     return joined_audio.split_wav(data) if data.startswith(b"RIFF") else [data]
 
 
-def _read_files(files: list[bytes], allowance: Allowance) -> list[Part]:
+def _read_files(files: list[bytes], allowance: Allowance) -> list[Share]:
     parts = found = _read_file(files[0], allowance)
     for data in files[1:]:
         if (allowance := allowance.after(found)).is_used_up:
@@ -87,7 +87,7 @@ def _read_files(files: list[bytes], allowance: Allowance) -> list[Part]:
     return parts
 
 
-def _read_file(data: bytes, allowance: Allowance) -> list[Part]:
+def _read_file(data: bytes, allowance: Allowance) -> list[Share]:
     lengths.check_whole(data)
     if data.startswith(lengths.OGG_PAGE):
         lengths.check_whole_ogg(data)
@@ -129,13 +129,13 @@ def _forward_reader() -> Any:
     return ForwardReader
 
 
-def _read(file: Any, allowance: Allowance, length: int | None) -> Part:
+def _read(file: Any, allowance: Allowance, length: int | None) -> Share:
     """Read `length` samples, or to the end of the file, but no more than the allowance."""
     most = allowance.samples(file.samplerate)
     if length is None:
-        return Part(np.concatenate(list(_blocks(file, allowance, most))), file.samplerate)
+        return Share(np.concatenate(list(_blocks(file, allowance, most))), file.samplerate)
     allowance.check_size(min(length, most), file.channels, file.samplerate)
-    return Part(_next_samples(file, min(length, most)), file.samplerate)
+    return Share(_next_samples(file, min(length, most)), file.samplerate)
 
 
 def _next_samples(file: Any, count: int) -> NDArray[np.float32]:
@@ -155,13 +155,13 @@ def _blocks(file: Any, allowance: Allowance, most: int) -> Iterator[NDArray[np.f
             return
 
 
-def _read_flac(data: bytes, allowance: Allowance) -> list[Part]:
+def _read_flac(data: bytes, allowance: Allowance) -> list[Share]:
     """libsndfile stops at the length in the header. With that length hidden, it reads all that is there."""
     # The low 36 bits of these five bytes hold the length, or 0 if the writer did not know it.
     other_bits, length = divmod(int.from_bytes(data[21:26]), 1 << 36)
     end = -_ID3V1_SIZE if not length and data.startswith(b"TAG", -_ID3V1_SIZE) else None
     hidden = b"".join((data[:21], (other_bits << 36).to_bytes(5), memoryview(data)[26:end]))
-    parts: list[Part] = []
+    parts: list[Share] = []
     try:
         with _forward_reader()(io.BytesIO(hidden)) as file:
             parts.append(first := _read(file, allowance, length or None))
@@ -169,7 +169,7 @@ def _read_flac(data: bytes, allowance: Allowance) -> list[Part]:
                 if len(first.samples) < length:
                     raise ValueError(f"it is cut short: it has {len(first.samples):,} of {length:,} samples")
                 if len(beyond := _next_samples(file, 1)):
-                    parts.append(Part(beyond, first.rate))
+                    parts.append(Share(beyond, first.rate))
                     parts.append(_read(file, allowance.after(parts), None))
     except _soundfile().LibsndfileError as error:
         if len(files := joined_audio.split_flac(data)) > 1:
@@ -179,7 +179,7 @@ def _read_flac(data: bytes, allowance: Allowance) -> list[Part]:
     return parts
 
 
-def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) -> list[Part]:
+def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) -> list[Share]:
     """libsndfile stops at the length in a Xing header, or else at a guess from the first frame's bit rate."""
     guessed = lengths.xing_header(data) is None or file.frames == _UNKNOWN
     part = _read(file, allowance, None if guessed else file.frames)
@@ -198,7 +198,7 @@ def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) 
     return whole if sum(len(each.samples) for each in whole) > count + padding else [part]
 
 
-def _is_more_sound(rest: bytes, part: Part) -> bool:
+def _is_more_sound(rest: bytes, part: Share) -> bool:
     """Whether the bytes after a WAV file's stated length are samples, as when a recorder never closed it."""
     if (metadata := _WAV_METADATA.match(rest)) and (
         metadata["size"] is None or int.from_bytes(metadata["size"], "little") <= len(rest)

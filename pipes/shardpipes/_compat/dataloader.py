@@ -22,10 +22,10 @@ from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInt
 from shardpipes._graph.checks import flag, whole_number
 from shardpipes._inspect.profile_view import Profile
 from shardpipes._loader.iterator import DataLoader2Iterator
-from shardpipes._loader.loader import Engine
+from shardpipes._loader.loader import Loader
 from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
-from shardpipes._loader.service_session import Serving, checked_graph, own_copy
+from shardpipes._loader.service_session import ServiceSession, checked_graph, own_copy
 
 LIGHTNING_SAVER = "lightning.pytorch.loops.fit_loop:_FitLoop.on_save_checkpoint"
 
@@ -79,8 +79,8 @@ class DataLoader2(DataLoader[Any]):
         if not isinstance(handle := rebuilt.get("dataset"), Handle):
             _refuse(rebuilt)
             service = InProcessReadingService() if reading_service is None else check_service(reading_service)
-            engine = Engine(
-                Serving(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service)),
+            engine = Loader(
+                ServiceSession(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service)),
                 Schedule(whole_number("DataLoader2", "seed", seed)),
                 Placement(device, pin_memory),
                 flag("DataLoader2", "mark_padding", mark_padding),
@@ -88,9 +88,9 @@ class DataLoader2(DataLoader[Any]):
             handle = Handle(engine)
         super().__init__(handle, batch_size=None, collate_fn=identity)
         vars(self)["sampler"] = handle  # Lightning names the epoch to nothing else
-        self._handle, self._engine = handle, handle.engine
-        self.datapipe = self._engine.serving.graph
-        self.reading_service = self._engine.serving.service
+        self._handle, self._loader = handle, handle.engine
+        self.datapipe = self._loader.session.graph
+        self.reading_service = self._loader.session.service
 
     @classmethod
     def from_state(
@@ -109,22 +109,22 @@ class DataLoader2(DataLoader[Any]):
     @property
     def epoch(self) -> int:
         """The epoch that the next pass gives or continues."""
-        return self._engine.schedule.upcoming.epoch
+        return self._loader.schedule.upcoming.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Naming the epoch of a loaded state keeps its position."""
-        self._engine.schedule.set_epoch(whole_number("set_epoch", "epoch", epoch))
+        self._loader.schedule.set_epoch(whole_number("set_epoch", "epoch", epoch))
 
     def seed(self, seed: int) -> None:
         """Start over at epoch 0 of this seed. Naming the seed of a loaded state keeps its position."""
-        self._engine.schedule.set_seed(whole_number("seed", "seed", seed))
+        self._loader.schedule.set_seed(whole_number("seed", "seed", seed))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item given: a small, flat dict that is safe for JSON.
 
         Under a process group it resumes every rank, and waits for none.
         """
-        engine = self._engine
+        engine = self._loader
         frame = None if engine.read_ahead else caller(LIGHTNING_SAVER)
         if frame is not None and frame.f_locals["self"].max_batches == math.inf:
             warnings.warn(
@@ -149,20 +149,20 @@ class DataLoader2(DataLoader[Any]):
         if on_resize not in ("continue", "restart_epoch"):
             raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
         follow_strategy(self.reading_service)
-        self._engine.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
+        self._loader.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
         self._handle.notice_loading()
 
     def stats(self) -> Profile:
         """Where the time of the latest pass has gone, and what limits it: a dict that prints as a table."""
-        return self._engine.accounts.profile()
+        return self._loader.statistics.profile()
 
     def shutdown(self) -> None:
         """End the workers. Batches stay valid. It also happens when the loader is collected, and at exit."""
-        self._engine.shutdown()
+        self._loader.shutdown()
 
     def __iter__(self) -> DataLoader2Iterator:  # type: ignore[override]
         follow_strategy(self.reading_service)
-        return self._engine.new_pass()
+        return self._loader.new_pass()
 
     def __len__(self) -> int:
         return len(self._handle)
@@ -170,7 +170,7 @@ class DataLoader2(DataLoader[Any]):
     @property
     def _is_accelerate_prepared(self) -> bool:
         """So that `accelerator.prepare` gives this loader back, instead of one that splits it again."""
-        notice_preparation(self._engine)
+        notice_preparation(self._loader)
         return True
 
     @_is_accelerate_prepared.setter

@@ -47,7 +47,7 @@ def refuse_second_split(*, ranks: bool, workers: bool = False) -> None:
             )
 
 
-class BareIterator(Iterator[Any]):
+class PipeIterator(Iterator[Any]):
     """Its state, which is that of one worker of one rank, is for torchdata's `StatefulDataLoader`.
 
     Copies take turns at the items of one stream, so that order and counts are the rank's. Where each would
@@ -111,10 +111,10 @@ class BareIterator(Iterator[Any]):
 
     def _read(self) -> Iterator[tuple[Any, State]]:
         pipe, context, (index, count) = self._pipe, self._context, self._turn
-        refuse_second_split(ranks=pipe._flow.split and context.world_size > 1, workers=count > 1)
+        refuse_second_split(ranks=pipe._info.split and context.world_size > 1, workers=count > 1)
         if context.world_size > 1:
             warn_of_unsplit_branches(pipe)
-        is_split_among_all = pipe._flow.differs_by_rank and context.world_size == pipe._cell.place[1] > 1
+        is_split_among_all = pipe._info.differs_by_rank and context.world_size == pipe._cell.place[1] > 1
         if is_split_among_all and ranks_per_model(lightning_strategy()) > 1:
             raise GraphError(
                 "Ranks that share a model need the same batches, and a bare pipe gives each rank its own. "
@@ -123,7 +123,7 @@ class BareIterator(Iterator[Any]):
         if count == 1:
             return read(pipe, context, self._state)
         names = {part._stage.name for part in pipe._walk()}
-        if pipe._flow.split and pipe._flow.remote and not context.counted and not names & _COUNTED_BY_RANK:
+        if pipe._info.split and pipe._info.remote and not context.counted and not names & _COUNTED_BY_RANK:
             finer = replace(context, rank=context.rank * count + index, world_size=context.world_size * count)
             return read(pipe, finer, self._state)
         return read(pipe, context, self._state, turn=self._turn)

@@ -14,7 +14,7 @@ from shardpipes._plan.program import ItemStage
 from shardpipes._stages.runtime.context import Context, Pool
 
 
-class PlannedHere(StandIn):
+class RunOnPool(StandIn):
     """Stands in for a whole graph, whose programs run on a pool that is made for each pass."""
 
     def __init__(self, name: str, pipe: Pipe, pool: Callable[[Node], AbstractContextManager[Pool]]) -> None:

@@ -28,7 +28,7 @@ def read(
     """Values, each with the state after it. `turn=(i, n)` gives the i-th of n disjoint shares."""
     node = plan(pipe)
     context.run.needs_origins = not node.stage.is_graph
-    if context.eras:
+    if context.resizes:
         _check_that_it_can_be_resized(node)
         node = resizable(node)
     if turn is not None:
@@ -81,4 +81,4 @@ def _shared(node: Node, turns: _Turns) -> Node:
     """Take turns ahead of the last programs, so that their work is not repeated."""
     if node.program is not None:
         return replace(node, inputs=(_shared(node.input, turns),))
-    return Node(turns, (node,), node.flow)
+    return Node(turns, (node,), node.info)

@@ -16,22 +16,24 @@ from shardpipes._stages.runtime.meter import Clock
 from shardpipes._traffic import Traffic, traffic
 
 
-class Outcome(NamedTuple):
+class ItemResult(NamedTuple):
     outputs: list[tuple[int, Any]]
     """Each one's uid and packed value, which is `None` for the input itself."""
-    trials: list[tuple[int, Failure | None]]
+    attempts: list[tuple[int, Failure | None]]
     failure: Failure | None
 
 
-class Answer(NamedTuple):
-    outcomes: list[Outcome]
+class TaskResult(NamedTuple):
+    outcomes: list[ItemResult]
     """One for each item, up to the first error."""
     seconds: float
     clock: Clock
     traffic: Traffic
 
 
-def work(name: str, program: Program, key: int, items: Iterable[Item], pack: Callable[[Any], Any]) -> Answer:
+def work(
+    name: str, program: Program, key: int, items: Iterable[Item], pack: Callable[[Any], Any]
+) -> TaskResult:
     started, outcomes, clock = time.perf_counter(), [], Clock(program)
     traffic.set(counts := Traffic())
     try:
@@ -42,22 +44,22 @@ def work(name: str, program: Program, key: int, items: Iterable[Item], pack: Cal
             if outcomes[-1].failure is not None:
                 break
     except Exception as error:
-        outcomes.append(Outcome([], [], capture(error, name)))
-    return Answer(outcomes, time.perf_counter() - started, clock, counts)
+        outcomes.append(ItemResult([], [], capture(error, name)))
+    return TaskResult(outcomes, time.perf_counter() - started, clock, counts)
 
 
 def settle(
     task: Task,
-    answer: Answer,
+    answer: TaskResult,
     form: type[Deferred] | None,
     hold: Callable[[Any], Any],
     last: WorkerError | None,
 ) -> None:
     """Finish the task. `hold` turns a packed value into data of this `form`, and `last` follows the items."""
     task.seconds, task.clock, task.traffic, task.outcomes = answer.seconds, answer.clock, answer.traffic, []
-    for item, (sent, trials, failure) in zip(task.items, answer.outcomes, strict=False):
+    for item, (sent, attempts, failure) in zip(task.items, answer.outcomes, strict=False):
         outputs = [item if packed is None else (uid, item[1], form, hold(packed)) for uid, packed in sent]
-        tried: list[Any] = [(step, skipped and skipped.rebuild()) for step, skipped in trials]
+        tried: list[Any] = [(step, skipped and skipped.rebuild()) for step, skipped in attempts]
         task.outcomes.append((outputs, tried, None if failure is None else failure.rebuild()))
     if last is not None:
         task.outcomes.append(([], [], last))
@@ -73,16 +75,18 @@ def _results(
             return
 
 
-def _outcome(name: str, program: Program, item: Item, result: Result, pack: Callable[[Any], Any]) -> Outcome:
-    outputs, trials, error = result
+def _outcome(
+    name: str, program: Program, item: Item, result: Result, pack: Callable[[Any], Any]
+) -> ItemResult:
+    outputs, attempts, error = result
     sent = []
     try:
         for uid, _, _, value in outputs:
             sent.append((uid, None if program.selects else pack(value)))
     except WorkerError as refusal:
         error = locate(refusal, program.label, _culprit(item[1], value))
-    tried = [(step, None if failure is None else capture(failure, name)) for step, failure in trials]
-    return Outcome(sent, tried, None if error is None else capture(error, name))
+    tried = [(step, None if failure is None else capture(failure, name)) for step, failure in attempts]
+    return ItemResult(sent, tried, None if error is None else capture(error, name))
 
 
 def _culprit(origin: Origin, value: Any) -> Origin:

@@ -142,6 +142,6 @@ def _scanned(shards: list[Shard], *, apart: bool) -> Iterator[tuple[Shard, Entry
     for shard, samples, opened in each_shard([shard._replace(offsets=None) for shard in shards]):
         catalog = Catalog()
         catalog.add((key, fields) for key, _, fields in samples)
-        catalog.end, catalog.damage = opened.notes.end, opened.notes.damage
+        catalog.end, catalog.damage = opened.catalog.end, opened.catalog.damage
         offsets = opened.seekable and catalog.damage is None and shard.size is not None
         yield shard, Entry(shard.size, catalog.count, offsets, shard.version if apart else None), catalog

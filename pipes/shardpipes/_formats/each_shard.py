@@ -10,21 +10,23 @@ from itertools import islice
 
 from shardpipes._errors import ShardError
 from shardpipes._formats.catalog import Naming
-from shardpipes._formats.opener import OPEN_AHEAD, Opener
-from shardpipes._formats.routes import Opened, Reading
+from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
+from shardpipes._formats.routes import OpenedShard, ReadOptions
 from shardpipes._formats.tar.streaming_scan import Samples
 from shardpipes._io.urls import Shard
 
 
-def each_shard(shards: list[Shard], whole: bool | None = True) -> Iterator[tuple[Shard, Samples, Opened]]:
+def each_shard(
+    shards: list[Shard], whole: bool | None = True
+) -> Iterator[tuple[Shard, Samples, OpenedShard]]:
     """Read a shard's samples before asking for the next."""
-    opener = Opener(Naming(checks=True), 1, Reading(whole_shards=whole))
+    opener = ShardOpener(Naming(checks=True), 1, ReadOptions(whole_shards=whole))
     opening = ((shard, opener.open(shard)) for shard in shards)
 
-    def samples(shard: Shard, future: Future[Opened]) -> Samples:
+    def samples(shard: Shard, future: Future[OpenedShard]) -> Samples:
         with _blaming(shard):
             yield from opener.samples(future)
-        if damage := future.result().notes.damage:
+        if damage := future.result().catalog.damage:
             damage.url = shard.url
 
     with contextlib.closing(opener):

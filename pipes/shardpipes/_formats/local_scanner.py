@@ -7,7 +7,7 @@ import time
 from concurrent.futures import CancelledError
 
 from shardpipes._formats.catalog import Catalog, Naming, scan
-from shardpipes._formats.tar.vectorised_scan import skim
+from shardpipes._formats.tar.vectorised_scan import vectorised_scan
 from shardpipes._io.stores import Descriptor
 
 _SLOW_READ = 200e-6
@@ -46,6 +46,6 @@ class Scanner:
 
         with self._turn:
             is_usual = self._naming._replace(drops_bad_samples=False) == Naming()
-            catalog = (skim(read) if is_usual else None) or scan(read, self._naming)
+            catalog = (vectorised_scan(read) if is_usual else None) or scan(read, self._naming)
         file.check_unchanged()  # or a shard that is being written would pass for a damaged one
         return catalog

@@ -10,12 +10,19 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from shardpipes._formats.catalog import Naming
-from shardpipes._formats.routes import Opened, Ranged, Reading, Router, Stored, Taped
-from shardpipes._formats.tar.streaming_scan import Samples, follow
+from shardpipes._formats.routes import (
+    IndexedRemoteShard,
+    LocalShard,
+    OpenedShard,
+    ReadOptions,
+    Router,
+    SpooledShard,
+)
+from shardpipes._formats.tar.streaming_scan import Samples, streaming_scan
 from shardpipes._io.disk import spool
-from shardpipes._io.remote_samples import Fetcher, remote_samples
+from shardpipes._io.remote_samples import SampleDownloader, remote_samples
 from shardpipes._io.spooled_download import read_ahead
-from shardpipes._io.thread_pool import Crew
+from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard, protocol
 from shardpipes._traffic import traffic
 
@@ -25,25 +32,25 @@ _THREADS = 32
 _QUICK_SECONDS = 0.01
 
 
-class Opener:
+class ShardOpener:
     """`open` starts slow work on threads. All else happens in the thread that reads the samples."""
 
-    def __init__(self, naming: Naming, width: int, reading: Reading, tick: spool.Tick = bool) -> None:
+    def __init__(self, naming: Naming, width: int, reading: ReadOptions, tick: spool.Tick = bool) -> None:
         self._naming = naming
         self._width = width
         self._reading = reading
         self._tick = tick
         self._cancel = threading.Event()
-        self._openers = Crew(1)
+        self._openers = ThreadPool(1)
         self._reserves = min(max(width, OPEN_AHEAD), _THREADS) - 1
-        self._fetcher = Fetcher(Crew(_THREADS), tick)
-        self._router = Router(naming, reading, self._fetcher.crew, self._cancel)
-        self._local: weakref.WeakValueDictionary[str, Future[Opened]] = weakref.WeakValueDictionary()
-        self._unread: list[Future[Opened]] = []
+        self._fetcher = SampleDownloader(ThreadPool(_THREADS), tick)
+        self._router = Router(naming, reading, self._fetcher.threads, self._cancel)
+        self._local: weakref.WeakValueDictionary[str, Future[OpenedShard]] = weakref.WeakValueDictionary()
+        self._unread: list[Future[OpenedShard]] = []
         self._commits: list[Future[None]] = []
         self._consumed = 0
 
-    def open(self, shard: Shard) -> Future[Opened]:
+    def open(self, shard: Shard) -> Future[OpenedShard]:
         future = self._openers.submit(partial(self._open, shard, self._local.get(shard.url)))
         if protocol(shard.url):
             self._call_reserves()
@@ -52,14 +59,14 @@ class Opener:
         self._unread.append(future)
         return future
 
-    def fails_to_open(self, future: Future[Opened]) -> bool:
+    def fails_to_open(self, future: Future[OpenedShard]) -> bool:
         """Waits until that is known."""
         self._wait_until_done(future)
         return future.exception() is not None
 
-    def wait(self, future: Future[Opened]) -> Opened:
+    def wait(self, future: Future[OpenedShard]) -> OpenedShard:
         self._wait_until_done(future)
-        if not isinstance(opened := future.result(), Taped) and future in self._unread:
+        if not isinstance(opened := future.result(), SpooledShard) and future in self._unread:
             self._unread.remove(future)
         return opened
 
@@ -67,15 +74,15 @@ class Opener:
         """The shards that have turned out, since the last call, to differ from their listing."""
         return [self._router.replaced.popleft() for _ in range(len(self._router.replaced))]
 
-    def samples(self, future: Future[Opened]) -> Samples:
+    def samples(self, future: Future[OpenedShard]) -> Samples:
         opened = self.wait(future)
-        if isinstance(opened, Taped):
+        if isinstance(opened, SpooledShard):
             return self._follow(future, opened)
-        if isinstance(opened, Ranged):
-            return remote_samples(opened.source, spool.current(), self._fetcher, opened.notes)
-        return ((key, opened.store, fields) for key, fields in opened.notes)
+        if isinstance(opened, IndexedRemoteShard):
+            return remote_samples(opened.source, spool.current(), self._fetcher, opened.catalog)
+        return ((key, opened.store, fields) for key, fields in opened.catalog)
 
-    def _wait_until_done(self, future: Future[Opened]) -> None:
+    def _wait_until_done(self, future: Future[OpenedShard]) -> None:
         if self._reserves and not _comes_quickly(future):
             self._call_reserves()
         spool.wait_for(future, self._keep_busy)
@@ -85,15 +92,17 @@ class Opener:
         self._openers.grow(self._reserves)
         self._reserves = 0
 
-    def _follow(self, future: Future[Opened], opened: Taped) -> Samples:
-        opened.tape.tick = self._keep_busy
-        yield from follow(opened.tape, opened.again, self._naming, self._reading.whole_shards, opened.notes)
+    def _follow(self, future: Future[OpenedShard], opened: SpooledShard) -> Samples:
+        opened.download.tick = self._keep_busy
+        yield from streaming_scan(
+            opened.download, opened.again, self._naming, self._reading.whole_shards, opened.catalog
+        )
         self._unread.remove(future)
-        self._consumed += opened.tape.reached
-        opened.tape.close()
-        if opened.draft is not None and opened.notes.damage is None:
+        self._consumed += opened.download.reached
+        opened.download.close()
+        if opened.draft is not None and opened.catalog.damage is None:
             self._commits = [commit for commit in self._commits if not commit.done()]
-            self._commits.append(self._fetcher.crew.submit(opened.draft.commit))
+            self._commits.append(self._fetcher.threads.submit(opened.draft.commit))
 
     def close(self) -> None:
         """Samples that have been given stay readable."""
@@ -107,22 +116,26 @@ class Opener:
 
     def _keep_busy(self) -> bool:
         ready = [future.result() for future in self._unread if future.done() and not future.exception()]
-        tapes = [
-            opened.tape for opened in ready if isinstance(opened, Taped) and not opened.tape.cancel.is_set()
+        downloads = [
+            opened.download
+            for opened in ready
+            if isinstance(opened, SpooledShard) and not opened.download.cancel.is_set()
         ]
-        tapes.sort(key=lambda tape: not tape.reached)
-        width = max(self._width, sum(bool(tape.reached) for tape in tapes))  # a mixture may have more open
-        read_ahead(tapes, width, self._consumed + sum(tape.reached for tape in tapes))
+        downloads.sort(key=lambda download: not download.reached)
+        width = max(
+            self._width, sum(bool(download.reached) for download in downloads)
+        )  # a mixture may have more open
+        read_ahead(downloads, width, self._consumed + sum(download.reached for download in downloads))
         return self._tick()
 
-    def _open(self, shard: Shard, earlier: Future[Opened] | None) -> Opened:
+    def _open(self, shard: Shard, earlier: Future[OpenedShard] | None) -> OpenedShard:
         # A shard that is drawn again while it is open is scanned once.
-        if earlier is not None and isinstance(opened := earlier.result(), Stored):
+        if earlier is not None and isinstance(opened := earlier.result(), LocalShard):
             return opened
         return self._router.open(shard)
 
 
-def _comes_quickly(future: Future[Opened]) -> bool:
+def _comes_quickly(future: Future[OpenedShard]) -> bool:
     """Whether it is done in a moment, most of which went on work and not on the disk."""
     if future.done():
         return True
@@ -132,8 +145,12 @@ def _comes_quickly(future: Future[Opened]) -> bool:
     return bool(done) and 2 * (time.process_time() - used) > passed
 
 
-def _discard(future: Future[Opened]) -> None:
-    if not future.cancelled() and not future.exception() and isinstance(opened := future.result(), Taped):
-        opened.tape.close()
+def _discard(future: Future[OpenedShard]) -> None:
+    if (
+        not future.cancelled()
+        and not future.exception()
+        and isinstance(opened := future.result(), SpooledShard)
+    ):
+        opened.download.close()
         if opened.draft is not None:
             opened.draft.discard()

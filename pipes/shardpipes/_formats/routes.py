@@ -20,13 +20,13 @@ from shardpipes._io.disk import spool
 from shardpipes._io.disk.cache import Cache, Draft, Pin
 from shardpipes._io.remote.routes import source_of
 from shardpipes._io.remote.source import Chunks, Source
-from shardpipes._io.spooled_download import RangedTape, StreamedTape, Tape
+from shardpipes._io.spooled_download import RangedDownload, SpooledDownload, StreamedDownload
 from shardpipes._io.stores import Descriptor, LocalFile, Span, Store, stale_index, unreadable
-from shardpipes._io.thread_pool import Crew, concurrently
+from shardpipes._io.thread_pool import ThreadPool, concurrently
 from shardpipes._io.urls import Shard, protocol
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """`load_tar`'s options for where bytes wait."""
 
     cache_dir: str | None = None
@@ -35,43 +35,45 @@ class Reading(NamedTuple):
 
 
 @dataclass
-class Stored:
+class LocalShard:
     """A plain local file, whose samples are known."""
 
-    notes: Catalog
+    catalog: Catalog
     store: Store
     seekable = True
 
 
 @dataclass
-class Ranged:
+class IndexedRemoteShard:
     """A remote shard with offsets, of which only what is needed is fetched."""
 
-    notes: Catalog
+    catalog: Catalog
     source: Source
     seekable = True
 
 
 @dataclass
-class Taped:
+class SpooledShard:
     """A shard that is walked while it arrives in the spool."""
 
-    tape: Tape
-    again: Callable[[], Tape]
+    download: SpooledDownload
+    again: Callable[[], SpooledDownload]
     draft: Draft | None
     seekable: bool
     """Its offsets are those of the stored bytes."""
-    notes: Catalog = field(default_factory=Catalog)
+    catalog: Catalog = field(default_factory=Catalog)
     """Whole once the samples have been read."""
 
 
-Opened: TypeAlias = Stored | Ranged | Taped
+OpenedShard: TypeAlias = LocalShard | IndexedRemoteShard | SpooledShard
 
 
 class Router:
     """Its `open` runs on many threads at once."""
 
-    def __init__(self, naming: Naming, reading: Reading, downloaders: Crew, cancel: threading.Event) -> None:
+    def __init__(
+        self, naming: Naming, reading: ReadOptions, downloaders: ThreadPool, cancel: threading.Event
+    ) -> None:
         self._reading = reading
         self._downloaders = downloaders
         self._cancel = cancel
@@ -80,7 +82,7 @@ class Router:
         self.replaced: deque[Shard] = deque()
         """Shards that were no longer what had been listed when they were opened."""
 
-    def open(self, shard: Shard) -> Opened:
+    def open(self, shard: Shard) -> OpenedShard:
         try:
             if protocol(shard.url):
                 return self._open_remote(shard)
@@ -99,25 +101,25 @@ class Router:
 
     def _open_file(
         self, path: str, offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
-    ) -> Opened:
+    ) -> OpenedShard:
         file = Descriptor(path)
         size = file.stat.st_size
         if compression(file.read(0, BLOCK)):
 
-            def tape() -> Tape:
-                return StreamedTape(spool.current(), threading.Event(), unpacked(_file_chunks(file)))
+            def download() -> SpooledDownload:
+                return StreamedDownload(spool.current(), threading.Event(), unpacked(_file_chunks(file)))
 
-            return Taped(tape(), tape, None, seekable=False)
+            return SpooledShard(download(), download, None, seekable=False)
         catalog = _checked(offsets(), size, file.read) or self._scanner.scan(file)
-        return Stored(
+        return LocalShard(
             catalog, Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
         )
 
-    def _open_remote(self, shard: Shard) -> Opened:
+    def _open_remote(self, shard: Shard) -> OpenedShard:
         source, draft = source_of(shard, self._cancel), None
         offsets: Callable[[], index.Offsets | None] = partial(index.read_offsets, shard)
         if shard.offsets is not None:
-            offsets = Crew(1).submit(offsets).result  # beside the first request
+            offsets = ThreadPool(1).submit(offsets).result  # beside the first request
         size, version, ranged, head = source.stat[:4]
         self._compare_with_listing(shard, size, version)
         if self._reading.cache_dir is not None:
@@ -128,14 +130,14 @@ class Router:
         elif ranged and size:
             catalog = _checked(offsets(), size, lambda at, n: source.read(at, at + n), slow=True)
             if catalog is not None:
-                return Ranged(catalog, source.with_own_cancel())
+                return IndexedRemoteShard(catalog, source.with_own_cancel())
         if head is None and ranged:
             head = source.read(0, BLOCK)
         seekable = head is not None and not compression(head)
-        tape = partial(self._tape, source, ranged and seekable)
-        return Taped(tape(draft), partial(tape, None), draft, seekable)
+        download = partial(self._tape, source, ranged and seekable)
+        return SpooledShard(download(draft), partial(download, None), draft, seekable)
 
-    def _tape(self, source: Source, ranged: bool, draft: Draft | None) -> Tape:
+    def _tape(self, source: Source, ranged: bool, draft: Draft | None) -> SpooledDownload:
         source = source.with_own_cancel()
 
         def fetch(start: int, stop: int | None) -> Chunks:
@@ -144,8 +146,8 @@ class Router:
             )
 
         if ranged and source.stat.size:
-            return RangedTape(spool.current(), source.cancel, source.stat.size, fetch, self._downloaders)
-        return StreamedTape(spool.current(), source.cancel, unpacked(fetch(0, None)))
+            return RangedDownload(spool.current(), source.cancel, source.stat.size, fetch, self._downloaders)
+        return StreamedDownload(spool.current(), source.cancel, unpacked(fetch(0, None)))
 
 
 def _checked(found: index.Offsets | None, size: int, read: Read, *, slow: bool = False) -> Catalog | None:

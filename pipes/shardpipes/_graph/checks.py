@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardpipes._errors import GraphError
-from shardpipes._graph.stage import Flow, Kind
+from shardpipes._graph.stage import Kind, StreamInfo
 
 _MISSING_STEPS = {
     Kind.SHARDS: "Put .load_tar().group_by_key() before it.",
@@ -45,13 +45,13 @@ def function(stage: str, fn: Any) -> Callable[..., Any]:
     return fn  # type: ignore[no-any-return]
 
 
-def needs_samples(stage: str, flow: Flow) -> None:
-    if flow.kind in _MISSING_STEPS:
+def needs_samples(stage: str, info: StreamInfo) -> None:
+    if info.kind in _MISSING_STEPS:
         raise GraphError(
-            f"it works on samples, but gets {flow.kind.value}. {_MISSING_STEPS[flow.kind]}", stage=stage
+            f"it works on samples, but gets {info.kind.value}. {_MISSING_STEPS[info.kind]}", stage=stage
         )
 
 
-def needs_an_end(stage: str, flow: Flow, advice: str) -> None:
-    if flow.endless:
+def needs_an_end(stage: str, info: StreamInfo, advice: str) -> None:
+    if info.endless:
         raise GraphError(f"it waits for the end of its input, which is endless. {advice}", stage=stage)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipes._compat.pipe_iterator import BareIterator, refuse_second_split
+from shardpipes._compat.pipe_iterator import PipeIterator, refuse_second_split
 from shardpipes._errors import suggestion
 from shardpipes._graph import graph_pickle
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.methods import PipeMethods
 from shardpipes._graph.shared_epoch import EpochCell
-from shardpipes._graph.stage import Flow, Stage
+from shardpipes._graph.stage import Stage, StreamInfo
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.keyed_random import digest
@@ -52,10 +52,12 @@ class Pipe(PipeMethods, IterableDataset[Any]):
     [[0, 1], [4, 9]]
     """
 
-    def __init__(self, stage: Stage, inputs: tuple[Pipe, ...], flow: Flow, label: str | None = None) -> None:
+    def __init__(
+        self, stage: Stage, inputs: tuple[Pipe, ...], info: StreamInfo, label: str | None = None
+    ) -> None:
         self._stage = stage
         self._inputs = inputs
-        self._flow = flow
+        self._info = info
         self._label = label or stage.name
         self._cell: EpochCell = EpochCell(inputs[0]._cell.epoch if inputs else 0)
         self._recipe: Recipe | None = None
@@ -74,7 +76,7 @@ class Pipe(PipeMethods, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
-        return BareIterator(self, self._context(), (worker.id, worker.num_workers) if worker else (0, 1))
+        return PipeIterator(self, self._context(), (worker.id, worker.num_workers) if worker else (0, 1))
 
     def __len__(self) -> int:
         return self._known(self._length(self._context()))
@@ -82,7 +84,7 @@ class Pipe(PipeMethods, IterableDataset[Any]):
     def _known(self, length: int | None) -> int:
         if length is not None:
             return length
-        if self._flow.endless:
+        if self._info.endless:
             raise TypeError("This pipe is endless. Give it a length with .with_epoch(n).")
         raise TypeError(
             f"The length of this pipe is not known. {self._why_no_length()} You can declare it with "
@@ -90,7 +92,7 @@ class Pipe(PipeMethods, IterableDataset[Any]):
         )
 
     def _why_no_length(self) -> str:
-        if self._flow.counted:
+        if self._info.counted:
             return 'It depends on the data, as it does after filter, flatmap, pack or on_error="skip".'
         return "Index the shards, with `shardpipes index` or list_shards(index=True)."
 
@@ -110,16 +112,16 @@ class Pipe(PipeMethods, IterableDataset[Any]):
         return self.__copy__()  # all else is immutable
 
     def _then(self, stage: Stage, label: str | None = None, **changes: Any) -> Pipe:
-        return Pipe(stage, (self,), replace(self._flow, **changes), label)
+        return Pipe(stage, (self,), replace(self._info, **changes), label)
 
     def _walk(self) -> Iterator[Pipe]:
         return inputs_first(self, lambda pipe: pipe._inputs)
 
     def _context(self) -> Context:
-        return Context(0, self._cell.epoch, *self._cell.place, counted=self._flow.counted)
+        return Context(0, self._cell.epoch, *self._cell.place, counted=self._info.counted)
 
     def _refuse_second_split(self) -> None:
-        refuse_second_split(ranks=self._flow.split and self._cell.place[1] > 1)
+        refuse_second_split(ranks=self._info.split and self._cell.place[1] > 1)
 
     def _length(self, context: Context) -> int | None:
         lengths = self._lengths(context, [context.rank])

@@ -25,7 +25,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Flow:
+class StreamInfo:
     """What is known of a stream before it runs. Stages check their input's when they are built."""
 
     kind: Kind = Kind.UNKNOWN

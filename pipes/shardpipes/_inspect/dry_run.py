@@ -36,7 +36,7 @@ def profile(
     'map(<lambda>)'
     """
     if n is None:
-        checks.needs_an_end("profile", pipe._flow, "Give it an n.")
+        checks.needs_an_end("profile", pipe._info, "Give it an n.")
     rank, world_size = pipe._cell.place
     alone = DistributedReadingService(rank=rank, world_size=world_size, uneven="allow")
     service = SequentialReadingService(alone, reading_service or InProcessReadingService())
@@ -65,7 +65,7 @@ def dry_run(
     {'samples': 2, 'steps': 2, 'padding': 1, 'dropped': 0}
     """
     if steps is None:
-        checks.needs_an_end("dry_run", pipe._flow, "Give it a number of steps.")
+        checks.needs_an_end("dry_run", pipe._info, "Give it a number of steps.")
     else:
         checks.whole_number("dry_run", "steps", steps, least=1)
     if uneven not in ("pad", "drop", "allow"):
@@ -75,7 +75,7 @@ def dry_run(
         checks.whole_number("dry_run", "seed", seed),
         checks.whole_number("dry_run", "epoch", epoch),
         world_size=checks.whole_number("dry_run", "world_size", world_size, least=1),
-        counted=pipe._flow.counted,
+        counted=pipe._info.counted,
     )
     for shard in (shard for part in pipe._walk() for shard in getattr(part._stage, "shards", ())):
         numbers.setdefault(shard.url, len(numbers))

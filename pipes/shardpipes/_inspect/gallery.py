@@ -32,7 +32,7 @@ _brief.maxdict = _brief.maxlist = 8
 def peek(pipe: Pipe, n: int = 1) -> list[Any]:
     """The first `n` items, in a list that a notebook shows as a gallery or a table."""
     items = Peek(islice(pipe, whole_number("peek", "n", n)))
-    items.batched = pipe._flow.batched
+    items.batched = pipe._info.batched
     return items
 
 

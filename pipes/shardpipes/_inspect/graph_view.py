@@ -76,7 +76,7 @@ def _source(pipe: Pipe) -> str:
     ]
     if all(shard.size is not None for shard in shards):
         facts.append(size(sum(shard.size for shard in shards)))
-    if pipe._flow.counted:
+    if pipe._info.counted:
         facts.append(f"{sum(shard.samples for shard in shards):,} samples")
     return ", ".join(facts)
 

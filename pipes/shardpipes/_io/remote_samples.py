@@ -15,7 +15,7 @@ from shardpipes._formats.tar.headers import BLOCK
 from shardpipes._io.disk.spool import Segment, Spool, Tick, fill_in_turn, wait_for
 from shardpipes._io.remote.source import Source
 from shardpipes._io.stores import Place, Span
-from shardpipes._io.thread_pool import Crew
+from shardpipes._io.thread_pool import ThreadPool
 
 _LEAST_DENSITY = 1 / 3
 """One request spans several members while at least this share of its bytes is wanted."""
@@ -25,10 +25,10 @@ _FIRST_REACH = 64 << 10
 
 
 @dataclass
-class Fetcher:
+class SampleDownloader:
     """What the shards of one pass share."""
 
-    crew: Crew
+    threads: ThreadPool
     tick: Tick
     delivered: int = 0
     """Requests grow with it. After a shuffle, large ones would make the first batch wait for a buffer."""
@@ -40,7 +40,7 @@ class _Block:
 
     source: Source
     spool: Spool
-    fetcher: Fetcher
+    fetcher: SampleDownloader
     samples: list[weakref.ref[RemoteSample]] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     """Of the samples, counted from the block's."""
@@ -49,7 +49,7 @@ class _Block:
 
 
 def remote_samples(
-    source: Source, spool: Spool, fetcher: Fetcher, rows: Iterable[tuple[str, Fields]]
+    source: Source, spool: Spool, fetcher: SampleDownloader, rows: Iterable[tuple[str, Fields]]
 ) -> Iterator[tuple[str, RemoteSample, Fields]]:
     block, size, most = _Block(source, spool, fetcher), 0, _BLOCK_SEGMENTS * spool.step
     for key, fields in rows:
@@ -157,7 +157,7 @@ class RemoteSample:
         for request in requests:
             insort(block.fetched, request[0][0])
             own = [next(remaining) for _ in request]
-            block.fetcher.crew.submit(partial(_download, block.source, own, weakref.ref(block)))
+            block.fetcher.threads.submit(partial(_download, block.source, own, weakref.ref(block)))
         return True
 
 

@@ -11,7 +11,7 @@ from shardpipes._io.compression import Stream
 from shardpipes._io.disk.spool import SEGMENTS_A_REQUEST, Segment, Spool, Tick, fill_in_turn, wait_for
 from shardpipes._io.remote.source import Chunks
 from shardpipes._io.stores import Descriptor, Place, Span
-from shardpipes._io.thread_pool import Crew
+from shardpipes._io.thread_pool import ThreadPool
 
 _SPARE_SHARE = 0.5
 """Read-ahead stops at this share of the budget, and leaves the rest for what is needed now."""
@@ -19,7 +19,7 @@ _MOST_AHEAD = 64
 _AHEAD_WHEN_ALL_IS_NEEDED = 16
 
 
-class Tape:
+class SpooledDownload:
     """Segments are requested and read by one thread, and filled by others."""
 
     def __init__(self, spool: Spool, cancel: threading.Event, size: int | None) -> None:
@@ -115,7 +115,7 @@ class Tape:
             self._last = segment
 
 
-class RangedTape(Tape):
+class RangedDownload(SpooledDownload):
     """Every few segments are a request of their own, so several arrive at once and no connection waits."""
 
     def __init__(
@@ -124,11 +124,11 @@ class RangedTape(Tape):
         cancel: threading.Event,
         size: int,
         fetch: Callable[[int, int], Chunks],
-        crew: Crew,
+        threads: ThreadPool,
     ) -> None:
         super().__init__(spool, cancel, size)
         self._fetch = fetch
-        self._crew = crew
+        self._threads = threads
 
     @property
     def exhausted(self) -> bool:
@@ -136,16 +136,16 @@ class RangedTape(Tape):
 
     def _start(self, segments: list[Segment]) -> None:
         chunks = self._fetch(segments[0].start, segments[-1].start + segments[-1].room)
-        self._crew.submit(partial(fill_in_turn, segments, chunks))
+        self._threads.submit(partial(fill_in_turn, segments, chunks))
 
 
-class StreamedTape(Tape):
+class StreamedDownload(SpooledDownload):
     """One thread fills the segments from one stream."""
 
     def __init__(self, spool: Spool, cancel: threading.Event, chunks: Chunks) -> None:
         super().__init__(spool, cancel, None)
         self._stream = Stream(chunks)
-        self._crew = Crew(1)
+        self._threads = ThreadPool(1)
 
     @property
     def exhausted(self) -> bool:
@@ -153,26 +153,32 @@ class StreamedTape(Tape):
 
     def close(self) -> None:
         super().close()
-        self._crew.submit(self._stream.close)
+        self._threads.submit(self._stream.close)
 
     def _start(self, segments: list[Segment]) -> None:
         for segment in segments:
-            self._crew.submit(partial(segment.fill, self._stream.take(segment.room)))
+            self._threads.submit(partial(segment.fill, self._stream.take(segment.room)))
 
 
-def read_ahead(tapes: list[Tape], width: int, consumed: int) -> None:
+def read_ahead(downloads: list[SpooledDownload], width: int, consumed: int) -> None:
     """Request segments of the first `width` tapes that have any left, evenly.
 
     The allowance grows with the segments `consumed`, so that a look at a few samples downloads little.
     """
     allowance = max(2 * width, min(max(consumed + 2, 4 * consumed - 10), max(_MOST_AHEAD, 6 * width)), 3)
     count = max(1, min(allowance // (2 * width), allowance // 4, SEGMENTS_A_REQUEST))
-    ahead = sum(tape.requested - tape.reached for tape in tapes)
+    ahead = sum(download.requested - download.reached for download in downloads)
     while ahead + count <= allowance:
-        unfinished = [tape for tape in tapes if not tape.exhausted]
+        unfinished = [download for download in downloads if not download.exhausted]
         # The end of a stream is not known ahead, so the next ones start early.
-        early = [tape for tape in unfinished[width : width + 2] if tape.size is None and consumed > 1]
-        tape = min(unfinished[:width] + early, key=lambda tape: tape.requested - tape.reached, default=None)
-        if tape is None or not tape.request(_SPARE_SHARE, count):
+        early = [
+            download for download in unfinished[width : width + 2] if download.size is None and consumed > 1
+        ]
+        download = min(
+            unfinished[:width] + early,
+            key=lambda download: download.requested - download.reached,
+            default=None,
+        )
+        if download is None or not download.request(_SPARE_SHARE, count):
             return
         ahead += count

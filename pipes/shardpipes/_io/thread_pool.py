@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Crew:
+class ThreadPool:
     """Runs jobs in order of arrival on at most `size` threads, which end when there is nothing to do.
 
     The threads of a `ThreadPoolExecutor` are joined at exit, so one stalled read would hold up the process.
@@ -67,8 +67,8 @@ def _run(future: Future[T], job: Callable[[], T]) -> None:
 
 
 def concurrently(fn: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    crew = Crew(32)
-    futures = [crew.submit(partial(fn, item)) for item in items]
+    threads = ThreadPool(32)
+    futures = [threads.submit(partial(fn, item)) for item in items]
     try:
         return [future.result() for future in futures]
     finally:

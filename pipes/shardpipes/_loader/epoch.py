@@ -15,24 +15,26 @@ from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.rewrite import without
 from shardpipes._loader.ranks import equal_steps
-from shardpipes._loader.ranks.position_exchange import MarkExchange
-from shardpipes._loader.ranks.rendezvous import Meeting
-from shardpipes._loader.state import Position
+from shardpipes._loader.ranks.position_exchange import PositionExchange
+from shardpipes._loader.ranks.rendezvous import Rendezvous
+from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
-from shardpipes._stages.runtime.context import Context, Mark, Run
+from shardpipes._stages.runtime.context import Context, RankPosition, Run
 
 T = TypeVar("T")
 
 _MUCH_PADDING = 0.02
 
-Steps: TypeAlias = Generator[tuple[Any, bool, Mark], None, None]
+Steps: TypeAlias = Generator[tuple[Any, bool, RankPosition], None, None]
 """Items, each with whether it is padding, and the mark after it, for `advance`."""
 
 
-def context_of(pipe: Pipe, ranks: Ranks, position: Position) -> Context:
-    counted = pipe._flow.counted and position.counted is not False
-    return Context(position.seed, position.epoch, ranks.rank, ranks.world_size, counted, eras=position.eras)
+def context_of(pipe: Pipe, ranks: Ranks, position: LoaderPosition) -> Context:
+    counted = pipe._info.counted and position.counted is not False
+    return Context(
+        position.seed, position.epoch, ranks.rank, ranks.world_size, counted, resizes=position.resizes
+    )
 
 
 def is_evened(pipe: Pipe, ranks: Ranks) -> bool:
@@ -50,10 +52,10 @@ def is_datapipe(pipe: Pipe) -> bool:
 
 
 def _is_shared(pipe: Pipe, ranks: Ranks) -> bool:
-    return ranks.named or pipe._flow.differs_by_rank
+    return ranks.named or pipe._info.differs_by_rank
 
 
-def _checked_digest(pipe: Pipe, served: Pipe, start: Position) -> str:
+def _checked_digest(pipe: Pipe, served: Pipe, start: LoaderPosition) -> str:
     """A digest of the stages that the reading service adds, which must be those of the saved position."""
     stages = fingerprint(served)
     found = "" if stages == fingerprint(pipe) else f"{digest(stages):016x}"
@@ -67,7 +69,7 @@ def _checked_digest(pipe: Pipe, served: Pipe, start: Position) -> str:
 
 class Epoch:
     def __init__(
-        self, pipe: Pipe, served: Pipe, ranks: Ranks, start: Position, number: int, run: Run
+        self, pipe: Pipe, served: Pipe, ranks: Ranks, start: LoaderPosition, number: int, run: Run
     ) -> None:
         """`served` is the pipe as the reading service has changed it.
 
@@ -76,27 +78,31 @@ class Epoch:
         start = start.on(ranks.rank, ranks.world_size)
         self.context = replace(context_of(pipe, ranks, start), run=run)
         self.start = start._replace(counted=self.context.counted, served=_checked_digest(pipe, served, start))
-        self.mark = self._before = self._first = start.marks.get(ranks.rank, Mark())
+        self.rank_position = self._before = self._first = start.rank_positions.get(ranks.rank, RankPosition())
         self._pipe = pipe
         self._served = served
         self._ranks = ranks
-        self._exchange = self._meeting = None
+        self._exchange = self._rendezvous = None
         if ranks.group is not None:
-            self._exchange = MarkExchange(ranks, f"{digest(fingerprint(pipe)):016x}.{number}", self.start)
+            self._exchange = PositionExchange(ranks, f"{digest(fingerprint(pipe)):016x}.{number}", self.start)
             is_shared = _is_shared(pipe, ranks) or _is_shared(served, ranks)
-            self._meeting = Meeting(ranks, self._terms()) if is_shared else None
+            self._rendezvous = Rendezvous(ranks, self._terms()) if is_shared else None
         self._most_steps: int | None = None
         self._pace = self._choose_pace()
 
-    def position(self, *, finished: bool = False, behind: bool = False) -> Position:
+    def position(self, *, finished: bool = False, behind: bool = False) -> LoaderPosition:
         """After the last item given, or with `behind` ahead of it."""
-        mark = self._before if behind else self.mark
-        marks = self._exchange.collect(mark) if self._exchange and not finished else {self._ranks.rank: mark}
-        step = self.start.step + mark.steps - self._first.steps
-        return self.start._replace(step=step, marks=marks, finished=finished)
+        rank_position = self._before if behind else self.rank_position
+        rank_positions = (
+            self._exchange.collect(rank_position)
+            if self._exchange and not finished
+            else {self._ranks.rank: rank_position}
+        )
+        step = self.start.step + rank_position.steps - self._first.steps
+        return self.start._replace(step=step, rank_positions=rank_positions, finished=finished)
 
     def items(self) -> Steps:
-        steps, taken, stream = self.mark
+        steps, taken, stream = self.rank_position
         ended = False
         try:
             with closing(read(self._served, self.context, stream)) as pairs:
@@ -104,13 +110,13 @@ class Epoch:
                     taken += 1
                 for value, stream in self._pace.own(self._within_length(pairs, steps), steps):
                     steps, taken = steps + 1, taken + 1
-                    yield value, False, Mark(steps, taken, stream)
+                    yield value, False, RankPosition(steps, taken, stream)
             with closing(self._repeats(taken, steps - taken)) as repeats:
                 while self._pace.pads(steps + 1):
                     steps += 1
-                    yield next(repeats), True, Mark(steps, taken, stream)
-            if self._meeting is not None:
-                self._meeting.end()
+                    yield next(repeats), True, RankPosition(steps, taken, stream)
+            if self._rendezvous is not None:
+                self._rendezvous.end()
             ended = True
         finally:
             self._pace.leave(ended=ended)
@@ -123,10 +129,14 @@ class Epoch:
             )
         self.context.run.finish()
 
-    def advance(self, mark: Mark) -> None:
-        self._before, self.mark = self.mark, mark
-        if self._exchange is not None and self._exchange.publish(mark) and self._meeting is not None:
-            self._meeting.check()
+    def advance(self, rank_position: RankPosition) -> None:
+        self._before, self.rank_position = self.rank_position, rank_position
+        if (
+            self._exchange is not None
+            and self._exchange.publish(rank_position)
+            and self._rendezvous is not None
+        ):
+            self._rendezvous.check()
 
     def _terms(self) -> dict[str, Any]:
         """What all ranks must agree on, in the order in which a difference is reported."""
@@ -138,25 +148,27 @@ class Epoch:
             "use of an index": self.start.counted,
             "uneven": self._ranks.uneven,
             "list of filters": [part._label for part in self._pipe._walk() if part._stage.name == "filter"],
-            "number of resizes": len(self.start.eras),
+            "number of resizes": len(self.start.resizes),
         }
 
-    def _choose_pace(self) -> equal_steps.Pace:
+    def _choose_pace(self) -> equal_steps.StepPolicy:
         # A service that was written for torchdata hides the pipe in a datapipe.
         pipe = self._pipe if is_datapipe(self._served) else self._served
-        if not is_evened(pipe, self._ranks) or pipe._flow.endless:
-            return equal_steps.Pace()
-        if pipe is self._served or self._meeting is None:
+        if not is_evened(pipe, self._ranks) or pipe._info.endless:
+            return equal_steps.StepPolicy()
+        if pipe is self._served or self._rendezvous is None:
             steps = common_length(pipe, self._ranks, replace(self.context, proven=True))
             if steps is not None:
                 self._most_steps = steps if self._ranks.uneven == "pad" else None
                 return equal_steps.Fixed(steps)
-        if self._meeting is None:
+        if self._rendezvous is None:
             raise GraphError(
                 "Ranks with no process group can even out their steps only if the length is known. "
                 f'{self._pipe._why_no_length()} You can add .with_epoch(n), or pass uneven="allow".'
             )
-        return (equal_steps.Padding if self._ranks.uneven == "pad" else equal_steps.Dropping)(self._meeting)
+        return (equal_steps.Padding if self._ranks.uneven == "pad" else equal_steps.Dropping)(
+            self._rendezvous
+        )
 
     def _within_length(self, pairs: Iterator[T], steps: int) -> Iterator[T]:
         """Ranks that have agreed on a number of steps would drop any further items."""
@@ -174,7 +186,7 @@ class Epoch:
     def _repeats(self, own: int, given: int) -> Generator[Any, None, None]:
         """The rank's items again, round and round. A rank with none borrows from the whole data."""
         served, again = self._served, replace(self.context, run=Run())
-        whole = replace(again, rank=0, world_size=1, eras=())
+        whole = replace(again, rank=0, world_size=1, resizes=())
         # A filter that looks at the rank would drop everything here too.
         sources = [(served, again)] if own else [(served, whole), (without(self._pipe, "filter"), whole)]
         skip = given % own if own else given

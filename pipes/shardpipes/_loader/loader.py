@@ -16,26 +16,28 @@ from shardpipes._loader.epoch import Epoch, Steps, common_length, context_of, is
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
-from shardpipes._loader.service_session import Serving
-from shardpipes._loader.state import Position
-from shardpipes._loader.statistics import Accounts
+from shardpipes._loader.service_session import ServiceSession
+from shardpipes._loader.state import LoaderPosition
+from shardpipes._loader.statistics import PassStatistics
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
 
 _loaders_by_graph: Counter[int] = Counter()
 
 
-class Engine:
-    def __init__(self, serving: Serving, schedule: Schedule, place: Placement, mark_padding: bool) -> None:
-        self.serving = serving
+class Loader:
+    def __init__(
+        self, session: ServiceSession, schedule: Schedule, place: Placement, mark_padding: bool
+    ) -> None:
+        self.session = session
         self.schedule = schedule
         self.place = place
-        self.accounts = Accounts()
-        self.escort: Callable[[Steps], Steps] | None = None
+        self.statistics = PassStatistics()
+        self.lookahead: Callable[[Steps], Steps] | None = None
         """Goes along with each pass, for a trainer that must be told of its progress."""
         self.read_ahead = False
         """The trainer holds an item that it has not used yet, which a state must therefore leave out."""
-        self._pipe = serving.pipe
+        self._pipe = session.pipe
         self.mark_padding = mark_padding
         self._pass: weakref.ref[DataLoader2Iterator] | None = None
         self._length: tuple[object, int | None] = None, None
@@ -47,28 +49,28 @@ class Engine:
         """The copy starts where this one's next pass would."""
         schedule = copy.copy(self.schedule)
         schedule.current, schedule.running = schedule.upcoming, None
-        return Engine, (self.serving, schedule, self.place, self.mark_padding)
+        return Loader, (self.session, schedule, self.place, self.mark_padding)
 
     def save(self) -> dict[str, Any]:
         current = self.schedule.current
-        position = current if isinstance(current, Position) else current(behind=self.read_ahead)
-        ranks = self.serving.ranks
-        is_own = ranks.world_size > 1 and (ranks.group is None or self.serving.may_keep_position)
-        return state.save(self.serving.with_checkpoint(position), self._pipe, ranks, is_own=is_own)
+        position = current if isinstance(current, LoaderPosition) else current(behind=self.read_ahead)
+        ranks = self.session.ranks
+        is_own = ranks.world_size > 1 and (ranks.group is None or self.session.may_keep_position)
+        return state.save(self.session.with_checkpoint(position), self._pipe, ranks, is_own=is_own)
 
     def load(self, saved: Any, *, restart_on_resize: bool = False) -> None:
-        position, ranks = state.restore(saved, self._pipe), self.serving.ranks
+        position, ranks = state.restore(saved, self._pipe), self.session.ranks
         if restart_on_resize and position.under_way and position.world_size != ranks.world_size:
-            position = Position(position.seed, position.epoch)
+            position = LoaderPosition(position.seed, position.epoch)
         position.on(ranks.rank, ranks.world_size)  # so that a state which lacks this rank is refused now
         self.end_pass("a state has been loaded")
-        self.schedule.restore(self.serving.without_checkpoint(position))
+        self.schedule.restore(self.session.without_checkpoint(position))
 
     def length(self) -> int | None:
         """Of the whole epoch that is under way or comes next. Trainers ask often, so it is kept."""
-        ranks, start = self.serving.ranks, self.schedule.running or self.schedule.upcoming
-        pipe = self.serving.pipe_with_added_stages()
-        context = context_of(pipe, ranks, start._replace(eras=()))
+        ranks, start = self.session.ranks, self.schedule.running or self.schedule.upcoming
+        pipe = self.session.pipe_with_added_stages()
+        context = context_of(pipe, ranks, start._replace(resizes=()))
         if self._length[0] != context:
             evened = is_evened(pipe, ranks) and (
                 is_datapipe(pipe) or pipe._length(replace(context, proven=True)) is not None
@@ -77,10 +79,10 @@ class Engine:
         return self._length[1]
 
     def new_pass(self) -> DataLoader2Iterator:
-        if not self.serving.alive:
+        if not self.session.alive:
             raise RuntimeError("This loader has been shut down.")
         self.end_pass("the loader has made a newer one")
-        iterator = DataLoader2Iterator(self._items(), self.serving.tell)
+        iterator = DataLoader2Iterator(self._items(), self.session.tell)
         self._pass = weakref.ref(iterator)
         return iterator
 
@@ -90,33 +92,33 @@ class Engine:
 
     def shutdown(self) -> None:
         self.end_pass("the loader has been shut down")
-        self.serving.shutdown()
+        self.session.shutdown()
 
     def _items(self) -> Generator[Any, None, None]:
         """The epoch is bound at the first `next()`: some trainers name it after `iter()`."""
         started, schedule = time.perf_counter(), self.schedule
         start = schedule.begin()
-        accounts = self.accounts = Accounts(started=started)
-        served = self.serving.begin(start)
+        statistics = self.statistics = PassStatistics(started=started)
+        served = self.session.begin(start)
         try:
             if start.finished:
                 return schedule.count_pass(start)
-            epoch = Epoch(self._pipe, served, self.serving.ranks, start, self._number, accounts.run)
-            with closing(epoch.items()) as steps, closing(self._escorted(steps)) as items:
-                for value, is_padding, mark in items:
+            epoch = Epoch(self._pipe, served, self.session.ranks, start, self._number, statistics.run)
+            with closing(epoch.items()) as steps, closing(self._with_lookahead(steps)) as items:
+                for value, is_padding, rank_position in items:
                     value = self.place(value)
-                    if accounts.items:
+                    if statistics.items:
                         schedule.count_pass(start)
-                    epoch.advance(mark)
+                    epoch.advance(rank_position)
                     schedule.current = epoch.position
-                    accounts.count(is_padding, started)
+                    statistics.count(is_padding, started)
                     yield (value, is_padding) if self.mark_padding else value
                     started = time.perf_counter()
             schedule.count_pass(start)
             schedule.current = epoch.position(finished=True)
         finally:
             schedule.running = None
-            self.serving.end()
+            self.session.end()
 
-    def _escorted(self, steps: Steps) -> Steps:
-        return steps if self.escort is None else self.escort(steps)
+    def _with_lookahead(self, steps: Steps) -> Steps:
+        return steps if self.lookahead is None else self.lookahead(steps)

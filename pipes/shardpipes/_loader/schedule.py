@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from shardpipes._loader.state import Position
+from shardpipes._loader.state import LoaderPosition
 
 
 class Schedule:
     def __init__(self, seed: int) -> None:
-        self.upcoming = Position(seed, 0)
+        self.upcoming = LoaderPosition(seed, 0)
         """Where the next pass starts."""
-        self.current: Position | Callable[..., Position] = self.upcoming
+        self.current: LoaderPosition | Callable[..., LoaderPosition] = self.upcoming
         """What a state saves. Within a pass it is worked out on demand."""
-        self.running: Position | None = None
+        self.running: LoaderPosition | None = None
         """Where the pass that is under way started."""
-        self._restored: Position | None = None
+        self._restored: LoaderPosition | None = None
 
     @property
     def restored_epoch(self) -> int:
@@ -25,23 +25,23 @@ class Schedule:
         if self._restored is not None and self._restored.epoch == epoch:
             self.current = self.upcoming = self._restored
         else:
-            self.current = self.upcoming = Position(self.upcoming.seed, epoch)
+            self.current = self.upcoming = LoaderPosition(self.upcoming.seed, epoch)
 
     def set_seed(self, seed: int) -> None:
         if self._restored is None or self._restored.seed != seed:
-            self.current = self.upcoming = Position(seed, 0)
+            self.current = self.upcoming = LoaderPosition(seed, 0)
             self._restored = None
 
-    def restore(self, position: Position) -> None:
+    def restore(self, position: LoaderPosition) -> None:
         self.current = self._restored = position
-        self.upcoming = Position(position.seed, position.epoch + 1) if position.finished else position
+        self.upcoming = LoaderPosition(position.seed, position.epoch + 1) if position.finished else position
 
-    def begin(self) -> Position:
+    def begin(self) -> LoaderPosition:
         self.current = self.running = self.upcoming
         return self.upcoming
 
-    def count_pass(self, start: Position) -> None:
+    def count_pass(self, start: LoaderPosition) -> None:
         """The pass from `start` is more than a look at its first item."""
         if self.upcoming is start:  # else the user has already said what comes next
-            self.upcoming = Position(start.seed, start.epoch + 1)
+            self.upcoming = LoaderPosition(start.seed, start.epoch + 1)
             self._restored = None

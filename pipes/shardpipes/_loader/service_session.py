@@ -19,10 +19,10 @@ from shardpipes._exec.services.distributed import Ranks, SequentialReadingServic
 from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
-from shardpipes._loader.state import Position
+from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.validate import warn_of_unsplit_branches
-from shardpipes._stages.runtime.context import Mark
+from shardpipes._stages.runtime.context import RankPosition
 
 
 def checked_graph(graph: Any, source: str) -> Graph:
@@ -55,7 +55,7 @@ def _may_add_stages(service: object) -> bool:
     return isinstance(service, ReadingServiceInterface) and not isinstance(service, BuiltInService)
 
 
-class Serving:
+class ServiceSession:
     def __init__(self, graph: Graph, service: ReadingServiceInterface) -> None:
         self.graph = graph
         self.pipe = as_pipe(graph)
@@ -75,7 +75,7 @@ class Serving:
     def alive(self) -> bool:
         return self._finalize.alive
 
-    def begin(self, start: Position) -> Pipe:
+    def begin(self, start: LoaderPosition) -> Pipe:
         """The pipe to read in this pass."""
         if self._served is None:
             self._served = self._initialize()
@@ -115,7 +115,7 @@ class Serving:
     def shutdown(self) -> None:
         self._finalize()
 
-    def with_checkpoint(self, position: Position) -> Position:
+    def with_checkpoint(self, position: LoaderPosition) -> LoaderPosition:
         """Where a third party's service keeps the position, it is this rank's alone."""
         service: Any = self.service
         if isinstance(service, BuiltInService) or not hasattr(service, "checkpoint"):
@@ -123,14 +123,14 @@ class Serving:
         if not isinstance(self._served, IterDataPipe):
             return position
         rank = self.ranks.rank
-        steps = position.marks.get(rank, Mark()).steps
+        steps = position.rank_positions.get(rank, RankPosition()).steps
         stream = {"service": base64.b64encode(service.checkpoint()).decode()}
-        return position._replace(marks={rank: Mark(steps, steps, stream)})
+        return position._replace(rank_positions={rank: RankPosition(steps, steps, stream)})
 
-    def without_checkpoint(self, position: Position) -> Position:
+    def without_checkpoint(self, position: LoaderPosition) -> LoaderPosition:
         rank = self.ranks.rank
-        mark = position.marks.get(rank, Mark())
-        if not isinstance(mark.stream, dict) or "service" not in mark.stream:
+        rank_position = position.rank_positions.get(rank, RankPosition())
+        if not isinstance(rank_position.stream, dict) or "service" not in rank_position.stream:
             return position
         if isinstance(self.service, BuiltInService) or not hasattr(self.service, "restore"):
             raise StateError(
@@ -138,12 +138,14 @@ class Serving:
             )
         if self._served is not None:
             self.service.finalize()
-        self._served, self._checkpoint = None, base64.b64decode(mark.stream["service"])
-        return position._replace(marks={**position.marks, rank: mark._replace(stream=None)}, served=None)
+        self._served, self._checkpoint = None, base64.b64decode(rank_position.stream["service"])
+        return position._replace(
+            rank_positions={**position.rank_positions, rank: rank_position._replace(stream=None)}, served=None
+        )
 
     def _initialize(self) -> Graph:
         ranks, service = self.ranks, self.service
-        if ranks.world_size > 1 and not self.pipe._flow.differs_by_rank:
+        if ranks.world_size > 1 and not self.pipe._info.differs_by_rank:
             warnings.warn("The graph has no sharding_filter, so every rank reads all data.", stacklevel=5)
         if ranks.world_size > 1:
             warn_of_unsplit_branches(self.pipe)

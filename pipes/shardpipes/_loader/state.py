@@ -21,7 +21,7 @@ from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import between_epochs, difference, fingerprint
-from shardpipes._stages.runtime.context import Era, Mark
+from shardpipes._stages.runtime.context import RankPosition, ResizeRecord
 
 FORMAT = "shardpipes"
 VERSION = 2
@@ -29,7 +29,7 @@ VERSION = 2
 _SHARED_PLACE, _OWN_PLACE = "places", "places of rank "
 
 
-class Position(NamedTuple):
+class LoaderPosition(NamedTuple):
     seed: int
     epoch: int
     step: int = 0
@@ -38,9 +38,9 @@ class Position(NamedTuple):
     counted: bool | None = None
     """How the shards were split. `None` until the epoch has begun."""
     world_size: int = 1
-    marks: Mapping[int, Mark] = {}
+    rank_positions: Mapping[int, RankPosition] = {}
     """By rank, for those whose place is known."""
-    eras: tuple[Era, ...] = ()
+    resizes: tuple[ResizeRecord, ...] = ()
     served: str | None = None
     """A digest of the graph as the reading service has changed it. `None` where that is not recorded."""
 
@@ -48,24 +48,24 @@ class Position(NamedTuple):
     def under_way(self) -> bool:
         return self.counted is not None and not self.finished
 
-    def on(self, rank: int, world_size: int) -> Position:
+    def on(self, rank: int, world_size: int) -> LoaderPosition:
         """The same position, for a rank that is about to go on from it."""
         if not self.under_way:
             return self._replace(world_size=world_size)
         needed = [rank] if world_size == self.world_size else range(self.world_size)
-        if missing := [other for other in needed if other not in self.marks]:
+        if missing := [other for other in needed if other not in self.rank_positions]:
             raise StateError(
                 f"This is rank {rank} of {world_size}, and the state, which was saved on {self.world_size} "
                 f"rank(s) with no process group, lacks rank {missing[0]}. Load a list of all ranks' states."
             )
         if world_size == self.world_size:
             return self
-        era = tuple(self.marks[other] for other in needed)
-        fresh = dict.fromkeys(range(world_size), Mark())
-        return self._replace(world_size=world_size, marks=fresh, eras=(*self.eras, era))
+        resize = tuple(self.rank_positions[other] for other in needed)
+        fresh = dict.fromkeys(range(world_size), RankPosition())
+        return self._replace(world_size=world_size, rank_positions=fresh, resizes=(*self.resizes, resize))
 
 
-def save(position: Position, pipe: Pipe, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
+def save(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
     """`is_own` says that the position is of no use to another rank."""
     progress = {
         "seed": position.seed,
@@ -75,9 +75,9 @@ def save(position: Position, pipe: Pipe, ranks: Ranks, *, is_own: bool) -> dict[
         "world_size": position.world_size,
         "split": _SPLITS[position.counted],
     }
-    marks = sorted(position.marks.items())
+    rank_positions = sorted(position.rank_positions.items())
     # Text, so that checkpoint libraries which flatten or convert nested values leave them alone.
-    place = _text({**progress, "marks": marks, "eras": position.eras, "served": position.served})
+    place = _text({**progress, "marks": rank_positions, "eras": position.resizes, "served": position.served})
     graph = _text(fingerprint(pipe, alone=ranks.world_size == 1))
     return {
         "format": FORMAT,
@@ -92,20 +92,24 @@ def save(position: Position, pipe: Pipe, ranks: Ranks, *, is_own: bool) -> dict[
 _SPLITS = {None: "not yet", False: "by size", True: "by count"}
 
 
-def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) -> Position:
+def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) -> LoaderPosition:
     """From one state, or from those of several ranks."""
     states = saved if isinstance(saved, list | tuple) and saved else [saved]
     positions = [position for state in states for position in _restore(state, pipe)]
-    if len({_text((p.seed, p.epoch, p.counted, p.world_size, p.eras)) for p in positions}) > 1:
+    if len({_text((p.seed, p.epoch, p.counted, p.world_size, p.resizes)) for p in positions}) > 1:
         raise StateError("The states differ in seed, epoch, world size or split. Save all at the same step.")
     # With uneven="allow", some ranks may have finished.
     unfinished = [position for position in positions if not position.finished] or positions
     # A state that has the marks of all ranks is consistent in itself, so it is used alone.
-    whole = next((position for position in unfinished if len(position.marks) == position.world_size), None)
-    return whole or unfinished[0]._replace(marks={r: mark for p in positions for r, mark in p.marks.items()})
+    whole = next(
+        (position for position in unfinished if len(position.rank_positions) == position.world_size), None
+    )
+    return whole or unfinished[0]._replace(
+        rank_positions={r: rank_position for p in positions for r, rank_position in p.rank_positions.items()}
+    )
 
 
-def _restore(saved: Any, pipe: Pipe) -> list[Position]:
+def _restore(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
     if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
         raise StateError("This is not a shardpipes state. Pass what loader.state_dict() returned.")
     if saved.get("version") not in (1, VERSION):
@@ -126,8 +130,8 @@ def _restore(saved: Any, pipe: Pipe) -> list[Position]:
     except (AttributeError, TypeError, ValueError) as error:
         raise StateError(f"The state is damaged: {error}.") from None
     for position in positions:
-        was_split = position.under_way and (position.world_size > 1 or position.eras)
-        if was_split and position.counted and not pipe._flow.counted:
+        was_split = position.under_way and (position.world_size > 1 or position.resizes)
+        if was_split and position.counted and not pipe._info.counted:
             changed = changed or "its shards were split by the counts of an index, which is now missing"
     if changed:
         raise StateError(
@@ -159,17 +163,19 @@ def _places_of_version_1(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{**saved, **json.loads(saved[_SHARED_PLACE])}]
 
 
-def _position(place: Mapping[str, Any]) -> Position:
+def _position(place: Mapping[str, Any]) -> LoaderPosition:
     seed, epoch, step, world_size = numbers = [
         place[name] for name in ("seed", "epoch", "step", "world_size")
     ]
     if any(type(number) is not int or number < 0 for number in numbers):
         raise ValueError("seed, epoch, step and world_size must be whole numbers")
     counted = list(_SPLITS)[list(_SPLITS.values()).index(place["split"])]
-    marks = {rank: Mark(*mark) for rank, mark in place["marks"]}
-    eras = tuple(tuple(Mark(*mark) for mark in era) for era in place["eras"])
+    rank_positions = {rank: RankPosition(*rank_position) for rank, rank_position in place["marks"]}
+    resizes = tuple(
+        tuple(RankPosition(*rank_position) for rank_position in resize) for resize in place["eras"]
+    )
     finished, served = bool(place["finished"]), place.get("served")
-    return Position(seed, epoch, step, finished, counted, world_size, marks, eras, served)
+    return LoaderPosition(seed, epoch, step, finished, counted, world_size, rank_positions, resizes, served)
 
 
 def _checksum(text: str) -> str:

@@ -16,7 +16,7 @@ _SLOW_READ = 100e-6
 
 
 @dataclass
-class Accounts:
+class PassStatistics:
     run: Run = field(default_factory=lambda: Run(meter=Meter()))
     items: int = 0
     padding: int = 0

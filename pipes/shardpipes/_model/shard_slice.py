@@ -11,13 +11,13 @@ from shardpipes._errors import GraphError
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item, load
 from shardpipes._model.keyed_random import digest, mix, permuted
-from shardpipes._model.shares import Part
+from shardpipes._model.shares import Share
 from shardpipes._stages.runtime.replay_check import value_identity
 
 
-class Piece(NamedTuple):
+class ShardSlice(NamedTuple):
     shard: Shard
-    part: Part | None = None
+    part: Share | None = None
     """This rank's, of the picked samples."""
     source: str | None = None
     """The name of its entry in a mixture."""
@@ -43,30 +43,34 @@ class Piece(NamedTuple):
         return (number in picked and (ours is None or next(ours)) for number in count())
 
 
-def carried(item: Item) -> Piece | None:
+def carried_slice(item: Item) -> ShardSlice | None:
     origin = item[1]
-    return origin[2] if type(origin) is tuple and isinstance(origin[-1], Piece) else None
+    return origin[2] if type(origin) is tuple and isinstance(origin[-1], ShardSlice) else None
 
 
 def shard_identity(item: Item) -> int:
     """A number that stands for a shard's item, and for the part of the shard that is to be read."""
-    piece = carried(item)
-    if piece is not None and piece.part is None and piece.pick is None:
+    shard_slice = carried_slice(item)
+    if shard_slice is not None and shard_slice.part is None and shard_slice.pick is None:
         return mix(item[0])
     # The names of shards that were not listed are no part of the graph's fingerprint.
-    is_listed = piece is not None and bool(piece.shard.url)
-    return digest(item[0], piece and (piece.part, piece.pick), 0 if is_listed else value_identity(load(item)))
+    is_listed = shard_slice is not None and bool(shard_slice.shard.url)
+    return digest(
+        item[0],
+        shard_slice and (shard_slice.part, shard_slice.pick),
+        0 if is_listed else value_identity(load(item)),
+    )
 
 
-def piece_of(item: Item, stage: str) -> Piece:
+def slice_to_read(item: Item, stage: str) -> ShardSlice:
     """What was listed, unless a stage has changed the name or it comes from elsewhere."""
-    url, piece = load(item), carried(item)
-    if piece is not None and url is piece.shard.url:
-        return piece
+    url, shard_slice = load(item), carried_slice(item)
+    if shard_slice is not None and url is shard_slice.shard.url:
+        return shard_slice
     if not isinstance(url, str | os.PathLike):
         raise GraphError(f"it works on shard names, but gets {type(url).__name__}.", stage=stage)
-    if piece is not None and piece.shard.url == url:
-        return piece
-    if piece is not None and piece.source is not None:
+    if shard_slice is not None and shard_slice.shard.url == url:
+        return shard_slice
+    if shard_slice is not None and shard_slice.source is not None:
         raise GraphError("a mixture's shards are counted, so no stage may change their names.", stage=stage)
-    return Piece(Shard(os.fspath(url)), piece and piece.part)
+    return ShardSlice(Shard(os.fspath(url)), shard_slice and shard_slice.part)

@@ -10,7 +10,7 @@ import numpy as np
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-class Part(NamedTuple):
+class Share(NamedTuple):
     """The items whose number, times `stride` and modulo `units`, is from `least` up to `most`.
 
     The parts of all ranks cover every number, so even a wrong count loses no item.
@@ -32,7 +32,7 @@ class Part(NamedTuple):
         return rounds * (self.most - self.least) + int(((self.least <= places) & (places < self.most)).sum())
 
 
-def spread_part(first: int, units: int, rank: int, each: int) -> Part:
+def spread_share(first: int, units: int, rank: int, each: int) -> Share:
     """A rank's part of the `units` from `first`, on a line of which every rank has `each`.
 
     A stride near the golden section spreads each rank's items evenly, however many there turn out to be.
@@ -41,4 +41,4 @@ def spread_part(first: int, units: int, rank: int, each: int) -> Part:
     least, most = max(rank * each - first, 0), min((rank + 1) * each - first, units)
     units //= unit
     stride = next(n for n in range(round(units * _GOLDEN), units + 1) if math.gcd(n, units) == 1)
-    return Part(least // unit, most // unit, units, stride)
+    return Share(least // unit, most // unit, units, stride)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from shardpipes._graph.stage import Flow, Stage
+from shardpipes._graph.stage import Stage, StreamInfo
 from shardpipes._model.item import State, Stream
 from shardpipes._model.state_notes import take_notes
 from shardpipes._model.traversal import inputs_first
 from shardpipes._plan.program import ItemStage, Program, Returns, Step
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.run_program import Apply
+from shardpipes._stages.runtime.run_program import RunProgram
 
 if TYPE_CHECKING:
     from shardpipes._graph.pipe import Pipe
@@ -32,7 +32,7 @@ class Gather(Stage):
 class Node:
     stage: Stage
     inputs: tuple[Node, ...]
-    flow: Flow
+    info: StreamInfo
     salt: int = 0
     label: str = ""
 
@@ -47,7 +47,7 @@ class Node:
 
     @property
     def program(self) -> Program | None:
-        return self.stage.program if isinstance(self.stage, Apply) else None
+        return self.stage.program if isinstance(self.stage, RunProgram) else None
 
     @property
     def can_run_twice(self) -> bool:
@@ -81,7 +81,7 @@ class Node:
         return [node.program for node in self.walk() if node.program is not None]
 
     def then(self, program: Program) -> Node:
-        return Node(Apply(program), (self,), self.flow)
+        return Node(RunProgram(program), (self,), self.info)
 
 
 def plan(pipe: Pipe) -> Node:
@@ -95,7 +95,7 @@ def plan(pipe: Pipe) -> Node:
 
 def _planned(pipe: Pipe, inputs: tuple[Node, ...]) -> Node:
     stage = pipe._stage
-    node = Node(stage, inputs, pipe._flow, pipe._salt, pipe._label)
+    node = Node(stage, inputs, pipe._info, pipe._salt, pipe._label)
     program = inputs[0].program if inputs else None
     if isinstance(stage, ItemStage):
         step = Step(stage, pipe._salt, pipe._label)

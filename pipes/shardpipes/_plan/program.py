@@ -22,7 +22,7 @@ _GROUP_SECONDS = 0.01
 _LARGEST_GROUP = 256
 
 
-class Current:
+class CurrentCall:
     """A worker points this at shared memory, so that if it dies or stalls, its planner knows in what."""
 
     call = memoryview(bytearray(16)).cast("Q")
@@ -45,7 +45,7 @@ class ItemStage(Stage):
     skip: Skip | None = None
     seeded: bool = False
     takes_rng: bool = False
-    takes_key: bool = False
+    takes_seed: bool = False
     """Is called with the item's key as well, to `mix` draws from: far cheaper than making a generator."""
     on_all: Callable[[list[Any]], list[Any] | None] | None = None
     """A quicker way to call `fn` on each of many values. It gives `None` for values that it cannot handle.
@@ -85,13 +85,13 @@ class Step(NamedTuple):
 
     def call(self, key: int, origin: Origin, value: Any) -> Any:
         stage = self.stage
-        Current.call[0], Current.call[1] = key & MASK, self.salt
+        CurrentCall.call[0], CurrentCall.call[1] = key & MASK, self.salt
         try:
             if stage.seeded:
                 seed_globals(mix(key + self.salt))
             if stage.takes_rng:
                 result = stage.fn(value, rng=np.random.default_rng(mix(key + self.salt)))
-            elif stage.takes_key:
+            elif stage.takes_seed:
                 result = stage.fn(value, mix(key + self.salt))
             else:
                 result = stage.fn(value)
@@ -131,11 +131,11 @@ class Step(NamedTuple):
         return results
 
 
-Trials: TypeAlias = "list[tuple[int, PipeError | None]]"
+Attempts: TypeAlias = "list[tuple[int, PipeError | None]]"
 """Each call of a step that may skip: its index, and its error if it failed."""
 
-Result: TypeAlias = "tuple[list[Item], Trials, BaseException | None]"
-Results: TypeAlias = "Iterator[tuple[list[Item], Trials, BaseException | None, State]]"
+Result: TypeAlias = "tuple[list[Item], Attempts, BaseException | None]"
+Results: TypeAlias = "Iterator[tuple[list[Item], Attempts, BaseException | None, State]]"
 """For each input: its outputs, its trials, the error that follows the outputs, and the state after it."""
 
 
@@ -167,17 +167,17 @@ class Program:
 
     def run(self, key: int, item: Item, clock: Clock) -> Result:
         outputs: list[Item] = []
-        trials: Trials = []
+        attempts: Attempts = []
         try:
             started = perf_counter()
             value = self._input(key, item, clock)
             loaded = perf_counter()
             clock.calls[0] += 1
             clock.seconds[0] += loaded - started
-            self._push(0, key, item[0], item[1], value, outputs, trials, clock, loaded)
+            self._push(0, key, item[0], item[1], value, outputs, attempts, clock, loaded)
         except (PipeError, Unfetched) as error:
-            return outputs, trials, error
-        return [item] if outputs and self.selects else outputs, trials, None
+            return outputs, attempts, error
+        return [item] if outputs and self.selects else outputs, attempts, None
 
     def _input(self, key: int, item: Item, clock: Clock) -> Any:
         if self.each is not None and clock.each is not None:
@@ -202,7 +202,7 @@ class Program:
 
     def _columns(self, key: int, items: list[Item], clock: Clock) -> list[Any]:
         started = perf_counter()
-        Current.call[0], Current.call[1] = key + items[0][0] & MASK, 0
+        CurrentCall.call[0], CurrentCall.call[1] = key + items[0][0] & MASK, 0
         values = load_all(items) if self.each is None else [self._input(key, item, clock) for item in items]
         for index, step in enumerate((None, *self.steps)):
             if step is not None:
@@ -223,7 +223,7 @@ class Program:
         origin: Origin,
         value: Any,
         outputs: list[Item],
-        trials: Trials,
+        attempts: Attempts,
         clock: Clock,
         since: float,
     ) -> None:
@@ -236,7 +236,7 @@ class Program:
             except SampleError as error:
                 if step.stage.skip is None or isinstance(error.__cause__, MemoryError | ImportError):
                     raise  # the machine's faults are no reason to drop a sample
-                trials.append((index, error))
+                attempts.append((index, error))
                 return
             finally:
                 now = perf_counter()
@@ -244,13 +244,13 @@ class Program:
                 clock.seconds[index + 1] += now - since
                 since = now
             if step.stage.skip is not None:
-                trials.append((index, None))
+                attempts.append((index, None))
             if step.stage.returns is Returns.ITEM:
                 value = result
             elif step.stage.returns is Returns.ITEMS:
                 for child_uid, child in enumerate(result, mix(uid)):
                     self._push(
-                        index + 1, key, child_uid, origin, child, outputs, trials, clock, perf_counter()
+                        index + 1, key, child_uid, origin, child, outputs, attempts, clock, perf_counter()
                     )
                 return
             elif not result:

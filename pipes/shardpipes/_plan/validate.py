@@ -14,13 +14,13 @@ def warn_of_unsplit_branches(pipe: Pipe) -> None:
     waiting = [pipe]
     while waiting:
         part = waiting.pop()
-        if not part._flow.differs_by_rank or part._stage.name in ("sharding_filter", "resample"):
+        if not part._info.differs_by_rank or part._stage.name in ("sharding_filter", "resample"):
             continue  # all ranks are meant to see the same stream ahead of these two
         waiting += part._inputs
         for number, source in enumerate(part._inputs, 1):
             # An endless input of `zip` supplies something for each item of the others, such as a constant.
-            is_companion = part._stage.name == "zip" and source._flow.endless
-            if len(part._inputs) > 1 and not source._flow.differs_by_rank and not is_companion:
+            is_companion = part._stage.name == "zip" and source._info.endless
+            if len(part._inputs) > 1 and not source._info.differs_by_rank and not is_companion:
                 warnings.warn(
                     f"stage {part._label}: its input number {number} is not split among the ranks, though "
                     "another is, so every rank reads all of it. Add .sharding_filter() to that input, or "

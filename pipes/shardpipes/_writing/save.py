@@ -32,8 +32,8 @@ def save(
     The graph and the encoding run on `reading_service`, by default a worker for each usable core. The bytes
     do not depend on it. The other options are those of `ShardWriter`.
     """
-    checks.needs_samples("save", pipe._flow)
-    checks.needs_an_end("save", pipe._flow, "Add .header(n).")
+    checks.needs_samples("save", pipe._info)
+    checks.needs_an_end("save", pipe._info, "Add .header(n).")
     sources = [shard for part in pipe._walk() for shard in getattr(part._stage, "shards", ())]
     if own := next((shard for shard in sources if could_write(pattern, shard.path)), None):
         raise GraphError(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import shardpipes as sp
 from shardpipes._formats.catalog import Naming, scan
-from shardpipes._formats.tar.vectorised_scan import skim
+from shardpipes._formats.tar.vectorised_scan import vectorised_scan
 from support import contents, number, numbered_shards, samples, tar_bytes, write_tar
 
 formats = st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -99,7 +99,7 @@ def test_the_quick_scan_agrees_with_the_careful_one_or_gives_up():
         def read(offset, size):
             return data[offset : offset + size]
 
-        answered.append((quick := skim(read)) is not None)
+        answered.append((quick := vectorised_scan(read)) is not None)
         assert quick is None or quick == scan(read, Naming())
 
     agrees()
@@ -122,11 +122,11 @@ def test_the_quick_scan_takes_long_usual_shards_and_no_damaged_one(format, large
         return bytes(data[offset : offset + size])
 
     careful = scan(read, Naming())
-    assert skim(read) == careful
+    assert vectorised_scan(read) == careful
     for _, places in rng.sample(list(careful), 8):
         at = places["txt"][0] - 512 + rng.choice([0, 130, 156, 257])
         data[at] ^= 1
-        assert skim(read) is None
+        assert vectorised_scan(read) is None
         data[at] ^= 1
 
 

@@ -13,14 +13,14 @@ from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.interface import Graph
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
-from shardpipes._loader.loader import Engine
+from shardpipes._loader.loader import Loader
 from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
-from shardpipes._loader.service_session import Serving, as_pipe, checked_graph
-from shardpipes._loader.state import Position
+from shardpipes._loader.service_session import ServiceSession, as_pipe, checked_graph
+from shardpipes._loader.state import LoaderPosition
 
 
-class _Hosted(Serving):
+class _Hosted(ServiceSession):
     """The other loader calls the service's public methods."""
 
     def begin(self, start: object) -> Pipe:
@@ -36,40 +36,40 @@ class _Hosted(Serving):
         return self.service._serve(graph)
 
 
-class Guest:
+class TorchdataAdapter:
     """Each pass is epoch 0 of a seed that the other loader's generator gives."""
 
     def __init__(self, service: BuiltInService, graph: Graph) -> None:
-        if isinstance(graph, Guest):
+        if isinstance(graph, TorchdataAdapter):
             raise GraphError(
                 "Combine shardpipes' services with sp.SequentialReadingService, not torchdata's."
             )
-        serving = _Hosted(checked_graph(graph, "The reading service was given"), service)
-        self._engine = Engine(serving, Schedule(0), Placement(None, False), False)
+        session = _Hosted(checked_graph(graph, "The reading service was given"), service)
+        self._loader = Loader(session, Schedule(0), Placement(None, False), False)
         self._resuming = False
-        serving.begin(None)
+        session.begin(None)
 
     def begin(self, seed_generator: SeedGenerator) -> None:
-        schedule, ranks = self._engine.schedule, self._engine.serving.ranks
-        self._engine.end_pass("the loader has made a newer one")
+        schedule, ranks = self._loader.schedule, self._loader.session.ranks
+        self._loader.end_pass("the loader has made a newer one")
         if self._resuming:  # the generator has been restored too, and has drawn this pass's seed
             self._resuming = False
             return
         seeds = [seed_generator.generate_shared_seed()]
         if ranks.group is not None:  # a loader that was not seeded has another generator on each rank
             dist.broadcast_object_list(seeds, dist.get_global_rank(ranks.group, 0), ranks.group)
-        schedule.restore(Position(seeds[0], 0))
+        schedule.restore(LoaderPosition(seeds[0], 0))
 
     def checkpoint(self) -> bytes:
-        return json.dumps(self._engine.save()).encode()
+        return json.dumps(self._loader.save()).encode()
 
     def restore(self, state: bytes) -> None:
         saved = json.loads(state)
-        self._engine.load(saved)
+        self._loader.load(saved)
         self._resuming = not saved["finished"]
 
     def __iter__(self) -> Iterator[Any]:
-        return self._engine.new_pass()
+        return self._loader.new_pass()
 
 
-BuiltInService._make_guest = Guest
+BuiltInService._make_adapter = TorchdataAdapter

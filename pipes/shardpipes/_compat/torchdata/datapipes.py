@@ -30,13 +30,13 @@ from shardpipes._errors import StateError
 from shardpipes._exec.services.interface import Hooks, WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.stage import Flow, Stage
+from shardpipes._graph.stage import Stage, StreamInfo
 from shardpipes._model.global_generators import may_seed, seed_globals
 from shardpipes._model.item import State, Stream
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context, Run
-from shardpipes._stages.runtime.user_iterator import Turn, replay
+from shardpipes._stages.runtime.user_iterator import UserCode, replay
 
 _NO_HOOKS = Hooks()
 
@@ -49,8 +49,8 @@ def copies(
     timeout: float = math.inf,
 ) -> Pipe:
     sources = [getattr(point, "source_datapipe", None) for point in sharding_points(datapipe)]
-    split = any(not isinstance(one, Exported) or one.pipe._flow.differs_by_rank for one in sources)
-    return Pipe(Copies(datapipe, hooks, workers, method, timeout), (), Flow(split=split))
+    split = any(not isinstance(one, Exported) or one.pipe._info.differs_by_rank for one in sources)
+    return Pipe(DatapipeGraph(datapipe, hooks, workers, method, timeout), (), StreamInfo(split=split))
 
 
 def shard_by_rank(datapipe: IterDataPipe[Any], rank: int, world_size: int) -> None:
@@ -62,7 +62,7 @@ def identity(item: Any) -> Any:
     return item
 
 
-class Copies(Stage):
+class DatapipeGraph(Stage):
     """Its state is the number of items given and the number of workers that made them.
 
     That number is negative if a part of the graph ran after the workers, which gives another order.
@@ -90,14 +90,14 @@ class Copies(Stage):
         given, workers = state or (0, now)
         if workers > 1 and not sharding_points(self._datapipe):
             workers = 1  # older states name all the workers, which gave the order that one gives
-        if context.eras or (workers or 1) != (now or 1):
+        if context.resizes or (workers or 1) != (now or 1):
             raise StateError(
                 "a torch datapipe's order depends on the numbers of ranks and workers, and on which of its "
                 "parts run in workers. One of these has changed. Resume on the same numbers, or load no "
                 "state and call set_epoch.",
                 stage=self.name,
             )
-        turn = Turn(node, context)
+        turn = UserCode(node, context)
         for item, count in replay(lambda: self._start(context, turn, workers), turn, given):
             yield (*item[:2], None, item[3]), (count, workers)
 
@@ -118,7 +118,7 @@ class Copies(Stage):
         if self._layout.inlet is not None:
             self._layout.inlet.items = ()  # the workers end with the last reference to their loader
 
-    def _start(self, context: Context, turn: Turn, began_on: int) -> Iterator[Any]:
+    def _start(self, context: Context, turn: UserCode, began_on: int) -> Iterator[Any]:
         """An epoch may move between this process and one worker. It keeps the seeding that it began with.
 
         The global generators are seeded for each item in this process, and once for each pass in a worker.
@@ -153,10 +153,10 @@ class _Copy(IterableDataset[Any]):
         self._worker: WorkerInfo | None = None
         self._notice = torch.zeros(7, dtype=torch.uint64)
 
-    def announce(self, context: Context, item_key: int | None) -> None:
-        """Tell the workers which pass comes next. With `item_key` they seed each item from that key."""
+    def announce(self, context: Context, item_seed: int | None) -> None:
+        """Tell the workers which pass comes next. With `item_seed` they seed each item from that key."""
         numbers = [context.seed % 2**64, context.epoch, context.rank, context.world_size, context.counted]
-        numbers += [item_key is not None, item_key or 0]
+        numbers += [item_seed is not None, item_seed or 0]
         self._notice.share_memory_().copy_(torch.tensor(numbers, dtype=torch.uint64))
 
     def __iter__(self) -> Iterator[Any]:
@@ -167,11 +167,11 @@ class _Copy(IterableDataset[Any]):
             # torchdata's workers have no worker info. A dataset that saw it would split itself, and the
             # graph's sharding_filter would then split it again. torch has no public way to withdraw it.
             torch_worker._worker_info = None
-        *numbers, seeds_each_item, item_key = self._notice.tolist()
+        *numbers, seeds_each_item, item_seed = self._notice.tolist()
         context = Context(*numbers)
         items = self.items(context, self._worker)
         if seeds_each_item:
-            return _seeded_for_each_item(items, item_key)
+            return _seeded_for_each_item(items, item_seed)
         seed_globals(_worker_seed(context, self._worker.worker_id))
         return items
 
@@ -196,7 +196,7 @@ class _Copy(IterableDataset[Any]):
 
 
 def _worker_seed(context: Context, worker_id: int) -> int:
-    return digest(context.order_key(0), worker_id)
+    return digest(context.order_seed(0), worker_id)
 
 
 def _seeded_for_each_item(items: Iterator[Any], key: int) -> Iterator[Any]:

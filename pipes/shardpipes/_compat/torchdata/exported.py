@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES, ShardingFilterIterDataPipe
 
-from shardpipes._compat.pipe_iterator import BareIterator
+from shardpipes._compat.pipe_iterator import PipeIterator
 from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
 from shardpipes._graph.pipe import Pipe
 from shardpipes._stages.runtime.context import Context, Run
@@ -44,7 +44,7 @@ class Exported(IterDataPipe[Any]):
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         turn = self.splits.get(SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0))[::-1]
-        yield from BareIterator(
+        yield from PipeIterator(
             self.pipe, self._context(), (worker.id, worker.num_workers) if worker else turn
         )
 

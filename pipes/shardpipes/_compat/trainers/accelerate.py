@@ -15,25 +15,25 @@ from shardpipes._compat.callers import caller
 from shardpipes._errors import GraphError, PipeError
 from shardpipes._exec.services.distributed import share_batches
 from shardpipes._loader.epoch import Steps
-from shardpipes._loader.loader import Engine
+from shardpipes._loader.loader import Loader
 
 PREPARER = "accelerate.accelerator:Accelerator.prepare_data_loader"
 
 
-def notice_preparation(engine: Engine) -> None:
+def notice_preparation(loader: Loader) -> None:
     if (frame := caller(PREPARER)) is None:
         return
     accelerator, placement = frame.f_locals["self"], frame.f_locals["device_placement"]
     config = getattr(accelerator, "parallelism_config", None)
-    if getattr(config, "sp_size", 1) > 1 and not engine.serving.ranks.named:
+    if getattr(config, "sp_size", 1) > 1 and not loader.session.ranks.named:
         raise GraphError(
             "Under DeepSpeed's sequence parallelism, the loader cannot tell which ranks need the same "
             "batches. Give it DistributedReadingService(group=the ranks that read different data)."
         )
-    if engine.place.device is None and (accelerator.device_placement if placement is None else placement):
-        engine.place.device = accelerator.device
-    engine.escort = Escort(accelerator.gradient_state)
-    split_among_models(engine, accelerator)
+    if loader.place.device is None and (accelerator.device_placement if placement is None else placement):
+        loader.place.device = accelerator.device
+    loader.lookahead = Lookahead(accelerator.gradient_state)
+    split_among_models(loader, accelerator)
     if "gather_for_metrics" not in vars(accelerator):
         accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
         # Not its flag for stateful loaders: with that all ranks write one file at once, which can tear it.
@@ -41,7 +41,7 @@ def notice_preparation(engine: Engine) -> None:
         accelerator.register_load_state_pre_hook(partial(_load, accelerator))
 
 
-def split_among_models(engine: Engine, accelerator: Any, ranks_per_model: int = 1) -> None:
+def split_among_models(loader: Loader, accelerator: Any, ranks_per_model: int = 1) -> None:
     """Ranks that hold parts of one model get the same batches, which must count once in metrics.
 
     `ranks_per_model` is for a caller that knows of parallelism of which Accelerate has not been told.
@@ -53,13 +53,13 @@ def split_among_models(engine: Engine, accelerator: Any, ranks_per_model: int = 
         1 if config is None else config.tp_size * config.cp_size,
         1 if deepspeed_mesh is None else deepspeed_mesh["tp"].size(),
     )
-    share_batches(engine.serving.service, sharing)
-    if isinstance(engine.escort, Escort):
-        shared = engine.serving.ranks.world_size * sharing <= accelerator.num_processes
-        engine.escort.is_copy = shared and accelerator.process_index % sharing > 0
+    share_batches(loader.session.service, sharing)
+    if isinstance(loader.lookahead, Lookahead):
+        shared = loader.session.ranks.world_size * sharing <= accelerator.num_processes
+        loader.lookahead.is_copy = shared and accelerator.process_index % sharing > 0
 
 
-class Escort:
+class Lookahead:
     """Accelerate's "active dataloader" during a pass. It reads an item ahead, to announce the last."""
 
     remainder = -1
@@ -94,14 +94,14 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
     """Accelerate's own needs batches of one size, and can only trim the end of an epoch's last."""
     from accelerate.utils import gather_object, recursively_apply
 
-    escort = accelerator.gradient_state.active_dataloader
-    if not isinstance(escort, Escort):
+    lookahead = accelerator.gradient_state.active_dataloader
+    if not isinstance(lookahead, Lookahead):
         return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
     try:
         recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
     except TypeError:
         use_gather_object = True
-    left_out = escort.is_padding or escort.is_copy
+    left_out = lookahead.is_padding or lookahead.is_copy
     if use_gather_object:
         return gather_object([] if left_out else input_data)
     if accelerator.num_processes == 1:
@@ -119,26 +119,26 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
     return recursively_apply(gather, input_data)
 
 
-def _engines(accelerator: Any) -> list[Engine]:
-    found = [getattr(loader, "_engine", None) for loader in accelerator._dataloaders]
-    return [engine for engine in found if isinstance(engine, Engine)]
+def _loaders(accelerator: Any) -> list[Loader]:
+    found = [getattr(prepared, "_loader", None) for prepared in accelerator._dataloaders]
+    return [loader for loader in found if isinstance(loader, Loader)]
 
 
 def _save(accelerator: Any, models: object, weights: object, folder: str) -> None:
-    for number, engine in enumerate(_engines(accelerator)):
-        ranks = engine.serving.ranks
+    for number, loader in enumerate(_loaders(accelerator)):
+        ranks = loader.session.ranks
         if ranks.group is not None and not accelerator.is_local_main_process:
             continue
         path = Path(folder, f"shardpipes-{number}-{0 if ranks.group is not None else ranks.rank}.json")
         draft = path.with_suffix(f".{accelerator.process_index}")
-        draft.write_text(json.dumps(engine.save()))
+        draft.write_text(json.dumps(loader.save()))
         os.replace(draft, path)
 
 
 def _load(accelerator: Any, models: object, folder: str) -> None:
-    for number, engine in enumerate(_engines(accelerator)):
+    for number, loader in enumerate(_loaders(accelerator)):
         if paths := sorted(Path(folder).glob(f"shardpipes-{number}-*.json")):
-            engine.load([json.loads(path.read_text()) for path in paths])
+            loader.load([json.loads(path.read_text()) for path in paths])
         else:
             warnings.warn(
                 f"{folder} has no state for loader {number}, whose position is unchanged.", stacklevel=3

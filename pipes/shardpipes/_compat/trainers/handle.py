@@ -13,7 +13,7 @@ from shardpipes._compat.pipe_iterator import refuse_second_split
 from shardpipes._compat.trainers.lightning_strategy import follow_strategy
 from shardpipes._errors import GraphError
 from shardpipes._graph.checks import whole_number
-from shardpipes._loader.loader import Engine
+from shardpipes._loader.loader import Loader
 
 FABRIC = "lightning.fabric.wrappers:_FabricDataLoader.__iter__"
 LIGHTNING_RESTORER = "lightning.pytorch.loops.fit_loop:_FitLoop._load_combined_loader_states"
@@ -21,7 +21,7 @@ SKIPPER = "accelerate.data_loader:SkipDataLoader.__iter__"
 
 
 class Handle(IterableDataset[Any]):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Loader) -> None:
         self.engine = engine
         self._restored_epochs = 0, 0
         """Lightning's number for the epoch of a loaded state, and the state's own."""
@@ -45,13 +45,13 @@ class Handle(IterableDataset[Any]):
             raise GraphError(
                 "A DataLoader2 cannot run in another loader's workers. Give it a reading service."
             )
-        serving = self.engine.serving
-        follow_strategy(serving.service)
-        refuse_second_split(ranks=serving.pipe._flow.split and serving.ranks.world_size > 1)
+        session = self.engine.session
+        follow_strategy(session.service)
+        refuse_second_split(ranks=session.pipe._info.split and session.ranks.world_size > 1)
         # Accelerate's skip_first_batches drops so many items. Those that a loaded state has skipped count.
         skipped = frame.f_locals["self"].skip_batches if (frame := caller(SKIPPER)) else 0
         return chain(repeat(None, min(skipped, self.engine.schedule.upcoming.step)), self.engine.new_pass())
 
     def __len__(self) -> int:
-        follow_strategy(self.engine.serving.service)
-        return self.engine.serving.pipe._known(self.engine.length())
+        follow_strategy(self.engine.session.service)
+        return self.engine.session.pipe._known(self.engine.length())

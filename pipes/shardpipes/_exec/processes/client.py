@@ -18,8 +18,8 @@ from shardpipes._exec.failures import MOST_DEATHS, how_it_ended
 from shardpipes._exec.processes.arena import Arena, Block, create_file
 from shardpipes._exec.processes.channel import Channel
 from shardpipes._exec.processes.job import Job
-from shardpipes._exec.processes.launch import Nursery
-from shardpipes._exec.processes.planner import Bundle
+from shardpipes._exec.processes.launch import Supervisor
+from shardpipes._exec.processes.planner import ResultMessage
 from shardpipes._exec.processes.shared_values import unpack
 from shardpipes._exec.stand_in import StandIn
 from shardpipes._model.item import Item, State, Stream
@@ -27,7 +27,7 @@ from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context, Run, log
 
 
-class Served(StandIn):
+class RunInProcesses(StandIn):
     """Stands in for a whole graph, with the same items and states. Processes start when first needed."""
 
     name = "workers"
@@ -36,9 +36,9 @@ class Served(StandIn):
         super().__init__(job.pipe)
         self._job = job
         self._fork = fork
-        self._nursery: Nursery | None = None
+        self._supervisor: Supervisor | None = None
         self._link: _Link | None = None
-        self._stops: list[weakref.finalize[[], Served]] = []
+        self._stops: list[weakref.finalize[[], RunInProcesses]] = []
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         """A planner that dies is replaced by one that goes on from the last state given."""
@@ -64,13 +64,13 @@ class Served(StandIn):
 
     def _linked(self) -> _Link:
         if self._link is None or not self._link.usable:
-            if self._nursery is None or not self._nursery.usable:
+            if self._supervisor is None or not self._supervisor.usable:
                 self.stop()
-                self._nursery = Nursery(self._job, self._fork)
-                self._stops.append(weakref.finalize(self, self._nursery.close))
+                self._supervisor = Supervisor(self._job, self._fork)
+                self._stops.append(weakref.finalize(self, self._supervisor.close))
             while len(self._stops) > 1:
                 self._stops.pop()()
-            self._link = _Link(self._nursery)
+            self._link = _Link(self._supervisor)
             self._stops.append(weakref.finalize(self, self._link.close))
         return self._link
 
@@ -82,8 +82,8 @@ class _PlannerDeath(WorkerError):
 class _Link:
     """One planner and its workers, and the blocks of their memory that the trainer holds."""
 
-    def __init__(self, nursery: Nursery) -> None:
-        self._nursery = nursery
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
         self._owner = os.getpid()
         self._pass = 0
         self._held: Counter[Block] = Counter()
@@ -92,7 +92,7 @@ class _Link:
         self._arena = Arena(fd)
         self._planner, trainer = Channel.pair()
         with contextlib.closing(trainer):
-            nursery.start(trainer, fd)
+            supervisor.start(trainer, fd)
 
     @property
     def usable(self) -> bool:
@@ -104,19 +104,19 @@ class _Link:
         self._tell(False, (number, replace(context, run=Run(needs_origins=context.run.needs_origins)), state))
         try:
             while True:
-                bundle, buffers = self._next_bundle(number)
-                if context.run.meter is not None and bundle.readings is not None:
-                    context.run.meter.elsewhere = bundle.readings
-                reports = deque(bundle.reports)
-                for index, ((data, _), uid, origin, after) in enumerate(bundle.items):
+                message, buffers = self._next_message(number)
+                if context.run.meter is not None and message.readings is not None:
+                    context.run.meter.elsewhere = message.readings
+                reports = deque(message.reports)
+                for index, ((data, _), uid, origin, after) in enumerate(message.items):
                     while reports and reports[0][0] <= index:
                         context.run.report(reports.popleft()[1])
                     yield (uid, origin, None, unpack(data, buffers.popleft())), after
                 for _, report in reports:
                     context.run.report(report)
-                if bundle.failure is not None:
-                    raise bundle.failure.rebuild()
-                if bundle.last:
+                if message.failure is not None:
+                    raise message.failure.rebuild()
+                if message.last:
                     return
                 self._tell(True, None)
         finally:
@@ -130,23 +130,23 @@ class _Link:
             return None
         self._owner = 0
         try:
-            return self._nursery.stop()
+            return self._supervisor.stop()
         finally:
             self._planner.close()
             self._take_dropped()
             self._arena.close(keep=self._held)
 
-    def _next_bundle(self, number: int) -> tuple[Bundle, deque[list[NDArray[np.uint8]]]]:
+    def _next_message(self, number: int) -> tuple[ResultMessage, deque[list[NDArray[np.uint8]]]]:
         while True:
             with self._closing_on_failure():
-                bundle: Bundle = self._planner.receive()
-                if bundle.number is None and bundle.failure is not None:
-                    raise bundle.failure.rebuild()
-                buffers = deque([self._hold(block) for block in blocks] for (_, blocks), *_ in bundle.items)
-            for message in bundle.warnings:
-                log.warning("%s", message)
-            if bundle.number == number:
-                return bundle, buffers
+                message: ResultMessage = self._planner.receive()
+                if message.number is None and message.failure is not None:
+                    raise message.failure.rebuild()
+                buffers = deque([self._hold(block) for block in blocks] for (_, blocks), *_ in message.items)
+            for text in message.warnings:
+                log.warning("%s", text)
+            if message.number == number:
+                return message, buffers
 
     def _hold(self, block: Block) -> NDArray[np.uint8]:
         """The block goes back to its worker when the last tensor on it is gone."""

@@ -25,7 +25,7 @@ os._exit(0)
 """
 
 
-class Nursery:
+class Supervisor:
     """The trainer's hold on it. It is made once, before the trainer has many threads."""
 
     def __init__(self, job: Job, fork: bool) -> None:

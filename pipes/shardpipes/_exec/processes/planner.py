@@ -17,7 +17,13 @@ from shardpipes._exec.failures import Failure, capture
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel
 from shardpipes._exec.processes.job import Job, PassName
-from shardpipes._exec.processes.shared_values import Packed, Parcel, Parcelled, pack, size_of
+from shardpipes._exec.processes.shared_values import (
+    InSharedMemory,
+    SerialisedValue,
+    SharedValue,
+    pack,
+    size_of,
+)
 from shardpipes._exec.processes.watchdog import Watchdog
 from shardpipes._exec.processes.worker_pool import Halt, Workers
 from shardpipes._exec.tasks import OrderedPool
@@ -28,16 +34,16 @@ from shardpipes._stages.runtime.context import Context, Report, Run
 from shardpipes._stages.runtime.meter import Meter, Readings
 from shardpipes._traffic import traffic
 
-_BUNDLE_BYTES = 256 << 10
-_BUNDLE_SECONDS = 0.002
+_MESSAGE_BYTES = 256 << 10
+_MESSAGE_SECONDS = 0.002
 _READINGS_SECONDS = 0.05
 
 
 @dataclass
-class Bundle:
+class ResultMessage:
     number: int | None
     """The pass that it belongs to. `None` if the processes have failed, whatever the pass."""
-    items: list[tuple[Packed, int, Origin, State]] = field(default_factory=list)
+    items: list[tuple[SerialisedValue, int, Origin, State]] = field(default_factory=list)
     """Each item's value, its uid, where it came from, and the state after it."""
     reports: list[tuple[int, Report]] = field(default_factory=list)
     """Each with how many of `items` come before it."""
@@ -53,8 +59,8 @@ class _ReportingRun(Run):
     planner: Planner
 
     def deliver(self, report: Report) -> None:
-        bundle = self.planner.bundle
-        bundle.reports.append((len(bundle.items), report))
+        message = self.planner.message
+        message.reports.append((len(message.items), report))
 
 
 class Planner:
@@ -68,16 +74,16 @@ class Planner:
         self._budget = max(1, job.prefetch_bytes // (1 + len(root.programs())))
         self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
         self._order: tuple[int, Context | None, State] | None = None
-        self._lent: dict[int, list[Parcel]] = {}
+        self._lent: dict[int, list[SharedValue]] = {}
         self._unconsumed: deque[int] = deque()
-        self.bundle = Bundle(0)
-        self._bundle_bytes = 0
+        self.message = ResultMessage(0)
+        self._message_bytes = 0
         self._sent_at = self._measured_at = 0.0
         self._meter = Meter()
         self._watchdog = Watchdog(job.stall_timeout, self._give_up)
         workers.before_waiting = self._send
         workers.on_trainer_messages = self._hear
-        workers.warn = lambda message: self.bundle.warnings.append(message)
+        workers.warn = lambda text: self.message.warnings.append(text)
 
     def serve(self) -> None:
         gc.set_threshold(50_000)  # references are many and hold no cycles, so looking often is wasted
@@ -102,48 +108,52 @@ class Planner:
         traffic.set(self._meter.traffic)
         run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter, apart=True)
         run.planner = self
-        self.bundle = Bundle(number)
+        self.message = ResultMessage(number)
         self._workers.current = PassName(number, digest(context.seed, context.epoch), context.rank)
         try:
             for item, after in self._root.run(replace(context, run=run), state):
                 self._add(item, item[1] if context.run.needs_origins else (None, None), after)
         except Exception as error:
-            self.bundle.failure = capture(error, "the planner")
-        self.bundle.last = True
+            self.message.failure = capture(error, "the planner")
+        self.message.last = True
         self._send()
 
     def _give_up(self, error: PipeError) -> None:
         """The trainer then ends these processes."""
-        self._trainer.send(Bundle(None, failure=capture(error, "the planner")))
+        self._trainer.send(ResultMessage(None, failure=capture(error, "the planner")))
 
     def _add(self, item: Item, origin: Origin, state: State) -> None:
         try:
-            parcel = (
+            shared = (
                 item[3]
-                if item[2] is Parcelled
-                else Parcel(pack(load(item), self._arena), self._arena.release)
+                if item[2] is InSharedMemory
+                else SharedValue(pack(load(item), self._arena), self._arena.release)
             )
         except WorkerError as error:
             locate(error, self._root.label, item[1])
             raise
-        for offset, _ in parcel.packed[1]:
-            self._lent.setdefault(offset, []).append(parcel)
-        self.bundle.items.append((parcel.packed, item[0], origin, state))
-        self._bundle_bytes += size_of(parcel.packed)
-        if self._bundle_bytes >= _BUNDLE_BYTES or time.perf_counter() - self._sent_at > _BUNDLE_SECONDS:
+        for offset, _ in shared.packed[1]:
+            self._lent.setdefault(offset, []).append(shared)
+        self.message.items.append((shared.packed, item[0], origin, state))
+        self._message_bytes += size_of(shared.packed)
+        if self._message_bytes >= _MESSAGE_BYTES or time.perf_counter() - self._sent_at > _MESSAGE_SECONDS:
             self._send()
             self._workers.step(wait=False)
         while len(self._unconsumed) >= self._job.main_prefetch or sum(self._unconsumed) >= self._budget:
             self._workers.step()
 
     def _send(self) -> None:
-        bundle = self.bundle
-        if bundle.items or bundle.reports or bundle.warnings or bundle.last:
-            if bundle.last or time.perf_counter() - self._measured_at > _READINGS_SECONDS:
-                bundle.readings, self._measured_at = self._meter.readings(), time.perf_counter()
-            self._trainer.send(bundle, wait=False)
-            self._unconsumed.append(self._bundle_bytes)
-            self.bundle, self._bundle_bytes, self._sent_at = Bundle(bundle.number), 0, time.perf_counter()
+        message = self.message
+        if message.items or message.reports or message.warnings or message.last:
+            if message.last or time.perf_counter() - self._measured_at > _READINGS_SECONDS:
+                message.readings, self._measured_at = self._meter.readings(), time.perf_counter()
+            self._trainer.send(message, wait=False)
+            self._unconsumed.append(self._message_bytes)
+            self.message, self._message_bytes, self._sent_at = (
+                ResultMessage(message.number),
+                0,
+                time.perf_counter(),
+            )
 
     def _hear(self) -> None:
         while self._trainer.inbox:

@@ -13,11 +13,11 @@ from shardpipes._exec.serialisation import dump, rebuild
 from shardpipes._model.batch_memory import LARGE
 from shardpipes._model.item import Deferred, Origin
 
-Packed: TypeAlias = tuple[bytes | None, tuple[Block, ...]]
+SerialisedValue: TypeAlias = tuple[bytes | None, tuple[Block, ...]]
 """A pickle and its buffers. A pickle that is large itself is `None` here, and is the last block."""
 
 
-def pack(value: Any, arena: Arena) -> Packed:
+def pack(value: Any, arena: Arena) -> SerialisedValue:
     data, buffers = dump(value)
     if len(data) >= LARGE:
         return None, tuple([arena.export(buffer) for buffer in (*buffers, memoryview(data))])
@@ -29,16 +29,16 @@ def unpack(data: bytes | None, buffers: list[NDArray[np.uint8]]) -> Any:
     return rebuild(views.pop() if data is None else data, views)
 
 
-def size_of(packed: Packed) -> int:
+def size_of(packed: SerialisedValue) -> int:
     return len(packed[0] or b"") + sum([size for _, size in packed[1]])
 
 
-class Parcel:
+class SharedValue:
     """The planner's hold on a packed value: when it goes, the blocks go back to whoever made them."""
 
     __slots__ = ("_release", "packed")
 
-    def __init__(self, packed: Packed, release: Callable[[list[int]], None]) -> None:
+    def __init__(self, packed: SerialisedValue, release: Callable[[list[int]], None]) -> None:
         self.packed = packed
         self._release = release
 
@@ -50,8 +50,8 @@ class Parcel:
         return tuple, (self.packed,)
 
 
-class Parcelled(Deferred):
-    """The form of an item that a worker has made. Its data is a `Parcel`, or in a task its `Packed`."""
+class InSharedMemory(Deferred):
+    """The form of an item that a worker has made. Its data is a `SharedValue`, or in a task its `SerialisedValue`."""
 
     arena: ClassVar[Arena]
     """Set in the planner and in each worker, which serve one loader alone."""
@@ -60,6 +60,6 @@ class Parcelled(Deferred):
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
-        stream, blocks = data.packed if isinstance(data, Parcel) else data
-        views = [Parcelled.arena.view(block) for block in blocks]
-        return unpack(stream, [view.copy() for view in views] if Parcelled.copies else views)
+        stream, blocks = data.packed if isinstance(data, SharedValue) else data
+        views = [InSharedMemory.arena.view(block) for block in blocks]
+        return unpack(stream, [view.copy() for view in views] if InSharedMemory.copies else views)

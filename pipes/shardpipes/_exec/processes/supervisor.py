@@ -27,9 +27,9 @@ from shardpipes._exec.processes import worker
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel, Control
 from shardpipes._exec.processes.job import Job
-from shardpipes._exec.processes.planner import Bundle, Planner
-from shardpipes._exec.processes.shared_values import Parcelled
-from shardpipes._exec.processes.worker_activity import Watch
+from shardpipes._exec.processes.planner import Planner, ResultMessage
+from shardpipes._exec.processes.shared_values import InSharedMemory
+from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.processes.worker_pool import Workers
 from shardpipes._exec.tasks import pooled_plan
 from shardpipes._io.disk.spool import clear_abandoned
@@ -86,26 +86,26 @@ class _Family:
                 cores.one_thread_each()  # after the job, which may have imported libraries
             except Exception as error:
                 os.close(arena_fd)
-                trainer.send(Bundle(None, failure=capture(error, "starting the workers")))
+                trainer.send(ResultMessage(None, failure=capture(error, "starting the workers")))
                 self._lifeline.send(None)
                 return
-            self._arena_fd, self._watch = arena_fd, Watch(job.workers)
-            self._requests, nursery = Control.pair()
+            self._arena_fd, self._watch = arena_fd, WorkerActivity(job.workers)
+            self._requests, supervisor = Control.pair()
             ends: list[Channel] = []
             for number in range(job.workers):
-                ends.append(self._start_worker(number, closing=[trainer, nursery, *ends]))
+                ends.append(self._start_worker(number, closing=[trainer, supervisor, *ends]))
 
             def plan(arena: Arena) -> None:
                 _tune_malloc(_M_ARENA_MAX, 1)  # or each thread that opens shards keeps its own heap
                 workers = Workers(
-                    self._programs, ends, nursery, trainer, arena, self._watch, job.stall_timeout
+                    self._programs, ends, supervisor, trainer, arena, self._watch, job.stall_timeout
                 )
                 Planner(job, root, workers, trainer, arena).serve()
 
             self._planner = _fork(
                 "planner", plan, arena_fd, job.planner_cpus, [self._lifeline, self._requests]
             )
-            for channel in (*ends, nursery):
+            for channel in (*ends, supervisor):
                 channel.close()
 
     def watched(self) -> list[int]:
@@ -187,9 +187,9 @@ def _fork(
         for channel in closing:
             channel.close()
         if os.getppid() == parent:
-            Parcelled.arena = Arena(arena_fd)
+            InSharedMemory.arena = Arena(arena_fd)
             with contextlib.suppress(EOFError):
-                target(Parcelled.arena)
+                target(InSharedMemory.arena)
 
     # Not a bare fork: users' queues, locks and manager proxies rely on multiprocessing's hooks.
     process = multiprocessing.get_context("fork").Process(target=run, name=f"shardpipes {name}")

@@ -9,8 +9,8 @@ from functools import partial
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel
 from shardpipes._exec.processes.job import Job, PassName
-from shardpipes._exec.processes.shared_values import Packed, Parcelled, pack
-from shardpipes._exec.processes.worker_activity import Watch
+from shardpipes._exec.processes.shared_values import InSharedMemory, SerialisedValue, pack
+from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.services.interface import WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._exec.task_results import work
@@ -20,11 +20,11 @@ from shardpipes._plan.program import Program
 
 
 def serve(
-    number: int, job: Job, programs: list[Program], planner: Channel, watch: Watch, arena: Arena
+    number: int, job: Job, programs: list[Program], planner: Channel, watch: WorkerActivity, arena: Arena
 ) -> None:
     info, latest = WorkerInfo(job.workers, number), None
 
-    def watched(packed: Packed, current: PassName) -> Iterator[Item]:
+    def watched(packed: SerialisedValue, current: PassName) -> Iterator[Item]:
         nonlocal latest
         watch.begin(number, 0)
         if latest is None:
@@ -32,7 +32,7 @@ def serve(
         if latest != current:
             job.hooks.restart(job.pipe, info, SeedGenerator(current.seed).spawn(current.rank).spawn(number))
             latest = current
-        for position, item in enumerate(Parcelled.load(None, packed)):
+        for position, item in enumerate(InSharedMemory.load(None, packed)):
             watch.begin(number, position)
             yield item
 
@@ -42,7 +42,7 @@ def serve(
         arena.release(released)
         if task is not None:
             index, key, packed, current = task
-            Parcelled.copies = not programs[index].only_reads
+            InSharedMemory.copies = not programs[index].only_reads
             items = watched(packed, current)
             answer = work(f"worker {number}", programs[index], key, items, partial(pack, arena=arena))
             _flush_output()

@@ -5,19 +5,19 @@ from __future__ import annotations
 import mmap
 
 from shardpipes._exec.calls import Call
-from shardpipes._plan.program import Current
+from shardpipes._plan.program import CurrentCall
 
 _WORDS = 8  # a cache line each
 
 
-class Watch:
+class WorkerActivity:
     """Made before the processes are forked."""
 
     def __init__(self, workers: int) -> None:
         self._words = memoryview(mmap.mmap(-1, workers * _WORDS * 8)).cast("Q")
 
     def begin(self, worker: int, index: int) -> None:
-        Current.call = own = self._words[worker * _WORDS : (worker + 1) * _WORDS]
+        CurrentCall.call = own = self._words[worker * _WORDS : (worker + 1) * _WORDS]
         own[0], own[1], own[2], own[3] = 0, 0, index, own[3] + 1
 
     def call(self, worker: int) -> Call:

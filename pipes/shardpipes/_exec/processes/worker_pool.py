@@ -15,9 +15,15 @@ from shardpipes._exec.failures import MOST_DEATHS, how_it_ended
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel, Control
 from shardpipes._exec.processes.job import PassName
-from shardpipes._exec.processes.shared_values import Packed, Parcel, Parcelled, pack, size_of
-from shardpipes._exec.processes.worker_activity import Watch
-from shardpipes._exec.task_results import Answer, settle
+from shardpipes._exec.processes.shared_values import (
+    InSharedMemory,
+    SerialisedValue,
+    SharedValue,
+    pack,
+    size_of,
+)
+from shardpipes._exec.processes.worker_activity import WorkerActivity
+from shardpipes._exec.task_results import TaskResult, settle
 from shardpipes._exec.tasks import Task
 from shardpipes._plan.program import Program
 
@@ -32,7 +38,7 @@ class Halt(BaseException):
 @dataclass
 class _Order:
     task: Task
-    parcel: Parcel
+    shared: SharedValue
     deaths: Counter[object] = field(default_factory=Counter)
     """By the call that the worker was in."""
     error: WorkerError | None = None
@@ -69,15 +75,15 @@ class Workers:
         self,
         programs: list[Program],
         workers: list[Channel],
-        nursery: Control,
+        supervisor: Control,
         trainer: Channel,
         arena: Arena,
-        watch: Watch,
+        watch: WorkerActivity,
         stall_timeout: float,
     ) -> None:
         self._index = {program: index for index, program in enumerate(programs)}
         self._workers = [_Worker(channel, arena) for channel in workers]
-        self._nursery = nursery
+        self._supervisor = supervisor
         self._trainer = trainer
         self._arena = arena
         self._watch = watch
@@ -131,8 +137,8 @@ class Workers:
         if self._trainer.inbox:
             self.on_trainer_messages()
 
-    def _packed(self, task: Task) -> Parcel:
-        return Parcel(pack(task.items, self._arena), self._arena.release)
+    def _packed(self, task: Task) -> SharedValue:
+        return SharedValue(pack(task.items, self._arena), self._arena.release)
 
     def _dispatch(self) -> None:
         while self._queue:
@@ -145,7 +151,7 @@ class Workers:
                 worker.running.append(order)
                 _send(
                     worker,
-                    (self._index[order.task.program], order.task.key, order.parcel.packed, self.current),
+                    (self._index[order.task.program], order.task.key, order.shared.packed, self.current),
                 )
 
     def _look_for_stalls(self) -> None:
@@ -163,9 +169,9 @@ class Workers:
 
     def _replace(self, number: int, *, stalled: bool) -> None:
         old, call = self._workers[number], self._watch.call(number)
-        self._nursery.send(number)
-        ending = f"worker {number} {how_it_ended(self._nursery.receive())}"
-        self._workers[number] = _Worker(Channel.of(self._nursery.files.popleft()), self._arena)
+        self._supervisor.send(number)
+        ending = f"worker {number} {how_it_ended(self._supervisor.receive())}"
+        self._workers[number] = _Worker(Channel.of(self._supervisor.files.popleft()), self._arena)
         old.channel.close()
         old.dead = True
         self._arena.abandon(block for block in list(old.blocks.items()) if block[0] not in old.lent)
@@ -177,7 +183,7 @@ class Workers:
             if stalled or order.deaths[call.position, call.key] >= MOST_DEATHS:
                 problem = calls.stalled(self._stall_timeout) if stalled else calls.deadly(ending)
                 order.error = call.blame(order.task, problem)
-                order.parcel = self._packed(order.task)
+                order.shared = self._packed(order.task)
         self._queue.extendleft(reversed(old.running))
         old.running.clear()
 
@@ -199,14 +205,14 @@ def _exchange(channel: Channel, events: dict[int, int]) -> None:
         channel.flush(wait=False)
 
 
-def _finish(worker: _Worker, answer: Answer) -> None:
+def _finish(worker: _Worker, answer: TaskResult) -> None:
     order = worker.running.popleft()
 
-    def hold(packed: Packed) -> Parcel:
+    def hold(packed: SerialisedValue) -> SharedValue:
         order.task.size += size_of(packed)
         for offset, size in packed[1]:
             worker.blocks[offset] = max(size, worker.blocks.get(offset, 0))
             worker.lent.add(offset)
-        return Parcel(packed, worker.release)
+        return SharedValue(packed, worker.release)
 
-    settle(order.task, answer, Parcelled, hold, order.error)
+    settle(order.task, answer, InSharedMemory, hold, order.error)

@@ -21,7 +21,7 @@ from shardpipes._errors import GraphError, Unfetched, WorkerError, summary
 from shardpipes._exec import calls
 from shardpipes._exec.failures import MOST_DEATHS
 from shardpipes._exec.ray import worker
-from shardpipes._exec.task_results import Answer, settle
+from shardpipes._exec.task_results import TaskResult, settle
 from shardpipes._exec.tasks import Task
 from shardpipes._io.shipment import Shipment
 from shardpipes._model.item import detached
@@ -165,15 +165,15 @@ class RayTasks:
                 self._finish(order, answer)
         return bool(ready)
 
-    def _finish(self, order: _Order, answer: Answer) -> None:
+    def _finish(self, order: _Order, answer: TaskResult) -> None:
         task, failure = order.task, answer.outcomes[-1].failure if answer.outcomes else None
         if failure is not None and isinstance(failure.error, Unfetched):
             self._deployment.reading.add(task.program)
             return self._start(order)
 
-        def hold(crate: worker.Crate) -> Any:
-            task.size += len(crate[0]) + sum(map(len, crate[1]))
-            return worker.unpack(crate)
+        def hold(serialised: worker.SerialisedValue) -> Any:
+            task.size += len(serialised[0]) + sum(map(len, serialised[1]))
+            return worker.unpack(serialised)
 
         try:
             settle(task, answer, None, hold, order.error)

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from shardpipes._errors import GraphError
-from shardpipes._exec.local_planner import PlannedHere
+from shardpipes._exec.local_planner import RunOnPool
 from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.interface import Graph
 from shardpipes._exec.tasks import OrderedPool
@@ -75,4 +75,4 @@ class RayReadingService(BuiltInService):
             with closing(executor.RayTasks(deployment, self._stall_timeout)) as tasks:
                 yield OrderedPool(tasks, self.num_workers, self._prefetch, budget)
 
-        return Pipe(PlannedHere("ray", self._pipe(graph), pool), (), graph._flow)
+        return Pipe(RunOnPool("ray", self._pipe(graph), pool), (), graph._info)

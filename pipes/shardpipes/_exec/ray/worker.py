@@ -14,22 +14,22 @@ from numpy.typing import NDArray
 
 from shardpipes._exec import cores
 from shardpipes._exec.serialisation import dump, rebuild
-from shardpipes._exec.task_results import Answer, work
+from shardpipes._exec.task_results import TaskResult, work
 from shardpipes._model.item import Item
-from shardpipes._plan.program import Current, Program
+from shardpipes._plan.program import CurrentCall, Program
 
-Crate: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
+SerialisedValue: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
 """A pickle and its large buffers, which Ray moves as arrays without pickling them again."""
 
 
-def pack(value: Any) -> Crate:
+def pack(value: Any) -> SerialisedValue:
     data, buffers = dump(value)
     return data, [np.frombuffer(buffer, np.uint8) for buffer in buffers]
 
 
-def unpack(crate: Crate) -> Any:
+def unpack(serialised: SerialisedValue) -> Any:
     """A copy, since Ray's memory is read-only and scarce."""
-    return rebuild(crate[0], [buffer.copy() for buffer in crate[1]])
+    return rebuild(serialised[0], [buffer.copy() for buffer in serialised[1]])
 
 
 def witness_class() -> Any:
@@ -50,7 +50,7 @@ def witness_class() -> Any:
 
 
 class _Testimony(list[int]):
-    """Stands in for `Current.call`, and tells the witness of each call before it begins."""
+    """Stands in for `CurrentCall.call`, and tells the witness of each call before it begins."""
 
     def __init__(self, witness: Any) -> None:
         super().__init__([0, 0, 0, 0])
@@ -63,9 +63,9 @@ class _Testimony(list[int]):
                 ray.get(self._witness.note.remote(tuple(self)))
 
 
-def run_task(programs: list[Any], index: int, key: int, items: Crate, witness: Any) -> Answer:
+def run_task(programs: list[Any], index: int, key: int, items: SerialisedValue, witness: Any) -> TaskResult:
     """`programs` is a reference in a list, so that Ray does not fetch it for every task."""
-    usual = Current.call
+    usual = CurrentCall.call
     call: Any = usual if witness is None else _Testimony(witness)
 
     def watched() -> Iterator[Item]:
@@ -74,11 +74,11 @@ def run_task(programs: list[Any], index: int, key: int, items: Crate, witness: A
                 call[0], call[2], call[1] = 0, position, 0
             yield item
 
-    Current.call = call
+    CurrentCall.call = call
     try:
         return work("a Ray worker", _loaded(programs[0])[index], key, watched(), pack)
     finally:
-        Current.call = usual
+        CurrentCall.call = usual
 
 
 @functools.lru_cache(maxsize=8)

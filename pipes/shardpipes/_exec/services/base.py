@@ -27,7 +27,7 @@ def at_home() -> Iterator[None]:
         _at_home.reset(token)
 
 
-class Guest(Protocol):
+class TorchdataAdapter(Protocol):
     """Takes care of those under another loader, which only iterates it."""
 
     def begin(self, seed_generator: SeedGenerator) -> None: ...
@@ -38,9 +38,9 @@ class Guest(Protocol):
 
 
 class BuiltInService(ReadingServiceInterface):
-    _make_guest: ClassVar[Callable[[BuiltInService, Graph], Guest]]
+    _make_adapter: ClassVar[Callable[[BuiltInService, Graph], TorchdataAdapter]]
     """Set by the loader's layer, which this one cannot import."""
-    _guest: Guest | None = None
+    _adapter: TorchdataAdapter | None = None
     _running: Any = None
     """What `_serve` has started."""
 
@@ -59,14 +59,14 @@ class BuiltInService(ReadingServiceInterface):
     def initialize(self, datapipe: Graph) -> Graph:
         if _at_home.get():
             return self._serve(datapipe)
-        self._guest = BuiltInService._make_guest(self, datapipe)
-        return self._guest
+        self._adapter = BuiltInService._make_adapter(self, datapipe)
+        return self._adapter
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
     ) -> Change | None:
-        if self._guest is not None:
-            self._guest.begin(seed_generator)
+        if self._adapter is not None:
+            self._adapter.begin(seed_generator)
         return iter_reset_fn
 
     def finalize(self) -> None:
@@ -76,12 +76,12 @@ class BuiltInService(ReadingServiceInterface):
 
     def checkpoint(self) -> bytes:
         """For torchdata's loader. Ours has `state_dict`."""
-        return b"" if self._guest is None else self._guest.checkpoint()
+        return b"" if self._adapter is None else self._adapter.checkpoint()
 
     def restore(self, datapipe: Graph, serialized_state: bytes) -> Graph:
         graph = self.initialize(datapipe)
-        if self._guest is not None and serialized_state:
-            self._guest.restore(serialized_state)
+        if self._adapter is not None and serialized_state:
+            self._adapter.restore(serialized_state)
         return graph
 
     def _pause(self, *arguments: object) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 from shardpipes._compat.torchdata.datapipes import copies
 from shardpipes._errors import GraphError
 from shardpipes._exec import cores
-from shardpipes._exec.processes.client import Served
+from shardpipes._exec.processes.client import RunInProcesses
 from shardpipes._exec.processes.job import Job
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import Graph, InitFn, ResetFn
@@ -89,6 +89,6 @@ class MultiProcessingReadingService(InProcessReadingService):
                 cores.spread(self._cpus, workers) if self._spread else [self._cpus] * workers,
                 self._hooks,
             )
-            served = Pipe(Served(job, fork=self._method == "fork"), (), graph._flow)
+            served = Pipe(RunInProcesses(job, fork=self._method == "fork"), (), graph._info)
         self._running = served._stage
         return served

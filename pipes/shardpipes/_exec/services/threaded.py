@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, Literal
 
 from shardpipes._exec import cores
-from shardpipes._exec.local_planner import PlannedHere
+from shardpipes._exec.local_planner import RunOnPool
 from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.interface import Graph
 from shardpipes._exec.tasks import OrderedPool, Task
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.pipe import Pipe
-from shardpipes._io.thread_pool import Crew
+from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._model.global_generators import may_seed
 from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.meter import Clock
@@ -43,7 +43,7 @@ class ThreadedReadingService(BuiltInService):
     def _serve(self, graph: Graph) -> Graph:
         if not self.num_workers:
             return graph
-        return Pipe(PlannedHere("threads", self._pipe(graph), self._pool), (), graph._flow)
+        return Pipe(RunOnPool("threads", self._pipe(graph), self._pool), (), graph._info)
 
     def _pool(self, root: Node) -> nullcontext[OrderedPool]:
         workers = self.num_workers
@@ -54,14 +54,14 @@ class _Threads:
     downloads = False
 
     def __init__(self, workers: int) -> None:
-        self._crew = Crew(workers)
+        self._threads = ThreadPool(workers)
         self._cpus = cores.launch_cpus()
         self._done: queue.SimpleQueue[tuple[Task, list[Any]]] = queue.SimpleQueue()
         self._under_way = 0
 
     def submit(self, task: Task) -> None:
         self._under_way += 1
-        self._crew.submit(partial(self._work, task))
+        self._threads.submit(partial(self._work, task))
 
     def step(self) -> None:
         task, outcomes = self._done.get()

@@ -12,7 +12,7 @@ from shardpipes._formats.catalog import Catalog, Fields, Naming, repeated, scan
 from shardpipes._formats.tar.headers import BLOCK, END, FILE, Damage, walk
 from shardpipes._formats.tar.member_names import is_litter, tidy
 from shardpipes._io.compression import Corrupt
-from shardpipes._io.spooled_download import Tape
+from shardpipes._io.spooled_download import SpooledDownload
 from shardpipes._io.stores import Store
 
 Samples = Iterator[tuple[str, Store, Fields]]
@@ -34,45 +34,49 @@ class _Apart(ShardError):
         )
 
 
-def follow(
-    tape: Tape, again: Callable[[], Tape], naming: Naming, whole: bool | None, notes: Catalog
+def streaming_scan(
+    download: SpooledDownload,
+    again: Callable[[], SpooledDownload],
+    naming: Naming,
+    whole: bool | None,
+    catalog: Catalog,
 ) -> Samples:
     """What a local file would give, without waiting for the end where the start of the shard is orderly.
 
-    `notes` receives all that a catalog has besides its samples.
+    `catalog` receives all that a catalog has besides its samples.
     """
-    rows = _neighbours(tape, naming, notes)
-    head = None if whole else _probe(tape, rows, trust_singles=whole is False)
+    rows = _neighbours(download, naming, catalog)
+    head = None if whole else _probe(download, rows, trust_singles=whole is False)
     if head is None:
-        yield from _whole(tape, naming, notes)
+        yield from _whole(download, naming, catalog)
         return
     samples = members = 0
     try:
         for key, fields in chain(head, rows):
-            span = tape.span(fields.values())
-            tape.release_before(max(fields.values())[0] - BLOCK)
+            span = download.span(fields.values())
+            download.release_before(max(fields.values())[0] - BLOCK)
             samples, members = samples + 1, members + len(fields)
             yield key, span, fields
     except Damage as damage:
-        notes.damage = damage
+        catalog.damage = damage
     except _Link:
-        tape.close()
-        everything = _whole(again(), naming, notes)
+        download.close()
+        everything = _whole(again(), naming, catalog)
         if sum(len(fields) for _, _, fields in islice(everything, samples)) != members:
             raise _Apart(None) from None
         yield from everything
         return
-    _blame_the_source(tape, notes)
+    _blame_the_source(download, catalog)
 
 
 def _probe(
-    tape: Tape, rows: Iterator[tuple[str, Fields]], trust_singles: bool
+    download: SpooledDownload, rows: Iterator[tuple[str, Fields]], trust_singles: bool
 ) -> list[tuple[str, Fields]] | None:
     """The first samples, if they suggest that members are adjacent. `None` too for a small shard.
 
     Samples of one member each are how `tar cf x.tar *.jpg *.txt` and `tar cf x.tar folder` begin.
     """
-    if (tape.size <= _PROBE_BYTES) if tape.size is not None else not tape.read(_PROBE_BYTES, 1):
+    if (download.size <= _PROBE_BYTES) if download.size is not None else not download.read(_PROBE_BYTES, 1):
         return None
     head = []
     try:
@@ -86,44 +90,44 @@ def _probe(
     return head if trust_singles or 2 * singles < len(head) else None
 
 
-def _whole(tape: Tape, naming: Naming, notes: Catalog) -> Samples:
-    tape.all_is_needed = True
-    catalog = scan(tape.read, naming)
-    notes.damage, notes.strays, notes.end = catalog.damage, catalog.strays, catalog.end
-    notes.dropped = catalog.dropped
-    _blame_the_source(tape, notes)
-    rows = () if isinstance(notes.damage, Corrupt) else catalog
-    spans = deque(tape.span(fields.values()) for _, fields in rows)
-    tape.close()  # from here each segment lasts as long as its samples
+def _whole(download: SpooledDownload, naming: Naming, catalog: Catalog) -> Samples:
+    download.all_is_needed = True
+    catalog = scan(download.read, naming)
+    catalog.damage, catalog.strays, catalog.end = catalog.damage, catalog.strays, catalog.end
+    catalog.dropped = catalog.dropped
+    _blame_the_source(download, catalog)
+    rows = () if isinstance(catalog.damage, Corrupt) else catalog
+    spans = deque(download.span(fields.values()) for _, fields in rows)
+    download.close()  # from here each segment lasts as long as its samples
     for key, fields in rows:
         yield key, spans.popleft(), fields
 
 
-def _blame_the_source(tape: Tape, notes: Catalog) -> None:
+def _blame_the_source(download: SpooledDownload, catalog: Catalog) -> None:
     """To the walk a failed download looks like a cut, which could be skipped."""
-    if isinstance(tape.failure, Damage):
-        tape.failure.key = notes.damage.key if notes.damage else None
-        notes.damage = tape.failure
-    elif tape.failure is not None:
-        raise tape.failure
+    if isinstance(download.failure, Damage):
+        download.failure.key = catalog.damage.key if catalog.damage else None
+        catalog.damage = download.failure
+    elif download.failure is not None:
+        raise download.failure
 
 
-def _neighbours(tape: Tape, naming: Naming, notes: Catalog) -> Iterator[tuple[str, Fields]]:
+def _neighbours(download: SpooledDownload, naming: Naming, catalog: Catalog) -> Iterator[tuple[str, Fields]]:
     rule, whole_names, checks, drops_bad_samples = naming
     last, seen = "", set[int]()
     fields: Fields = {}
     is_whole = True
     try:
-        for kind, name, offset, size, header in walk(tape.read):
+        for kind, name, offset, size, header in walk(download.read):
             if kind == END:
                 if fields and is_whole:
                     yield last, fields
-                fields, seen, notes.end = {}, set(), offset
+                fields, seen, catalog.end = {}, set(), offset
                 continue
             if is_litter(name := tidy(name)):
                 continue
             if (parts := rule(name)) is None:
-                notes.strays.append(name)
+                catalog.strays.append(name)
                 continue
             if kind != FILE:
                 raise _Link
@@ -138,7 +142,7 @@ def _neighbours(tape: Tape, naming: Naming, notes: Catalog) -> Iterator[tuple[st
             if label in fields and is_whole:
                 if not drops_bad_samples:
                     raise repeated(name, offset, key)
-                notes.dropped.append(repeated(name, offset, key))
+                catalog.dropped.append(repeated(name, offset, key))
                 is_whole = False
             fields[label] = (offset, size, zlib.crc32(header)) if checks else (offset, size)
     except Damage as damage:

@@ -32,7 +32,7 @@ class _Unusual(Exception):
     pass
 
 
-def skim(read: Read) -> Catalog | None:
+def vectorised_scan(read: Read) -> Catalog | None:
     """What `scan(read, Naming())` gives, or `None`."""
     catalog = Catalog()
     try:

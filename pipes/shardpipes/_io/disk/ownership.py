@@ -19,10 +19,10 @@ _LOCK_SECONDS = 120
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 # Kept for good, by pid: a fork that collected its parent's lock would release it.
-_tenancies: dict[tuple[int, str], Tenancy] = {}
+_tenancies: dict[tuple[int, str], OwnedFolder] = {}
 
 
-class Tenancy:
+class OwnedFolder:
     def __init__(self, root: str) -> None:
         self.root = root
         self.folder = tempfile.mkdtemp(prefix=_host_prefix(), dir=root)
@@ -37,14 +37,14 @@ class Tenancy:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def tenancy(root: str, mode: int = 0o777) -> Tenancy:
+def tenancy(root: str, mode: int = 0o777) -> OwnedFolder:
     """This process's own, made on first use, and again if the folder has been cleared."""
     os.makedirs(root, mode, exist_ok=True)
     key = os.getpid(), root
     with locked(root):
         if key not in _tenancies or not os.path.isdir(_tenancies[key].folder):
             sweep(root)
-            _tenancies[key] = Tenancy(root)
+            _tenancies[key] = OwnedFolder(root)
         return _tenancies[key]
 
 

@@ -92,7 +92,7 @@ def fill_in_turn(segments: Iterable[Segment], chunks: Chunks) -> None:
 class Spool:
     """Each process writes how much it holds to a file in its own folder, and sums those of the others."""
 
-    def __init__(self, home: ownership.Tenancy) -> None:
+    def __init__(self, home: ownership.OwnedFolder) -> None:
         self.pid = os.getpid()
         self._home = home
         with open(os.path.join(home.folder, "held"), "w+b", 0) as ledger:

@@ -65,7 +65,7 @@ def may_pass(status: int) -> bool:
     return status >= 500 or status in (408, 429)
 
 
-class Patience:
+class Backoff:
     """Counts the failures in a row of one request."""
 
     def __init__(self, url: str, options: Options, cancel: threading.Event | None = None) -> None:
@@ -143,12 +143,12 @@ class Patience:
 
 
 def retried(url: str, options: Options, attempt: Callable[[], T], cancel: threading.Event | None = None) -> T:
-    patience = Patience(url, options, cancel)
+    backoff = Backoff(url, options, cancel)
     while True:
         try:
             result = attempt()
         except Transient as failure:
-            patience.pause(failure)
+            backoff.pause(failure)
         except Missing:
             stores.note_working(url, options)  # a writer's first question gets this answer
             raise

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from shardpipes._errors import ShardError, shown
 from shardpipes._io.remote import stores
-from shardpipes._io.remote.retries import Patience, Transient, retried
+from shardpipes._io.remote.retries import Backoff, Transient, retried
 from shardpipes._io.urls import Options
 from shardpipes._traffic import traffic
 
@@ -70,10 +70,10 @@ class Source:
         return b"".join(self.chunks(start, stop))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Chunks:
-        size, patience = self.stat.size, Patience(self.url, self.options, self.cancel)
+        size, backoff = self.stat.size, Backoff(self.url, self.options, self.cancel)
         stores.note_working(self.url, self.options)  # `stat` may have come from another process
         if not self.stat.ranged or size is None:
-            yield from self._from_the_start(patience)
+            yield from self._from_the_start(backoff)
             return
         stop = size if stop is None else min(stop, size)
         while start < stop:
@@ -84,13 +84,13 @@ class Source:
                     for chunk in chunks:
                         start += len(chunk)
                         traffic.get().downloaded += len(chunk)
-                        yield from patience.deliver(chunk)
+                        yield from backoff.deliver(chunk)
                 if start < stop:
                     raise Transient("the answer ended early.")
             except Transient as failure:
-                patience.pause(failure)
+                backoff.pause(failure)
 
-    def _from_the_start(self, patience: Patience) -> Chunks:
+    def _from_the_start(self, backoff: Backoff) -> Chunks:
         """After a fault, passes over what it has given, and checks that it came the same again."""
         given = given_sum = 0
         while True:
@@ -107,12 +107,12 @@ class Source:
                         if chunk:
                             seen = given = given + len(chunk)
                             given_sum = zlib.crc32(chunk, given_sum)
-                            yield from patience.deliver(chunk)
+                            yield from backoff.deliver(chunk)
                 if seen < given:
                     raise _differs()
                 return
             except Transient as failure:
-                patience.pause(failure)
+                backoff.pause(failure)
 
 
 def _differs() -> ShardError:

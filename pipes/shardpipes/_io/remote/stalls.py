@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from shardpipes._io import settings
 from shardpipes._io.remote.retries import LEAST_PROGRESS, Transient
-from shardpipes._io.thread_pool import Crew
+from shardpipes._io.thread_pool import ThreadPool
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class StallDetector:
 
 def within(seconds: float, job: Callable[[], T]) -> T:
     """A deadline for a call that has none. If it passes, the call is left behind on its thread."""
-    future = Crew(1).submit(job)
+    future = ThreadPool(1).submit(job)
     if not wait([future], seconds).done:
         raise Stalled(seconds)
     return future.result()

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from shardpipes._errors import PipeError, WorkerError
-from shardpipes._loader.ranks.rendezvous import Meeting
+from shardpipes._loader.ranks.rendezvous import Rendezvous
 
 T = TypeVar("T")
 
 _LINGER_SECONDS = 10
 
 
-class Pace:
+class StepPolicy:
     """This one lets each rank take as many steps as it has items."""
 
     def own(self, items: Iterator[T], steps: int) -> Iterator[T]:
@@ -30,7 +30,7 @@ class Pace:
         pass
 
 
-class Fixed(Pace):
+class Fixed(StepPolicy):
     """All ranks' lengths are known, so nothing is communicated."""
 
     def __init__(self, steps: int) -> None:
@@ -46,12 +46,16 @@ class Fixed(Pace):
         return step <= self._steps
 
 
-class Padding(Pace):
+class Padding(StepPolicy):
     """Ranks raise a shared number to each step that they have an item for. Only a dry one waits."""
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._meeting = meeting
-        self._board, self._name, self._size = meeting.board, meeting.name, meeting.ranks.world_size
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+        self._rank_store, self._name, self._size = (
+            rendezvous.rank_store,
+            rendezvous.name,
+            rendezvous.ranks.world_size,
+        )
         self._most = 0
         self._dry = self._all_dry = False
 
@@ -63,30 +67,30 @@ class Padding(Pace):
     def pads(self, step: int) -> bool:
         if not self._dry:
             self._dry = True
-            self._board.add(f"{self._name}/dry", 1)
-        self._meeting.wait(lambda: self._decided(step))
+            self._rank_store.add(f"{self._name}/dry", 1)
+        self._rendezvous.wait(lambda: self._decided(step))
         return step <= self._most
 
     def leave(self, *, ended: bool) -> None:
         with contextlib.suppress(WorkerError):
             if not ended:
-                self._board.add(f"{self._name}/dry", -self._dry)
+                self._rank_store.add(f"{self._name}/dry", -self._dry)
                 return
             # The store may live in rank 0's process, which may be about to exit.
-            left, deadline = self._board.add(f"{self._name}/left", 1), time.monotonic() + _LINGER_SECONDS
-            while self._meeting.ranks.rank == 0 and left < self._size and time.monotonic() < deadline:
+            left, deadline = self._rank_store.add(f"{self._name}/left", 1), time.monotonic() + _LINGER_SECONDS
+            while self._rendezvous.ranks.rank == 0 and left < self._size and time.monotonic() < deadline:
                 time.sleep(0.002)
-                left = self._board.add(f"{self._name}/left")
+                left = self._rank_store.add(f"{self._name}/left")
 
     def _has(self, step: int) -> None:
         if step > self._most:
-            self._most = self._board.raise_to(f"{self._name}/most", step)
+            self._most = self._rank_store.raise_to(f"{self._name}/most", step)
 
     def _decided(self, step: int) -> bool:
         if step > self._most and not self._all_dry:
             # In this order: once all are dry, the number is final.
-            self._all_dry = self._board.add(f"{self._name}/dry") >= self._size
-            self._most = self._board.raise_to(f"{self._name}/most")
+            self._all_dry = self._rank_store.add(f"{self._name}/dry") >= self._size
+            self._most = self._rank_store.raise_to(f"{self._name}/most")
         return step <= self._most or self._all_dry
 
 
@@ -107,7 +111,7 @@ class Dropping(Padding):
             if following:
                 self._offer(step + 1)
             elif error is None:
-                self._board.put(f"{self._name}/lacks/{max(step + 1, 2)}", True)
+                self._rank_store.put(f"{self._name}/lacks/{max(step + 1, 2)}", True)
             if held and step > 1 and not self._all_have(step):
                 return
             yield from held
@@ -123,18 +127,18 @@ class Dropping(Padding):
     def _offer(self, step: int) -> None:
         if step == 1:
             self._has(step)
-        elif step > self._board.memory[offered := f"{self._name}/offered"]:
-            self._board.memory[offered] = step
-            if self._board.add(f"{self._name}/has/{step}", 1) == self._size:
-                self._board.remove(f"{self._name}/has/{step - 2}")  # every rank has taken that one
+        elif step > self._rank_store.memory[offered := f"{self._name}/offered"]:
+            self._rank_store.memory[offered] = step
+            if self._rank_store.add(f"{self._name}/has/{step}", 1) == self._size:
+                self._rank_store.remove(f"{self._name}/has/{step - 2}")  # every rank has taken that one
 
     def _all_have(self, step: int) -> bool:
-        board, name, agreed = self._board, self._name, f"{self._name}/agreed"
+        rank_store, name, agreed = self._rank_store, self._name, f"{self._name}/agreed"
 
         def decided() -> bool:
-            if step > board.memory[agreed] and board.add(f"{name}/has/{step}") >= self._size:
-                board.memory[agreed] = step
-            return step <= board.memory[agreed] or board.has(f"{name}/lacks/{step}")
+            if step > rank_store.memory[agreed] and rank_store.add(f"{name}/has/{step}") >= self._size:
+                rank_store.memory[agreed] = step
+            return step <= rank_store.memory[agreed] or rank_store.has(f"{name}/lacks/{step}")
 
-        self._meeting.wait(decided)
-        return step <= board.memory[agreed]
+        self._rendezvous.wait(decided)
+        return step <= rank_store.memory[agreed]

@@ -17,7 +17,7 @@ from shardpipes._exec.services.distributed import Ranks
 from shardpipes._loader.ranks.attempt import Handshake
 from shardpipes._model.keyed_random import digest
 
-_boards: weakref.WeakKeyDictionary[Any, dict[int, Board]] = weakref.WeakKeyDictionary()
+_rank_stores: weakref.WeakKeyDictionary[Any, dict[int, RankStore]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _Unsent:
             store.add(key, amount)
 
 
-class Board:
+class RankStore:
     """Until rank 0 has said which attempt this is, a rank keeps its notes, and sees nobody else's."""
 
     def __init__(self, ranks: Ranks) -> None:
@@ -111,10 +111,10 @@ class Board:
             yield self._store
 
 
-def board_of(ranks: Ranks) -> Board:
-    boards = _boards.setdefault(ranks.group, {})
+def rank_store_of(ranks: Ranks) -> RankStore:
+    boards = _rank_stores.setdefault(ranks.group, {})
     if ranks.stride not in boards:
-        boards[ranks.stride] = Board(ranks)
+        boards[ranks.stride] = RankStore(ranks)
     return boards[ranks.stride]
 
 

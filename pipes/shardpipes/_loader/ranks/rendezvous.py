@@ -13,7 +13,7 @@ from typing import Any
 
 from shardpipes._errors import PipeError, StateError, WorkerError
 from shardpipes._exec.services.distributed import Ranks
-from shardpipes._loader.ranks.rank_store import board_of
+from shardpipes._loader.ranks.rank_store import rank_store_of
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import difference
 from shardpipes._stages.runtime.context import log
@@ -23,23 +23,23 @@ _WARN_SECONDS = 30
 _ALONE = "To read on one rank alone, give its loader DistributedReadingService(rank=0, world_size=1)."
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, ranks: Ranks, terms: dict[str, Any]) -> None:
         self.ranks = ranks
-        self.board = board_of(ranks)
+        self.rank_store = rank_store_of(ranks)
         self._terms = terms
         self._subject = f"{digest(terms):016x}"
         # All ranks end a pass together, so they agree on this count. The same pass may be run again.
-        self.name = f"{self._subject}.{self.board.memory[self._subject]}"
+        self.name = f"{self._subject}.{self.rank_store.memory[self._subject]}"
         self._all_came = False
         self._started = time.monotonic()
         self._say(waiting=False)
         if self.first_time("came"):
-            self.board.add(f"{self.name}/came", 1)
+            self.rank_store.add(f"{self.name}/came", 1)
 
     def first_time(self, event: str) -> bool:
-        self.board.memory[f"{self.name}/{event}"] += 1
-        return self.board.memory[f"{self.name}/{event}"] == 1
+        self.rank_store.memory[f"{self.name}/{event}"] += 1
+        return self.rank_store.memory[f"{self.name}/{event}"] == 1
 
     def check(self) -> None:
         """For a pass that may never end, and so never wait."""
@@ -48,7 +48,7 @@ class Meeting:
 
     def end(self) -> None:
         self.wait(self._came)
-        self.board.memory[self._subject] += 1
+        self.rank_store.memory[self._subject] += 1
 
     def wait(self, done: Callable[[], bool]) -> None:
         started, looks, stuck = time.monotonic(), 0, None
@@ -78,17 +78,19 @@ class Meeting:
         if not self._all_came:
             self._all_came = True  # if the store has gone, there is nobody left to disagree with
             with contextlib.suppress(WorkerError):
-                self._all_came = self.board.add(f"{self.name}/came") >= self.ranks.world_size
+                self._all_came = self.rank_store.add(f"{self.name}/came") >= self.ranks.world_size
         return self._all_came
 
     def _say(self, waiting: float) -> None:
-        self.board.put(f"status/{self.ranks.rank}", {"name": self.name, "waiting": waiting, **self._terms})
+        self.rank_store.put(
+            f"status/{self.ranks.rank}", {"name": self.name, "waiting": waiting, **self._terms}
+        )
 
     def _others(self) -> dict[int, dict[str, Any]]:
         silent = {"name": None, "waiting": False}
-        if not self.board.joined:  # without rank 0, nothing is known of the others
+        if not self.rank_store.joined:  # without rank 0, nothing is known of the others
             return {0: silent}
-        said = self.board.of_ranks("status", self.ranks.world_size)
+        said = self.rank_store.of_ranks("status", self.ranks.world_size)
         return {
             rank: said.get(rank, silent) for rank in range(self.ranks.world_size) if rank != self.ranks.rank
         }

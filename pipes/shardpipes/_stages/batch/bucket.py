@@ -52,7 +52,7 @@ def bucket(
     [['a', 'c'], ['bbb', 'ddd']]
     """
     name = _Bucket.name
-    checks.needs_samples(name, pipe._flow)
+    checks.needs_samples(name, pipe._info)
     if batch_size is None and max_tokens is None:
         raise GraphError("give it a batch_size, or max_tokens, or both.", stage=name)
     if not (max_tokens is None or (isinstance(max_tokens, Real) and max_tokens > 0)):

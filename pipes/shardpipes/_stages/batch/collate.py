@@ -28,9 +28,9 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
     >>> sp.from_iterable([(1, "a"), (2, "b")]).batch(2).collate().peek()
     [(tensor([1, 2]), ['a', 'b'])]
     """
-    if pipe._flow.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+    if pipe._info.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
         raise GraphError(
-            f"it works on batches, but gets {pipe._flow.kind.value}. Put .batch(n) before it.",
+            f"it works on batches, but gets {pipe._info.kind.value}. Put .batch(n) before it.",
             stage="collate",
         )
     if fn is None:

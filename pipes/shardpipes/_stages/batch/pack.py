@@ -21,7 +21,7 @@ from shardpipes._model.item import Deferred, Item, Origin, State, Stream
 from shardpipes._model.keyed_random import mix, permuted
 from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.replay_check import ReplayCheck, item_identity
 from shardpipes._stages.runtime.windows import measured, windows
 from shardpipes._stages.transform.fields import find_field
@@ -54,7 +54,7 @@ def pack(
     >>> [row["input_ids"].tolist() for row in sp.from_iterable([[1, 2, 3], [4, 5]]).pack(4, method="concat")]
     [[1, 2, 3, 4], [5, 0, 0, 0]]
     """
-    checks.needs_samples("pack", pipe._flow)
+    checks.needs_samples("pack", pipe._info)
     if method not in ("best_fit", "concat"):
         raise GraphError(f'method must be "best_fit" or "concat", not {method!r}.', stage="pack")
     stage = _Pack(
@@ -110,16 +110,16 @@ class _Pack(Stage):
 
     def _documents(self, node: Node, context: Context, state: State) -> Iterator[tuple[Item, Tokens, State]]:
         advice = "Those documents have no tokens. Check the tokenizer and the field that it reads."
-        drought = Drought(context.run, node.label, endless=node.flow.endless, advice=lambda: advice)
+        guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
         found_any = False
         for item, tokens, after in measured(node, context, state, self._tokens):
             if len(tokens):
-                found_any, drought.misses = True, 0
+                found_any, guard.misses = True, 0
             else:
-                drought.count_miss()
+                guard.count_miss()
             yield item, tokens, after
         if state is None and not found_any:
-            drought.report_empty_pass()
+            guard.report_empty_pass()
 
     def _tokens(self, value: Any) -> Tokens:
         value = value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value

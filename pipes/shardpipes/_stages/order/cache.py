@@ -31,8 +31,8 @@ def in_memory_cache(pipe: Pipe) -> Pipe:
     >>> list(sp.from_iterable("ab").in_memory_cache())
     ['a', 'b']
     """
-    checks.needs_an_end("in_memory_cache", pipe._flow, "Put it ahead of the stage that repeats.")
-    if pipe._flow.shuffled:
+    checks.needs_an_end("in_memory_cache", pipe._info, "Put it ahead of the stage that repeats.")
+    if pipe._info.shuffled:
         warnings.warn("A shuffle ahead of in_memory_cache gives the same order in every epoch.", stacklevel=3)
     return pipe._then(_Cache(), decoded=False)
 
@@ -104,4 +104,4 @@ class _Cache(Stage):
 
 
 def _first_epoch(context: Context) -> Context:
-    return replace(context, epoch=0, laps=(), eras=())
+    return replace(context, epoch=0, laps=(), resizes=())

@@ -12,7 +12,7 @@ from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, Recipe
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Flow, Kind, Stage, total
+from shardpipes._graph.stage import Kind, Stage, StreamInfo, total
 from shardpipes._model.item import Composite, Origin, State, Stream, load
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._plan.plan import Node
@@ -31,7 +31,7 @@ def concat(pipe: Pipe, *others: Pipe) -> Pipe:
     """
     combined = _combined(_Concat(), pipe, others, shortest=False)
     for source in combined._inputs[:-1]:
-        checks.needs_an_end("concat", source._flow, "Only the last input may be.")
+        checks.needs_an_end("concat", source._info, "Only the last input may be.")
     return _flattened_if_deep(combined)
 
 
@@ -61,23 +61,23 @@ def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: b
             raise GraphError(
                 f"expected a pipe, not {type(other).__name__}; see from_iterable.", stage=stage.name
             )
-    flows = [source._flow for source in (pipe, *others)]
-    alike = not stage.merges and len({flow.kind for flow in flows}) == 1
-    flow = Flow(
-        kind=flows[0].kind if alike else Kind.UNKNOWN,
-        endless=(all if shortest else any)(flow.endless for flow in flows),
-        split=any(flow.split for flow in flows),
-        shuffled=any(flow.shuffled for flow in flows),
-        decoded=any(flow.decoded for flow in flows),
-        counted=all(flow.counted for flow in flows),
-        resampled=any(flow.resampled for flow in flows),
-        batched=all(flow.batched for flow in flows),
-        remote=any(flow.remote for flow in flows),
-        new_compactor=next((flow.new_compactor for flow in flows if flow.new_compactor), None),
+    infos = [source._info for source in (pipe, *others)]
+    alike = not stage.merges and len({info.kind for info in infos}) == 1
+    info = StreamInfo(
+        kind=infos[0].kind if alike else Kind.UNKNOWN,
+        endless=(all if shortest else any)(info.endless for info in infos),
+        split=any(info.split for info in infos),
+        shuffled=any(info.shuffled for info in infos),
+        decoded=any(info.decoded for info in infos),
+        counted=all(info.counted for info in infos),
+        resampled=any(info.resampled for info in infos),
+        batched=all(info.batched for info in infos),
+        remote=any(info.remote for info in infos),
+        new_compactor=next((info.new_compactor for info in infos if info.new_compactor), None),
     )
-    if sum(flow.resampled for flow in flows) > 1:
+    if sum(info.resampled for info in infos) > 1:
         _warn_of_equal_draws(stage, [pipe, *others])
-    return Pipe(stage, (pipe, *others), flow)
+    return Pipe(stage, (pipe, *others), info)
 
 
 def _warn_of_equal_draws(combiner: Stage, branches: list[Pipe]) -> None:
@@ -113,7 +113,7 @@ def _flattened_if_deep(last: Pipe) -> Pipe:
             return last
         inputs = [chain[-1]._inputs[0], *(other for link in chain[::-1] for other in link._inputs[1:])]
         calls = [(len(link._inputs) - 1, link._salt) for link in chain[::-1]]
-    flat = Pipe(_ConcatChain(calls), tuple(inputs), last._flow)
+    flat = Pipe(_ConcatChain(calls), tuple(inputs), last._info)
     flat._cell.epoch, flat._recipe = last._cell.epoch, Recipe("concat", inputs[0], tuple(inputs[1:]), {})
     return flat
 

@@ -57,7 +57,7 @@ def with_length(pipe: Pipe, n: int) -> Pipe:
 
 
 def sliced(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pipe:
-    endless = pipe._flow.endless
+    endless = pipe._info.endless
     return pipe._then(_Slice(name, start, stop, step, endless), endless=endless and stop is None)
 
 

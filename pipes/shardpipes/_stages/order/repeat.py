@@ -29,7 +29,7 @@ def resample(pipe: Pipe, n: int | None = None, *, seed: int = 0) -> Pipe:
     >>> len(list(sp.from_iterable("ab").resample(5)))
     5
     """
-    checks.needs_an_end("resample", pipe._flow, "Resample the shards, once.")
+    checks.needs_an_end("resample", pipe._info, "Resample the shards, once.")
     draws = None if n is None else checks.whole_number("resample", "n", n)
     stage = Resample(draws, checks.whole_number("resample", "seed", seed))
     return pipe._then(stage, endless=n is None, shuffled=True, resampled=True, mixed=False)
@@ -42,7 +42,7 @@ def cycle(pipe: Pipe, count: int | None = None) -> Pipe:
     >>> list(sp.from_iterable("ab").cycle(2))
     ['a', 'b', 'a', 'b']
     """
-    checks.needs_an_end("cycle", pipe._flow, "Leave it out.")
+    checks.needs_an_end("cycle", pipe._info, "Leave it out.")
     laps = None if count is None else checks.whole_number("cycle", "count", count)
     return pipe._then(Cycle(laps), endless=count is None, mixed=False)
 
@@ -54,7 +54,7 @@ def with_epoch(pipe: Pipe, n: int) -> Pipe:
     >>> list(sp.from_iterable("ab").with_epoch(3))
     ['a', 'b', 'a']
     """
-    endless = pipe if pipe._flow.endless else pipe._then(Cycle(None), "with_epoch", endless=True, mixed=False)
+    endless = pipe if pipe._info.endless else pipe._then(Cycle(None), "with_epoch", endless=True, mixed=False)
     return sliced(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
 
 
@@ -65,7 +65,7 @@ class Resample(Stage):
     name = "resample"
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        key = context.order_key(node.salt)
+        key = context.order_seed(node.salt)
         key = digest(key, self.seed) if self.seed else key
         check = ReplayCheck.of(node, context)
         items, contents = read_whole_input(node.input, context, check)
@@ -118,7 +118,7 @@ class Cycle(Stage):
 
 def _nothing_to_repeat(node: Node, context: Context) -> str:
     problem = "a whole lap of its input gave nothing to repeat."
-    if context.world_size == 1 or not node.flow.split:
+    if context.world_size == 1 or not node.info.split:
         return f"{problem} Check what the stages ahead of it drop."
     return (
         f"{problem} The share of rank {context.rank} of {context.world_size} is empty, or a filter drops all "

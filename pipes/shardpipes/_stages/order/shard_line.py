@@ -11,11 +11,11 @@ from itertools import accumulate, islice
 from shardpipes._io.urls import Shard
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.item import Item, Stream
-from shardpipes._model.shard_slice import Piece, carried
-from shardpipes._model.shares import Part, spread_part
+from shardpipes._model.shard_slice import ShardSlice, carried_slice
+from shardpipes._model.shares import Share, spread_share
 
 _USUAL_WEIGHT = 16
-_UNKNOWN = Piece(Shard(""))
+_UNKNOWN = ShardSlice(Shard(""))
 
 
 @collector_paused()
@@ -23,8 +23,8 @@ def lines_of(shards: Stream, counted: bool) -> list[ShardLine]:
     """One for each lap of each source of a mixture, so that every rank has its share of each."""
     groups: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)
     for item, _ in shards:
-        piece = carried(item) or _UNKNOWN
-        groups[piece.source or "", piece.lap].append(item)
+        shard_slice = carried_slice(item) or _UNKNOWN
+        groups[shard_slice.source or "", shard_slice.lap].append(item)
     return [ShardLine(items, counted or bool(source)) for (source, _), items in sorted(groups.items())]
 
 
@@ -47,10 +47,12 @@ class ShardLine:
 
     def __init__(self, items: list[Item], counted: bool) -> None:
         self._items = items
-        self._pieces = [carried(item) or _UNKNOWN for item in items]
-        counts = [count for piece in self._pieces if (count := piece.whole_length) is not None]
+        self._slices = [carried_slice(item) or _UNKNOWN for item in items]
+        counts = [count for shard_slice in self._slices if (count := shard_slice.whole_length) is not None]
         self._counted = counted and len(counts) == len(items)
-        lengths = counts if self._counted else _weights([piece.shard.size for piece in self._pieces])
+        lengths = (
+            counts if self._counted else _weights([shard_slice.shard.size for shard_slice in self._slices])
+        )
         self._starts = [0, *accumulate(lengths)]
         self.empty = [item for item, length in zip(items, lengths, strict=True) if not length]
         self.total = self._starts[-1]
@@ -84,11 +86,11 @@ class ShardLine:
                 yield item
             elif first < end:
                 if self._counted:
-                    part = Part(start - first, min(stop, end) - first, end - first)
+                    part = Share(start - first, min(stop, end) - first, end - first)
                 else:
-                    part = spread_part(first, end - first, rank, self.total * laps)
-                piece = self._pieces[index]._replace(part=part)
-                yield uid, (piece.shard.url, None, piece), form, data
+                    part = spread_share(first, end - first, rank, self.total * laps)
+                shard_slice = self._slices[index]._replace(part=part)
+                yield uid, (shard_slice.shard.url, None, shard_slice), form, data
             start, index = end, index + 1
 
 

@@ -39,10 +39,10 @@ def detshuffle(pipe: Pipe, buffer_size: int | None = None, *, seed: int = 0) -> 
     """
     size = None
     if buffer_size is None:
-        checks.needs_an_end("detshuffle", pipe._flow, "Give it a buffer_size.")
+        checks.needs_an_end("detshuffle", pipe._info, "Give it a buffer_size.")
     else:
         size = checks.whole_number("detshuffle", "buffer_size", buffer_size, least=1)
-    if pipe._flow.decoded and (size is None or size > _COSTLY_BUFFER):
+    if pipe._info.decoded and (size is None or size > _COSTLY_BUFFER):
         warnings.warn(
             f"detshuffle({size}) after decoding keeps that many decoded items in memory, and decodes them "
             "again on resume. Before decoding it would hold only references.",
@@ -62,7 +62,7 @@ class _Shuffle(Stage):
     moves = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        key = digest(context.order_key(node.salt), self.seed)
+        key = digest(context.order_seed(node.salt), self.seed)
         check = ReplayCheck.of(node, context)
         if self.size is None:
             return _whole(node.input, context, key, state or 0, check)
@@ -90,10 +90,10 @@ def _sliding(source: Node, context: Context, key: int, size: int, state: State, 
     The state's third part, which those of format version 1 lack, is the input's latest state. Rebuilding must
     arrive there. If a user's function selects the input, the buffer must also have the recorded digest.
     """
-    given, mark, *saved_input = state or (0, (0, None))
-    step, after = mark
+    given, anchor, *saved_input = state or (0, (0, None))
+    step, after = anchor
     inputs = source.run(context, after)
-    marks = deque([(step, after)])
+    anchors = deque([(step, after)])
     buffer: list[Any] = [] if after is None else [None] * size
     if after is None:
         for item, after in islice(inputs, size):  # noqa: B007
@@ -108,9 +108,9 @@ def _sliding(source: Node, context: Context, key: int, size: int, state: State, 
 
     stride = min(max(size // 4, 8), 4096)
     while True:
-        while len(marks) > 1 and marks[1][0] <= step - _SWEEP * size:
-            marks.popleft()
-        mark, end = marks[0], step + stride
+        while len(anchors) > 1 and anchors[1][0] <= step - _SWEEP * size:
+            anchors.popleft()
+        anchor, end = anchors[0], step + stride
         for slot, (item, after) in zip(_slots(key, size, step, stride), inputs, strict=False):
             out: Item = buffer[slot]
             buffer[slot] = item
@@ -118,13 +118,13 @@ def _sliding(source: Node, context: Context, key: int, size: int, state: State, 
             if contents is not None:
                 contents.put(slot, item)
             if step > given:
-                now = step, mark, after
+                now = step, anchor, after
                 yield out, now if contents is None else check.record(now, contents.value)
             elif step == given:
                 verify()
         if step < end:
             break
-        marks.append((step, after))
+        anchors.append((step, after))
     if given > step:
         verify()
     if given > step + len(buffer) or None in buffer:
@@ -134,7 +134,7 @@ def _sliding(source: Node, context: Context, key: int, size: int, state: State, 
     for count in range(step + 1, step + len(rest) + 1):
         out = rest.popleft()
         if count > given:
-            now = count, mark, after
+            now = count, anchor, after
             yield out, now if contents is None else check.record(now, contents.value)
 
 

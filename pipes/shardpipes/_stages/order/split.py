@@ -12,7 +12,7 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Kind, Stage, total
 from shardpipes._model.item import Item, State, Stream
-from shardpipes._model.shard_slice import piece_of, shard_identity
+from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._plan.plan import Node
 from shardpipes._stages.order.repeat import Cycle
 from shardpipes._stages.order.shard_line import lines_of, share_of_laps
@@ -31,13 +31,13 @@ def sharding_filter(pipe: Pipe) -> Pipe:
     Before `load_tar` each rank gets an equal stretch of the shards, and ranks that share a shard take
     different samples of it. Anywhere else, items are dealt in turn.
     """
-    flow = pipe._flow
-    if flow.split:
+    info = pipe._info
+    if info.split:
         raise GraphError(
             "the stream is already split, and a second split would drop data. Keep one.", stage=Split.name
         )
-    listed = flow.kind is Kind.SHARDS or (flow.kind is Kind.UNKNOWN and pipe._length(Context()) is not None)
-    return pipe._then(Split(listed and not flow.endless), split=True)
+    listed = info.kind is Kind.SHARDS or (info.kind is Kind.UNKNOWN and pipe._length(Context()) is not None)
+    return pipe._then(Split(listed and not info.endless), split=True)
 
 
 def ways_of_splitting(shards: Pipe) -> list[str]:
@@ -154,7 +154,7 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
         return None if whole is None else len(range(context.rank, whole, context.world_size))
     if shards.stage.name == "detshuffle":
         return count_samples(shards.input, context, stage)
-    return total(piece_of(item, stage).length for item, _ in shards.run(context))
+    return total(slice_to_read(item, stage).length for item, _ in shards.run(context))
 
 
 def samples_vary_by_lap(shards: Node, context: Context) -> bool:

@@ -33,9 +33,9 @@ def group_by_key(
     name = _Group.name
     if not callable(key) and key not in KEY_RULES:
         raise GraphError(f'key must be "first_dot", "last_dot" or a function, not {key!r}.', stage=name)
-    if pipe._flow.kind is not Kind.MEMBERS:
-        advice = " Put .load_tar() before it." if pipe._flow.kind is not Kind.SAMPLES else ""
-        raise GraphError(f"it works on tar members, but gets {pipe._flow.kind.value}.{advice}", stage=name)
+    if pipe._info.kind is not Kind.MEMBERS:
+        advice = " Put .load_tar() before it." if pipe._info.kind is not Kind.SAMPLES else ""
+        raise GraphError(f"it works on tar members, but gets {pipe._info.kind.value}.{advice}", stage=name)
     between = pipe
     while not isinstance(between._stage, LoadTar):
         if between._stage.name not in ("filter", "map", "map_dict") or key != "first_dot":

@@ -79,10 +79,10 @@ def _runs(
         first, before, *_ = min(slots)
         turn %= len(slots)
         numbers = tuple([slot.number - first for slot in slots])
-        mark = before, numbers, pulled - first, tuple(positions), turn, *_digests(slots, identities)
+        anchor = before, numbers, pulled - first, tuple(positions), turn, *_digests(slots, identities)
         readers = islice(cycle([slot.items for slot in slots]), (turn + given) % len(slots), None)
         counter = count(given + 1)
-        yield zip(map(next, readers), zip(repeat(mark), counter), strict=False)  # until a reader ends
+        yield zip(map(next, readers), zip(repeat(anchor), counter), strict=False)  # until a reader ends
         given = next(counter) - 1
         positions, turn, given = _advanced(positions, turn, given), (turn + given) % len(slots), 0
         if (following := next(upcoming, None)) is None:

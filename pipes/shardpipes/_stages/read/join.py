@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from shardpipes._errors import GraphError, SampleError, ShardError, shown
 from shardpipes._formats.catalog import Naming
-from shardpipes._formats.opener import Opener
+from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.tar.member_names import first_dot
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
@@ -25,7 +25,7 @@ from shardpipes._plan.plan import Node
 from shardpipes._stages.read.load_tar import LoadTar, warn_of_replaced_shards
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, log
-from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.sources.list_shards import list_shards
 from shardpipes._stages.sources.shard_lists import identity
 
@@ -67,7 +67,7 @@ def join(
     rule = getattr(parts[stages.index("group_by_key")]._stage, "rule", first_dot)
     sources = sum(len(getattr(part._stage, "sources", ())) for part in parts)
     stage = _Join(_paired(own, extra), prefix.lower(), missing, loader, Naming(rule), sources)
-    return pipe._then(stage, remote=pipe._flow.remote or other._flow.remote)
+    return pipe._then(stage, remote=pipe._info.remote or other._info.remote)
 
 
 def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
@@ -117,9 +117,11 @@ class _Join(Stage):
 
     def _joined(self, node: Node, context: Context, state: State) -> Stream:
         advice = "The other shards have none of these keys. Check that the two sets are a pair."
-        drought = Drought(context.run, node.label, endless=node.flow.endless, advice=lambda: advice)
+        guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
         found_any = False
-        opener = Opener(self.naming, 1, self.loader.reading._replace(whole_shards=True), context.run.tick)
+        opener = ShardOpener(
+            self.naming, 1, self.loader.reading._replace(whole_shards=True), context.run.tick
+        )
         recent: dict[str, dict[str, Item]] = {}
         misses: dict[str, int] = {}
         with closing(opener):
@@ -139,13 +141,13 @@ class _Join(Stage):
                         shown(url),
                     )
                 if key in table:
-                    found_any, drought.misses = True, 0
+                    found_any, guard.misses = True, 0
                     yield (item[0], item[1], _Joined, (item, table[key])), after
                 elif self.missing == "keep":
                     yield item, after
                 elif self.missing == "skip":
                     context.run.report_skip(node.label, f"{shown(url)!r}: join finds no key {key!r}")
-                    drought.count_miss()
+                    guard.count_miss()
                 else:
                     raise SampleError(
                         f"{shown(self.partners[url].url)!r} lacks this key. "
@@ -155,7 +157,7 @@ class _Join(Stage):
                         key=key,
                     )
         if state is None and not found_any:
-            drought.report_empty_pass()
+            guard.report_empty_pass()
 
     def length(self, node: Node, context: Context) -> int | None:
         return None if self.missing == "skip" else node.input.length(context)
@@ -169,7 +171,7 @@ class _Join(Stage):
         partners = identity(list(self.partners.values()))
         return {"missing": self.missing} | {f"partner {name}": value for name, value in partners.items()}
 
-    def _table(self, node: Node, opener: Opener, url: str) -> dict[str, Item]:
+    def _table(self, node: Node, opener: ShardOpener, url: str) -> dict[str, Item]:
         if url not in self.partners:
             raise GraphError(
                 "a stage has changed the shards' names, so they cannot be paired.", stage=node.label
@@ -186,7 +188,7 @@ class _Join(Stage):
                 )
                 for key, store, fields in opener.samples(opening)
             }
-            if damage := opening.result().notes.damage:
+            if damage := opening.result().catalog.damage:
                 raise damage
         except ShardError as error:
             raise ShardError(

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from shardpipes._errors import GraphError, ShardError, shown, summary
 from shardpipes._formats.catalog import Catalog, Names, Naming
-from shardpipes._formats.opener import OPEN_AHEAD, Opener
-from shardpipes._formats.routes import Opened, Reading, Stored
+from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
+from shardpipes._formats.routes import LocalShard, OpenedShard, ReadOptions
 from shardpipes._formats.tar.member_names import KeyRule, first_dot
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
@@ -28,14 +28,14 @@ from shardpipes._model import packed_references
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.references import PackedSample, StoredMember, StoredSample
-from shardpipes._model.shard_slice import Piece, piece_of
+from shardpipes._model.shard_slice import ShardSlice, slice_to_read
 from shardpipes._model.state_notes import POSITION, take_notes
 from shardpipes._plan.plan import Node
 from shardpipes._stages.order.split import count_samples, samples_vary_by_lap, ways_of_splitting
 from shardpipes._stages.read.interleave import OpenShard, interleave
 from shardpipes._stages.read.mixture_interleave import spread
 from shardpipes._stages.runtime.context import Context, Run, log
-from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
@@ -64,10 +64,10 @@ def load_tar(
             in case a sample's members are apart. By default the start of each shard decides.
     """
     name = LoadTar.name
-    if pipe._flow.kind not in (Kind.SHARDS, Kind.UNKNOWN):
-        raise GraphError(f"it works on shard names, but gets {pipe._flow.kind.value}.", stage=name)
+    if pipe._info.kind not in (Kind.SHARDS, Kind.UNKNOWN):
+        raise GraphError(f"it works on shard names, but gets {pipe._info.kind.value}.", stage=name)
     if interleave is None:
-        interleave = 16 if pipe._flow.shuffled else 1
+        interleave = 16 if pipe._info.shuffled else 1
     width = checks.whole_number(name, "interleave", interleave, least=1)
     if cache_dir is None and cache_size is not None:
         raise GraphError("cache_size needs a cache_dir.", stage=name)
@@ -75,7 +75,7 @@ def load_tar(
         not isinstance(cache_dir, str | os.PathLike) or urls.protocol(str(cache_dir))
     ):
         raise GraphError(f"cache_dir must be a local folder, not {cache_dir!r}.", stage=name)
-    reading = Reading(
+    reading = ReadOptions(
         None if cache_dir is None else urls.absolute(cache_dir),
         None if cache_size is None else settings.byte_count("cache_size", cache_size),
         None if whole_shards is None else checks.flag(name, "whole_shards", whole_shards),
@@ -84,7 +84,7 @@ def load_tar(
     return pipe._then(stage, kind=Kind.MEMBERS, new_compactor=Compactor)
 
 
-def warn_of_replaced_shards(opener: Opener, run: Run, stage: str) -> None:
+def warn_of_replaced_shards(opener: ShardOpener, run: Run, stage: str) -> None:
     for shard in opener.take_replaced():
         run.report_warning(
             stage,
@@ -98,7 +98,7 @@ def warn_of_replaced_shards(opener: Opener, run: Run, stage: str) -> None:
 class LoadTar(Stage):
     width: int
     skip: Skip | None
-    reading: Reading
+    reading: ReadOptions
     splits: list[str]
     """How each `sharding_filter` ahead of it divides the shards."""
     name = "load_tar"
@@ -121,7 +121,7 @@ class LoadTar(Stage):
         """Without a rule, samples whose fields go by the names of their members."""
         context, state = take_notes(context, state)
         naming = Naming(rule or first_dot, whole_names=rule is None, drops_bad_samples=self.skip is not None)
-        opener = Opener(naming, self.width, self.reading, context.run.tick)
+        opener = ShardOpener(naming, self.width, self.reading, context.run.tick)
         budgets = None
         if self.skip is not None:
             single_rank = SingleRank(node, context, lambda whole: self.samples(node, whole, None, rule))
@@ -148,10 +148,10 @@ class LoadTar(Stage):
 
     def _interleaved(self, node: Node, context: Context, state: State, reader: _Reader) -> Stream:
         shards = partial(node.input.run, replace(context, may_cut=True, tickets=False))
-        if node.flow.mixed:
+        if node.info.mixed:
             phase = (context.rank + 0.5) / context.world_size
             return spread(shards(None), reader.start, self.width, phase, state, ReplayCheck.of(node, context))
-        ahead = max(self.width, OPEN_AHEAD * node.flow.remote)
+        ahead = max(self.width, OPEN_AHEAD * node.info.remote)
         return interleave(shards, reader.start, self.width, ahead, state)
 
     def length(self, node: Node, context: Context) -> None:
@@ -159,8 +159,8 @@ class LoadTar(Stage):
 
     def count(self, node: Node, context: Context) -> int | None:
         """The number of samples."""
-        flow = node.input.flow
-        if self.skip or flow.endless or not flow.counted or flow.kind is not Kind.SHARDS:
+        info = node.input.info
+        if self.skip or info.endless or not info.counted or info.kind is not Kind.SHARDS:
             return None
         # A function of shard names may be another one on another rank.
         if context.proven and any(upstream.program for upstream in node.walk()):
@@ -193,14 +193,16 @@ def _with_counts(stream: Stream, budgets: _Budgets) -> Stream:
 @dataclass
 class _Reader:
     node: Node
-    opener: Opener
+    opener: ShardOpener
     rule: KeyRule | None
     context: Context
     budgets: _Budgets | None
     found_any: bool = False
 
     def __post_init__(self) -> None:
-        self.drought = Drought(self.context.run, self.node.label, endless=self.node.flow.endless, advice=str)
+        self.guard = EmptyStreamGuard(
+            self.context.run, self.node.label, endless=self.node.info.endless, advice=str
+        )
         self.compactor = Compactor()
 
     @property
@@ -209,39 +211,41 @@ class _Reader:
         return self.rule is first_dot
 
     def start(self, item: Item) -> OpenShard:
-        piece = piece_of(item, self.node.label)
-        shard = piece.shard if self.indexable else piece.shard._replace(offsets=None)
+        shard_slice = slice_to_read(item, self.node.label)
+        shard = shard_slice.shard if self.indexable else shard_slice.shard._replace(offsets=None)
         opening = self.opener.open(shard)
-        items = chain.from_iterable(self._runs(mix(item[0]), piece, opening))
+        items = chain.from_iterable(self._runs(mix(item[0]), shard_slice, opening))
         return OpenShard(items, cache(partial(self._contents, shard.url, opening)))
 
-    def _contents(self, url: str, opening: Future[Opened]) -> int | None:
+    def _contents(self, url: str, opening: Future[OpenedShard]) -> int | None:
         """A tar's size is padded, so a sample may have come or gone although the size is the same."""
         if urls.protocol(url) or self.opener.fails_to_open(opening):
             return None  # a failure is raised when the shard's turn comes
         opened = opening.result()
-        return opened.notes.digest() if isinstance(opened, Stored) else None
+        return opened.catalog.digest() if isinstance(opened, LocalShard) else None
 
-    def _runs(self, first: int, piece: Piece, opening: Future[Opened]) -> Iterator[Iterable[Item]]:
+    def _runs(
+        self, first: int, shard_slice: ShardSlice, opening: Future[OpenedShard]
+    ) -> Iterator[Iterable[Item]]:
         """A local file's samples come a page at a time, which takes no Python code for each."""
-        url, choices, count, given = piece.shard.url, piece.choices(), 0, False
-        source = () if piece.source is None else (piece.source,)
+        url, choices, count, given = shard_slice.shard.url, shard_slice.choices(), 0, False
+        source = () if shard_slice.source is None else (shard_slice.source,)
         with self._blaming(url):
             opened = self.opener.wait(opening)
             warn_of_replaced_shards(self.opener, self.context.run, self.node.label)
-            if isinstance(opened, Stored) and self.rule is not None:
-                for length, items in self._pages(opened.notes, opened.store, first, url, source):
+            if isinstance(opened, LocalShard) and self.rule is not None:
+                for length, items in self._pages(opened.catalog, opened.store, first, url, source):
                     count += length
                     if choices is None or any(chosen := list(islice(choices, length))):
-                        given, self.drought.misses = True, 0
+                        given, self.guard.misses = True, 0
                         yield items if choices is None else compress(items, chosen)
             else:
                 for count, (key, store, fields) in enumerate(self.opener.samples(opening), 1):
                     if choices is None or next(choices):
-                        given, self.drought.misses = True, 0
+                        given, self.guard.misses = True, 0
                         store = store if choices is None else self.compactor(store, fields.values())
                         yield ((first + count - 1, (url, key, *source), StoredSample, (store, fields)),)
-        self._judge(piece, opened.notes, count, given)
+        self._judge(shard_slice, opened.catalog, count, given)
 
     def _pages(
         self, catalog: Catalog, store: Store, first: int, url: str, source: tuple[str, ...]
@@ -279,11 +283,14 @@ class _Reader:
         except Exception as error:
             raise ShardError(summary(error), stage=self.node.label, url=url) from error
 
-    def _judge(self, piece: Piece, notes: Catalog, count: int, given: bool) -> None:
-        error = partial(ShardError, stage=self.node.label, url=piece.shard.url)
+    def _judge(self, shard_slice: ShardSlice, notes: Catalog, count: int, given: bool) -> None:
+        error = partial(ShardError, stage=self.node.label, url=shard_slice.shard.url)
         if strays := notes.strays:
             log.warning(
-                "%r: %d files belong to no sample, such as %r", shown(piece.shard.url), len(strays), strays[0]
+                "%r: %d files belong to no sample, such as %r",
+                shown(shard_slice.shard.url),
+                len(strays),
+                strays[0],
             )
         damage = notes.damage and error(notes.damage.args[0], key=notes.damage.key)
         if self.budgets is not None:
@@ -293,12 +300,17 @@ class _Reader:
             self.budgets.shards.record(damage)
         elif damage:
             raise damage
-        if self.indexable and not damage and not notes.dropped and piece.shard.samples not in (None, count):
+        if (
+            self.indexable
+            and not damage
+            and not notes.dropped
+            and shard_slice.shard.samples not in (None, count)
+        ):
             raise error(
-                f"it has {count} samples, but its index or _stats.json says {piece.shard.samples}. Run "
+                f"it has {count} samples, but its index or _stats.json says {shard_slice.shard.samples}. Run "
                 "`shardpipes index` on it, or pass index=False to list_shards."
             )
         self.found_any |= given
-        if not given and self.drought.is_hopeless_after_miss(1):
+        if not given and self.guard.is_hopeless_after_miss(1):
             seen = f" Its files, such as {strays[0]!r}, have no extension." if strays else ""
             raise error(f"neither this shard nor any other holds a sample.{seen}")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from shardpipes._model.item import Item, State, Stream
-from shardpipes._model.shard_slice import piece_of, shard_identity
+from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._stages.read.interleave import OpenShard, interleave
 from shardpipes._stages.runtime.replay_check import ReplayCheck, extended
 
@@ -29,9 +29,9 @@ def spread(
     identities = 0
     for item, _ in shards:
         identities = extended(identities, shard_identity(item))
-        piece = piece_of(item, "load_tar")
-        laps[piece.source or ""][piece.lap].append(item)
-        lengths[piece.source or ""] += piece.length or 0
+        shard_slice = slice_to_read(item, "load_tar")
+        laps[shard_slice.source or ""][shard_slice.lap].append(item)
+        lengths[shard_slice.source or ""] += shard_slice.length or 0
     check.verify(identities)
     totals, everything = list(lengths.values()), max(sum(lengths.values()), 1)
     given, states = map(list[Any], state or ([0] * len(totals), [None] * len(totals)))

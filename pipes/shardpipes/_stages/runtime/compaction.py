@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 def compacted(node: Node, stream: Stream) -> Stream:
     """The node's own stream, with samples moved out of segments that are mostly unused."""
-    return stream if node.flow.new_compactor is None or not node.defers else _compacting(node, stream)
+    return stream if node.info.new_compactor is None or not node.defers else _compacting(node, stream)
 
 
 def _compacting(node: Node, stream: Stream) -> Stream:
-    assert node.flow.new_compactor is not None
-    move = node.flow.new_compactor()
+    assert node.info.new_compactor is not None
+    move = node.info.new_compactor()
     for pair in stream:
         if getattr(pair[0][2], "may_be_spooled", False):
             pair = detached(pair[0], move), pair[1]

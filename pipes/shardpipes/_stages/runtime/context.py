@@ -123,7 +123,7 @@ def _warn(report: Report) -> None:
     warnings.warn(f"stage {report.stage}: {report.message}", stacklevel=1)
 
 
-class Mark(NamedTuple):
+class RankPosition(NamedTuple):
     """Where a rank stands: it has given `steps` items, padding included."""
 
     steps: int = 0
@@ -132,7 +132,7 @@ class Mark(NamedTuple):
     stream: State = None
 
 
-Era: TypeAlias = tuple[Mark, ...]
+ResizeRecord: TypeAlias = tuple[RankPosition, ...]
 """A part of the epoch that ran on another number of ranks: where each of them stopped."""
 
 
@@ -156,15 +156,15 @@ class Context:
     """The items are on their way into a batch, untouched, so `load_tar` may give tickets in their place."""
     proven: bool = False
     """Asks for a length that rests neither on a declaration nor on a user's function."""
-    eras: tuple[Era, ...] = field(default=(), compare=False)
+    resizes: tuple[ResizeRecord, ...] = field(default=(), compare=False)
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
     run: Run = field(default_factory=Run, compare=False)
 
-    def order_key(self, salt: int) -> int:
+    def order_seed(self, salt: int) -> int:
         return digest("order", self.seed, self.epoch, self.rank, self.laps, salt)
 
-    def item_key(self) -> int:
+    def item_seed(self) -> int:
         """Without the rank: a sample's augmentation is the same whoever reads it."""
         return digest("item", self.seed, self.epoch, self.laps, self.branches)
 

@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
 def fetched(node: Node, context: Context, state: State) -> Stream:
     """The node's stream, with each item ready to load."""
     stream = node.run(context, state)
-    return _fetching(stream) if node.flow.remote and node.defers else stream
+    return _fetching(stream) if node.info.remote and node.defers else stream
 
 
 def _fetching(source: Stream) -> Stream:

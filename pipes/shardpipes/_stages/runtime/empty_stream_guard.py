@@ -13,7 +13,7 @@ _HOPELESS_MISSES = 20_000
 _SUSPICIOUS_MISSES = 100_000
 
 
-class Drought:
+class EmptyStreamGuard:
     """Counts the inputs in a row from which a stage has made nothing.
 
     In a stream that is known to be endless, the wait would last for ever, so that is an error. Any other

@@ -41,8 +41,8 @@ class SingleRank:
         self._node = node
         self._context = context
         self._run_stage = run_stage
-        is_split = context.world_size > 1 and node.flow.differs_by_rank
-        self.is_this_reader = not (is_split or context.eras or context.run.takes_turns)
+        is_split = context.world_size > 1 and node.info.differs_by_rank
+        self.is_this_reader = not (is_split or context.resizes or context.run.takes_turns)
         self.can_be_tried = node.can_run_twice
 
     def gives_up(self, trial: Trial, *, until_first_item: bool = False) -> bool:
@@ -64,7 +64,7 @@ class SingleRank:
         return length >= count
 
     def _whole(self, run: Run) -> Context:
-        return replace(self._context, rank=0, world_size=1, eras=(), tickets=False, notes={}, run=run)
+        return replace(self._context, rank=0, world_size=1, resizes=(), tickets=False, notes={}, run=run)
 
 
 class ErrorBudget:
@@ -118,7 +118,7 @@ class ErrorBudget:
         """
         if self._last_error is None or self._decides_alone or not self._counted_from_start:
             return
-        if self._context.eras or not self._is_over_limit(self._tried * self._context.world_size):
+        if self._context.resizes or not self._is_over_limit(self._tried * self._context.world_size):
             return
         share = self._policy.share
         if not share or not self._single_rank.has_inputs(int(self._failed / share)):

@@ -123,7 +123,7 @@ def value_identity(value: Any, depth: int = 2) -> int:
 def read_whole_input(source: Node, context: Context, check: ReplayCheck) -> tuple[list[Item], Any]:
     """For a stage that reads all of its input before it gives anything: the items, and what to record."""
     items, last_state = [], None
-    may_be_endless = any(node.flow.endless for node in source.walk())
+    may_be_endless = any(node.info.endless for node in source.walk())
     for item, last_state in source.run(context):  # noqa: B007
         items.append(item)
         if may_be_endless and len(items) == _SUSPICIOUSLY_MANY:

@@ -14,11 +14,11 @@ from itertools import islice
 
 from shardpipes._graph.stage import Stage
 from shardpipes._model.item import State, Stream
-from shardpipes._model.shares import Part, spread_part
+from shardpipes._model.shares import Share, spread_share
 from shardpipes._model.state_notes import take_notes
 from shardpipes._plan.plan import Gather, Node
 from shardpipes._stages.runtime.compaction import compacted
-from shardpipes._stages.runtime.context import Context, Mark
+from shardpipes._stages.runtime.context import Context, RankPosition
 from shardpipes._stages.runtime.deal import deal_by_number
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
@@ -31,7 +31,7 @@ def resizable(root: Node) -> Node:
 
     def inserted(node: Node) -> Node:
         if not node.stage.stateless:
-            return Node(stage, (node,), node.flow)
+            return Node(stage, (node,), node.info)
         stage.per_step *= node.stage.size if isinstance(node.stage, Gather) else 1
         return replace(node, inputs=(inserted(node.input),))
 
@@ -47,18 +47,18 @@ class _Deal(Stage):
     root: Node | None = None
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        if not context.eras:
+        if not context.resizes:
             return node.input.run(context, state)
         return compacted(node, self._dealt(node, context, state))
 
     def length(self, node: Node, context: Context) -> int | None:
-        if not context.eras:
+        if not context.resizes:
             return node.input.length(context)
         length = 0
-        for old, mark, part in _shares(node, context):
+        for old, rank_position, part in _shares(node, context):
             if (whole := self.length(node, old)) is None:
                 return None
-            length += part.length(max(whole - mark.steps * self.per_step, 0))
+            length += part.length(max(whole - rank_position.steps * self.per_step, 0))
         return length
 
     def _dealt(self, node: Node, context: Context, state: State) -> Stream:
@@ -67,20 +67,22 @@ class _Deal(Stage):
         turn, states = state or (0, [None] * len(shares))
         states = list(states)
         streams = [self._rest(node, *share, before) for share, before in zip(shares, states, strict=True)]
-        waiting = deque([*range(turn, len(shares)), *range(turn if node.flow.endless else 0)])
+        waiting = deque([*range(turn, len(shares)), *range(turn if node.info.endless else 0)])
         while waiting:
             if (pair := next(streams[waiting[0]], None)) is None:
                 states[waiting.popleft()] = None
                 continue
             states[waiting[0]] = pair[1]
-            waiting.rotate(-node.flow.endless)
+            waiting.rotate(-node.info.endless)
             yield pair[0], (waiting[0], tuple(states))
 
-    def _rest(self, node: Node, old: Context, mark: Mark, part: Part, state: State) -> Stream:
+    def _rest(
+        self, node: Node, old: Context, rank_position: RankPosition, part: Share, state: State
+    ) -> Stream:
         assert self.root is not None
         with_notes, state = take_notes(old, state)
-        seen, before = state or (0, mark.stream)
-        if state is None and (behind := mark.steps - mark.taken):
+        seen, before = state or (0, rank_position.stream)
+        if state is None and (behind := rank_position.steps - rank_position.taken):
             for _, after in islice(self.root.run(old, before), behind):
                 before, behind = after, behind - 1
             if behind:
@@ -91,11 +93,19 @@ class _Deal(Stage):
         )
 
 
-def _shares(node: Node, context: Context) -> Iterator[tuple[Context, Mark, Part]]:
-    marks, rank, new = context.eras[-1], context.rank, context.world_size
-    old = replace(context, world_size=len(marks), eras=context.eras[:-1], notes={})
-    if not node.flow.differs_by_rank:  # every rank reads everything
-        yield replace(old, rank=rank % len(marks)), marks[rank % len(marks)], Part(0, 1, 1)
+def _shares(node: Node, context: Context) -> Iterator[tuple[Context, RankPosition, Share]]:
+    rank_positions, rank, new = context.resizes[-1], context.rank, context.world_size
+    old = replace(context, world_size=len(rank_positions), resizes=context.resizes[:-1], notes={})
+    if not node.info.differs_by_rank:  # every rank reads everything
+        yield (
+            replace(old, rank=rank % len(rank_positions)),
+            rank_positions[rank % len(rank_positions)],
+            Share(0, 1, 1),
+        )
         return
-    for other in range(rank * len(marks) // new, -(-(rank + 1) * len(marks) // new)):
-        yield replace(old, rank=other), marks[other], spread_part(other * new, new, rank, len(marks))
+    for other in range(rank * len(rank_positions) // new, -(-(rank + 1) * len(rank_positions) // new)):
+        yield (
+            replace(old, rank=other),
+            rank_positions[other],
+            spread_share(other * new, new, rank, len(rank_positions)),
+        )

@@ -15,7 +15,7 @@ from shardpipes._plan.program import Program, Results, Returns
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, Run, Trial
 from shardpipes._stages.runtime.downloads import fetched
-from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
 from shardpipes._stages.runtime.held_reports import reporting_in_step
 from shardpipes._stages.runtime.meter import Meter
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Apply(Stage):
+class RunProgram(Stage):
     """Its position is its input's. Where one input gives several items, it adds how many are out.
 
     So a position does not show how stages were fused, nor how a service cut the work into tasks.
@@ -55,11 +55,11 @@ class Apply(Stage):
         budgets = self._budgets(node, context, resumed=state is not None)
         counts = {budget.name: budget.note for budget in budgets.values()}
         advice = partial(self._advice_on_dropping, node, context)
-        drought = Drought(context.run, program.label, endless=node.flow.endless, advice=advice)
+        guard = EmptyStreamGuard(context.run, program.label, endless=node.info.endless, advice=advice)
         fan_out = _FanOut(node, program, context) if program.fans_out else None
         gave_any = False
-        for outputs, trials, error, after in self._results(node, context, before):
-            for index, failure in trials:
+        for outputs, attempts, error, after in self._results(node, context, before):
+            for index, failure in attempts:
                 budgets[index].record(failure)
             if fan_out is not None:
                 earlier_counts, counts = counts, {budget.name: budget.note for budget in budgets.values()}
@@ -78,9 +78,9 @@ class Apply(Stage):
             if error is not None:
                 raise error
             if outputs:
-                gave_any, drought.misses = True, 0
+                gave_any, guard.misses = True, 0
             else:
-                drought.count_miss()
+                guard.count_miss()
         if fan_out is not None and given:
             raise fan_out.check.failure()  # the input that was partly given has gone
         for budget in budgets.values():
@@ -88,7 +88,7 @@ class Apply(Stage):
             if not program.fans_out:
                 budget.check_share_of_all_ranks()
         if state is None and not gave_any:
-            drought.report_empty_pass()
+            guard.report_empty_pass()
 
     def _budgets(self, node: Node, context: Context, *, resumed: bool) -> dict[int, ErrorBudget]:
         """For each step that may skip, by its index."""
@@ -104,7 +104,7 @@ class Apply(Stage):
 
     def _results(self, node: Node, context: Context, state: State) -> Results:
         meter = context.run.meter or Meter()
-        if self.program.selects and node.flow.remote:
+        if self.program.selects and node.info.remote:
             results = self._fetching_on_demand(node, context, state, meter)
         else:
             results = self._run_program(node, context, state, meter, fetch=True)
@@ -115,7 +115,7 @@ class Apply(Stage):
     def _run_program(
         self, node: Node, context: Context, state: State, meter: Meter, *, fetch: bool
     ) -> Results:
-        run, key = context.run, context.item_key()
+        run, key = context.run, context.item_seed()
         fetch = fetch and not (run.pool is not None and run.pool.downloads)
         source = fetched(node.input, context, state) if fetch else node.input.run(context, state)
         if run.pool is None:
@@ -138,9 +138,9 @@ class Apply(Stage):
 
     def _advice_on_dropping(self, node: Node, context: Context) -> str:
         advice = "Check what is being dropped."
-        if self.program.selects and node.flow.new_compactor is not None and not node.flow.decoded:
+        if self.program.selects and node.info.new_compactor is not None and not node.info.decoded:
             advice += " Ahead of decode, the values of a sample's fields are still bytes."
-        if node.flow.endless and node.can_run_twice:
+        if node.info.endless and node.can_run_twice:
             first = view(next(node.input.run(replace(context, run=Run(trial=Trial("", 0)))))[0])
             advice += f" The first item has the fields {list(first)}." if isinstance(first, Mapping) else ""
         return advice

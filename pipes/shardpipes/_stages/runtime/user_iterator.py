@@ -15,14 +15,14 @@ from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, value_identity
 
 
-class Turn:
+class UserCode:
     """The times when the user's code runs. The global generators are seeded at the start of each.
 
     In between, other stages may have drawn from them or not, depending on the reading service.
     """
 
     def __init__(self, node: Node, context: Context) -> None:
-        self.key = context.order_key(node.salt)
+        self.key = context.order_seed(node.salt)
         self.label = node.label
         self.origin: Origin = None, None
         """Of the input that the user's code took last."""
@@ -45,7 +45,7 @@ class Turn:
         self._run.inside = None
 
 
-def replay(start: Callable[[], Iterable[Any]], turn: Turn, state: State) -> Stream:
+def replay(start: Callable[[], Iterable[Any]], turn: UserCode, state: State) -> Stream:
     """The values of `start()` after the first `state` of them. An item's data is the user's own object."""
     context, state = take_notes(turn.context, state)
     check = ReplayCheck(turn.label, turn.salt, context, IDENTITY)

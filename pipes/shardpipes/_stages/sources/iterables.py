@@ -16,12 +16,12 @@ from torch.utils.data._utils import worker as torch_worker
 
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.stage import Flow, Stage
+from shardpipes._graph.stage import Stage, StreamInfo
 from shardpipes._model.item import Copied, State, Stream
 from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.replay_check import sequence_digest, value_identity
-from shardpipes._stages.runtime.user_iterator import Turn, replay, with_snapshots
+from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
 
 _ITEMS_RECORDED = 4096
 
@@ -37,7 +37,7 @@ def from_iterable(items: Iterable[Any]) -> Pipe:
     if isinstance(items, Pipe):
         return items
     if isinstance(items, Sequence | np.ndarray | torch.Tensor):
-        return Pipe(_Indexed(items), (), Flow())
+        return Pipe(_Indexed(items), (), StreamInfo())
     if isinstance(items, set | frozenset):
         raise GraphError(
             "a set's order differs between interpreters. Pass sorted(items).", stage=_Indexed.name
@@ -49,9 +49,9 @@ def from_iterable(items: Iterable[Any]) -> Pipe:
             stage=_Indexed.name,
         )
     if isinstance(items, Iterable):
-        return Pipe(_Iterated(items), (), Flow())
+        return Pipe(_Iterated(items), (), StreamInfo())
     if hasattr(items, "__getitem__") and hasattr(items, "__len__"):
-        return Pipe(_Iterated(_ByIndex(items)), (), Flow())
+        return Pipe(_Iterated(_ByIndex(items)), (), StreamInfo())
     raise GraphError(f"{type(items).__name__} is not iterable.", stage=_Indexed.name)
 
 
@@ -111,7 +111,7 @@ class _Iterated(_Indexed):
         self.can_run_twice = not _is_node(items) and not isinstance(items, IterDataPipe)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        return with_snapshots(replay(self._start, Turn(node, context), state))
+        return with_snapshots(replay(self._start, UserCode(node, context), state))
 
     def contents(self) -> dict[str, Any]:
         return {}  # they are checked as they are read again

@@ -16,11 +16,11 @@ from shardpipes._io import listing
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.shard_slice import Piece
+from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.sources.mix import mix
-from shardpipes._stages.sources.shard_lists import find_shards, flow_of, identity
+from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards
 
 
 def list_shards(
@@ -41,14 +41,14 @@ def list_shards(
         storage_options: For the fsspec filesystem.
     """
     if isinstance(urls, Pipe):
-        if urls._flow.kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
+        if urls._info.kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
             raise GraphError("a pipe must hold shard names, and takes no other argument.", stage=_Shards.name)
         return urls
     texts: list[Any] = urls if isinstance(urls, list) else [urls]
     if len(texts) == 1 and str(texts[0]).lower().endswith((".yaml", ".yml")):
         return mix(texts[0], index=True if index is None else index, storage_options=storage_options)
     shards = find_shards(_Shards.name, urls, index, storage_options)
-    return Pipe(_Shards(shards), (), flow_of(shards))
+    return Pipe(_Shards(shards), (), info_of_shards(shards))
 
 
 @dataclass
@@ -75,7 +75,9 @@ class _Shards(Stage):
 
     @cached_property
     def _items(self) -> list[Item]:
-        return [(n, (shard.url, None, Piece(shard)), None, shard.url) for n, shard in enumerate(self.shards)]
+        return [
+            (n, (shard.url, None, ShardSlice(shard)), None, shard.url) for n, shard in enumerate(self.shards)
+        ]
 
     @cached_property
     def _signature(self) -> dict[str, Any]:

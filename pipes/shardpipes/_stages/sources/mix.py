@@ -18,11 +18,11 @@ from shardpipes._io.patterns import MOST_SHARDS
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.shard_slice import Piece
+from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.sources.mixture_file import Entry, read_mixture
-from shardpipes._stages.sources.shard_lists import find_shards, flow_of, identity
+from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards
 
 
 def mix(
@@ -58,7 +58,7 @@ def mix(
             error.stage, error.args = _Mix.name, (f"{entry.label}: {error.args[0]}",)
             raise
     stage = _Mix(sources)
-    return Pipe(stage, (), replace(flow_of(stage.shards), mixed=True))
+    return Pipe(stage, (), replace(info_of_shards(stage.shards), mixed=True))
 
 
 class _Source(NamedTuple):
@@ -93,7 +93,7 @@ class _Mix(Stage):
     name = "mix"
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        yield from islice(zip(self._items(context.order_key(node.salt)), count(1)), state or 0, None)
+        yield from islice(zip(self._items(context.order_seed(node.salt)), count(1)), state or 0, None)
 
     def length(self, node: Node, context: Context) -> int:
         return sum(1 for _ in self.run(node, context, None))
@@ -110,12 +110,17 @@ class _Mix(Stage):
             laps, rest = divmod(source.wanted, source.has or 1)
             for lap in range(laps + bool(rest)):
                 first = digest(number, lap)
-                pieces = (Piece(shard, None, source.name, lap) for shard in source.shards)
-                for ordinal, piece in enumerate(
-                    pieces if lap < laps else _drawn(pieces, rest, source.has, digest(key, number))
+                slices = (ShardSlice(shard, None, source.name, lap) for shard in source.shards)
+                for ordinal, shard_slice in enumerate(
+                    slices if lap < laps else _drawn(slices, rest, source.has, digest(key, number))
                 ):
-                    if piece.pick is None or piece.pick[1]:
-                        yield first + ordinal, (piece.shard.url, None, piece), None, piece.shard.url
+                    if shard_slice.pick is None or shard_slice.pick[1]:
+                        yield (
+                            first + ordinal,
+                            (shard_slice.shard.url, None, shard_slice),
+                            None,
+                            shard_slice.shard.url,
+                        )
 
     @cached_property
     def _signature(self) -> dict[str, Any]:
@@ -127,9 +132,9 @@ class _Mix(Stage):
         }
 
 
-def _drawn(pieces: Iterator[Piece], wanted: int, has: int, key: int) -> Iterator[Piece]:
+def _drawn(slices: Iterator[ShardSlice], wanted: int, has: int, key: int) -> Iterator[ShardSlice]:
     """Each shard gives its share, rounded from a drawn offset, so that every sample has the same chance."""
     position = key % has
-    for ordinal, piece in enumerate(pieces):
-        share, position = divmod(position + wanted * (piece.shard.samples or 0), has)
-        yield piece._replace(pick=(digest(key, ordinal), share))
+    for ordinal, shard_slice in enumerate(slices):
+        share, position = divmod(position + wanted * (shard_slice.shard.samples or 0), has)
+        yield shard_slice._replace(pick=(digest(key, ordinal), share))

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardpipes._errors import GraphError, ShardError, redact
 from shardpipes._formats.counts import with_counts
-from shardpipes._graph.stage import Flow, Kind
+from shardpipes._graph.stage import Kind, StreamInfo
 from shardpipes._io import listing, settings
 from shardpipes._io.urls import Shard, absolute, protocol, without_query
 from shardpipes._model.garbage_collector import collector_paused
@@ -38,9 +38,9 @@ def find_shards(
         raise
 
 
-def flow_of(shards: list[Shard]) -> Flow:
+def info_of_shards(shards: list[Shard]) -> StreamInfo:
     counted = all(shard.samples is not None for shard in shards)
-    return Flow(Kind.SHARDS, counted=counted, remote=any(protocol(shard.url) for shard in shards))
+    return StreamInfo(Kind.SHARDS, counted=counted, remote=any(protocol(shard.url) for shard in shards))
 
 
 def identity(shards: list[Shard]) -> dict[str, Any]:

@@ -20,9 +20,9 @@ from shardpipes._model.item import State, Stream, load
 from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import fetched
-from shardpipes._stages.runtime.empty_stream_guard import Drought
+from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.replay_check import extended, item_identity
-from shardpipes._stages.runtime.user_iterator import Turn, replay, with_snapshots
+from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
 from shardpipes._stages.transform.functions import labelled
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -54,15 +54,17 @@ class _Compose(Stage):
     defers = False
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        turn = Turn(node, context)
+        turn = UserCode(node, context)
         # The function may be filling a large buffer, so it is never taken for hopeless.
-        drought = Drought(context.run, node.label, endless=False, advice=lambda: "Check what it drops.")
+        guard = EmptyStreamGuard(
+            context.run, node.label, endless=False, advice=lambda: "Check what it drops."
+        )
 
         def values() -> Iterator[Any]:
             turn.end()
             for item, _ in fetched(node.input, context, None):
                 turn.origin, turn.taken = item[1], extended(turn.taken, item_identity(item))
-                drought.count_miss()
+                guard.count_miss()
                 value = load(item)
                 turn.begin()
                 yield value
@@ -73,7 +75,7 @@ class _Compose(Stage):
 
         def outputs() -> Iterator[Any]:
             for output in self.fn(values(), **options):
-                drought.misses = 0
+                guard.misses = 0
                 yield output
 
         return with_snapshots(replay(outputs, turn, state))

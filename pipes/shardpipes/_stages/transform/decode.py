@@ -50,7 +50,7 @@ def decode(
     >>> list(sp.from_iterable([{"json": b"[1]", "label": b"7"}]).decode(fields={"label": "cls"}))
     [{'json': [1], 'label': 7}]
     """
-    checks.needs_samples("decode", pipe._flow)
+    checks.needs_samples("decode", pipe._info)
     if images is not None and images not in FORMS:
         raise GraphError(f"images must be one of {', '.join(FORMS)} or None, not {images!r}.", stage="decode")
     try:
@@ -118,9 +118,9 @@ FieldCodec: TypeAlias = Callable[[bytes, int], tuple[Any, dict[str, Any]]]
 
 
 def decoding_one_field(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
-    checks.needs_samples(name, pipe._flow)
+    checks.needs_samples(name, pipe._info)
     fn = partial(_decode_field, codec, alternatives(name, field))
-    return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_key=True), decoded=True)
+    return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_seed=True), decoded=True)
 
 
 def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: int) -> dict[str, Any]:

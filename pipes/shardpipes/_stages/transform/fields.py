@@ -43,8 +43,8 @@ def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
     >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).to_tuple("jpg;png", "cls"))
     [(b'', 3)]
     """
-    if pipe._flow.kind is not Kind.MEMBERS:
-        checks.needs_samples("to_tuple", pipe._flow)
+    if pipe._info.kind is not Kind.MEMBERS:
+        checks.needs_samples("to_tuple", pipe._info)
     if len(fields) == 1 and isinstance(fields[0], str):
         fields = tuple(fields[0].replace("; ", ";").split())  # webdataset's "jpg;png cls"
     if not fields:
@@ -62,7 +62,7 @@ def rename(pipe: Pipe, /, *, keep: bool = True, on_error: OnError = "raise", **f
     >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).rename(image="jpg;png"))
     [{'cls': 3, 'image': b''}]
     """
-    checks.needs_samples("rename", pipe._flow)
+    checks.needs_samples("rename", pipe._info)
     fn = partial(_rename, {new: alternatives("rename", old) for new, old in fields.items()}, keep)
     return pipe._then(ItemStage("rename", fn, skip=skip_policy("rename", on_error)))
 

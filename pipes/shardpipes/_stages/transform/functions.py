@@ -52,7 +52,7 @@ def map(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", seed
     >>> list(sp.from_iterable([1, 2]).map(lambda x: x + 1))
     [2, 3]
     """
-    kind = Kind.MEMBERS if pipe._flow.kind is Kind.MEMBERS else Kind.UNKNOWN
+    kind = Kind.MEMBERS if pipe._info.kind is Kind.MEMBERS else Kind.UNKNOWN
     return _calling(pipe, "map", fn, Returns.ITEM, on_error, seed, kind=kind)
 
 
@@ -91,8 +91,8 @@ def map_dict(
     >>> list(sp.from_iterable([{"a": 1, "b": 2}]).map_dict(a=str))
     [{'a': '1', 'b': 2}]
     """
-    if pipe._flow.kind in (Kind.SHARDS, Kind.BATCHES):
-        checks.needs_samples("map_dict", pipe._flow)
+    if pipe._info.kind in (Kind.SHARDS, Kind.BATCHES):
+        checks.needs_samples("map_dict", pipe._info)
     if not fns:
         raise GraphError("name at least one field, as in map_dict(jpg=transform).", stage="map_dict")
     calls = {alternatives("map_dict", names): _prepared("map_dict", fn) for names, fn in fns.items()}
@@ -108,9 +108,9 @@ def map_tuple(
     >>> list(sp.from_iterable([(1, 2, 3)]).map_tuple(None, str))
     [(1, '2', 3)]
     """
-    if pipe._flow.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+    if pipe._info.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
         raise GraphError(
-            f"it works on tuples, but gets {pipe._flow.kind.value}. Put .to_tuple(...) before it.",
+            f"it works on tuples, but gets {pipe._info.kind.value}. Put .to_tuple(...) before it.",
             stage="map_tuple",
         )
     calls = {place: _prepared("map_tuple", fn) for place, fn in enumerate(fns) if fn is not None}
