@@ -10,7 +10,7 @@ import shardpipes as sp
 from shardpipes._codecs import crops, text
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._formats import local_scanner
-from shardpipes._formats.tar import vectorised_scan
+from shardpipes._formats.tar import tar_format, vectorised_scan
 from shardpipes._model import references
 from shardpipes._plan import program
 from shardpipes._stages.batch import batch
@@ -56,7 +56,7 @@ def check_embeddings(shards, workers=0):
 
 
 def test_headers_are_checked_as_arrays_and_grouped_as_columns(records, forbid):
-    forbid(local_scanner, "scan")
+    forbid(tar_format, "careful_scan")
     forbid(vectorised_scan, "_grouped")
     assert list(samples(sp.list_shards(records, index=False)).map(number)) == list(range(COUNT))
 

@@ -44,6 +44,13 @@ class ShardError(PipeError):
     """A shard that is missing, unreadable or damaged."""
 
 
+class Damage(ShardError):
+    """The bytes of a shard have arrived, and they are wrong. Only this error may be skipped.
+
+    A failure to get the bytes is never skipped, because another attempt might give other samples.
+    """
+
+
 class SampleError(PipeError):
     """An item on which a stage failed. The original exception is the `__cause__`."""
 

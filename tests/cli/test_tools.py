@@ -164,3 +164,10 @@ def test_check_sees_a_piped_shard_as_training_will(tmp_path, spool):
     shard = write_tar(tmp_path / "a.tar", [*bulky_members(range(160)), ("00000.txt", b"late")])
     assert report("check", shard)["samples"] == 160
     assert "whole_shards=True" in report("check", f"pipe:cat {shard}", status=1)["problems"][0]["problem"]
+
+
+def test_check_passes_a_member_whose_header_ends_a_segment_of_the_spool(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDPIPES_SPOOL_SIZE", str(128 << 16))  # which makes segments of 64 KiB
+    members = [("a.bin", bytes((64 << 10) - 1024)), ("b.bin", b"starts at byte 65,536")]
+    shard = write_tar(tmp_path / "a.tar", members)
+    assert report("check", f"pipe:cat {shard}", "--workers", 0) == {"shards": 1, "samples": 2, "problems": []}

@@ -10,7 +10,7 @@ from shardpipes._cli.arguments import AsJson, Shards
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._errors import PipeError, ShardError, amount
 from shardpipes._formats.counts import write_index
-from shardpipes._io.listing import list_shards
+from shardpipes._formats.discovery import discover_shards
 from shardpipes._io.urls import absolute
 
 
@@ -22,7 +22,7 @@ def index(
     as_json: AsJson = False,
 ) -> None:
     """Record how many samples each shard has, and where they are."""
-    shards = list_shards(urls)
+    shards = discover_shards(urls)
     errors: list[PipeError] = []
     indexed = samples = 0
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import os
 from collections import defaultdict
@@ -16,7 +15,8 @@ from shardpipes._formats import index
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.each_shard import each_shard
 from shardpipes._formats.index import Entry, Index
-from shardpipes._io import objects, urls
+from shardpipes._formats.registry import format_of
+from shardpipes._io import urls
 from shardpipes._io.thread_pool import concurrently
 from shardpipes._io.urls import Shard
 
@@ -27,7 +27,7 @@ def with_counts(shards: list[Shard], place: str | None) -> list[Shard]:
     """With a `place` for an index of our own, shards that nothing describes are scanned."""
     found: dict[str, Shard] = {}
     for home, group in _by_index([shard for shard in shards if index.has_place_beside(shard)], None):
-        found |= _look_up(home, group, apart=False) or _from_statistics(group)
+        found |= _look_up(home, group, apart=False) or _published_counts(group)
     if place is not None:
         for home, group in _by_index([shard for shard in shards if shard.url not in found], place):
             found |= _look_up_or_scan(home, group)
@@ -83,18 +83,10 @@ def _look_up(home: Index, group: list[Shard], *, apart: bool) -> dict[str, Shard
     return found
 
 
-def _from_statistics(group: list[Shard]) -> dict[str, Shard]:
-    """img2dataset writes `00000_stats.json` beside `00000.tar`."""
-
+def _published_counts(group: list[Shard]) -> dict[str, Shard]:
     def counted(shard: Shard) -> Shard | None:
-        stem = shard.url.removesuffix(".tar")
-        if stem != shard.url and urls.split(stem)[1].isdecimal():
-            with contextlib.suppress(KeyError, TypeError, ValueError):
-                count = json.loads(objects.read_if_there(f"{stem}_stats.json", shard.options) or "")[
-                    "successes"
-                ]
-                return shard._replace(samples=count) if type(count) is int and count >= 0 else None
-        return None
+        count = format_of(shard.url).published_count(shard)
+        return None if count is None else shard._replace(samples=count)
 
     return _while_found(counted, group)
 

@@ -6,37 +6,39 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import islice
+from dataclasses import replace
+from itertools import groupby, islice
 
 from shardpipes._errors import ShardError
-from shardpipes._formats.catalog import Naming
 from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
+from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import OpenedShard, ReadOptions
-from shardpipes._formats.tar.streaming_scan import Samples
+from shardpipes._formats.shard_format import Samples
 from shardpipes._io.urls import Shard
 
 
 def each_shard(
     shards: list[Shard], whole: bool | None = True
 ) -> Iterator[tuple[Shard, Samples, OpenedShard]]:
-    """Read a shard's samples before asking for the next."""
-    opener = ShardOpener(Naming(checks=True), 1, ReadOptions(whole_shards=whole))
-    opening = ((shard, opener.open(shard)) for shard in shards)
+    """Each shard in the format that its name suggests. Read a shard's samples before asking for the next."""
+    for shard_format, alike in groupby(shards, lambda shard: format_of(shard.url)):
+        opener = ShardOpener(replace(shard_format, with_checksums=True), 1, ReadOptions(whole_shards=whole))
+        opening = ((shard, opener.open(shard)) for shard in alike)
+        with contextlib.closing(opener):
+            waiting = deque(islice(opening, OPEN_AHEAD))
+            while waiting:
+                shard, future = waiting.popleft()
+                waiting.extend(islice(opening, 1))
+                with _blaming(shard):
+                    opened = future.result()
+                yield shard, _samples(opener, shard, future), opened
 
-    def samples(shard: Shard, future: Future[OpenedShard]) -> Samples:
-        with _blaming(shard):
-            yield from opener.samples(future)
-        if damage := future.result().catalog.damage:
-            damage.url = shard.url
 
-    with contextlib.closing(opener):
-        waiting = deque(islice(opening, OPEN_AHEAD))
-        while waiting:
-            shard, future = waiting.popleft()
-            waiting.extend(islice(opening, 1))
-            with _blaming(shard):
-                opened = future.result()
-            yield shard, samples(shard, future), opened
+def _samples(opener: ShardOpener, shard: Shard, future: Future[OpenedShard]) -> Samples:
+    with _blaming(shard):
+        yield from opener.samples(future)
+    if damage := future.result().catalog.damage:
+        damage.url = shard.url
 
 
 @contextlib.contextmanager

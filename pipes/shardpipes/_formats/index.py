@@ -21,9 +21,8 @@ import msgpack
 from shardpipes._errors import ShardError, shown
 from shardpipes._formats.catalog import Catalog
 from shardpipes._io import objects, urls
-from shardpipes._io.urls import Options, Shard
+from shardpipes._io.urls import INDEX_FOLDER, Options, Shard
 
-FOLDER = "shardpipes-index"
 FORMAT = "shardpipes-index"
 VERSION = 1
 
@@ -98,7 +97,7 @@ def has_place_beside(shard: Shard) -> bool:
 
 
 def beside(shard: Shard) -> Index:
-    return Index(urls.join(urls.split(shard.path)[0], FOLDER), shard.options)
+    return Index(urls.join(urls.split(shard.path)[0], INDEX_FOLDER), shard.options)
 
 
 def apart(shard: Shard, place: str) -> Index:

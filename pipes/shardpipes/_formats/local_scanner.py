@@ -6,8 +6,8 @@ import threading
 import time
 from concurrent.futures import CancelledError
 
-from shardpipes._formats.catalog import Catalog, Naming, scan
-from shardpipes._formats.tar.vectorised_scan import vectorised_scan
+from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._io.stores import Descriptor
 
 _SLOW_READ = 200e-6
@@ -20,8 +20,8 @@ class Scanner:
     slow each other down many times over.
     """
 
-    def __init__(self, naming: Naming, cancel: threading.Event) -> None:
-        self._naming = naming
+    def __init__(self, shard_format: ShardFormat, cancel: threading.Event) -> None:
+        self._format = shard_format
         self._cancel = cancel
         self._turn = threading.Lock()
 
@@ -45,7 +45,6 @@ class Scanner:
             return data
 
         with self._turn:
-            is_usual = self._naming._replace(drops_bad_samples=False) == Naming()
-            catalog = (vectorised_scan(read) if is_usual else None) or scan(read, self._naming)
+            catalog = self._format.scan(read)
         file.check_unchanged()  # or a shard that is being written would pass for a damaged one
         return catalog

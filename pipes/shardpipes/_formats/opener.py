@@ -9,7 +9,6 @@ import weakref
 from concurrent.futures import Future, wait
 from functools import partial
 
-from shardpipes._formats.catalog import Naming
 from shardpipes._formats.routes import (
     IndexedRemoteShard,
     LocalShard,
@@ -18,7 +17,7 @@ from shardpipes._formats.routes import (
     Router,
     SpooledShard,
 )
-from shardpipes._formats.tar.streaming_scan import Samples, streaming_scan
+from shardpipes._formats.shard_format import Samples, ShardFormat
 from shardpipes._io.disk import spool
 from shardpipes._io.remote_samples import SampleDownloader, remote_samples
 from shardpipes._io.spooled_download import read_ahead
@@ -35,16 +34,18 @@ _QUICK_SECONDS = 0.01
 class ShardOpener:
     """`open` starts slow work on threads. All else happens in the thread that reads the samples."""
 
-    def __init__(self, naming: Naming, width: int, reading: ReadOptions, tick: spool.Tick = bool) -> None:
-        self._naming = naming
+    def __init__(
+        self, shard_format: ShardFormat, width: int, reading: ReadOptions, tick: spool.Tick = bool
+    ) -> None:
+        self._format = shard_format
         self._width = width
         self._reading = reading
         self._tick = tick
         self._cancel = threading.Event()
         self._openers = ThreadPool(1)
         self._reserves = min(max(width, OPEN_AHEAD), _THREADS) - 1
-        self._fetcher = SampleDownloader(ThreadPool(_THREADS), tick)
-        self._router = Router(naming, reading, self._fetcher.threads, self._cancel)
+        self._fetcher = SampleDownloader(ThreadPool(_THREADS), tick, shard_format.stored_size)
+        self._router = Router(shard_format, reading, self._fetcher.threads, self._cancel)
         self._local: weakref.WeakValueDictionary[str, Future[OpenedShard]] = weakref.WeakValueDictionary()
         self._unread: list[Future[OpenedShard]] = []
         self._commits: list[Future[None]] = []
@@ -94,8 +95,8 @@ class ShardOpener:
 
     def _follow(self, future: Future[OpenedShard], opened: SpooledShard) -> Samples:
         opened.download.tick = self._keep_busy
-        yield from streaming_scan(
-            opened.download, opened.again, self._naming, self._reading.whole_shards, opened.catalog
+        yield from self._format.scan_download(
+            opened.download, opened.again, opened.catalog, self._reading.whole_shards
         )
         self._unread.remove(future)
         self._consumed += opened.download.reached

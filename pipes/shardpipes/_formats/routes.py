@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,16 +11,25 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from shardpipes._formats import index
-from shardpipes._formats.catalog import Catalog, Naming
+from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.local_scanner import Scanner
-from shardpipes._formats.tar.headers import BLOCK, Read
+from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._io.compression import compression, unpacked
 from shardpipes._io.disk import spool
 from shardpipes._io.disk.cache import Cache, Draft, Pin
 from shardpipes._io.remote.routes import source_of
-from shardpipes._io.remote.source import Chunks, Source
+from shardpipes._io.remote.source import HEAD_BYTES, Chunks, Source
 from shardpipes._io.spooled_download import RangedDownload, SpooledDownload, StreamedDownload
-from shardpipes._io.stores import Descriptor, LocalFile, Span, Store, stale_index, unreadable
+from shardpipes._io.stores import (
+    Descriptor,
+    LocalFile,
+    Read,
+    Span,
+    Store,
+    checksum_before,
+    stale_index,
+    unreadable,
+)
 from shardpipes._io.thread_pool import ThreadPool, concurrently
 from shardpipes._io.urls import Shard, protocol
 
@@ -72,12 +80,17 @@ class Router:
     """Its `open` runs on many threads at once."""
 
     def __init__(
-        self, naming: Naming, reading: ReadOptions, downloaders: ThreadPool, cancel: threading.Event
+        self,
+        shard_format: ShardFormat,
+        reading: ReadOptions,
+        downloaders: ThreadPool,
+        cancel: threading.Event,
     ) -> None:
+        self._format = shard_format
         self._reading = reading
         self._downloaders = downloaders
         self._cancel = cancel
-        self._scanner = Scanner(naming, cancel)
+        self._scanner = Scanner(shard_format, cancel)
         self._cache: Cache | None = None
         self.replaced: deque[Shard] = deque()
         """Shards that were no longer what had been listed when they were opened."""
@@ -104,13 +117,13 @@ class Router:
     ) -> OpenedShard:
         file = Descriptor(path)
         size = file.stat.st_size
-        if compression(file.read(0, BLOCK)):
+        if compression(file.read(0, HEAD_BYTES)):
 
             def download() -> SpooledDownload:
                 return StreamedDownload(spool.current(), threading.Event(), unpacked(_file_chunks(file)))
 
             return SpooledShard(download(), download, None, seekable=False)
-        catalog = _checked(offsets(), size, file.read) or self._scanner.scan(file)
+        catalog = _checked(self._format, offsets(), size, file.read) or self._scanner.scan(file)
         return LocalShard(
             catalog, Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
         )
@@ -128,11 +141,13 @@ class Router:
                 return self._open_file(pin.path, offsets, pin)
             draft = self._cache.begin(source)
         elif ranged and size:
-            catalog = _checked(offsets(), size, lambda at, n: source.read(at, at + n), slow=True)
+            catalog = _checked(
+                self._format, offsets(), size, lambda at, n: source.read(at, at + n), slow=True
+            )
             if catalog is not None:
                 return IndexedRemoteShard(catalog, source.with_own_cancel())
         if head is None and ranged:
-            head = source.read(0, BLOCK)
+            head = source.read(0, HEAD_BYTES)
         seekable = head is not None and not compression(head)
         download = partial(self._tape, source, ranged and seekable)
         return SpooledShard(download(draft), partial(download, None), draft, seekable)
@@ -150,21 +165,23 @@ class Router:
         return StreamedDownload(spool.current(), source.cancel, unpacked(fetch(0, None)))
 
 
-def _checked(found: index.Offsets | None, size: int, read: Read, *, slow: bool = False) -> Catalog | None:
-    """Each member's header is checked when it is read. Here the first, the last, and that none follows."""
+def _checked(
+    shard_format: ShardFormat, found: index.Offsets | None, size: int, read: Read, *, slow: bool = False
+) -> Catalog | None:
+    """The catalog from an index, once the shard's size, first field, last field and end are seen to fit it.
+
+    The other fields are checked when they are read.
+    """
     if found is None:
         return None
     indexed_size, catalog = found
-    expected = {catalog.end: zlib.crc32(bytes(BLOCK))}
+    expected = shard_format.checksums_at_end(catalog)
     if catalog.pages:
         rows = list(Catalog(pages=[catalog.pages[0], catalog.pages[-1]]))
-        expected |= {
-            place[0] - BLOCK: place[2] for place in (min(rows[0][1].values()), max(rows[-1][1].values()))
-        }
-    blocks = (
-        concurrently(lambda at: read(at, BLOCK), expected) if slow else [read(at, BLOCK) for at in expected]
-    )
-    if indexed_size != size or list(map(zlib.crc32, blocks)) != list(expected.values()):
+        expected |= {place[0]: place[2] for place in (min(rows[0][1].values()), max(rows[-1][1].values()))}
+    checksum = partial(checksum_before, read)
+    checksums = concurrently(checksum, expected) if slow else list(map(checksum, expected))
+    if indexed_size != size or checksums != list(expected.values()):
         raise stale_index()
     return catalog
 

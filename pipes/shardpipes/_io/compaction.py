@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardpipes._errors import ShardError
-from shardpipes._formats.tar.headers import BLOCK
 from shardpipes._io.disk import spool
 from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import Place, Span, Store
@@ -42,7 +41,8 @@ class CopiedSample:
 class Compactor:
     """Is called with each sample that a stage passes on, and gives the store to use for it from then on."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored_size: Callable[[int], int]) -> None:
+        self._stored_size = stored_size
         self._seen: weakref.WeakSet[spool.Segment] = weakref.WeakSet()
         self._seen_bytes = self._kept_bytes = 0
         self._target: weakref.ref[spool.Segment] | None = None
@@ -68,7 +68,7 @@ class Compactor:
                 self._seen.add(segment)
                 self._seen_bytes += segment.room
         for _, size, *_ in places:
-            self._kept_bytes += BLOCK + size + -size % BLOCK if with_headers else size
+            self._kept_bytes += self._stored_size(size) if with_headers else size
         if self._seen_bytes > _REMEMBERED_SEGMENTS * segments[0].spool.step:
             self._seen_bytes, self._kept_bytes = self._seen_bytes // 2, self._kept_bytes // 2
 

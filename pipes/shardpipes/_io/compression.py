@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from shardpipes._formats.tar.headers import BLOCK, Damage
-from shardpipes._io.remote.source import Chunks
+from shardpipes._errors import Damage
+from shardpipes._io.remote.source import HEAD_BYTES, Chunks
 
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
@@ -57,7 +57,7 @@ def unpacked(chunks: Chunks) -> Chunks:
     """The same bytes, unless their start shows them to be compressed."""
     with closing(chunks):
         head = b""
-        while len(head) < BLOCK and (chunk := next(chunks, b"")):
+        while len(head) < HEAD_BYTES and (chunk := next(chunks, b"")):
             head += chunk
         whole = _after(head, chunks)
         name = compression(head)

@@ -9,31 +9,30 @@ import re
 import stat
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from shardpipes._errors import ShardError, shown
-from shardpipes._formats.index import FOLDER
-from shardpipes._formats.tar.diagnosis import list_of_shards
 from shardpipes._io import patterns, urls
 from shardpipes._io.remote import filesystems
 from shardpipes._io.remote.generic import FsspecSource
 from shardpipes._io.remote.retries import Denied, Missing
 from shardpipes._io.remote.routes import source_of
 from shardpipes._io.thread_pool import concurrently
-from shardpipes._io.urls import Options, Shard
+from shardpipes._io.urls import INDEX_FOLDER, Options, Shard
 
 Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
-_TAR = re.compile(rf"[^.].*{urls.TAR_SUFFIX}", re.IGNORECASE | re.DOTALL)
+ChooseShards: TypeAlias = Callable[[str, Iterable[str]], list[str]]
+"""From the name of a folder and the names of its files, to those that are shards."""
+
 _WORTH_A_LISTING = 64
 _LISTING_TIMEOUTS = 20
-_MOST_PEEKS, _PEEK_BYTES = 4, 4096
+_PEEK_BYTES = 4096
 
 
-def list_shards(typed: Urls, options: Options = None) -> list[Shard]:
-    """The shards in the order typed; those of one glob or folder by name."""
+def expand_names(typed: Urls) -> list[tuple[str, str]]:
+    """Each name that the braces and lists stand for, with the pattern that it came from."""
     texts = [typed] if isinstance(typed, str | os.PathLike) or not isinstance(typed, Iterable) else typed
     if isinstance(texts, set | frozenset):
         texts = sorted(texts, key=str)
@@ -44,26 +43,16 @@ def list_shards(typed: Urls, options: Options = None) -> list[Shard]:
         # A `Path` is a file's name, whatever it looks like.
         for part in patterns.parts(text) if isinstance(text, str) else [_never_a_command(os.fspath(text))]:
             names += [(name, part) for name in patterns.expand(urls.plain(part))]
-    remote = _match_remote({name: part for name, part in names if urls.protocol(name)}, options)
-    shards = [shard for name, part in names for shard in remote.get(name) or _match_local(name, part)]
-    if not shards:
-        raise ShardError("the list of shards is empty.")
-    _refuse_lists_of_shards(shards, {name for name, _ in names if not name.endswith(".tar")})
-    return shards
+    return names
 
 
-def _refuse_lists_of_shards(shards: list[Shard], typed: set[str]) -> None:
-    """Later a text file that lists shards would count as a damaged shard, which `on_error` may skip.
-
-    That is right for a stray file that a glob has matched, so only names that were typed are looked at.
-    """
-    suspects = (s for s in shards if s.url in typed and not _TAR.fullmatch(urls.split(s.url)[1]))
-    for shard in islice(suspects, _MOST_PEEKS):
-        if problem := list_of_shards(_peek(shard)):
-            raise ShardError(problem, url=shard.url)
+def find_files(names: list[tuple[str, str]], options: Options, choose: ChooseShards) -> list[Shard]:
+    """The files in the order of `names`. Those of one glob or folder are sorted by name."""
+    remote = _match_remote({name: part for name, part in names if urls.protocol(name)}, options, choose)
+    return [shard for name, part in names for shard in remote.get(name) or _match_local(name, part, choose)]
 
 
-def _peek(shard: Shard) -> bytes:
+def peek_at(shard: Shard) -> bytes:
     """The first bytes, where they are cheap to get. Whoever reads the shard reports a failure to get them."""
     name = urls.protocol(shard.url)
     with contextlib.suppress(OSError, ShardError):
@@ -81,7 +70,7 @@ def _never_a_command(path: str) -> str:
     return os.path.join(os.curdir, path) if path.startswith(("pipe:", "file:")) else path
 
 
-def _match_local(name: str, pattern: str) -> Iterator[Shard]:
+def _match_local(name: str, pattern: str, choose: ChooseShards) -> Iterator[Shard]:
     try:
         try:
             found = os.stat(name)
@@ -94,7 +83,7 @@ def _match_local(name: str, pattern: str) -> Iterator[Shard]:
             if not stat.S_ISDIR(found.st_mode):
                 yield _local(name, found)
                 return
-            paths = _tars(name, [os.path.join(name, base) for base in os.listdir(name)])
+            paths = choose(name, [os.path.join(name, base) for base in os.listdir(name)])
         for path in paths:
             yield _local(_never_a_command(path), os.stat(path))
     except OSError as error:
@@ -112,12 +101,16 @@ def _local(path: str, found: os.stat_result) -> Shard:
     )
 
 
-def _match_remote(names: dict[str, str], options: Options) -> dict[str, list[Shard]]:
+def _match_remote(names: dict[str, str], options: Options, choose: ChooseShards) -> dict[str, list[Shard]]:
     listed: dict[str, Shard] = {}
     stored = [name for name in names if urls.protocol(name) != "pipe" and not urls.is_http(name)]
     places = [urls.split(name) for name in stored]
     # The Hub describes a file by listing its folder, which may as well be done once for all of them.
-    on_hub = {folder for folder, base in places if folder.startswith("hf://") and _TAR.fullmatch(base)}
+    on_hub = {
+        folder
+        for folder, base in places
+        if folder.startswith("hf://") and re.fullmatch(r"[^*?[]+\.\w+", base)
+    }
     for folder, count in Counter(folder for folder, _ in places).items():
         if count >= (2 if folder in on_hub else _WORTH_A_LISTING) and not re.search(r"[*?[]", folder):
             try:
@@ -127,7 +120,7 @@ def _match_remote(names: dict[str, str], options: Options) -> dict[str, list[Sha
 
     def match(name: str) -> list[Shard]:
         try:
-            return _match_one(name, options)
+            return _match_one(name, options, choose)
         except Missing as error:
             raise ShardError(f"{error.args[0]}{_origin(name, names[name])}", url=name) from None
 
@@ -143,7 +136,7 @@ def _match_remote(names: dict[str, str], options: Options) -> dict[str, list[Sha
     return found
 
 
-def _match_one(name: str, options: Options) -> list[Shard]:
+def _match_one(name: str, options: Options, choose: ChooseShards) -> list[Shard]:
     is_glob = "*" in urls.without_query(name)
     # As on a local disk, a name such as `a[1].tar` is a glob only if nothing has that very name.
     may_be_glob = not urls.is_http(name) and bool(re.search(r"[?[]", name))
@@ -159,7 +152,7 @@ def _match_one(name: str, options: Options) -> list[Shard]:
             if urls.is_http(name) or not _is_folder(name, options):
                 raise
     listed = _listed(name, options, "glob" if is_glob else "ls")
-    chosen = _matches(name, sorted(listed)) if is_glob else _tars(name, listed)
+    chosen = _matches(name, sorted(listed)) if is_glob else choose(name, listed)
     if urls.is_http(name):  # a page of links gives no sizes
         return concurrently(lambda url: _described(url, options), chosen)
     return [listed[url] for url in chosen]
@@ -197,20 +190,10 @@ def _listed(url: str, options: Options, method: str) -> dict[str, Shard]:
 
 
 def _matches(pattern: str, names: list[str]) -> list[str]:
-    names = [name for name in names if os.path.basename(urls.split(name)[0]) != FOLDER]
+    names = [name for name in names if os.path.basename(urls.split(name)[0]) != INDEX_FOLDER]
     if not names:
         raise ShardError(f"no file matches {shown(pattern)!r}.")
     return names
-
-
-def _tars(folder: str, names: Iterable[str]) -> list[str]:
-    tars = sorted(name for name in names if _TAR.fullmatch(urls.split(name)[1]))
-    if not tars:
-        raise ShardError(
-            f"the folder {shown(folder)!r} holds no file that ends in .tar, .tar.gz or the like. For other "
-            f"names or for subfolders, use a glob such as {shown(urls.join(folder, '**/*.tar'))!r}."
-        )
-    return tars
 
 
 def _origin(name: str, pattern: str) -> str:

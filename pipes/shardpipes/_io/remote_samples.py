@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import weakref
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from shardpipes._errors import Unfetched
-from shardpipes._formats.catalog import Fields
-from shardpipes._formats.tar.headers import BLOCK
 from shardpipes._io.disk.spool import Segment, Spool, Tick, fill_in_turn, wait_for
 from shardpipes._io.remote.source import Source
-from shardpipes._io.stores import Place, Span
+from shardpipes._io.stores import CHECKED_BYTES, Fields, Place, Span
 from shardpipes._io.thread_pool import ThreadPool
 
 _LEAST_DENSITY = 1 / 3
 """One request spans several members while at least this share of its bytes is wanted."""
-_OVERHEAD = 3 * BLOCK  # padding, and an extended header
+_OVERHEAD = 3 * CHECKED_BYTES
+"""Fields with no more than this between them are neighbours. It allows for padding and metadata."""
 _BLOCK_SEGMENTS = 4
 _FIRST_REACH = 64 << 10
 
@@ -30,6 +29,8 @@ class SampleDownloader:
 
     threads: ThreadPool
     tick: Tick
+    stored_size: Callable[[int], int]
+    """From the size of a field to the number of bytes that it takes in its shard."""
     delivered: int = 0
     """Requests grow with it. After a shuffle, large ones would make the first batch wait for a buffer."""
 
@@ -53,7 +54,7 @@ def remote_samples(
 ) -> Iterator[tuple[str, RemoteSample, Fields]]:
     block, size, most = _Block(source, spool, fetcher), 0, _BLOCK_SEGMENTS * spool.step
     for key, fields in rows:
-        if size >= most + BLOCK:  # whole segments, whose files can be reused, and a small rest
+        if size >= most + CHECKED_BYTES:  # whole segments, whose files can be reused, and a small rest
             block, size = _Block(source, spool, fetcher), 0
         sample = RemoteSample(block, fields, size)
         block.samples.append(weakref.ref(sample))
@@ -83,12 +84,12 @@ class RemoteSample:
         self.size = 0
         first = last = -_OVERHEAD - 1
         for offset, size, _ in fields.values():
-            self.size += BLOCK + size + -size % BLOCK
-            if 0 <= offset - BLOCK - last <= _OVERHEAD:
+            self.size += block.fetcher.stored_size(size)
+            if 0 <= offset - CHECKED_BYTES - last <= _OVERHEAD:
                 self.stretches.pop()
             else:
-                first = offset - BLOCK
-            last = offset + size
+                first = max(offset - CHECKED_BYTES, 0)
+            last = offset + size or 1  # a request cannot be empty
             self.stretches.append((first, last))
 
     @property

@@ -10,7 +10,7 @@ from functools import partial
 from shardpipes._io.compression import Stream
 from shardpipes._io.disk.spool import SEGMENTS_A_REQUEST, Segment, Spool, Tick, fill_in_turn, wait_for
 from shardpipes._io.remote.source import Chunks
-from shardpipes._io.stores import Descriptor, Place, Span
+from shardpipes._io.stores import Descriptor, Place, Span, first_byte_needed
 from shardpipes._io.thread_pool import ThreadPool
 
 _SPARE_SHARE = 0.5
@@ -80,7 +80,9 @@ class SpooledDownload:
     def span(self, places: Iterable[Place]) -> Span:
         """A store that keeps the segments of these places."""
         step = self._step
-        key = tuple([(place[0] // step, (place[0] + place[1] - 1) // step) for place in places])
+        key = tuple(
+            [(first_byte_needed(place) // step, (place[0] + place[1] - 1) // step) for place in places]
+        )
         if key not in self._spans:
             numbers = {number for first, last in key for number in range(first, last + 1)}
             held = [self._segments[number] for number in sorted(numbers)]

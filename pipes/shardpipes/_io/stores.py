@@ -7,14 +7,13 @@ import os
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes._errors import ShardError
-from shardpipes._formats.tar.headers import BLOCK, Read
 from shardpipes._traffic import traffic
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -22,17 +21,35 @@ _SMALL = 32 << 10  # beyond this, copying out of one read costs more than a read
 _MOST_OPEN = 128
 
 Place: TypeAlias = tuple[int, ...]
-"""A member's offset and size. From an index, also the CRC-32 of its header."""
+"""The offset and the size of a field's bytes. An index adds the result of `checksum_before` that offset."""
+Fields: TypeAlias = dict[str, Place]
+"""Where each field of one sample is in its shard."""
+Read: TypeAlias = Callable[[int, int], bytes]
+"""`read(offset, size)` gives at least `size` bytes from that offset, or all that there are."""
+
+CHECKED_BYTES = 512
+"""How many bytes ahead of a field its checksum covers. They show whether a shard still fits its index."""
 
 
 class Store(Protocol):
     def members(self, places: Iterable[Place]) -> list[bytes]: ...
 
 
+def checksum_before(read: Read, offset: int) -> int:
+    """The CRC-32 of the bytes just ahead of an offset."""
+    size = min(offset, CHECKED_BYTES)
+    return zlib.crc32(read(offset - size, size)[:size]) if size else 0
+
+
+def first_byte_needed(place: Place) -> int:
+    """Where a read of this field starts: at its own bytes, or ahead of them if it has a checksum."""
+    return place[0] if len(place) == 2 else max(place[0] - CHECKED_BYTES, 0)
+
+
 def read_members(read: Read, places: Iterable[Place]) -> list[bytes]:
     found = []
     for place in places:
-        if len(place) > 2 and zlib.crc32(read(place[0] - BLOCK, BLOCK)) != place[2]:
+        if len(place) > 2 and checksum_before(read, place[0]) != place[2]:
             raise stale_index()
         found.append(read(place[0], place[1]))
         if len(found[-1]) < place[1]:
@@ -86,7 +103,7 @@ def _reader_of(file: Descriptor, places: list[Place]) -> Read:
     """A small sample's headers and members come with one call to the system."""
     if not places:
         return file.read
-    start, (last, last_size, *_) = min(places)[0] - BLOCK, max(places)
+    start, (last, last_size, *_) = first_byte_needed(min(places)), max(places)
     if last + last_size - start > _SMALL:
         return file.read
     data = file.read(start, last + last_size - start)
@@ -101,7 +118,7 @@ def read_small(
     `which` has each sample's key in `stores`, and `places` is samples × fields × place. The result is `None`
     for any other samples, and for damaged ones.
     """
-    starts = places[:, :, 0].min(1) - BLOCK
+    starts = np.maximum(places[:, :, 0].min(1) - CHECKED_BYTES, 0)
     firsts = places[:, :, 0] - starts[:, None]
     lasts = firsts + places[:, :, 1]
     if lasts.max() > _SMALL or len(stores) > _MOST_OPEN or set(map(type, stores.values())) != {LocalFile}:
@@ -118,7 +135,7 @@ def read_small(
     if list(map(len, spans)) != sizes:
         return None
     for field in range(places.shape[1]) if places.shape[2] > 2 else ():
-        headers = _cut(spans, firsts[:, field] - BLOCK, firsts[:, field])
+        headers = _cut(spans, np.maximum(firsts[:, field] - CHECKED_BYTES, 0), firsts[:, field])
         if list(map(zlib.crc32, headers)) != places[:, field, 2].tolist():
             return None
     traffic.get().read += int(places[:, :, 1].sum())

@@ -12,7 +12,9 @@ from urllib.request import url2pathname
 Options: TypeAlias = "Mapping[str, Any] | None"
 """fsspec's `storage_options`."""
 
-TAR_SUFFIX = r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)"
+
+INDEX_FOLDER = "shardpipes-index"
+"""The name of the folder that holds an index beside its data. Globs do not look into it."""
 
 # The query parameters with which S3, Google, CloudFront, Alibaba, Tencent and plain web servers sign URLs.
 _SIGNING = re.compile(

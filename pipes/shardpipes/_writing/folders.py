@@ -12,8 +12,8 @@ from typing import Any
 from shardpipes._codecs.encoding import FileContents
 from shardpipes._codecs.images import EXTENSIONS
 from shardpipes._errors import SampleError, ShardError
-from shardpipes._formats.index import FOLDER
 from shardpipes._formats.tar.member_names import is_litter
+from shardpipes._io.urls import INDEX_FOLDER
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.DOTALL)
 
@@ -32,7 +32,7 @@ def files_in(root: Path, avoid: str) -> tuple[list[str], list[str]]:
 def _walk(folder: Path, prefix: str, closed: frozenset[str]) -> Iterator[str]:
     closed |= {os.path.realpath(folder)}  # links may lead in a circle
     for entry in list(os.scandir(folder)):
-        if entry.name.startswith(".") or entry.name == FOLDER:
+        if entry.name.startswith(".") or entry.name == INDEX_FOLDER:
             continue
         if not entry.is_dir():
             yield prefix + entry.name

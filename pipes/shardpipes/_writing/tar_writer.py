@@ -13,12 +13,13 @@ from typing import IO, Any, Self
 
 from shardpipes._errors import GraphError, SampleError, ShardError
 from shardpipes._formats import index as indexes
-from shardpipes._formats.catalog import Catalog, Fields
+from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.tar.headers import BLOCK
 from shardpipes._graph import checks
 from shardpipes._io import urls
 from shardpipes._io.compression import zstd_module
 from shardpipes._io.objects import NewFile
+from shardpipes._io.stores import Fields
 from shardpipes._writing.samples import Encoded, encoded
 
 END_OF_ARCHIVE = bytes(2 * BLOCK)

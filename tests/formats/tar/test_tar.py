@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from shardpipes._formats.catalog import Naming, scan
+from shardpipes._formats.tar.careful_scan import careful_scan
+from shardpipes._formats.tar.member_names import Grouping
 from shardpipes._formats.tar.vectorised_scan import vectorised_scan
 from support import contents, number, numbered_shards, samples, tar_bytes, write_tar
 
@@ -100,7 +101,7 @@ def test_the_quick_scan_agrees_with_the_careful_one_or_gives_up():
             return data[offset : offset + size]
 
         answered.append((quick := vectorised_scan(read)) is not None)
-        assert quick is None or quick == scan(read, Naming())
+        assert quick is None or quick == careful_scan(read, Grouping())
 
     agrees()
     assert 50 < sum(answered) < 550
@@ -121,7 +122,7 @@ def test_the_quick_scan_takes_long_usual_shards_and_no_damaged_one(format, large
     def read(offset, size):
         return bytes(data[offset : offset + size])
 
-    careful = scan(read, Naming())
+    careful = careful_scan(read, Grouping())
     assert vectorised_scan(read) == careful
     for _, places in rng.sample(list(careful), 8):
         at = places["txt"][0] - 512 + rng.choice([0, 130, 156, 257])

@@ -51,7 +51,7 @@ class SharedValue:
 
 
 class InSharedMemory(Deferred):
-    """The form of an item that a worker has made. Its data is a `SharedValue`, or in a task its `SerialisedValue`."""
+    """The form of an item that a worker has made. Its data is a `SharedValue`, or that serialised."""
 
     arena: ClassVar[Arena]
     """Set in the planner and in each worker, which serve one loader alone."""

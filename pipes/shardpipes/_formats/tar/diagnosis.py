@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from shardpipes._errors import redact
-from shardpipes._io.urls import TAR_SUFFIX
+
+TAR_SUFFIX = r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)"
 
 _MAGIC_OFFSET = 257
 _MIXED = "A command's progress or log text must go to standard error; try its --quiet option."

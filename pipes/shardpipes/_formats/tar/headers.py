@@ -6,16 +6,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterator
 from zlib import adler32
 
-from shardpipes._errors import ShardError
+from shardpipes._errors import Damage
 from shardpipes._formats.tar.diagnosis import foreign_bytes, looks_like
 from shardpipes._io import settings
-
-Read: TypeAlias = Callable[[int, int], bytes]
-"""`read(offset, size)`: at least `size` bytes from there, or all that there are."""
+from shardpipes._io.stores import Read
 
 BLOCK = 512
 LARGEST_EXTENSION = 1 << 20
@@ -33,10 +30,6 @@ _RECORDS = [blocks * BLOCK for blocks in (*range(1, 129), 256, 512, 1024, 2048)]
 # While headers are closer than this on average, reading through is cheaper than a call for each.
 CLOSE = 8 << 10
 LONG_READ, SHORT_READ = 256 << 10, 8 * BLOCK
-
-
-class Damage(ShardError):
-    """The bytes arrived and are wrong. Only this may be skipped, never a failure to get them."""
 
 
 def walk(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:

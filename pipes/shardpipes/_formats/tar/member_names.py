@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 KeyRule: TypeAlias = Callable[[str], "tuple[str, str] | None"]
 
@@ -38,3 +38,12 @@ def is_litter(name: str) -> bool:
 
 def may_hold_litter(names: str) -> bool:
     return "__" in names or "._" in names or ".DS_" in names or "Thumbs" in names
+
+
+class Grouping(NamedTuple):
+    """How members become samples. The fields are those of `TarFormat`."""
+
+    rule: KeyRule = first_dot
+    whole_names: bool = False
+    with_checksums: bool = False
+    skips_bad_samples: bool = False

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
-from shardpipes._errors import ShardError
-from shardpipes._formats.catalog import Catalog, Fields, Naming, repeated, scan
-from shardpipes._formats.tar.headers import BLOCK, END, FILE, Damage, walk
-from shardpipes._formats.tar.member_names import is_litter, tidy
-from shardpipes._io.compression import Corrupt
+from shardpipes._errors import Damage, ShardError
+from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.shard_format import Samples
+from shardpipes._formats.tar.careful_scan import repeated
+from shardpipes._formats.tar.headers import BLOCK, END, FILE, walk
+from shardpipes._formats.tar.member_names import Grouping, is_litter, tidy
 from shardpipes._io.spooled_download import SpooledDownload
-from shardpipes._io.stores import Store
-
-Samples = Iterator[tuple[str, Store, Fields]]
+from shardpipes._io.stores import Fields
 
 _PROBE_BYTES = 4 << 20
 _PROBE_SAMPLES = 64
@@ -36,19 +34,20 @@ class _Apart(ShardError):
 
 def streaming_scan(
     download: SpooledDownload,
-    again: Callable[[], SpooledDownload],
-    naming: Naming,
+    restart: Callable[[], SpooledDownload],
+    grouping: Grouping,
     whole: bool | None,
     catalog: Catalog,
+    scan_whole: Callable[[SpooledDownload], Samples],
 ) -> Samples:
     """What a local file would give, without waiting for the end where the start of the shard is orderly.
 
     `catalog` receives all that a catalog has besides its samples.
     """
-    rows = _neighbours(download, naming, catalog)
+    rows = _neighbours(download, grouping, catalog)
     head = None if whole else _probe(download, rows, trust_singles=whole is False)
     if head is None:
-        yield from _whole(download, naming, catalog)
+        yield from scan_whole(download)
         return
     samples = members = 0
     try:
@@ -61,12 +60,12 @@ def streaming_scan(
         catalog.damage = damage
     except _Link:
         download.close()
-        everything = _whole(again(), naming, catalog)
+        everything = scan_whole(restart())
         if sum(len(fields) for _, _, fields in islice(everything, samples)) != members:
             raise _Apart(None) from None
         yield from everything
         return
-    _blame_the_source(download, catalog)
+    catalog.take_failure(download.failure)
 
 
 def _probe(
@@ -90,30 +89,10 @@ def _probe(
     return head if trust_singles or 2 * singles < len(head) else None
 
 
-def _whole(download: SpooledDownload, naming: Naming, catalog: Catalog) -> Samples:
-    download.all_is_needed = True
-    catalog = scan(download.read, naming)
-    catalog.damage, catalog.strays, catalog.end = catalog.damage, catalog.strays, catalog.end
-    catalog.dropped = catalog.dropped
-    _blame_the_source(download, catalog)
-    rows = () if isinstance(catalog.damage, Corrupt) else catalog
-    spans = deque(download.span(fields.values()) for _, fields in rows)
-    download.close()  # from here each segment lasts as long as its samples
-    for key, fields in rows:
-        yield key, spans.popleft(), fields
-
-
-def _blame_the_source(download: SpooledDownload, catalog: Catalog) -> None:
-    """To the walk a failed download looks like a cut, which could be skipped."""
-    if isinstance(download.failure, Damage):
-        download.failure.key = catalog.damage.key if catalog.damage else None
-        catalog.damage = download.failure
-    elif download.failure is not None:
-        raise download.failure
-
-
-def _neighbours(download: SpooledDownload, naming: Naming, catalog: Catalog) -> Iterator[tuple[str, Fields]]:
-    rule, whole_names, checks, drops_bad_samples = naming
+def _neighbours(
+    download: SpooledDownload, grouping: Grouping, catalog: Catalog
+) -> Iterator[tuple[str, Fields]]:
+    rule, whole_names, with_checksums, skips_bad_samples = grouping
     last, seen = "", set[int]()
     fields: Fields = {}
     is_whole = True
@@ -140,11 +119,11 @@ def _neighbours(download: SpooledDownload, naming: Naming, catalog: Catalog) -> 
                 seen.add(hash(key))
                 last, fields, is_whole = key, {}, True
             if label in fields and is_whole:
-                if not drops_bad_samples:
+                if not skips_bad_samples:
                     raise repeated(name, offset, key)
                 catalog.dropped.append(repeated(name, offset, key))
                 is_whole = False
-            fields[label] = (offset, size, zlib.crc32(header)) if checks else (offset, size)
+            fields[label] = (offset, size, zlib.crc32(header)) if with_checksums else (offset, size)
     except Damage as damage:
         damage.key = damage.key or (last if fields else None)
         raise

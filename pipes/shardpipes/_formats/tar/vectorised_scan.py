@@ -1,7 +1,7 @@
 """A quicker scan for the usual shard: one undamaged archive of plain files with short names.
 
 It guesses by their magic word where headers are, and checks on arrays that each leads to the next. At
-anything unusual it gives up, and `catalog.scan` does the job. So only that one reports damage.
+anything unusual it gives up, and `catalog.careful_scan` does the job. So only that one reports damage.
 """
 
 from __future__ import annotations
@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes._formats.catalog import PAGE, Catalog, Fields
-from shardpipes._formats.tar.headers import BLOCK, CLOSE, LONG_READ, SHORT_READ, Damage, Read, next_archive
+from shardpipes._errors import Damage
+from shardpipes._formats.catalog import PAGE, Catalog
+from shardpipes._formats.tar.headers import BLOCK, CLOSE, LONG_READ, SHORT_READ, next_archive
 from shardpipes._formats.tar.member_names import first_dot, is_litter, may_hold_litter, tidy
 from shardpipes._io import settings
+from shardpipes._io.stores import Fields, Read
 
 _PAX, _FOLDER, _FILE = b"x50"
 _MAGICS, _MAGIC_AT = (b"ustar\x0000", b"ustar  \0"), 257
@@ -33,7 +35,7 @@ class _Unusual(Exception):
 
 
 def vectorised_scan(read: Read) -> Catalog | None:
-    """What `scan(read, Naming())` gives, or `None`."""
+    """What `careful_scan(read, Grouping())` gives, or `None`."""
     catalog = Catalog()
     try:
         parts = list(starmap(_files, _guesses(read, catalog)))

@@ -13,12 +13,11 @@ import urllib3
 from urllib3 import exceptions
 
 from shardpipes._errors import ShardError, redact, summary
-from shardpipes._formats.tar.headers import BLOCK
 from shardpipes._io import settings
 from shardpipes._io.remote.connections import login_headers, pool_for
 from shardpipes._io.remote.rate_limits import requested_wait
 from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, may_pass
-from shardpipes._io.remote.source import Chunks, Source, Stat
+from shardpipes._io.remote.source import HEAD_BYTES, Chunks, Source, Stat
 from shardpipes._io.remote.stalls import Stalled
 from shardpipes._io.urls import Options
 
@@ -65,17 +64,17 @@ class HttpSource(Source):
 
     def try_stat(self) -> Stat:
         # Not HEAD, which a signed URL refuses. And this shows whether ranges work.
-        with self._get(f"bytes=0-{BLOCK - 1}", lambda response: None) as response:
+        with self._get(f"bytes=0-{HEAD_BYTES - 1}", lambda response: None) as response:
             if response.status == 416:
                 return Stat(0, None, True, b"")
-            head = response.read(BLOCK)
+            head = response.read(HEAD_BYTES)
             return Stat(*_identity(response), response.status == 206, head)
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
         with self._get(None if stop is None else f"bytes={start}-{stop - 1}", self._check_same) as response:
             chunks = iter(lambda: response.read(_CHUNK), b"")
             if stop is None:
-                if (self.stat.size or 0) > BLOCK and not self.stat.ranged:
+                if (self.stat.size or 0) > HEAD_BYTES and not self.stat.ranged:
                     self.note_fallback("is read with one request for each shard, since it serves no ranges.")
                 yield from chunks
             elif response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):

@@ -19,6 +19,10 @@ from shardpipes._traffic import traffic
 Chunks = Generator[bytes, None, None]
 
 
+HEAD_BYTES = 512
+"""How much of a file's start is fetched to see whether it is compressed."""
+
+
 class Stat(NamedTuple):
     size: int | None = None
     version: str | None = None

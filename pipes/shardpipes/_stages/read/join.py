@@ -11,9 +11,9 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from shardpipes._errors import GraphError, SampleError, ShardError, shown
-from shardpipes._formats.catalog import Naming
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.tar.member_names import first_dot
+from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Stage
@@ -66,7 +66,7 @@ def join(
     loader = next(part._stage for part in parts if isinstance(part._stage, LoadTar))
     rule = getattr(parts[stages.index("group_by_key")]._stage, "rule", first_dot)
     sources = sum(len(getattr(part._stage, "sources", ())) for part in parts)
-    stage = _Join(_paired(own, extra), prefix.lower(), missing, loader, Naming(rule), sources)
+    stage = _Join(_paired(own, extra), prefix.lower(), missing, loader, TarFormat(rule=rule), sources)
     return pipe._then(stage, remote=pipe._info.remote or other._info.remote)
 
 
@@ -103,7 +103,7 @@ class _Join(Stage):
     prefix: str
     missing: str
     loader: LoadTar
-    naming: Naming
+    naming: TarFormat
     mixed_sources: int
     name = "join"
     defers = True

@@ -12,10 +12,11 @@ from itertools import chain, compress, islice, repeat
 from typing import Any, NamedTuple
 
 from shardpipes._errors import GraphError, ShardError, shown, summary
-from shardpipes._formats.catalog import Catalog, Names, Naming
+from shardpipes._formats.catalog import Catalog, Names
 from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
 from shardpipes._formats.routes import LocalShard, OpenedShard, ReadOptions
 from shardpipes._formats.tar.member_names import KeyRule, first_dot
+from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
@@ -81,7 +82,7 @@ def load_tar(
         None if whole_shards is None else checks.flag(name, "whole_shards", whole_shards),
     )
     stage = LoadTar(width, skip_policy(name, on_error), reading, ways_of_splitting(pipe))
-    return pipe._then(stage, kind=Kind.MEMBERS, new_compactor=Compactor)
+    return pipe._then(stage, kind=Kind.MEMBERS, new_compactor=partial(Compactor, TarFormat().stored_size))
 
 
 def warn_of_replaced_shards(opener: ShardOpener, run: Run, stage: str) -> None:
@@ -120,7 +121,9 @@ class LoadTar(Stage):
     def samples(self, node: Node, context: Context, state: State, rule: KeyRule | None) -> Stream:
         """Without a rule, samples whose fields go by the names of their members."""
         context, state = take_notes(context, state)
-        naming = Naming(rule or first_dot, whole_names=rule is None, drops_bad_samples=self.skip is not None)
+        naming = TarFormat(
+            rule=rule or first_dot, whole_names=rule is None, skips_bad_samples=self.skip is not None
+        )
         opener = ShardOpener(naming, self.width, self.reading, context.run.tick)
         budgets = None
         if self.skip is not None:
@@ -203,7 +206,7 @@ class _Reader:
         self.guard = EmptyStreamGuard(
             self.context.run, self.node.label, endless=self.node.info.endless, advice=str
         )
-        self.compactor = Compactor()
+        self.compactor = Compactor(TarFormat().stored_size)
 
     @property
     def indexable(self) -> bool:

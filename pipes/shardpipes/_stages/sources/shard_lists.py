@@ -8,6 +8,7 @@ from typing import Any
 
 from shardpipes._errors import GraphError, ShardError, redact
 from shardpipes._formats.counts import with_counts
+from shardpipes._formats.discovery import discover_shards
 from shardpipes._graph.stage import Kind, StreamInfo
 from shardpipes._io import listing, settings
 from shardpipes._io.urls import Shard, absolute, protocol, without_query
@@ -24,7 +25,7 @@ def find_shards(
         raise GraphError(f"storage_options must be a dict, not {type(options).__name__}.", stage=stage)
     try:
         with collector_paused():
-            shards = listing.list_shards(urls, dict(options) if options else None)
+            shards = discover_shards(urls, dict(options) if options else None)
         if not commands and any(shard.trusted for shard in shards):
             raise GraphError("a file's commands are run only with mix(allow_commands=True).", stage=stage)
         if index is False:

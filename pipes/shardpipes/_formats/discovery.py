@@ -1,0 +1,48 @@
+"""Finding the shards that a user's paths and patterns name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice
+
+from shardpipes._errors import ShardError, shown
+from shardpipes._formats.registry import FORMATS, format_of
+from shardpipes._io import listing, urls
+from shardpipes._io.urls import Options, Shard
+
+_MOST_PEEKS = 4
+
+
+def discover_shards(typed: listing.Urls, options: Options = None) -> list[Shard]:
+    """The shards in the order in which they were typed."""
+    names = listing.expand_names(typed)
+    shards = listing.find_files(names, options, _shards_in_folder)
+    if not shards:
+        raise ShardError("the list of shards is empty.")
+    _refuse_foreign_files(shards, {name for name, _ in names if not name.endswith(FORMATS[0].extension)})
+    return shards
+
+
+def _shards_in_folder(folder: str, names: Iterable[str]) -> list[str]:
+    """A folder holds shards of one format: the first in `FORMATS` of which it has any file."""
+    in_order = sorted(names)
+    for shard_format in FORMATS:
+        if shards := list(filter(shard_format.has_own_extension, in_order)):
+            return shards
+    extension = FORMATS[0].extension
+    example = shown(urls.join(folder, f"**/*{extension}"))
+    raise ShardError(
+        f"the folder {shown(folder)!r} holds no file that ends in {extension}, {extension}.gz or the like. "
+        f"For other names or for subfolders, use a glob such as {example!r}."
+    )
+
+
+def _refuse_foreign_files(shards: list[Shard], typed: set[str]) -> None:
+    """Later on, a text file that lists shards would count as a damaged shard, which `on_error` may skip.
+
+    That is right for a stray file that a glob has matched, so only the names that were typed are looked at.
+    """
+    suspects = (s for s in shards if s.url in typed and not format_of(s.url).has_own_extension(s.url))
+    for shard in islice(suspects, _MOST_PEEKS):
+        if problem := format_of(shard.url).objection_to(listing.peek_at(shard)):
+            raise ShardError(problem, url=shard.url)

@@ -1,0 +1,117 @@
+"""The interface between a file format and the rest of the library."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+from shardpipes._errors import Damage
+from shardpipes._formats.catalog import Catalog
+from shardpipes._io import urls
+from shardpipes._io.compression import Corrupt
+from shardpipes._io.spooled_download import SpooledDownload
+from shardpipes._io.stores import Fields, Read, Store, checksum_before
+from shardpipes._io.urls import Shard
+
+Samples: TypeAlias = Iterator[tuple[str, Store, Fields]]
+"""For each sample of a shard: its key, the store that has its bytes, and where its fields are."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardFormat:
+    """Says where the samples of a shard are. A sample is a key, and a range of bytes for each field.
+
+    A new format sets `stage_name` and `extension`, and writes `list_samples`. Counting, indexing,
+    downloading, decompressing and reading the samples in workers all follow from those. The other methods
+    have defaults, which a format overrides where it can do better.
+    """
+
+    stage_name: ClassVar[str]
+    """The name of the stage that reads this format, such as "load_tar". States record it."""
+    extension: ClassVar[str]
+    """How the names of its files end, as in ".tar", ahead of any extension for compression."""
+
+    with_checksums: bool = False
+    """Whether each place must have a checksum, because it will go into an index."""
+    skips_bad_samples: bool = False
+    """Whether a fault that concerns one sample should go into `Catalog.dropped` and not end the scan."""
+
+    def list_samples(self, read: Read) -> Iterator[tuple[str, Fields]]:
+        """Give the key of each sample in a shard, with the `(offset, size)` of each of its fields.
+
+        `read(offset, size)` gives the shard's bytes, already decompressed, and fewer than `size` only at the
+        end. Raise `Damage` where the bytes are wrong. The samples ahead of that point are kept.
+        """
+        raise NotImplementedError
+
+    def scan(self, read: Read) -> Catalog:
+        """Go through a whole shard. Damage is not raised here, but is noted in the catalog."""
+        catalog, samples = Catalog(), []
+        try:
+            for key, fields in self.list_samples(read):
+                if self.with_checksums:
+                    fields = {name: (*at, checksum_before(read, at[0])) for name, at in fields.items()}
+                samples.append((key, fields))
+        except Damage as damage:
+            catalog.damage = damage
+        catalog.add(samples)
+        return catalog
+
+    def scan_download(
+        self,
+        download: SpooledDownload,
+        restart: Callable[[], SpooledDownload],
+        catalog: Catalog,
+        wait: bool | None,
+    ) -> Samples:
+        """Give the samples of a shard that is still arriving, and fill in all else that `catalog` has.
+
+        The default waits for the end of the shard. A format that can do without that must still wait if
+        `wait` is true. `restart` downloads the shard again from its start.
+        """
+        download.all_is_needed = True
+        found = self.scan(download.read)
+        catalog.damage, catalog.dropped, catalog.strays, catalog.end = (
+            found.damage,
+            found.dropped,
+            found.strays,
+            found.end,
+        )
+        catalog.take_failure(download.failure)
+        rows = () if isinstance(catalog.damage, Corrupt) else found
+        stores = deque(download.span(fields.values()) for _, fields in rows)
+        download.close()  # from now on, each segment of the spool lasts as long as the samples in it
+        for key, fields in rows:
+            yield key, stores.popleft(), fields
+
+    def has_own_extension(self, url: str) -> bool:
+        """Whether a file is named as the shards of this format are."""
+        pattern = rf"(?is)[^.].*{re.escape(self.extension)}(\.(gz|bz2|xz|zstd?))?"
+        return re.fullmatch(pattern, urls.split(url)[1]) is not None
+
+    def objection_to(self, start: bytes) -> str | None:
+        """An error message if a file that starts with these bytes cannot have been meant as a shard."""
+        return None
+
+    def published_count(self, shard: Shard) -> int | None:
+        """The number of samples, if the tool that wrote the shard has recorded it nearby."""
+        return None
+
+    def stored_size(self, size: int) -> int:
+        """How many bytes a field of this size takes in a shard. It is used for estimates alone."""
+        return size
+
+    def checksums_at_end(self, catalog: Catalog) -> dict[int, int]:
+        """By offset, what `checksum_before` must give if nothing was added since the shard was indexed."""
+        return {}
+
+    def obstacle_to_index(self) -> str | None:
+        """Why this format's options give other samples than an index lists, if they do."""
+        return None
+
+    def fast_paths(self) -> dict[str, str | None]:
+        """For `explain`: the name of each shortcut of this format, with the reason if it does not apply."""
+        return {}

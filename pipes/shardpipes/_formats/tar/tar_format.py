@@ -1,0 +1,87 @@
+"""WebDataset tar files as a `ShardFormat`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.shard_format import Samples, ShardFormat
+from shardpipes._formats.tar.careful_scan import careful_scan
+from shardpipes._formats.tar.diagnosis import TAR_SUFFIX, list_of_shards
+from shardpipes._formats.tar.headers import BLOCK
+from shardpipes._formats.tar.member_names import Grouping, KeyRule, first_dot
+from shardpipes._formats.tar.streaming_scan import streaming_scan
+from shardpipes._formats.tar.vectorised_scan import vectorised_scan
+from shardpipes._io import objects, urls
+from shardpipes._io.spooled_download import SpooledDownload
+from shardpipes._io.stores import Read
+from shardpipes._io.urls import Shard
+
+_TAR_NAME = re.compile(rf"(?is)[^.].*{TAR_SUFFIX}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TarFormat(ShardFormat):
+    """A sample is the members whose names have the same key, wherever they lie in the archive."""
+
+    stage_name = "load_tar"
+    extension = ".tar"
+
+    rule: KeyRule = first_dot
+    """It cuts a member's name into the key of its sample and the name of its field."""
+    whole_names: bool = False
+    """Whether each field is named as its member is, for a stage that gives the members one by one."""
+
+    def scan(self, read: Read) -> Catalog:
+        is_usual = not (self.obstacle_to_index() or self.with_checksums)
+        return (vectorised_scan(read) if is_usual else None) or careful_scan(read, self._grouping)
+
+    def scan_download(
+        self,
+        download: SpooledDownload,
+        restart: Callable[[], SpooledDownload],
+        catalog: Catalog,
+        wait: bool | None,
+    ) -> Samples:
+        scan_whole = partial(super().scan_download, restart=restart, catalog=catalog, wait=True)
+        return streaming_scan(download, restart, self._grouping, wait, catalog, scan_whole)
+
+    def has_own_extension(self, url: str) -> bool:
+        return _TAR_NAME.fullmatch(urls.split(url)[1]) is not None
+
+    def objection_to(self, start: bytes) -> str | None:
+        return list_of_shards(start)
+
+    def published_count(self, shard: Shard) -> int | None:
+        """img2dataset writes `00000_stats.json` beside `00000.tar`."""
+        stem, count = shard.url.removesuffix(".tar"), None
+        if stem != shard.url and urls.split(stem)[1].isdecimal():
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                text = objects.read_if_there(f"{stem}_stats.json", shard.options)
+                count = json.loads(text or "")["successes"]
+        return count if type(count) is int and count >= 0 else None
+
+    def stored_size(self, size: int) -> int:
+        return BLOCK + size + -size % BLOCK
+
+    def checksums_at_end(self, catalog: Catalog) -> dict[int, int]:
+        """Appending to a tar overwrites the block of zeros that ended it."""
+        return {catalog.end + BLOCK: zlib.crc32(bytes(BLOCK))}
+
+    def obstacle_to_index(self) -> str | None:
+        if self.whole_names:
+            return "group_by_key does not follow load_tar directly"
+        return None if self.rule is first_dot else 'group_by_key has another key than "first_dot"'
+
+    def fast_paths(self) -> dict[str, str | None]:
+        return {"vectorised header scan": self.obstacle_to_index()}
+
+    @property
+    def _grouping(self) -> Grouping:
+        return Grouping(self.rule, self.whole_names, self.with_checksums, self.skips_bad_samples)
