@@ -18,6 +18,7 @@ test: $(VENV)/.installed-dev $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 bench: $(VENV)/peers/.installed

@@ -1,5 +1,6 @@
 """What the tests share: making shards, and running pipes and scripts."""
 
+import inspect
 import io
 import os
 import subprocess
@@ -203,3 +204,15 @@ def film(count, first=0, size=(48, 32), format="mp4", codec="libx264"):
 
 def frame_numbers(clip):
     return ((clip.float().mean((-3, -2, -1)) + 0.75) / 4).round().int().tolist()
+
+
+def built_in_methods(package="shardpipes._"):
+    """The methods of `Pipe` that come from this package, by name, without those that examples have added."""
+    return {
+        name: method
+        for name, method in vars(sp.Pipe).items()
+        if inspect.isfunction(method)
+        and method.__module__.startswith(package)
+        and name[0] != "_"
+        and hasattr(sys.modules[method.__module__], method.__name__)
+    }

@@ -12,8 +12,8 @@ from shardpipes._exec.processes.arena import Arena
 from shardpipes._formats import local_scanner
 from shardpipes._formats.tar import tar_format, vectorised_scan
 from shardpipes._model import references
-from shardpipes._plan import program
 from shardpipes._stages.batch import batch
+from shardpipes._stages.runtime import program_calls
 from shardpipes._stages.transform import decode, fields
 from support import epochs, number, samples
 
@@ -36,7 +36,8 @@ def forbid(monkeypatch):
 @pytest.fixture
 def whole_batches(monkeypatch):
     """A program sizes its groups by the clock, and starts with single items. Here they are always large."""
-    monkeypatch.setattr(program.Program, "_group", property(lambda _: 256, lambda *_: None), raising=False)
+    monkeypatch.setattr(program_calls, "_FIRST_GROUP", 256)
+    monkeypatch.setattr(program_calls, "perf_counter", lambda: 0.0)
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +81,9 @@ def test_a_batch_is_decoded_and_made_into_tuples_column_by_column(records, forbi
 
 
 def test_groups_grow_from_single_items_when_they_are_quick(records, monkeypatch):
-    sizes, load_all = [], program.load_all
-    monkeypatch.setattr(program, "perf_counter", lambda: 0.0)
-    monkeypatch.setattr(program, "load_all", lambda items: sizes.append(len(items)) or load_all(items))
+    sizes, load_all = [], program_calls.load_all
+    monkeypatch.setattr(program_calls, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(program_calls, "load_all", lambda items: sizes.append(len(items)) or load_all(items))
     check_embeddings(records)
     assert (sizes[:3], sizes[-1]) == ([1, 2, 4], 100)
 

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import random_graphs
 import shardpipes as sp
 from random_graphs import build, cases, changed, expected_numbers, write_data
+from support import built_in_methods
 
 GRAPHS = int(os.environ.get("SHARDPIPES_FUZZ_GRAPHS") or 60)
 SERVICES = {
@@ -147,10 +148,6 @@ def check(case, data, folder):
 
 def test_the_random_graphs_use_every_built_in_stage():
     source = inspect.getsource(random_graphs)
-    stages = {
-        method.__name__
-        for method in vars(sp.Pipe).values()
-        if inspect.isfunction(method) and method.__module__.startswith("shardpipes._stages")
-    }
+    stages = {method.__name__ for method in built_in_methods("shardpipes._stages").values()}
     assert "map" in stages
     assert [name for name in stages if f".{name}" not in source and name not in random_graphs.MEDIA] == []

@@ -3,6 +3,7 @@
 from shardpipes import _registered, testing  # noqa: F401
 from shardpipes._codecs.audio import Audio
 from shardpipes._compat.dataloader import DataLoader2
+from shardpipes._compat.iterables import from_iterable
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
 from shardpipes._exec.ray.service import RayReadingService
 from shardpipes._exec.services.distributed import DistributedReadingService, SequentialReadingService
@@ -16,7 +17,6 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.skip_policy import OnError, Skip
 from shardpipes._inspect.dry_run_view import DryRun
 from shardpipes._inspect.profile_view import Profile
-from shardpipes._stages.sources.iterables import from_iterable
 from shardpipes._stages.sources.list_shards import list_shards
 from shardpipes._stages.sources.mix import mix
 from shardpipes._stages.transform.compose import functional_datapipe

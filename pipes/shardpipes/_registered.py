@@ -1,10 +1,13 @@
 """Importing these modules adds their methods to `Pipe`. A new built-in stage gets a line here."""
 
+import shardpipes._compat.bare_pipe
 import shardpipes._compat.torchdata.adapter
 import shardpipes._compat.torchdata.exports
 import shardpipes._inspect.dry_run
+import shardpipes._inspect.explain
 import shardpipes._inspect.gallery
 import shardpipes._inspect.graph_view
+import shardpipes._inspect.profile
 import shardpipes._stages.batch.batch
 import shardpipes._stages.batch.bucket
 import shardpipes._stages.batch.collate

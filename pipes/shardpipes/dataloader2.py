@@ -25,8 +25,8 @@ from shardpipes._exec.services.interface import (
 )
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
 from shardpipes._exec.services.seed_generator import SeedGenerator
-from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.rewrite import inputs_of, rewritten, without
+from shardpipes._graph.pipe import Pipe, info_of, stage_of
+from shardpipes._graph.rewrite import given_inputs, rewritten, without
 from shardpipes._loader.iterator import DataLoader2Iterator
 
 __all__ = [
@@ -74,7 +74,7 @@ class Shuffle(Adapter):
     def __call__(self, datapipe: Any) -> Any:
         if not isinstance(datapipe, Pipe):
             return graph_settings.apply_shuffle_settings(datapipe, self.enable)
-        if self.enable and not datapipe._info.shuffled:
+        if self.enable and not info_of(datapipe).shuffled:
             raise GraphError("the graph has no shuffle to turn on. Add .detshuffle(n).", stage="Shuffle")
         return datapipe if self.enable or self.enable is None else without(datapipe, "detshuffle")
 
@@ -83,7 +83,7 @@ def traverse_dps(datapipe: Any) -> DataPipeGraph:
     """The graph that ends in this datapipe."""
     if not isinstance(datapipe, Pipe):
         return torch_graph.traverse_dps(datapipe)
-    inputs = {key: entry for part in inputs_of(datapipe) for key, entry in traverse_dps(part).items()}
+    inputs = {key: entry for part in given_inputs(datapipe) for key, entry in traverse_dps(part).items()}
     return {id(datapipe): (datapipe, inputs)}
 
 
@@ -106,7 +106,7 @@ def find_dps(graph: DataPipeGraph, dp_type: type | str) -> list[Any]:
     return [
         part
         for part in list_dps(graph)
-        if type(part) is dp_type or (isinstance(part, Pipe) and part._stage.name == dp_type)
+        if type(part) is dp_type or (isinstance(part, Pipe) and stage_of(part).name == dp_type)
     ]
 
 

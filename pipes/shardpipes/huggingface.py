@@ -20,7 +20,7 @@ from shardpipes._compat.trainers.handle import SKIPPER
 from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of
 
 __all__ = ["ShardTrainer", "ShardTrainerMixin"]
 
@@ -106,7 +106,7 @@ class ShardTrainerMixin(_Base):
                 raise GraphError("Leave out mark_padding: the Trainer knows which batches are padding.")
             return dataset
         args = self.args
-        if not dataset._info.batched:
+        if not info_of(dataset).batched:
             collator = self._get_collator_with_removed_columns(self.data_collator)
             dataset = dataset.batch(batch_size, drop_last).collate(collator)
         return DataLoader2(

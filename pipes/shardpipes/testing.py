@@ -15,7 +15,7 @@ from PIL import Image
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.interface import ReadingServiceInterface
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of
 
 __all__ = ["assert_resumable", "assert_same"]
 
@@ -36,7 +36,7 @@ def assert_resumable(
 
     >>> sp.testing.assert_resumable(sp.from_iterable(range(9)).detshuffle(4).batch(2))
     """
-    if isinstance(pipe, Pipe) and pipe._info.endless:
+    if isinstance(pipe, Pipe) and info_of(pipe).endless:
         raise GraphError("An endless pipe has no rest to compare. Add .header(n).")
     with DataLoader2(pipe, reading_service=reading_service, seed=seed) as loader:
         runs = [list(_steps(loader)) for _ in range(epochs + 1)]

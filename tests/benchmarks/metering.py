@@ -14,15 +14,16 @@ import jpeg
 import records
 
 import shardpipes as sp
-from shardpipes._plan import program
-from shardpipes._stages.runtime import meter
+from shardpipes._stages.runtime import meter, program_calls
 
 ROUNDS = 300
 
 
 class _NoClocks(ast.NodeTransformer):
     def visit_FunctionDef(self, node):
-        return node if node.name == "_values" else self.generic_visit(node)  # its clock sizes the groups
+        return (
+            node if node.name == "_run_on_members" else self.generic_visit(node)
+        )  # its clock sizes the groups
 
     def visit_AugAssign(self, node):
         return ast.Pass() if ast.unparse(node.target).startswith("clock.") else node
@@ -32,12 +33,14 @@ class _NoClocks(ast.NodeTransformer):
 
 
 def replacements():
-    tree, names = _NoClocks().visit(ast.parse(inspect.getsource(program.Program))), dict(vars(program))
-    exec(
-        compile(ast.fix_missing_locations(tree), "<no clocks>", "exec", __future__.annotations.compiler_flag),
-        names,
-    )
-    found = [(program.Program, name, vars(names["Program"])[name]) for name in ("run", "_columns", "_push")]
+    found = []
+    for name in ("run_program", "_run_on_group", "_run_steps"):
+        tree, made = _NoClocks().visit(ast.parse(inspect.getsource(getattr(program_calls, name)))), {}
+        code = compile(
+            ast.fix_missing_locations(tree), "<no clocks>", "exec", __future__.annotations.compiler_flag
+        )
+        exec(code, vars(program_calls), made)
+        found.append((program_calls, name, made[name]))
     return [*found, (meter.Meter, "gauged", lambda self, node, stream: stream)]
 
 

@@ -14,17 +14,21 @@ import records
 
 import shardpipes as sp
 from shardpipes._exec.serialisation import dump
-from shardpipes._plan.plan import plan
+from shardpipes._plan.nodes import Site
+from shardpipes._plan.place import Target
+from shardpipes._plan.planner import make_plan
+from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context, Run
 from shardpipes._stages.runtime.meter import Meter
 
 
 def alone(folder, index, epochs):
     """It walks, shuffles, batches, keeps its statistics, and pickles each batch as a task, for nobody."""
-    root = plan(sp.graph("samples", sp.list_shards(folder, index=index)).batch(256))
+    pipe = sp.graph("samples", sp.list_shards(folder, index=index)).batch(256)
+    root = build(make_plan(pipe, Target(ordering=Site.PLANNER)).root)
     count, started = 0, time.process_time()
     for epoch in range(epochs):
-        run = Run(meter=Meter(), apart=True)  # as in the planner's process
+        run = Run(meter=Meter())
         for batch, _ in root.run(Context(epoch=epoch, counted=root.info.counted, run=run)):
             dump([batch])
             count += len(batch[3])

@@ -44,8 +44,8 @@ def test_branches_that_are_split_or_need_not_be(pipe):
 def test_two_branches_that_resample_with_one_seed(combine):
     left, right = sp.from_iterable(range(100)), sp.from_iterable(range(100))
     with pytest.warns(UserWarning, match=rf"stage {combine}: .*resample\(seed=1\)"):
-        getattr(left.resample(20), combine)(right.resample(20).map(abs))
-    getattr(left.resample(20), combine)(right.resample(20, seed=1))
+        list(getattr(left.resample(20), combine)(right.resample(20).map(abs)))
+    list(getattr(left.resample(20), combine)(right.resample(20, seed=1)))
 
 
 def test_a_seed_gives_other_draws_and_zipping_one_pipe_with_itself_gives_the_same():

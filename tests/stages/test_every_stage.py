@@ -1,6 +1,5 @@
 """Each built-in stage: its values, its length, and resume at every step, with and without workers."""
 
-import inspect
 import itertools
 import random
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 import shardpipes as sp
-from support import film, number, samples, sound, tone
+from support import built_in_methods, film, number, samples, sound, tone
 
 N = sp.from_iterable(range(7))
 LETTERS = sp.from_iterable("ab")
@@ -124,11 +123,7 @@ def test_random_stages_resume(case, numbered, pictures):
 
 
 def test_no_built_in_stage_is_left_out():
-    stages = {
-        name
-        for name, method in vars(sp.Pipe).items()
-        if inspect.isfunction(method) and method.__module__.startswith("shardpipes._stages")
-    }
+    stages = set(built_in_methods("shardpipes._stages"))
     assert "map" in stages
     assert stages <= {case.split()[0] for case in (*VALUES, *RANDOM)}
 

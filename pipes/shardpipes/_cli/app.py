@@ -8,6 +8,7 @@ import typer
 
 from shardpipes._cli.check import check
 from shardpipes._cli.demo import demo
+from shardpipes._cli.explain import explain
 from shardpipes._cli.graphs import graphs
 from shardpipes._cli.index import index
 from shardpipes._cli.inspect import inspect
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, pack, index, check, inspect, graphs, run):
+for command in (demo, pack, index, check, inspect, graphs, explain, run):
     app.command()(command)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import time
 from collections.abc import Mapping
@@ -12,35 +11,30 @@ from typing import Annotated, Any
 import typer
 
 import shardpipes as sp
-from shardpipes._cli.arguments import Shards, Workers
+from shardpipes._cli.arguments import BatchSize, GraphName, GraphOptions, Shards, Workers, named_graph
 from shardpipes._cli.terminal import progress_bar
-from shardpipes._errors import amount, printable
+from shardpipes._errors import amount
 from shardpipes._exec.cores import usable_cores
 
 
 def run(
-    graph: Annotated[str, typer.Argument(help="A named graph, such as image_classification.")],
+    graph: GraphName,
     urls: Shards,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Default: the graph's own.")] = None,
+    batch_size: BatchSize = None,
     workers: Workers = None,
     epochs: Annotated[int, typer.Option(min=1)] = 1,
     steps: Annotated[int | None, typer.Option(min=1, help="End each epoch after this many batches.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
-    option: Annotated[
-        list[str] | None,
-        typer.Option("--option", "-o", help="NAME=VALUE for the graph, as in -o train=false."),
-    ] = None,
+    option: GraphOptions = None,
     profile: Annotated[bool, typer.Option("--profile", help="Show where each epoch's time goes.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each epoch.")] = False,
 ) -> None:
     """Read shards through a named graph, and report samples a second."""
-    options = dict(_parse_option(text) for text in option or [])
-    if batch_size is not None:
-        options["batch_size"] = batch_size
+    pipe = named_graph(graph, urls, batch_size, option)
     if workers is None:
         workers = usable_cores()
     service = sp.MultiProcessingReadingService(workers)
-    with sp.DataLoader2(sp.graph(graph, urls, **options), reading_service=service, seed=seed) as loader:
+    with sp.DataLoader2(pipe, reading_service=service, seed=seed) as loader:
         total = steps
         for epoch in range(epochs):
             report = _run_epoch(loader, epoch, steps, total)
@@ -84,15 +78,3 @@ def _count(batch: Any) -> int:
     while isinstance(batch, tuple | Mapping) and batch:
         batch = batch[0] if isinstance(batch, tuple) else next(iter(batch.values()))
     return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0 else 1
-
-
-def _parse_option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise typer.BadParameter(printable(f"expected NAME=VALUE, not {text!r}"), param_hint="--option")
-    name, value = name.strip().replace("-", "_"), value.strip()
-    words = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
-    try:
-        return name, words[value.lower()] if value.lower() in words else ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value

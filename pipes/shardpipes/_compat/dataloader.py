@@ -20,12 +20,13 @@ from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface, check_service
 from shardpipes._graph.checks import flag, whole_number
+from shardpipes._graph.pipe import Pipe
 from shardpipes._inspect.profile_view import Profile
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.loader import Loader
 from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
-from shardpipes._loader.service_session import ServiceSession, checked_graph, own_copy
+from shardpipes._loader.service_session import ServiceSession, checked_graph
 
 LIGHTNING_SAVER = "lightning.pytorch.loops.fit_loop:_FitLoop.on_save_checkpoint"
 
@@ -79,16 +80,16 @@ class DataLoader2(DataLoader[Any]):
         if not isinstance(handle := rebuilt.get("dataset"), Handle):
             _refuse(rebuilt)
             service = InProcessReadingService() if reading_service is None else check_service(reading_service)
-            engine = Loader(
+            loader = Loader(
                 ServiceSession(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service)),
                 Schedule(whole_number("DataLoader2", "seed", seed)),
                 Placement(device, pin_memory),
                 flag("DataLoader2", "mark_padding", mark_padding),
             )
-            handle = Handle(engine)
+            handle = Handle(loader)
         super().__init__(handle, batch_size=None, collate_fn=identity)
         vars(self)["sampler"] = handle  # Lightning names the epoch to nothing else
-        self._handle, self._loader = handle, handle.engine
+        self._handle, self._loader = handle, handle.loader
         self.datapipe = self._loader.session.graph
         self.reading_service = self._loader.session.service
 
@@ -124,15 +125,15 @@ class DataLoader2(DataLoader[Any]):
 
         Under a process group it resumes every rank, and waits for none.
         """
-        engine = self._loader
-        frame = None if engine.read_ahead else caller(LIGHTNING_SAVER)
+        loader = self._loader
+        frame = None if loader.read_ahead else caller(LIGHTNING_SAVER)
         if frame is not None and frame.f_locals["self"].max_batches == math.inf:
             warnings.warn(
                 "Without a length Lightning reads ahead, so this checkpoint would not resume exactly. "
                 "Give the Trainer callbacks=[shardpipes.lightning.ExactResume()], or index the shards.",
                 stacklevel=2,
             )
-        return engine.save()
+        return loader.save()
 
     def load_state_dict(
         self,
@@ -154,7 +155,7 @@ class DataLoader2(DataLoader[Any]):
 
     def stats(self) -> Profile:
         """Where the time of the latest pass has gone, and what limits it: a dict that prints as a table."""
-        return self._loader.statistics.profile()
+        return Profile(self._loader.statistics.summary())
 
     def shutdown(self) -> None:
         """End the workers. Batches stay valid. It also happens when the loader is collected, and at exit."""
@@ -188,7 +189,7 @@ class DataLoader2(DataLoader[Any]):
 
 
 def _adapted(datapipe: Graph, adapters: Change | Iterable[Change] | None) -> Graph:
-    graph = own_copy(checked_graph(datapipe, "DataLoader2 was given"))
+    graph = _own_copy(checked_graph(datapipe, "DataLoader2 was given"))
     for adapter in filter(None, adapters if isinstance(adapters, Iterable) else [adapters]):
         if not callable(adapter):
             raise GraphError(f"{adapter!r} is no adapter. Pass a service as reading_service=...")
@@ -201,3 +202,11 @@ def _refuse(options: dict[str, Any]) -> None:
         if value is not None or name not in ("sampler", "batch_sampler", "batch_size"):
             hint = f" In its place use {_IN_PLACE_OF[name]}." if name in _IN_PLACE_OF else ""
             raise TypeError(f"DataLoader2 has no argument {name!r}.{hint}")
+
+
+def _own_copy(graph: Graph) -> Graph:
+    """Adapters, sharding and seeding change a torch datapipe in place, and two loaders may share one."""
+    try:
+        return graph if isinstance(graph, Pipe) else copy.deepcopy(graph)
+    except TypeError:  # it holds a lock or the like
+        return graph

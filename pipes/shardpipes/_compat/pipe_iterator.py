@@ -6,18 +6,15 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardpipes._compat.callers import callers, lightning_strategy, ranks_per_model
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.read import read
+from shardpipes._graph.pipe import Pipe, info_of, pipes_in, shared_epoch_of, stage_of
 from shardpipes._model.item import State
 from shardpipes._plan.fingerprint import difference, fingerprint
-from shardpipes._plan.validate import warn_of_unsplit_branches
 from shardpipes._stages.runtime.context import Context
-
-if TYPE_CHECKING:
-    from shardpipes._graph.pipe import Pipe
 
 FORMAT = "shardpipes-iterator"
 VERSION = 2
@@ -29,7 +26,7 @@ SPLITTERS = {
     "webdataset.shardlists:split_by_node": {"ranks"},
     "webdataset.shardlists:split_by_worker": {"workers"},
     "torch.utils.data.datapipes.iter.sharding:ShardingFilterIterDataPipe.__iter__": {"ranks", "workers"},
-    "shardpipes._stages.order.split:Split._turns": {"ranks"},
+    "shardpipes._stages.order.split:Split._deal_items": {"ranks"},
 }
 _COUNTED_BY_RANK = {"header", "slice", "with_epoch", "with_length", "resample", "zip", "mux", "concat"}
 
@@ -111,10 +108,10 @@ class PipeIterator(Iterator[Any]):
 
     def _read(self) -> Iterator[tuple[Any, State]]:
         pipe, context, (index, count) = self._pipe, self._context, self._turn
-        refuse_second_split(ranks=pipe._info.split and context.world_size > 1, workers=count > 1)
-        if context.world_size > 1:
-            warn_of_unsplit_branches(pipe)
-        is_split_among_all = pipe._info.differs_by_rank and context.world_size == pipe._cell.place[1] > 1
+        refuse_second_split(ranks=info_of(pipe).split and context.world_size > 1, workers=count > 1)
+        is_split_among_all = (
+            info_of(pipe).differs_by_rank and context.world_size == shared_epoch_of(pipe).place[1] > 1
+        )
         if is_split_among_all and ranks_per_model(lightning_strategy()) > 1:
             raise GraphError(
                 "Ranks that share a model need the same batches, and a bare pipe gives each rank its own. "
@@ -122,8 +119,13 @@ class PipeIterator(Iterator[Any]):
             )
         if count == 1:
             return read(pipe, context, self._state)
-        names = {part._stage.name for part in pipe._walk()}
-        if pipe._info.split and pipe._info.remote and not context.counted and not names & _COUNTED_BY_RANK:
+        names = {stage_of(part).name for part in pipes_in(pipe)}
+        if (
+            info_of(pipe).split
+            and info_of(pipe).remote
+            and not context.counted
+            and not names & _COUNTED_BY_RANK
+        ):
             finer = replace(context, rank=context.rank * count + index, world_size=context.world_size * count)
             return read(pipe, finer, self._state)
-        return read(pipe, context, self._state, turn=self._turn)
+        return read(pipe, replace(context, turn=self._turn), self._state)

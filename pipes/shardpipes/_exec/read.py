@@ -1,41 +1,31 @@
-"""Reading a graph in the calling thread."""
+"""Reading a graph in the calling thread. A service that has workers appears in it as a single stage."""
 
 from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardpipes._errors import StateError
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.pipe import Pipe
 from shardpipes._model.global_generators import globals_kept
-from shardpipes._model.item import State, Stream, load
-from shardpipes._plan.plan import Gather, Node, plan
+from shardpipes._model.item import State, load
+from shardpipes._plan.place import Target
+from shardpipes._plan.planner import make_plan
+from shardpipes._plan.validate import report_problems
+from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import fetched
-from shardpipes._stages.runtime.resize import resizable
 from shardpipes._traffic import traffic
 
-if TYPE_CHECKING:
-    from shardpipes._graph.pipe import Pipe
 
-
-def read(
-    pipe: Pipe, context: Context, state: State = None, *, turn: tuple[int, int] | None = None
-) -> Generator[tuple[Any, State], None, None]:
-    """Values, each with the state after it. `turn=(i, n)` gives the i-th of n disjoint shares."""
-    node = plan(pipe)
-    context.run.needs_origins = not node.stage.is_graph
-    if context.resizes:
-        _check_that_it_can_be_resized(node)
-        node = resizable(node)
-    if turn is not None:
-        node = _shared(node, _Turns(*turn))
-        context.run.takes_turns = True
-    guard = globals_kept if any(part._stage.seeded for part in pipe._walk()) else nullcontext
-    stream = fetched(node, context, state)
+def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[Any, State], None, None]:
+    """Give the pipe's values, each with the state after it."""
+    plan = make_plan(pipe, Target(takes_turns=context.turn[1] > 1))
+    report_problems(plan.problems, world_size=context.world_size, is_resized=bool(context.resizes))
+    guard = (
+        globals_kept if any(part.stage.behaviour.seeds_globals for part in plan.root.walk()) else nullcontext
+    )
+    stream = fetched(build(plan.root), context, state)
     counts = traffic.get() if context.run.meter is None else context.run.meter.traffic
     while True:
         token = traffic.set(counts)  # for this item alone: another loader may be read in between
@@ -48,37 +38,3 @@ def read(
         finally:
             traffic.reset(token)
         yield value, pair[1]
-
-
-def _check_that_it_can_be_resized(node: Node) -> None:
-    """A graph that runs elsewhere is dealt anew over there, by the states and steps of its own items."""
-    if not any(part.stage.is_graph for part in node.walk()):
-        return
-    while not node.stage.is_graph:
-        if not node.stage.stateless or isinstance(node.stage, Gather) or node.stage.selects_by_function:
-            raise StateError(
-                "a reading service adds it after the service that has the workers, and such a graph cannot "
-                "finish an epoch on another number of ranks. Put that service ahead of the one with the "
-                'workers, or load the state with on_resize="restart_epoch".',
-                stage=node.program.label if node.program else node.label,
-            )
-        node = node.input
-
-
-@dataclass
-class _Turns(Stage):
-    index: int
-    count: int
-
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        if context.run.trial is not None:
-            return node.input.run(context, state)
-        first = self.index if state is None else self.count - 1  # a state follows one of our own
-        return islice(node.input.run(context, state), first, None, self.count)
-
-
-def _shared(node: Node, turns: _Turns) -> Node:
-    """Take turns ahead of the last programs, so that their work is not repeated."""
-    if node.program is not None:
-        return replace(node, inputs=(_shared(node.input, turns),))
-    return Node(turns, (node,), node.info)

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from shardpipes._exec.tasks import pooled_plan
 from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.stage import Stage
-from shardpipes._plan.plan import Node
+from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._plan.nodes import Site
+from shardpipes._plan.place import Target
+from shardpipes._plan.planner import make_plan
+from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
 
 
-class StandIn(Stage):
+class StandIn(Operator):
     """It gives the graph's own items and states, so a later service can add stages as if to the graph."""
 
-    is_graph = True
-    measures = True
-    defers = False
-    stands_for: Pipe
-
-    def __init__(self, pipe: Pipe) -> None:
+    def __init__(self, pipe: Pipe, target: Target) -> None:
         self.stands_for = pipe
-        self._root = pooled_plan(pipe)
+        self.plan = make_plan(pipe, target)
+        self._root = build(self.plan.root)
+        drops = Drops.BY_FUNCTION if self._root.depends_on_functions else Drops.NOTHING
+        # A user's iterator is seeded in the trainer's process, if that is where it runs.
+        seeds = any(n.stage.behaviour.seeds_globals and n.site is Site.TRAINER for n in self._root.walk())
+        self.behaviour = Behaviour(Effect.DELEGATES, drops, seeds, can_run_twice=False)
 
     def length(self, node: Node, context: Context) -> int | None:
         return self._root.length(context)
 
-    def depends_on_functions(self, node: Node) -> bool:
-        return self._root.depends_on_functions
+    def without_guessed_length(self, node: Node) -> Node:
+        return self._root.with_proven_lengths()

@@ -11,8 +11,9 @@ from shardpipes._exec.failures import Failure, capture
 from shardpipes._exec.serialisation import dump
 from shardpipes._exec.tasks import Task
 from shardpipes._model.item import Deferred, Item, Origin, locate
-from shardpipes._plan.program import Program, Result
+from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Clock
+from shardpipes._stages.runtime.program_calls import Result, run_program
 from shardpipes._traffic import Traffic, traffic
 
 
@@ -39,7 +40,7 @@ def work(
     try:
         results = _results(program, key, items, clock)
         # Packing between slow items takes several times as long, since its code has left the CPU's cache.
-        for item, result in list(results) if program.gathered else results:
+        for item, result in list(results) if program.feeds_a_batch else results:
             outcomes.append(_outcome(name, program, item, result, pack))
             if outcomes[-1].failure is not None:
                 break
@@ -70,7 +71,7 @@ def _results(
     program: Program, key: int, items: Iterable[Item], clock: Clock
 ) -> Iterator[tuple[Item, Result]]:
     for item in items:
-        yield item, (result := program.run(key, item, clock))
+        yield item, (result := run_program(program, key, item, clock))
         if result[2] is not None:
             return
 
@@ -82,7 +83,7 @@ def _outcome(
     sent = []
     try:
         for uid, _, _, value in outputs:
-            sent.append((uid, None if program.selects else pack(value)))
+            sent.append((uid, None if program.only_filters else pack(value)))
     except WorkerError as refusal:
         error = locate(refusal, program.label, _culprit(item[1], value))
     tried = [(step, None if failure is None else capture(failure, name)) for step, failure in attempts]

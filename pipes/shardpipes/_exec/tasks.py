@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from shardpipes._errors import PipeError
-from shardpipes._graph.pipe import Pipe
 from shardpipes._io.disk import spool
 from shardpipes._model.item import Item, State, Stream, locate
-from shardpipes._plan.plan import Node, plan
-from shardpipes._plan.program import Program, Result, Results
+from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Clock, Meter
-from shardpipes._stages.runtime.resize import resizable
+from shardpipes._stages.runtime.program_calls import Result, Results
 from shardpipes._traffic import Traffic
 
 _TASK_SECONDS = 0.05
@@ -23,11 +21,6 @@ _GATHER_SECONDS = 0.01
 _TASK_BYTES = 4 << 20
 _TASK_ITEMS = 1024
 _TOP_UP_SECONDS = 0.002
-
-
-def pooled_plan(pipe: Pipe) -> Node:
-    root = resizable(plan(pipe))
-    return root.then(Program()) if root.defers else root  # reading payloads is work for the workers too
 
 
 @dataclass(eq=False)
@@ -50,9 +43,6 @@ class Task:
 
 
 class Executor(Protocol):
-    downloads: bool
-    """Its workers fetch the remote ranges that their items point to."""
-
     def submit(self, task: Task) -> None: ...
 
     def step(self) -> None:
@@ -74,7 +64,6 @@ class OrderedPool:
     """Sizes follow measurements. That is safe, because neither items nor states depend on them."""
 
     def __init__(self, executor: Executor, workers: int, tasks_each: int, budget: int) -> None:
-        self.downloads = executor.downloads
         self._executor = executor
         self._workers = workers
         self._most_tasks = workers * tasks_each
@@ -91,7 +80,7 @@ class OrderedPool:
                 deadline = time.perf_counter() + _TOP_UP_SECONDS
                 while more and len(pending) < pace.window:
                     # A filter's results are references, which keep their segments until they are given.
-                    if program.selects and pending and spool.is_crowded():
+                    if program.only_filters and pending and spool.is_crowded():
                         break
                     task = Task(program, key)
                     try:

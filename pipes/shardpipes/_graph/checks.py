@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from shardpipes._errors import GraphError
-from shardpipes._graph.stage import Kind, StreamInfo
+from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._model.stream_info import Kind
 
 _MISSING_STEPS = {
     Kind.SHARDS: "Put .load_tar().group_by_key() before it.",
@@ -45,13 +46,11 @@ def function(stage: str, fn: Any) -> Callable[..., Any]:
     return fn  # type: ignore[no-any-return]
 
 
-def needs_samples(stage: str, info: StreamInfo) -> None:
-    if info.kind in _MISSING_STEPS:
-        raise GraphError(
-            f"it works on samples, but gets {info.kind.value}. {_MISSING_STEPS[info.kind]}", stage=stage
-        )
+def needs_samples(stage: str, pipe: Pipe) -> None:
+    if (kind := info_of(pipe).kind) in _MISSING_STEPS:
+        raise GraphError(f"it works on samples, but gets {kind.value}. {_MISSING_STEPS[kind]}", stage=stage)
 
 
-def needs_an_end(stage: str, info: StreamInfo, advice: str) -> None:
-    if info.endless:
+def needs_an_end(stage: str, pipe: Pipe, advice: str) -> None:
+    if info_of(pipe).endless:
         raise GraphError(f"it waits for the end of its input, which is endless. {advice}", stage=stage)

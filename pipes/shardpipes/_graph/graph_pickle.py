@@ -7,7 +7,7 @@ from typing import Any
 
 import cloudpickle
 
-from shardpipes._graph.shared_epoch import EpochCell
+from shardpipes._graph.shared_epoch import SharedEpoch
 
 
 def dumps(graph: Any) -> bytes:
@@ -17,7 +17,7 @@ def dumps(graph: Any) -> bytes:
         def reducer_override(self, obj: Any) -> Any:
             """The pipes within go into this pickle, not each into one of its own."""
             if type(obj) is kind:
-                return object.__new__, (kind,), {**vars(obj), "_cell": None}, None, None, _fill
+                return object.__new__, (kind,), {**vars(obj), "_epoch": None}, None, None, _fill
             return super().reducer_override(obj)
 
     stream = io.BytesIO()
@@ -27,9 +27,9 @@ def dumps(graph: Any) -> bytes:
 
 def loads(data: bytes, cell: Any) -> Any:
     graph = cloudpickle.loads(data)
-    graph._cell = cell
+    graph._epoch = cell
     return graph
 
 
 def _fill(pipe: Any, attributes: dict[str, Any]) -> None:
-    vars(pipe).update(attributes, _cell=EpochCell(0))
+    vars(pipe).update(attributes, _epoch=SharedEpoch(0))

@@ -1,8 +1,14 @@
 # The methods that the registry attaches at run time. A test keeps this list complete.
 
+from collections.abc import Iterator
+from typing import Any
+
+from shardpipes._compat import bare_pipe as _bare_pipe
 from shardpipes._compat.torchdata import exports as _exports
 from shardpipes._inspect import dry_run as _dry_run
+from shardpipes._inspect import explain as _explain
 from shardpipes._inspect import gallery as _gallery
+from shardpipes._inspect import profile as _profile
 from shardpipes._stages.batch import batch as _batch
 from shardpipes._stages.batch import bucket as _bucket
 from shardpipes._stages.batch import collate as _collate
@@ -25,6 +31,10 @@ from shardpipes._stages.transform import media as _media
 from shardpipes._writing import save as _save
 
 class PipeMethods:
+    def __iter__(self) -> Iterator[Any]: ...
+    def __len__(self) -> int: ...
+    set_epoch = _bare_pipe.set_epoch
+    explain = _explain.explain
     batch = _batch.batch
     bucket = _bucket.bucket
     collate = _collate.collate
@@ -51,7 +61,7 @@ class PipeMethods:
     mux = _combine.mux
     pack = _pack.pack
     peek = _gallery.peek
-    profile = _dry_run.profile
+    profile = _profile.profile
     rename = _fields.rename
     resample = _repeat.resample
     save = _save.save

@@ -1,28 +1,25 @@
-"""The pipe: a stage and its inputs."""
+"""The pipe, which is a stage with its inputs, and the functions by which the other layers look into one.
+
+They are functions because every public attribute of a pipe is the name of a stage, and users add their own.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
-from shardpipes._compat.pipe_iterator import PipeIterator, refuse_second_split
 from shardpipes._errors import suggestion
-from shardpipes._graph import graph_pickle
-from shardpipes._graph.checks import whole_number
 from shardpipes._graph.methods import PipeMethods
-from shardpipes._graph.shared_epoch import EpochCell
-from shardpipes._graph.stage import Stage, StreamInfo
-from shardpipes._model.garbage_collector import collector_paused
-from shardpipes._model.global_generators import globals_kept
+from shardpipes._graph.shared_epoch import SharedEpoch
+from shardpipes._graph.stage import Stage
+from shardpipes._io.urls import Shard
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.stream_info import StreamInfo
 from shardpipes._model.traversal import inputs_first
-from shardpipes._plan.plan import plan
-from shardpipes._stages.runtime.context import Context, Run
-from shardpipes._stages.runtime.resize import resizable
 
 _IN_PLACE_OF = {
     "batched": ".batch(n).collate()",
@@ -59,7 +56,7 @@ class Pipe(PipeMethods, IterableDataset[Any]):
         self._inputs = inputs
         self._info = info
         self._label = label or stage.name
-        self._cell: EpochCell = EpochCell(inputs[0]._cell.epoch if inputs else 0)
+        self._epoch: SharedEpoch = SharedEpoch(inputs[0]._epoch.epoch if inputs else 0)
         self._recipe: Recipe | None = None
         self._stage_counts: Counter[str] = Counter()
         """How many stages of each name the graph has."""
@@ -69,73 +66,16 @@ class Pipe(PipeMethods, IterableDataset[Any]):
         # Only namesakes upstream count: adding any other stage leaves this one's draws as they were.
         self._salt: int = digest(stage.name, self._stage_counts[stage.name])
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that iterating this bare pipe gives. A `DataLoader2` has an epoch of its own."""
-        self._refuse_second_split()  # Accelerate calls this on every rank, and then iterates on one
-        self._cell.epoch = whole_number("set_epoch", "epoch", epoch)
-
-    def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        return PipeIterator(self, self._context(), (worker.id, worker.num_workers) if worker else (0, 1))
-
-    def __len__(self) -> int:
-        return self._known(self._length(self._context()))
-
-    def _known(self, length: int | None) -> int:
-        if length is not None:
-            return length
-        if self._info.endless:
-            raise TypeError("This pipe is endless. Give it a length with .with_epoch(n).")
-        raise TypeError(
-            f"The length of this pipe is not known. {self._why_no_length()} You can declare it with "
-            ".with_length(n), or fix it with .with_epoch(n). After .batch(), n counts batches."
-        )
-
-    def _why_no_length(self) -> str:
-        if self._info.counted:
-            return 'It depends on the data, as it does after filter, flatmap, pack or on_error="skip".'
-        return "Index the shards, with `shardpipes index` or list_shards(index=True)."
-
     def __bool__(self) -> bool:
         return True
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._refuse_second_split()  # a spawned worker could not tell
-        return graph_pickle.loads, (graph_pickle.dumps(self), self._cell)
-
     def __copy__(self) -> Pipe:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _cell=self._cell.detached())
+        vars(twin).update(vars(self), _epoch=self._epoch.detached())
         return twin
 
     def __deepcopy__(self, memo: object) -> Pipe:
         return self.__copy__()  # all else is immutable
-
-    def _then(self, stage: Stage, label: str | None = None, **changes: Any) -> Pipe:
-        return Pipe(stage, (self,), replace(self._info, **changes), label)
-
-    def _walk(self) -> Iterator[Pipe]:
-        return inputs_first(self, lambda pipe: pipe._inputs)
-
-    def _context(self) -> Context:
-        return Context(0, self._cell.epoch, *self._cell.place, counted=self._info.counted)
-
-    def _refuse_second_split(self) -> None:
-        refuse_second_split(ranks=self._info.split and self._cell.place[1] > 1)
-
-    def _length(self, context: Context) -> int | None:
-        lengths = self._lengths(context, [context.rank])
-        return None if lengths is None else lengths[0]
-
-    @collector_paused()
-    def _lengths(self, context: Context, ranks: Iterable[int]) -> list[int] | None:
-        root, run, lengths = resizable(plan(self)), Run(memo={}), []
-        with globals_kept():  # counting samples runs any functions of shard names
-            for rank in ranks:
-                if (length := root.length(replace(context, rank=rank, run=run))) is None:
-                    return None
-                lengths.append(length)
-        return lengths
 
     if not TYPE_CHECKING:  # a type checker would take this to mean that every name exists
 
@@ -143,3 +83,48 @@ class Pipe(PipeMethods, IterableDataset[Any]):
             hint = suggestion(name, [known for known in vars(Pipe) if known[0] != "_"])
             hint = f" In its place use {_IN_PLACE_OF[name]}." if name in _IN_PLACE_OF else hint
             raise AttributeError(f"A pipe has no stage or attribute {name!r}.{hint}")
+
+
+def add_stage(pipe: Pipe, stage: Stage, label: str | None = None, **changes: Any) -> Pipe:
+    """A new pipe that ends in this stage. `changes` are the fields of `StreamInfo` that the stage changes."""
+    return Pipe(stage, (pipe,), replace(pipe._info, **changes), label)
+
+
+def stage_of(pipe: Pipe) -> Stage:
+    return pipe._stage
+
+
+def inputs_of(pipe: Pipe) -> tuple[Pipe, ...]:
+    return pipe._inputs
+
+
+def info_of(pipe: Pipe) -> StreamInfo:
+    return pipe._info
+
+
+def label_of(pipe: Pipe) -> str:
+    """How messages name the pipe's last stage, as in "map(resize)"."""
+    return pipe._label
+
+
+def salt_of(pipe: Pipe) -> int:
+    """A number that gives the pipe's last stage other random draws than the rest of the graph has."""
+    return pipe._salt
+
+
+def recipe_of(pipe: Pipe) -> Recipe | None:
+    return pipe._recipe
+
+
+def shared_epoch_of(pipe: Pipe) -> SharedEpoch:
+    return pipe._epoch
+
+
+def pipes_in(pipe: Pipe) -> Iterator[Pipe]:
+    """Every pipe in the graph that ends in this one, each after its inputs."""
+    return inputs_first(pipe, inputs_of)
+
+
+def shards_of(pipe: Pipe) -> list[Shard]:
+    """The shards that the graph's sources list."""
+    return [shard for part in pipes_in(pipe) for shard in part._stage.shards]

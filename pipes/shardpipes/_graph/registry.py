@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import keyword
 from collections.abc import Callable
@@ -39,3 +40,14 @@ def builtin(stage: F) -> F:
 
     register(stage.__name__, method, definition(stage))
     return cast(F, method)
+
+
+def attach(name: str) -> Callable[[F], F]:
+    """Make a function of a higher layer the method of `Pipe` that has this name, such as `__iter__`."""
+
+    def decorate(method: F) -> F:
+        setattr(Pipe, name, method)
+        abc.update_abstractmethods(Pipe)
+        return method
+
+    return decorate

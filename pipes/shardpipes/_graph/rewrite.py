@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, Recipe, pipes_in
+from shardpipes._graph.stage import Stage
 
 
-def inputs_of(pipe: Pipe) -> list[Pipe]:
+def given_inputs(pipe: Pipe) -> list[Pipe]:
     """As the user gave them. A stage may be made of several pipes."""
     if (recipe := pipe._recipe) is None:
         return list(pipe._inputs)
@@ -35,3 +36,16 @@ def rewritten(pipe: Pipe, replacement: Callable[[Pipe], Pipe | None]) -> Pipe:
 
 def without(pipe: Pipe, name: str) -> Pipe:
     return rewritten(pipe, lambda part: without(part._inputs[0], name) if part._stage.name == name else None)
+
+
+def flattened(pipe: Pipe, stage: Stage, inputs: Sequence[Pipe]) -> Pipe:
+    """A pipe that gives the same items as `pipe`, from one call of its last stage on all of these inputs."""
+    flat = Pipe(stage, tuple(inputs), pipe._info)
+    flat._epoch.epoch, flat._recipe = pipe._epoch.epoch, Recipe(stage.name, inputs[0], tuple(inputs[1:]), {})
+    return flat
+
+
+def label_added_stages(result: Pipe, given: Iterable[Pipe], label: str) -> None:
+    """Give a label to the stages that a user's function has just added to the `given` pipes."""
+    for added in set(pipes_in(result)).difference(*map(pipes_in, given)):
+        added._label = label

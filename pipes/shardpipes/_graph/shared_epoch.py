@@ -12,14 +12,13 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from shardpipes._stages.runtime.context import process_group
-
-_cells: weakref.WeakSet[EpochCell] = weakref.WeakSet()
+_cells: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()
 
 
-class EpochCell:
+class SharedEpoch:
     """It takes shared memory only when a process is forked or spawned."""
 
     def __init__(self, epoch: int, mirror: bytes | None = None, place: tuple[int, int] | None = None) -> None:
@@ -47,24 +46,31 @@ class EpochCell:
         own = process_group()
         return self._place if self._place and own == (0, 1) else own
 
-    def detached(self) -> EpochCell:
+    def detached(self) -> SharedEpoch:
         """A cell with the same epoch and place, whose epoch is its own from now on."""
-        return EpochCell(self.epoch, place=self._place)
+        return SharedEpoch(self.epoch, place=self._place)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen() is None:
-            return EpochCell, (self.epoch,)
+            return SharedEpoch, (self.epoch,)
         if "spawn" not in self._own_mirrors():
             self._mirrors["spawn"] = multiprocessing.RawValue(ctypes.c_uint64, self._epoch)
         # The pickler that is at work may be older than multiprocessing's reducers for shared values.
         mirror = bytes(ForkingPickler.dumps(self._mirrors["spawn"]))
-        return EpochCell, (self._epoch, mirror, process_group())
+        return SharedEpoch, (self._epoch, mirror, process_group())
 
     def _own_mirrors(self) -> dict[str, Any]:
         """A child that sets an epoch, or starts workers, no longer follows its parent."""
         if self._owner != os.getpid():
             self._owner, self._mirrors = os.getpid(), {}
         return self._mirrors
+
+
+def process_group() -> tuple[int, int]:
+    """This process's rank and world size."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
 
 
 def _before_fork() -> None:

@@ -1,118 +1,113 @@
-"""A stage: the immutable description of one step of a graph."""
+"""A stage: the immutable description of one step of a graph, as far as the planner needs to know it."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardpipes._io.urls import Shard
 
 if TYPE_CHECKING:
     from shardpipes._graph.pipe import Pipe
-    from shardpipes._model.item import Move, State, Stream
-    from shardpipes._plan.plan import Node
-    from shardpipes._stages.runtime.context import Context
 
 
-class Kind(enum.Enum):
-    """What a stream holds, as far as the graph can tell. The values read well in messages."""
+class Effect(enum.Enum):
+    """What a stage does to its items."""
 
-    SHARDS = "shard names"
-    MEMBERS = "tar members"
-    SAMPLES = "samples"
-    BATCHES = "batches"
-    UNKNOWN = "items"
+    LISTS = enum.auto()
+    """It has no input, and gives the entries of a list, as `list_shards` does."""
+    NONE = enum.auto()
+    """It leaves both the items and the state of its input as they are, as `with_length` does."""
+    PASSES = enum.auto()
+    """It passes items on without looking at any part of them, perhaps in another order, as a shuffle does."""
+    RENUMBERS = enum.auto()
+    """It passes values on unread, but takes items apart to give them new identities, as `cycle` does."""
+    READS = enum.auto()
+    """It turns the names of shards into references to their samples, as `load_tar` does."""
+    WRAPS = enum.auto()
+    """It gives items that a worker has yet to load, and that stand for those of its input, as `join` does."""
+    MERGES = enum.auto()
+    """It puts several items into one without reading their values, as `batch` and `zip` do."""
+    REGROUPS = enum.auto()
+    """It puts several items into one, and goes by their values to choose which, as `pack` does."""
+    COMPUTES = enum.auto()
+    """It makes new values from the values of its input, as `map` does."""
+    ITERATES = enum.auto()
+    """It runs an iterator of the user's, and resumes by running that again, as `compose` does."""
+    DELEGATES = enum.auto()
+    """It stands in for a whole pipe that a reading service runs on its workers."""
+    OPAQUE = enum.auto()
+    """It runs a graph of torch datapipes, into which the planner cannot see."""
 
 
-@dataclass(frozen=True)
-class StreamInfo:
-    """What is known of a stream before it runs. Stages check their input's when they are built."""
+class Drops(enum.Flag):
+    """Which of its input's items a stage may leave out. Combine several with `|`."""
 
-    kind: Kind = Kind.UNKNOWN
-    endless: bool = False
-    split: bool = False
-    shuffled: bool = False
-    decoded: bool = False
-    counted: bool = True
-    """Every listed shard has a known number of samples."""
-    remote: bool = False
-    mixed: bool = False
-    """The shards of a mixture, each once."""
-    resampled: bool = False
-    batched: bool = False
-    """Each item is a batch, as a list or collated."""
-    new_compactor: Callable[[], Move] | None = None
-    """Set for a stream that was read from shards. Its result moves samples out of sparse spool segments."""
+    NOTHING = 0
+    BY_POSITION = enum.auto()
+    """Their place in the stream decides, so the stage's state says which they are."""
+    BY_RANK = enum.auto()
+    """It leaves out the items that belong to other ranks."""
+    BY_FUNCTION = enum.auto()
+    """A user's function decides. That function may have changed on resume, which later stages must check."""
+    BAD_ITEMS = enum.auto()
+    """It skips the items on which it fails, and reports each one."""
 
-    @property
-    def differs_by_rank(self) -> bool:
-        return self.split or self.resampled
+
+class Behaviour(NamedTuple):
+    """All that the planner knows about a stage."""
+
+    effect: Effect
+    drops: Drops = Drops.NOTHING
+    seeds_globals: bool = False
+    """It seeds the global random generators, which must therefore be restored for the caller."""
+    can_run_twice: bool = True
+    """A second stream of it may be read while the first is still open."""
 
 
 class Stage:
+    """A stage that runs by itself subclasses `Operator`, which adds the methods for that."""
+
     name: str
-
-    seeded = False
-    """Seeds the global generators, which the caller must therefore save."""
-    merges = False
-    """Its items do not each stem from one input item."""
-    iterates = False
-    """Runs a user's iterator, wherever the planning is."""
-    inspects = False
-    """Its items depend on the values of its input's."""
-    is_graph = False
-    """Stands in for a whole graph that runs elsewhere."""
-    measures = False
-    """The graph that it stands in for has its own stages' times taken."""
-    moves = False
-    """It hands on its input's items without a look at any."""
-    stateless = False
-    """Its state is its input's."""
-    defers: bool | None = None
-    """Whether its items still need work to become values. `None`: as its inputs'."""
-    selects_by_function = False
-    """A user's function, or the data's values, decide which items it gives."""
-    reports = False
-    """It may skip items, and says so."""
-    can_run_twice = True
-    """A second stream of it may be read while the first is still open."""
+    """States and seeds depend on this name, so it must never change."""
+    shards: Sequence[Shard] = ()
+    """The shards that it lists, if it is a source of shards."""
     stands_for: Pipe | None = None
-    """The graph that it runs elsewhere, if that is a pipe."""
+    """The pipe that it stands in for, if its effect is `DELEGATES`."""
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        """The items after `state`."""
-        raise NotImplementedError
+    behaviour: Behaviour
 
-    def length(self, node: Node, context: Context) -> int | None:
-        """How many items; `None` for unknown."""
-        return node.input.length(context)
-
-    def length_varies_by_lap(self, node: Node, context: Context) -> bool:
-        """Whether two laps of a `cycle` downstream may differ in length."""
-        return self.is_graph or any(source.length_varies_by_lap(context) for source in node.inputs)
-
-    def depends_on_functions(self, node: Node) -> bool:
-        """Whether its items can change in a way that its position would not show."""
-        return self.selects_by_function or any(source.depends_on_functions for source in node.inputs)
+    def signature(self) -> dict[str, Any] | None:
+        """The JSON-safe parameters that a saved state depends on, or `None` to stay out of the state."""
+        return {}
 
     def contents(self) -> dict[str, Any]:
-        """More of a source's signature, which ranks that share no data need not agree on."""
+        """More of a source's signature, on which ranks need to agree only if they share its items."""
         return {}
 
     def listed_after(self, inputs: int) -> list[int]:
         """A fingerprint lists the stage once after each of these numbers of its inputs."""
         return [inputs]
 
-    def signature(self) -> dict[str, Any] | None:
-        """The JSON-safe parameters that a state depends on; `None` if the stage does not matter to it."""
-        return {}
+    def fused_with(self, earlier: Stage) -> Stage | None:
+        """A single stage that does the work of the `earlier` one and of this one, if there is any."""
+        return None
 
 
-def total(lengths: Iterable[int | None]) -> int | None:
-    """The sum, if all are known."""
-    known = 0
-    for length in lengths:
-        if length is None:
-            return None
-        known += length
-    return known
+@dataclass
+class BatchStage(Stage):
+    """A stage that makes lists of `size` items. The planner may move it ahead of the work on those items."""
+
+    size: int
+    behaviour = Behaviour(Effect.MERGES)
+
+
+@dataclass(eq=False)
+class SplitStage(Stage):
+    """A stage that divides a stream among the ranks. The planner chooses how."""
+
+    input_is_a_list: bool
+    """Its input has a known end, so it can be listed whole and then cut into stretches."""
+    behaviour = Behaviour(Effect.PASSES, Drops.BY_RANK)

@@ -1,49 +1,26 @@
-"""Trying a pipe out: for its speed, and for what each rank would get."""
+"""Working out what each rank would get from a pipe, without decoding anything."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
-from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._errors import GraphError
-from shardpipes._exec.services.distributed import DistributedReadingService, SequentialReadingService
-from shardpipes._exec.services.in_process import InProcessReadingService
-from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.item_stage import Returns
+from shardpipes._graph.pipe import Pipe, info_of, shards_of
 from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Effect
 from shardpipes._inspect.dry_run_view import DryRun
-from shardpipes._inspect.profile_view import Profile
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.item import Origin
-from shardpipes._plan.plan import Node, plan
-from shardpipes._plan.program import Returns
+from shardpipes._plan.nodes import PlanNode
+from shardpipes._plan.planner import make_plan
+from shardpipes._plan.validate import report_problems
+from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context, Run
-
-
-@builtin
-def profile(
-    pipe: Pipe, n: int | None = 100, *, reading_service: ReadingServiceInterface | None = None
-) -> Profile:
-    """Read the first `n` items, or with `None` an epoch, as fast as they come, and give `loader.stats()`.
-
-    >>> import time
-    >>> sp.from_iterable(range(3)).map(lambda n: time.sleep(0.2)).profile()["bottleneck"]
-    'map(<lambda>)'
-    """
-    if n is None:
-        checks.needs_an_end("profile", pipe._info, "Give it an n.")
-    rank, world_size = pipe._cell.place
-    alone = DistributedReadingService(rank=rank, world_size=world_size, uneven="allow")
-    service = SequentialReadingService(alone, reading_service or InProcessReadingService())
-    with DataLoader2(pipe, reading_service=service) as loader:
-        loader.set_epoch(pipe._cell.epoch)
-        deque(islice(loader, None if n is None else checks.whole_number("profile", "n", n)), 0)
-        return loader.stats()
 
 
 @builtin
@@ -65,19 +42,21 @@ def dry_run(
     {'samples': 2, 'steps': 2, 'padding': 1, 'dropped': 0}
     """
     if steps is None:
-        checks.needs_an_end("dry_run", pipe._info, "Give it a number of steps.")
+        checks.needs_an_end("dry_run", pipe, "Give it a number of steps.")
     else:
         checks.whole_number("dry_run", "steps", steps, least=1)
     if uneven not in ("pad", "drop", "allow"):
         raise GraphError(f'uneven must be "pad", "drop" or "allow", not {uneven!r}.', stage="dry_run")
-    root, numbers = _bare(plan(pipe)), dict[object, int]()
+    plan, numbers = make_plan(pipe), dict[object, int]()
+    root = build(_without_unneeded_programs(plan.root))
     context = Context(
         checks.whole_number("dry_run", "seed", seed),
         checks.whole_number("dry_run", "epoch", epoch),
         world_size=checks.whole_number("dry_run", "world_size", world_size, least=1),
-        counted=pipe._info.counted,
+        counted=info_of(pipe).counted,
     )
-    for shard in (shard for part in pipe._walk() for shard in getattr(part._stage, "shards", ())):
+    report_problems(plan.problems, world_size=world_size, is_resized=False)
+    for shard in shards_of(pipe):
         numbers.setdefault(shard.url, len(numbers))
     with globals_kept():
         ranks = [
@@ -90,14 +69,14 @@ def dry_run(
     return DryRun(ranks, uneven)
 
 
-def _bare(node: Node) -> Node:
+def _without_unneeded_programs(node: PlanNode) -> PlanNode:
     """Without the programs whose results no later stage looks at."""
     program = node.program
     if program is not None and all(step.stage.returns is Returns.ITEM for step in program.steps):
-        return _bare(node.input)
-    if program is not None or node.stage.iterates or node.stage.inspects or node.stage.name == "load_tar":
+        return _without_unneeded_programs(node.input)
+    if node.effect in (Effect.COMPUTES, Effect.ITERATES, Effect.REGROUPS, Effect.READS):
         return node
-    return replace(node, inputs=tuple(map(_bare, node.inputs)))
+    return replace(node, inputs=tuple(map(_without_unneeded_programs, node.inputs)))
 
 
 def _shards(origin: Origin) -> Iterator[object]:

@@ -13,7 +13,7 @@ from PIL import Image
 from shardpipes._codecs.audio import Audio
 from shardpipes._errors import SampleError, shown
 from shardpipes._graph.checks import whole_number
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._inspect.markup import LINE, Html, clipped, page, size, table, tag
 from shardpipes._inspect.media import media
@@ -32,7 +32,7 @@ _brief.maxdict = _brief.maxlist = 8
 def peek(pipe: Pipe, n: int = 1) -> list[Any]:
     """The first `n` items, in a list that a notebook shows as a gallery or a table."""
     items = Peek(islice(pipe, whole_number("peek", "n", n)))
-    items.batched = pipe._info.batched
+    items.batched = info_of(pipe).batched
     return items
 
 

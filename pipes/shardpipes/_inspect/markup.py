@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from shardpipes._errors import printable
 
-BLUE, ORANGE = "#3b82f6", "#f59e0b"
+BLUE, ORANGE, GREEN = "#3b82f6", "#f59e0b", "#22c55e"
 LINE = "1px solid rgba(128,128,128,.35)"
 FONT = "font:13px/1.4 system-ui,sans-serif"
 

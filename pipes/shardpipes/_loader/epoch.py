@@ -12,15 +12,18 @@ from typing import Any, TypeAlias, TypeVar
 from shardpipes._errors import GraphError, SampleError, StateError
 from shardpipes._exec.read import read
 from shardpipes._exec.services.distributed import Ranks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of, label_of, pipes_in, stage_of
 from shardpipes._graph.rewrite import without
+from shardpipes._graph.stage import Effect
 from shardpipes._loader.ranks import equal_steps
 from shardpipes._loader.ranks.position_exchange import PositionExchange
 from shardpipes._loader.ranks.rendezvous import Rendezvous
 from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.state import RankPosition
 from shardpipes._plan.fingerprint import fingerprint
-from shardpipes._stages.runtime.context import Context, RankPosition, Run
+from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._stages.runtime.lengths import lengths_of, why_no_length
 
 T = TypeVar("T")
 
@@ -31,7 +34,7 @@ Steps: TypeAlias = Generator[tuple[Any, bool, RankPosition], None, None]
 
 
 def context_of(pipe: Pipe, ranks: Ranks, position: LoaderPosition) -> Context:
-    counted = pipe._info.counted and position.counted is not False
+    counted = info_of(pipe).counted and position.counted is not False
     return Context(
         position.seed, position.epoch, ranks.rank, ranks.world_size, counted, resizes=position.resizes
     )
@@ -41,18 +44,18 @@ def is_evened(pipe: Pipe, ranks: Ranks) -> bool:
     return ranks.world_size > 1 and ranks.uneven != "allow" and _is_shared(pipe, ranks)
 
 
-def common_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
-    lengths = pipe._lengths(context, range(ranks.world_size))
+def common_length(pipe: Pipe, ranks: Ranks, context: Context, *, proven: bool = False) -> int | None:
+    lengths = lengths_of(pipe, context, range(ranks.world_size), proven=proven)
     return None if lengths is None else max(lengths) if ranks.uneven == "pad" else min(lengths)
 
 
 def is_datapipe(pipe: Pipe) -> bool:
     """Whether it is a graph of torch datapipes, whose length is no more than a declaration."""
-    return pipe._stage.is_graph and pipe._stage.stands_for is None
+    return stage_of(pipe).behaviour.effect is Effect.OPAQUE
 
 
 def _is_shared(pipe: Pipe, ranks: Ranks) -> bool:
-    return ranks.named or pipe._info.differs_by_rank
+    return ranks.named or info_of(pipe).differs_by_rank
 
 
 def _checked_digest(pipe: Pipe, served: Pipe, start: LoaderPosition) -> str:
@@ -147,24 +150,26 @@ class Epoch:
             "first step (from a loaded state)": self.start.step if self._ranks.uneven != "allow" else None,
             "use of an index": self.start.counted,
             "uneven": self._ranks.uneven,
-            "list of filters": [part._label for part in self._pipe._walk() if part._stage.name == "filter"],
+            "list of filters": [
+                label_of(part) for part in pipes_in(self._pipe) if stage_of(part).name == "filter"
+            ],
             "number of resizes": len(self.start.resizes),
         }
 
     def _choose_pace(self) -> equal_steps.StepPolicy:
         # A service that was written for torchdata hides the pipe in a datapipe.
         pipe = self._pipe if is_datapipe(self._served) else self._served
-        if not is_evened(pipe, self._ranks) or pipe._info.endless:
+        if not is_evened(pipe, self._ranks) or info_of(pipe).endless:
             return equal_steps.StepPolicy()
         if pipe is self._served or self._rendezvous is None:
-            steps = common_length(pipe, self._ranks, replace(self.context, proven=True))
+            steps = common_length(pipe, self._ranks, self.context, proven=True)
             if steps is not None:
                 self._most_steps = steps if self._ranks.uneven == "pad" else None
                 return equal_steps.Fixed(steps)
         if self._rendezvous is None:
             raise GraphError(
                 "Ranks with no process group can even out their steps only if the length is known. "
-                f'{self._pipe._why_no_length()} You can add .with_epoch(n), or pass uneven="allow".'
+                f'{why_no_length(self._pipe)} You can add .with_epoch(n), or pass uneven="allow".'
             )
         return (equal_steps.Padding if self._ranks.uneven == "pad" else equal_steps.Dropping)(
             self._rendezvous

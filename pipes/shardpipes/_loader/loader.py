@@ -6,11 +6,12 @@ import copy
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
+from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
+from shardpipes._graph.pipe import Pipe, shared_epoch_of
 from shardpipes._loader import state
 from shardpipes._loader.epoch import Epoch, Steps, common_length, context_of, is_datapipe, is_evened
 from shardpipes._loader.iterator import DataLoader2Iterator
@@ -21,17 +22,22 @@ from shardpipes._loader.state import LoaderPosition
 from shardpipes._loader.statistics import PassStatistics
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
+from shardpipes._stages.runtime.lengths import length_of
 
 _loaders_by_graph: Counter[int] = Counter()
 
 
 class Loader:
     def __init__(
-        self, session: ServiceSession, schedule: Schedule, place: Placement, mark_padding: bool
+        self,
+        session: ServiceSession,
+        schedule: Schedule,
+        place: Placement | None = None,
+        mark_padding: bool = False,
     ) -> None:
         self.session = session
         self.schedule = schedule
-        self.place = place
+        self.place = place or Placement(None, pin_memory=False)
         self.statistics = PassStatistics()
         self.lookahead: Callable[[Steps], Steps] | None = None
         """Goes along with each pass, for a trainer that must be told of its progress."""
@@ -73,9 +79,12 @@ class Loader:
         context = context_of(pipe, ranks, start._replace(resizes=()))
         if self._length[0] != context:
             evened = is_evened(pipe, ranks) and (
-                is_datapipe(pipe) or pipe._length(replace(context, proven=True)) is not None
+                is_datapipe(pipe) or length_of(pipe, context, proven=True) is not None
             )
-            self._length = context, common_length(pipe, ranks, context) if evened else pipe._length(context)
+            self._length = (
+                context,
+                common_length(pipe, ranks, context) if evened else length_of(pipe, context),
+            )
         return self._length[1]
 
     def new_pass(self) -> DataLoader2Iterator:
@@ -122,3 +131,14 @@ class Loader:
 
     def _with_lookahead(self, steps: Steps) -> Steps:
         return steps if self.lookahead is None else self.lookahead(steps)
+
+
+@contextmanager
+def temporary_loader(pipe: Pipe, service: ReadingServiceInterface, seed: int = 0) -> Iterator[Loader]:
+    """A loader for a tool that reads a pipe once, in the epoch that the pipe is set to."""
+    loader = Loader(ServiceSession(pipe, copy.copy(check_service(service))), Schedule(seed))
+    loader.schedule.set_epoch(shared_epoch_of(pipe).epoch)
+    try:
+        yield loader
+    finally:
+        loader.shutdown()

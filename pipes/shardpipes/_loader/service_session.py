@@ -3,56 +3,35 @@
 from __future__ import annotations
 
 import base64
-import copy
 import warnings
 import weakref
 from typing import Any
 
-from torch.utils.data import IterDataPipe, MapDataPipe
-from torch.utils.data.datapipes.iter import IterableWrapper
-
-from shardpipes._compat.torchdata.datapipes import copies, shard_by_rank
-from shardpipes._compat.torchdata.exported import graph_for
-from shardpipes._errors import GraphError, StateError
+from shardpipes._errors import StateError
 from shardpipes._exec.services.base import BuiltInService, at_home
+from shardpipes._exec.services.datapipe_support import Datapipes, graph_for
 from shardpipes._exec.services.distributed import Ranks, SequentialReadingService, ranks_of
 from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
 from shardpipes._exec.services.seed_generator import SeedGenerator
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.keyed_random import digest
-from shardpipes._plan.validate import warn_of_unsplit_branches
-from shardpipes._stages.runtime.context import RankPosition
+from shardpipes._model.state import RankPosition
 
 
 def checked_graph(graph: Any, source: str) -> Graph:
-    if isinstance(graph, MapDataPipe):
-        return IterableWrapper(range(len(graph))).map(graph.__getitem__)
-    if not isinstance(graph, Pipe | IterDataPipe):
-        raise GraphError(f"{source} {type(graph).__name__}, not a pipe. Wrap it in sp.from_iterable(...).")
-    return graph
-
-
-def own_copy(graph: Graph) -> Graph:
-    """Adapters, sharding and seeding change a torch datapipe in place, and two loaders may share one."""
-    try:
-        return graph if isinstance(graph, Pipe) else copy.deepcopy(graph)
-    except TypeError:  # it holds a lock or the like
-        return graph
+    return graph if isinstance(graph, Pipe) else Datapipes.checked(graph, source)
 
 
 def as_pipe(graph: Graph) -> Pipe:
-    return graph if isinstance(graph, Pipe) else copies(graph)
+    return graph if isinstance(graph, Pipe) else Datapipes.to_pipe(graph)
 
 
-def _may_add_stages(service: object) -> bool:
-    """A service that was written for torchdata is left out, since it may start processes when it is asked."""
+def _members(service: object) -> list[object]:
+    """The services that a sequence is made of, or else the service itself."""
     if isinstance(service, SequentialReadingService):
-        members = service.reading_services
-        return all(isinstance(one, ReadingServiceInterface) for one in members) and any(
-            map(_may_add_stages, members)
-        )
-    return isinstance(service, ReadingServiceInterface) and not isinstance(service, BuiltInService)
+        return [one for member in service.reading_services for one in _members(member)]
+    return [service]
 
 
 class ServiceSession:
@@ -88,11 +67,15 @@ class ServiceSession:
 
     def pipe_with_added_stages(self) -> Pipe:
         """The graph whose length is the loader's. Only a service of the user's own can have changed it."""
-        if not isinstance(self.graph, Pipe) or not _may_add_stages(self.service):
-            return self.pipe
-        if self._served is None:
+        are_built_in = all(isinstance(one, BuiltInService) for one in _members(self.service))
+        return self.pipe if are_built_in else self.pipe_as_served()
+
+    def pipe_as_served(self) -> Pipe:
+        """The graph as the service changes it. A torchdata service is not asked, as it may start work."""
+        are_ours = all(isinstance(one, ReadingServiceInterface) for one in _members(self.service))
+        if self._served is None and are_ours and isinstance(self.graph, Pipe):
             self._served = self._initialize()
-        return self._served if isinstance(self._served, Pipe) else self.pipe
+        return self._served if are_ours and isinstance(self._served, Pipe) else self.pipe
 
     @property
     def may_keep_position(self) -> bool:
@@ -120,7 +103,7 @@ class ServiceSession:
         service: Any = self.service
         if isinstance(service, BuiltInService) or not hasattr(service, "checkpoint"):
             return position
-        if not isinstance(self._served, IterDataPipe):
+        if isinstance(self._served, Pipe | None):
             return position
         rank = self.ranks.rank
         steps = position.rank_positions.get(rank, RankPosition()).steps
@@ -145,13 +128,13 @@ class ServiceSession:
 
     def _initialize(self) -> Graph:
         ranks, service = self.ranks, self.service
-        if ranks.world_size > 1 and not self.pipe._info.differs_by_rank:
+        if ranks.world_size > 1 and not info_of(self.pipe).differs_by_rank:
             warnings.warn("The graph has no sharding_filter, so every rank reads all data.", stacklevel=5)
-        if ranks.world_size > 1:
-            warn_of_unsplit_branches(self.pipe)
         graph = graph_for(service, self.graph)
-        if ranks.world_size > 1 and isinstance(graph, IterDataPipe):
-            shard_by_rank(graph, ranks.rank, ranks.world_size)  # before the service makes copies of it
+        if ranks.world_size > 1 and not isinstance(graph, Pipe):
+            Datapipes.shard_by_rank(
+                graph, ranks.rank, ranks.world_size
+            )  # before the service makes copies of it
         with at_home():
             return checked_graph(self._serve(graph), "The reading service returned")
 

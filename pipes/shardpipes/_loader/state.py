@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 from shardpipes._errors import StateError
 from shardpipes._exec.services.distributed import Ranks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.state import RankPosition, ResizeRecord
 from shardpipes._plan.fingerprint import between_epochs, difference, fingerprint
-from shardpipes._stages.runtime.context import RankPosition, ResizeRecord
 
 FORMAT = "shardpipes"
 VERSION = 2
@@ -131,7 +131,7 @@ def _restore(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
         raise StateError(f"The state is damaged: {error}.") from None
     for position in positions:
         was_split = position.under_way and (position.world_size > 1 or position.resizes)
-        if was_split and position.counted and not pipe._info.counted:
+        if was_split and position.counted and not info_of(pipe).counted:
             changed = changed or "its shards were split by the counts of an index, which is now missing"
     if changed:
         raise StateError(

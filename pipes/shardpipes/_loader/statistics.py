@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
-from shardpipes._inspect.profile_view import Profile
 from shardpipes._stages.runtime.context import Run
 from shardpipes._stages.runtime.meter import DISPATCHING, READING, Meter, Readings, Row
 
@@ -33,11 +33,11 @@ class PassStatistics:
         self.items += 1
         self.padding += is_padding
 
-    def profile(self) -> Profile:
+    def summary(self) -> dict[str, Any]:
         readings = (self.run.meter or Meter()).readings()
         seconds, traffic, skipped = max(self.latest - self.started, 0), readings.traffic, self.run.skipped
         bottleneck, advice = self._verdict(readings, seconds)
-        return Profile(
+        return dict(  # noqa: C408
             items=self.items,
             padding=self.padding,
             seconds=seconds,

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardpipes._errors import ShardError
 from shardpipes._formats.catalog import Names, unpacked
+from shardpipes._formats.registry import format_of
 from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import Store, read_small
 from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin, locate
@@ -34,7 +35,7 @@ class StoredSample(Deferred):
         try:
             sample.update(zip(fields, store.members(fields.values()), strict=False))
         except ShardError as error:
-            locate(error, "load_tar", origin)
+            locate(error, format_of(origin[0]).stage_name, origin)
             raise
         return sample
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from shardpipes._errors import GraphError
 from shardpipes._io.urls import Shard
+from shardpipes._model.digests import value_identity
 from shardpipes._model.item import Item, load
 from shardpipes._model.keyed_random import digest, mix, permuted
 from shardpipes._model.shares import Share
-from shardpipes._stages.runtime.replay_check import value_identity
 
 
 class ShardSlice(NamedTuple):

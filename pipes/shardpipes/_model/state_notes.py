@@ -12,11 +12,9 @@ and need not know which notes its neighbours write.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from shardpipes._model.item import State
-from shardpipes._stages.runtime.context import Context
 
 POSITION = "state"
 """The key under which a dict of notes holds the state that it wraps."""
@@ -33,17 +31,13 @@ def note_name(kind: str, salt: int) -> str:
     return f"{kind} {salt & 0xFFFFFF:06x}"
 
 
-def take_notes(context: Context, state: State) -> tuple[Context, State]:
-    """Move the outermost notes of a state into the context, and return that with the plain position."""
-    if state is None:
-        return (replace(context, notes={}) if context.notes else context), None
-    if type(state) is not dict:
-        return context, state  # a stage downstream may have taken this stage's notes along with its own
+def take_notes(state: State) -> tuple[dict[str, Any], State]:
+    """Separate a state into its outermost notes and the plain position that they wrap."""
     notes: dict[str, Any] = {}
     while type(state) is dict:
         notes |= state
         state = notes.pop(POSITION)
-    return replace(context, notes=notes), state
+    return notes, state
 
 
 def comparable(state: State) -> Any:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from shardpipes._graph.pipe import Pipe
-
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.stage import Effect
+from shardpipes._plan.nodes import PlanNode, nodes_of
+from shardpipes._plan.split import choose_splits, splits_ahead_of
 
 _UNLESS_RECORDED = {("resample", "seed"): 0}
 """Options that the first release did not have, with the values that its states imply."""
@@ -30,21 +31,29 @@ def fingerprint(pipe: Pipe, *, alone: bool = False) -> list[list[Any]]:
     split among the ranks, or if this process reads `alone`.
     """
     entries = []
-    waiting = [(pipe, alone, False)]
+    waiting = [(choose_splits(nodes_of(pipe)), alone, False)]
     while waiting:  # from the output to the sources, and from right to left
-        part, is_shared, is_entry = waiting.pop()
-        stage = part._stage
+        node, is_shared, is_entry = waiting.pop()
+        stage = node.stage
         if stage.stands_for is not None:
-            waiting.append((stage.stands_for, is_shared, False))
+            entries += fingerprint(stage.stands_for, alone=is_shared)[::-1]
         elif not is_entry:
-            places = Counter(stage.listed_after(len(part._inputs)))
-            inputs_are_shared = is_shared or stage.name == "sharding_filter"
-            waiting += [(part, is_shared, True)] * places[0]
-            for number, source in enumerate(part._inputs, 1):
-                waiting += [(source, inputs_are_shared, False)] + [(part, is_shared, True)] * places[number]
+            places = Counter(stage.listed_after(len(node.inputs)))
+            inputs_are_shared = is_shared or node.split is not None
+            waiting += [(node, is_shared, True)] * places[0]
+            for number, source in enumerate(node.inputs, 1):
+                waiting += [(source, inputs_are_shared, False)] + [(node, is_shared, True)] * places[number]
         elif (signature := stage.signature()) is not None:
-            entries.append([stage.name, {**signature, **(stage.contents() if is_shared else {})}])
+            entries.append(
+                [stage.name, {**signature, **_decisions(node), **(stage.contents() if is_shared else {})}]
+            )
     return entries[::-1]
+
+
+def _decisions(node: PlanNode) -> dict[str, str]:
+    """What the planner has decided for this node that affects the order of its items."""
+    methods = [split.split.value for split in splits_ahead_of(node) if split.split]
+    return {"split of the shards": ", ".join(methods)} if node.effect is Effect.READS else {}
 
 
 def between_epochs(stages: list[list[Any]]) -> list[list[Any]]:

@@ -6,14 +6,14 @@ import os
 import sys
 from typing import Any
 
-from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.item_stage import ItemStage
+from shardpipes._graph.pipe import Pipe, add_stage, shards_of
 from shardpipes._graph.registry import builtin
-from shardpipes._plan.program import ItemStage
+from shardpipes._loader.loader import temporary_loader
 from shardpipes._writing.samples import encoded
 from shardpipes._writing.shard_writer import ShardWriter, could_write
 
@@ -32,10 +32,9 @@ def save(
     The graph and the encoding run on `reading_service`, by default a worker for each usable core. The bytes
     do not depend on it. The other options are those of `ShardWriter`.
     """
-    checks.needs_samples("save", pipe._info)
-    checks.needs_an_end("save", pipe._info, "Add .header(n).")
-    sources = [shard for part in pipe._walk() for shard in getattr(part._stage, "shards", ())]
-    if own := next((shard for shard in sources if could_write(pattern, shard.path)), None):
+    checks.needs_samples("save", pipe)
+    checks.needs_an_end("save", pipe, "Add .header(n).")
+    if own := next((shard for shard in shards_of(pipe) if could_write(pattern, shard.path)), None):
         raise GraphError(
             "the graph reads it, so it cannot be written before the graph has ended. Save under other names.",
             stage="save",
@@ -43,9 +42,11 @@ def save(
         )
     if reading_service is None:
         reading_service = MultiProcessingReadingService(0 if sys.platform == "win32" else "auto")
-    loader = DataLoader2(pipe._then(ItemStage("save", encoded)), reading_service=reading_service, seed=seed)
-    loader.set_epoch(pipe._cell.epoch)
-    with ShardWriter(pattern, **options) as writer, loader:
-        for sample in loader:
+    samples, seed = add_stage(pipe, ItemStage("save", encoded)), checks.whole_number("save", "seed", seed)
+    with (
+        temporary_loader(samples, reading_service, seed) as loader,
+        ShardWriter(pattern, **options) as writer,
+    ):
+        for sample in loader.new_pass():
             writer._add(sample)
     return writer.shards

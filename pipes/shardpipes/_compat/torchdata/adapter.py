@@ -8,13 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardpipes._compat.torchdata.datapipes import checked_datapipe, datapipe_as_pipe, shard_by_rank
+from shardpipes._compat.torchdata.exported import exported
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.base import BuiltInService
+from shardpipes._exec.services.datapipe_support import Datapipes
 from shardpipes._exec.services.interface import Graph
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
 from shardpipes._loader.loader import Loader
-from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession, as_pipe, checked_graph
 from shardpipes._loader.state import LoaderPosition
@@ -45,7 +47,7 @@ class TorchdataAdapter:
                 "Combine shardpipes' services with sp.SequentialReadingService, not torchdata's."
             )
         session = _Hosted(checked_graph(graph, "The reading service was given"), service)
-        self._loader = Loader(session, Schedule(0), Placement(None, False), False)
+        self._loader = Loader(session, Schedule(0))
         self._resuming = False
         session.begin(None)
 
@@ -72,4 +74,8 @@ class TorchdataAdapter:
         return self._loader.new_pass()
 
 
-BuiltInService._make_adapter = TorchdataAdapter
+Datapipes.checked = checked_datapipe
+Datapipes.to_pipe = datapipe_as_pipe
+Datapipes.from_pipe = exported
+Datapipes.shard_by_rank = shard_by_rank
+Datapipes.make_adapter = TorchdataAdapter

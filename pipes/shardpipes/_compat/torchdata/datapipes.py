@@ -9,12 +9,20 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info, graph_settings
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    get_worker_info,
+    graph_settings,
+)
 from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from shardpipes._compat.torchdata.datapipe_graph import (
@@ -26,22 +34,23 @@ from shardpipes._compat.torchdata.datapipe_graph import (
     sharding_points,
 )
 from shardpipes._compat.torchdata.exported import Exported
-from shardpipes._errors import StateError
-from shardpipes._exec.services.interface import Hooks, WorkerInfo
+from shardpipes._errors import GraphError, StateError
+from shardpipes._exec.services.interface import Graph, Hooks, WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
-from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.stage import Stage, StreamInfo
+from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.global_generators import may_seed, seed_globals
 from shardpipes._model.item import State, Stream
 from shardpipes._model.keyed_random import digest, mix
-from shardpipes._plan.plan import Node
+from shardpipes._model.stream_info import StreamInfo
 from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.user_iterator import UserCode, replay
 
 _NO_HOOKS = Hooks()
 
 
-def copies(
+def datapipe_as_pipe(
     datapipe: IterDataPipe[Any],
     hooks: Hooks = _NO_HOOKS,
     workers: int = 0,
@@ -49,7 +58,7 @@ def copies(
     timeout: float = math.inf,
 ) -> Pipe:
     sources = [getattr(point, "source_datapipe", None) for point in sharding_points(datapipe)]
-    split = any(not isinstance(one, Exported) or one.pipe._info.differs_by_rank for one in sources)
+    split = any(not isinstance(one, Exported) or info_of(one.pipe).differs_by_rank for one in sources)
     return Pipe(DatapipeGraph(datapipe, hooks, workers, method, timeout), (), StreamInfo(split=split))
 
 
@@ -62,17 +71,18 @@ def identity(item: Any) -> Any:
     return item
 
 
-class DatapipeGraph(Stage):
-    """Its state is the number of items given and the number of workers that made them.
+class DatapipeState(NamedTuple):
+    given: State
+    """How many items have been given, with the notes of `replay`."""
+    workers: int
+    """How many workers made them. It is negative if a part of the graph ran after them, in another order."""
 
-    That number is negative if a part of the graph ran after the workers, which gives another order.
-    """
+
+class DatapipeGraph(Operator):
+    """A whole graph of torch datapipes, as the single stage of a pipe."""
 
     name = "datapipe"
-    is_graph = True
-    seeded = True
-    iterates = True
-    defers = False
+    behaviour = Behaviour(Effect.OPAQUE, seeds_globals=True, can_run_twice=False)
 
     def __init__(
         self, datapipe: IterDataPipe[Any], hooks: Hooks, workers: int, method: str | None, timeout: float
@@ -87,7 +97,7 @@ class DatapipeGraph(Stage):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         now = self._layout.workers if self._tail is None else -self._layout.workers
-        given, workers = state or (0, now)
+        given, workers = node.load_state(state, DatapipeState(0, now))
         if workers > 1 and not sharding_points(self._datapipe):
             workers = 1  # older states name all the workers, which gave the order that one gives
         if context.resizes or (workers or 1) != (now or 1):
@@ -99,16 +109,17 @@ class DatapipeGraph(Stage):
             )
         turn = UserCode(node, context)
         for item, count in replay(lambda: self._start(context, turn, workers), turn, given):
-            yield (*item[:2], None, item[3]), (count, workers)
+            yield (*item[:2], None, item[3]), DatapipeState(count, workers)
 
     def length(self, node: Node, context: Context) -> int | None:
-        """A datapipe's own is no more than a declaration."""
-        if context.proven:
-            return None
         try:
             return length_on_rank(self._datapipe, context.rank, context.world_size)
         except (TypeError, NotImplementedError):
             return None
+
+    def without_guessed_length(self, node: Node) -> Node:
+        """A datapipe's own length is no more than a declaration."""
+        return replace(node, has_length=False)
 
     def signature(self) -> dict[str, Any]:
         return {"parts": self._names}
@@ -217,3 +228,11 @@ def _seeded_once(items: Iterator[Any], seed: int) -> Iterator[Any]:
             random.setstate(python)
             np.random.set_state(numpy)
             torch.set_rng_state(cpu)
+
+
+def checked_datapipe(graph: Any, source: str) -> Graph:
+    if isinstance(graph, MapDataPipe):
+        return IterableWrapper(range(len(graph))).map(graph.__getitem__)
+    if not isinstance(graph, IterDataPipe):
+        raise GraphError(f"{source} {type(graph).__name__}, not a pipe. Wrap it in sp.from_iterable(...).")
+    return graph

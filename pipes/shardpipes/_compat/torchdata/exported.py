@@ -9,10 +9,11 @@ from typing import Any
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES, ShardingFilterIterDataPipe
 
+from shardpipes._compat.bare_pipe import bare_context
 from shardpipes._compat.pipe_iterator import PipeIterator
-from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
 from shardpipes._graph.pipe import Pipe
 from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._stages.runtime.lengths import known_length, length_of
 
 _NO_GROUP: Any = 0
 
@@ -49,19 +50,13 @@ class Exported(IterDataPipe[Any]):
         )
 
     def __len__(self) -> int:
-        return self.pipe._known(self.pipe._length(self._context()))
+        return known_length(self.pipe, length_of(self.pipe, self._context()))
 
     def _context(self) -> Context:
         if self.context is not None:
             return replace(self.context, run=Run())
-        context = replace(self.pipe._context(), seed=self._seed)
+        context = replace(bare_context(self.pipe), seed=self._seed)
         # In its workers, torch's loader merges ranks and workers in the default group.
         default = None if get_worker_info() else self.splits.get(SHARDING_PRIORITIES.DEFAULT)
         ranks = self.splits.get(SHARDING_PRIORITIES.DISTRIBUTED, default)
         return context if ranks is None else replace(context, rank=ranks[1], world_size=ranks[0])
-
-
-def graph_for(service: object, graph: Graph) -> Graph:
-    """A service that was written for torchdata expects a datapipe."""
-    foreign = isinstance(graph, Pipe) and not isinstance(service, ReadingServiceInterface)
-    return exported(graph) if foreign else graph

@@ -17,14 +17,14 @@ from shardpipes._errors import PipeError, WorkerError
 from shardpipes._exec.failures import MOST_DEATHS, how_it_ended
 from shardpipes._exec.processes.arena import Arena, Block, create_file
 from shardpipes._exec.processes.channel import Channel
-from shardpipes._exec.processes.job import Job
+from shardpipes._exec.processes.job import IN_PROCESSES, Job, PassOrder
 from shardpipes._exec.processes.launch import Supervisor
 from shardpipes._exec.processes.planner import ResultMessage
 from shardpipes._exec.processes.shared_values import unpack
 from shardpipes._exec.stand_in import StandIn
 from shardpipes._model.item import Item, State, Stream
-from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context, Run, log
+from shardpipes._stages.runtime.node import Node
 
 
 class RunInProcesses(StandIn):
@@ -33,7 +33,7 @@ class RunInProcesses(StandIn):
     name = "workers"
 
     def __init__(self, job: Job, *, fork: bool) -> None:
-        super().__init__(job.pipe)
+        super().__init__(job.pipe, IN_PROCESSES)
         self._job = job
         self._fork = fork
         self._supervisor: Supervisor | None = None
@@ -45,7 +45,7 @@ class RunInProcesses(StandIn):
         deaths = 0
         while True:
             try:
-                with contextlib.closing(self._linked().read(context, state)) as pairs:
+                with contextlib.closing(self._linked().read(context, state, node.needs_origins)) as pairs:
                     for item, state in pairs:
                         deaths = 0
                         yield item, state
@@ -98,10 +98,12 @@ class _Link:
     def usable(self) -> bool:
         return self._owner == os.getpid()
 
-    def read(self, context: Context, state: State) -> Generator[tuple[Item, State], None, None]:
+    def read(
+        self, context: Context, state: State, needs_origins: bool
+    ) -> Generator[tuple[Item, State], None, None]:
         self._pass += 1
         number = self._pass
-        self._tell(False, (number, replace(context, run=Run(needs_origins=context.run.needs_origins)), state))
+        self._tell(False, PassOrder(number, replace(context, run=Run()), state, needs_origins))
         try:
             while True:
                 message, buffers = self._next_message(number)
@@ -122,7 +124,7 @@ class _Link:
         finally:
             if self.usable and self._pass == number:
                 with contextlib.suppress(PipeError):
-                    self._tell(False, (number, None, None))
+                    self._tell(False, PassOrder(number))
 
     def close(self) -> int | None:
         """Returns the planner's exit code."""
@@ -163,7 +165,7 @@ class _Link:
                 del self._held[block]
         return [offset for offset, _ in blocks]
 
-    def _tell(self, consumed: bool, order: Any) -> None:
+    def _tell(self, consumed: bool, order: PassOrder | None) -> None:
         # If the planner has gone, its last words are still to be read.
         with self._closing_on_failure(), contextlib.suppress(EOFError):
             self._planner.send((self._take_dropped(), consumed, order))

@@ -7,6 +7,12 @@ from typing import NamedTuple
 
 from shardpipes._exec.services.interface import Hooks
 from shardpipes._graph.pipe import Pipe
+from shardpipes._model.item import State
+from shardpipes._plan.nodes import Site
+from shardpipes._plan.place import Target
+from shardpipes._stages.runtime.context import Context
+
+IN_PROCESSES = Target(Site.PLANNER, Site.WORKER)
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,15 @@ class Job:
     planner_cpus: set[int]
     worker_cpus: list[set[int]]
     hooks: Hooks
+
+
+class PassOrder(NamedTuple):
+    """The trainer's request that the planner start a pass or, with no context, end the present one."""
+
+    number: int
+    context: Context | None = None
+    state: State = None
+    needs_origins: bool = False
 
 
 class PassName(NamedTuple):

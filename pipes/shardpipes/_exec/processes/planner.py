@@ -1,7 +1,7 @@
 """The planner: runs the cheap, ordered part of a graph and feeds the trainer.
 
-From the trainer it gets `(released offsets, bundles consumed, order)`, where an order is `None`, or
-`(pass number, context, state)`; one with no context ends the current pass. To the trainer it sends bundles.
+From the trainer it gets `(released offsets, bundles consumed, order)`, where an order is `None` or
+a `PassOrder`. To the trainer it sends bundles.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from shardpipes._errors import PipeError, WorkerError
 from shardpipes._exec.failures import Failure, capture
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel
-from shardpipes._exec.processes.job import Job, PassName
+from shardpipes._exec.processes.job import Job, PassName, PassOrder
 from shardpipes._exec.processes.shared_values import (
     InSharedMemory,
     SerialisedValue,
@@ -27,9 +27,11 @@ from shardpipes._exec.processes.shared_values import (
 from shardpipes._exec.processes.watchdog import Watchdog
 from shardpipes._exec.processes.worker_pool import Halt, Workers
 from shardpipes._exec.tasks import OrderedPool
+from shardpipes._graph.stage import Effect
 from shardpipes._model.item import Item, Origin, State, load, locate
 from shardpipes._model.keyed_random import digest
-from shardpipes._plan.plan import Node
+from shardpipes._plan.planner import Plan
+from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context, Report, Run
 from shardpipes._stages.runtime.meter import Meter, Readings
 from shardpipes._traffic import traffic
@@ -64,16 +66,16 @@ class _ReportingRun(Run):
 
 
 class Planner:
-    def __init__(self, job: Job, root: Node, workers: Workers, trainer: Channel, arena: Arena) -> None:
+    def __init__(self, job: Job, plan: Plan, workers: Workers, trainer: Channel, arena: Arena) -> None:
         self._job = job
-        self._root = root
+        self._root = build(plan.root)
         self._workers = workers
         self._trainer = trainer
         self._arena = arena
         # The trainer's queue and each program's tasks share the budget.
-        self._budget = max(1, job.prefetch_bytes // (1 + len(root.programs())))
+        self._budget = max(1, job.prefetch_bytes // (1 + len(plan.programs)))
         self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
-        self._order: tuple[int, Context | None, State] | None = None
+        self._order: PassOrder | None = None
         self._lent: dict[int, list[SharedValue]] = {}
         self._unconsumed: deque[int] = deque()
         self.message = ResultMessage(0)
@@ -88,31 +90,31 @@ class Planner:
     def serve(self) -> None:
         gc.set_threshold(50_000)  # references are many and hold no cycles, so looking often is wasted
         sys.setswitchinterval(0.0005)  # download threads need the GIL briefly, for every chunk
-        if any(node.stage.iterates for node in self._root.walk()):
+        if any(node.effect in (Effect.ITERATES, Effect.OPAQUE) for node in self._root.walk()):
             self._watchdog.start()
         while True:
             try:
                 order, self._order = self._order, None
                 self._workers.forget_queue()
                 self._unconsumed.clear()
-                if order is not None and order[1] is not None:
-                    self._run(order[0], order[1], order[2])
+                if order is not None and order.context is not None:
+                    self._run(order, order.context)
                 while True:
                     self._workers.return_blocks()
                     self._workers.step()
             except Halt:
                 self._send()  # the trainer drops it, and so releases its blocks
 
-    def _run(self, number: int, context: Context, state: State) -> None:
+    def _run(self, order: PassOrder, context: Context) -> None:
         self._meter, self._measured_at = Meter(), 0.0
         traffic.set(self._meter.traffic)
-        run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter, apart=True)
+        run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter)
         run.planner = self
-        self.message = ResultMessage(number)
-        self._workers.current = PassName(number, digest(context.seed, context.epoch), context.rank)
+        self.message = ResultMessage(order.number)
+        self._workers.current = PassName(order.number, digest(context.seed, context.epoch), context.rank)
         try:
-            for item, after in self._root.run(replace(context, run=run), state):
-                self._add(item, item[1] if context.run.needs_origins else (None, None), after)
+            for item, after in self._root.run(replace(context, run=run), order.state):
+                self._add(item, item[1] if order.needs_origins else (None, None), after)
         except Exception as error:
             self.message.failure = capture(error, "the planner")
         self.message.last = True

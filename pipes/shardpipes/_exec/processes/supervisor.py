@@ -26,13 +26,13 @@ from shardpipes._exec.failures import capture
 from shardpipes._exec.processes import worker
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel, Control
-from shardpipes._exec.processes.job import Job
+from shardpipes._exec.processes.job import IN_PROCESSES, Job
 from shardpipes._exec.processes.planner import Planner, ResultMessage
 from shardpipes._exec.processes.shared_values import InSharedMemory
 from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.processes.worker_pool import Workers
-from shardpipes._exec.tasks import pooled_plan
 from shardpipes._io.disk.spool import clear_abandoned
+from shardpipes._plan.planner import make_plan
 
 START, STOP = "start", "stop"
 
@@ -81,8 +81,8 @@ class _Family:
         with contextlib.closing(trainer):
             try:
                 self._job = job = get_job()
-                root = pooled_plan(job.pipe)
-                self._programs = root.programs()
+                plan = make_plan(job.pipe, IN_PROCESSES)
+                self._programs = plan.programs
                 cores.one_thread_each()  # after the job, which may have imported libraries
             except Exception as error:
                 os.close(arena_fd)
@@ -95,15 +95,15 @@ class _Family:
             for number in range(job.workers):
                 ends.append(self._start_worker(number, closing=[trainer, supervisor, *ends]))
 
-            def plan(arena: Arena) -> None:
+            def run_planner(arena: Arena) -> None:
                 _tune_malloc(_M_ARENA_MAX, 1)  # or each thread that opens shards keeps its own heap
                 workers = Workers(
                     self._programs, ends, supervisor, trainer, arena, self._watch, job.stall_timeout
                 )
-                Planner(job, root, workers, trainer, arena).serve()
+                Planner(job, plan, workers, trainer, arena).serve()
 
             self._planner = _fork(
-                "planner", plan, arena_fd, job.planner_cpus, [self._lifeline, self._requests]
+                "planner", run_planner, arena_fd, job.planner_cpus, [self._lifeline, self._requests]
             )
             for channel in (*ends, supervisor):
                 channel.close()

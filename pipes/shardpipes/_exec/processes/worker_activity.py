@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 
 from shardpipes._exec.calls import Call
-from shardpipes._plan.program import CurrentCall
+from shardpipes._stages.runtime.program_calls import CurrentCall
 
 _WORDS = 8  # a cache line each
 

@@ -69,8 +69,6 @@ class _Worker:
 class Workers:
     """The planner has one thread, so whatever it waits for, it waits in `step`."""
 
-    downloads = False
-
     def __init__(
         self,
         programs: list[Program],

@@ -62,7 +62,7 @@ class Deployment:
         self._job = _job()
         self.index = {program: index for index, program in enumerate(programs)}
         self.programs = ray.put(pickled)
-        self.reading = {program for program in programs if not program.selects}
+        self.reading = {program for program in programs if not program.only_filters}
         """Those that are sent their samples' bytes. A filter joins them when it first asks for some."""
 
     @property
@@ -101,8 +101,6 @@ class _Order:
 
 class RayTasks:
     """A task that was lost or is overdue runs again under a witness, which costs a message for each call."""
-
-    downloads = True
 
     def __init__(self, deployment: Deployment, stall_timeout: float) -> None:
         self._deployment = deployment

@@ -13,8 +13,8 @@ from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.interface import Graph
 from shardpipes._exec.tasks import OrderedPool
 from shardpipes._graph.checks import time_limit, whole_number
-from shardpipes._graph.pipe import Pipe
-from shardpipes._plan.plan import Node
+from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._plan.planner import Plan
 
 if TYPE_CHECKING:
     from shardpipes._exec.ray.executor import Deployment
@@ -65,14 +65,14 @@ class RayReadingService(BuiltInService):
         deployment: Deployment | None = None
 
         @contextmanager
-        def pool(root: Node) -> Iterator[OrderedPool]:
+        def pool(plan: Plan) -> Iterator[OrderedPool]:
             from shardpipes._exec.ray import executor
 
             nonlocal deployment
             if deployment is None or not deployment.usable:
-                deployment = executor.Deployment(root.programs(), self._address, self._options)
-            budget = self._prefetch_bytes // max(len(root.programs()), 1)
+                deployment = executor.Deployment(plan.programs, self._address, self._options)
+            budget = self._prefetch_bytes // max(len(plan.programs), 1)
             with closing(executor.RayTasks(deployment, self._stall_timeout)) as tasks:
                 yield OrderedPool(tasks, self.num_workers, self._prefetch, budget)
 
-        return Pipe(RunOnPool("ray", self._pipe(graph), pool), (), graph._info)
+        return Pipe(RunOnPool("ray", self._pipe(graph), pool, workers_download=True), (), info_of(graph))

@@ -16,7 +16,8 @@ from shardpipes._exec import cores
 from shardpipes._exec.serialisation import dump, rebuild
 from shardpipes._exec.task_results import TaskResult, work
 from shardpipes._model.item import Item
-from shardpipes._plan.program import CurrentCall, Program
+from shardpipes._plan.program import Program
+from shardpipes._stages.runtime.program_calls import CurrentCall
 
 SerialisedValue: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
 """A pickle and its large buffers, which Ray moves as arrays without pickling them again."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import abc
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 from shardpipes._errors import GraphError
+from shardpipes._exec.services.datapipe_support import Datapipes, ForeignLoaderAdapter
 from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
@@ -27,20 +28,8 @@ def at_home() -> Iterator[None]:
         _at_home.reset(token)
 
 
-class TorchdataAdapter(Protocol):
-    """Takes care of those under another loader, which only iterates it."""
-
-    def begin(self, seed_generator: SeedGenerator) -> None: ...
-
-    def checkpoint(self) -> bytes: ...
-
-    def restore(self, state: bytes) -> None: ...
-
-
 class BuiltInService(ReadingServiceInterface):
-    _make_adapter: ClassVar[Callable[[BuiltInService, Graph], TorchdataAdapter]]
-    """Set by the loader's layer, which this one cannot import."""
-    _adapter: TorchdataAdapter | None = None
+    _adapter: ForeignLoaderAdapter | None = None
     _running: Any = None
     """What `_serve` has started."""
 
@@ -59,7 +48,7 @@ class BuiltInService(ReadingServiceInterface):
     def initialize(self, datapipe: Graph) -> Graph:
         if _at_home.get():
             return self._serve(datapipe)
-        self._adapter = BuiltInService._make_adapter(self, datapipe)
+        self._adapter = Datapipes.make_adapter(self, datapipe)
         return self._adapter
 
     def initialize_iteration(

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 
-from shardpipes._compat.torchdata.exported import graph_for
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.base import BuiltInService
+from shardpipes._exec.services.datapipe_support import graph_for
 from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface, check_service
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.checks import seconds, whole_number

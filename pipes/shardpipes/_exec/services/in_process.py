@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from shardpipes._compat.torchdata.datapipes import copies
 from shardpipes._exec.services.base import BuiltInService
+from shardpipes._exec.services.datapipe_support import Datapipes
 from shardpipes._exec.services.interface import Change, Graph, Hooks, InitFn, ResetFn, WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
@@ -28,7 +28,7 @@ class InProcessReadingService(BuiltInService):
         if not any(self._hooks):
             return graph
         if not isinstance(graph, Pipe):
-            return copies(graph, self._hooks)
+            return Datapipes.to_pipe(graph, self._hooks)
         self._here = graph
         return self._hooks.start(graph, _ALONE)
 

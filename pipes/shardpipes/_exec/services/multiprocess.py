@@ -6,15 +6,15 @@ import sys
 from multiprocessing.context import BaseContext
 from typing import Literal
 
-from shardpipes._compat.torchdata.datapipes import copies
 from shardpipes._errors import GraphError
 from shardpipes._exec import cores
 from shardpipes._exec.processes.client import RunInProcesses
 from shardpipes._exec.processes.job import Job
+from shardpipes._exec.services.datapipe_support import Datapipes
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import Graph, InitFn, ResetFn
 from shardpipes._graph.checks import time_limit, whole_number
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of, stage_of
 
 
 class MultiProcessingReadingService(InProcessReadingService):
@@ -76,7 +76,7 @@ class MultiProcessingReadingService(InProcessReadingService):
         if not workers:
             return super()._serve(graph)
         if not isinstance(graph, Pipe):
-            served = copies(graph, self._hooks, workers, self._method, self._stall_timeout)
+            served = Datapipes.to_pipe(graph, self._hooks, workers, self._method, self._stall_timeout)
         else:
             job = Job(
                 graph,
@@ -89,6 +89,6 @@ class MultiProcessingReadingService(InProcessReadingService):
                 cores.spread(self._cpus, workers) if self._spread else [self._cpus] * workers,
                 self._hooks,
             )
-            served = Pipe(RunInProcesses(job, fork=self._method == "fork"), (), graph._info)
-        self._running = served._stage
+            served = Pipe(RunInProcesses(job, fork=self._method == "fork"), (), info_of(graph))
+        self._running = stage_of(served)
         return served

@@ -14,11 +14,12 @@ from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.interface import Graph
 from shardpipes._exec.tasks import OrderedPool, Task
 from shardpipes._graph.checks import whole_number
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._model.global_generators import may_seed
-from shardpipes._plan.plan import Node
+from shardpipes._plan.planner import Plan
 from shardpipes._stages.runtime.meter import Clock
+from shardpipes._stages.runtime.program_calls import run_program
 
 _NO_BUDGET = 1 << 62
 
@@ -43,16 +44,14 @@ class ThreadedReadingService(BuiltInService):
     def _serve(self, graph: Graph) -> Graph:
         if not self.num_workers:
             return graph
-        return Pipe(RunOnPool("threads", self._pipe(graph), self._pool), (), graph._info)
+        return Pipe(RunOnPool("threads", self._pipe(graph), self._pool), (), info_of(graph))
 
-    def _pool(self, root: Node) -> nullcontext[OrderedPool]:
+    def _pool(self, plan: Plan) -> nullcontext[OrderedPool]:
         workers = self.num_workers
         return nullcontext(OrderedPool(_Threads(workers), workers, self._prefetch, _NO_BUDGET))
 
 
 class _Threads:
-    downloads = False
-
     def __init__(self, workers: int) -> None:
         self._threads = ThreadPool(workers)
         self._cpus = cores.launch_cpus()
@@ -82,7 +81,7 @@ class _Threads:
             for item in task.items:
                 if task.cancelled or (outcomes and outcomes[-1][2] is not None):
                     break
-                outcomes.append(task.program.run(task.key, item, task.clock))
+                outcomes.append(run_program(task.program, task.key, item, task.clock))
         except BaseException as error:
             outcomes.append(([], [], error))
         task.seconds = time.perf_counter() - started

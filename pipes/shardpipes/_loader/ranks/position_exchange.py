@@ -11,7 +11,7 @@ from shardpipes._exec.services.distributed import Ranks
 from shardpipes._loader.ranks.rank_store import rank_store_of
 from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.keyed_random import digest
-from shardpipes._stages.runtime.context import RankPosition
+from shardpipes._model.state import RankPosition
 
 _KEPT = 3  # another rank may be a step or two ahead of the one that saves
 _LEAST_INTERVAL, _INTERVAL_A_RANK = 0.02, 0.001

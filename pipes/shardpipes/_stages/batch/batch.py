@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import filterfalse, islice
 from operator import itemgetter
 from typing import Any
 
 from shardpipes._errors import SampleError, amount
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.item_stage import ItemStage, Returns
+from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Kind
+from shardpipes._graph.stage import BatchStage
 from shardpipes._model import packed_references
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load_all, snapshot
 from shardpipes._model.keyed_random import mix
-from shardpipes._plan.plan import Gather, Node
-from shardpipes._plan.program import ItemStage, Returns
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
 
 
 @builtin
@@ -30,8 +31,8 @@ def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
     [[0, 1], [2, 3], [4]]
     """
     size = checks.whole_number("batch", "n", n, least=1)
-    return pipe._then(
-        _Batch(size, checks.flag("batch", "drop_last", drop_last)), kind=Kind.BATCHES, batched=True
+    return add_stage(
+        pipe, _Batch(size, checks.flag("batch", "drop_last", drop_last)), kind=Kind.BATCHES, batched=True
     )
 
 
@@ -42,7 +43,9 @@ def unbatch(pipe: Pipe) -> Pipe:
     >>> list(sp.from_iterable([{"__key__": "k", "x": [1, 2]}]).unbatch())
     [{'__key__': 'k', 'x': 1}, {'__key__': 'k', 'x': 2}]
     """
-    return pipe._then(ItemStage("unbatch", _distinct_rows, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False)
+    return add_stage(
+        pipe, ItemStage("unbatch", _distinct_rows, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False
+    )
 
 
 def listed(items: list[Item]) -> Item:
@@ -68,14 +71,13 @@ class _Listed(Composite):
         return load_all(data)
 
 
-@dataclass
-class _Batch(Gather):
-    size: int
+@dataclass(eq=False)
+class _Batch(BatchStage, Operator):
     drop_last: bool
     name = "batch"
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        source = node.input.run(replace(context, tickets=context.run.apart), state)
+        source = node.input.run(context, state)
         # Only a batch's last state is needed. Letting the others go at once spares the garbage collector.
         latest: deque[tuple[Item, State]] = deque(maxlen=1)
         items = map(itemgetter(0), filterfalse(latest.append, source))

@@ -13,16 +13,19 @@ from typing import Any, NamedTuple
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Kind, Stage
+from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._model.digests import extended, item_identity
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest, mix, permuted
+from shardpipes._model.state import Count
 from shardpipes._model.state_notes import comparable
-from shardpipes._plan.plan import Node
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.batch.batch import listed
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, item_identity
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.windows import measured, windows
 
 
@@ -52,7 +55,7 @@ def bucket(
     [['a', 'c'], ['bbb', 'ddd']]
     """
     name = _Bucket.name
-    checks.needs_samples(name, pipe._info)
+    checks.needs_samples(name, pipe)
     if batch_size is None and max_tokens is None:
         raise GraphError("give it a batch_size, or max_tokens, or both.", stage=name)
     if not (max_tokens is None or (isinstance(max_tokens, Real) and max_tokens > 0)):
@@ -69,7 +72,20 @@ def bucket(
         None if edges is None else [float(edge) for edge in edges],
         checks.whole_number(name, "buffer_size", buffer_size, least=batch_size or 1),
     )
-    return pipe._then(stage, kind=Kind.BATCHES, batched=True)
+    return add_stage(pipe, stage, kind=Kind.BATCHES, batched=True)
+
+
+class BucketState(NamedTuple):
+    """The state of a `bucket` with boundaries. Reading on from it, up to `seen`, fills the buckets again."""
+
+    oldest: Count
+    """The position in the input of the item that has waited longest."""
+    input_state: State
+    """The state ahead of that item."""
+    seen: Count
+    """How many items have been taken from the input."""
+    firsts: tuple[tuple[Count, Count], ...]
+    """The number of each bucket that is not empty, with the position of its first item."""
 
 
 class _Waiting(NamedTuple):
@@ -82,17 +98,14 @@ class _Waiting(NamedTuple):
 
 
 @dataclass
-class _Bucket(Stage):
+class _Bucket(Operator):
     key: Callable[[Any], float]
     batch_size: int | None
     max_tokens: float | None
     boundaries: list[float] | None
     buffer_size: int
     name = "bucket"
-    merges = True
-    inspects = True
-    selects_by_function = True
-    defers = True
+    behaviour = Behaviour(Effect.REGROUPS, Drops.BY_FUNCTION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if self.boundaries is not None:
@@ -135,12 +148,11 @@ class _Bucket(Stage):
         return permuted(batches, mix(key + window[0][0][0]))
 
     def _binned(self, node: Node, context: Context, boundaries: list[float], state: State) -> Stream:
-        """The state has the input's ahead of the oldest waiting item, and where each bucket's first one is.
-
-        Reading on from there, up to the number of items that had been seen, fills the buckets again.
+        """Put each item into the bucket for its key, and give out a bucket when it is full or has waited
+        long.
         """
-        position, before, seen, firsts = state or (0, None, 0, ())
-        firsts, buckets = dict(firsts), dict[int, list[_Waiting]]()
+        position, before, seen, starts = node.load_state(state, BucketState(0, None, 0, ()))
+        firsts, buckets = dict(starts), dict[int, list[_Waiting]]()
         inputs, ended = measured(node, context, before, self._measure), False
         check, is_rebuilding = ReplayCheck.of(node, context), position < seen
         waiting_identities = 0
@@ -157,7 +169,10 @@ class _Bucket(Stage):
                 oldest = min([waiting[0][:2] for waiting in buckets.values()], default=(position, before))
                 starts = tuple(sorted((number, waiting[0].position) for number, waiting in buckets.items()))
                 contents = digest(waiting_identities, position, comparable(before))
-                yield listed([one.item for one in taken]), check.record((*oldest, position, starts), contents)
+                yield (
+                    listed([one.item for one in taken]),
+                    check.record(BucketState(*oldest, position, starts), contents),
+                )
             elif (found := next(inputs, None)) is None:
                 if is_rebuilding:
                     raise check.failure()

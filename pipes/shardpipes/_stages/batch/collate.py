@@ -10,12 +10,12 @@ import torch
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.item_stage import BatchItemError, ItemStage
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Kind
 from shardpipes._model import batch_memory
 from shardpipes._model.global_generators import takes_rng
-from shardpipes._plan.program import BatchItemError, ItemStage
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.functions import labelled
 
 
@@ -28,17 +28,17 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
     >>> sp.from_iterable([(1, "a"), (2, "b")]).batch(2).collate().peek()
     [(tensor([1, 2]), ['a', 'b'])]
     """
-    if pipe._info.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+    if info_of(pipe).kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
         raise GraphError(
-            f"it works on batches, but gets {pipe._info.kind.value}. Put .batch(n) before it.",
+            f"it works on batches, but gets {info_of(pipe).kind.value}. Put .batch(n) before it.",
             stage="collate",
         )
     if fn is None:
-        return pipe._then(
-            ItemStage("collate", _collate_batch, only_reads=True), kind=Kind.UNKNOWN, batched=True
+        return add_stage(
+            pipe, ItemStage("collate", _collate_batch, only_reads=True), kind=Kind.UNKNOWN, batched=True
         )
     stage = ItemStage("collate", checks.function("collate", fn), seeded=True, takes_rng=takes_rng(fn))
-    return pipe._then(stage, labelled("collate", fn), kind=Kind.UNKNOWN, batched=True)
+    return add_stage(pipe, stage, labelled("collate", fn), kind=Kind.UNKNOWN, batched=True)
 
 
 def _collate_batch(items: Any) -> Any:

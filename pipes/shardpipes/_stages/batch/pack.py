@@ -6,7 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -14,15 +14,18 @@ from numpy.typing import NDArray
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Kind, Stage
+from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Deferred, Item, Origin, State, Stream
 from shardpipes._model.keyed_random import mix, permuted
-from shardpipes._plan.plan import Node
+from shardpipes._model.state import Count
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.replay_check import ReplayCheck, item_identity
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.windows import measured, windows
 from shardpipes._stages.transform.fields import find_field
 
@@ -54,7 +57,7 @@ def pack(
     >>> [row["input_ids"].tolist() for row in sp.from_iterable([[1, 2, 3], [4, 5]]).pack(4, method="concat")]
     [[1, 2, 3, 4], [5, 0, 0, 0]]
     """
-    checks.needs_samples("pack", pipe._info)
+    checks.needs_samples("pack", pipe)
     if method not in ("best_fit", "concat"):
         raise GraphError(f'method must be "best_fit" or "concat", not {method!r}.', stage="pack")
     stage = _Pack(
@@ -63,7 +66,14 @@ def pack(
         field,
         checks.whole_number("pack", "pad_id", pad_id, least=-(2**63)),
     )
-    return pipe._then(stage, kind=Kind.UNKNOWN, batched=False)
+    return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
+
+
+class ConcatPackState(NamedTuple):
+    input_state: State
+    """The state ahead of the document that the last row has cut."""
+    tokens_given: Count
+    """How many tokens of that document are in rows already."""
 
 
 class _Row(Deferred):
@@ -82,16 +92,13 @@ class _Row(Deferred):
 
 
 @dataclass
-class _Pack(Stage):
+class _Pack(Operator):
     size: int
     window: int | None
     field: str
     pad_id: int
     name = "pack"
-    merges = True
-    inspects = True
-    selects_by_function = True
-    defers = True
+    behaviour = Behaviour(Effect.REGROUPS, Drops.BY_FUNCTION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if self.window is None:
@@ -101,9 +108,6 @@ class _Pack(Stage):
         return windows(
             source, lambda tokens: len(tokens) or 1, self.window * self.size, work, state, check, len
         )
-
-    def length(self, node: Node, context: Context) -> None:
-        return None
 
     def signature(self) -> dict[str, Any]:
         return {"length": self.size, "window": self.window, "field": self.field}
@@ -137,8 +141,8 @@ class _Pack(Stage):
         return uid, origin, _Row, (self.size, self.pad_id, [tokens for _, _, tokens in pieces])
 
     def _concatenated(self, node: Node, context: Context, state: State) -> Stream:
-        """The state is the input's ahead of a document, and how many of its tokens are out."""
-        before, start = state or (None, 0)
+        """Lay the documents end to end, and cut them wherever a row is full."""
+        before, start = node.load_state(state, ConcatPackState(None, 0))
         pieces, room = list[_Piece](), self.size
         check = ReplayCheck.of(node, context)
         for item, tokens, after in self._documents(node, context, before):
@@ -150,13 +154,14 @@ class _Pack(Stage):
                 start, room = start + len(pieces[-1][2]), room - len(pieces[-1][2])
                 if not room:
                     is_cut = start < len(tokens)
-                    yield self._row(pieces), check.record((before, start), document) if is_cut else (after, 0)
+                    now = ConcatPackState(before, start) if is_cut else ConcatPackState(after, 0)
+                    yield self._row(pieces), check.record(now, document) if is_cut else now
                     pieces, room = [], self.size
             before, start = after, 0
         if start:
             raise check.failure()  # the document that was cut has gone
         if pieces:
-            yield self._row(pieces), (before, 0)
+            yield self._row(pieces), ConcatPackState(before, 0)
 
     def _fitted(self, key: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
         """Longest first, each into the fullest row that has room. That sorts the rows, hence the shuffle."""

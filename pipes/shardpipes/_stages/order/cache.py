@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.stage import Behaviour, Effect
+from shardpipes._model.digests import extended, item_identity
 from shardpipes._model.item import Deferred, Item, Origin, State, Stream, copied, load
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state_notes import comparable
-from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import fetched
-from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, item_identity
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 _MOST_STREAMS = 4
 
@@ -31,10 +32,10 @@ def in_memory_cache(pipe: Pipe) -> Pipe:
     >>> list(sp.from_iterable("ab").in_memory_cache())
     ['a', 'b']
     """
-    checks.needs_an_end("in_memory_cache", pipe._info, "Put it ahead of the stage that repeats.")
-    if pipe._info.shuffled:
+    checks.needs_an_end("in_memory_cache", pipe, "Put it ahead of the stage that repeats.")
+    if info_of(pipe).shuffled:
         warnings.warn("A shuffle ahead of in_memory_cache gives the same order in every epoch.", stacklevel=3)
-    return pipe._then(_Cache(), decoded=False)
+    return add_stage(pipe, _Cache(), decoded=False)
 
 
 class _Cached(Deferred):
@@ -59,9 +60,9 @@ class _Kept:
         self.after = after
 
 
-class _Cache(Stage):
+class _Cache(Operator):
     name = "in_memory_cache"
-    defers = True
+    behaviour = Behaviour(Effect.WRAPS)
 
     def __init__(self) -> None:
         self._streams: dict[Context, _Kept] = {}
@@ -75,8 +76,8 @@ class _Cache(Stage):
         kept = self._streams[name] = self._streams.pop(name) if name in self._streams else _Kept()
         if len(self._streams) > _MOST_STREAMS:
             del self._streams[next(iter(self._streams))]
-        check, given = ReplayCheck.of(node, context), state or 0
-        is_from_iterator = any(part.stage.iterates for part in node.walk())
+        check, given = ReplayCheck.of(node, context), node.load_state(state, 0)
+        is_from_iterator = any(part.effect in (Effect.ITERATES, Effect.OPAQUE) for part in node.walk())
         position, source, source_at = max(given - 1, 0), None, 0
         while position < len(kept.items) or not kept.whole:
             if position < len(kept.items):

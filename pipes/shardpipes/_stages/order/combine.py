@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import builtins
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe, Recipe
+from shardpipes._graph.pipe import Pipe, info_of, inputs_of, salt_of, stage_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Kind, Stage, StreamInfo, total
+from shardpipes._graph.rewrite import flattened
+from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
 from shardpipes._model.item import Composite, Origin, State, Stream, load
 from shardpipes._model.keyed_random import digest, mix
-from shardpipes._plan.plan import Node
-from shardpipes._stages.order.repeat import Resample
+from shardpipes._model.state import Count
+from shardpipes._model.stream_info import Kind, StreamInfo
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator, total
 
 _LONGEST_NESTED_CHAIN = 8
 
@@ -30,8 +32,8 @@ def concat(pipe: Pipe, *others: Pipe) -> Pipe:
     ['a', 'b', 'c']
     """
     combined = _combined(_Concat(), pipe, others, shortest=False)
-    for source in combined._inputs[:-1]:
-        checks.needs_an_end("concat", source._info, "Only the last input may be.")
+    for source in inputs_of(combined)[:-1]:
+        checks.needs_an_end("concat", source, "Only the last input may be.")
     return _flattened_if_deep(combined)
 
 
@@ -61,8 +63,8 @@ def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: b
             raise GraphError(
                 f"expected a pipe, not {type(other).__name__}; see from_iterable.", stage=stage.name
             )
-    infos = [source._info for source in (pipe, *others)]
-    alike = not stage.merges and len({info.kind for info in infos}) == 1
+    infos = [info_of(source) for source in (pipe, *others)]
+    alike = stage.behaviour.effect is not Effect.MERGES and len({info.kind for info in infos}) == 1
     info = StreamInfo(
         kind=infos[0].kind if alike else Kind.UNKNOWN,
         endless=(all if shortest else any)(info.endless for info in infos),
@@ -73,49 +75,25 @@ def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: b
         resampled=any(info.resampled for info in infos),
         batched=all(info.batched for info in infos),
         remote=any(info.remote for info in infos),
-        new_compactor=next((info.new_compactor for info in infos if info.new_compactor), None),
+        shard_format=next((info.shard_format for info in infos if info.shard_format), None),
     )
-    if sum(info.resampled for info in infos) > 1:
-        _warn_of_equal_draws(stage, [pipe, *others])
     return Pipe(stage, (pipe, *others), info)
-
-
-def _warn_of_equal_draws(combiner: Stage, branches: list[Pipe]) -> None:
-    """The draws of `resample` do not depend on its branch, and saved states rest on that."""
-    earlier: dict[tuple[int, int], Pipe] = {}
-    for branch in branches:
-        own = {
-            (part._salt, part._stage.seed): part
-            for part in branch._walk()
-            if isinstance(part._stage, Resample)
-        }
-        for key in own.keys() & earlier.keys():
-            if own[key] is not earlier[key] or combiner.name != "zip":  # p.zip(p) is meant to pair equals
-                warnings.warn(
-                    f"stage {combiner.name}: two of its inputs resample with the same seed, so they draw the "
-                    "same places in their data. Give each its own, as in resample(seed=1).",
-                    stacklevel=5,
-                )
-                return
-        earlier |= own
 
 
 def _flattened_if_deep(last: Pipe) -> Pipe:
     """A long chain of `concat` calls as one stage, with the same items, that needs no deep stack."""
-    first, *others = last._inputs
-    if isinstance(first._stage, _ConcatChain):
-        inputs, calls = [*first._inputs, *others], [*first._stage.calls, (len(others), last._salt)]
+    first, *others = inputs_of(last)
+    if isinstance(earlier := stage_of(first), _ConcatChain):
+        inputs, calls = [*inputs_of(first), *others], [*earlier.calls, (len(others), salt_of(last))]
     else:
         chain = [last]
-        while isinstance(chain[-1]._inputs[0]._stage, _Concat):
-            chain.append(chain[-1]._inputs[0])
+        while isinstance(inputs_of(chain[-1])[0]._stage, _Concat):
+            chain.append(inputs_of(chain[-1])[0])
         if len(chain) <= _LONGEST_NESTED_CHAIN:
             return last
-        inputs = [chain[-1]._inputs[0], *(other for link in chain[::-1] for other in link._inputs[1:])]
-        calls = [(len(link._inputs) - 1, link._salt) for link in chain[::-1]]
-    flat = Pipe(_ConcatChain(calls), tuple(inputs), last._info)
-    flat._cell.epoch, flat._recipe = last._cell.epoch, Recipe("concat", inputs[0], tuple(inputs[1:]), {})
-    return flat
+        inputs = [inputs_of(chain[-1])[0], *(other for link in chain[::-1] for other in inputs_of(link)[1:])]
+        calls = [(len(inputs_of(link)) - 1, salt_of(link)) for link in chain[::-1]]
+    return flattened(last, _ConcatChain(calls), inputs)
 
 
 def _branch(node: Node, index: int, context: Context, state: State) -> Stream:
@@ -135,33 +113,44 @@ def _lengths(node: Node, context: Context) -> list[int] | None:
     return lengths if len(lengths) == len(node.inputs) else None
 
 
-class _Concat(Stage):
+class ConcatState(NamedTuple):
+    current: Count
+    """The number of the input that is being read."""
+    input_state: State
+
+    def fits(self, inputs: int) -> bool:
+        return self.current < inputs
+
+
+class _Concat(Operator):
     name = "concat"
+    behaviour = Behaviour(Effect.RENUMBERS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        first, before = state or (0, None)
+        first, before = node.load_state(state, ConcatState(0, None))
         for index in range(first, len(node.inputs)):
             for item, after in _branch(node, index, context, before if index == first else None):
-                yield item, (index, after)
+                yield item, ConcatState(index, after)
 
     def length(self, node: Node, context: Context) -> int | None:
         return total(source.length(context) for source in node.inputs)
 
 
 @dataclass
-class _ConcatChain(Stage):
+class _ConcatChain(Operator):
     """Several calls of `concat`, each on the result of the one before.
 
-    Its state is `(number of the current input, that input's state, "flat")`.
+    Its state is the two fields of a `ConcatState`, followed by the word "flat".
     """
 
     calls: list[tuple[int, int]]
     """For each call, the number of inputs that it added, and its salt."""
     name = "concat"
+    behaviour = Behaviour(Effect.RENUMBERS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         keys = [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
-        first, before = self._place(state)
+        first, before = self._load(node, state)
         for index in range(first, len(node.inputs)):
             for item, after in _keyed(node.inputs[index], keys[index], context, before):
                 yield item, (index, after, "flat")
@@ -173,26 +162,38 @@ class _ConcatChain(Stage):
     def listed_after(self, inputs: int) -> list[int]:
         return list(accumulate((added for added, _ in self.calls), initial=1))[1:]
 
-    def _place(self, state: State) -> tuple[int, State]:
-        """A state of format version 1 is nested, with a pair for each call."""
-        if state is None or len(state) == 3:
-            return (0, None) if state is None else state[:2]
+    def _load(self, node: Node, state: State) -> ConcatState:
+        """A state of format version 1 is not flat, but nests a `ConcatState` for each call."""
+        if state is None or (isinstance(state, list | tuple) and len(state) == 3):
+            return node.load_state(state and state[:2], ConcatState(0, None))
         for end, (added, _) in builtins.zip(self.listed_after(0)[::-1], self.calls[::-1], strict=True):
-            index, state = state
+            index, state = node.load_state(state, ConcatState(0, None))
             if index:
-                return end - added + index - 1, state
-        return 0, state
+                return ConcatState(end - added + index - 1, state)
+        return ConcatState(0, state)
+
+
+class MuxState(NamedTuple):
+    turn: Count
+    """The number of the input that gives the next item."""
+    ended: tuple[Count, ...]
+    """The numbers of the inputs that have no more items."""
+    input_states: tuple[State, ...]
+
+    def fits(self, inputs: int) -> bool:
+        return len(self.input_states) == inputs > max(self.turn, *self.ended, 0)
 
 
 @dataclass
-class _Mux(Stage):
+class _Mux(Operator):
     shortest: bool
     name = "mux"
+    behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         count = len(node.inputs)
-        turn, ended, states = state or (0, (), [None] * count)
-        states = list(states)
+        turn, ended, saved = node.load_state(state, MuxState(0, (), (None,) * count))
+        states = list(saved)
         sources = [_branch(node, index, context, states[index]) for index in range(count)]
         while len(ended) < (1 if self.shortest else count):
             index, turn = turn, (turn + 1) % count
@@ -203,7 +204,7 @@ class _Mux(Stage):
                 ended = (*ended, index)
             else:
                 states[index] = pair[1]
-                yield pair[0], (turn, ended, tuple(states))
+                yield pair[0], MuxState(turn, ended, tuple(states))
 
     def length(self, node: Node, context: Context) -> int | None:
         if (lengths := _lengths(node, context)) is None:
@@ -214,6 +215,13 @@ class _Mux(Stage):
         return {"shortest": self.shortest}
 
 
+class ZipState(tuple[State, ...]):
+    """The state of each input."""
+
+    def fits(self, inputs: int) -> bool:
+        return len(self) == inputs
+
+
 class _Zipped(Composite):
     @staticmethod
     def load(origin: Origin, data: Any) -> tuple[Any, ...]:
@@ -221,14 +229,13 @@ class _Zipped(Composite):
 
 
 @dataclass
-class _Zip(Stage):
+class _Zip(Operator):
     strict: bool
     name = "zip"
-    merges = True
-    defers = True
+    behaviour = Behaviour(Effect.MERGES, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        states = state or [None] * len(node.inputs)
+        states: Sequence[State] = node.load_state(state, ZipState([None] * len(node.inputs)))
         sources = [_branch(node, index, context, before) for index, before in enumerate(states)]
         while True:
             pairs = [next(source, None) for source in sources]

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardpipes._errors import GraphError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import State, Stream
-from shardpipes._plan.plan import Node
+from shardpipes._model.state import Count
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
 
 
 @builtin
@@ -53,35 +54,41 @@ def with_length(pipe: Pipe, n: int) -> Pipe:
     >>> len(sp.from_iterable(range(9)).filter(bool).with_length(8))
     8
     """
-    return pipe._then(_Declared(checks.whole_number("with_length", "n", n)))
+    return add_stage(pipe, _Declared(checks.whole_number("with_length", "n", n)))
 
 
 def sliced(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pipe:
-    endless = pipe._info.endless
-    return pipe._then(_Slice(name, start, stop, step, endless), endless=endless and stop is None)
+    endless = info_of(pipe).endless
+    return add_stage(pipe, _Slice(name, start, stop, step, endless), endless=endless and stop is None)
+
+
+class SliceState(NamedTuple):
+    seen: Count
+    """How many items of the input have gone by, whether or not they were given."""
+    input_state: State
 
 
 @dataclass
-class _Slice(Stage):
+class _Slice(Operator):
     name: str
     start: int
     stop: int | None
     step: int
     fills: bool
     """The input never ends, so the slice is always full."""
-    moves = True
+    behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         stream = self._sliced(node, context, state)
         return stream if self.step == 1 else compacted(node, stream)
 
     def _sliced(self, node: Node, context: Context, state: State) -> Stream:
-        seen, before = state or (0, None)
+        seen, before = node.load_state(state, SliceState(0, None))
         positions = count(seen) if self.stop is None else range(seen, self.stop)
         position = -1
         for position, (item, after) in zip(positions, node.input.run(context, before), strict=False):
             if position >= self.start and (position - self.start) % self.step == 0:
-                yield item, (position + 1, after)
+                yield item, SliceState(position + 1, after)
         if state is None and 0 <= position < self.start:
             context.run.report_at_end(
                 node.label,
@@ -97,17 +104,19 @@ class _Slice(Stage):
 
 
 @dataclass
-class _Declared(Stage):
+class _Declared(Operator):
     declared: int
     name = "with_length"
-    moves = True
-    stateless = True
+    behaviour = Behaviour(Effect.NONE)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         return node.input.run(context, state)
 
     def length(self, node: Node, context: Context) -> int | None:
-        return node.input.length(context) if context.proven else self.declared
+        return self.declared
+
+    def without_guessed_length(self, node: Node) -> Node:
+        return node.input
 
     def signature(self) -> None:
         return None

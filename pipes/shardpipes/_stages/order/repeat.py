@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardpipes._errors import SampleError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Stage, total
+from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import Item, State, Stream, reusable
 from shardpipes._model.keyed_random import digest, mix
-from shardpipes._plan.plan import Node
+from shardpipes._model.state import Count
 from shardpipes._stages.order.limit import sliced
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
 
 
@@ -29,10 +30,10 @@ def resample(pipe: Pipe, n: int | None = None, *, seed: int = 0) -> Pipe:
     >>> len(list(sp.from_iterable("ab").resample(5)))
     5
     """
-    checks.needs_an_end("resample", pipe._info, "Resample the shards, once.")
+    checks.needs_an_end("resample", pipe, "Resample the shards, once.")
     draws = None if n is None else checks.whole_number("resample", "n", n)
-    stage = Resample(draws, checks.whole_number("resample", "seed", seed))
-    return pipe._then(stage, endless=n is None, shuffled=True, resampled=True, mixed=False)
+    stage = _Resample(draws, checks.whole_number("resample", "seed", seed))
+    return add_stage(pipe, stage, endless=n is None, shuffled=True, resampled=True, mixed=False)
 
 
 @builtin
@@ -42,9 +43,9 @@ def cycle(pipe: Pipe, count: int | None = None) -> Pipe:
     >>> list(sp.from_iterable("ab").cycle(2))
     ['a', 'b', 'a', 'b']
     """
-    checks.needs_an_end("cycle", pipe._info, "Leave it out.")
+    checks.needs_an_end("cycle", pipe, "Leave it out.")
     laps = None if count is None else checks.whole_number("cycle", "count", count)
-    return pipe._then(Cycle(laps), endless=count is None, mixed=False)
+    return add_stage(pipe, Cycle(laps), endless=count is None, mixed=False)
 
 
 @builtin
@@ -54,15 +55,20 @@ def with_epoch(pipe: Pipe, n: int) -> Pipe:
     >>> list(sp.from_iterable("ab").with_epoch(3))
     ['a', 'b', 'a']
     """
-    endless = pipe if pipe._info.endless else pipe._then(Cycle(None), "with_epoch", endless=True, mixed=False)
+    endless = (
+        pipe
+        if info_of(pipe).endless
+        else add_stage(pipe, Cycle(None), "with_epoch", endless=True, mixed=False)
+    )
     return sliced(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
 
 
 @dataclass
-class Resample(Stage):
+class _Resample(Operator):
     draws: int | None
     seed: int
     name = "resample"
+    behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         key = context.order_seed(node.salt)
@@ -70,7 +76,7 @@ class Resample(Stage):
         check = ReplayCheck.of(node, context)
         items, contents = read_whole_input(node.input, context, check)
         items = list(map(reusable, items))
-        for draw in _counting(state or 0, self.draws):
+        for draw in _counting(node.load_state(state, 0), self.draws):
             if not items:
                 raise SampleError("its input is empty, so there is nothing to draw.", stage=node.label)
             context.run.laps += draw % len(items) == 0
@@ -84,24 +90,30 @@ class Resample(Stage):
         return {"n": self.draws, "seed": self.seed}
 
 
+class CycleState(NamedTuple):
+    lap: Count
+    input_state: State
+
+
 @dataclass
-class Cycle(Stage):
+class Cycle(Operator):
     laps: int | None
     name = "cycle"
+    behaviour = Behaviour(Effect.RENUMBERS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        first, after = state or (0, None)
+        first, after = node.load_state(state, CycleState(0, None))
         for lap in _counting(first, self.laps):
             key, inner = _lap(node, context, lap)
             for (uid, origin, form, data), after in node.input.run(inner, after):  # noqa: B020
-                yield (mix(uid + key) if lap else uid, origin, form, data), (lap, after)
+                yield (mix(uid + key) if lap else uid, origin, form, data), CycleState(lap, after)
             if after is None and self.laps is None:
                 raise SampleError(_nothing_to_repeat(node, context), stage=node.label)
             context.run.laps += 1
             after = None
 
     def items_of_lap(self, node: Node, context: Context, lap: int) -> list[Item]:
-        return [item for item, _ in replace(self, laps=lap + 1).run(node, context, (lap, None))]
+        return [item for item, _ in replace(self, laps=lap + 1).run(node, context, CycleState(lap, None))]
 
     def length(self, node: Node, context: Context) -> int | None:
         if self.laps is None:

@@ -6,20 +6,22 @@ import warnings
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin, definition, register
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.stage import Behaviour, Effect
+from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import MASK, digest, draws, permuted
+from shardpipes._model.state import Count
 from shardpipes._model.state_notes import is_same_position
-from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.replay_check import ReplayCheck, item_identity, read_whole_input
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
 
 _SWEEP = 4
 """Every fourth step takes the slots in order, so that no item stays for more than four buffers' worth."""
@@ -39,34 +41,57 @@ def detshuffle(pipe: Pipe, buffer_size: int | None = None, *, seed: int = 0) -> 
     """
     size = None
     if buffer_size is None:
-        checks.needs_an_end("detshuffle", pipe._info, "Give it a buffer_size.")
+        checks.needs_an_end("detshuffle", pipe, "Give it a buffer_size.")
     else:
         size = checks.whole_number("detshuffle", "buffer_size", buffer_size, least=1)
-    if pipe._info.decoded and (size is None or size > _COSTLY_BUFFER):
+    if info_of(pipe).decoded and (size is None or size > _COSTLY_BUFFER):
         warnings.warn(
             f"detshuffle({size}) after decoding keeps that many decoded items in memory, and decodes them "
             "again on resume. Before decoding it would hold only references.",
             stacklevel=3,
         )
-    return pipe._then(_Shuffle(size, checks.whole_number("detshuffle", "seed", seed)), shuffled=True)
+    return add_stage(pipe, _Shuffle(size, checks.whole_number("detshuffle", "seed", seed)), shuffled=True)
 
 
 register("shuffle", detshuffle, definition(detshuffle))
 
 
+class Anchor(NamedTuple):
+    """An earlier step of a sliding shuffle, from which its buffer can be filled again."""
+
+    step: Count
+    input_state: State
+
+
+class ShuffleState(NamedTuple):
+    """The state of a sliding shuffle. The shuffle itself writes it as a plain tuple, which is quicker."""
+
+    given: Count
+    anchor: Anchor
+    latest_input_state: State = None
+    """Where filling the buffer must arrive. States of format version 1 do not have it."""
+
+
 @dataclass
-class _Shuffle(Stage):
+class _Shuffle(Operator):
     size: int | None
     seed: int
     name = "detshuffle"
-    moves = True
+    behaviour = Behaviour(Effect.PASSES)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         key = digest(context.order_seed(node.salt), self.seed)
         check = ReplayCheck.of(node, context)
         if self.size is None:
-            return _whole(node.input, context, key, state or 0, check)
-        return _sliding(node.input, context, key, self.size, state, check)
+            return _whole(node.input, context, key, node.load_state(state, 0), check)
+        return _sliding(
+            node.input,
+            context,
+            key,
+            self.size,
+            node.load_state(state, ShuffleState(0, Anchor(0, None))),
+            check,
+        )
 
     def signature(self) -> dict[str, Any]:
         return {"buffer_size": self.size, "seed": self.seed}
@@ -80,18 +105,17 @@ def _whole(source: Node, context: Context, key: int, given: int, check: ReplayCh
         yield items.popleft(), check.record(count, contents)
 
 
-def _sliding(source: Node, context: Context, key: int, size: int, state: State, check: ReplayCheck) -> Stream:
+def _sliding(
+    source: Node, context: Context, key: int, size: int, start: ShuffleState, check: ReplayCheck
+) -> Stream:
     """Each step gives out the item in one slot and puts the next input there.
 
-    The slot is a function of the step alone, and any `_SWEEP * size` steps in a row fill every slot. So
-    the state is the number of items given and a mark: the input's state at least that many steps ago.
-    Running on from the mark, with nothing given out, rebuilds the buffer.
-
-    The state's third part, which those of format version 1 lack, is the input's latest state. Rebuilding must
-    arrive there. If a user's function selects the input, the buffer must also have the recorded digest.
+    The slot is a function of the step alone, and any `_SWEEP * size` steps in a row fill every slot. So the
+    state needs no items, but only an anchor that is at least that many steps old. Running on from the anchor,
+    with nothing given out, rebuilds the buffer. If a user's function selects the input, the rebuilt buffer
+    must also have the recorded digest.
     """
-    given, anchor, *saved_input = state or (0, (0, None))
-    step, after = anchor
+    given, (step, after), saved_input = start
     inputs = source.run(context, after)
     anchors = deque([(step, after)])
     buffer: list[Any] = [] if after is None else [None] * size
@@ -102,7 +126,7 @@ def _sliding(source: Node, context: Context, key: int, size: int, state: State, 
     contents = _BufferDigest(buffer) if source.depends_on_functions else None
 
     def verify() -> None:
-        if saved_input and not is_same_position(saved_input[0], after):
+        if saved_input is not None and not is_same_position(saved_input, after):
             raise check.failure()
         check.verify(contents and contents.value)
 

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from shardpipes._compat.callers import splits_itself_by_rank
 from shardpipes._errors import GraphError
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Kind, Stage, total
+from shardpipes._graph.stage import Effect, SplitStage
+from shardpipes._model.digests import extended
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
-from shardpipes._plan.plan import Node
+from shardpipes._model.stream_info import Kind
+from shardpipes._plan.choose import LAZY_LISTING
+from shardpipes._plan.nodes import SplitMethod
 from shardpipes._stages.order.repeat import Cycle
 from shardpipes._stages.order.shard_line import lines_of, share_of_laps
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.deal import deal_by_number
-from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, replay_failure
-
-_KEEP_EVERY_SHARD = {"list_shards", "mix", "detshuffle", "cycle", "concat", "with_length"}
+from shardpipes._stages.runtime.deal import DealState, deal_by_number
+from shardpipes._stages.runtime.lengths import length_of
+from shardpipes._stages.runtime.node import Node, Operator, total
+from shardpipes._stages.runtime.replay_check import ReplayCheck, replay_failure
 
 
 @builtin
@@ -31,42 +33,27 @@ def sharding_filter(pipe: Pipe) -> Pipe:
     Before `load_tar` each rank gets an equal stretch of the shards, and ranks that share a shard take
     different samples of it. Anywhere else, items are dealt in turn.
     """
-    info = pipe._info
+    info = info_of(pipe)
     if info.split:
         raise GraphError(
             "the stream is already split, and a second split would drop data. Keep one.", stage=Split.name
         )
-    listed = info.kind is Kind.SHARDS or (info.kind is Kind.UNKNOWN and pipe._length(Context()) is not None)
-    return pipe._then(Split(listed and not info.endless), split=True)
+    listed = info.kind is Kind.SHARDS or (
+        info.kind is Kind.UNKNOWN and length_of(pipe, Context()) is not None
+    )
+    return add_stage(pipe, Split(listed and not info.endless), split=True)
 
 
-def ways_of_splitting(shards: Pipe) -> list[str]:
-    """How each `sharding_filter` on the way to a `load_tar` divides its input, in words."""
-    ways, waiting = [], [shards]
-    while waiting:
-        stage, inputs = waiting[-1]._stage, waiting.pop()._inputs
-        if isinstance(stage, Split):
-            ways.append("in equal stretches" if stage.input_ends else "in turn")
-        elif not stage.merges:
-            waiting += inputs
-    return ways
-
-
-@dataclass(eq=False)
-class Split(Stage):
-    input_ends: bool
+class Split(SplitStage, Operator):
     name = "sharding_filter"
-    moves = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        if context.world_size > 1:
-            _refuse_source_that_splits_itself(node)
-        in_stretches = context.may_cut and self.input_ends
-        if state is not None and in_stretches != isinstance(state, int):
+        cuts_shards = node.split is SplitMethod.CUT_SHARDS
+        if state is not None and cuts_shards != isinstance(state, int):
             raise replay_failure(node.label)  # a state of format version 1 does not say how it was split
-        if in_stretches:
-            return self._stretch(node, context, state)
-        stream = self._turns(node, context, state)
+        if cuts_shards:
+            return self._cut_shards(node, context, state)
+        stream = self._deal_items(node, context, state)
         return stream if context.world_size == 1 else compacted(node, stream)
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -77,25 +64,19 @@ class Split(Stage):
     def length_varies_by_lap(self, node: Node, context: Context) -> bool:
         return node.input.length_varies_by_lap(_unsplit(context))
 
-    def _turns(self, node: Node, context: Context, state: State) -> Stream:
-        seen, before = state or (0, None)
-        source, rank, world_size = (
-            partial(node.input.run, _unsplit(context)),
-            context.rank,
-            context.world_size,
-        )
-
-        def is_ours(number: int) -> bool:
-            return number % world_size == rank
-
-        check, selected = ReplayCheck.of(node, context), node.input.depends_on_functions
+    def _deal_items(self, node: Node, context: Context, state: State) -> Stream:
         yield from deal_by_number(
-            source, is_ours, seen, before, check, world_size, depends_on_functions=selected
+            partial(node.input.run, _unsplit(context)),
+            lambda number: number % context.world_size == context.rank,
+            node.load_state(state, DealState(0, None)),
+            ReplayCheck.of(node, context),
+            context.world_size,
+            depends_on_functions=node.depends_on_functions,
         )
 
-    def _stretch(self, node: Node, context: Context, state: State) -> Stream:
+    def _cut_shards(self, node: Node, context: Context, state: State) -> Stream:
         """If every rank finds the shards that it has given unchanged, the others are each read once."""
-        check, given, count, so_far = ReplayCheck.of(node, context), state or 0, 0, 0
+        check, given, count, so_far = ReplayCheck.of(node, context), node.load_state(state, 0), 0, 0
         for count, item in enumerate(self._share(node, context), 1):
             so_far = extended(so_far, shard_identity(item))
             if count == given:
@@ -107,15 +88,11 @@ class Split(Stage):
 
     def _share(self, node: Node, context: Context) -> Iterator[Item]:
         shards, shared, rank, world_size = node.input, _unsplit(context), context.rank, context.world_size
-        is_one_line = not any(part.program or part.stage.name == "mix" for part in node.walk())
+        is_lazy = node.uses(LAZY_LISTING)
         # A cycle of many laps makes a long list, which the first two ways need not build.
-        if is_one_line and world_size == 1:
+        if is_lazy and world_size == 1:
             yield from (item for item, _ in shards.run(shared))
-        elif (
-            is_one_line
-            and isinstance(cycle := shards.stage, Cycle)
-            and not samples_vary_by_lap(shards, shared)
-        ):
+        elif is_lazy and isinstance(cycle := shards.stage, Cycle) and not samples_vary_by_lap(shards, shared):
             lap = partial(cycle.items_of_lap, shards, shared)
             yield from share_of_laps(lap, cycle.laps or 0, context.counted, rank, world_size)
         else:
@@ -124,15 +101,6 @@ class Split(Stage):
             ):
                 yield from line.share(rank, world_size)
                 rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
-
-
-def _refuse_source_that_splits_itself(split: Node) -> None:
-    if any(splits_itself_by_rank(getattr(node.stage, "items", None)) for node in split.walk()):
-        raise GraphError(
-            "the webdataset ahead of it splits itself among the ranks with split_by_node, and a second split "
-            "would lose data. Pass nodesplitter=None to the webdataset.",
-            stage=split.label,
-        )
 
 
 def _unsplit(context: Context) -> Context:
@@ -145,14 +113,14 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
     if isinstance(shards.stage, Cycle) and shards.stage.laps and not samples_vary_by_lap(shards, context):
         one_lap = count_samples(shards.input, context, stage)
         return None if one_lap is None else one_lap * shards.stage.laps
-    is_one_line = not any(part.stage.name == "mix" for part in shards.walk())
+    is_one_line = not any(part.info.mixed for part in shards.walk())
     if isinstance(shards.stage, Split) and is_one_line and not samples_vary_by_lap(shards, context):
         shared = _unsplit(context)
         whole = context.run.once(
             (shards.stage, shared, "samples"), lambda: count_samples(shards.input, shared, stage)
         )
         return None if whole is None else len(range(context.rank, whole, context.world_size))
-    if shards.stage.name == "detshuffle":
+    if shards.effect is Effect.PASSES and not shards.drops:
         return count_samples(shards.input, context, stage)
     return total(slice_to_read(item, stage).length for item, _ in shards.run(context))
 
@@ -161,8 +129,8 @@ def samples_vary_by_lap(shards: Node, context: Context) -> bool:
     """Whether their number may depend on the order of the shards, which each lap of a `cycle` draws anew."""
     for node in shards.walk():
         if isinstance(node.stage, Split):
-            if context.world_size > 1 and not (node.stage.input_ends and context.counted):
+            if context.world_size > 1 and not (node.stage.input_is_a_list and context.counted):
                 return True
-        elif node.stage.name not in _KEEP_EVERY_SHARD:
+        elif node.drops or node.program or node.info.kind is not Kind.SHARDS or node.effect is Effect.WRAPS:
             return True
     return False

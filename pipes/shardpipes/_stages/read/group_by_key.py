@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardpipes._errors import GraphError, SampleError
-from shardpipes._formats.tar.member_names import KEY_RULES, KeyRule, first_dot
-from shardpipes._graph.pipe import Pipe
+from shardpipes._formats.tar.member_names import KEY_RULES, first_dot
+from shardpipes._formats.tar.tar_format import TarFormat
+from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, label_of, stage_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Kind, Stage
+from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
+from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Deferred, Form, Item, Move, Origin, State, Stream, detached, load
 from shardpipes._model.references import labels
 from shardpipes._model.state_notes import IDENTITY
-from shardpipes._plan.plan import Node
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.read.load_tar import LoadTar
+from shardpipes._stages.read.read_shards import ReadShards
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.replay_check import ReplayCheck, item_identity
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 
 @builtin
@@ -33,68 +36,73 @@ def group_by_key(
     name = _Group.name
     if not callable(key) and key not in KEY_RULES:
         raise GraphError(f'key must be "first_dot", "last_dot" or a function, not {key!r}.', stage=name)
-    if pipe._info.kind is not Kind.MEMBERS:
-        advice = " Put .load_tar() before it." if pipe._info.kind is not Kind.SAMPLES else ""
-        raise GraphError(f"it works on tar members, but gets {pipe._info.kind.value}.{advice}", stage=name)
+    if info_of(pipe).kind is not Kind.MEMBERS:
+        advice = " Put .load_tar() before it." if info_of(pipe).kind is not Kind.SAMPLES else ""
+        raise GraphError(f"it works on tar members, but gets {info_of(pipe).kind.value}.{advice}", stage=name)
     between = pipe
-    while not isinstance(between._stage, LoadTar):
-        if between._stage.name not in ("filter", "map", "map_dict") or key != "first_dot":
+    while not isinstance(stage_of(between), LoadTar):
+        if stage_of(between).name not in ("filter", "map", "map_dict") or key != "first_dot":
             raise GraphError(
-                f"{between._label} between load_tar and group_by_key would tear samples apart. Move it after "
-                "group_by_key.",
+                f"{label_of(between)} between load_tar and group_by_key would tear samples apart. Move "
+                "it after group_by_key.",
                 stage=name,
             )
-        between = between._inputs[0]
-    stage = _Group(key if callable(key) else KEY_RULES[key], follows_load_tar=between is pipe)
-    return pipe._then(stage, kind=Kind.SAMPLES)
+        between = inputs_of(between)[0]
+    skips = Drops.BAD_ITEMS in stage_of(between).behaviour.drops
+    samples = TarFormat(rule=key if callable(key) else KEY_RULES[key], skips_bad_samples=skips)
+    return add_stage(pipe, _Group(samples, between is pipe), kind=Kind.SAMPLES, shard_format=samples)
 
 
 @dataclass
-class _Group(Stage):
-    rule: KeyRule
+class _Group(Operator):
+    """It runs by itself only if a map or a filter stands between `load_tar` and it."""
+
+    shard_format: TarFormat
     follows_load_tar: bool
     name = "group_by_key"
-    defers = True
-    moves = True  # those from load_tar, its only input that gives tickets
+    behaviour = Behaviour(Effect.WRAPS, Drops.BY_POSITION)
+
+    def fused_with(self, earlier: Stage) -> Stage | None:
+        if not isinstance(earlier, LoadTar):
+            return None
+        reader = ReadShards if self.shard_format.rule in KEY_RULES.values() else _ReadWithUsersKeys
+        return reader(self.shard_format, earlier.width, earlier.skip, earlier.options)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        if not isinstance(loader := node.input.stage, LoadTar):
-            return _group_neighbours(node.input.run(context, state))
-        if self.rule in KEY_RULES.values():
-            return loader.samples(node.input, context, state, self.rule)
-        samples = partial(loader.samples, node.input, replace(context, tickets=False), rule=self.rule)
-        return _with_checked_keys(samples, state, ReplayCheck(node.label, node.salt, context, IDENTITY))
-
-    def length(self, node: Node, context: Context) -> int | None:
-        loader = node.input.stage
-        return (
-            loader.count(node.input, context)
-            if isinstance(loader, LoadTar) and self.rule is first_dot
-            else None
-        )
+        return _group_neighbours(node.input.run(context, state))
 
     def signature(self) -> dict[str, Any]:
         return {
-            "key": next((name for name, rule in KEY_RULES.items() if rule is self.rule), "function"),
+            "key": next(
+                (name for name, rule in KEY_RULES.items() if rule is self.shard_format.rule), "function"
+            ),
             "input": "load_tar" if self.follows_load_tar else "a map or filter of members",
         }
 
 
-def _with_checked_keys(samples: Callable[[State], Stream], state: State, check: ReplayCheck) -> Stream:
+class _ReadWithUsersKeys(ReadShards):
     """A position counts samples, and a user's key function decides what a sample is.
 
-    So the note has the state ahead of the last sample, which a resume reads again to compare its key.
+    So a note has the state ahead of the last sample, which a resume reads again to compare its key.
     """
-    before = state if check.saved is None else check.saved[0]
-    stream = samples(before)
-    if check.saved is not None:
-        again = next(stream, None)
-        if again is None or item_identity(again[0]) != check.saved[1]:
-            raise check.failure()
-        before = again[1]
-    for item, after in stream:
-        yield item, check.record(after, (before, item_identity(item)))
-        before = after
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.behaviour = Behaviour(Effect.READS, self.behaviour.drops | Drops.BY_FUNCTION)
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        group = node.fused[-1]
+        check = ReplayCheck(group.label, group.salt, context, IDENTITY)
+        before = state if check.saved is None else check.saved[0]
+        stream = super().run(node, context, before)
+        if check.saved is not None:
+            again = next(stream, None)
+            if again is None or item_identity(again[0]) != check.saved[1]:
+                raise check.failure()
+            before = again[1]
+        for item, after in stream:
+            yield item, check.record(after, (before, item_identity(item)))
+            before = after
 
 
 def _group_neighbours(members: Stream) -> Stream:

@@ -5,20 +5,54 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, cycle, islice, repeat
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from shardpipes._errors import PipeError
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import MASK
 from shardpipes._model.shard_slice import shard_identity
+from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import CONTENTS, POSITION, is_same_position
 from shardpipes._stages.runtime.replay_check import replay_failure
+
+
+class OpenShards(NamedTuple):
+    """Which shards are open, and where each one stands. It is recorded whenever a shard is replaced."""
+
+    source_state: State
+    """The state ahead of the oldest open shard. The shards are numbered from there."""
+    numbers: tuple[Count, ...]
+    pulled: Count
+    """How many shards have been taken from the source since `source_state`."""
+    positions: tuple[Count, ...]
+    """How many samples each open shard has given."""
+    turn: Count
+    """Which of the open shards gives the next sample."""
+    identities: int | None = None
+    """A digest by which a resume checks that it has the same shards. Format version 1 lacks it."""
+    contents: State = None
+    """A note with a digest of their keys, which format version 1 lacks too."""
+
+
+class InterleaveState(NamedTuple):
+    """The reader writes it as a plain tuple, since only that needs no Python code for each sample."""
+
+    anchor: OpenShards
+    given: Count
+    """How many samples have been given since the anchor was recorded."""
+
+    def fits(self, inputs: int) -> bool:
+        return len(self.anchor.numbers) == len(self.anchor.positions)
 
 
 class OpenShard(NamedTuple):
     items: Iterator[Item]
     contents: Callable[[], int | None]
     """Gives a digest of its keys, if those can be known before its items are read."""
+
+
+Start: TypeAlias = Callable[[Item], OpenShard]
+"""It begins to open the shard that an item names."""
 
 
 class _Slot(NamedTuple):
@@ -32,32 +66,22 @@ class _Slot(NamedTuple):
 
 
 def interleave(
-    source: Callable[[State], Stream],
-    start: Callable[[Item], OpenShard],
-    width: int,
-    ahead: int,
-    state: State,
+    source: Callable[[State], Stream], start: Start, width: int, ahead: int, state: State, stage: str
 ) -> Stream:
-    """Round the items of `width` inputs; an input that ends is replaced by the next.
+    """Take a sample from each of `width` shards in turn. A shard that ends is replaced by the next one.
 
-    `start` is called `ahead` inputs early, so it can begin slow work. The state names no input. It is a mark,
-    made whenever an input is replaced, and the number of items since. The mark holds the source's state ahead
-    of the oldest open input, and numbers the open ones from there. Its last two parts, which states of format
-    version 1 lack, are digests of those inputs and of their contents, by which a resume checks that it has
-    been given the same ones.
+    `start` is called `ahead` shards early, so that it can begin slow work.
     """
-    return chain.from_iterable(_runs(source, start, width, ahead, state))
+    return chain.from_iterable(_runs(source, start, width, ahead, state, stage))
 
 
 def _runs(
-    source: Callable[[State], Stream],
-    start: Callable[[Item], OpenShard],
-    width: int,
-    ahead: int,
-    state: State,
+    source: Callable[[State], Stream], start: Start, width: int, ahead: int, state: State, stage: str
 ) -> Iterator[Stream]:
     """The items from each mark to the next, which pass through C code alone."""
-    (before, numbers, pulled, positions, turn, *saved), given = state or ((None, (), 0, (), 0), 0)
+    anchor, given = load_state(state, InterleaveState(OpenShards(None, (), 0, (), 0), 0), stage)
+    before, numbers, pulled, _, turn, *saved = anchor
+    positions = list(anchor.positions)
     inputs, reopened, reached, identities = source(before), {}, _advanced(positions, turn, given), 0
     for number, (item, after) in enumerate(islice(inputs, pulled)):
         identity = shard_identity(item)
@@ -67,19 +91,20 @@ def _runs(
             reopened[number] = _Slot(number, before, items, contents, identity, identities)
         before, identities = after, identities + identity
     if len(reopened) < len(numbers):
-        raise replay_failure("load_tar")
+        raise replay_failure(stage)
     upcoming = _ahead(_slots(inputs, start, pulled, before, identities), ahead)
     slots = [reopened.pop(number) for number in numbers] if state else list(islice(upcoming, width))
-    if saved and not is_same_position(saved, _digests(slots, identities)):
-        raise replay_failure("load_tar")
+    if anchor.identities is not None and not is_same_position(saved, _digests(slots, identities)):
+        raise replay_failure(stage)
     if not state:
         positions, pulled, identities = [0] * len(slots), len(slots), sum(slot.identity for slot in slots)
-    positions = list(positions)
     while slots:
         first, before, *_ = min(slots)
         turn %= len(slots)
         numbers = tuple([slot.number - first for slot in slots])
-        anchor = before, numbers, pulled - first, tuple(positions), turn, *_digests(slots, identities)
+        anchor = OpenShards(
+            before, numbers, pulled - first, tuple(positions), turn, *_digests(slots, identities)
+        )
         readers = islice(cycle([slot.items for slot in slots]), (turn + given) % len(slots), None)
         counter = count(given + 1)
         yield zip(map(next, readers), zip(repeat(anchor), counter), strict=False)  # until a reader ends
@@ -107,9 +132,7 @@ def _advanced(positions: Sequence[int], turn: int, given: int) -> list[int]:
     ]
 
 
-def _slots(
-    inputs: Stream, start: Callable[[Item], OpenShard], first: int, before: State, identities: int
-) -> Iterator[_Slot]:
+def _slots(inputs: Stream, start: Start, first: int, before: State, identities: int) -> Iterator[_Slot]:
     for number, (item, after) in enumerate(inputs, first):
         slot = _Slot(number, before, *start(item), shard_identity(item), identities)
         before, identities = after, identities + slot.identity

@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal
 
 from shardpipes._errors import GraphError, SampleError, ShardError, shown
 from shardpipes._formats.opener import ShardOpener
-from shardpipes._formats.tar.member_names import first_dot
-from shardpipes._formats.tar.tar_format import TarFormat
-from shardpipes._graph.pipe import Pipe
+from shardpipes._formats.shard_format import ShardFormat
+from shardpipes._graph.pipe import Pipe, add_stage, info_of, pipes_in, shards_of, stage_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard, split
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._model.references import StoredSample
-from shardpipes._plan.plan import Node
-from shardpipes._stages.read.load_tar import LoadTar, warn_of_replaced_shards
+from shardpipes._stages.read.read_shards import ReadShards
+from shardpipes._stages.read.shard_reader import warn_of_replaced_shards
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, log
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
+from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.list_shards import list_shards
 from shardpipes._stages.sources.shard_lists import identity
 
@@ -50,24 +50,23 @@ def join(
         prefix: Goes before the added fields' names, as in `"new."`, where both sets have the same.
         missing: What to do with a sample whose key the other shard lacks.
     """
-    name, parts = _Join.name, list(pipe._walk())
-    stages = [part._stage.name for part in parts]
+    name, parts = _Join.name, list(pipes_in(pipe))
+    stages = [stage_of(part).name for part in parts]
     if "group_by_key" not in stages or set(stages[stages.index("group_by_key") + 1 :]) - {name}:
         raise GraphError("put it right after group_by_key, where few shards are open at a time.", stage=name)
     if missing not in ("raise", "skip", "keep"):
         raise GraphError(f'missing must be "raise", "skip" or "keep", not {missing!r}.', stage=name)
     other = list_shards(urls)
-    own = list(dict.fromkeys(shard.url for part in parts for shard in getattr(part._stage, "shards", ())))
-    extra = getattr(other._stage, "shards", ())
+    own, extra = list(dict.fromkeys(shard.url for shard in shards_of(pipe))), stage_of(other).shards
     if len(own) != len(extra):
         raise GraphError(
             f"it needs one listed shard for each of the pipe's {len(own)}, not {len(extra)}.", stage=name
         )
-    loader = next(part._stage for part in parts if isinstance(part._stage, LoadTar))
-    rule = getattr(parts[stages.index("group_by_key")]._stage, "rule", first_dot)
-    sources = sum(len(getattr(part._stage, "sources", ())) for part in parts)
-    stage = _Join(_paired(own, extra), prefix.lower(), missing, loader, TarFormat(rule=rule), sources)
-    return pipe._then(stage, remote=pipe._info.remote or other._info.remote)
+    reader = next(stage for stage in map(stage_of, parts) if isinstance(stage, ReadShards))
+    shard_format = replace(info_of(pipe).shard_format or reader.shard_format, skips_bad_samples=False)
+    sources = sum(len(getattr(stage_of(part), "sources", ())) for part in parts)
+    stage = _Join(_paired(own, extra), prefix.lower(), missing, reader, shard_format, sources)
+    return add_stage(pipe, stage, remote=info_of(pipe).remote or info_of(other).remote)
 
 
 def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
@@ -98,18 +97,17 @@ def _added(origin: Origin, sample: dict[str, Any], extra: dict[str, Any]) -> dic
 
 
 @dataclass
-class _Join(Stage):
+class _Join(Operator):
     partners: dict[str, Shard]
     prefix: str
     missing: str
-    loader: LoadTar
-    naming: TarFormat
+    reader: ReadShards
+    shard_format: ShardFormat
     mixed_sources: int
     name = "join"
-    defers = True
 
     def __post_init__(self) -> None:
-        self.selects_by_function = self.reports = self.missing == "skip"
+        self.behaviour = Behaviour(Effect.WRAPS, Drops.BAD_ITEMS if self.missing == "skip" else Drops.NOTHING)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         stream = self._joined(node, context, state)
@@ -120,7 +118,7 @@ class _Join(Stage):
         guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
         found_any = False
         opener = ShardOpener(
-            self.naming, 1, self.loader.reading._replace(whole_shards=True), context.run.tick
+            self.shard_format, 1, self.reader.options._replace(whole_shards=True), context.run.tick
         )
         recent: dict[str, dict[str, Item]] = {}
         misses: dict[str, int] = {}
@@ -130,7 +128,7 @@ class _Join(Stage):
                 table = recent.pop(url, None)
                 recent[url] = table = self._table(node, opener, url) if table is None else table
                 warn_of_replaced_shards(opener, context.run, node.label)
-                if len(recent) > self.loader.width + 2 * self.mixed_sources:
+                if len(recent) > self.reader.width + 2 * self.mixed_sources:
                     del recent[next(iter(recent))]
                 misses[url] = 0 if key in table else misses.get(url, 0) + 1
                 if misses[url] == _SUSPICIOUS:
@@ -159,9 +157,6 @@ class _Join(Stage):
         if state is None and not found_any:
             guard.report_empty_pass()
 
-    def length(self, node: Node, context: Context) -> int | None:
-        return None if self.missing == "skip" else node.input.length(context)
-
     def signature(self) -> dict[str, Any] | None:
         return self._signature if self.missing == "skip" else None
 
@@ -178,7 +173,9 @@ class _Join(Stage):
             )
         shard = self.partners[url]
         try:
-            opening = opener.open(shard if self.naming.rule is first_dot else shard._replace(offsets=None))
+            opening = opener.open(
+                shard if not self.shard_format.obstacle_to_index() else shard._replace(offsets=None)
+            )
             table: dict[str, Item] = {
                 key: (
                     0,

@@ -7,22 +7,19 @@ into segments of their own, and the sparse segments can go.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from shardpipes._io.compaction import Compactor
 from shardpipes._model.item import Stream, detached
-
-if TYPE_CHECKING:
-    from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.node import Node
 
 
 def compacted(node: Node, stream: Stream) -> Stream:
     """The node's own stream, with samples moved out of segments that are mostly unused."""
-    return stream if node.info.new_compactor is None or not node.defers else _compacting(node, stream)
+    if node.info.shard_format is None or not node.gives_references:
+        return stream
+    return _compacting(stream, Compactor(node.info.shard_format.stored_size))
 
 
-def _compacting(node: Node, stream: Stream) -> Stream:
-    assert node.info.new_compactor is not None
-    move = node.info.new_compactor()
+def _compacting(stream: Stream, move: Compactor) -> Stream:
     for pair in stream:
         if getattr(pair[0][2], "may_be_spooled", False):
             pair = detached(pair[0], move), pair[1]

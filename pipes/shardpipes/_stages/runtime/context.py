@@ -6,17 +6,16 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-import torch.distributed as dist
-
+from shardpipes._model.item import Origin, State, Stream
 from shardpipes._model.keyed_random import digest
-
-if TYPE_CHECKING:
-    from shardpipes._model.item import Origin, State, Stream
-    from shardpipes._plan.program import Program, Results
-    from shardpipes._stages.runtime.meter import Meter
+from shardpipes._model.state import ResizeRecord
+from shardpipes._model.state_notes import take_notes
+from shardpipes._plan.program import Program
+from shardpipes._stages.runtime.meter import Meter
+from shardpipes._stages.runtime.program_calls import Results
 
 T = TypeVar("T")
 
@@ -25,9 +24,6 @@ log = logging.getLogger("shardpipes")
 
 class Pool(Protocol):
     """Runs programs somewhere else."""
-
-    downloads: bool
-    """Its workers fetch the remote ranges that their items point to."""
 
     def results(self, program: Program, key: int, source: Stream, meter: Meter) -> Results:
         """What `program.results` gives, in the same order, errors included."""
@@ -58,18 +54,12 @@ class Run:
     pool: Pool | None = None
     skipped: Counter[str] = field(default_factory=Counter)
     meter: Meter | None = None
-    apart: bool = False
-    """It is a planner process, which pickles its batches for workers and seldom looks into one."""
     laps: int = 0
     """How often an endless stage has gone round its input."""
     memo: dict[object, Any] | None = None
     """While lengths are worked out: what would otherwise be worked out again for each rank."""
     inside: tuple[str, Origin] | None = None
     """While a user's iterator runs: its stage, and the input that it took last. A new tuple each time."""
-    takes_turns: bool = False
-    """It is one of several copies of a pipe in another loader's workers, and gets every n-th item."""
-    needs_origins: bool = False
-    """A service has added stages after the workers, which must therefore say where each item came from."""
     trial: Trial | None = None
     held_reports: list[Report] | None = None
     """While a pool reads ahead, reports wait here for the stream to reach their place."""
@@ -123,19 +113,6 @@ def _warn(report: Report) -> None:
     warnings.warn(f"stage {report.stage}: {report.message}", stacklevel=1)
 
 
-class RankPosition(NamedTuple):
-    """Where a rank stands: it has given `steps` items, padding included."""
-
-    steps: int = 0
-    taken: int = 0
-    """How many of its own items `stream` is after. Fewer than `steps` after padding, or if it is old."""
-    stream: State = None
-
-
-ResizeRecord: TypeAlias = tuple[RankPosition, ...]
-"""A part of the epoch that ran on another number of ranks: where each of them stopped."""
-
-
 @dataclass(frozen=True)
 class Context:
     """With the graph and the data, everything that decides a stream."""
@@ -150,16 +127,20 @@ class Context:
     """The lap of each `cycle` downstream, but for first laps, which equal a plain pass."""
     branches: tuple[int, ...] = ()
     """Which input this is of each combinator downstream, but for first inputs."""
-    may_cut: bool = False
-    """The items are shards on their way to `load_tar`, which can read a part of one."""
-    tickets: bool = False
-    """The items are on their way into a batch, untouched, so `load_tar` may give tickets in their place."""
-    proven: bool = False
-    """Asks for a length that rests neither on a declaration nor on a user's function."""
+    turn: tuple[int, int] = field(default=(0, 1), compare=False)
+    """Which of how many copies this is, in the workers of another loader."""
     resizes: tuple[ResizeRecord, ...] = field(default=(), compare=False)
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
     run: Run = field(default_factory=Run, compare=False)
+
+    def with_notes_of(self, state: State) -> tuple[Context, State]:
+        """Move the outermost notes of a state into the context, and return that with the plain position."""
+        # A plain position keeps the present notes, since a stage downstream may have taken them with its own.
+        if type(state) is not dict and (state is not None or not self.notes):
+            return self, state
+        notes, position = take_notes(state)
+        return replace(self, notes=notes), position
 
     def order_seed(self, salt: int) -> int:
         return digest("order", self.seed, self.epoch, self.rank, self.laps, salt)
@@ -167,10 +148,3 @@ class Context:
     def item_seed(self) -> int:
         """Without the rank: a sample's augmentation is the same whoever reads it."""
         return digest("item", self.seed, self.epoch, self.laps, self.branches)
-
-
-def process_group() -> tuple[int, int]:
-    """This process's rank and world size."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return 0, 1

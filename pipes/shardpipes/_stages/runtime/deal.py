@@ -4,31 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import islice
+from typing import NamedTuple
 
+from shardpipes._model.digests import extended, item_identity
 from shardpipes._model.item import State, Stream
+from shardpipes._model.state import Count
 from shardpipes._model.state_notes import is_same_position
-from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, item_identity
+from shardpipes._plan.split import TurnsStage
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 _CHECKED_ITEMS = 1024
+
+
+class DealState(NamedTuple):
+    seen: Count
+    """How many items of the input have gone by, those of the other ranks included."""
+    input_state: State
+
+
+class TakeTurns(TurnsStage, Operator):
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        index, copies = context.turn
+        first = index if state is None else copies - 1  # a state always follows one of this copy's own items
+        return islice(node.input.run(context, state), first, None, copies)
 
 
 def deal_by_number(
     source: Callable[[State], Stream],
     is_ours: Callable[[int], bool],
-    count: int,
-    before: State,
+    start: DealState,
     check: ReplayCheck,
     world_size: int,
     *,
     depends_on_functions: bool,
 ) -> Stream:
-    """This rank's items after the first `count`. Each state is a count and the source's state there.
+    """Give this rank's items from `start` on, each with a `DealState`, which is a plain tuple for speed.
 
     Ranks stop at different places in the stream. If a changed filter drops an item between two of those
     places, the ranks number all later items differently, and some then go to two ranks and others to none. So
     each rank reads the last stretch of the stream again on resume, and checks that it arrives where it was.
     If a user's function selects the items, they must also have the recorded digest.
     """
+    count, before = start
     if world_size == 1:
         yield from ((item, (number, after)) for number, (item, after) in enumerate(source(before), count + 1))
         return

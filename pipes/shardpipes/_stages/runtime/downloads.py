@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from shardpipes._errors import PipeError, ShardError
+from shardpipes._formats.registry import format_of
 from shardpipes._model.item import Download, Item, Origin, State, Stream, downloads, locate
 from shardpipes._stages.runtime.context import Context
-
-if TYPE_CHECKING:
-    from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.node import Node
 
 _FIRST_HORIZON, _LAST_HORIZON = 4 << 20, 192 << 20
 _LEAST_SIZE = 4 << 10
@@ -27,7 +26,7 @@ class _Entry(NamedTuple):
 def fetched(node: Node, context: Context, state: State) -> Stream:
     """The node's stream, with each item ready to load."""
     stream = node.run(context, state)
-    return _fetching(stream) if node.info.remote and node.defers else stream
+    return _fetching(stream) if node.info.remote and node.gives_references else stream
 
 
 def _fetching(source: Stream) -> Stream:
@@ -79,4 +78,4 @@ def _wait(entry: _Entry) -> None:
         try:
             part.wait()
         except ShardError as error:
-            raise locate(ShardError(error.args[0]), "load_tar", origin) from None
+            raise locate(ShardError(error.args[0]), format_of(origin[0]).stage_name, origin) from None

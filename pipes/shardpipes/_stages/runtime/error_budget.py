@@ -15,16 +15,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardpipes._errors import PipeError
 from shardpipes._graph.skip_policy import Skip
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.state_notes import note_name
 from shardpipes._stages.runtime.context import Context, Run, Trial
-
-if TYPE_CHECKING:
-    from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.node import Node
 
 _LONGEST_TRIAL = 50
 """A trial tries at most this many items for each failure that the allowance permits."""
@@ -32,6 +30,11 @@ _LONGEST_TRIAL = 50
 
 class _TrialIsOver(BaseException):
     """It is no `Exception`, which a user's generator between two stages might catch."""
+
+
+def can_run_twice(root: Node) -> bool:
+    """Whether a second stream of this node may be read while the first is still open."""
+    return all(node.stage.behaviour.can_run_twice for node in root.walk())
 
 
 class SingleRank:
@@ -42,8 +45,8 @@ class SingleRank:
         self._context = context
         self._run_stage = run_stage
         is_split = context.world_size > 1 and node.info.differs_by_rank
-        self.is_this_reader = not (is_split or context.resizes or context.run.takes_turns)
-        self.can_be_tried = node.can_run_twice
+        self.is_this_reader = not (is_split or context.resizes or context.turn[1] > 1)
+        self.can_be_tried = can_run_twice(node)
 
     def gives_up(self, trial: Trial, *, until_first_item: bool = False) -> bool:
         stream = self._run_stage(self._whole(Run(trial=trial)))
@@ -58,13 +61,13 @@ class SingleRank:
         """Whether the stage gets at least this many items in an epoch."""
         context = self._whole(Run(trial=Trial("", 0)))
         with globals_kept():
-            length = self._node.input.length(replace(context, proven=True))
+            length = self._node.input.with_proven_lengths().length(context)
             if length is None:
                 length = sum(1 for _ in islice(self._node.input.run(context), count))
         return length >= count
 
     def _whole(self, run: Run) -> Context:
-        return replace(self._context, rank=0, world_size=1, resizes=(), tickets=False, notes={}, run=run)
+        return replace(self._context, rank=0, world_size=1, resizes=(), turn=(0, 1), notes={}, run=run)
 
 
 class ErrorBudget:

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 
 from shardpipes._model.item import Stream
-from shardpipes._plan.program import Results
 from shardpipes._stages.runtime.context import Report, Run
+from shardpipes._stages.runtime.program_calls import Results
 
 
 def reporting_in_step(on_workers: Callable[[Stream], Results], source: Stream, run: Run) -> Results:

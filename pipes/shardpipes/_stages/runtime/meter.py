@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from itertools import chain, compress, islice, repeat
 from operator import length_hint
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from shardpipes._graph.stage import Effect
 from shardpipes._model.item import Stream
+from shardpipes._plan.nodes import PlanNode
+from shardpipes._plan.program import Program
 from shardpipes._traffic import Traffic
-
-if TYPE_CHECKING:
-    from shardpipes._plan.plan import Node
-    from shardpipes._plan.program import Program
 
 READING = "(reading samples)"
 DISPATCHING = "(handing out tasks)"
@@ -143,15 +142,17 @@ class Meter:
     elsewhere: Readings | None = None
     """The latest from a planner process."""
     _clocks: dict[Program, Clock] = field(default_factory=dict)
-    _gauges: dict[Node, _Gauge] = field(default_factory=dict)
+    _gauges: dict[PlanNode, _Gauge] = field(default_factory=dict)
 
     def clock(self, program: Program) -> Clock:
         return self._clocks.get(program) or self._clocks.setdefault(program, Clock(program))
 
-    def gauged(self, node: Node, stream: Stream) -> Stream:
+    def gauged(self, node: PlanNode, stream: Stream) -> Stream:
         if node not in self._gauges:
             # Users' code and waits for workers come in bursts, which a sample would miss.
-            exact = any(part.program is not None or part.stage.iterates for part in node.walk())
+            exact = any(
+                part.effect in (Effect.COMPUTES, Effect.ITERATES, Effect.OPAQUE) for part in node.walk()
+            )
             self._gauges[node] = _Gauge(exact, self.traffic)
         return chain.from_iterable(self._gauges[node].runs(stream))
 
@@ -162,12 +163,7 @@ class Meter:
             gauge, program = self._gauges[node], node.program
             own = max(gauge.seconds - self._within(node), 0)
             if program is None:
-                fused = [
-                    source.label
-                    for source in node.inputs
-                    if source.stage.name == "load_tar" and source not in self._gauges
-                ]
-                rows.append(Row(", ".join([*fused, node.label]), gauge.items, own, False))
+                rows.append(Row(node.title, gauge.items, own, False))
             else:
                 rows += self.clock(program).rows(program)
                 dispatching += max(own - self.idle.get(program, 0), 0)
@@ -177,11 +173,11 @@ class Meter:
         traffic.add(self.traffic)
         return Readings(rows, traffic, self.workers or earlier.workers)
 
-    def _within(self, node: Node) -> float:
+    def _within(self, node: PlanNode) -> float:
         gauges = [(source, self._gauges.get(source)) for source in node.inputs]
         return sum(self._within(source) if gauge is None else gauge.seconds for source, gauge in gauges)
 
 
-def _in_order(nodes: dict[Node, _Gauge]) -> list[Node]:
+def _in_order(nodes: dict[PlanNode, _Gauge]) -> list[PlanNode]:
     """Sources first."""
     return list({part: None for node in nodes for part in node.walk() if part in nodes})

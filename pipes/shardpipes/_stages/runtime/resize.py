@@ -8,43 +8,32 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
-from shardpipes._graph.stage import Stage
 from shardpipes._model.item import State, Stream
 from shardpipes._model.shares import Share, spread_share
-from shardpipes._model.state_notes import take_notes
-from shardpipes._plan.plan import Gather, Node
+from shardpipes._model.state import Count, RankPosition
+from shardpipes._plan.split import ResizeStage
 from shardpipes._stages.runtime.compaction import compacted
-from shardpipes._stages.runtime.context import Context, RankPosition
-from shardpipes._stages.runtime.deal import deal_by_number
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.deal import DealState, deal_by_number
+from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 
-def resizable(root: Node) -> Node:
-    """Deal ahead of the stages that have no state, so that references are dealt, and batched anew."""
-    if any(node.stage.is_graph for node in root.walk()):
-        return root  # the graph that runs elsewhere does the dealing
-    stage = _Deal()
-
-    def inserted(node: Node) -> Node:
-        if not node.stage.stateless:
-            return Node(stage, (node,), node.info)
-        stage.per_step *= node.stage.size if isinstance(node.stage, Gather) else 1
-        return replace(node, inputs=(inserted(node.input),))
-
-    stage.root = inserted(root)
-    return stage.root
+class ResizeState(NamedTuple):
+    turn: Count
+    """Which of the old ranks' streams gives the next item."""
+    streams: tuple[State, ...]
+    """A `DealState` for each old rank of whose stream this rank has a share."""
 
 
-@dataclass(eq=False)
-class _Deal(Stage):
-    name = "resize"
-    moves = True
-    per_step: int = 1
-    root: Node | None = None
+class Resize(ResizeStage, Operator):
+    root: Node
+    """The last node of the graph, in whose items the positions of the old ranks are counted."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if not context.resizes:
@@ -58,14 +47,14 @@ class _Deal(Stage):
         for old, rank_position, part in _shares(node, context):
             if (whole := self.length(node, old)) is None:
                 return None
-            length += part.length(max(whole - rank_position.steps * self.per_step, 0))
+            length += part.length(max(whole - rank_position.steps * self.items_per_step, 0))
         return length
 
     def _dealt(self, node: Node, context: Context, state: State) -> Stream:
         """One old stream after another, so that one buffer is held at a time. Endless ones take turns."""
         shares = list(_shares(node, context))
-        turn, states = state or (0, [None] * len(shares))
-        states = list(states)
+        turn, saved = node.load_state(state, ResizeState(0, (None,) * len(shares)))
+        states = list(saved)
         streams = [self._rest(node, *share, before) for share, before in zip(shares, states, strict=True)]
         waiting = deque([*range(turn, len(shares)), *range(turn if node.info.endless else 0)])
         while waiting:
@@ -74,14 +63,13 @@ class _Deal(Stage):
                 continue
             states[waiting[0]] = pair[1]
             waiting.rotate(-node.info.endless)
-            yield pair[0], (waiting[0], tuple(states))
+            yield pair[0], ResizeState(waiting[0], tuple(states))
 
     def _rest(
         self, node: Node, old: Context, rank_position: RankPosition, part: Share, state: State
     ) -> Stream:
-        assert self.root is not None
-        with_notes, state = take_notes(old, state)
-        seen, before = state or (0, rank_position.stream)
+        with_notes, state = old.with_notes_of(state)
+        seen, before = node.load_state(state, DealState(0, rank_position.stream))
         if state is None and (behind := rank_position.steps - rank_position.taken):
             for _, after in islice(self.root.run(old, before), behind):
                 before, behind = after, behind - 1
@@ -89,7 +77,12 @@ class _Deal(Stage):
                 return  # it was padding
         source, check = partial(node.run, old), ReplayCheck(self.name, 0, with_notes)
         yield from deal_by_number(
-            source, part.has, seen, before, check, part.units, depends_on_functions=node.depends_on_functions
+            source,
+            part.has,
+            DealState(seen, before),
+            check,
+            part.units,
+            depends_on_functions=node.depends_on_functions,
         )
 
 

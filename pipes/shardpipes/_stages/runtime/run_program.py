@@ -3,55 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from shardpipes._errors import Unfetched
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.item_stage import Returns
+from shardpipes._graph.stage import Drops
+from shardpipes._model.digests import extended, origin_identity
 from shardpipes._model.item import Item, State, Stream, view
+from shardpipes._model.state import Count
 from shardpipes._model.state_notes import POSITION, is_same_position
-from shardpipes._plan.program import Program, Results, Returns
+from shardpipes._plan.nodes import DownloadMode, FusedStages
+from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, Run, Trial
 from shardpipes._stages.runtime.downloads import fetched
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
+from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank, can_run_twice
 from shardpipes._stages.runtime.held_reports import reporting_in_step
 from shardpipes._stages.runtime.meter import Meter
-from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, origin_identity
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.program_calls import Results, run_here
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.unseen_fields import warning_of_unseen_fields
 
-if TYPE_CHECKING:
-    from shardpipes._plan.plan import Node
+
+class FanOutState(NamedTuple):
+    """The state of a program that may give several items for one input. Any other has its input's state."""
+
+    input_state: State
+    """The state ahead of the input whose outputs are being given."""
+    given: Count
+    """How many of that input's outputs have been given."""
 
 
-@dataclass
-class RunProgram(Stage):
-    """Its position is its input's. Where one input gives several items, it adds how many are out.
-
-    So a position does not show how stages were fused, nor how a service cut the work into tasks.
-    """
-
-    program: Program
-    name = "apply"
-
-    def __post_init__(self) -> None:
-        self.defers = None if self.program.selects else False
-        self.stateless = not self.program.fans_out
-        self.selects_by_function = not self.program.one_to_one
-        self.reports = any(step.stage.skip for step in self.program.steps)
+class RunProgram(FusedStages, Operator):
+    """Its state shows neither how the stages were fused nor how a service has cut the work into tasks."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         stream = self._outputs(node, context, state)
-        return compacted(node, stream) if self.program.selects else stream
-
-    def length(self, node: Node, context: Context) -> int | None:
-        return node.input.length(context) if self.program.one_to_one else None
+        return compacted(node, stream) if self.program.only_filters else stream
 
     def _outputs(self, node: Node, context: Context, state: State) -> Stream:
         program = self.program
-        before, given = state if program.fans_out and state is not None else (state, 0)
+        before, given = node.load_state(state, FanOutState(None, 0)) if program.fans_out else (state, 0)
         budgets = self._budgets(node, context, resumed=state is not None)
         counts = {budget.name: budget.note for budget in budgets.values()}
         advice = partial(self._advice_on_dropping, node, context)
@@ -104,10 +100,12 @@ class RunProgram(Stage):
 
     def _results(self, node: Node, context: Context, state: State) -> Results:
         meter = context.run.meter or Meter()
-        if self.program.selects and node.info.remote:
+        if node.download is DownloadMode.ON_DEMAND:
             results = self._fetching_on_demand(node, context, state, meter)
         else:
-            results = self._run_program(node, context, state, meter, fetch=True)
+            # A trial has no workers, so it must download for itself.
+            fetch = node.download is not DownloadMode.BY_WORKERS or context.run.pool is None
+            results = self._run_program(node, context, state, meter, fetch=fetch)
         return warning_of_unseen_fields(
             results, self.program, meter.clock(self.program), context.run, is_whole=state is None
         )
@@ -116,12 +114,11 @@ class RunProgram(Stage):
         self, node: Node, context: Context, state: State, meter: Meter, *, fetch: bool
     ) -> Results:
         run, key = context.run, context.item_seed()
-        fetch = fetch and not (run.pool is not None and run.pool.downloads)
         source = fetched(node.input, context, state) if fetch else node.input.run(context, state)
         if run.pool is None:
-            return self.program.results(key, source, meter.clock(self.program))
+            return run_here(self.program, key, source, meter.clock(self.program))
         on_workers = partial(run.pool.results, self.program, key, meter=meter)
-        if any(part.stage.reports for part in node.input.walk()):
+        if any(Drops.BAD_ITEMS in part.drops for part in node.input.walk()):
             return reporting_in_step(on_workers, source, run)
         return on_workers(source)
 
@@ -138,9 +135,9 @@ class RunProgram(Stage):
 
     def _advice_on_dropping(self, node: Node, context: Context) -> str:
         advice = "Check what is being dropped."
-        if self.program.selects and node.info.new_compactor is not None and not node.info.decoded:
+        if self.program.only_filters and node.info.shard_format is not None and not node.info.decoded:
             advice += " Ahead of decode, the values of a sample's fields are still bytes."
-        if node.info.endless and node.can_run_twice:
+        if node.info.endless and can_run_twice(node):
             first = view(next(node.input.run(replace(context, run=Run(trial=Trial("", 0)))))[0])
             advice += f" The first item has the fields {list(first)}." if isinstance(first, Mapping) else ""
         return advice
@@ -168,9 +165,11 @@ class _FanOut:
                 if self.check.saved is not None and not is_same_position(self.check.saved[-1], after):
                     raise self.check.failure()
             elif count == total:
-                states.append(((after, 0), True))
+                states.append((FanOutState(after, 0), True))
             elif count > given:
-                states.append((self.check.record((before, count), (so_far, total, members, after)), False))
+                states.append(
+                    (self.check.record(FanOutState(before, count), (so_far, total, members, after)), False)
+                )
         if given > len(outputs):
             if complete:
                 raise self.check.failure()

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from shardpipes._errors import amount, suggestion
-from shardpipes._plan.program import Program, Results
+from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.context import Run
 from shardpipes._stages.runtime.meter import Clock
+from shardpipes._stages.runtime.program_calls import Results
 
 _ENOUGH_SAMPLES = 1000
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardpipes._errors import PipeError, SampleError, StateError, summary
+from shardpipes._model.digests import extended, value_identity
 from shardpipes._model.global_generators import seed_globals
 from shardpipes._model.item import Copied, Origin, State, Stream, locate, snapshot
 from shardpipes._model.keyed_random import mix
-from shardpipes._model.state_notes import IDENTITY, take_notes
-from shardpipes._plan.plan import Node
+from shardpipes._model.state import load_state
+from shardpipes._model.state_notes import IDENTITY
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.replay_check import ReplayCheck, extended, value_identity
+from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 
 class UserCode:
@@ -32,7 +34,7 @@ class UserCode:
         self.salt = node.salt
         self.is_source = not node.inputs
         self._run = context.run
-        self._seeded = node.stage.seeded
+        self._seeded = node.stage.behaviour.seeds_globals
         self._calls = 0
 
     def begin(self) -> None:
@@ -47,9 +49,9 @@ class UserCode:
 
 def replay(start: Callable[[], Iterable[Any]], turn: UserCode, state: State) -> Stream:
     """The values of `start()` after the first `state` of them. An item's data is the user's own object."""
-    context, state = take_notes(turn.context, state)
+    context, state = turn.context.with_notes_of(state)
     check = ReplayCheck(turn.label, turn.salt, context, IDENTITY)
-    given, count, so_far = state or 0, 0, 0
+    given, count, so_far = load_state(state, 0, turn.label), 0, 0
     try:
         turn.begin()
         for count, value in enumerate(start(), 1):

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shardpipes._errors import PipeError, SampleError, summary
+from shardpipes._model.digests import item_identity, sequence_digest
 from shardpipes._model.item import Item, State, Stream, locate, view
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import comparable
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import fetched
-from shardpipes._stages.runtime.replay_check import ReplayCheck, item_identity, sequence_digest
-
-if TYPE_CHECKING:
-    from shardpipes._plan.plan import Node
+from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 T = TypeVar("T")
+
+
+class WindowState(NamedTuple):
+    input_state: State
+    """The state ahead of the window."""
+    given: Count
+    """How many of the window's results have been given."""
 
 
 def measured(
@@ -43,11 +50,11 @@ def windows(
     check: ReplayCheck,
     summarise: Callable[[T], float],
 ) -> Stream:
-    """The results of `work` on each window. The state is the input's ahead of it, and how many are out.
+    """The results of `work` on each window.
 
     `summarise` gives all that `work` goes by in a measurement. A resume checks that it is unchanged.
     """
-    before, given = state or (None, 0)
+    before, given = load_state(state, WindowState(None, 0), check.label)
     inputs = source(before)
     while True:
         window, load, after = [], 0, None
@@ -66,5 +73,8 @@ def windows(
         del window, results[total - given :]
         while results:
             count = total - len(results) + 1
-            yield results.pop(), check.record((before, count), contents) if count < total else (after, 0)
+            now = (
+                check.record(WindowState(before, count), contents) if count < total else WindowState(after, 0)
+            )
+            yield results.pop(), now
         before, given = after, 0

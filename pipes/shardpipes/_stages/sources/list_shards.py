@@ -10,15 +10,16 @@ from itertools import count, islice
 from typing import Any
 
 from shardpipes._errors import GraphError
-from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.stage import Kind, Stage
+from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.shard_slice import ShardSlice
-from shardpipes._plan.plan import Node
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.mix import mix
 from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards
 
@@ -41,7 +42,7 @@ def list_shards(
         storage_options: For the fsspec filesystem.
     """
     if isinstance(urls, Pipe):
-        if urls._info.kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
+        if info_of(urls).kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
             raise GraphError("a pipe must hold shard names, and takes no other argument.", stage=_Shards.name)
         return urls
     texts: list[Any] = urls if isinstance(urls, list) else [urls]
@@ -52,12 +53,13 @@ def list_shards(
 
 
 @dataclass
-class _Shards(Stage):
+class _Shards(Operator):
     shards: list[Shard]
     name = "list_shards"
+    behaviour = Behaviour(Effect.LISTS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        yield from islice(zip(self._items, count(1)), state or 0, None)
+        yield from islice(zip(self._items, count(1)), node.load_state(state, 0), None)
 
     def length(self, node: Node, context: Context) -> int:
         return len(self.shards)

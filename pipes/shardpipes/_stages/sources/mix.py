@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from shardpipes._errors import GraphError, PipeError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io.patterns import MOST_SHARDS
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.shard_slice import ShardSlice
-from shardpipes._plan.plan import Node
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.mixture_file import Entry, read_mixture
 from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards
 
@@ -88,22 +88,24 @@ def _apportioned(weights: list[Fraction], total: int) -> list[int]:
 
 
 @dataclass
-class _Mix(Stage):
+class _Mix(Operator):
     sources: list[_Source]
     name = "mix"
+    behaviour = Behaviour(Effect.LISTS)
+
+    def __post_init__(self) -> None:
+        self.shards = [shard for source in self.sources for shard in source.shards]
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        yield from islice(zip(self._items(context.order_seed(node.salt)), count(1)), state or 0, None)
+        yield from islice(
+            zip(self._items(context.order_seed(node.salt)), count(1)), node.load_state(state, 0), None
+        )
 
     def length(self, node: Node, context: Context) -> int:
         return sum(1 for _ in self.run(node, context, None))
 
     def signature(self) -> dict[str, Any]:
         return self._signature
-
-    @property
-    def shards(self) -> list[Shard]:
-        return [shard for source in self.sources for shard in source.shards]
 
     def _items(self, key: int) -> Iterator[Item]:
         for number, source in enumerate(self.sources):

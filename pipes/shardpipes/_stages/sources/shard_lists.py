@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardpipes._errors import GraphError, ShardError, redact
 from shardpipes._formats.counts import with_counts
 from shardpipes._formats.discovery import discover_shards
-from shardpipes._graph.stage import Kind, StreamInfo
 from shardpipes._io import listing, settings
 from shardpipes._io.urls import Shard, absolute, protocol, without_query
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.stream_info import Kind, StreamInfo
 
 
 def find_shards(
@@ -39,7 +39,7 @@ def find_shards(
         raise
 
 
-def info_of_shards(shards: list[Shard]) -> StreamInfo:
+def info_of_shards(shards: Sequence[Shard]) -> StreamInfo:
     counted = all(shard.samples is not None for shard in shards)
     return StreamInfo(Kind.SHARDS, counted=counted, remote=any(protocol(shard.url) for shard in shards))
 

@@ -12,16 +12,18 @@ import numpy as np
 
 from shardpipes._errors import GraphError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin, definition, register
-from shardpipes._graph.stage import Kind, Stage
+from shardpipes._graph.rewrite import label_added_stages
+from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._model.digests import extended, item_identity
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import State, Stream, load
-from shardpipes._plan.plan import Node
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import fetched
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.replay_check import extended, item_identity
+from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
 from shardpipes._stages.transform.functions import labelled
 
@@ -40,18 +42,17 @@ def compose(pipe: Pipe, fn: Callable[..., Iterable[Any]], *, seed: bool = True) 
     """
     stage = _Compose(checks.function("compose", fn), seed)
     # It may well end an endless input; there is no telling.
-    return pipe._then(stage, labelled("compose", fn), kind=Kind.UNKNOWN, endless=False)
+    return add_stage(pipe, stage, labelled("compose", fn), kind=Kind.UNKNOWN, endless=False)
 
 
 @dataclass
-class _Compose(Stage):
+class _Compose(Operator):
     fn: Callable[..., Iterable[Any]]
     seeded: bool
     name = "compose"
-    iterates = True
-    selects_by_function = True
-    merges = True
-    defers = False
+
+    def __post_init__(self) -> None:
+        self.behaviour = Behaviour(Effect.ITERATES, Drops.BY_FUNCTION, self.seeded)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         turn = UserCode(node, context)
@@ -79,9 +80,6 @@ class _Compose(Stage):
                 yield output
 
         return with_snapshots(replay(outputs, turn, state))
-
-    def length(self, node: Node, context: Context) -> None:
-        return None
 
 
 def functional_datapipe(name: str) -> Callable[[F], F]:
@@ -113,8 +111,7 @@ def functional_datapipe(name: str) -> Callable[[F], F]:
             if not isinstance(result, Pipe):
                 raise GraphError(f"it returned {type(result).__name__}, not a pipe.", stage=name)
             given = [value for value in (pipe, *args, *kwargs.values()) if isinstance(value, Pipe)]
-            for added in set(result._walk()) - {part for value in given for part in value._walk()}:
-                added._label = name
+            label_added_stages(result, given, name)
             return result
 
         register(name, method, definition(target))

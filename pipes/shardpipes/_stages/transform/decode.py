@@ -13,10 +13,10 @@ from shardpipes._codecs import audio, table, video
 from shardpipes._codecs.images import FORMS, decode_image
 from shardpipes._errors import GraphError, SampleError, suggestion, summary
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.item_stage import ItemStage
+from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
-from shardpipes._plan.program import ItemStage
 from shardpipes._stages.transform.fields import alternatives, find_field
 
 F = TypeVar("F", bound=table.Codec)
@@ -50,7 +50,7 @@ def decode(
     >>> list(sp.from_iterable([{"json": b"[1]", "label": b"7"}]).decode(fields={"label": "cls"}))
     [{'json': [1], 'label': 7}]
     """
-    checks.needs_samples("decode", pipe._info)
+    checks.needs_samples("decode", pipe)
     if images is not None and images not in FORMS:
         raise GraphError(f"images must be one of {', '.join(FORMS)} or None, not {images!r}.", stage="decode")
     try:
@@ -88,7 +88,7 @@ def decode(
         on_all=decoder.on_all,
         named_fields=tuple(alternatives("decode", names) for names in named),
     )
-    return pipe._then(stage, decoded=True)
+    return add_stage(pipe, stage, decoded=True)
 
 
 def register_codec(*extensions: str) -> Callable[[F], F]:
@@ -118,9 +118,11 @@ FieldCodec: TypeAlias = Callable[[bytes, int], tuple[Any, dict[str, Any]]]
 
 
 def decoding_one_field(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
-    checks.needs_samples(name, pipe._info)
+    checks.needs_samples(name, pipe)
     fn = partial(_decode_field, codec, alternatives(name, field))
-    return pipe._then(ItemStage(name, fn, skip=skip_policy(name, on_error), takes_seed=True), decoded=True)
+    return add_stage(
+        pipe, ItemStage(name, fn, skip=skip_policy(name, on_error), takes_seed=True), decoded=True
+    )
 
 
 def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: int) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from typing import Any
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.item_stage import ItemStage
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
-from shardpipes._graph.stage import Kind
-from shardpipes._plan.program import ItemStage
+from shardpipes._model.stream_info import Kind
 
 
 def alternatives(stage: str, names: str) -> tuple[str, ...]:
@@ -43,8 +43,8 @@ def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
     >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).to_tuple("jpg;png", "cls"))
     [(b'', 3)]
     """
-    if pipe._info.kind is not Kind.MEMBERS:
-        checks.needs_samples("to_tuple", pipe._info)
+    if info_of(pipe).kind is not Kind.MEMBERS:
+        checks.needs_samples("to_tuple", pipe)
     if len(fields) == 1 and isinstance(fields[0], str):
         fields = tuple(fields[0].replace("; ", ";").split())  # webdataset's "jpg;png cls"
     if not fields:
@@ -52,7 +52,7 @@ def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
     names = [alternatives("to_tuple", field) for field in fields]
     fn, on_all = partial(_to_tuple, names), partial(_to_tuples, [choices[0] for choices in names])
     stage = ItemStage("to_tuple", fn, skip=skip_policy("to_tuple", on_error), on_all=on_all)
-    return pipe._then(stage, kind=Kind.UNKNOWN)
+    return add_stage(pipe, stage, kind=Kind.UNKNOWN)
 
 
 @builtin
@@ -62,9 +62,9 @@ def rename(pipe: Pipe, /, *, keep: bool = True, on_error: OnError = "raise", **f
     >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).rename(image="jpg;png"))
     [{'cls': 3, 'image': b''}]
     """
-    checks.needs_samples("rename", pipe._info)
+    checks.needs_samples("rename", pipe)
     fn = partial(_rename, {new: alternatives("rename", old) for new, old in fields.items()}, keep)
-    return pipe._then(ItemStage("rename", fn, skip=skip_policy("rename", on_error)))
+    return add_stage(pipe, ItemStage("rename", fn, skip=skip_policy("rename", on_error)))
 
 
 def _to_tuple(fields: list[tuple[str, ...]], sample: Any) -> tuple[Any, ...]:

@@ -10,13 +10,13 @@ import numpy as np
 
 from shardpipes._errors import GraphError, SampleError, summary
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.item_stage import ItemStage, Returns
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
-from shardpipes._graph.stage import Kind
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import snapshot
-from shardpipes._plan.program import ItemStage, Returns
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.fields import alternatives, find_field
 
 _Call = tuple[Callable[..., Any], bool]
@@ -34,7 +34,7 @@ def _calling(
     call = checks.function(name, fn)
     call = partial(_snapshots, call) if returns is Returns.ITEMS else call
     stage = ItemStage(name, call, returns, skip_policy(name, on_error), seed, takes_rng(fn))
-    return pipe._then(stage, labelled(name, fn), **changes)
+    return add_stage(pipe, stage, labelled(name, fn), **changes)
 
 
 def _snapshots(fn: Callable[..., Iterable[Any]], item: Any, **options: Any) -> list[Any]:
@@ -52,7 +52,7 @@ def map(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", seed
     >>> list(sp.from_iterable([1, 2]).map(lambda x: x + 1))
     [2, 3]
     """
-    kind = Kind.MEMBERS if pipe._info.kind is Kind.MEMBERS else Kind.UNKNOWN
+    kind = Kind.MEMBERS if info_of(pipe).kind is Kind.MEMBERS else Kind.UNKNOWN
     return _calling(pipe, "map", fn, Returns.ITEM, on_error, seed, kind=kind)
 
 
@@ -91,8 +91,8 @@ def map_dict(
     >>> list(sp.from_iterable([{"a": 1, "b": 2}]).map_dict(a=str))
     [{'a': '1', 'b': 2}]
     """
-    if pipe._info.kind in (Kind.SHARDS, Kind.BATCHES):
-        checks.needs_samples("map_dict", pipe._info)
+    if info_of(pipe).kind in (Kind.SHARDS, Kind.BATCHES):
+        checks.needs_samples("map_dict", pipe)
     if not fns:
         raise GraphError("name at least one field, as in map_dict(jpg=transform).", stage="map_dict")
     calls = {alternatives("map_dict", names): _prepared("map_dict", fn) for names, fn in fns.items()}
@@ -108,9 +108,9 @@ def map_tuple(
     >>> list(sp.from_iterable([(1, 2, 3)]).map_tuple(None, str))
     [(1, '2', 3)]
     """
-    if pipe._info.kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+    if info_of(pipe).kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
         raise GraphError(
-            f"it works on tuples, but gets {pipe._info.kind.value}. Put .to_tuple(...) before it.",
+            f"it works on tuples, but gets {info_of(pipe).kind.value}. Put .to_tuple(...) before it.",
             stage="map_tuple",
         )
     calls = {place: _prepared("map_tuple", fn) for place, fn in enumerate(fns) if fn is not None}
@@ -125,7 +125,7 @@ def _mapping_parts(
     pipe: Pipe, name: str, fn: Callable[..., Any], calls: Iterable[_Call], on_error: OnError, seed: bool
 ) -> Pipe:
     draws = any(wants_rng for _, wants_rng in calls)
-    return pipe._then(ItemStage(name, fn, Returns.ITEM, skip_policy(name, on_error), seed, draws))
+    return add_stage(pipe, ItemStage(name, fn, Returns.ITEM, skip_policy(name, on_error), seed, draws))
 
 
 def _map_dict(

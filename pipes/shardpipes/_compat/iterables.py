@@ -1,0 +1,105 @@
+"""`from_iterable`, which takes plain iterables as well as the datasets of torch, torchdata and webdataset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
+
+from shardpipes._compat.callers import splits_itself_by_rank
+from shardpipes._errors import GraphError
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._model.stream_info import StreamInfo
+from shardpipes._stages.sources.iterables import IterableSource, SequenceSource
+
+
+def from_iterable(items: Iterable[Any]) -> Pipe:
+    """The items of anything that can be iterated again, a torch `IterDataPipe` or a `torchdata.nodes` node.
+
+    A sequence or array resumes at once; anything else is read again up to the saved position.
+
+    >>> list(sp.from_iterable("abc"))
+    ['a', 'b', 'c']
+    """
+    if isinstance(items, Pipe):
+        return items
+    if isinstance(items, Sequence | np.ndarray | torch.Tensor):
+        return Pipe(SequenceSource(items), (), StreamInfo())
+    if isinstance(items, set | frozenset):
+        raise GraphError(
+            "a set's order differs between interpreters. Pass sorted(items).", stage=SequenceSource.name
+        )
+    if isinstance(items, Iterator) and not _is_node(items):
+        raise GraphError(
+            "an iterator can be read only once, and a pipe is read every epoch. Pass a list, or an object "
+            "whose __iter__ starts afresh.",
+            stage=SequenceSource.name,
+        )
+    if isinstance(items, Iterable):
+        return _iterated(items)
+    if hasattr(items, "__getitem__") and hasattr(items, "__len__"):
+        return _iterated(_ByIndex(items))
+    raise GraphError(f"{type(items).__name__} is not iterable.", stage=SequenceSource.name)
+
+
+def _is_node(items: object) -> bool:
+    return hasattr(items, "reset") and hasattr(items, "get_state")
+
+
+@dataclass
+class _ByIndex:
+    """A map-style dataset, which need not raise `IndexError` at its end."""
+
+    dataset: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.dataset[index] for index in range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+
+def _iterated(items: Iterable[Any]) -> Pipe:
+    behaviour = Behaviour(
+        Effect.ITERATES,
+        Drops.BY_RANK if splits_itself_by_rank(items) else Drops.NOTHING,
+        seeds_globals=True,
+        can_run_twice=not _is_node(items) and not isinstance(items, IterDataPipe),
+    )
+    return Pipe(IterableSource(items, partial(_start, items), behaviour), (), StreamInfo())
+
+
+def _start(items: Any) -> Iterable[Any]:
+    if _is_node(items):
+        items.reset()
+    return items if get_worker_info() is None else _as_if_alone(items)
+
+
+def _as_if_alone(items: Iterable[Any]) -> Iterator[Any]:
+    """The copies of a pipe in torch's workers share out one stream, so a dataset must not split it first."""
+    with _no_worker_info():
+        iterator = iter(items)
+    while True:
+        with _no_worker_info():
+            following = list(islice(iterator, 1))
+        if not following:
+            return
+        yield following.pop()
+
+
+@contextmanager
+def _no_worker_info() -> Iterator[None]:
+    info, torch_worker._worker_info = get_worker_info(), None  # torch has no public way to withdraw it
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = info

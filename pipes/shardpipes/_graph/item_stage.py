@@ -1,0 +1,65 @@
+"""Stages that are a function of one item, such as `decode`, `map` and `filter`."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shardpipes._errors import SampleError
+from shardpipes._graph.skip_policy import Skip
+from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
+
+
+class Returns(enum.Enum):
+    """What an item stage's function returns: a new value, whether to keep the item, or several values."""
+
+    ITEM = enum.auto()
+    VERDICT = enum.auto()
+    ITEMS = enum.auto()
+
+
+@dataclass
+class ItemStage(Stage):
+    """A function from one item to none, one or several. It has no state, so any worker can run it."""
+
+    name: str
+    fn: Callable[..., Any]
+    returns: Returns = Returns.ITEM
+    skip: Skip | None = None
+    seeded: bool = False
+    """The global random generators are seeded before each call."""
+    takes_rng: bool = False
+    """The function is also given a NumPy generator, as `rng`."""
+    takes_seed: bool = False
+    """The function is also given a number to `mix` its draws from, which is far cheaper than a generator."""
+    on_all: Callable[[list[Any]], list[Any] | None] | None = None
+    """A quicker way to call `fn` on each of many values. It gives `None` for values that it cannot handle.
+
+    It may raise only where `fn` would raise too.
+    """
+    named_fields: tuple[tuple[str, ...], ...] = ()
+    """Fields that the user has named and that a sample may lack, each as a tuple of alternatives."""
+    only_reads: bool = False
+    """The function neither changes its input nor keeps it, so it can be given a view of shared memory."""
+
+    def __post_init__(self) -> None:
+        drops = Drops.NOTHING if self.returns is Returns.ITEM else Drops.BY_FUNCTION
+        self.behaviour = Behaviour(Effect.COMPUTES, drops | failures_dropped(self.skip), self.seeded)
+
+    def signature(self) -> dict[str, Any] | None:
+        # `skip` is left out so that a run which bad data stopped can resume with on_error="skip".
+        return None if self.returns is Returns.ITEM else {}
+
+
+class BatchItemError(SampleError):
+    """Raised by a stage that works on a batch, to put the blame on one item of it."""
+
+    def __init__(self, problem: str, index: int = 0) -> None:
+        super().__init__(problem)
+        self.index = index
+
+
+def failures_dropped(skip: Skip | None) -> Drops:
+    return Drops.NOTHING if skip is None else Drops.BAD_ITEMS

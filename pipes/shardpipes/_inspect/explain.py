@@ -1,0 +1,106 @@
+"""Showing the plan of a pipe: as text in a terminal, and as a picture in a notebook."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+
+from shardpipes._errors import printable
+from shardpipes._exec.services.in_process import InProcessReadingService
+from shardpipes._exec.services.interface import ReadingServiceInterface
+from shardpipes._exec.stand_in import StandIn
+from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.registry import builtin
+from shardpipes._inspect.diagram import Box, diagram
+from shardpipes._inspect.markup import page, tag
+from shardpipes._loader.loader import temporary_loader
+from shardpipes._model.stream_info import Kind
+from shardpipes._model.traversal import fold, inputs_first
+from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
+from shardpipes._plan.planner import make_plan
+from shardpipes._plan.split import ResizeStage
+
+_NOTE_WIDTH = 88
+
+
+@builtin
+def explain(pipe: Pipe, reading_service: ReadingServiceInterface | None = None) -> str:
+    """Show how a loader with this reading service would run the pipe, without running it.
+
+    The result is text, which a notebook shows as a picture. It has each step with the place where it runs,
+    how the ranks divide the data, which stages are fused, and which fast paths apply or why they do not.
+
+    >>> print(sp.from_iterable(range(9)).sharding_filter().map(str).batch(2).explain())
+    1. trainer  from_iterable
+    2. trainer  sharding_filter
+                  Split: every rank goes through all items, and they take one each in turn.
+    3. trainer  batch
+    4. trainer  map(str) > batch
+                  Fused: these stages run as one task.
+                  Fast path: whole batches in one task.
+    5. trainer  your loop
+    """
+    with temporary_loader(pipe, reading_service or InProcessReadingService()) as loader:
+        plan = make_plan(loader.session.pipe_as_served())
+    remarks = [f"{problem.when.value}, stage {problem.stage}: {problem.message}" for problem in plan.problems]
+    if not info_of(pipe).differs_by_rank:
+        remarks.append("There is no sharding_filter, so on several ranks every rank reads all of the data.")
+    root = Box("your loop", "", Site.TRAINER.value, [_boxes(plan.root)])
+    explanation = Explanation(printable("\n\n".join([_as_text(root), *remarks])))
+    explanation.root, explanation.remarks = root, remarks
+    return explanation
+
+
+class Explanation(str):
+    """The text of a plan, which also knows how to draw itself."""
+
+    root: Box
+    remarks: list[str]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        remarks = [tag("div", remark, style="margin-top:6px;max-width:680px") for remark in self.remarks]
+        return page(diagram(self.root, "The pipe's plan"), *remarks)
+
+
+def _boxes(root: PlanNode) -> Box:
+    def box(node: PlanNode, inputs: tuple[Box, ...]) -> Box:
+        if isinstance(node.stage, StandIn):
+            return _boxes(node.stage.plan.root)
+        if isinstance(node.stage, ResizeStage):  # in an ordinary epoch it does nothing
+            return inputs[0]
+        notes = [line for note in _notes(node) for line in textwrap.wrap(note, _NOTE_WIDTH)]
+        only_loads = node.program is not None and not node.program.steps and node.program.each is None
+        return Box("(loading the items)" if only_loads else node.title, "", node.site.value, inputs, notes)
+
+    return fold(root, lambda node: node.inputs, box)
+
+
+def _notes(node: PlanNode) -> Iterator[str]:
+    if node.split is SplitMethod.DEAL_ITEMS:
+        yield "Split: every rank goes through all items, and they take one each in turn."
+    elif node.split is SplitMethod.CUT_SHARDS:
+        measure = (
+            "their numbers of samples" if node.info.counted and node.info.kind is Kind.SHARDS else "weight"
+        )
+        yield f"Split: the shards are laid end to end by {measure}, and each rank reads an equal stretch."
+    if node.fused:
+        yield "Fused: the reader gives whole samples, and makes no item of each member."
+    elif node.program is not None and (node.program.each is not None or len(node.program.steps) > 1):
+        yield "Fused: these stages run as one task."
+    if node.download is not None:
+        yield f"Download: indexed remote samples are fetched {node.download.value}."
+    for name, obstacle in node.fast_paths.items():
+        yield f"Fast path: {name}." if obstacle is None else f"No fast path ({name}): {obstacle}."
+
+
+def _as_text(root: Box) -> str:
+    numbers = {box: number for number, box in enumerate(inputs_first(root, lambda box: box.inputs), 1)}
+    lines, digits = [], len(str(len(numbers)))
+    for box, number in numbers.items():
+        sources = f" of steps {', '.join(str(numbers[one]) for one in box.inputs)}" if box.inputs[1:] else ""
+        lines.append(f"{number:{digits}}. {box.site}  {box.name}{sources}")
+        lines += [" " * (digits + 13) + note for note in box.notes]
+    return "\n".join(lines)

@@ -1,0 +1,35 @@
+"""Trying a pipe out for its speed."""
+
+from __future__ import annotations
+
+from collections import deque
+from itertools import islice
+
+from shardpipes._exec.services.distributed import DistributedReadingService, SequentialReadingService
+from shardpipes._exec.services.in_process import InProcessReadingService
+from shardpipes._exec.services.interface import ReadingServiceInterface
+from shardpipes._graph import checks
+from shardpipes._graph.pipe import Pipe, shared_epoch_of
+from shardpipes._graph.registry import builtin
+from shardpipes._inspect.profile_view import Profile
+from shardpipes._loader.loader import temporary_loader
+
+
+@builtin
+def profile(
+    pipe: Pipe, n: int | None = 100, *, reading_service: ReadingServiceInterface | None = None
+) -> Profile:
+    """Read the first `n` items, or with `None` an epoch, as fast as they come, and give `loader.stats()`.
+
+    >>> import time
+    >>> sp.from_iterable(range(3)).map(lambda n: time.sleep(0.2)).profile()["bottleneck"]
+    'map(<lambda>)'
+    """
+    if n is None:
+        checks.needs_an_end("profile", pipe, "Give it an n.")
+    rank, world_size = shared_epoch_of(pipe).place
+    alone = DistributedReadingService(rank=rank, world_size=world_size, uneven="allow")
+    service = SequentialReadingService(alone, reading_service or InProcessReadingService())
+    with temporary_loader(pipe, service) as loader:
+        deque(islice(loader.new_pass(), None if n is None else checks.whole_number("profile", "n", n)), 0)
+        return Profile(loader.statistics.summary())

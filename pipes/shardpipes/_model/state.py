@@ -1,0 +1,57 @@
+"""Where a stream stands, as data that can be saved.
+
+Each stage has a named tuple for its state, which holds the states of its inputs. JSON turns it into a list,
+and `load_state` turns that back into the named tuple, with a check of every field.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, cast
+
+import msgspec
+
+from shardpipes._errors import StateError
+from shardpipes._model.item import State
+
+T = TypeVar("T")
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+"""A field of a state that holds a whole number, which must not be negative."""
+
+
+class RankPosition(NamedTuple):
+    """Where one rank stands in an epoch."""
+
+    steps: Count = 0
+    """How many items the rank has given, padding included."""
+    taken: Count = 0
+    """How many of the rank's own items come before `stream`. It is less than `steps` after padding, and in a
+    position that another rank published some steps ago."""
+    stream: State = None
+    """The state of the graph's last stage."""
+
+
+ResizeRecord: TypeAlias = tuple[RankPosition, ...]
+"""A part of the epoch that ran on another number of ranks, with the position at which each stopped."""
+
+
+def load_state(saved: State, start: T, stage: str, inputs: int = 1) -> T:
+    """The saved state as the type of `start`, which is itself the result if nothing was saved.
+
+    A type whose fields must agree with each other, or with the stage's number of inputs, checks that in a
+    method `fits(inputs)`.
+    """
+    if saved is None:
+        return start
+    try:
+        kind: Any = Count if type(start) is int else type(start)
+        state = msgspec.convert(saved, kind, dec_hook=lambda sequence_type, parts: sequence_type(parts))
+        if hasattr(state, "fits") and not state.fits(inputs):
+            raise ValueError("its parts contradict each other")
+    except (msgspec.ValidationError, ValueError) as error:
+        raise StateError(
+            f"its saved state is no valid {type(start).__name__} ({error}). The state is damaged, or it was "
+            "saved by another graph. Resume with the original, or call set_epoch with the next epoch.",
+            stage=stage,
+        ) from None
+    return cast(T, state)

@@ -1,0 +1,45 @@
+"""What is known of a stream before it runs."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from shardpipes._formats.shard_format import ShardFormat
+
+
+class Kind(enum.Enum):
+    """What a stream holds, as far as the graph can tell. The values read well in messages."""
+
+    SHARDS = "shard names"
+    MEMBERS = "tar members"
+    SAMPLES = "samples"
+    BATCHES = "batches"
+    UNKNOWN = "items"
+
+
+@dataclass(frozen=True)
+class StreamInfo:
+    """Each stage checks its input's description when it is added, and says how its output differs."""
+
+    kind: Kind = Kind.UNKNOWN
+    endless: bool = False
+    split: bool = False
+    """A `sharding_filter` has divided the stream among the ranks."""
+    shuffled: bool = False
+    decoded: bool = False
+    counted: bool = True
+    """Every listed shard has a known number of samples."""
+    remote: bool = False
+    """Some of the shards are in an object store, on a web server or behind a command."""
+    mixed: bool = False
+    """The stream stems from the shards of a mixture, and no stage has repeated or resampled them."""
+    resampled: bool = False
+    batched: bool = False
+    """Each item is a batch, as a list or collated."""
+    shard_format: ShardFormat | None = None
+    """The format of the shards that the items were read from, if they were."""
+
+    @property
+    def differs_by_rank(self) -> bool:
+        return self.split or self.resampled

@@ -1,0 +1,89 @@
+"""The pass that chooses the fast paths, and records why any of them does not apply.
+
+A fast path never changes a result. One that is chosen may still meet unusual data, such as a compressed shard
+or a very large sample, which it then leaves to the plain code.
+"""
+
+from __future__ import annotations
+
+from shardpipes._graph.item_stage import Returns
+from shardpipes._graph.stage import BatchStage, Drops, Effect
+from shardpipes._model.stream_info import Kind
+from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
+from shardpipes._plan.program import Program
+
+INDEXED = "offsets from an index"
+PACKED_REFERENCES = "packed references"
+LAZY_LISTING = "lazy listing of shards"
+WHOLE_BATCHES = "whole batches in one task"
+FILTERED_REFERENCES = "filtering of unread samples"
+
+
+def choose_fast_paths(root: PlanNode) -> PlanNode:
+    decisions = {}
+    # Going from the output to the sources, this has what keeps each node's items from being packed.
+    obstacles: dict[PlanNode, str | None] = {root: "no batch follows"}
+    for node in reversed(list(root.walk())):
+        obstacles |= dict.fromkeys(node.inputs, _obstacle_to_packing(node, obstacles[node]))
+        if node.effect is Effect.READS:
+            decisions[node] = {"fast_paths": _for_reader(node, obstacles[node])}
+        elif node.program is not None:
+            decisions[node] = {"fast_paths": _for_program(node, node.program)}
+        elif node.split is SplitMethod.CUT_SHARDS:
+            decisions[node] = {"fast_paths": {LAZY_LISTING: _obstacle_to_lazy_listing(node)}}
+    return root.decide(decisions)
+
+
+def _obstacle_to_packing(node: PlanNode, later_obstacle: str | None) -> str | None:
+    """Packed references must reach a batch untouched, and they pay only where that batch is pickled."""
+    if isinstance(node.stage, BatchStage):
+        return None if node.site is Site.PLANNER else "they help only a planner that has its own process"
+    if node.effect in (Effect.NONE, Effect.PASSES) or (
+        node.program and not node.program.steps and not node.program.each
+    ):
+        return later_obstacle
+    return f"{node.label} handles each sample before any batch is made"
+
+
+def _for_reader(reader: PlanNode, obstacle_to_packing: str | None) -> dict[str, str | None]:
+    assert reader.info.shard_format is not None
+    offsets = [shard.offsets for node in reader.walk() for shard in node.stage.shards]
+    unindexed = (
+        None
+        if offsets and all(offsets)
+        else "not every shard is listed with its offsets (see `shardpipes index`)"
+    )
+    if reader.info.kind is not Kind.SAMPLES or Drops.BY_FUNCTION in reader.drops:
+        obstacle_to_packing = "the samples are not grouped by a built-in rule as they are read"
+    return {
+        INDEXED: reader.info.shard_format.obstacle_to_index() or unindexed,
+        **reader.info.shard_format.fast_paths(),
+        PACKED_REFERENCES: obstacle_to_packing,
+    }
+
+
+def _for_program(node: PlanNode, program: Program) -> dict[str, str | None]:
+    fast_paths: dict[str, str | None] = {}
+    if any(step.stage.returns is Returns.VERDICT for step in program.steps):
+        is_unread = program.only_filters and node.input.gives_references
+        fast_paths[FILTERED_REFERENCES] = (
+            None if is_unread else "an earlier stage has made values of the items"
+        )
+    if program.each is not None:
+        fast_paths[WHOLE_BATCHES] = None
+    elif program.feeds_a_batch and not program.only_filters:
+        culprit = next(step.label for step in program.steps if step.stage.behaviour.drops)
+        fast_paths[WHOLE_BATCHES] = (
+            f"{culprit} may change the number of items, so batches are made afterwards"
+        )
+    elif program.steps and not program.only_filters and not node.info.batched:
+        fast_paths[WHOLE_BATCHES] = "batch does not follow directly"
+    return fast_paths
+
+
+def _obstacle_to_lazy_listing(split: PlanNode) -> str | None:
+    if any(node.info.mixed for node in split.walk()):
+        return "each source of a mixture is split by itself"
+    return next(
+        (f"{node.label} runs on the names of the shards" for node in split.walk() if node.program), None
+    )

@@ -1,0 +1,73 @@
+"""The passes that decide how a stream is divided among those who read it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from shardpipes._graph.stage import BatchStage, Behaviour, Drops, Effect, SplitStage, Stage
+from shardpipes._plan.nodes import PlanNode, SplitMethod
+
+
+@dataclass(eq=False)
+class ResizeStage(Stage):
+    """It deals out the rest of an epoch that began on another number of ranks. Otherwise it does nothing."""
+
+    items_per_step: int
+    """How many of its items the later stages put into each item that the loader gives."""
+    name = "resize"
+    behaviour = Behaviour(Effect.PASSES)
+
+
+class TurnsStage(Stage):
+    """It gives every n-th item to each of the n copies of a pipe in another loader's workers."""
+
+    name = "turns"
+    behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
+
+
+def choose_splits(root: PlanNode) -> PlanNode:
+    """A list of shards on its way to a reader is cut into stretches. Any other stream is dealt item by item.
+
+    Only a reader can take a part of a shard, and that is what makes the stretches equal.
+    """
+    ahead_of_readers = {split for node in root.walk() for split in splits_ahead_of(node)}
+    decisions = {}
+    for node in root.walk():
+        if isinstance(node.stage, SplitStage):
+            can_cut = node.stage.input_is_a_list and node in ahead_of_readers
+            decisions[node] = {"split": SplitMethod.CUT_SHARDS if can_cut else SplitMethod.DEAL_ITEMS}
+    return root.decide(decisions)
+
+
+def splits_ahead_of(reader: PlanNode) -> Iterator[PlanNode]:
+    """The splits whose items reach this node one by one, from right to left, if it is a reader of shards."""
+    waiting = list(reader.inputs) if reader.effect is Effect.READS else []
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node.stage, SplitStage):
+            yield node
+        elif node.effect not in (Effect.MERGES, Effect.REGROUPS, Effect.ITERATES):
+            waiting += node.inputs
+
+
+def add_later_splits(root: PlanNode, *, takes_turns: bool) -> PlanNode:
+    """Add the splits that no user writes. Both come as early as they can, so that no work is done twice."""
+    if not any(node.is_whole_graph for node in root.walk()):  # such a graph is resized where it runs
+        root = _with_resize(root, 1)
+    return _with_turns(root) if takes_turns else root
+
+
+def _with_resize(node: PlanNode, items_per_step: int) -> PlanNode:
+    """Deal ahead of the last stages that have no state, so that references are dealt and batched anew."""
+    if isinstance(node.stage, BatchStage):
+        items_per_step *= node.stage.size
+    elif node.effect is not Effect.NONE and (node.program is None or node.program.fans_out):
+        return PlanNode(ResizeStage(items_per_step), (node,), node.info)
+    return replace(node, inputs=(_with_resize(node.input, items_per_step),))
+
+
+def _with_turns(node: PlanNode) -> PlanNode:
+    if node.program is None:
+        return PlanNode(TurnsStage(), (node,), node.info)
+    return replace(node, inputs=(_with_turns(node.input),))

@@ -1,0 +1,139 @@
+"""The stage that turns the names of shards into samples, for any `ShardFormat`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from shardpipes._errors import GraphError
+from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
+from shardpipes._formats.routes import ReadOptions
+from shardpipes._formats.shard_format import ShardFormat
+from shardpipes._graph import checks
+from shardpipes._graph.item_stage import failures_dropped
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
+from shardpipes._graph.skip_policy import OnError, Skip, skip_policy
+from shardpipes._graph.stage import Behaviour, Effect
+from shardpipes._io import settings, urls
+from shardpipes._io.stores import close_files
+from shardpipes._model.item import State, Stream
+from shardpipes._model.state_notes import POSITION
+from shardpipes._model.stream_info import Kind
+from shardpipes._stages.order.split import count_samples, samples_vary_by_lap
+from shardpipes._stages.read.interleave import interleave
+from shardpipes._stages.read.mixture_interleave import interleave_mixture
+from shardpipes._stages.read.shard_reader import Budgets, ShardReader
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.replay_check import ReplayCheck
+
+
+def read_shards(
+    pipe: Pipe,
+    shard_format: ShardFormat,
+    *,
+    interleave: int | None = None,
+    on_error: OnError = "raise",
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    whole_shards: bool | None = None,
+) -> Pipe:
+    """Add the stage that reads shards of this format. The options are described at `load_tar`."""
+    name = shard_format.stage_name
+    if info_of(pipe).kind not in (Kind.SHARDS, Kind.UNKNOWN):
+        raise GraphError(f"it works on shard names, but gets {info_of(pipe).kind.value}.", stage=name)
+    if interleave is None:
+        interleave = 16 if info_of(pipe).shuffled else 1
+    width = checks.whole_number(name, "interleave", interleave, least=1)
+    if cache_dir is None and cache_size is not None:
+        raise GraphError("cache_size needs a cache_dir.", stage=name)
+    if cache_dir is not None and (
+        not isinstance(cache_dir, str | os.PathLike) or urls.protocol(str(cache_dir))
+    ):
+        raise GraphError(f"cache_dir must be a local folder, not {cache_dir!r}.", stage=name)
+    reading = ReadOptions(
+        None if cache_dir is None else urls.absolute(cache_dir),
+        None if cache_size is None else settings.byte_count("cache_size", cache_size),
+        None if whole_shards is None else checks.flag(name, "whole_shards", whole_shards),
+    )
+    skip = skip_policy(name, on_error)
+    stage = ReadShards(replace(shard_format, skips_bad_samples=skip is not None), width, skip, reading)
+    return add_stage(pipe, stage, kind=Kind.SAMPLES, shard_format=stage.shard_format)
+
+
+@dataclass
+class ReadShards(Operator):
+    """Its state is that of `interleave`, or for a mixture that of `interleave_mixture`."""
+
+    shard_format: ShardFormat
+    width: int
+    """How many shards are open at a time."""
+    skip: Skip | None
+    options: ReadOptions
+
+    def __post_init__(self) -> None:
+        self.name = self.shard_format.stage_name
+        self.behaviour = Behaviour(Effect.READS, failures_dropped(self.skip))
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        context, state = context.with_notes_of(state)
+        opener = ShardOpener(self.shard_format, self.width, self.options, context.run.tick)
+        budgets = self._budgets(node, context, resumed=state is not None)
+        reader = ShardReader(node, opener, self.shard_format, context, budgets)
+        stream = self._interleaved(node, context, state, reader)
+        try:
+            with closing(opener):
+                yield from stream if budgets is None else _with_counts(stream, budgets)
+        finally:
+            close_files()
+        if budgets is not None:
+            if state is None and not reader.found_any:
+                budgets.shards.check_something_passed()
+                budgets.samples.check_something_passed()
+            budgets.shards.check_share_of_all_ranks()
+
+    def length(self, node: Node, context: Context) -> int | None:
+        shards = node.input.info
+        is_counted = shards.counted and shards.kind is Kind.SHARDS and not shards.endless
+        if self.skip or self.shard_format.obstacle_to_index() or not is_counted:
+            return None
+        return count_samples(node.input, context, node.label)
+
+    def without_guessed_length(self, node: Node) -> Node:
+        """A function of the shards' names may be another one on another rank."""
+        return replace(node, has_length=not any(upstream.program for upstream in node.walk()))
+
+    def length_varies_by_lap(self, node: Node, context: Context) -> bool:
+        return samples_vary_by_lap(node.input, context)
+
+    def signature(self) -> dict[str, Any]:
+        return {"interleave": self.width}
+
+    def _budgets(self, node: Node, context: Context, *, resumed: bool) -> Budgets | None:
+        if self.skip is None:
+            return None
+        single_rank = SingleRank(node, context, lambda whole: ReadShards.run(self, node, whole, None))
+        salts = node.salt, node.salt + 1
+        return Budgets(
+            *(ErrorBudget(self.skip, salt, context, single_rank, resumed=resumed) for salt in salts)
+        )
+
+    def _interleaved(self, node: Node, context: Context, state: State, reader: ShardReader) -> Stream:
+        shards = partial(node.input.run, context)
+        if node.info.mixed:
+            phase = (context.rank + 0.5) / context.world_size
+            return interleave_mixture(
+                shards(None), reader.start, self.width, phase, state, ReplayCheck.of(node, context)
+            )
+        ahead = max(self.width, OPEN_AHEAD) if node.info.remote else self.width
+        return interleave(shards, reader.start, self.width, ahead, state, node.label)
+
+
+def _with_counts(stream: Stream, budgets: Budgets) -> Stream:
+    shards, samples = budgets
+    for item, state in stream:
+        yield item, {POSITION: state, shards.name: shards.note, samples.name: samples.note}

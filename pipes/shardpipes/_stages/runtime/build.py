@@ -1,0 +1,37 @@
+"""Turning a plan into the tree that runs it."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from typing import Any
+
+from shardpipes._graph.stage import Stage
+from shardpipes._model.traversal import fold
+from shardpipes._plan.nodes import FusedStages, PlanNode
+from shardpipes._plan.split import ResizeStage, TurnsStage
+from shardpipes._stages.runtime.deal import TakeTurns
+from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.resize import Resize
+from shardpipes._stages.runtime.run_program import RunProgram
+
+
+def build(root: PlanNode) -> Node:
+    def runnable(node: PlanNode, inputs: tuple[Node, ...]) -> Node:
+        decided: dict[str, Any] = {one.name: getattr(node, one.name) for one in fields(node) if one.init}
+        decided.update(stage=_operator_for(node.stage), inputs=inputs)
+        return Node(**decided)
+
+    built = fold(root, lambda node: node.inputs, runnable)
+    for node in built.walk():
+        if isinstance(node.stage, Resize):
+            node.stage.root = built
+    return built
+
+
+def _operator_for(stage: Stage) -> Any:
+    """The planner only describes the stages that it adds. All the others are operators already."""
+    if isinstance(stage, FusedStages):
+        return RunProgram(stage.program)
+    if isinstance(stage, ResizeStage):
+        return Resize(stage.items_per_step)
+    return TakeTurns() if isinstance(stage, TurnsStage) else stage
