@@ -66,19 +66,19 @@ class Compactor:
         for segment in segments:
             if segment not in self._seen:
                 self._seen.add(segment)
-                self._seen_bytes += segment.room
+                self._seen_bytes += segment.capacity
         for _, size, *_ in places:
             self._kept_bytes += self._stored_size(size) if with_headers else size
-        if self._seen_bytes > _REMEMBERED_SEGMENTS * segments[0].spool.step:
+        if self._seen_bytes > _REMEMBERED_SEGMENTS * segments[0].spool.segment_size:
             self._seen_bytes, self._kept_bytes = self._seen_bytes // 2, self._kept_bytes // 2
 
-    def _copy(self, store: Store, places: list[Place], home: spool.Spool) -> CopiedSample | None:
+    def _copy(self, store: Store, places: list[Place], owner: spool.Spool) -> CopiedSample | None:
         size = sum(place[1] for place in places)
         target = None if self._target is None else self._target()
-        if target is None or self._filled + size > target.room:
-            if (offered := home.offer([(0, max(size, home.step))], 1)) is None:
+        if target is None or self._filled + size > target.capacity:
+            if (allocated := owner.try_allocate([(0, max(size, owner.segment_size))], 1)) is None:
                 return None
-            [target], self._filled = offered, 0
+            [target], self._filled = allocated, 0
             self._target = weakref.ref(target)
         members, offsets = store.members(places), {}
         traffic.get().read -= size  # the sample counts once, when it is loaded

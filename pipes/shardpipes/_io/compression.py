@@ -18,29 +18,29 @@ _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
-_STEP = 64 << 10  # a fixed step makes what comes out ahead of damage independent of the source's chunks
-_LARGEST_OUTPUT = 1 << 20
-_LARGEST_XZ_MEMORY = 1 << 30
+_INPUT_STEP = 64 << 10  # a fixed step makes what comes out ahead of damage independent of the source's chunks
+_MAX_OUTPUT = 1 << 20
+_MAX_XZ_MEMORY = 1 << 30
 
 
 class Corrupt(Damage):
     """A checksum covers a whole compressed stream, so its failure puts what came earlier in doubt too."""
 
 
-class Stream:
+class ChunkReader:
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
-        self._rest = memoryview(b"")
+        self._unread = memoryview(b"")
         self.ended = False
 
     def take(self, count: int) -> Iterator[memoryview]:
         while count and not self.ended:
-            if not self._rest:
+            if not self._unread:
                 try:
-                    self._rest = memoryview(next(self._chunks, b""))
+                    self._unread = memoryview(next(self._chunks, b""))
                 finally:
-                    self.ended = not self._rest
-            piece, self._rest = self._rest[:count], self._rest[count:]
+                    self.ended = not self._unread
+            piece, self._unread = self._unread[:count], self._unread[count:]
             count -= len(piece)
             yield piece
 
@@ -59,53 +59,53 @@ def unpacked(chunks: Chunks) -> Chunks:
         head = b""
         while len(head) < HEAD_BYTES and (chunk := next(chunks, b"")):
             head += chunk
-        whole = _after(head, chunks)
+        whole = _prepend(head, chunks)
         name = compression(head)
-        yield from whole if name is None else _unpack(name, Stream(whole))
+        yield from whole if name is None else _decompress(name, ChunkReader(whole))
 
 
-def _after(head: bytes, chunks: Chunks) -> Chunks:
+def _prepend(head: bytes, chunks: Chunks) -> Chunks:
     if head:
         yield head
         yield from chunks
 
 
-def _unpack(name: str, source: Stream) -> Chunks:
+def _decompress(name: str, source: ChunkReader) -> Chunks:
     """Not the standard file classes: those for bzip2 and xz take a damaged second stream for the end."""
-    unpacker: Any = None
+    decompressor: Any = None
     data, size = b"", 0
     while True:
-        if not data and (unpacker is None or unpacker.needs_input):
-            data = b"".join(source.take(_STEP))
-            if not data and unpacker is None:
+        if not data and (decompressor is None or decompressor.needs_input):
+            data = b"".join(source.take(_INPUT_STEP))
+            if not data and decompressor is None:
                 return
             if not data:
                 raise Damage(f"the {name} data is cut short after {size} unpacked bytes. Copy it again.")
-        if unpacker is None:
+        if decompressor is None:
             if not (data := data.lstrip(b"\0")):  # padding
                 continue
-            unpacker = _unpacker(name)
+            decompressor = _new_decompressor(name)
         try:
-            output, data = unpacker.decompress(data, _LARGEST_OUTPUT), b""
+            output, data = decompressor.decompress(data, _MAX_OUTPUT), b""
         except Exception as error:
             raise Corrupt(
                 f"the {name} data is damaged ({error}), somewhere in or just after its first {size} unpacked "
                 "bytes. Copy it again."
             ) from None
-        if unpacker.eof:
-            data, unpacker = unpacker.unused_data, None
+        if decompressor.eof:
+            data, decompressor = decompressor.unused_data, None
         if output:
             size += len(output)
             yield output
 
 
-def _unpacker(name: str) -> Any:
+def _new_decompressor(name: str) -> Any:
     if name == "gzip":
-        return _Gzip()
+        return _GzipDecompressor()
     if name == "bzip2":
         return bz2.BZ2Decompressor()
     if name == "xz":
-        return lzma.LZMADecompressor(memlimit=_LARGEST_XZ_MEMORY)
+        return lzma.LZMADecompressor(memlimit=_MAX_XZ_MEMORY)
     return zstd_module().ZstdDecompressor()
 
 
@@ -117,15 +117,17 @@ def zstd_module() -> Any:
     return zstd
 
 
-class _Gzip:
+class _GzipDecompressor:
     """zlib's unpacker, with the interface of the others."""
 
     def __init__(self) -> None:
         self._zlib = zlib.decompressobj(31)
-        self.needs_input, self.eof, self.unused_data = True, False, b""
+        self.needs_input = True
+        self.eof = False
+        self.unused_data = b""
 
-    def decompress(self, data: bytes, most: int) -> bytes:
-        output = self._zlib.decompress(self._zlib.unconsumed_tail + data, most)
-        self.needs_input = len(output) < most and not self._zlib.unconsumed_tail
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        output = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
+        self.needs_input = len(output) < max_length and not self._zlib.unconsumed_tail
         self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
         return output

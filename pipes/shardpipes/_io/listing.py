@@ -26,7 +26,7 @@ Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 ChooseShards: TypeAlias = Callable[[str, Iterable[str]], list[str]]
 """From the name of a folder and the names of its files, to those that are shards."""
 
-_WORTH_A_LISTING = 64
+_MIN_NAMES_TO_LIST = 64
 _LISTING_TIMEOUTS = 20
 _PEEK_BYTES = 4096
 
@@ -41,7 +41,7 @@ def expand_names(typed: Urls) -> list[tuple[str, str]]:
         if not isinstance(text, str | os.PathLike):
             raise ShardError(f"expected a path, a pattern or a list of them, not {text!r}.")
         # A `Path` is a file's name, whatever it looks like.
-        for part in patterns.parts(text) if isinstance(text, str) else [_never_a_command(os.fspath(text))]:
+        for part in patterns.parts(text) if isinstance(text, str) else [_literal_path(os.fspath(text))]:
             names += [(name, part) for name in patterns.expand(urls.plain(part))]
     return names
 
@@ -66,7 +66,7 @@ def peek_at(shard: Shard) -> bytes:
     return b""
 
 
-def _never_a_command(path: str) -> str:
+def _literal_path(path: str) -> str:
     return os.path.join(os.curdir, path) if path.startswith(("pipe:", "file:")) else path
 
 
@@ -78,19 +78,20 @@ def _match_local(name: str, pattern: str, choose: ChooseShards) -> Iterator[Shar
             if not re.search(r"[*?[]", name):
                 raise
             paths = [path for path in sorted(glob.glob(name, recursive=True)) if not os.path.isdir(path)]
-            paths = _matches(name, paths)
+            paths = _glob_matches(name, paths)
         else:
             if not stat.S_ISDIR(found.st_mode):
-                yield _local(name, found)
+                yield _local_shard(name, found)
                 return
             paths = choose(name, [os.path.join(name, base) for base in os.listdir(name)])
         for path in paths:
-            yield _local(_never_a_command(path), os.stat(path))
+            yield _local_shard(_literal_path(path), os.stat(path))
     except OSError as error:
-        raise ShardError(f"{error.strerror}.{_origin(error.filename, pattern)}", url=error.filename) from None
+        hint = _pattern_hint(error.filename, pattern)
+        raise ShardError(f"{error.strerror}.{hint}", url=error.filename) from None
 
 
-def _local(path: str, found: os.stat_result) -> Shard:
+def _local_shard(path: str, found: os.stat_result) -> Shard:
     if not stat.S_ISREG(found.st_mode):
         raise ShardError("it is no regular file. To read a stream, use a `pipe:` command.", url=path)
     return Shard(
@@ -112,9 +113,9 @@ def _match_remote(names: dict[str, str], options: Options, choose: ChooseShards)
         if folder.startswith("hf://") and re.fullmatch(r"[^*?[]+\.\w+", base)
     }
     for folder, count in Counter(folder for folder, _ in places).items():
-        if count >= (2 if folder in on_hub else _WORTH_A_LISTING) and not re.search(r"[*?[]", folder):
+        if count >= (2 if folder in on_hub else _MIN_NAMES_TO_LIST) and not re.search(r"[*?[]", folder):
             try:
-                listed |= _listed(folder, options, "ls")
+                listed |= _list_remote(folder, options, "ls")
             except (Denied, Missing):
                 continue  # the objects may be readable all the same
 
@@ -122,7 +123,7 @@ def _match_remote(names: dict[str, str], options: Options, choose: ChooseShards)
         try:
             return _match_one(name, options, choose)
         except Missing as error:
-            raise ShardError(f"{error.args[0]}{_origin(name, names[name])}", url=name) from None
+            raise ShardError(f"{error.args[0]}{_pattern_hint(name, names[name])}", url=name) from None
 
     found = {name: [listed[name]] for name in names if name in listed}
     found |= {
@@ -143,44 +144,45 @@ def _match_one(name: str, options: Options, choose: ChooseShards) -> list[Shard]
     if not is_glob and may_be_glob:
         with contextlib.suppress(Missing, Denied):
             if not name.endswith("/"):
-                return [_described(name, options)]
+                return [_stat_remote(name, options)]
         is_glob = not _is_folder(name, options)
     elif not is_glob and not name.endswith("/") and "/" in name.partition("://")[2]:
         try:
-            return [_described(name, options)]
+            return [_stat_remote(name, options)]
         except Missing:
             if urls.is_http(name) or not _is_folder(name, options):
                 raise
-    listed = _listed(name, options, "glob" if is_glob else "ls")
-    chosen = _matches(name, sorted(listed)) if is_glob else choose(name, listed)
+    listed = _list_remote(name, options, "glob" if is_glob else "ls")
+    chosen = _glob_matches(name, sorted(listed)) if is_glob else choose(name, listed)
     if urls.is_http(name):  # a page of links gives no sizes
-        return concurrently(lambda url: _described(url, options), chosen)
+        return concurrently(lambda url: _stat_remote(url, options), chosen)
     return [listed[url] for url in chosen]
 
 
-def _described(url: str, options: Options) -> Shard:
+def _stat_remote(url: str, options: Options) -> Shard:
     # The Hub's download servers give a file another version than its listings do.
     source = (
         FsspecSource(url, options) if urls.protocol(url) == "hf" else source_of(Shard(url, options=options))
     )
-    return Shard(url, *source.stat[:2], options, listed=True)
+    return Shard(url, source.stat.size, source.stat.version, options, listed=True)
 
 
 def _is_folder(url: str, options: Options) -> bool:
     return bool(filesystems.call(url, options, lambda filesystem, path: filesystem.isdir(path)))
 
 
-def _listed(url: str, options: Options, method: str) -> dict[str, Shard]:
+def _list_remote(url: str, options: Options, method: str) -> dict[str, Shard]:
     def entries(filesystem: Any, path: str) -> tuple[str, Iterable[Mapping[str, Any]]]:
         found = getattr(filesystem, method)(path, detail=True)
         return path, found.values() if isinstance(found, Mapping) else found
 
     path, found = filesystems.call(url, options, entries, timeouts=_LISTING_TIMEOUTS)
     # What the filesystem strips from a URL, such as its protocol and host, goes back in front of its names.
-    root, head = url.rstrip("/").split("/"), path.strip("/").split("/")
-    while head and root[-1] == head[-1]:
-        del root[-1], head[-1]
-    stripped = "".join(f"{part}/" for part in head if part)  # of `container@account/folder`, the container
+    root, path_parts = url.rstrip("/").split("/"), path.strip("/").split("/")
+    while path_parts and root[-1] == path_parts[-1]:
+        del root[-1], path_parts[-1]
+    # What is left of the path is already part of `root`, such as the container in `container@account/folder`.
+    stripped = "".join(f"{part}/" for part in path_parts if part)
     shards = {}
     for info in found:
         name = "/".join([*root, info["name"].lstrip("/").removeprefix(stripped)])
@@ -189,12 +191,12 @@ def _listed(url: str, options: Options, method: str) -> dict[str, Shard]:
     return shards
 
 
-def _matches(pattern: str, names: list[str]) -> list[str]:
+def _glob_matches(pattern: str, names: list[str]) -> list[str]:
     names = [name for name in names if os.path.basename(urls.split(name)[0]) != INDEX_FOLDER]
     if not names:
         raise ShardError(f"no file matches {shown(pattern)!r}.")
     return names
 
 
-def _origin(name: str, pattern: str) -> str:
+def _pattern_hint(name: str, pattern: str) -> str:
     return f" It comes from {shown(pattern)!r}." if name != pattern else ""

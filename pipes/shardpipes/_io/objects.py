@@ -16,7 +16,7 @@ from shardpipes._io.remote.retries import Denied, Missing
 from shardpipes._io.remote.routes import source_of
 from shardpipes._io.urls import Options, Shard, is_http, protocol
 
-_SLOWEST_UPLOAD = 8 << 20  # bytes for each timeout
+_UPLOAD_BYTES_PER_TIMEOUT = 8 << 20
 
 
 def read_if_there(url: str, options: Options) -> bytes | None:
@@ -60,7 +60,7 @@ class NewFile:
         self._url = url
         self._options = options
         self._overwrite = overwrite
-        self._check_free()
+        self._check_overwrite()
         folder = tempfile.gettempdir() if protocol(url) else os.path.dirname(url)
         self._path = os.path.join(folder, f".shardpipes-{secrets.token_hex(8)}.partial")
         try:
@@ -83,11 +83,10 @@ class NewFile:
             if not protocol(self._url):
                 os.fsync(self._file.fileno())
             self._file.close()
-            self._check_free()
+            self._check_overwrite()
             if protocol(self._url):
-                filesystems.call(
-                    self._url, self._options, self._upload, timeouts=1 + self.size / _SLOWEST_UPLOAD
-                )
+                timeouts = 1 + self.size / _UPLOAD_BYTES_PER_TIMEOUT
+                filesystems.call(self._url, self._options, self._upload, timeouts=timeouts)
             else:
                 os.replace(self._path, self._url)
         except OSError as error:
@@ -112,12 +111,12 @@ class NewFile:
         filesystem.put_file(self._path, hidden)
         filesystem.mv(hidden, path)
 
-    def _check_free(self) -> None:
+    def _check_overwrite(self) -> None:
         if not self._overwrite and exists(self._url, self._options):
             raise ShardError(
                 "it exists. Choose another name, or pass overwrite=True or --overwrite.", url=self._url
             )
 
     def _unwritable(self, error: OSError) -> ShardError:
-        where = f" (its temporary copy in {os.path.dirname(self._path)!r})" * bool(protocol(self._url))
+        where = f" (its temporary copy in {os.path.dirname(self._path)!r})" if protocol(self._url) else ""
         return ShardError(f"cannot be written{where}: {error.strerror or error}.", url=self._url)

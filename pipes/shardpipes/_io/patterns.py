@@ -13,7 +13,7 @@ from shardpipes._errors import ShardError, shown
 MOST_SHARDS = 10_000_000
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_MOST_NESTING = 10
+_MAX_NESTING = 10
 
 
 def parts(text: str) -> list[str]:
@@ -31,14 +31,15 @@ def with_variables(typed: str) -> str:
         if os.path.lexists(text[: variable.end()] + text[variable.end() :].partition("/")[0]):
             return variable[0]  # a file or folder really has this name
         if f"WDS_{name}" not in os.environ:
+            hint = f" {name} is set, but the name needs that prefix." if name in os.environ else ""
             raise ShardError(
                 f"{variable[0]} in {shown(typed)!r} stands for the environment variable WDS_{name}, which is "
-                "not set." + f" {name} is set, but the name needs that prefix." * (name in os.environ)
+                f"not set.{hint}"
             )
         return os.environ[f"WDS_{name}"]
 
     text = typed
-    for _ in range(_MOST_NESTING + 1):
+    for _ in range(_MAX_NESTING + 1):
         text, before = _VARIABLE.sub(value, text), text
         if text == before:
             return text
@@ -58,9 +59,9 @@ def _split(text: str) -> list[str]:
         if number + 1 < len(pieces) and _is_protocol(piece):
             chain += f"{piece}::"
         else:
-            found.append(
-                chain + (f"file://{os.path.abspath(piece)}" if chain and "://" not in piece else piece)
-            )
+            if chain and "://" not in piece:
+                piece = f"file://{os.path.abspath(piece)}"
+            found.append(chain + piece)
             chain = ""
     return found
 
@@ -68,7 +69,7 @@ def _split(text: str) -> list[str]:
 def expand(pattern: str) -> list[str]:
     if "{" not in pattern or os.path.exists(pattern):
         return [pattern]
-    if _count(pattern) > MOST_SHARDS:
+    if _count_names(pattern) > MOST_SHARDS:
         raise ShardError(f"{shown(pattern)!r} expands to more than {MOST_SHARDS:,} names.")
     try:
         # Without `escape`, the backslashes of a Windows path stay as typed.
@@ -85,7 +86,7 @@ def _is_protocol(word: str) -> bool:
     return word in fsspec.available_protocols()
 
 
-def _count(pattern: str) -> int:
+def _count_names(pattern: str) -> int:
     """How many names, without making them. From the inside out, each pair of braces becomes its count."""
 
     def product(text: str) -> int:

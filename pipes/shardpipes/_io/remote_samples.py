@@ -10,17 +10,17 @@ from functools import partial
 from typing import Any
 
 from shardpipes._errors import Unfetched
-from shardpipes._io.disk.spool import Segment, Spool, Tick, fill_in_turn, wait_for
+from shardpipes._io.disk.spool import Segment, Spool, Tick, fill_segments, wait_for
 from shardpipes._io.remote.source import Source
 from shardpipes._io.stores import CHECKED_BYTES, Fields, Place, Span
 from shardpipes._io.thread_pool import ThreadPool
 
-_LEAST_DENSITY = 1 / 3
+_MIN_DENSITY = 1 / 3
 """One request spans several members while at least this share of its bytes is wanted."""
-_OVERHEAD = 3 * CHECKED_BYTES
+_MAX_GAP = 3 * CHECKED_BYTES
 """Fields with no more than this between them are neighbours. It allows for padding and metadata."""
 _BLOCK_SEGMENTS = 4
-_FIRST_REACH = 64 << 10
+_MIN_WINDOW = 64 << 10
 
 
 @dataclass
@@ -41,7 +41,7 @@ class _Block:
 
     source: Source
     spool: Spool
-    fetcher: SampleDownloader
+    downloader: SampleDownloader
     samples: list[weakref.ref[RemoteSample]] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     """Of the samples, counted from the block's."""
@@ -50,12 +50,13 @@ class _Block:
 
 
 def remote_samples(
-    source: Source, spool: Spool, fetcher: SampleDownloader, rows: Iterable[tuple[str, Fields]]
+    source: Source, spool: Spool, downloader: SampleDownloader, rows: Iterable[tuple[str, Fields]]
 ) -> Iterator[tuple[str, RemoteSample, Fields]]:
-    block, size, most = _Block(source, spool, fetcher), 0, _BLOCK_SEGMENTS * spool.step
+    block, size = _Block(source, spool, downloader), 0
+    limit = _BLOCK_SEGMENTS * spool.segment_size
     for key, fields in rows:
-        if size >= most + CHECKED_BYTES:  # whole segments, whose files can be reused, and a small rest
-            block, size = _Block(source, spool, fetcher), 0
+        if size >= limit + CHECKED_BYTES:  # whole segments, whose files can be reused, and a small rest
+            block, size = _Block(source, spool, downloader), 0
         sample = RemoteSample(block, fields, size)
         block.samples.append(weakref.ref(sample))
         block.starts.append(size)
@@ -63,12 +64,12 @@ def remote_samples(
         yield key, sample, fields
 
 
-class _Held:
+class _HeldSegments:
     """The segments that some samples are in."""
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
-        self.span: Span | Absent = _ABSENT
+        self.span: Span | UnfetchedStore = _UNFETCHED
 
 
 class RemoteSample:
@@ -79,18 +80,18 @@ class RemoteSample:
     def __init__(self, block: _Block, fields: Fields, start: int) -> None:
         self._block = block
         self._start = start
-        self._held: _Held | None = None
-        self.stretches: list[tuple[int, int]] = []
+        self._held: _HeldSegments | None = None
+        self.ranges: list[tuple[int, int]] = []
         self.size = 0
-        first = last = -_OVERHEAD - 1
+        first = last = -_MAX_GAP - 1
         for offset, size, _ in fields.values():
-            self.size += block.fetcher.stored_size(size)
-            if 0 <= offset - CHECKED_BYTES - last <= _OVERHEAD:
-                self.stretches.pop()
+            self.size += block.downloader.stored_size(size)
+            if 0 <= offset - CHECKED_BYTES - last <= _MAX_GAP:
+                self.ranges.pop()
             else:
                 first = max(offset - CHECKED_BYTES, 0)
             last = offset + size or 1  # a request cannot be empty
-            self.stretches.append((first, last))
+            self.ranges.append((first, last))
 
     @property
     def source(self) -> Source:
@@ -99,7 +100,7 @@ class RemoteSample:
     @property
     def segments(self) -> list[Segment]:
         """Those that it keeps, once it has been downloaded."""
-        return [] if self._held is None or self._held.span is _ABSENT else self._held.segments
+        return [] if self._held is None or self._held.span is _UNFETCHED else self._held.segments
 
     def request(self, needed: bool) -> bool:
         """Start the download. Unless it is `needed` now, that depends on room in the spool."""
@@ -108,88 +109,86 @@ class RemoteSample:
         return self._fetch([self], None if needed else 0.75)  # short of room: more requests, for less
 
     def wait(self) -> None:
-        self._block.fetcher.delivered += self.size
+        self._block.downloader.delivered += self.size
         if self._held is None:
             self.request(needed=True)
         assert self._held is not None
-        if self._held.span is _ABSENT:
+        if self._held.span is _UNFETCHED:
             for segment in self._held.segments:
-                wait_for(segment.filled, self._block.fetcher.tick)
+                wait_for(segment.filled, self._block.downloader.tick)
                 if segment.error is not None:
                     raise segment.error
             self._held.span = Span(tuple([(s.path, s.start, s.start + s.size) for s in self._held.segments]))
 
     def members(self, places: Iterable[Place]) -> list[bytes]:
-        return (self._held.span if self._held else _ABSENT).members(places)
+        return (self._held.span if self._held else _UNFETCHED).members(places)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (self._held.span if self._held else _ABSENT).__reduce__()
+        return (self._held.span if self._held else _UNFETCHED).__reduce__()
 
     def _neighbours(self) -> list[RemoteSample]:
         block = self._block
-        reach = max(_FIRST_REACH, 2 << block.fetcher.delivered.bit_length())
-        start = self._start // reach * reach
-        near = block.samples[bisect_left(block.starts, start) : bisect_left(block.starts, start + reach)]
-        return [sample for alive in near if (sample := alive()) and sample._held is None]
+        window = max(_MIN_WINDOW, 2 << block.downloader.delivered.bit_length())
+        start = self._start // window * window
+        near = block.samples[bisect_left(block.starts, start) : bisect_left(block.starts, start + window)]
+        return [sample for ref in near if (sample := ref()) and sample._held is None]
 
     def _fetch(self, group: list[RemoteSample], share: float | None) -> bool:
         block, spool = self._block, self._block.spool
-        wanted = sorted([stretch for sample in group for stretch in sample.stretches])
+        tick = block.downloader.tick
+        wanted = sorted([byte_range for sample in group for byte_range in sample.ranges])
         requests = [
-            [(at, min(at + spool.step, stop)) for at in range(start, stop, spool.step)]
-            for start, stop in merged(wanted, block.fetched)
+            [(at, min(at + spool.segment_size, stop)) for at in range(start, stop, spool.segment_size)]
+            for start, stop in merge_ranges(wanted, block.fetched)
         ]
-        stretches = [stretch for request in requests for stretch in request]
-        segments = (
-            spool.demand(stretches, block.fetcher.tick) if share is None else spool.offer(stretches, share)
-        )
+        ranges = [byte_range for request in requests for byte_range in request]
+        segments = spool.allocate(ranges, tick) if share is None else spool.try_allocate(ranges, share)
         if segments is None:
             return False
-        starts = [start for start, _ in stretches]
-        shared: dict[tuple[range, ...], _Held] = {}
+        starts = [start for start, _ in ranges]
+        shared: dict[tuple[range, ...], _HeldSegments] = {}
         for sample in group:
             key = tuple(
-                [range(bisect_right(starts, a) - 1, bisect_left(starts, b)) for a, b in sample.stretches]
+                [range(bisect_right(starts, a) - 1, bisect_left(starts, b)) for a, b in sample.ranges]
             )
             if key not in shared:
-                shared[key] = _Held([segments[number] for number in sorted(set().union(*key))])
+                shared[key] = _HeldSegments([segments[number] for number in sorted(set().union(*key))])
             sample._held = shared[key]
         remaining = iter(segments)
         for request in requests:
             insort(block.fetched, request[0][0])
             own = [next(remaining) for _ in request]
-            block.fetcher.threads.submit(partial(_download, block.source, own, weakref.ref(block)))
+            block.downloader.threads.submit(partial(_download, block.source, own, weakref.ref(block)))
         return True
 
 
-class Absent:
+class UnfetchedStore:
     def members(self, places: Iterable[Place]) -> list[bytes]:
         raise Unfetched
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Absent, ()
+        return UnfetchedStore, ()
 
 
-_ABSENT = Absent()
+_UNFETCHED = UnfetchedStore()
 
 
 def _download(source: Source, segments: list[Segment], block: weakref.ref[_Block]) -> None:
     if block():  # else the pass has ended while this waited
-        fill_in_turn(segments, source.chunks(segments[0].start, segments[-1].start + segments[-1].room))
+        fill_segments(segments, source.chunks(segments[0].start, segments[-1].start + segments[-1].capacity))
 
 
-def merged(members: list[tuple[int, int]], fetched: list[int]) -> list[tuple[int, int]]:
-    stretches: list[tuple[int, int]] = []
+def merge_ranges(members: list[tuple[int, int]], fetched: list[int]) -> list[tuple[int, int]]:
+    ranges: list[tuple[int, int]] = []
     wanted = 0
     for start, stop in members:
         wanted += stop - start
-        first, last = stretches[-1] if stretches else (-1, -1)
-        dense = wanted >= (stop - first) * _LEAST_DENSITY and bisect_left(fetched, last) == bisect_left(
-            fetched, start
-        )
-        if stretches and (start - last <= _OVERHEAD or dense):
-            stretches[-1] = first, max(stop, last)
+        first, last = ranges[-1] if ranges else (-1, -1)
+        dense = wanted >= (stop - first) * _MIN_DENSITY
+        can_span_gap = dense and bisect_left(fetched, last) == bisect_left(fetched, start)
+        if ranges and (start - last <= _MAX_GAP or can_span_gap):
+            ranges[-1] = first, max(stop, last)
         else:
-            stretches.append((start, stop))
+            ranges.append((start, stop))
             wanted = stop - start
-    return stretches
+    return ranges

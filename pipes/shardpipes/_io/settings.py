@@ -20,26 +20,26 @@ def byte_count(name: str, size: object) -> int:
     raise GraphError(f'{name} must be a number of bytes, or text such as "50GB", not {size!r}.')
 
 
-def _size(name: str) -> int | None:
+def _env_size(name: str) -> int | None:
     return byte_count(name, os.environ[name]) if os.environ.get(name) else None
 
 
-def _number(name: str, default: float, least: float) -> float:
+def _env_number(name: str, default: float, minimum: float) -> float:
     try:
         number = float(os.environ.get(name) or default)
     except ValueError:
         number = math.nan
-    if not least <= number < math.inf:
-        raise GraphError(f"{name} must be a number of at least {least}, not {os.environ[name]!r}.")
+    if not minimum <= number < math.inf:
+        raise GraphError(f"{name} must be a number of at least {minimum}, not {os.environ[name]!r}.")
     return number
 
 
 def timeout() -> float:
-    return _number("SHARDPIPES_TIMEOUT", 30, 0.001)
+    return _env_number("SHARDPIPES_TIMEOUT", 30, 0.001)
 
 
 def retries() -> int:
-    return int(_number("SHARDPIPES_RETRIES", 8, 0))
+    return int(_env_number("SHARDPIPES_RETRIES", 8, 0))
 
 
 def retries_are_set() -> bool:
@@ -47,20 +47,21 @@ def retries_are_set() -> bool:
 
 
 def outage_timeout() -> float:
-    return _number("SHARDPIPES_OUTAGE_TIMEOUT", 600, 0)
+    return _env_number("SHARDPIPES_OUTAGE_TIMEOUT", 600, 0)
 
 
 def largest_member() -> int:
-    return _size("SHARDPIPES_MAX_MEMBER_SIZE") or 4 << 30
+    return _env_size("SHARDPIPES_MAX_MEMBER_SIZE") or 4 << 30
 
 
 def spool_size() -> int | None:
-    return _size("SHARDPIPES_SPOOL_SIZE")
+    return _env_size("SHARDPIPES_SPOOL_SIZE")
 
 
 def spool_folder() -> str:
     parent = os.path.expanduser(os.environ.get("SHARDPIPES_SPOOL_DIR") or tempfile.gettempdir())
-    return os.path.abspath(os.path.join(parent, f"shardpipes-spool-{getattr(os, 'getuid', int)()}"))
+    user_id = os.getuid() if hasattr(os, "getuid") else 0
+    return os.path.abspath(os.path.join(parent, f"shardpipes-spool-{user_id}"))
 
 
 def index_folder() -> str:

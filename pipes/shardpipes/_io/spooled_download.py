@@ -7,15 +7,15 @@ import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from shardpipes._io.compression import Stream
-from shardpipes._io.disk.spool import SEGMENTS_A_REQUEST, Segment, Spool, Tick, fill_in_turn, wait_for
+from shardpipes._io.compression import ChunkReader
+from shardpipes._io.disk.spool import SEGMENTS_PER_REQUEST, Segment, Spool, Tick, fill_segments, wait_for
 from shardpipes._io.remote.source import Chunks
 from shardpipes._io.stores import Descriptor, Place, Span, first_byte_needed
 from shardpipes._io.thread_pool import ThreadPool
 
-_SPARE_SHARE = 0.5
+_READ_AHEAD_SHARE = 0.5
 """Read-ahead stops at this share of the budget, and leaves the rest for what is needed now."""
-_MOST_AHEAD = 64
+_MAX_AHEAD = 64
 _AHEAD_WHEN_ALL_IS_NEEDED = 16
 
 
@@ -32,11 +32,11 @@ class SpooledDownload:
         self.all_is_needed = False
         self.tick: Tick = bool
         self._spool = spool
-        self._step = spool.step
+        self._segment_size = spool.segment_size
         self._segments: dict[int, Segment] = {}
         self._released = 0
-        self._last: Segment | None = None
-        self._open: tuple[Segment, Descriptor] | None = None
+        self._final: Segment | None = None
+        self._file: tuple[Segment, Descriptor] | None = None
         self._spans: dict[tuple[tuple[int, int], ...], Span] = {}
 
     @property
@@ -49,13 +49,13 @@ class SpooledDownload:
 
     def request(self, share: float | None, count: int = 1) -> bool:
         """Start on the next segments if they fit in this share of the budget. With `None`, wait for room."""
-        stop = min((self.requested + count) * self._step, self.size or sys.maxsize)
-        stretches = [
-            (at, min(at + self._step, stop)) for at in range(self.requested * self._step, stop, self._step)
-        ]
-        segments = (
-            self._spool.demand(stretches, self.tick) if share is None else self._spool.offer(stretches, share)
-        )
+        step = self._segment_size
+        stop = min((self.requested + count) * step, self.size or sys.maxsize)
+        ranges = [(at, min(at + step, stop)) for at in range(self.requested * step, stop, step)]
+        if share is None:
+            segments: list[Segment] | None = self._spool.allocate(ranges, self.tick)
+        else:
+            segments = self._spool.try_allocate(ranges, share)
         if segments:
             self._segments.update(enumerate(segments, self.requested))
             self.requested += len(segments)
@@ -64,22 +64,24 @@ class SpooledDownload:
 
     def read(self, offset: int, size: int) -> bytes:
         stop = offset + size
-        while self._last is None and self.reached * self._step < stop:
+        while self._final is None and self.reached * self._segment_size < stop:
             self._advance()
-        if self._last is not None and stop > (end := self._last.start + self._last.size):
-            self.failure, stop = self._last.error, end
+        if self._final is not None and stop > (end := self._final.start + self._final.size):
+            self.failure, stop = self._final.error, end
+        if offset >= stop:
+            return b""
         data = b""
-        for number in range(offset // self._step, (stop - 1) // self._step + 1) if offset < stop else ():
+        for number in range(offset // self._segment_size, (stop - 1) // self._segment_size + 1):
             segment = self._segments[number]
-            if self._open is None or self._open[0] is not segment:
-                self._open = segment, Descriptor(segment.path)
+            if self._file is None or self._file[0] is not segment:
+                self._file = segment, Descriptor(segment.path)
             start = max(offset, segment.start)
-            data += self._open[1].read(start - segment.start, min(stop, segment.start + segment.size) - start)
+            data += self._file[1].read(start - segment.start, min(stop, segment.start + segment.size) - start)
         return data
 
     def span(self, places: Iterable[Place]) -> Span:
         """A store that keeps the segments of these places."""
-        step = self._step
+        step = self._segment_size
         key = tuple(
             [(first_byte_needed(place) // step, (place[0] + place[1] - 1) // step) for place in places]
         )
@@ -90,7 +92,7 @@ class SpooledDownload:
         return self._spans[key]
 
     def release_before(self, offset: int) -> None:
-        while self._released < offset // self._step:
+        while self._released < offset // self._segment_size:
             del self._segments[self._released]
             self._released += 1
             self._spans.clear()
@@ -99,22 +101,21 @@ class SpooledDownload:
         self.cancel.set()
         self._segments.clear()
         self._spans.clear()
-        self._last = self._open = None
+        self._final = self._file = None
 
     def _advance(self) -> None:
         if self.requested == self.reached:
             self.request(None)
         while self.all_is_needed and not self.exhausted:
-            if self.requested - self.reached > _AHEAD_WHEN_ALL_IS_NEEDED or not self.request(
-                1, SEGMENTS_A_REQUEST
-            ):
+            ahead = self.requested - self.reached
+            if ahead > _AHEAD_WHEN_ALL_IS_NEEDED or not self.request(1, SEGMENTS_PER_REQUEST):
                 break
         segment = self._segments[self.reached]
         self.reached += 1
         self.tick()
         wait_for(segment.filled, self.tick)
-        if segment.error or segment.size < self._step or segment.start + segment.size == self.size:
-            self._last = segment
+        if segment.error or segment.size < self._segment_size or segment.start + segment.size == self.size:
+            self._final = segment
 
 
 class RangedDownload(SpooledDownload):
@@ -134,11 +135,11 @@ class RangedDownload(SpooledDownload):
 
     @property
     def exhausted(self) -> bool:
-        return self.requested * self._step >= (self.size or 0)
+        return self.requested * self._segment_size >= (self.size or 0)
 
     def _start(self, segments: list[Segment]) -> None:
-        chunks = self._fetch(segments[0].start, segments[-1].start + segments[-1].room)
-        self._threads.submit(partial(fill_in_turn, segments, chunks))
+        chunks = self._fetch(segments[0].start, segments[-1].start + segments[-1].capacity)
+        self._threads.submit(partial(fill_segments, segments, chunks))
 
 
 class StreamedDownload(SpooledDownload):
@@ -146,7 +147,7 @@ class StreamedDownload(SpooledDownload):
 
     def __init__(self, spool: Spool, cancel: threading.Event, chunks: Chunks) -> None:
         super().__init__(spool, cancel, None)
-        self._stream = Stream(chunks)
+        self._stream = ChunkReader(chunks)
         self._threads = ThreadPool(1)
 
     @property
@@ -159,7 +160,7 @@ class StreamedDownload(SpooledDownload):
 
     def _start(self, segments: list[Segment]) -> None:
         for segment in segments:
-            self._threads.submit(partial(segment.fill, self._stream.take(segment.room)))
+            self._threads.submit(partial(segment.fill, self._stream.take(segment.capacity)))
 
 
 def read_ahead(downloads: list[SpooledDownload], width: int, consumed: int) -> None:
@@ -167,20 +168,15 @@ def read_ahead(downloads: list[SpooledDownload], width: int, consumed: int) -> N
 
     The allowance grows with the segments `consumed`, so that a look at a few samples downloads little.
     """
-    allowance = max(2 * width, min(max(consumed + 2, 4 * consumed - 10), max(_MOST_AHEAD, 6 * width)), 3)
-    count = max(1, min(allowance // (2 * width), allowance // 4, SEGMENTS_A_REQUEST))
+    allowance = max(2 * width, min(max(consumed + 2, 4 * consumed - 10), max(_MAX_AHEAD, 6 * width)), 3)
+    count = max(1, min(allowance // (2 * width), allowance // 4, SEGMENTS_PER_REQUEST))
     ahead = sum(download.requested - download.reached for download in downloads)
     while ahead + count <= allowance:
         unfinished = [download for download in downloads if not download.exhausted]
         # The end of a stream is not known ahead, so the next ones start early.
-        early = [
-            download for download in unfinished[width : width + 2] if download.size is None and consumed > 1
-        ]
-        download = min(
-            unfinished[:width] + early,
-            key=lambda download: download.requested - download.reached,
-            default=None,
-        )
-        if download is None or not download.request(_SPARE_SHARE, count):
+        upcoming = unfinished[width : width + 2] if consumed > 1 else []
+        candidates = unfinished[:width] + [download for download in upcoming if download.size is None]
+        download = min(candidates, key=lambda download: download.requested - download.reached, default=None)
+        if download is None or not download.request(_READ_AHEAD_SHARE, count):
             return
         ahead += count

@@ -18,7 +18,7 @@ from shardpipes._traffic import traffic
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _SMALL = 32 << 10  # beyond this, copying out of one read costs more than a read for each member
-_MOST_OPEN = 128
+_MAX_OPEN = 128
 
 Place: TypeAlias = tuple[int, ...]
 """The offset and the size of a field's bytes. An index adds the result of `checksum_before` that offset."""
@@ -89,7 +89,7 @@ class LocalFile(NamedTuple):
 
     def members(self, places: Iterable[Place]) -> list[bytes]:
         try:
-            file = _opened(self)
+            file = _open_cached(self)
             try:
                 wanted = list(places)
                 return read_members(_reader_of(file, wanted), wanted)
@@ -111,22 +111,22 @@ def _reader_of(file: Descriptor, places: list[Place]) -> Read:
 
 
 def read_small(
-    stores: Mapping[Any, Store], which: Sequence[Any], places: NDArray[np.int64]
+    stores: Mapping[Any, Store], store_keys: Sequence[Any], places: NDArray[np.int64]
 ) -> list[list[bytes]] | None:
     """For each field, its bytes in each of many small samples of local files, from one read a sample.
 
-    `which` has each sample's key in `stores`, and `places` is samples × fields × place. The result is `None`
-    for any other samples, and for damaged ones.
+    `store_keys` has each sample's key in `stores`, and `places` is samples × fields × place. The result is
+    `None` for any other samples, and for damaged ones.
     """
     starts = np.maximum(places[:, :, 0].min(1) - CHECKED_BYTES, 0)
     firsts = places[:, :, 0] - starts[:, None]
     lasts = firsts + places[:, :, 1]
-    if lasts.max() > _SMALL or len(stores) > _MOST_OPEN or set(map(type, stores.values())) != {LocalFile}:
+    if lasts.max() > _SMALL or len(stores) > _MAX_OPEN or set(map(type, stores.values())) != {LocalFile}:
         return None
     sizes = lasts.max(1).tolist()
     try:
-        files = {name: _opened(cast(LocalFile, store)) for name, store in stores.items()}
-        fds = map({name: file.fd for name, file in files.items()}.__getitem__, which)
+        files = {name: _open_cached(cast(LocalFile, store)) for name, store in stores.items()}
+        fds = map({name: file.fd for name, file in files.items()}.__getitem__, store_keys)
         spans = list(map(_pread, fds, sizes, starts.tolist()))
         for file in files.values():
             file.check_unchanged()
@@ -135,14 +135,14 @@ def read_small(
     if list(map(len, spans)) != sizes:
         return None
     for field in range(places.shape[1]) if places.shape[2] > 2 else ():
-        headers = _cut(spans, np.maximum(firsts[:, field] - CHECKED_BYTES, 0), firsts[:, field])
+        headers = _slices(spans, np.maximum(firsts[:, field] - CHECKED_BYTES, 0), firsts[:, field])
         if list(map(zlib.crc32, headers)) != places[:, field, 2].tolist():
             return None
     traffic.get().read += int(places[:, :, 1].sum())
-    return [_cut(spans, first, last) for first, last in zip(firsts.T, lasts.T, strict=True)]
+    return [_slices(spans, first, last) for first, last in zip(firsts.T, lasts.T, strict=True)]
 
 
-def _cut(spans: list[bytes], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[bytes]:
+def _slices(spans: list[bytes], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[bytes]:
     return [
         span[start:stop] for span, start, stop in zip(spans, starts.tolist(), stops.tolist(), strict=True)
     ]
@@ -189,11 +189,11 @@ class Span:
                 os.close(fd)
 
 
-_seeking = threading.Lock()
+_seek_lock = threading.Lock()
 
 
 def _seek_and_read(fd: int, size: int, offset: int) -> bytes:
-    with _seeking:
+    with _seek_lock:
         os.lseek(fd, offset, os.SEEK_SET)
         return os.read(fd, size)
 
@@ -223,8 +223,8 @@ def _changed() -> ShardError:
     return ShardError("the file changed while it was being read. Let the job that writes it finish first.")
 
 
-@functools.lru_cache(maxsize=_MOST_OPEN)
-def _opened(file: LocalFile) -> Descriptor:
+@functools.lru_cache(maxsize=_MAX_OPEN)
+def _open_cached(file: LocalFile) -> Descriptor:
     descriptor = Descriptor(file.path)
     if (descriptor.stat.st_size, descriptor.stat.st_mtime_ns) != (file.size, file.modified):
         raise _changed()
@@ -232,4 +232,4 @@ def _opened(file: LocalFile) -> Descriptor:
 
 
 def close_files() -> None:
-    _opened.cache_clear()
+    _open_cached.cache_clear()

@@ -22,7 +22,7 @@ class ThreadPool:
     """
 
     def __init__(self, size: int) -> None:
-        self._idle = size
+        self._free_slots = size
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._lock = threading.RLock()  # a finalizer may submit
 
@@ -30,20 +30,20 @@ class ThreadPool:
         future: Future[T] = Future()
         with self._lock:
             self._jobs.append((future, partial(contextvars.copy_context().run, job)))
-        self._start(1)
+        self._start_threads(1)
         return future
 
-    def grow(self, more: int) -> None:
+    def grow(self, count: int) -> None:
         with self._lock:
-            self._idle += more
-        self._start(more)
+            self._free_slots += count
+        self._start_threads(count)
 
-    def _start(self, most: int) -> None:
+    def _start_threads(self, limit: int) -> None:
         if sys.is_finalizing():
             return  # an unfinished stream is being collected at exit, when a new thread would never start
         with self._lock:
-            starting = min(most, self._idle, len(self._jobs))
-            self._idle -= starting
+            starting = min(limit, self._free_slots, len(self._jobs))
+            self._free_slots -= starting
         for _ in range(starting):
             threading.Thread(target=self._work, name="shardpipes", daemon=True).start()
 
@@ -51,7 +51,7 @@ class ThreadPool:
         while True:
             with self._lock:
                 if not self._jobs:
-                    self._idle += 1
+                    self._free_slots += 1
                     return
                 job = self._jobs.popleft()
             _run(*job)

@@ -45,9 +45,9 @@ class Shard(NamedTuple):
     @property
     def path(self) -> str:
         """A local shard's absolute path, or any other's URL."""
-        return (
-            self.url if protocol(self.url) else os.path.abspath(os.path.join(self.directory, plain(self.url)))
-        )
+        if protocol(self.url):
+            return self.url
+        return os.path.abspath(os.path.join(self.directory, plain(self.url)))
 
     def __repr__(self) -> str:
         return "<shard>"  # `url` and `options` may hold secrets, and debuggers print arguments

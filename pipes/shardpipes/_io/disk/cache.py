@@ -41,42 +41,44 @@ class Cache:
         self._size = size
         self._warned = False
         try:
-            self._own = ownership.tenancy(folder).folder
+            self._own_folder = ownership.own_folder(folder).folder
         except OSError as error:
             raise ShardError(
                 f"the cache folder {folder!r} cannot be used: {error.strerror or error}."
             ) from None
 
     def find(self, source: Source) -> Pin | None:
-        name = _name(source)
+        name = _file_name(source)
         path = os.path.join(self.folder, name)
         with contextlib.suppress(OSError), ownership.locked(self.folder):
             if source.stat.size in (None, os.stat(path).st_size):
-                pin = Pin(path, self._private(name, "pin"))
+                pin = Pin(path, self._private_path(name, "pin"))
                 with contextlib.suppress(PermissionError):
                     os.utime(path, ns=(time.time_ns(),) * 2)
                 return pin
         return None
 
     def begin(self, source: Source) -> Draft:
-        name = _name(source)
-        return Draft(self, self._private(name, "draft"), os.path.join(self.folder, name), source.stat.size)
+        name = _file_name(source)
+        target = os.path.join(self.folder, name)
+        return Draft(self, self._private_path(name, "draft"), target, source.stat.size)
 
-    def grow(self, draft: str, size: int) -> bool:
+    def reserve(self, draft: str, size: int) -> bool:
         """Make room, and claim it by the length of the draft's file. False if it should not be kept."""
         with ownership.locked(self.folder):
-            ownership.sweep(self.folder)
+            ownership.remove_abandoned(self.folder)
             private = [
-                file for folder in ownership.folders_of_all_hosts(self.folder) for file in _listing(folder)
+                file for folder in ownership.folders_of_all_hosts(self.folder) for file in _list_files(folder)
             ]
-            drafts = [file for file in private if file[0].endswith(".draft") and file[0] != draft]
-            entries = [file for file in _listing(self.folder) if _ENTRY.fullmatch(os.path.basename(file[0]))]
-            if _entry_name(draft) in {_entry_name(path) for path, _ in drafts}:
+            drafts = [(path, stat) for path, stat in private if path.endswith(".draft") and path != draft]
+            files = _list_files(self.folder)
+            entries = [(path, stat) for path, stat in files if _ENTRY.fullmatch(os.path.basename(path))]
+            if _entry_id(draft) in {_entry_id(path) for path, _ in drafts}:
                 return False  # another reader is already writing it
             used = sum(stat.st_size for _, stat in (*entries, *drafts))
             excess = used + size - (self._size or (shutil.disk_usage(self.folder).free + used) // 2)
-            pinned = {_entry_name(path) for path, _ in private}
-            unused = [entry for entry in entries if _entry_name(entry[0]) not in pinned]
+            pinned = {_entry_id(path) for path, _ in private}
+            unused = [(path, stat) for path, stat in entries if _entry_id(path) not in pinned]
             if excess > sum(stat.st_size for _, stat in unused):
                 return False
             for path, stat in sorted(unused, key=lambda entry: entry[1].st_mtime_ns):
@@ -97,8 +99,8 @@ class Cache:
                 error.strerror or error,
             )
 
-    def _private(self, name: str, kind: str) -> str:
-        return os.path.join(self._own, f"{name}.{secrets.token_hex(4)}.{kind}")
+    def _private_path(self, name: str, kind: str) -> str:
+        return os.path.join(self._own_folder, f"{name}.{secrets.token_hex(4)}.{kind}")
 
 
 class Draft:
@@ -108,8 +110,8 @@ class Draft:
         self._cache = cache
         self._path = path
         self._target = target
-        self._expected = size
-        self._room = self._written = 0
+        self._expected_size = size
+        self._capacity = self._written = 0
         self._lock = threading.Lock()
         self._remove = weakref.finalize(self, ownership.remove_quietly, path, os.getpid())
 
@@ -119,12 +121,12 @@ class Draft:
                 self._write(offset, chunk)
                 offset += len(chunk)
                 yield chunk
-        if self._expected is None:  # the end of a stream of unknown size
-            self._expected = offset
+        if self._expected_size is None:  # the end of a stream of unknown size
+            self._expected_size = offset
 
     def commit(self) -> None:
         try:
-            if self._remove.alive and self._written and self._written == self._expected:
+            if self._remove.alive and self._written and self._written == self._expected_size:
                 with open(self._path, "r+b") as file:
                     file.truncate(self._written)
                     os.fsync(file.fileno())
@@ -140,11 +142,12 @@ class Draft:
             self._remove()
 
     def _write(self, offset: int, chunk: bytes) -> None:
+        end = offset + len(chunk)
         with self._lock:
             try:
-                if self._remove.alive and offset + len(chunk) > self._room:
-                    self._room = max(self._expected or (offset + len(chunk)) * 9 // 8, offset + len(chunk))
-                    if not self._cache.grow(self._path, self._room):
+                if self._remove.alive and end > self._capacity:
+                    self._capacity = max(self._expected_size or end * 9 // 8, end)
+                    if not self._cache.reserve(self._path, self._capacity):
                         self._remove()
                 if self._remove.alive:
                     with open(self._path, "r+b") as file:
@@ -155,21 +158,21 @@ class Draft:
                 self._remove()
 
 
-def _name(source: Source) -> str:
+def _file_name(source: Source) -> str:
     """With the size and version, so that an object which has been replaced is never found."""
-    parts: tuple[object, ...] = source.url, *source.stat[:2]
+    parts: tuple[object, ...] = source.url, source.stat.size, source.stat.version
     if (unsigned := without_signature(source.url)) != source.url and source.stat.head is not None:
         # A token may be all that tells two objects apart, and shards often agree in size and time.
-        parts = unsigned, *source.stat[:2], source.stat.head
+        parts = unsigned, source.stat.size, source.stat.version, source.stat.head
     identity = ascii(parts).encode()
     return f"{hashlib.blake2b(identity, digest_size=16).hexdigest()}.shard"
 
 
-def _entry_name(path: str) -> str:
+def _entry_id(path: str) -> str:
     return os.path.basename(path).partition(".")[0]
 
 
-def _listing(folder: str) -> list[tuple[str, os.stat_result]]:
+def _list_files(folder: str) -> list[tuple[str, os.stat_result]]:
     files = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         for entry in entries:

@@ -19,7 +19,7 @@ _LOCK_SECONDS = 120
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 # Kept for good, by pid: a fork that collected its parent's lock would release it.
-_tenancies: dict[tuple[int, str], OwnedFolder] = {}
+_owned_folders: dict[tuple[int, str], OwnedFolder] = {}
 
 
 class OwnedFolder:
@@ -28,24 +28,24 @@ class OwnedFolder:
         self.folder = tempfile.mkdtemp(prefix=_host_prefix(), dir=root)
         os.chmod(self.folder, os.stat(root).st_mode & 0o7777)
         self._pid = os.getpid()
-        self._alive = FileLock(os.path.join(self.folder, "alive"), thread_local=False)
-        self._alive.acquire()
-        atexit.register(self._leave)
+        self._alive_lock = FileLock(os.path.join(self.folder, "alive"), thread_local=False)
+        self._alive_lock.acquire()
+        atexit.register(self._remove_at_exit)
 
-    def _leave(self) -> None:
+    def _remove_at_exit(self) -> None:
         if os.getpid() == self._pid:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def tenancy(root: str, mode: int = 0o777) -> OwnedFolder:
+def own_folder(root: str, mode: int = 0o777) -> OwnedFolder:
     """This process's own, made on first use, and again if the folder has been cleared."""
     os.makedirs(root, mode, exist_ok=True)
     key = os.getpid(), root
     with locked(root):
-        if key not in _tenancies or not os.path.isdir(_tenancies[key].folder):
-            sweep(root)
-            _tenancies[key] = OwnedFolder(root)
-        return _tenancies[key]
+        if key not in _owned_folders or not os.path.isdir(_owned_folders[key].folder):
+            remove_abandoned(root)
+            _owned_folders[key] = OwnedFolder(root)
+        return _owned_folders[key]
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def locked(root: str) -> Iterator[None]:
         yield
 
 
-def folders(root: str) -> list[str]:
+def folders_of_this_host(root: str) -> list[str]:
     """The subfolders of this host's processes."""
     return _subfolders(root, _host_prefix())
 
@@ -64,7 +64,7 @@ def folders_of_all_hosts(root: str) -> list[str]:
     return _subfolders(root, _PREFIX)
 
 
-def sweep(root: str) -> None:
+def remove_abandoned(root: str) -> None:
     """Remove what dead processes have left. The caller holds the lock.
 
     A free lock shows that a process of this host has died. It says nothing about other hosts, because Lustre
@@ -95,7 +95,7 @@ def _is_long_unused(folder: str) -> bool:
     return all(time.time() - os.path.getmtime(path) > _ABANDONED_AFTER_SECONDS for path in paths)
 
 
-def remove_quietly(path: str, owner: int) -> None:
-    if os.getpid() == owner:
+def remove_quietly(path: str, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
         with contextlib.suppress(OSError):
             os.remove(path)

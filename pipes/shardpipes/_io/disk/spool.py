@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 from shardpipes._errors import ShardError
 from shardpipes._io import settings
-from shardpipes._io.compression import Stream
+from shardpipes._io.compression import ChunkReader
 from shardpipes._io.disk import ownership
 from shardpipes._io.remote.source import Chunks
 from shardpipes._traffic import traffic
@@ -27,9 +27,10 @@ Tick: TypeAlias = Callable[[], bool]
 
 _spools: dict[str, Spool] = {}
 _TICK_SECONDS = 0.005
-_MOST_SPARES, _SPARE_SHARE = 128, 1 / 32
+_MAX_SPARES = 128
+_SPARE_SHARE = 1 / 32
 _CROWDED_SHARE = 0.6
-SEGMENTS_A_REQUEST = 8
+SEGMENTS_PER_REQUEST = 8
 """A request costs both ends about as much CPU time as two megabytes do."""
 
 
@@ -44,10 +45,10 @@ def wait_for(future: Future[Any], tick: Tick) -> None:
 class Segment:
     """A file with a stretch of a shard. It goes with its last reference."""
 
-    def __init__(self, spool: Spool, path: str, start: int, room: int) -> None:
+    def __init__(self, spool: Spool, path: str, start: int, capacity: int) -> None:
         self.path = path
         self.start = start
-        self.room = room
+        self.capacity = capacity
         self.size = 0
         self.error: Exception | None = None
         """What came after its `size` bytes."""
@@ -62,28 +63,28 @@ class Segment:
                     while rest:
                         rest = rest[file.write(rest) :]
                     self.size += len(chunk)
-                if self.size < self.room:
+                if self.size < self.capacity:
                     file.truncate()
         except OSError as error:
             self.error = _unwritable(os.path.dirname(os.path.dirname(self.path)), error)
         except Exception as error:
             self.error = error.with_traceback(None) if isinstance(error, ShardError) else error
-        self.spool.count(self.size - self.room)
-        self.room = self.size
+        self.spool.add_held(self.size - self.capacity)
+        self.capacity = self.size
         self.filled.set_result(None)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():  # by then the whole folder has gone
-            self.spool.retire(self.path, self.room)
+            self.spool.release(self.path, self.capacity)
 
 
-def fill_in_turn(segments: Iterable[Segment], chunks: Chunks) -> None:
+def fill_segments(segments: Iterable[Segment], chunks: Chunks) -> None:
     """One download for several segments that follow each other."""
-    stream, error = Stream(chunks), None
+    stream, error = ChunkReader(chunks), None
     with contextlib.closing(stream):
         for segment in segments:
             segment.error = error
-            segment.fill(stream.take(segment.room))
+            segment.fill(stream.take(segment.capacity))
             error = segment.error
         with contextlib.suppress(Exception):
             list(stream.take(1))  # a download that has reached its end keeps its connection
@@ -99,71 +100,72 @@ class Spool:
             ledger.write(bytes(8))
             self._ledger = mmap.mmap(ledger.fileno(), 8)
         self._held = 0
-        self._counting = threading.RLock()  # a segment may be collected in the middle of a count
-        self._numbers = itertools.count()
-        self._spare: list[tuple[str, int]] = []
+        self._lock = threading.RLock()  # a segment may be collected in the middle of a count
+        self._file_numbers = itertools.count()
+        self._spares: list[tuple[str, int]] = []
         """Files to write over, which takes half the CPU time of making new ones. They count as held."""
         self.budget = 0
 
-    def read_budget(self) -> None:
+    def update_budget(self) -> None:
         self.budget = settings.spool_size() or (shutil.disk_usage(self._home.root).free + self._total()) // 2
 
     @property
-    def step(self) -> int:
+    def segment_size(self) -> int:
         """The size of a segment. Smaller ones go sooner, and larger ones need fewer files."""
         return min(max(self.budget // 128, 64 << 10), 4 << 20)
 
-    def offer(self, stretches: list[tuple[int, int]], share: float) -> list[Segment] | None:
+    def try_allocate(self, ranges: list[tuple[int, int]], share: float) -> list[Segment] | None:
         """Segments for these `(start, stop)`, if the node then holds no more than `share` of the budget."""
-        with self._counting:
+        with self._lock:
             reused = {
-                start: self._spare.pop()[0]
-                for start, stop in stretches
-                if self._spare and self._spare[-1][1] == stop - start
+                start: self._spares.pop()[0]
+                for start, stop in ranges
+                if self._spares and self._spares[-1][1] == stop - start
             }
-            size = sum(stop - start for start, stop in stretches if start not in reused)
+            size = sum(stop - start for start, stop in ranges if start not in reused)
             claimed = self._claim(size, share) or (self._drop_spares() and self._claim(size, share))
             if not claimed:
-                self._spare += [(reused[start], stop - start) for start, stop in stretches if start in reused]
+                self._spares += [(reused[start], stop - start) for start, stop in ranges if start in reused]
                 self._drop_spares()
                 return None
         return [
             Segment(self, reused.get(start) or self._new_path(), start, stop - start)
-            for start, stop in stretches
+            for start, stop in ranges
         ]
 
-    def retire(self, path: str, size: int) -> None:
+    def release(self, path: str, size: int) -> None:
         if os.getpid() != self.pid:
             return
-        with self._counting:
-            if size == self.step and len(self._spare) < min(_MOST_SPARES, self.budget * _SPARE_SHARE / size):
-                self._spare.append((path, size))
+        with self._lock:
+            max_spares = min(_MAX_SPARES, self.budget * _SPARE_SHARE / self.segment_size)
+            if size == self.segment_size and len(self._spares) < max_spares:
+                self._spares.append((path, size))
             else:
                 ownership.remove_quietly(path, self.pid)
-                self.count(-size)
-            if self._held == sum([size for _, size in self._spare]):  # nothing is being read any more
+                self.add_held(-size)
+            if self._held == sum([size for _, size in self._spares]):  # nothing is being read any more
                 self._drop_spares()
 
-    def demand(self, stretches: list[tuple[int, int]], tick: Tick) -> list[Segment]:
+    def allocate(self, ranges: list[tuple[int, int]], tick: Tick) -> list[Segment]:
         """Waits while there is hope of room: from tasks that end, or from other processes."""
         total, since = -1, 0.0
-        while (segments := self.offer(stretches, 1)) is None:
+        while (segments := self.try_allocate(ranges, 1)) is None:
             if tick() or total != self._total():
                 total, since = self._total(), time.monotonic()
             elif time.monotonic() - since > (0.5 if total <= self._held else settings.timeout()):
                 gc.collect()
                 clear_abandoned()
                 if total == self._total():
-                    raise self._too_small(total + sum(stop - start for start, stop in stretches))
+                    raise self._too_small(total + sum(stop - start for start, stop in ranges))
             time.sleep(_TICK_SECONDS)
         return segments
 
     def is_crowded(self) -> bool:
         return self._held > 0 and self._total() > self.budget * _CROWDED_SHARE
 
-    def count(self, change: int) -> None:
+    def add_held(self, change: int) -> None:
         if change and os.getpid() == self.pid:
-            with self._counting:
+            with self._lock:
                 self._held += change
                 self._ledger[:] = self._held.to_bytes(8)
 
@@ -171,25 +173,25 @@ class Spool:
         if self._total() + size > self.budget * share:
             return False
         # Claim and then look again: of two processes that race, at least one sees the other's claim.
-        self.count(size)
+        self.add_held(size)
         if self._total() <= self.budget * share:
             return True
-        self.count(-size)
+        self.add_held(-size)
         return False
 
     def _drop_spares(self) -> bool:
-        spares, self._spare = self._spare, []
+        spares, self._spares = self._spares, []
         for path, size in spares:
             ownership.remove_quietly(path, self.pid)
-            self.count(-size)
+            self.add_held(-size)
         return bool(spares)
 
     def _new_path(self) -> str:
-        return os.path.join(self._home.folder, f"{next(self._numbers)}.part")
+        return os.path.join(self._home.folder, f"{next(self._file_numbers)}.part")
 
     def _total(self) -> int:
         total = self._held
-        for folder in ownership.folders(self._home.root):
+        for folder in ownership.folders_of_this_host(self._home.root):
             if folder != self._home.folder:
                 with contextlib.suppress(OSError), open(os.path.join(folder, "held"), "rb", 0) as ledger:
                     total += int.from_bytes(ledger.read(8))
@@ -207,14 +209,14 @@ class Spool:
 def current() -> Spool:
     root = settings.spool_folder()
     try:
-        home = ownership.tenancy(root, 0o700)
+        home = ownership.own_folder(root, 0o700)
         if hasattr(os, "getuid") and os.lstat(root).st_uid != os.getuid():
             raise PermissionError("it belongs to another user")
         with ownership.locked(root):
             spool = _spools[home.folder] = _spools.get(home.folder) or Spool(home)
     except OSError as error:
         raise _unwritable(root, error) from None
-    spool.read_budget()
+    spool.update_budget()
     return spool
 
 
@@ -228,7 +230,7 @@ def clear_abandoned() -> None:
     root = settings.spool_folder()
     if os.path.isdir(root):
         with contextlib.suppress(OSError), ownership.locked(root):
-            ownership.sweep(root)
+            ownership.remove_abandoned(root)
 
 
 def _unwritable(root: str, error: OSError) -> ShardError:

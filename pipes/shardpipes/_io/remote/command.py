@@ -17,7 +17,7 @@ from shardpipes._io.remote.source import Chunks, Source, Stat
 from shardpipes._io.remote.stalls import StallDetector
 
 # Our end of its standard input closes when we die, even by SIGKILL. The watcher then ends the whole group.
-_WATCHED = """
+_WATCHDOG_SCRIPT = """
 exec 3<&0 </dev/null
 (read line <&3; kill -9 0) >/dev/null 2>&1 &
 /bin/sh -c "$1" 3<&-
@@ -39,27 +39,27 @@ class CommandSource(Source):
         return Stat(version=self._directory)  # the same command may mean another file elsewhere
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
-        line = ["/bin/sh", "-c", _WATCHED, "sh", self.url.removeprefix("pipe:")]
-        pipe, errors = subprocess.PIPE, bytearray()
+        argv = ["/bin/sh", "-c", _WATCHDOG_SCRIPT, "sh", self.url.removeprefix("pipe:")]
+        pipe, stderr = subprocess.PIPE, bytearray()
         with subprocess.Popen(
-            line, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0, cwd=self._directory
+            argv, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0, cwd=self._directory
         ) as process:
             try:
-                yield from self._output(process, errors)
+                yield from self._output(process, stderr)
             except BaseException:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 raise
         if process.returncode:
             # Secrets are removed first, since the cut could part one from what marks it.
-            said = redact(errors.decode(errors="replace")).strip()[-500:]
-            problem = f"the command exited with status {process.returncode}." + f" It said: {said!r}" * bool(
-                said
-            )
+            output = redact(stderr.decode(errors="replace")).strip()[-500:]
+            problem = f"the command exited with status {process.returncode}."
+            if output:
+                problem += f" It said: {output!r}"
             # A status cannot tell a missing object from a dropped connection, so fewer tries.
             raise ShardError(problem) if process.returncode in _CANNOT_RUN else Transient(problem, retries=6)
 
-    def _output(self, process: subprocess.Popen[bytes], errors: bytearray) -> Chunks:
+    def _output(self, process: subprocess.Popen[bytes], stderr: bytearray) -> Chunks:
         """Until the command has ended: a helper that it started may keep its pipes open for longer."""
         assert process.stdout is not None
         assert process.stderr is not None
@@ -86,7 +86,7 @@ class CommandSource(Source):
                         detector.record(len(data), 0)
                         yield data
                     else:
-                        errors[:] = (errors + data)[-_STDERR_KEPT:]
+                        stderr[:] = (stderr + data)[-_STDERR_KEPT:]
                 if self.cancel.is_set():
                     raise CancelledError
                 if process.poll() is None or (ended and ready):  # a command that has just ended is in time

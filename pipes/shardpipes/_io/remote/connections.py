@@ -19,9 +19,9 @@ from shardpipes._io.remote.stalls import StallDetector
 _CONNECTIONS = 64
 
 
-def pool_for(url: str, authorities: str | None) -> urllib3.PoolManager:
+def pool_for(url: str, ca_bundle: str | None) -> urllib3.PoolManager:
     parts = urlsplit(url)
-    return _pool(os.getpid(), parts.scheme, parts.netloc.rpartition("@")[2], authorities)
+    return _pool(os.getpid(), parts.scheme, parts.netloc.rpartition("@")[2], ca_bundle)
 
 
 def login_headers(kind: str, url: str) -> dict[str, str]:
@@ -31,9 +31,9 @@ def login_headers(kind: str, url: str) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=16)  # the pool of a host that is no longer asked closes its connections
-def _pool(pid: int, scheme: str, host: str, authorities: str | None) -> urllib3.PoolManager:
+def _pool(pid: int, scheme: str, host: str, ca_bundle: str | None) -> urllib3.PoolManager:
     """By pid: a fork must not use its parent's connections."""
-    options: dict[str, Any] = {"maxsize": _CONNECTIONS, "ca_certs": authorities or None}
+    options: dict[str, Any] = {"maxsize": _CONNECTIONS, "ca_certs": ca_bundle or None}
     if proxy := proxy_for(scheme, host):
         headers = login_headers("proxy_basic_auth", proxy)
         manager: urllib3.PoolManager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from shardpipes._errors import ShardError
 from shardpipes._io import settings
 from shardpipes._io.remote import proxies  # noqa: F401
-from shardpipes._io.remote.fsspec_errors import NoCredentials, translated
-from shardpipes._io.remote.retries import Denied, Transient, retried
-from shardpipes._io.remote.stalls import within
+from shardpipes._io.remote.fsspec_errors import NoCredentials, translate_error
+from shardpipes._io.remote.retries import Denied, Transient, retrying
+from shardpipes._io.remote.stalls import run_with_timeout
 from shardpipes._io.remote.stores import store_key
 from shardpipes._io.urls import Options, protocol
 
@@ -26,12 +26,12 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified
 
 # By pid: a fork must neither use nor close its parent's connections.
 _clients: dict[tuple[int, str, str], tuple[Any, contextlib.AbstractContextManager[Any]]] = {}
-_making: dict[int, threading.Lock] = {}
+_creation_locks: dict[int, threading.Lock] = {}
 
 
 def call(url: str, options: Options, action: Callable[[Any, str], T], *, timeouts: float = 1) -> T:
     """`action(filesystem, path)`, tried again after faults."""
-    return retried(url, options, lambda: attempt(url, options, action, timeouts=timeouts))
+    return retrying(url, options, lambda: attempt(url, options, action, timeouts=timeouts))
 
 
 def attempt(
@@ -46,7 +46,7 @@ def attempt(
 
 def client(url: str, options: Options) -> Any:
     """The filesystem itself, for a caller that sets its own deadlines."""
-    with _translating(url, options):
+    with _translating_errors(url, options):
         return _client(url, options)[0]
 
 
@@ -59,20 +59,20 @@ def version_of(info: Mapping[str, Any]) -> str | None:
 
 
 def _attempt(url: str, options: Options, action: Callable[[Any, str], T], timeouts: float, fresh: bool) -> T:
-    with _translating(url, options):
-        filesystem, turn = _client(url, options)
+    with _translating_errors(url, options):
+        filesystem, lock = _client(url, options)
 
         def job() -> T:
-            with turn:
+            with lock:
                 if fresh:
                     filesystem.invalidate_cache()
                 return action(filesystem, filesystem._strip_protocol(url.rpartition("::")[2]))
 
-        return within(settings.timeout() * timeouts, job)
+        return run_with_timeout(settings.timeout() * timeouts, job)
 
 
 @contextlib.contextmanager
-def _translating(url: str, options: Options) -> Iterator[None]:
+def _translating_errors(url: str, options: Options) -> Iterator[None]:
     try:
         yield
     except ShardError:
@@ -81,7 +81,7 @@ def _translating(url: str, options: Options) -> Iterator[None]:
         forget_client(url, options)
         raise
     except Exception as error:
-        failure = translated(error, url, options)
+        failure = translate_error(error, url, options)
         if isinstance(failure, Denied | NoCredentials):
             forget_client(url, options)
         raise failure from None  # the original may quote a signed URL
@@ -93,14 +93,14 @@ def _key(url: str, options: Options) -> tuple[int, str, str]:
 
 def _client(url: str, options: Options) -> tuple[Any, contextlib.AbstractContextManager[Any]]:
     key, name = _key(url, options), protocol(url)
-    with _making.setdefault(os.getpid(), threading.Lock()):
+    with _creation_locks.setdefault(os.getpid(), threading.Lock()):
         if (found := _clients.get(key)) is None:
-            arguments = _fresh(name, options or {})
+            arguments = _client_arguments(name, options or {})
             for inner in name.split("::")[1:]:  # a chain's options go by protocol
-                arguments[inner] = _fresh(inner, arguments.get(inner, {}))
-            filesystem = within(4 * settings.timeout(), lambda: _filesystem(url, arguments))
-            alone = "::" in name or name in _ONE_CALL_AT_A_TIME
-            found = _clients[key] = filesystem, threading.Lock() if alone else contextlib.nullcontext()
+                arguments[inner] = _client_arguments(inner, arguments.get(inner, {}))
+            filesystem = run_with_timeout(4 * settings.timeout(), lambda: _filesystem(url, arguments))
+            needs_lock = "::" in name or name in _ONE_CALL_AT_A_TIME
+            found = _clients[key] = filesystem, threading.Lock() if needs_lock else contextlib.nullcontext()
     return found
 
 
@@ -128,7 +128,7 @@ def _gcs_without_grpc(registered: type) -> Any:
     return importlib.import_module("gcsfs.core").GCSFileSystem
 
 
-def _fresh(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def _client_arguments(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments for a client that does not come from fsspec's own cache."""
     arguments = {"skip_instance_cache": True, **options}
     if name in ("s3", "s3a"):

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from shardpipes._errors import ShardError, redact, summary
 from shardpipes._io.remote import stores
 from shardpipes._io.remote.rate_limits import requested_wait
-from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, may_pass
+from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, is_transient_status
 from shardpipes._io.urls import Options, is_http
 
 EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
 
-_LASTING = ImportError | ValueError | TypeError | NotImplementedError | IsADirectoryError | FileExistsError
+_PERMANENT = ImportError | ValueError | TypeError | NotImplementedError | IsADirectoryError | FileExistsError
 
 
 class NoCredentials(Transient):
@@ -27,7 +27,7 @@ class NoCredentials(Transient):
         )
 
 
-class _Answer(NamedTuple):
+class _Response(NamedTuple):
     """The HTTP answer behind an exception. Its status is 0 if there was none."""
 
     status: int = 0
@@ -35,34 +35,34 @@ class _Answer(NamedTuple):
     code: str | None = None
 
 
-def translated(error: BaseException, url: str, options: Options) -> Exception:
-    answer = _answer_behind(error)
+def translate_error(error: BaseException, url: str, options: Options) -> Exception:
+    response = _response_behind(error)
     if isinstance(error, FileNotFoundError):
         # The filesystems for HTTP and the Hugging Face Hub raise this for other failures too.
-        if error.__cause__ is None or not (answer.status or is_http(url)):
+        if error.__cause__ is None or not (response.status or is_http(url)):
             return Missing("there is no such object.", url=url)
         error = error.__cause__
     text = redact(summary(error))
     for secret in _secrets(options or {}):
         text = text.replace(secret, "***")
     text = " ".join(text.split())  # some clients write several lines
-    name, number = type(error).__name__, getattr(error, "errno", None)
-    if answer.status in (404, 410):
+    name, error_number = type(error).__name__, getattr(error, "errno", None)
+    if response.status in (404, 410):
         return Missing("there is no such object.", url=url)
-    if answer.status == 416:  # it has become shorter than the range
+    if response.status == 416:  # it has become shorter than the range
         return changed()
-    if may_pass(answer.status):
-        return Transient(text, wait=requested_wait(answer.status, answer.headers))
+    if is_transient_status(response.status):
+        return Transient(text, wait=requested_wait(response.status, response.headers))
     # A profile that is missing or a token that has expired is a mistake, unless it has worked before.
-    lapsed = name == "ProfileNotFound" or answer.code in EXPIRED_CODES
+    lapsed = name == "ProfileNotFound" or response.code in EXPIRED_CODES
     if re.search("Credential|Token(Load|Retrieval)", name) or (lapsed and stores.has_worked(url, options)):
         return NoCredentials(text)
-    if _is_refusal(error, answer.status):
+    if _is_refusal(error, response.status):
         return Denied(f"the store refuses ({text}). Check the credentials and storage_options.", url=url)
     if (
-        isinstance(error, _LASTING)
+        isinstance(error, _PERMANENT)
         or name in ("ParamValidationError", "ProfileNotFound")
-        or number == errno.ENOSPC
+        or error_number == errno.ENOSPC
     ):
         return ShardError(text, url=url)
     return Transient(text)
@@ -79,17 +79,17 @@ def _is_refusal(error: BaseException, status: int) -> bool:
     )
 
 
-def _answer_behind(error: BaseException) -> _Answer:
+def _response_behind(error: BaseException) -> _Response:
     for cause in filter(None, [error, error.__cause__]):
         response: Any = getattr(cause, "response", None)
         if isinstance(response, Mapping):  # botocore
             details, code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
-            return _Answer(details.get("HTTPStatusCode", 0), details.get("HTTPHeaders", {}), code)
+            return _Response(details.get("HTTPStatusCode", 0), details.get("HTTPHeaders", {}), code)
         # In this order: the clients of Azure and the Hub, aiohttp, and gcsfs.
         for holder, attribute in (response, "status_code"), (cause, "status"), (cause, "code"):
             if isinstance(status := getattr(holder, attribute, None), int) and 400 <= status < 600:
-                return _Answer(status, getattr(holder, "headers", None) or {})
-    return _Answer()
+                return _Response(status, getattr(holder, "headers", None) or {})
+    return _Response()
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:

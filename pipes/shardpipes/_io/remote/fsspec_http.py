@@ -17,7 +17,7 @@ import aiohttp
 
 from shardpipes._io import settings
 from shardpipes._io.remote import filesystems
-from shardpipes._io.remote.fsspec_errors import translated
+from shardpipes._io.remote.fsspec_errors import translate_error
 from shardpipes._io.remote.http import Address, HttpSource, Response
 from shardpipes._io.remote.stalls import StallDetector, Stalled
 
@@ -40,7 +40,7 @@ class FsspecHttpSource(HttpSource):
                 future.cancel()
                 raise Stalled(settings.timeout())
             if error := future.exception():
-                raise translated(error, self.url, self.options)
+                raise translate_error(error, self.url, self.options)
             return future.result()
 
         response = run(_send(filesystem, url, headers))
@@ -55,9 +55,8 @@ async def _send(filesystem: Any, url: str, headers: Mapping[str, str]) -> aiohtt
     options = {**filesystem.kwargs, "auto_decompress": False, "raise_for_status": False}
     options["headers"] = {**(options.get("headers") or {}), **headers}
     if "timeout" not in filesystem.client_kwargs:
-        options.setdefault(
-            "timeout", aiohttp.ClientTimeout()
-        )  # its default ends any download after 5 minutes
+        # aiohttp's default timeout ends any download after 5 minutes.
+        options.setdefault("timeout", aiohttp.ClientTimeout())
     return await session.get(filesystem.encode_url(url), **options)
 
 

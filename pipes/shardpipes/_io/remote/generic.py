@@ -7,12 +7,12 @@ from typing import Any
 
 from shardpipes._io import settings
 from shardpipes._io.remote import filesystems
-from shardpipes._io.remote.retries import LEAST_PROGRESS, Missing, changed
+from shardpipes._io.remote.retries import MIN_PROGRESS, Missing, changed
 from shardpipes._io.remote.source import Chunks, Source, Stat
 from shardpipes._io.remote.stalls import Stalled
 from shardpipes._io.remote.stores import StoreKey, store_key
 
-_LARGEST_REQUEST = 4 << 20
+_MAX_REQUEST = 4 << 20
 
 _request_sizes: dict[StoreKey, int] = {}
 """fsspec shows no bytes until a request is complete, so a slow link looks like a stall. Requests therefore
@@ -31,17 +31,18 @@ class FsspecSource(Source):
         if stop is None:
             yield self._fetch(None, None)
             return
-        store, end = store_key(self.url, self.options), start
+        store = store_key(self.url, self.options)
+        end = start
         while (at := end) < stop:
-            size = _request_sizes.get(store, _LARGEST_REQUEST)
+            size = _request_sizes.get(store, _MAX_REQUEST)
             end, started = min(at + size, stop), time.monotonic()
             try:
                 data = self._fetch(at, end)
             except Stalled:
-                _request_sizes[store] = max((end - at) // 32, LEAST_PROGRESS)
+                _request_sizes[store] = max((end - at) // 32, MIN_PROGRESS)
                 raise
             if end - at == size and time.monotonic() - started < settings.timeout() / 8:
-                _request_sizes[store] = min(4 * size, _LARGEST_REQUEST)
+                _request_sizes[store] = min(4 * size, _MAX_REQUEST)
             # fsspec has no conditional read. If it is the same object afterwards, it was during the read.
             if len(data) > end - at or FsspecSource.try_stat(self)[:2] != self.stat[:2]:
                 raise changed()

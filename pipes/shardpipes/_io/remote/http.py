@@ -16,7 +16,7 @@ from shardpipes._errors import ShardError, redact, summary
 from shardpipes._io import settings
 from shardpipes._io.remote.connections import login_headers, pool_for
 from shardpipes._io.remote.rate_limits import requested_wait
-from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, may_pass
+from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, is_transient_status
 from shardpipes._io.remote.source import HEAD_BYTES, Chunks, Source, Stat
 from shardpipes._io.remote.stalls import Stalled
 from shardpipes._io.urls import Options
@@ -26,7 +26,7 @@ Address: TypeAlias = tuple[str, Mapping[str, str]]
 
 _NO_RETRIES = urllib3.Retry(None, connect=0, read=0, other=0, respect_retry_after_header=False)
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
-_MOST_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 _PRIVATE_HEADERS = ("authorization", "proxy-authorization", "cookie", "host")
 _CHUNK = 256 << 10
 _SHORT_BODY = 4096
@@ -46,16 +46,16 @@ class Response(Protocol):
         """Fewer than `size` bytes only at the end of the body."""
 
 
-def understands(options: Options) -> bool:
+def supports_options(options: Options) -> bool:
     """Options other than headers are for fsspec's HTTP client."""
     return set(options or ()) <= {"headers"}
 
 
 class HttpSource(Source):
-    authorities_setting = "REQUESTS_CA_BUNDLE"
+    ca_bundle_variable = "REQUESTS_CA_BUNDLE"
     """The environment variable that may name certificate authorities in place of the system's."""
     advice_when_refused = "Check the URL and the credentials."
-    _target: Address | None = None
+    _redirect: Address | None = None
     """Where the last redirect led. Later requests go straight there, for as long as that works."""
 
     def address(self) -> Address:
@@ -68,10 +68,11 @@ class HttpSource(Source):
             if response.status == 416:
                 return Stat(0, None, True, b"")
             head = response.read(HEAD_BYTES)
-            return Stat(*_identity(response), response.status == 206, head)
+            return Stat(*_size_and_version(response), response.status == 206, head)
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
-        with self._get(None if stop is None else f"bytes={start}-{stop - 1}", self._check_same) as response:
+        byte_range = None if stop is None else f"bytes={start}-{stop - 1}"
+        with self._get(byte_range, self._check_unchanged) as response:
             chunks = iter(lambda: response.read(_CHUNK), b"")
             if stop is None:
                 if (self.stat.size or 0) > HEAD_BYTES and not self.stat.ranged:
@@ -79,49 +80,49 @@ class HttpSource(Source):
                 yield from chunks
             elif response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                 yield from chunks
-            elif response.status == 200 and (self.stat.version or _identity(response)[0]):
+            elif response.status == 200 and (self.stat.version or _size_and_version(response)[0]):
                 # A server may answer any range with the whole object. Many do when the range is all of it.
                 if start:
                     self.note_fallback("has sent a whole shard where a part of it was asked for.")
-                yield from _between(chunks, start, stop)
+                yield from _slice_chunks(chunks, start, stop)
             else:
                 raise Transient("the server did not send the range that was asked for.")
 
-    def _check_same(self, response: Response) -> None:
-        size, version = _identity(response)
+    def _check_unchanged(self, response: Response) -> None:
+        size, version = _size_and_version(response)
         resized = size != self.stat.size and None not in (size, self.stat.size)
         if response.status == 416 or resized or version != self.stat.version:
             raise changed()
 
     @contextlib.contextmanager
-    def _get(self, wanted: str | None, check: Callable[[Response], None]) -> Iterator[Response]:
+    def _get(self, byte_range: str | None, check: Callable[[Response], None]) -> Iterator[Response]:
         with contextlib.ExitStack() as stack:
             response = None
-            if (target := self._target) is not None:
+            if (target := self._redirect) is not None:
                 try:
-                    response = stack.enter_context(self._follow(target, wanted, check))
+                    response = stack.enter_context(self._follow(target, byte_range, check))
                 except Transient:
-                    self._target = None  # the next try may be sent to a healthier server
+                    self._redirect = None  # the next try may be sent to a healthier server
                     raise
                 except ShardError:
-                    self._target = None  # it has probably expired
+                    self._redirect = None  # it has probably expired
             if response is None:
-                response = stack.enter_context(self._follow(self.address(), wanted, check))
+                response = stack.enter_context(self._follow(self.address(), byte_range, check))
             yield response
 
     @contextlib.contextmanager
     def _follow(
-        self, address: Address, wanted: str | None, check: Callable[[Response], None]
+        self, address: Address, byte_range: str | None, check: Callable[[Response], None]
     ) -> Iterator[Response]:
-        ours = {"Accept-Encoding": "identity", **({"Range": wanted} if wanted else {})}
-        for redirects in range(_MOST_REDIRECTS + 1):
-            with self.request(address[0], {**address[1], **ours}) as response:
+        own_headers = {"Accept-Encoding": "identity", **({"Range": byte_range} if byte_range else {})}
+        for redirects in range(_MAX_REDIRECTS + 1):
+            with self.request(address[0], {**address[1], **own_headers}) as response:
                 if not self.is_redirect(response):
                     if response.status not in (200, 206, 416):
-                        raise self._refusal(response)
+                        raise self._status_error(response)
                     check(response)
                     if redirects:
-                        self._target = address
+                        self._redirect = address
                     yield response
                     return
                 response.read(_SHORT_BODY)  # which frees the connection
@@ -130,7 +131,7 @@ class HttpSource(Source):
             except ValueError:
                 raise ShardError("the server redirects it to no valid URL.", url=self.url) from None
         raise Denied(
-            f"the server redirects it more than {_MOST_REDIRECTS} times. {self.advice_when_refused}",
+            f"the server redirects it more than {_MAX_REDIRECTS} times. {self.advice_when_refused}",
             url=self.url,
         )
 
@@ -142,7 +143,7 @@ class HttpSource(Source):
         """Send one GET. If the connection fails, even within the body, one of our errors is raised."""
         seconds, response = settings.timeout(), None
         try:
-            response = pool_for(url, os.environ.get(self.authorities_setting)).request(
+            response = pool_for(url, os.environ.get(self.ca_bundle_variable)).request(
                 "GET",
                 url,
                 headers=headers,
@@ -154,21 +155,21 @@ class HttpSource(Source):
             )
             yield response
         except exceptions.HTTPError as error:
-            raise self._failure(getattr(error, "reason", None) or error, seconds) from None
+            raise self._connection_error(getattr(error, "reason", None) or error, seconds) from None
         finally:
             if response is not None:
                 if not response.closed:  # an answer that was read to its end has freed its connection
                     response.close()
                 response.release_conn()
 
-    def _refusal(self, response: Response) -> Exception:
+    def _status_error(self, response: Response) -> Exception:
         # Of the body, only S3's code and region: the rest may quote the signature.
         body = response.read(_SHORT_BODY).decode(errors="replace")
         details = dict(re.findall(r"<(Code|Region)>([\w-]{1,60})</", body))
         answer = f"HTTP {response.status} {details.get('Code') or repr(response.reason)[1:-1]}"
         if response.status in (404, 410):
             return Missing(f"there is no such object ({answer}).", url=self.url)
-        if may_pass(response.status) or details.get("Code") == "RequestTimeout":
+        if is_transient_status(response.status) or details.get("Code") == "RequestTimeout":
             wait = requested_wait(response.status, response.headers)
             return Transient(f"the server answers {answer}.", wait=wait)
         denied = Denied(f"the server refuses ({answer}). {self.advice_when_refused}", url=self.url)
@@ -176,19 +177,19 @@ class HttpSource(Source):
         denied.region = response.headers.get("x-amz-bucket-region") or details.get("Region")
         return denied
 
-    def _failure(self, error: Exception, seconds: float) -> Exception:
+    def _connection_error(self, error: Exception, seconds: float) -> Exception:
         if isinstance(error, exceptions.ReadTimeoutError):
             return Stalled(seconds)
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return Denied(
-                f"{redact(str(error))}. {self.authorities_setting} names other authorities.", url=self.url
+                f"{redact(str(error))}. {self.ca_bundle_variable} names other authorities.", url=self.url
             )
         if isinstance(error, exceptions.LocationValueError):
             return ShardError("it is no valid URL.", url=self.url)
         return Transient(summary(error))
 
 
-def _identity(response: Response) -> tuple[int | None, str | None]:
+def _size_and_version(response: Response) -> tuple[int | None, str | None]:
     headers = response.headers
     size = headers.get("Content-Range" if response.status == 206 else "Content-Length", "").rpartition("/")[2]
     return int(size) if size.isdecimal() else None, headers.get("ETag") or headers.get("Last-Modified")
@@ -208,7 +209,7 @@ def _origin(url: str) -> tuple[str, str | None, int]:
     return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
-def _between(chunks: Iterator[bytes], start: int, stop: int) -> Iterator[bytes]:
+def _slice_chunks(chunks: Iterator[bytes], start: int, stop: int) -> Iterator[bytes]:
     offset = 0
     while offset < stop and (chunk := next(chunks, b"")):
         if piece := chunk[max(start - offset, 0) : stop - offset]:

@@ -12,7 +12,7 @@ import sys
 import urllib.request
 
 _forked = False
-_for_children: dict[str, str] = {}
+_child_variables: dict[str, str] = {}
 
 
 def proxy_for(scheme: str, host: str) -> str | None:
@@ -26,24 +26,24 @@ def proxy_for(scheme: str, host: str) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _ask_the_system() -> None:
-    global _for_children
+def _look_up_before_fork() -> None:
+    global _child_variables
     if _forked or urllib.request.getproxies_environment():
-        _for_children = {}
+        _child_variables = {}
         return
     variables = {f"{scheme}_proxy": proxy for scheme, proxy in urllib.request.getproxies().items()}
     if read_settings := getattr(urllib.request, "_get_proxy_settings", None):  # only macOS has this
         exceptions = [host.removeprefix("*.") for host in read_settings().get("exceptions", ())]
         # Never empty, since any proxy variable keeps urllib from asking the system.
         variables["no_proxy"] = ",".join(exceptions) or "localhost"
-    _for_children = variables
+    _child_variables = variables
 
 
-def _use_the_answer() -> None:
+def _apply_after_fork() -> None:
     global _forked
     _forked = True
-    os.environ.update(_for_children)
+    os.environ.update(_child_variables)
 
 
 if sys.platform != "win32":
-    os.register_at_fork(before=_ask_the_system, after_in_child=_use_the_answer)
+    os.register_at_fork(before=_look_up_before_fork, after_in_child=_apply_after_fork)

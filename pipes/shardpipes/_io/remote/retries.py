@@ -18,14 +18,14 @@ from shardpipes._traffic import traffic
 
 T = TypeVar("T")
 
-LEAST_PROGRESS = 4 << 10
+MIN_PROGRESS = 4 << 10
 """A download that brings fewer bytes than this, in one timeout or in one try, is getting nowhere."""
 
 _log = logging.getLogger("shardpipes")
 _jitter = random.SystemRandom()  # the global generator belongs to the user's functions
-_LONGEST_PAUSE = 10
-_TIMEOUTS = 4
-_WORTH_A_WARNING = 4
+_MAX_PAUSE = 10
+_MAX_TIMEOUTS = 4
+_WARN_AFTER_FAILURES = 4
 
 _quiet_until: dict[str, float] = {}
 """When each store may next be warned about. When one is down, dozens of requests fail at once."""
@@ -60,7 +60,7 @@ def changed() -> ShardError:
     return ShardError("it changed while it was being read. Let the job that writes it finish first.")
 
 
-def may_pass(status: int) -> bool:
+def is_transient_status(status: int) -> bool:
     """Whether an answer with this HTTP status is worth another try."""
     return status >= 500 or status in (408, 429)
 
@@ -73,7 +73,7 @@ class Backoff:
         self._options = options
         self._cancel = cancel or threading.Event()
         self._failures = 0
-        self._since = 0.0
+        self._outage_start = 0.0
         self._waited_as_asked = 0.0
         self._received = 0
         """The new bytes that the current try has brought."""
@@ -83,42 +83,41 @@ class Backoff:
         if self._cancel.is_set():
             raise CancelledError
         self._received += len(chunk)
-        if self._received >= LEAST_PROGRESS:
+        if self._received >= MIN_PROGRESS:
             self._failures = 0
-        left = monotonic()
+        yielded_at = monotonic()
         yield chunk
-        self._since += monotonic() - left
+        self._outage_start += monotonic() - yielded_at
 
     def pause(self, failure: Transient) -> None:
         """Wait before the next try, or give up."""
         if not self._failures:
-            self._since, self._waited_as_asked = monotonic(), 0.0
+            self._outage_start, self._waited_as_asked = monotonic(), 0.0
         self._failures += 1
         received, self._received = self._received, 0
-        waited = monotonic() - self._since
+        waited = monotonic() - self._outage_start
         # Maintenance pages often ask for an hour, whatever the outage takes. Those get the usual pauses.
         asked = failure.wait if failure.wait and failure.wait <= settings.outage_timeout() else 0.0
         outage_left = self._longest_outage(failure, bool(asked)) - waited
         if outage_left <= 0 and not self._has_tries_left(failure, waited, asked):
-            raise self._giving_up(failure, waited, received) from None
+            raise self._final_error(failure, waited, received) from None
         traffic.get().retries += 1
         self._report(failure, asked, outage_left)
         self._waited_as_asked += asked
-        backoff = min(0.05 * 2 ** min(self._failures, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+        backoff = min(0.05 * 2 ** min(self._failures, 16), _MAX_PAUSE) * _jitter.uniform(0.5, 1)
         _sleep(max(backoff, asked + _jitter.uniform(0, min(asked / 10, 1))), self._cancel)
 
     def _longest_outage(self, failure: Transient, asked_to_wait: bool) -> float:
         """A store that has worked, or that says when to come back, is tried for a time, however often."""
         if settings.retries_are_set() or failure.retries is not None:
             return 0
-        return (
-            settings.outage_timeout() if asked_to_wait or stores.has_worked(self._url, self._options) else 0
-        )
+        expected_back = asked_to_wait or stores.has_worked(self._url, self._options)
+        return settings.outage_timeout() if expected_back else 0
 
     def _has_tries_left(self, failure: Transient, waited: float, asked: float) -> bool:
         allowed = settings.retries() if failure.retries is None else min(failure.retries, settings.retries())
         # Stalls take a whole timeout each, so they get fewer tries.
-        longest = _TIMEOUTS * settings.timeout() + _LONGEST_PAUSE * allowed / 2
+        longest = _MAX_TIMEOUTS * settings.timeout() + _MAX_PAUSE * allowed / 2
         return (
             self._failures <= allowed
             and waited - self._waited_as_asked <= longest
@@ -127,22 +126,24 @@ class Backoff:
 
     def _report(self, failure: Transient, asked: float, outage_left: float) -> None:
         level, store = logging.INFO, stores.store_name(self._url) if "://" in self._url else ""
-        serious = self._failures >= _WORTH_A_WARNING or asked >= 1
+        serious = self._failures >= _WARN_AFTER_FAILURES or asked >= 1
         if serious and monotonic() >= _quiet_until.get(store, 0):
-            level, _quiet_until[store] = logging.WARNING, monotonic() + _LONGEST_PAUSE
+            level, _quiet_until[store] = logging.WARNING, monotonic() + _MAX_PAUSE
         outlook = f" Trying again for up to {outage_left:,.0f} s." if outage_left > 0 else ""
         _log.log(level, "%r: try %d failed: %s%s", shown(self._url), self._failures, failure, outlook)
 
-    def _giving_up(self, failure: Transient, waited: float, received: int) -> ShardError:
+    def _final_error(self, failure: Transient, waited: float, received: int) -> ShardError:
         problem = f"gave up after {self._failures} tries: {failure}"
-        if 0 < received < LEAST_PROGRESS:
+        if 0 < received < MIN_PROGRESS:
             problem += f" The last try brought only {received:,} new bytes, which counts as stalled."
         if self._longest_outage(failure, bool(failure.wait)):
             problem += f" That took {waited:,.0f} s. Raise SHARDPIPES_OUTAGE_TIMEOUT to wait longer."
         return ShardError(problem, url=self._url)
 
 
-def retried(url: str, options: Options, attempt: Callable[[], T], cancel: threading.Event | None = None) -> T:
+def retrying(
+    url: str, options: Options, attempt: Callable[[], T], cancel: threading.Event | None = None
+) -> T:
     backoff = Backoff(url, options, cancel)
     while True:
         try:

@@ -16,7 +16,7 @@ def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
     from shardpipes._io.remote import http, hub, s3
 
     name = protocol(shard.url)
-    kind: type[Source] = FsspecSource
+    source_class: type[Source] = FsspecSource
     if name == "pipe":
         if not shard.trusted:
             raise ShardError("a command is run only if it was passed to list_shards.", url=shard.url)
@@ -24,14 +24,14 @@ def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
     if shard.listed:  # perhaps by another process, such as the trainer
         for url in filter(None, [shard.url, shard.offsets]):
             stores.note_working(url, shard.options)
-    if name in ("http", "https") and http.understands(shard.options):
-        kind = http.HttpSource
+    if name in ("http", "https") and http.supports_options(shard.options):
+        source_class = http.HttpSource
     elif name in ("http", "https"):
         from shardpipes._io.remote.fsspec_http import FsspecHttpSource  # aiohttp is slow to import
 
-        kind = FsspecHttpSource
+        source_class = FsspecHttpSource
     elif name in ("s3", "s3a"):
-        kind = s3.S3Source if s3.understands(shard.options) else s3.S3fsSource
+        source_class = s3.S3Source if s3.supports_options(shard.options) else s3.S3fsSource
     elif name == "hf":
-        kind = hub.HubSource
-    return kind(shard.url, shard.options, cancel)
+        source_class = hub.HubSource
+    return source_class(shard.url, shard.options, cancel)

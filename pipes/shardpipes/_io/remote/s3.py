@@ -14,7 +14,7 @@ from shardpipes._io.remote import filesystems
 from shardpipes._io.remote.fsspec_errors import EXPIRED_CODES, NoCredentials
 from shardpipes._io.remote.generic import FsspecSource
 from shardpipes._io.remote.http import Address, HttpSource, Response
-from shardpipes._io.remote.retries import Denied, retried
+from shardpipes._io.remote.retries import Denied, retrying
 from shardpipes._io.remote.source import Chunks, Source, Stat
 from shardpipes._io.remote.stores import StoreKey, has_worked, store_key
 from shardpipes._io.urls import Options
@@ -29,11 +29,11 @@ _THROUGH_S3FS = "is read through s3fs, with two requests for every 4 MiB, since"
 
 _regions: dict[StoreKey, str] = {}
 """The regions of buckets that are not where the user's settings say."""
-_refusing: dict[StoreKey, str] = {}
+_fallback_reasons: dict[StoreKey, str] = {}
 """Buckets that s3fs can read though a signed URL cannot, for example by their policy, and their answers."""
 
 
-def understands(options: Options) -> bool:
+def supports_options(options: Options) -> bool:
     """Other options, such as proxies and certificates, concern the connection, which must then be s3fs's."""
     options = options or {}
     return set(options) <= _OPTIONS and set(options.get("client_kwargs") or ()) <= _CLIENT_OPTIONS
@@ -48,43 +48,45 @@ class S3fsSource(FsspecSource):
 
 
 class S3Source(HttpSource, FsspecSource):
-    authorities_setting = "AWS_CA_BUNDLE"
-    _signed, _signed_until = "", 0.0
+    ca_bundle_variable = "AWS_CA_BUNDLE"
+    _signed_url = ""
+    _signed_until = 0.0
 
     def address(self) -> Address:
         if time.monotonic() >= self._signed_until:
-            self._signed = filesystems.attempt(self.url, self._signing_options(), _sign)
+            self._signed_url = filesystems.attempt(self.url, self._signing_options(), _sign)
             self._signed_until = time.monotonic() + _SIGNATURE_SECONDS
-        return self._signed, {}
+        return self._signed_url, {}
 
     def is_redirect(self, response: Response) -> bool:
         """A signature holds for one host, so a redirect to another region needs a new one."""
         return super().is_redirect(response) and "x-amz-bucket-region" not in response.headers
 
-    def for_elsewhere(self) -> Source:
+    def for_another_machine(self) -> Source:
         """With a signed URL, which spares the other machine credentials of its own."""
-        retried(self.url, self.options, self.address, self.cancel)
-        twin = copy.copy(self)
-        twin._signed_until = math.inf  # its clock may differ. A refusal makes it sign anew.
-        return twin
+        retrying(self.url, self.options, self.address, self.cancel)
+        clone = copy.copy(self)
+        clone._signed_until = math.inf  # its clock may differ. A refusal makes it sign anew.
+        return clone
 
     def try_stat(self) -> Stat:
-        return self._by_any_route(lambda route: route.try_stat(self))
+        return self._with_fallback(lambda base: base.try_stat(self))
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
-        def begin(route: type[HttpSource | FsspecSource]) -> tuple[bytes, Chunks]:
-            chunks = route.try_read(self, start, stop)
+        def begin(base: type[HttpSource | FsspecSource]) -> tuple[bytes, Chunks]:
+            chunks = base.try_read(self, start, stop)
             return next(chunks, b""), chunks
 
-        first, rest = self._by_any_route(begin)
+        first, rest = self._with_fallback(begin)
         try:
             yield from filter(None, chain([first], rest))
         finally:
             rest.close()
 
-    def _by_any_route(self, request: Callable[[type[HttpSource | FsspecSource]], T]) -> T:
-        store, refusals = store_key(self.url, self.options), 0
-        reason, redirected = _refusing.get(store), False
+    def _with_fallback(self, request: Callable[[type[HttpSource | FsspecSource]], T]) -> T:
+        store = store_key(self.url, self.options)
+        reason = _fallback_reasons.get(store)
+        refusals, redirected = 0, False
         while reason is None:
             try:
                 return request(HttpSource)
@@ -101,13 +103,13 @@ class S3Source(HttpSource, FsspecSource):
                     raise NoCredentials(refusal.code) from None
                 reason = f"it refuses signed URLs ({refusal.code or 'with no error code'})."
         result = request(FsspecSource)
-        _refusing[store] = reason
+        _fallback_reasons[store] = reason
         self.note_fallback(f"{_THROUGH_S3FS} {reason}")
         return result
 
     def _is_another_region(self, region: str) -> bool:
         """S3 may name the bucket's region in any refusal. A signed URL names the one that it is for."""
-        return bool(re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region)) and f"%2F{region}%2F" not in self._signed
+        return bool(re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region)) and f"%2F{region}%2F" not in self._signed_url
 
     def _signing_options(self) -> Options:
         if (region := _regions.get(store_key(self.url, self.options))) is None:

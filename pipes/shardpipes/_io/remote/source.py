@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from shardpipes._errors import ShardError, shown
 from shardpipes._io.remote import stores
-from shardpipes._io.remote.retries import Backoff, Transient, retried
+from shardpipes._io.remote.retries import Backoff, Transient, retrying
 from shardpipes._io.urls import Options
 from shardpipes._traffic import traffic
 
@@ -46,7 +46,7 @@ class Source:
         state = {name: value for name, value in vars(self).items() if name != "cancel"}
         return type(self), (self.url, self.options), state
 
-    def for_elsewhere(self) -> Source:
+    def for_another_machine(self) -> Source:
         """The one to send to another machine."""
         return self
 
@@ -60,7 +60,7 @@ class Source:
     @property
     def stat(self) -> Stat:
         if self._stat is None:  # not a cached_property, which has one lock for all objects in Python 3.11
-            self._stat = retried(self.url, self.options, self.try_stat, self.cancel)
+            self._stat = retrying(self.url, self.options, self.try_stat, self.cancel)
         return self._stat
 
     def note_fallback(self, how: str) -> None:
@@ -77,7 +77,7 @@ class Source:
         size, backoff = self.stat.size, Backoff(self.url, self.options, self.cancel)
         stores.note_working(self.url, self.options)  # `stat` may have come from another process
         if not self.stat.ranged or size is None:
-            yield from self._from_the_start(backoff)
+            yield from self._sequential_chunks(backoff)
             return
         stop = size if stop is None else min(stop, size)
         while start < stop:
@@ -94,30 +94,30 @@ class Source:
             except Transient as failure:
                 backoff.pause(failure)
 
-    def _from_the_start(self, backoff: Backoff) -> Chunks:
+    def _sequential_chunks(self, backoff: Backoff) -> Chunks:
         """After a fault, passes over what it has given, and checks that it came the same again."""
-        given = given_sum = 0
+        yielded = yielded_crc = 0
         while True:
-            seen = seen_sum = 0
+            seen = seen_crc = 0
             try:
                 with closing(self.try_read(0, None)) as chunks:
                     for chunk in chunks:
                         traffic.get().downloaded += len(chunk)
-                        if seen < given:
-                            old, chunk = chunk[: given - seen], chunk[given - seen :]
-                            seen, seen_sum = seen + len(old), zlib.crc32(old, seen_sum)
-                            if seen == given and seen_sum != given_sum:
-                                raise _differs()
+                        if seen < yielded:
+                            old, chunk = chunk[: yielded - seen], chunk[yielded - seen :]
+                            seen, seen_crc = seen + len(old), zlib.crc32(old, seen_crc)
+                            if seen == yielded and seen_crc != yielded_crc:
+                                raise _retry_differs()
                         if chunk:
-                            seen = given = given + len(chunk)
-                            given_sum = zlib.crc32(chunk, given_sum)
+                            seen = yielded = yielded + len(chunk)
+                            yielded_crc = zlib.crc32(chunk, yielded_crc)
                             yield from backoff.deliver(chunk)
-                if seen < given:
-                    raise _differs()
+                if seen < yielded:
+                    raise _retry_differs()
                 return
             except Transient as failure:
                 backoff.pause(failure)
 
 
-def _differs() -> ShardError:
+def _retry_differs() -> ShardError:
     return ShardError("it changed: the read failed part way, and a second try gave other bytes.")

@@ -7,7 +7,7 @@ from concurrent.futures import wait
 from typing import TypeVar
 
 from shardpipes._io import settings
-from shardpipes._io.remote.retries import LEAST_PROGRESS, Transient
+from shardpipes._io.remote.retries import MIN_PROGRESS, Transient
 from shardpipes._io.thread_pool import ThreadPool
 
 T = TypeVar("T")
@@ -18,14 +18,14 @@ class Stalled(Transient):
         problem = f"nothing arrived for {seconds:g} s"
         if received:
             problem = (
-                f"the download has stalled: only {received:,} of the {LEAST_PROGRESS:,} bytes that are "
+                f"the download has stalled: only {received:,} of the {MIN_PROGRESS:,} bytes that are "
                 f"expected every {seconds:g} s arrived"
             )
         super().__init__(f"{problem} (see SHARDPIPES_TIMEOUT).")
 
 
 class StallDetector:
-    """Allows one timeout for the first byte of an answer, and one for every `LEAST_PROGRESS` bytes after it.
+    """Allows one timeout for the first byte of an answer, and one for every `MIN_PROGRESS` bytes after it.
 
     The reader reports how long it waited, so the time that it spends on other things does not count.
     """
@@ -40,7 +40,7 @@ class StallDetector:
         """Note a wait of `seconds` that brought `size` bytes."""
         self._received += size
         self._waited += seconds
-        if self._received >= LEAST_PROGRESS or (size and not self._started):
+        if self._received >= MIN_PROGRESS or (size and not self._started):
             self._started, self._received, self._waited = True, 0, 0.0
 
     def check(self) -> None:
@@ -49,7 +49,7 @@ class StallDetector:
             raise Stalled(self.timeout, self._received)
 
 
-def within(seconds: float, job: Callable[[], T]) -> T:
+def run_with_timeout(seconds: float, job: Callable[[], T]) -> T:
     """A deadline for a call that has none. If it passes, the call is left behind on its thread."""
     future = ThreadPool(1).submit(job)
     if not wait([future], seconds).done:
