@@ -1,4 +1,4 @@
-"""Everything that the library raises for bad graphs, data, state and workers."""
+"""The errors that the library raises for bad graphs, data, state and workers, and helpers for messages."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from typing import Any
 
 
 class PipeError(Exception):
-    """The base of the library's errors. `stage`, `url`, `key` and `field` are `None` where unknown."""
+    """The base class of the library's errors.
+
+    `stage`, `url`, `key` and `field` say where the problem is. Each is `None` if it is unknown.
+    """
 
     def __init__(
         self,
@@ -37,11 +40,11 @@ class PipeError(Exception):
 
 
 class GraphError(PipeError):
-    """A graph, or an argument of one, that cannot be right."""
+    """A graph, or an argument of one of its stages, is invalid."""
 
 
 class ShardError(PipeError):
-    """A shard that is missing, unreadable or damaged."""
+    """A shard is missing, unreadable or damaged."""
 
 
 class Damage(ShardError):
@@ -52,11 +55,11 @@ class Damage(ShardError):
 
 
 class SampleError(PipeError):
-    """An item on which a stage failed. The original exception is the `__cause__`."""
+    """A stage failed on an item. The original exception is the `__cause__`."""
 
 
 class StateError(PipeError):
-    """A saved state that does not fit this loader."""
+    """A saved state does not fit this loader."""
 
 
 class WorkerError(PipeError):
@@ -64,7 +67,11 @@ class WorkerError(PipeError):
 
 
 class Unfetched(BaseException):
-    """A filter asked for bytes that are not downloaded yet. No `Exception`, which it might catch."""
+    """A filter asked for bytes that have not been downloaded yet.
+
+    The runner catches this and runs the filter again with the bytes. It is not an `Exception`, so that an
+    `except Exception` in the user's function does not swallow it.
+    """
 
 
 _SECRETS = re.compile(
@@ -79,35 +86,38 @@ _SECRETS = re.compile(
 
 
 def redact(text: str) -> str:
-    """Text without the passwords, tokens and signatures that URLs and commands commonly hold."""
+    """Mask the passwords, tokens and signatures that URLs and commands commonly hold."""
     return _SECRETS.sub(lambda match: match[match.lastindex or 0] + "***", text)
 
 
 def shown(url: str) -> str:
+    """Return a shard's name as messages may show it: a URL or command is redacted, and a path is not."""
     return redact(url) if "://" in url or url.startswith("pipe:") else url
 
 
 def printable(text: str) -> str:
-    """Text from data, with nothing in it that a terminal would act on."""
+    """Escape the unprintable characters in text from data, so that a terminal cannot act on them."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def summary(error: BaseException) -> str:
+    """Format an exception as `Type: message`, or as its type alone if it has no message."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 
 
 def amount(count: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 shard" or "2,000 shards"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to the message for a misspelt name, or nothing."""
+    """Return a "Did you mean" sentence to append to a message, or `""` if no known name is close."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def optional(module: str, extra: str) -> Any:
-    """A module that comes with one of the extras."""
+    """Import an optional dependency, or raise an `ImportError` that names the extra which installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,7 @@
-"""What storage has done for the pass that is being read. The layers that count and report share only this."""
+"""Counters of the storage activity of the current pass.
+
+The layers that count and the layers that report share only this module.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,16 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Traffic:
+    """The bytes, retries and waits that reading has cost so far."""
+
     read: int = 0
-    """Bytes of the members that were loaded."""
+    """The total size in bytes of the members that were loaded."""
     downloaded: int = 0
     retries: int = 0
     waited: float = 0
-    """Seconds in which the planning stood still for a shard to open or arrive."""
+    """The seconds for which planning was blocked, waiting for a shard to open or arrive."""
     fallbacks: frozenset[str] = frozenset()
-    """A sentence for each store that was read in a slower way than it could be."""
+    """This holds one sentence for each store that was read in a slower way than it could be."""
 
     def add(self, other: Traffic) -> None:
         self.read += other.read
@@ -25,4 +30,5 @@ class Traffic:
         self.fallbacks |= other.fallbacks
 
 
-traffic: ContextVar[Traffic] = ContextVar("traffic", default=Traffic())  # noqa: B039 (nobody reads that one)
+traffic: ContextVar[Traffic] = ContextVar("traffic", default=Traffic())  # noqa: B039 (the default is unread)
+"""The counters that the current context adds to."""

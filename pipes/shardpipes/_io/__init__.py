@@ -1,1 +1,4 @@
-"""Bytes from disks, object stores and commands, with the spool and the cache. It knows no file format."""
+"""Reads bytes from disks, object stores and commands, and holds the spool and the cache.
+
+Nothing in this package knows the format of a shard.
+"""

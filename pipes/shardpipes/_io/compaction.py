@@ -1,4 +1,4 @@
-"""Copying samples out of spool segments of which little else is wanted."""
+"""Copies samples out of spool segments that hold little else that is wanted, so the segments can be freed."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from shardpipes._traffic import traffic
 _DENSE_ENOUGH = 0.5
 """While at least this share of the segments' bytes is kept, copying is not worth its time."""
 _REMEMBERED_SEGMENTS = 256
+"""The byte counts are halved after this many segments' worth, so that recent samples weigh the most."""
 
 
 class CopiedSample:
-    """A store for one sample, whose members lie side by side in a segment."""
+    """The store of one sample whose members have been copied, side by side, into a segment."""
 
     __slots__ = ("_offsets", "_path", "segments")
 
     def __init__(self, path: str, offsets: dict[int, int], segments: Iterable[spool.Segment] = ()) -> None:
         self._path = path
         self._offsets = offsets
-        """From each member's offset in its shard to its offset in the file."""
+        """This maps each member's offset in its shard to its offset in the file."""
         self.segments = list(segments)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,14 +40,18 @@ class CopiedSample:
 
 
 class Compactor:
-    """Is called with each sample that a stage passes on, and gives the store to use for it from then on."""
+    """Copies the samples that a stage passes on, when the stage drops most of the samples around them.
+
+    Call it with the store and the places of each sample that is passed on. It returns the store to use for
+    that sample from then on.
+    """
 
     def __init__(self, stored_size: Callable[[int], int]) -> None:
         self._stored_size = stored_size
         self._seen: weakref.WeakSet[spool.Segment] = weakref.WeakSet()
         self._seen_bytes = self._kept_bytes = 0
         self._target: weakref.ref[spool.Segment] | None = None
-        """The segment that is being filled. Like any other, it goes with the last sample in it."""
+        """The segment that is being filled. Like any segment, it is freed with the last sample in it."""
         self._filled = 0
 
     def __call__(self, store: Store, places: Iterable[Place]) -> Store:
@@ -63,6 +68,7 @@ class Compactor:
             return store  # a damaged sample raises when it is read, and a full disk at the next download
 
     def _count(self, segments: list[spool.Segment], places: list[Place], *, with_headers: bool) -> None:
+        """Add a kept sample, and those of its segments that are new, to the byte counts."""
         for segment in segments:
             if segment not in self._seen:
                 self._seen.add(segment)
@@ -73,6 +79,7 @@ class Compactor:
             self._seen_bytes, self._kept_bytes = self._seen_bytes // 2, self._kept_bytes // 2
 
     def _copy(self, store: Store, places: list[Place], owner: spool.Spool) -> CopiedSample | None:
+        """Append a sample to the target segment and return its new store, or `None` if the spool is full."""
         size = sum(place[1] for place in places)
         target = None if self._target is None else self._target()
         if target is None or self._filled + size > target.capacity:

@@ -1,4 +1,4 @@
-"""Bytes that come in order: taking them by count, and unpacking them if they are compressed."""
+"""Reads a stream of chunks by byte count, and decompresses the stream if it is compressed."""
 
 from __future__ import annotations
 
@@ -18,22 +18,29 @@ _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
-_INPUT_STEP = 64 << 10  # a fixed step makes what comes out ahead of damage independent of the source's chunks
+_INPUT_STEP = 64 << 10
+"""Input is fed in fixed steps, so the output before damage does not depend on how the source is chunked."""
 _MAX_OUTPUT = 1 << 20
 _MAX_XZ_MEMORY = 1 << 30
 
 
 class Corrupt(Damage):
-    """A checksum covers a whole compressed stream, so its failure puts what came earlier in doubt too."""
+    """Compressed data is damaged.
+
+    A checksum covers a whole compressed stream, so the bytes that came earlier are in doubt too.
+    """
 
 
 class ChunkReader:
+    """Reads exact numbers of bytes from chunks of any size. `ended` is set when the chunks end or raise."""
+
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
         self._unread = memoryview(b"")
         self.ended = False
 
     def take(self, count: int) -> Iterator[memoryview]:
+        """Yield the next `count` bytes in pieces, or fewer bytes if the chunks end first."""
         while count and not self.ended:
             if not self._unread:
                 try:
@@ -49,12 +56,13 @@ class ChunkReader:
 
 
 def compression(head: bytes) -> str | None:
+    """Return the name of the compression that a file's first bytes show, or `None` if they show none."""
     match = _MAGIC.match(head)
     return match and match.lastgroup
 
 
 def unpacked(chunks: Chunks) -> Chunks:
-    """The same bytes, unless their start shows them to be compressed."""
+    """Yield the chunks, decompressed if their first bytes show that they are compressed."""
     with closing(chunks):
         head = b""
         while len(head) < HEAD_BYTES and (chunk := next(chunks, b"")):
@@ -71,7 +79,11 @@ def _prepend(head: bytes, chunks: Chunks) -> Chunks:
 
 
 def _decompress(name: str, source: ChunkReader) -> Chunks:
-    """Not the standard file classes: those for bzip2 and xz take a damaged second stream for the end."""
+    """Decompress one or more concatenated streams.
+
+    The standard file classes are not used, because those for bzip2 and xz mistake a damaged second stream for
+    the end of the file.
+    """
     decompressor: Any = None
     data, size = b"", 0
     while True:
@@ -82,7 +94,7 @@ def _decompress(name: str, source: ChunkReader) -> Chunks:
             if not data:
                 raise Damage(f"the {name} data is cut short after {size} unpacked bytes. Copy it again.")
         if decompressor is None:
-            if not (data := data.lstrip(b"\0")):  # padding
+            if not (data := data.lstrip(b"\0")):  # zeros between streams are padding
                 continue
             decompressor = _new_decompressor(name)
         try:
@@ -110,6 +122,7 @@ def _new_decompressor(name: str) -> Any:
 
 
 def zstd_module() -> Any:
+    """Import zstd from the standard library, or from its backport before Python 3.14."""
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
@@ -118,7 +131,7 @@ def zstd_module() -> Any:
 
 
 class _GzipDecompressor:
-    """zlib's unpacker, with the interface of the others."""
+    """Gives zlib's decompressor the same interface as those of bzip2, xz and zstd."""
 
     def __init__(self) -> None:
         self._zlib = zlib.decompressobj(31)

@@ -1,4 +1,4 @@
-"""From what users type to a list of shards."""
+"""Turns the paths, URLs, globs and folders that users type into a list of shards."""
 
 from __future__ import annotations
 
@@ -24,15 +24,17 @@ from shardpipes._io.urls import INDEX_FOLDER, Options, Shard
 Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
 ChooseShards: TypeAlias = Callable[[str, Iterable[str]], list[str]]
-"""From the name of a folder and the names of its files, to those that are shards."""
+"""A function from a folder's name and the names of its files to the names that are shards."""
 
 _MIN_NAMES_TO_LIST = 64
+"""A remote folder with this many of the names is listed once, instead of asking about each name."""
 _LISTING_TIMEOUTS = 20
+"""A listing may take this many times the usual timeout."""
 _PEEK_BYTES = 4096
 
 
 def expand_names(typed: Urls) -> list[tuple[str, str]]:
-    """Each name that the braces and lists stand for, with the pattern that it came from."""
+    """Expand lists, variables and braces, and return each name with the pattern that it came from."""
     texts = [typed] if isinstance(typed, str | os.PathLike) or not isinstance(typed, Iterable) else typed
     if isinstance(texts, set | frozenset):
         texts = sorted(texts, key=str)
@@ -40,26 +42,29 @@ def expand_names(typed: Urls) -> list[tuple[str, str]]:
     for text in texts:
         if not isinstance(text, str | os.PathLike):
             raise ShardError(f"expected a path, a pattern or a list of them, not {text!r}.")
-        # A `Path` is a file's name, whatever it looks like.
+        # A `Path` is never split at `::` or run as a command, whatever it looks like.
         for part in patterns.parts(text) if isinstance(text, str) else [_literal_path(os.fspath(text))]:
             names += [(name, part) for name in patterns.expand(urls.plain(part))]
     return names
 
 
 def find_files(names: list[tuple[str, str]], options: Options, choose: ChooseShards) -> list[Shard]:
-    """The files in the order of `names`. Those of one glob or folder are sorted by name."""
+    """Return the files that `names` match, in that order. Those of one glob or folder are sorted."""
     remote = _match_remote({name: part for name, part in names if urls.protocol(name)}, options, choose)
     return [shard for name, part in names for shard in remote.get(name) or _match_local(name, part, choose)]
 
 
 def peek_at(shard: Shard) -> bytes:
-    """The first bytes, where they are cheap to get. Whoever reads the shard reports a failure to get them."""
+    """Return the first bytes of a shard if they are cheap to get, and otherwise `b""`.
+
+    A failure to get them is ignored here, because it is reported when the shard is read.
+    """
     name = urls.protocol(shard.url)
     with contextlib.suppress(OSError, ShardError):
         if not name:
             with open(shard.path, "rb") as file:
                 return file.read(_PEEK_BYTES)
-        if name != "pipe" and "::" not in name:  # a caching chain would download all of it
+        if name != "pipe" and "::" not in name:  # a caching chain would download the whole shard
             source = source_of(shard)
             size, _, ranged, head = source.stat
             return source.read(0, _PEEK_BYTES) if ranged and size else head or b""
@@ -67,10 +72,12 @@ def peek_at(shard: Shard) -> bytes:
 
 
 def _literal_path(path: str) -> str:
+    """Put `./` before a local path that would otherwise be taken for a command or a `file:` URL."""
     return os.path.join(os.curdir, path) if path.startswith(("pipe:", "file:")) else path
 
 
 def _match_local(name: str, pattern: str, choose: ChooseShards) -> Iterator[Shard]:
+    """Yield the shards of a local file, folder or glob. A name is a glob only if no file has that name."""
     try:
         try:
             found = os.stat(name)
@@ -93,7 +100,7 @@ def _match_local(name: str, pattern: str, choose: ChooseShards) -> Iterator[Shar
 
 def _local_shard(path: str, found: os.stat_result) -> Shard:
     if not stat.S_ISREG(found.st_mode):
-        raise ShardError("it is no regular file. To read a stream, use a `pipe:` command.", url=path)
+        raise ShardError("it is not a regular file. To read a stream, use a `pipe:` command.", url=path)
     return Shard(
         path,
         found.st_size,
@@ -103,10 +110,11 @@ def _local_shard(path: str, found: os.stat_result) -> Shard:
 
 
 def _match_remote(names: dict[str, str], options: Options, choose: ChooseShards) -> dict[str, list[Shard]]:
+    """Map each remote name to its shards. `names` maps each name to the pattern that it came from."""
     listed: dict[str, Shard] = {}
     stored = [name for name in names if urls.protocol(name) != "pipe" and not urls.is_http(name)]
     places = [urls.split(name) for name in stored]
-    # The Hub describes a file by listing its folder, which may as well be done once for all of them.
+    # The Hugging Face Hub lists a folder to describe one file in it, so two files are worth a listing.
     on_hub = {
         folder
         for folder, base in places
@@ -132,12 +140,13 @@ def _match_remote(names: dict[str, str], options: Options, choose: ChooseShards)
         if urls.protocol(name) == "pipe"
     }
     if rest := [name for name in names if name not in found]:
-        # The first alone, so that a fault which they all share is met once.
+        # The first name is tried alone, so that a fault which all the names share is met only once.
         found |= zip(rest, [match(rest[0]), *concurrently(match, rest[1:])], strict=True)
     return found
 
 
 def _match_one(name: str, options: Options, choose: ChooseShards) -> list[Shard]:
+    """Return the shards of one remote object, folder or glob."""
     is_glob = "*" in urls.without_query(name)
     # As on a local disk, a name such as `a[1].tar` is a glob only if nothing has that very name.
     may_be_glob = not urls.is_http(name) and bool(re.search(r"[?[]", name))
@@ -160,7 +169,8 @@ def _match_one(name: str, options: Options, choose: ChooseShards) -> list[Shard]
 
 
 def _stat_remote(url: str, options: Options) -> Shard:
-    # The Hub's download servers give a file another version than its listings do.
+    """Ask the store for the size and version of one object."""
+    # The Hub's download servers and its listings give a file different versions. Use that of the listings.
     source = (
         FsspecSource(url, options) if urls.protocol(url) == "hf" else source_of(Shard(url, options=options))
     )
@@ -172,6 +182,8 @@ def _is_folder(url: str, options: Options) -> bool:
 
 
 def _list_remote(url: str, options: Options, method: str) -> dict[str, Shard]:
+    """Call the filesystem's `ls` or `glob` method, and return the files that it finds by their full URLs."""
+
     def entries(filesystem: Any, path: str) -> tuple[str, Iterable[Mapping[str, Any]]]:
         found = getattr(filesystem, method)(path, detail=True)
         return path, found.values() if isinstance(found, Mapping) else found
@@ -192,6 +204,7 @@ def _list_remote(url: str, options: Options, method: str) -> dict[str, Shard]:
 
 
 def _glob_matches(pattern: str, names: list[str]) -> list[str]:
+    """Drop the files of index folders from a glob's matches, and raise if no match is left."""
     names = [name for name in names if os.path.basename(urls.split(name)[0]) != INDEX_FOLDER]
     if not names:
         raise ShardError(f"no file matches {shown(pattern)!r}.")
@@ -199,4 +212,5 @@ def _glob_matches(pattern: str, names: list[str]) -> list[str]:
 
 
 def _pattern_hint(name: str, pattern: str) -> str:
+    """Return a sentence that says which pattern a name came from, or `""` if the name was typed as it is."""
     return f" It comes from {shown(pattern)!r}." if name != pattern else ""

@@ -1,4 +1,4 @@
-"""Whole files, local or remote: reading a small one, and making one appear whole or not at all."""
+"""Reads small files whole, and writes files that appear complete or not at all. Files may be remote."""
 
 from __future__ import annotations
 
@@ -17,10 +17,15 @@ from shardpipes._io.remote.routes import source_of
 from shardpipes._io.urls import Options, Shard, is_http, protocol
 
 _UPLOAD_BYTES_PER_TIMEOUT = 8 << 20
+"""An upload's deadline grows by one timeout for every this many bytes."""
 
 
 def read_if_there(url: str, options: Options) -> bytes | None:
-    """To those who may not list a bucket, S3 answers "denied" for what is missing."""
+    """Return the contents of a file, or `None` if it is missing or access to it is denied.
+
+    The two cases are treated alike because S3 answers "denied" for a missing object when the caller may not
+    list the bucket.
+    """
     try:
         if protocol(url):
             return source_of(Shard(url, options=options)).read()
@@ -43,6 +48,7 @@ def exists(url: str, options: Options) -> bool:
 
 
 def write(url: str, options: Options, data: bytes) -> None:
+    """Write a whole file, replacing any file that has the same name."""
     file = NewFile(url, options, overwrite=True)
     try:
         file.write(data)
@@ -52,7 +58,7 @@ def write(url: str, options: Options, data: bytes) -> None:
 
 
 class NewFile:
-    """Written to a hidden local file, which `publish` renames or uploads."""
+    """A new file, written to a hidden local file that `publish` then renames or uploads."""
 
     def __init__(self, url: str, options: Options, *, overwrite: bool) -> None:
         if protocol(url) == "pipe" or is_http(url):
@@ -78,6 +84,7 @@ class NewFile:
             raise self._unwritable(error) from None
 
     def publish(self) -> None:
+        """Make the file appear under its own name."""
         try:
             self._file.flush()
             if not protocol(self._url):
@@ -97,6 +104,7 @@ class NewFile:
             self.discard()
 
     def discard(self) -> None:
+        """Remove the hidden file. This is safe to call after `publish`."""
         with contextlib.suppress(OSError):
             self._file.close()
         self._remove()

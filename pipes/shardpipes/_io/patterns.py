@@ -1,4 +1,4 @@
-"""From the text that users type to single names: variables, joins and braces."""
+"""Expands the patterns that users type into single names: variables, `::` lists and braces."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ _MAX_NESTING = 10
 
 
 def parts(text: str) -> list[str]:
-    """The patterns that are joined in `text`, with their variables filled in."""
+    """Fill in the variables of `text`, and split it into the patterns that `::` joins."""
     return _split(with_variables(text))
 
 
 def with_variables(typed: str) -> str:
-    """As in webdataset, `${DATA}` stands for the environment's `WDS_DATA`, which may hold more variables."""
+    """Replace each `${NAME}` with the environment variable `WDS_NAME`, as webdataset does.
+
+    The value of a variable may hold more variables.
+    """
 
     def value(variable: re.Match[str]) -> str:
         name, text = variable[1], variable.string
-        if re.search(r"(^|::)pipe:", text[: variable.start()]):  # the shell fills in the others
+        if re.search(r"(^|::)pipe:", text[: variable.start()]):  # the shell fills in unprefixed variables
             return variable[0] if name in os.environ else os.environ.get(f"WDS_{name}", variable[0])
         if os.path.lexists(text[: variable.end()] + text[variable.end() :].partition("/")[0]):
             return variable[0]  # a file or folder really has this name
@@ -47,7 +50,10 @@ def with_variables(typed: str) -> str:
 
 
 def _split(text: str) -> list[str]:
-    """webdataset joins lists with `::`, and fsspec chains protocols with it. A command may hold it too."""
+    """Split `text` at each `::` that separates two patterns.
+
+    webdataset joins lists with `::`, but fsspec also chains protocols with it, and a command may contain it.
+    """
     if text.startswith("pipe:"):
         return re.split(r"::(?=pipe:)", text)
     found: list[str] = []
@@ -67,6 +73,7 @@ def _split(text: str) -> list[str]:
 
 
 def expand(pattern: str) -> list[str]:
+    """Expand the braces in a pattern, unless a local file has exactly that name."""
     if "{" not in pattern or os.path.exists(pattern):
         return [pattern]
     if _count_names(pattern) > MOST_SHARDS:
@@ -87,7 +94,10 @@ def _is_protocol(word: str) -> bool:
 
 
 def _count_names(pattern: str) -> int:
-    """How many names, without making them. From the inside out, each pair of braces becomes its count."""
+    """Count the names that a pattern expands to, without building them.
+
+    From the inside out, each pair of braces is replaced by its count, between two NUL characters.
+    """
 
     def product(text: str) -> int:
         return math.prod(map(int, re.findall("\0(\\d+)\0", text)))

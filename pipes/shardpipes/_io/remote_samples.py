@@ -1,4 +1,4 @@
-"""Samples of an indexed remote shard. They are references to nothing local until somebody needs them."""
+"""Samples of an indexed remote shard, whose bytes are downloaded only when a stage needs them."""
 
 from __future__ import annotations
 
@@ -18,44 +18,52 @@ from shardpipes._io.thread_pool import ThreadPool
 _MIN_DENSITY = 1 / 3
 """One request spans several members while at least this share of its bytes is wanted."""
 _MAX_GAP = 3 * CHECKED_BYTES
-"""Fields with no more than this between them are neighbours. It allows for padding and metadata."""
+"""Fields at most this many bytes apart are fetched together, which allows for padding and metadata."""
 _BLOCK_SEGMENTS = 4
+"""A block holds about this many spool segments' worth of samples."""
 _MIN_WINDOW = 64 << 10
+"""The first downloads of a pass take in the samples of a window of this many bytes."""
 
 
 @dataclass
 class SampleDownloader:
-    """What the shards of one pass share."""
+    """The download threads and counters that all the shards of one pass share."""
 
     threads: ThreadPool
     tick: Tick
     stored_size: Callable[[int], int]
-    """From the size of a field to the number of bytes that it takes in its shard."""
+    """This function maps the size of a field to the number of bytes that the field takes up in its shard."""
     delivered: int = 0
-    """Requests grow with it. After a shuffle, large ones would make the first batch wait for a buffer."""
+    """The bytes of the samples that have been waited for so far.
+
+    Requests grow with this count. If they started large, the first batch after a shuffle would have to wait
+    for a whole buffer to download.
+    """
 
 
 @dataclass
 class _Block:
-    """Neighbouring samples, as many as one request may bring."""
+    """A run of neighbouring samples of one shard. A request never covers more than one block."""
 
     source: Source
     spool: Spool
     downloader: SampleDownloader
     samples: list[weakref.ref[RemoteSample]] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
-    """Of the samples, counted from the block's."""
+    """The position of each sample, as the total size of the samples before it in the block."""
     fetched: list[int] = field(default_factory=list)
-    """Where earlier requests start. No later one spans them."""
+    """The sorted shard offsets at which earlier requests started. See `merge_ranges`."""
 
 
 def remote_samples(
     source: Source, spool: Spool, downloader: SampleDownloader, rows: Iterable[tuple[str, Fields]]
 ) -> Iterator[tuple[str, RemoteSample, Fields]]:
+    """Yield the key, the store and the fields of each sample in `rows`, without downloading anything."""
     block, size = _Block(source, spool, downloader), 0
     limit = _BLOCK_SEGMENTS * spool.segment_size
     for key, fields in rows:
-        if size >= limit + CHECKED_BYTES:  # whole segments, whose files can be reused, and a small rest
+        # A block this size fills whole segments, whose files can be reused, and leaves a small remainder.
+        if size >= limit + CHECKED_BYTES:
             block, size = _Block(source, spool, downloader), 0
         sample = RemoteSample(block, fields, size)
         block.samples.append(weakref.ref(sample))
@@ -65,7 +73,7 @@ def remote_samples(
 
 
 class _HeldSegments:
-    """The segments that some samples are in."""
+    """Keeps alive the segments that hold some samples. `span` is set once they have been downloaded."""
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
@@ -73,9 +81,14 @@ class _HeldSegments:
 
 
 class RemoteSample:
-    """A store. A request brings along the neighbours that are still alive: that no stage has dropped."""
+    """The store of one sample of an indexed remote shard.
 
-    __slots__ = ("__weakref__", "_block", "_held", "_start", "size", "stretches")
+    Reading it raises `Unfetched` until `wait` has returned. Its download also fetches the neighbouring
+    samples that are still referenced, which are those that no stage has dropped. `ranges` lists the `(start,
+    stop)` byte ranges of the shard that the sample needs.
+    """
+
+    __slots__ = ("__weakref__", "_block", "_held", "_start", "ranges", "size")
 
     def __init__(self, block: _Block, fields: Fields, start: int) -> None:
         self._block = block
@@ -99,16 +112,22 @@ class RemoteSample:
 
     @property
     def segments(self) -> list[Segment]:
-        """Those that it keeps, once it has been downloaded."""
+        """The spool segments that this sample keeps alive. The list is empty until it has been downloaded."""
         return [] if self._held is None or self._held.span is _UNFETCHED else self._held.segments
 
     def request(self, needed: bool) -> bool:
-        """Start the download. Unless it is `needed` now, that depends on room in the spool."""
+        """Start the download, and return whether it has started.
+
+        If the spool is short of room, this waits when the sample is `needed` now, and otherwise returns
+        false.
+        """
         if self._held or self._fetch(self._neighbours(), 0.5):
             return True
-        return self._fetch([self], None if needed else 0.75)  # short of room: more requests, for less
+        # The spool is short of room. Fetching samples one by one takes more requests but less space.
+        return self._fetch([self], None if needed else 0.75)
 
     def wait(self) -> None:
+        """Block until the sample has been downloaded, starting the download if necessary."""
         self._block.downloader.delivered += self.size
         if self._held is None:
             self.request(needed=True)
@@ -127,6 +146,7 @@ class RemoteSample:
         return (self._held.span if self._held else _UNFETCHED).__reduce__()
 
     def _neighbours(self) -> list[RemoteSample]:
+        """Return the live samples in this sample's window of the block that have not been requested yet."""
         block = self._block
         window = max(_MIN_WINDOW, 2 << block.downloader.delivered.bit_length())
         start = self._start // window * window
@@ -134,6 +154,10 @@ class RemoteSample:
         return [sample for ref in near if (sample := ref()) and sample._held is None]
 
     def _fetch(self, group: list[RemoteSample], share: float | None) -> bool:
+        """Start to download a group of samples if they fit in `share` of the spool's budget.
+
+        Return whether they fit. If `share` is `None`, wait for room instead.
+        """
         block, spool = self._block, self._block.spool
         tick = block.downloader.tick
         wanted = sorted([byte_range for sample in group for byte_range in sample.ranges])
@@ -146,6 +170,7 @@ class RemoteSample:
         if segments is None:
             return False
         starts = [start for start, _ in ranges]
+        # Samples that lie in the same segments share one `_HeldSegments`, and so one `Span`.
         shared: dict[tuple[range, ...], _HeldSegments] = {}
         for sample in group:
             key = tuple(
@@ -163,6 +188,8 @@ class RemoteSample:
 
 
 class UnfetchedStore:
+    """Stands in for a store whose bytes are not available yet. Reading it raises `Unfetched`."""
+
     def members(self, places: Iterable[Place]) -> list[bytes]:
         raise Unfetched
 
@@ -174,11 +201,16 @@ _UNFETCHED = UnfetchedStore()
 
 
 def _download(source: Source, segments: list[Segment], block: weakref.ref[_Block]) -> None:
-    if block():  # else the pass has ended while this waited
+    if block():  # otherwise the pass ended while this job was queued
         fill_segments(segments, source.chunks(segments[0].start, segments[-1].start + segments[-1].capacity))
 
 
 def merge_ranges(members: list[tuple[int, int]], fetched: list[int]) -> list[tuple[int, int]]:
+    """Merge sorted `(start, stop)` byte ranges into fewer and larger ranges to request.
+
+    A gap of up to `_MAX_GAP` bytes is always bridged. A larger gap is bridged if enough of the merged range
+    is wanted, and no earlier request starts in the gap. `fetched` holds the sorted starts of those requests.
+    """
     ranges: list[tuple[int, int]] = []
     wanted = 0
     for start, stop in members:

@@ -1,4 +1,7 @@
-"""Settings of the machine rather than of a graph, from the environment. None changes any order."""
+"""Settings that belong to the machine rather than to a graph, read from environment variables.
+
+No setting changes the order of the samples.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from shardpipes._errors import GraphError
 
 
 def byte_count(name: str, size: object) -> int:
-    """A number of bytes, or text such as `"500MB"` or `"2 GiB"`."""
+    """Parse a number of bytes, or text such as `"500MB"` or `"2 GiB"`. `name` is for the error."""
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if match:
         unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
@@ -35,6 +38,7 @@ def _env_number(name: str, default: float, minimum: float) -> float:
 
 
 def timeout() -> float:
+    """Return the seconds for which a request may make no progress before it counts as stalled."""
     return _env_number("SHARDPIPES_TIMEOUT", 30, 0.001)
 
 
@@ -47,6 +51,7 @@ def retries_are_set() -> bool:
 
 
 def outage_timeout() -> float:
+    """Return the seconds for which a store that is expected to come back is retried."""
     return _env_number("SHARDPIPES_OUTAGE_TIMEOUT", 600, 0)
 
 
@@ -55,15 +60,18 @@ def largest_member() -> int:
 
 
 def spool_size() -> int | None:
+    """Return the spool's budget in bytes, or `None` if the user has not set one."""
     return _env_size("SHARDPIPES_SPOOL_SIZE")
 
 
 def spool_folder() -> str:
+    """Return the folder of this user's spool."""
     parent = os.path.expanduser(os.environ.get("SHARDPIPES_SPOOL_DIR") or tempfile.gettempdir())
     user_id = os.getuid() if hasattr(os, "getuid") else 0
     return os.path.abspath(os.path.join(parent, f"shardpipes-spool-{user_id}"))
 
 
 def index_folder() -> str:
+    """Return the folder in the user's cache directory where `index=True` keeps indexes."""
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(caches, "shardpipes", "indexes")

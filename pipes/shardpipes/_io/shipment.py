@@ -1,4 +1,4 @@
-"""Stores for a machine that shares no disk with this one."""
+"""Replaces the stores of samples with stores that work on a machine which shares no disk with this one."""
 
 from __future__ import annotations
 
@@ -15,16 +15,21 @@ from shardpipes._io.thread_pool import concurrently
 
 
 class Shipment:
-    """For the samples of one task. Indexed remote ones are fetched over there; the others are carried."""
+    """Prepares the samples of one task to be sent to another machine.
+
+    The other machine downloads the samples of indexed remote shards itself. The bytes of all other samples
+    are sent with the task, and `size` is their total.
+    """
 
     def __init__(self, *, carry: bool) -> None:
-        """Without `carry`, a store that would hold bytes raises `Unfetched` when it is asked for them."""
+        """If `carry` is false, no bytes are sent, and a store that would hold them raises `Unfetched`."""
         self.size = 0
         self._carry = carry
         self._downloads = _Downloads()
         self._source_numbers: dict[Source, int] = {}
 
     def add(self, store: Store, places: Iterable[Place]) -> Store:
+        """Return the store from which the other machine can read these places of `store`."""
         try:
             if type(store) is RemoteSample:
                 return self._remote_store(store)
@@ -34,7 +39,7 @@ class Shipment:
             self.size += sum([place[1] for place in wanted])
             return _InlineStore(dict(zip(wanted, store.members(wanted), strict=True)))
         except ShardError as error:
-            return _InlineStore({}, error.args[0])  # to be raised in its place
+            return _InlineStore({}, error.args[0])  # raised when the sample is read
 
     def _remote_store(self, sample: RemoteSample) -> Store:
         if sample.source not in self._source_numbers:
@@ -46,6 +51,8 @@ class Shipment:
 
 
 class _InlineStore:
+    """A store that holds its members in memory, or else the message of the error from reading them."""
+
     def __init__(self, members: dict[Place, bytes], problem: str | None = None) -> None:
         self._members = members
         self._problem = problem
@@ -57,7 +64,11 @@ class _InlineStore:
 
 
 class _Downloads:
-    """All of it is fetched, side by side, when the first bytes are asked for."""
+    """The byte ranges that one task needs from remote shards.
+
+    The first read downloads all of them concurrently. `wanted` lists each source with its ranges, and a
+    source's `number` is its position in that list.
+    """
 
     def __init__(self) -> None:
         self.wanted: list[tuple[Source, list[tuple[int, int]]]] = []
@@ -72,6 +83,7 @@ class _Downloads:
 
     @cached_property
     def _responses(self) -> tuple[list[tuple[int, int]], list[memoryview | ShardError]]:
+        """The sorted `(number, start)` of each request, and the body or the error that each returned."""
         requests = [
             (number, start, stop)
             for number, (_, ranges) in enumerate(self.wanted)
@@ -89,6 +101,8 @@ class _Downloads:
 
 
 class _RemoteStore:
+    """A store that reads one shard's members from the `_Downloads` of its task."""
+
     def __init__(self, downloads: _Downloads, number: int) -> None:
         self._downloads = downloads
         self._number = number

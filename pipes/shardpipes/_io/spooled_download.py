@@ -1,4 +1,4 @@
-"""A shard that is read in order while it arrives in the spool, and the read-ahead of several."""
+"""Downloads that are read in order while they arrive in the spool, and read-ahead across several of them."""
 
 from __future__ import annotations
 
@@ -20,14 +20,18 @@ _AHEAD_WHEN_ALL_IS_NEEDED = 16
 
 
 class SpooledDownload:
-    """Segments are requested and read by one thread, and filled by others."""
+    """A shard that is being downloaded into consecutive spool segments.
+
+    One thread requests and reads the segments, and other threads fill them. The reader sets `all_is_needed`
+    if it will read to the end, which lets the download run further ahead.
+    """
 
     def __init__(self, spool: Spool, cancel: threading.Event, size: int | None) -> None:
         self.size = size
         self.requested = self.reached = 0
-        """How many segments have been asked for, and how many of them the reader has come to."""
+        """The number of segments that have been requested, and the number that the reader has reached."""
         self.failure: Exception | None = None
-        """Set once a read has come short because of it."""
+        """The error that ended the download. It is set only once it has cut a read short."""
         self.cancel = cancel
         self.all_is_needed = False
         self.tick: Tick = bool
@@ -36,19 +40,24 @@ class SpooledDownload:
         self._segments: dict[int, Segment] = {}
         self._released = 0
         self._final: Segment | None = None
+        """The segment in which the shard ends or the download failed, once the reader has reached it."""
         self._file: tuple[Segment, Descriptor] | None = None
         self._spans: dict[tuple[tuple[int, int], ...], Span] = {}
 
     @property
     def exhausted(self) -> bool:
-        """Nothing is left to request."""
+        """Whether every segment of the shard has been requested."""
         raise NotImplementedError
 
     def _start(self, segments: list[Segment]) -> None:
+        """Start to fill newly allocated segments on another thread."""
         raise NotImplementedError
 
     def request(self, share: float | None, count: int = 1) -> bool:
-        """Start on the next segments if they fit in this share of the budget. With `None`, wait for room."""
+        """Request the next `count` segments if they fit in `share` of the spool's budget.
+
+        Return whether any were requested. If `share` is `None`, wait for room.
+        """
         step = self._segment_size
         stop = min((self.requested + count) * step, self.size or sys.maxsize)
         ranges = [(at, min(at + step, stop)) for at in range(self.requested * step, stop, step)]
@@ -63,6 +72,7 @@ class SpooledDownload:
         return bool(segments)
 
     def read(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes at `offset` once they arrive, or fewer at the shard's end or a failure."""
         stop = offset + size
         while self._final is None and self.reached * self._segment_size < stop:
             self._advance()
@@ -80,7 +90,7 @@ class SpooledDownload:
         return data
 
     def span(self, places: Iterable[Place]) -> Span:
-        """A store that keeps the segments of these places."""
+        """Return a store for these places, which keeps their segments alive."""
         step = self._segment_size
         key = tuple(
             [(first_byte_needed(place) // step, (place[0] + place[1] - 1) // step) for place in places]
@@ -92,18 +102,21 @@ class SpooledDownload:
         return self._spans[key]
 
     def release_before(self, offset: int) -> None:
+        """Drop the segments that end at or before `offset`. Those that a store refers to stay alive."""
         while self._released < offset // self._segment_size:
             del self._segments[self._released]
             self._released += 1
             self._spans.clear()
 
     def close(self) -> None:
+        """Cancel the download and drop its segments. The stores that `span` has returned stay readable."""
         self.cancel.set()
         self._segments.clear()
         self._spans.clear()
         self._final = self._file = None
 
     def _advance(self) -> None:
+        """Move the reader to the next segment, and wait until that segment is filled."""
         if self.requested == self.reached:
             self.request(None)
         while self.all_is_needed and not self.exhausted:
@@ -119,7 +132,10 @@ class SpooledDownload:
 
 
 class RangedDownload(SpooledDownload):
-    """Every few segments are a request of their own, so several arrive at once and no connection waits."""
+    """A download that makes one range request for every few segments.
+
+    Several ranges can arrive at once, and no connection sits idle while it waits for the reader.
+    """
 
     def __init__(
         self,
@@ -143,7 +159,7 @@ class RangedDownload(SpooledDownload):
 
 
 class StreamedDownload(SpooledDownload):
-    """One thread fills the segments from one stream."""
+    """A download of unknown size, whose segments one thread fills from one stream."""
 
     def __init__(self, spool: Spool, cancel: threading.Event, chunks: Chunks) -> None:
         super().__init__(spool, cancel, None)
@@ -164,16 +180,17 @@ class StreamedDownload(SpooledDownload):
 
 
 def read_ahead(downloads: list[SpooledDownload], width: int, consumed: int) -> None:
-    """Request segments of the first `width` tapes that have any left, evenly.
+    """Request segments ahead of the reader, evenly over the first `width` downloads that have any left.
 
-    The allowance grows with the segments `consumed`, so that a look at a few samples downloads little.
+    The allowance grows with the number of segments `consumed` so far, so that a peek at a few samples
+    downloads little.
     """
     allowance = max(2 * width, min(max(consumed + 2, 4 * consumed - 10), max(_MAX_AHEAD, 6 * width)), 3)
     count = max(1, min(allowance // (2 * width), allowance // 4, SEGMENTS_PER_REQUEST))
     ahead = sum(download.requested - download.reached for download in downloads)
     while ahead + count <= allowance:
         unfinished = [download for download in downloads if not download.exhausted]
-        # The end of a stream is not known ahead, so the next ones start early.
+        # The end of a stream is not known in advance, so the streams that come next start early.
         upcoming = unfinished[width : width + 2] if consumed > 1 else []
         candidates = unfinished[:width] + [download for download in upcoming if download.size is None]
         download = min(candidates, key=lambda download: download.requested - download.reached, default=None)

@@ -1,4 +1,7 @@
-"""Stores: where a sample's bytes are. Each pickles to a few names and numbers, and reads in any process."""
+"""Stores, which say where a sample's bytes are and read them.
+
+A store pickles to a few names and numbers, and can be read in any process.
+"""
 
 from __future__ import annotations
 
@@ -17,36 +20,40 @@ from shardpipes._errors import ShardError
 from shardpipes._traffic import traffic
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-_SMALL = 32 << 10  # beyond this, copying out of one read costs more than a read for each member
+_SMALL = 32 << 10
+"""A sample up to this size is read in one call. Beyond it, the copying costs more than a read per member."""
 _MAX_OPEN = 128
 
 Place: TypeAlias = tuple[int, ...]
-"""The offset and the size of a field's bytes. An index adds the result of `checksum_before` that offset."""
+"""The offset and the size of a field's bytes. An index adds a third number, `checksum_before` that offset."""
 Fields: TypeAlias = dict[str, Place]
-"""Where each field of one sample is in its shard."""
+"""This maps the name of each field of one sample to its place in the shard."""
 Read: TypeAlias = Callable[[int, int], bytes]
-"""`read(offset, size)` gives at least `size` bytes from that offset, or all that there are."""
+"""A function `read(offset, size)` that returns at least `size` bytes from `offset`, or all that are left."""
 
 CHECKED_BYTES = 512
-"""How many bytes ahead of a field its checksum covers. They show whether a shard still fits its index."""
+"""A field's checksum covers this many bytes before the field. They show if a shard still fits its index."""
 
 
 class Store(Protocol):
+    """Anything that can return the bytes at given places of one shard."""
+
     def members(self, places: Iterable[Place]) -> list[bytes]: ...
 
 
 def checksum_before(read: Read, offset: int) -> int:
-    """The CRC-32 of the bytes just ahead of an offset."""
+    """Return the CRC-32 of the `CHECKED_BYTES` bytes just before an offset."""
     size = min(offset, CHECKED_BYTES)
     return zlib.crc32(read(offset - size, size)[:size]) if size else 0
 
 
 def first_byte_needed(place: Place) -> int:
-    """Where a read of this field starts: at its own bytes, or ahead of them if it has a checksum."""
+    """Return the offset at which a read of a field starts, which is before the field if it has a checksum."""
     return place[0] if len(place) == 2 else max(place[0] - CHECKED_BYTES, 0)
 
 
 def read_members(read: Read, places: Iterable[Place]) -> list[bytes]:
+    """Read the bytes at each place, verify its checksum if it has one, and add the bytes to `traffic`."""
     found = []
     for place in places:
         if len(place) > 2 and checksum_before(read, place[0]) != place[2]:
@@ -67,25 +74,28 @@ class Descriptor:
         self.stat = os.fstat(self.fd)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Fewer bytes than asked for only at the end of the file."""
+        """Read `size` bytes at `offset`. Fewer are returned only at the end of the file."""
         return _read(self.fd, offset, size)
 
     def check_unchanged(self) -> None:
-        """Call this after reading. A file that is written over keeps its descriptors, with other bytes."""
+        """Raise if the file has been modified since it was opened.
+
+        Call this after reading. When a file is overwritten, its descriptors stay valid but give other bytes.
+        """
         now = os.fstat(self.fd)
         if now.st_mtime_ns != self.stat.st_mtime_ns or now.st_size != self.stat.st_size:
             raise _changed()
 
 
 class LocalFile(NamedTuple):
-    """A file as it was when its headers were read."""
+    """The store of a local shard, with its size and modification time from when it was scanned."""
 
     path: str
     size: int
     modified: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LocalFile, self[:]  # in half the time that a named tuple takes
+        return LocalFile, self[:]  # this pickles in half the time of a named tuple's default
 
     def members(self, places: Iterable[Place]) -> list[bytes]:
         try:
@@ -100,7 +110,7 @@ class LocalFile(NamedTuple):
 
 
 def _reader_of(file: Descriptor, places: list[Place]) -> Read:
-    """A small sample's headers and members come with one call to the system."""
+    """Return a function to read these places with. A small sample is fetched with a single system call."""
     if not places:
         return file.read
     start, (last, last_size, *_) = first_byte_needed(min(places)), max(places)
@@ -113,10 +123,10 @@ def _reader_of(file: Descriptor, places: list[Place]) -> Read:
 def read_small(
     stores: Mapping[Any, Store], store_keys: Sequence[Any], places: NDArray[np.int64]
 ) -> list[list[bytes]] | None:
-    """For each field, its bytes in each of many small samples of local files, from one read a sample.
+    """Read many small samples of local files with one read each, and return a list of values for each field.
 
-    `store_keys` has each sample's key in `stores`, and `places` is samples × fields × place. The result is
-    `None` for any other samples, and for damaged ones.
+    `store_keys` has each sample's key in `stores`, and `places` has the shape samples × fields × place. The
+    result is `None` if any sample is large, damaged or not in a local file, or if there are too many files.
     """
     starts = np.maximum(places[:, :, 0].min(1) - CHECKED_BYTES, 0)
     firsts = places[:, :, 0] - starts[:, None]
@@ -149,23 +159,24 @@ def _slices(spans: list[bytes], starts: NDArray[np.int64], stops: NDArray[np.int
 
 
 class Span:
-    """Stretches of a shard in files of their own, each `(path, start, stop)`, in order.
+    """A store whose bytes are in local copies of parts of a shard, such as spool segments or a cache entry.
 
-    A file is opened for each sample: a cached descriptor would keep the disk space of a deleted one.
+    Each part is `(path, start, stop)`, with offsets in the shard, and the parts are in order. The files are
+    opened anew for each sample, because a cached descriptor would keep the disk space of a deleted file.
     """
 
     __slots__ = ("_held", "_parts")
 
     def __init__(self, parts: tuple[tuple[str, int, int], ...], held: object = None) -> None:
         self._parts = parts
-        self._held = held  # keeps the files, in the process that made them
+        self._held = held  # this keeps the files alive in the process that made them
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Span, (self._parts,)
 
     @property
     def segments(self) -> list[Any]:
-        """The spool segments that it keeps. A cache entry is none."""
+        """The spool segments that this store keeps alive. The list is empty for a cache entry."""
         return self._held if isinstance(self._held, list) else []
 
     def members(self, places: Iterable[Place]) -> list[bytes]:
@@ -198,7 +209,7 @@ def _seek_and_read(fd: int, size: int, offset: int) -> bytes:
         return os.read(fd, size)
 
 
-_pread = getattr(os, "pread", _seek_and_read)  # Windows has none
+_pread = getattr(os, "pread", _seek_and_read)  # Windows has no pread
 
 
 def _read(fd: int, offset: int, size: int) -> bytes:
@@ -225,6 +236,7 @@ def _changed() -> ShardError:
 
 @functools.lru_cache(maxsize=_MAX_OPEN)
 def _open_cached(file: LocalFile) -> Descriptor:
+    """Open a local shard, and raise if it has changed since its headers were read."""
     descriptor = Descriptor(file.path)
     if (descriptor.stat.st_size, descriptor.stat.st_mtime_ns) != (file.size, file.modified):
         raise _changed()
@@ -232,4 +244,5 @@ def _open_cached(file: LocalFile) -> Descriptor:
 
 
 def close_files() -> None:
+    """Drop the cached descriptors of local shards. Each one closes once no thread is reading from it."""
     _open_cached.cache_clear()

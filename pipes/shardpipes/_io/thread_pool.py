@@ -1,4 +1,4 @@
-"""Threads for work that waits."""
+"""A pool of daemon threads for work that mostly waits on I/O."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ class ThreadPool:
     def __init__(self, size: int) -> None:
         self._free_slots = size
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._lock = threading.RLock()  # a finalizer may submit
+        self._lock = threading.RLock()  # reentrant, because a finalizer may submit a job
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
+        """Queue a job. It runs in a copy of the caller's context, so it adds to the caller's `traffic`."""
         future: Future[T] = Future()
         with self._lock:
             self._jobs.append((future, partial(contextvars.copy_context().run, job)))
@@ -34,6 +35,7 @@ class ThreadPool:
         return future
 
     def grow(self, count: int) -> None:
+        """Allow `count` more threads."""
         with self._lock:
             self._free_slots += count
         self._start_threads(count)
@@ -67,6 +69,10 @@ def _run(future: Future[T], job: Callable[[], T]) -> None:
 
 
 def concurrently(fn: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Call `fn` on each item on a pool of threads, and return the results in order.
+
+    If a call raises, the calls that have not started are cancelled.
+    """
     threads = ThreadPool(32)
     futures = [threads.submit(partial(fn, item)) for item in items]
     try:

@@ -1,4 +1,4 @@
-"""Telling paths, URLs and commands apart."""
+"""Tells paths, URLs and commands apart, and defines `Shard`, the description of one listed file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 Options: TypeAlias = "Mapping[str, Any] | None"
-"""fsspec's `storage_options`."""
+"""The `storage_options` that are passed to fsspec."""
 
 
 INDEX_FOLDER = "shardpipes-index"
@@ -21,30 +21,32 @@ _SIGNING = re.compile(
     r"(?i)x-(amz|goog|oss)-.*|q-(sign-.*|ak|key-time|signature)|(aws|oss)accesskeyid|googleaccessid"
     r"|key-?(pair-id|name)|policy|signature|sig|hmac|expires|exp|((access|auth|security)[_-])?token"
 )
-# Azure's have such short names that they count only beside its `sig`.
+# Azure's signing parameters have such short names that they count only if the URL also has `sig`.
 _AZURE_SIGNING = re.compile(r"s(v|s|rt?|pr?|t|e|ip?|dd|es|cid|[au]?oid|k(oid|tid|t|e|s|v))")
 _REMOTE = re.compile(r"((?:\w+::)*[a-z][a-z0-9+]+)://")  # two letters at least: `D://` is a drive
 
 
 class Shard(NamedTuple):
+    """A shard's location, and what its listing and its index say about it."""
+
     url: str
     size: int | None = None
     version: str | None = None
-    """A modification time or an ETag."""
+    """The shard's modification time or ETag."""
     options: Options = None
     trusted: bool = False
-    """The caller typed it, so it may be a command."""
+    """Whether the caller typed this name. A `pipe:` command is run only if it is trusted."""
     samples: int | None = None
     offsets: str | None = None
-    """The URL of the index file that says where its members are."""
+    """The URL of the index file that says where the shard's members are."""
     directory: str = ""
-    """The working directory when it was listed."""
+    """The working directory at the time when the shard was listed."""
     listed: bool = False
-    """Its store has described it, and so is known to have worked."""
+    """Whether the remote store has described the shard, which shows that the store has worked."""
 
     @property
     def path(self) -> str:
-        """A local shard's absolute path, or any other's URL."""
+        """The absolute path of a local shard, or the URL of any other shard."""
         if protocol(self.url):
             return self.url
         return os.path.abspath(os.path.join(self.directory, plain(self.url)))
@@ -54,7 +56,7 @@ class Shard(NamedTuple):
 
 
 def protocol(url: str) -> str:
-    """`""` for a local path, `"pipe"` for a command, else the like of `"s3"` or `"simplecache::s3"`."""
+    """Return `""` for a local path, `"pipe"` for a command, or a protocol such as `"simplecache::s3"`."""
     if ":" not in url:
         return ""
     if url.startswith("pipe:"):
@@ -68,24 +70,28 @@ def is_http(url: str) -> bool:
 
 
 def plain(url: str) -> str:
-    """A local path in place of a `file:` URL or a `~`. Anything else stays as it is."""
+    """Turn a `file:` URL into a local path and expand a leading `~`. Anything else is returned unchanged."""
     if url.startswith("file:"):
         return url2pathname(url.removeprefix("file:").removeprefix("//" + urlparse(url).netloc))
     return os.path.expanduser(url)
 
 
 def absolute(url: str | os.PathLike[str]) -> str:
+    """Make a local path absolute. A remote URL or a command is returned unchanged."""
     url = os.fspath(url)
     return url if protocol(url) else os.path.abspath(plain(url))
 
 
 def without_query(url: str) -> str:
-    """A signed URL's query changes from day to day, and is a secret."""
+    """Remove the query of an HTTP URL. The query of a signed URL changes from day to day, and is a secret."""
     return url.partition("?")[0] if "?" in url and is_http(url) else url
 
 
 def without_signature(url: str) -> str:
-    """An HTTP URL without the parameters that change when it is signed anew. Others may name the object."""
+    """Remove the query parameters that change when an HTTP URL is signed again.
+
+    The other parameters are kept, because they may identify the object.
+    """
     if (base := without_query(url)) == url:
         return url
     parameters = [(text.partition("=")[0], text) for text in url[len(base) + 1 :].split("&")]
@@ -99,12 +105,12 @@ def without_signature(url: str) -> str:
 
 
 def split(url: str) -> tuple[str, str]:
-    """The folder and the base name."""
+    """Split a path or URL into its folder and its base name."""
     if protocol(url):
         folder, _, name = without_query(url).rpartition("/")
         return folder, name
     folder, _, name = url.rpartition(os.sep)
-    return (folder, name) if folder and os.altsep is None else os.path.split(url)  # which is slower
+    return (folder, name) if folder and os.altsep is None else os.path.split(url)  # os.path is slower
 
 
 def join(folder: str, name: str) -> str:

@@ -1,1 +1,1 @@
-"""Local room for remote bytes, shared by the processes of a node: the spool and the cache."""
+"""The spool and the cache: local disk space for remote bytes, shared by the processes of a node."""

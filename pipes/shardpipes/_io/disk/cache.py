@@ -1,7 +1,7 @@
-"""Whole shards kept on a local disk, least recently used first out.
+"""A cache of whole shards on a local disk, which evicts the least recently used shard first.
 
-An entry is written in its process's own folder and renamed when whole, so a kill leaves none half written.
-A process marks the entries that it reads, and those stay.
+An entry is written in its process's own folder and renamed when it is complete, so a killed process leaves no
+half-written entry. A process pins the entries that it reads, and pinned entries are not evicted.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _ENTRY = re.compile(r"[0-9a-f]{32}\.shard")
 
 
 class Pin:
-    """Keeps an entry from eviction while it lives."""
+    """Protects a cache entry from eviction, with a marker file that lasts as long as this object does."""
 
     def __init__(self, path: str, marker: str) -> None:
         self.path = path
@@ -36,6 +36,8 @@ class Pin:
 
 
 class Cache:
+    """A cache folder that processes may share. With no `size`, it uses half of the available space."""
+
     def __init__(self, folder: str, size: int | None) -> None:
         self.folder = folder
         self._size = size
@@ -48,6 +50,7 @@ class Cache:
             ) from None
 
     def find(self, source: Source) -> Pin | None:
+        """Pin a source's entry and mark it as recently used. Return `None` if there is no entry."""
         name = _file_name(source)
         path = os.path.join(self.folder, name)
         with contextlib.suppress(OSError), ownership.locked(self.folder):
@@ -59,12 +62,17 @@ class Cache:
         return None
 
     def begin(self, source: Source) -> Draft:
+        """Start a new entry for a source."""
         name = _file_name(source)
         target = os.path.join(self.folder, name)
         return Draft(self, self._private_path(name, "draft"), target, source.stat.size)
 
     def reserve(self, draft: str, size: int) -> bool:
-        """Make room, and claim it by the length of the draft's file. False if it should not be kept."""
+        """Evict entries until a draft of `size` bytes fits, and claim the space by extending its file.
+
+        Return false if the draft should be given up, because it cannot fit or another reader is writing the
+        same entry.
+        """
         with ownership.locked(self.folder):
             ownership.remove_abandoned(self.folder)
             private = [
@@ -91,6 +99,7 @@ class Cache:
             return True
 
     def warn(self, error: OSError) -> None:
+        """Log that the cache cannot be written, the first time that it happens."""
         if not self._warned:
             self._warned = True
             _log.warning(
@@ -100,11 +109,12 @@ class Cache:
             )
 
     def _private_path(self, name: str, kind: str) -> str:
+        """Return a new path in this process's own folder for a pin or a draft of the entry `name`."""
         return os.path.join(self._own_folder, f"{name}.{secrets.token_hex(4)}.{kind}")
 
 
 class Draft:
-    """An entry that is being downloaded. If there is no room for it, it quietly does nothing."""
+    """A cache entry that is being downloaded. If the cache has no room for it, it quietly stores nothing."""
 
     def __init__(self, cache: Cache, path: str, target: str, size: int | None) -> None:
         self._cache = cache
@@ -116,6 +126,7 @@ class Draft:
         self._remove = weakref.finalize(self, ownership.remove_quietly, path, os.getpid())
 
     def copy(self, chunks: Chunks, offset: int) -> Chunks:
+        """Yield the chunks, and write them to the draft on the way, starting at `offset`."""
         with contextlib.closing(chunks):
             for chunk in chunks:
                 self._write(offset, chunk)
@@ -125,6 +136,7 @@ class Draft:
             self._expected_size = offset
 
     def commit(self) -> None:
+        """Turn the draft into an entry if it is complete, and otherwise remove it."""
         try:
             if self._remove.alive and self._written and self._written == self._expected_size:
                 with open(self._path, "r+b") as file:
@@ -159,20 +171,26 @@ class Draft:
 
 
 def _file_name(source: Source) -> str:
-    """With the size and version, so that an object which has been replaced is never found."""
+    """Return the file name of a source's entry.
+
+    The name depends on the object's size and version, so the entry of a replaced object is never found.
+    """
     parts: tuple[object, ...] = source.url, source.stat.size, source.stat.version
     if (unsigned := without_signature(source.url)) != source.url and source.stat.head is not None:
-        # A token may be all that tells two objects apart, and shards often agree in size and time.
+        # A token may be all that tells two objects apart, and shards often agree in size and time. So the
+        # object's first bytes take the place of the signature that is removed.
         parts = unsigned, source.stat.size, source.stat.version, source.stat.head
     identity = ascii(parts).encode()
     return f"{hashlib.blake2b(identity, digest_size=16).hexdigest()}.shard"
 
 
 def _entry_id(path: str) -> str:
+    """Return the hash that starts the file names of an entry and of its pins and drafts."""
     return os.path.basename(path).partition(".")[0]
 
 
 def _list_files(folder: str) -> list[tuple[str, os.stat_result]]:
+    """Return the path and the status of each file in a folder, skipping any that vanish meanwhile."""
     files = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         for entry in entries:

@@ -1,4 +1,4 @@
-"""A folder that processes share. Each has a subfolder, which the others remove if it dies."""
+"""Lets processes share a folder. Each process has a subfolder, which the others remove if it dies."""
 
 from __future__ import annotations
 
@@ -18,11 +18,14 @@ _PREFIX = "process-"
 _LOCK_SECONDS = 120
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
-# Kept for good, by pid: a fork that collected its parent's lock would release it.
+# The keys are `(pid, root)`. Entries are never removed, because a forked child that garbage-collected its
+# parent's lock would release the lock.
 _owned_folders: dict[tuple[int, str], OwnedFolder] = {}
 
 
 class OwnedFolder:
+    """This process's subfolder of `root`. A lock on its file `alive` shows that the process is running."""
+
     def __init__(self, root: str) -> None:
         self.root = root
         self.folder = tempfile.mkdtemp(prefix=_host_prefix(), dir=root)
@@ -38,7 +41,7 @@ class OwnedFolder:
 
 
 def own_folder(root: str, mode: int = 0o777) -> OwnedFolder:
-    """This process's own, made on first use, and again if the folder has been cleared."""
+    """Return this process's subfolder of `root`. It is created on first use, and again if it was deleted."""
     os.makedirs(root, mode, exist_ok=True)
     key = os.getpid(), root
     with locked(root):
@@ -50,13 +53,13 @@ def own_folder(root: str, mode: int = 0o777) -> OwnedFolder:
 
 @contextlib.contextmanager
 def locked(root: str) -> Iterator[None]:
-    """Excludes other processes and other threads."""
+    """Hold the lock of a shared folder, which excludes other processes and other threads."""
     with FileLock(os.path.join(root, "lock")).acquire(_LOCK_SECONDS, poll_interval=0.001):
         yield
 
 
 def folders_of_this_host(root: str) -> list[str]:
-    """The subfolders of this host's processes."""
+    """Return the subfolders that belong to this host's processes."""
     return _subfolders(root, _host_prefix())
 
 
@@ -65,11 +68,11 @@ def folders_of_all_hosts(root: str) -> list[str]:
 
 
 def remove_abandoned(root: str) -> None:
-    """Remove what dead processes have left. The caller holds the lock.
+    """Remove the subfolders that dead processes have left. The caller must hold the lock of `root`.
 
-    A free lock shows that a process of this host has died. It says nothing about other hosts, because Lustre
-    with `localflock` and NFS with `nolock` keep each host's locks apart. A folder of theirs is removed only
-    if nothing in it has changed for a day, too.
+    A free `alive` lock shows that a process of this host has died. It says nothing about other hosts, because
+    Lustre with `localflock` and NFS with `nolock` keep each host's locks apart. Another host's folder is
+    therefore removed only if, in addition, nothing in it has changed for a day.
     """
     for folder in folders_of_all_hosts(root):
         alive = os.path.join(folder, "alive")
@@ -96,6 +99,7 @@ def _is_long_unused(folder: str) -> bool:
 
 
 def remove_quietly(path: str, owner_pid: int) -> None:
+    """Remove a file and ignore any failure. In a forked child of the owner, do nothing."""
     if os.getpid() == owner_pid:
         with contextlib.suppress(OSError):
             os.remove(path)

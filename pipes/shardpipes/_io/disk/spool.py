@@ -1,4 +1,4 @@
-"""Temporary files for bytes on their way to the workers, under one budget for the node."""
+"""The spool: temporary files for bytes on their way to the workers, under one size budget for the node."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from shardpipes._io.remote.source import Chunks
 from shardpipes._traffic import traffic
 
 Tick: TypeAlias = Callable[[], bool]
-"""Called during any wait. It may raise to end the wait, and says if work is under way that will free room."""
+"""A callback that is called repeatedly during any wait.
+
+It may raise to end the wait. It returns whether work is under way that will free room in the spool.
+"""
 
 _spools: dict[str, Spool] = {}
 _TICK_SECONDS = 0.005
@@ -31,10 +34,14 @@ _MAX_SPARES = 128
 _SPARE_SHARE = 1 / 32
 _CROWDED_SHARE = 0.6
 SEGMENTS_PER_REQUEST = 8
-"""A request costs both ends about as much CPU time as two megabytes do."""
+"""One request fills up to this many segments.
+
+A request costs both ends about as much CPU time as transferring two megabytes does.
+"""
 
 
 def wait_for(future: Future[Any], tick: Tick) -> None:
+    """Wait for a future while calling `tick`, and add the time to `traffic`."""
     if not future.done():
         started = time.perf_counter()
         while not wait([future], _TICK_SECONDS).done:
@@ -43,7 +50,12 @@ def wait_for(future: Future[Any], tick: Tick) -> None:
 
 
 class Segment:
-    """A file with a stretch of a shard. It goes with its last reference."""
+    """A spool file that holds one byte range of a shard. The file is released with the last reference.
+
+    `start` is the range's offset in the shard, `capacity` is the number of bytes reserved for it, and `size`
+    is the number written so far. The future `filled` is done when writing has ended, with or without an
+    error.
+    """
 
     def __init__(self, spool: Spool, path: str, start: int, capacity: int) -> None:
         self.path = path
@@ -51,11 +63,12 @@ class Segment:
         self.capacity = capacity
         self.size = 0
         self.error: Exception | None = None
-        """What came after its `size` bytes."""
+        """The error that ended the writing after `size` bytes, if there was one."""
         self.filled: Future[None] = Future()
         self.spool = spool
 
     def fill(self, chunks: Iterable[bytes | memoryview]) -> None:
+        """Write the chunks to the file and give back any unused capacity. A failure is stored in `error`."""
         try:
             with open(self.path, "r+b" if os.path.exists(self.path) else "wb", buffering=0) as file:
                 for chunk in chunks:
@@ -74,12 +87,12 @@ class Segment:
         self.filled.set_result(None)
 
     def __del__(self) -> None:
-        if not sys.is_finalizing():  # by then the whole folder has gone
+        if not sys.is_finalizing():  # at exit, the whole folder has already been removed
             self.spool.release(self.path, self.capacity)
 
 
 def fill_segments(segments: Iterable[Segment], chunks: Chunks) -> None:
-    """One download for several segments that follow each other."""
+    """Fill consecutive segments from one download. After a failure, the later segments get the same error."""
     stream, error = ChunkReader(chunks), None
     with contextlib.closing(stream):
         for segment in segments:
@@ -87,11 +100,15 @@ def fill_segments(segments: Iterable[Segment], chunks: Chunks) -> None:
             segment.fill(stream.take(segment.capacity))
             error = segment.error
         with contextlib.suppress(Exception):
-            list(stream.take(1))  # a download that has reached its end keeps its connection
+            list(stream.take(1))  # reading to the end lets the connection be reused
 
 
 class Spool:
-    """Each process writes how much it holds to a file in its own folder, and sums those of the others."""
+    """One process's part of the node's spool.
+
+    Each process writes the number of bytes that it holds to a file in its own folder. It finds the node's
+    total by adding the numbers in the files of the other processes.
+    """
 
     def __init__(self, home: ownership.OwnedFolder) -> None:
         self.pid = os.getpid()
@@ -100,22 +117,29 @@ class Spool:
             ledger.write(bytes(8))
             self._ledger = mmap.mmap(ledger.fileno(), 8)
         self._held = 0
-        self._lock = threading.RLock()  # a segment may be collected in the middle of a count
+        self._lock = threading.RLock()  # reentrant, as a segment may be collected during an update
         self._file_numbers = itertools.count()
         self._spares: list[tuple[str, int]] = []
-        """Files to write over, which takes half the CPU time of making new ones. They count as held."""
+        """The path and size of each released file that is kept for reuse. These files count as held.
+
+        Overwriting a file takes half the CPU time of making a new one.
+        """
         self.budget = 0
 
     def update_budget(self) -> None:
+        """Set the budget from the environment, or else to half of the disk space available to the spool."""
         self.budget = settings.spool_size() or (shutil.disk_usage(self._home.root).free + self._total()) // 2
 
     @property
     def segment_size(self) -> int:
-        """The size of a segment. Smaller ones go sooner, and larger ones need fewer files."""
+        """The size of a full segment. Smaller segments are freed sooner, and larger ones need fewer files."""
         return min(max(self.budget // 128, 64 << 10), 4 << 20)
 
     def try_allocate(self, ranges: list[tuple[int, int]], share: float) -> list[Segment] | None:
-        """Segments for these `(start, stop)`, if the node then holds no more than `share` of the budget."""
+        """Return an empty segment for each `(start, stop)` range, or `None` if there is no room.
+
+        There is room if the node would then hold no more than `share` of the budget.
+        """
         with self._lock:
             reused = {
                 start: self._spares.pop()[0]
@@ -134,6 +158,7 @@ class Spool:
         ]
 
     def release(self, path: str, size: int) -> None:
+        """Keep the file of a segment that is no longer used as a spare, or else delete it."""
         if os.getpid() != self.pid:
             return
         with self._lock:
@@ -147,7 +172,10 @@ class Spool:
                 self._drop_spares()
 
     def allocate(self, ranges: list[tuple[int, int]], tick: Tick) -> list[Segment]:
-        """Waits while there is hope of room: from tasks that end, or from other processes."""
+        """Return an empty segment for each range, waiting for room if necessary.
+
+        The wait lasts while running tasks or other processes may still free room. After that, this raises.
+        """
         total, since = -1, 0.0
         while (segments := self.try_allocate(ranges, 1)) is None:
             if tick() or total != self._total():
@@ -164,15 +192,17 @@ class Spool:
         return self._held > 0 and self._total() > self.budget * _CROWDED_SHARE
 
     def add_held(self, change: int) -> None:
+        """Change the number of bytes that this process holds, and publish it to the other processes."""
         if change and os.getpid() == self.pid:
             with self._lock:
                 self._held += change
                 self._ledger[:] = self._held.to_bytes(8)
 
     def _claim(self, size: int, share: float) -> bool:
+        """Count `size` more bytes as held if they fit in `share` of the budget, and say if they do."""
         if self._total() + size > self.budget * share:
             return False
-        # Claim and then look again: of two processes that race, at least one sees the other's claim.
+        # Claim and then check again: of two processes that race, at least one sees the other's claim.
         self.add_held(size)
         if self._total() <= self.budget * share:
             return True
@@ -180,6 +210,7 @@ class Spool:
         return False
 
     def _drop_spares(self) -> bool:
+        """Delete the spare files, and return whether there were any."""
         spares, self._spares = self._spares, []
         for path, size in spares:
             ownership.remove_quietly(path, self.pid)
@@ -190,6 +221,7 @@ class Spool:
         return os.path.join(self._home.folder, f"{next(self._file_numbers)}.part")
 
     def _total(self) -> int:
+        """Return the number of bytes that all the processes of this node hold."""
         total = self._held
         for folder in ownership.folders_of_this_host(self._home.root):
             if folder != self._home.folder:
@@ -207,6 +239,7 @@ class Spool:
 
 
 def current() -> Spool:
+    """Return this process's spool with an up-to-date budget, creating the spool on first use."""
     root = settings.spool_folder()
     try:
         home = ownership.own_folder(root, 0o700)
@@ -236,5 +269,5 @@ def clear_abandoned() -> None:
 def _unwritable(root: str, error: OSError) -> ShardError:
     return ShardError(
         f"the spool in {root!r} cannot be written: {error.strerror or error}. Make room, lower "
-        "SHARDPIPES_SPOOL_SIZE to what the disk has, or point SHARDPIPES_SPOOL_DIR at another."
+        "SHARDPIPES_SPOOL_SIZE to what the disk has, or point SHARDPIPES_SPOOL_DIR at another disk."
     )

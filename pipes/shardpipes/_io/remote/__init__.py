@@ -1,1 +1,1 @@
-"""Getting bytes from stores and commands, through faults."""
+"""Fetches bytes from remote stores and commands, and retries after faults."""

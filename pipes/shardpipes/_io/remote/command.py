@@ -1,4 +1,4 @@
-"""The output of a `pipe:` command."""
+"""Reads a shard from the output of a `pipe:` command."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from shardpipes._io.remote.retries import Transient
 from shardpipes._io.remote.source import Chunks, Source, Stat
 from shardpipes._io.remote.stalls import StallDetector
 
-# Our end of its standard input closes when we die, even by SIGKILL. The watcher then ends the whole group.
+# This script runs the command beside a watchdog that reads the script's standard input. Our end of that pipe
+# closes when this process dies, even by SIGKILL, and the watchdog then kills the whole process group.
 _WATCHDOG_SCRIPT = """
 exec 3<&0 </dev/null
 (read line <&3; kill -9 0) >/dev/null 2>&1 &
@@ -28,9 +29,12 @@ exit $status
 _CHUNK = 1 << 20
 _STDERR_KEPT = 2000
 _CANNOT_RUN = (126, 127)
+"""The shell exits with these statuses if the command is not executable or is not found."""
 
 
 class CommandSource(Source):
+    """The standard output of a shell command. Each try runs the command again from the start."""
+
     @property
     def _directory(self) -> str:
         return str((self.options or {})["directory"])
@@ -51,16 +55,20 @@ class CommandSource(Source):
                     os.killpg(process.pid, signal.SIGKILL)
                 raise
         if process.returncode:
-            # Secrets are removed first, since the cut could part one from what marks it.
+            # Redact before truncating, because the cut could separate a secret from the prefix that marks it.
             output = redact(stderr.decode(errors="replace")).strip()[-500:]
             problem = f"the command exited with status {process.returncode}."
             if output:
                 problem += f" It said: {output!r}"
-            # A status cannot tell a missing object from a dropped connection, so fewer tries.
+            # An exit status cannot tell a missing object from a dropped connection, so it gets fewer tries.
             raise ShardError(problem) if process.returncode in _CANNOT_RUN else Transient(problem, retries=6)
 
     def _output(self, process: subprocess.Popen[bytes], stderr: bytearray) -> Chunks:
-        """Until the command has ended: a helper that it started may keep its pipes open for longer."""
+        """Yield the command's standard output, and keep the end of its standard error in `stderr`.
+
+        This stops when the command exits rather than when its pipes close, because a helper that the command
+        started may keep them open for longer.
+        """
         assert process.stdout is not None
         assert process.stderr is not None
         if sys.platform == "linux":
@@ -89,5 +97,5 @@ class CommandSource(Source):
                         stderr[:] = (stderr + data)[-_STDERR_KEPT:]
                 if self.cancel.is_set():
                     raise CancelledError
-                if process.poll() is None or (ended and ready):  # a command that has just ended is in time
+                if process.poll() is None or (ended and ready):  # one that has just exited is not stalled
                     detector.check()

@@ -1,4 +1,4 @@
-"""urllib3's connections, through the right proxy, and with a watch on how fast each answer arrives."""
+"""Sets up urllib3's connections to use the right proxy and to detect responses that arrive too slowly."""
 
 from __future__ import annotations
 
@@ -20,19 +20,21 @@ _CONNECTIONS = 64
 
 
 def pool_for(url: str, ca_bundle: str | None) -> urllib3.PoolManager:
+    """Return this process's connection pool for the host of a URL."""
     parts = urlsplit(url)
     return _pool(os.getpid(), parts.scheme, parts.netloc.rpartition("@")[2], ca_bundle)
 
 
 def login_headers(kind: str, url: str) -> dict[str, str]:
+    """Return the header for the `user:password@` in a URL, if any. `kind` is a keyword of `make_headers`."""
     parts = urlsplit(url)
     login: dict[str, Any] = {kind: unquote(f"{parts.username}:{parts.password or ''}")}
     return urllib3.make_headers(**login) if parts.username else {}
 
 
-@functools.lru_cache(maxsize=16)  # the pool of a host that is no longer asked closes its connections
+@functools.lru_cache(maxsize=16)  # the pool of a host that is no longer used closes its connections
 def _pool(pid: int, scheme: str, host: str, ca_bundle: str | None) -> urllib3.PoolManager:
-    """By pid: a fork must not use its parent's connections."""
+    """Create a pool. `pid` is in the cache key because a fork must not use its parent's connections."""
     options: dict[str, Any] = {"maxsize": _CONNECTIONS, "ca_certs": ca_bundle or None}
     if proxy := proxy_for(scheme, host):
         headers = login_headers("proxy_basic_auth", proxy)
@@ -44,9 +46,10 @@ def _pool(pid: int, scheme: str, host: str, ca_bundle: str | None) -> urllib3.Po
 
 
 class _WatchedSocketFile(io.RawIOBase):
-    """A socket's timeout starts anew with every byte, so it never ends an answer that trickles.
+    """A socket's file that reports each read to a `StallDetector`.
 
-    This lies below the parser of HTTP, and so it sees the headers as well as the body.
+    A socket's own timeout starts anew with every byte, so it never ends a response that trickles. This class
+    sits below the HTTP parser, so it sees the headers as well as the body.
     """
 
     def __init__(self, file: Any) -> None:
@@ -72,12 +75,14 @@ class _WatchedSocketFile(io.RawIOBase):
 
 
 class _WatchedResponse(http.client.HTTPResponse):
+    """A response that is read through a `_WatchedSocketFile`."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.fp = io.BufferedReader(_WatchedSocketFile(self.fp.detach()))
 
 
-# These keep urllib3's names, which appear in its error messages.
+# These subclasses only install `_WatchedResponse`. They keep urllib3's names, which appear in its errors.
 
 
 class HTTPConnection(connection.HTTPConnection):

@@ -1,4 +1,4 @@
-"""What the exceptions of fsspec's filesystems mean for a read, in words that hold no secret."""
+"""Translates the exceptions of fsspec's filesystems into the library's errors, with secrets removed."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class NoCredentials(Transient):
 
 
 class _Response(NamedTuple):
-    """The HTTP answer behind an exception. Its status is 0 if there was none."""
+    """The HTTP response behind an exception. Its status is 0 if there was none."""
 
     status: int = 0
     headers: Mapping[str, str] = {}
@@ -36,6 +36,7 @@ class _Response(NamedTuple):
 
 
 def translate_error(error: BaseException, url: str, options: Options) -> Exception:
+    """Return the error to raise for a filesystem's exception. One that is not recognised is `Transient`."""
     response = _response_behind(error)
     if isinstance(error, FileNotFoundError):
         # The filesystems for HTTP and the Hugging Face Hub raise this for other failures too.
@@ -49,11 +50,11 @@ def translate_error(error: BaseException, url: str, options: Options) -> Excepti
     name, error_number = type(error).__name__, getattr(error, "errno", None)
     if response.status in (404, 410):
         return Missing("there is no such object.", url=url)
-    if response.status == 416:  # it has become shorter than the range
+    if response.status == 416:  # the object has become shorter than the range
         return changed()
     if is_transient_status(response.status):
         return Transient(text, wait=requested_wait(response.status, response.headers))
-    # A profile that is missing or a token that has expired is a mistake, unless it has worked before.
+    # A profile that is missing or a token that has expired is a mistake, unless the store has worked before.
     lapsed = name == "ProfileNotFound" or response.code in EXPIRED_CODES
     if re.search("Credential|Token(Load|Retrieval)", name) or (lapsed and stores.has_worked(url, options)):
         return NoCredentials(text)
@@ -69,23 +70,25 @@ def translate_error(error: BaseException, url: str, options: Options) -> Excepti
 
 
 def _is_refusal(error: BaseException, status: int) -> bool:
+    """Whether an exception means that the store rejected the credentials or the request."""
     if not isinstance(error, OSError):
         return 400 <= status < 500
     return (
         status in (401, 403)
         or isinstance(error, PermissionError)
         or error.errno == errno.EINVAL
-        or str(error).startswith("Forbidden")  # all that gcsfs keeps of a 403
+        or str(error).startswith("Forbidden")  # this is all that gcsfs keeps of a 403
     )
 
 
 def _response_behind(error: BaseException) -> _Response:
+    """Find the HTTP response in an exception or its cause, wherever the store's client keeps it."""
     for cause in filter(None, [error, error.__cause__]):
         response: Any = getattr(cause, "response", None)
         if isinstance(response, Mapping):  # botocore
             details, code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
             return _Response(details.get("HTTPStatusCode", 0), details.get("HTTPHeaders", {}), code)
-        # In this order: the clients of Azure and the Hub, aiohttp, and gcsfs.
+        # These are where Azure's and the Hub's clients, aiohttp and gcsfs keep the status, in that order.
         for holder, attribute in (response, "status_code"), (cause, "status"), (cause, "code"):
             if isinstance(status := getattr(holder, attribute, None), int) and 400 <= status < 600:
                 return _Response(status, getattr(holder, "headers", None) or {})
@@ -93,6 +96,7 @@ def _response_behind(error: BaseException) -> _Response:
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the values of the options, at any depth, whose names suggest that they are secret."""
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)

@@ -1,7 +1,7 @@
-"""HTTP with options for fsspec's client, such as a proxy or a login.
+"""Reads over HTTP when the options are meant for fsspec's client, such as a proxy or a login.
 
 The requests go through the aiohttp session that fsspec builds from those options, and `HttpSource` reads the
-answers. fsspec's own `info` and `cat_file` would hide their status, and whether they hold the range.
+responses. fsspec's own `info` and `cat_file` would hide a response's status, and whether it holds the range.
 """
 
 from __future__ import annotations
@@ -23,11 +23,13 @@ from shardpipes._io.remote.stalls import StallDetector, Stalled
 
 
 class FsspecHttpSource(HttpSource):
+    """An `HttpSource` that sends its requests through fsspec's aiohttp session."""
+
     def address(self) -> Address:
         return self.url, {}
 
     def is_redirect(self, response: Response) -> bool:
-        return False  # aiohttp has followed those that the options allow
+        return False  # aiohttp has followed the redirects that the options allow
 
     @contextlib.contextmanager
     def request(self, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
@@ -61,6 +63,8 @@ async def _send(filesystem: Any, url: str, headers: Mapping[str, str]) -> aiohtt
 
 
 class _BlockingResponse:
+    """Adapts an aiohttp response to the blocking `Response` interface, and detects stalls."""
+
     def __init__(
         self, response: aiohttp.ClientResponse, run: Callable[[Coroutine[Any, Any, bytes]], bytes]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Any store that fsspec knows."""
+"""Reads objects from any store that fsspec supports."""
 
 from __future__ import annotations
 
@@ -15,12 +15,16 @@ from shardpipes._io.remote.stores import StoreKey, store_key
 _MAX_REQUEST = 4 << 20
 
 _request_sizes: dict[StoreKey, int] = {}
-"""fsspec shows no bytes until a request is complete, so a slow link looks like a stall. Requests therefore
+"""The current size of a request to each store.
+
+fsspec returns no bytes until a request is complete, so a slow link looks like a stall. Requests therefore
 shrink after a stall, down to the least progress that any download must make, and grow while they are quick.
 """
 
 
 class FsspecSource(Source):
+    """An object that is read through an fsspec filesystem, with a check of its version after each range."""
+
     def try_stat(self) -> Stat:
         info = filesystems.attempt(self.url, self.options, lambda filesystem, path: filesystem.info(path))
         if info.get("type") == "directory":
@@ -43,7 +47,7 @@ class FsspecSource(Source):
                 raise
             if end - at == size and time.monotonic() - started < settings.timeout() / 8:
                 _request_sizes[store] = min(4 * size, _MAX_REQUEST)
-            # fsspec has no conditional read. If it is the same object afterwards, it was during the read.
+            # fsspec has no conditional read. An object that is unchanged now was unchanged during the read.
             if len(data) > end - at or FsspecSource.try_stat(self)[:2] != self.stat[:2]:
                 raise changed()
             if data:

@@ -1,4 +1,7 @@
-"""HTTP, through urllib3: each answer shows the object's version, and each wait on the socket has a limit."""
+"""Reads objects over HTTP with urllib3.
+
+Each response shows the object's version, and each wait on the socket has a time limit.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ from shardpipes._io.remote.stalls import Stalled
 from shardpipes._io.urls import Options
 
 Address: TypeAlias = tuple[str, Mapping[str, str]]
-"""The URL to ask, and the headers to send."""
+"""The URL to request, and the headers to send with it."""
 
 _NO_RETRIES = urllib3.Retry(None, connect=0, read=0, other=0, respect_retry_after_header=False)
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
@@ -33,6 +36,8 @@ _SHORT_BODY = 4096
 
 
 class Response(Protocol):
+    """The part of an HTTP response that `HttpSource` uses."""
+
     @property
     def status(self) -> int: ...
 
@@ -43,27 +48,30 @@ class Response(Protocol):
     def headers(self) -> Mapping[str, str]: ...
 
     def read(self, size: int, /) -> bytes:
-        """Fewer than `size` bytes only at the end of the body."""
+        """Read `size` bytes of the body. Fewer are returned only at its end."""
 
 
 def supports_options(options: Options) -> bool:
-    """Options other than headers are for fsspec's HTTP client."""
+    """Whether `HttpSource` can honour these options. Any option but `headers` needs fsspec's HTTP client."""
     return set(options or ()) <= {"headers"}
 
 
 class HttpSource(Source):
+    """An object that is read with GET requests, in ranges if the server supports them."""
+
     ca_bundle_variable = "REQUESTS_CA_BUNDLE"
     """The environment variable that may name certificate authorities in place of the system's."""
     advice_when_refused = "Check the URL and the credentials."
     _redirect: Address | None = None
-    """Where the last redirect led. Later requests go straight there, for as long as that works."""
+    """The address that the last redirect led to. Later requests go straight there while that works."""
 
     def address(self) -> Address:
+        """Return the address at which a request starts, before any redirect."""
         headers = dict((self.options or {}).get("headers", {}))
         return self.url, login_headers("basic_auth", self.url) | headers
 
     def try_stat(self) -> Stat:
-        # Not HEAD, which a signed URL refuses. And this shows whether ranges work.
+        # This uses GET because a signed URL refuses HEAD. The response also shows whether ranges work.
         with self._get(f"bytes=0-{HEAD_BYTES - 1}", lambda response: None) as response:
             if response.status == 416:
                 return Stat(0, None, True, b"")
@@ -96,6 +104,7 @@ class HttpSource(Source):
 
     @contextlib.contextmanager
     def _get(self, byte_range: str | None, check: Callable[[Response], None]) -> Iterator[Response]:
+        """Request a range, or the whole object, from the remembered redirect or else from `address()`."""
         with contextlib.ExitStack() as stack:
             response = None
             if (target := self._redirect) is not None:
@@ -105,7 +114,7 @@ class HttpSource(Source):
                     self._redirect = None  # the next try may be sent to a healthier server
                     raise
                 except ShardError:
-                    self._redirect = None  # it has probably expired
+                    self._redirect = None  # the redirect has probably expired
             if response is None:
                 response = stack.enter_context(self._follow(self.address(), byte_range, check))
             yield response
@@ -114,6 +123,7 @@ class HttpSource(Source):
     def _follow(
         self, address: Address, byte_range: str | None, check: Callable[[Response], None]
     ) -> Iterator[Response]:
+        """Send a request and follow its redirects. `check` may raise to reject the final response."""
         own_headers = {"Accept-Encoding": "identity", **({"Range": byte_range} if byte_range else {})}
         for redirects in range(_MAX_REDIRECTS + 1):
             with self.request(address[0], {**address[1], **own_headers}) as response:
@@ -125,7 +135,7 @@ class HttpSource(Source):
                         self._redirect = address
                     yield response
                     return
-                response.read(_SHORT_BODY)  # which frees the connection
+                response.read(_SHORT_BODY)  # reading the body frees the connection
             try:
                 address = _redirected(address, response.headers["Location"])
             except ValueError:
@@ -140,7 +150,7 @@ class HttpSource(Source):
 
     @contextlib.contextmanager
     def request(self, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
-        """Send one GET. If the connection fails, even within the body, one of our errors is raised."""
+        """Send one GET. If the connection fails, even in the body, raise `Transient` or `ShardError`."""
         seconds, response = settings.timeout(), None
         try:
             response = pool_for(url, os.environ.get(self.ca_bundle_variable)).request(
@@ -158,12 +168,13 @@ class HttpSource(Source):
             raise self._connection_error(getattr(error, "reason", None) or error, seconds) from None
         finally:
             if response is not None:
-                if not response.closed:  # an answer that was read to its end has freed its connection
+                if not response.closed:  # a response that was read to its end has freed its connection
                     response.close()
                 response.release_conn()
 
     def _status_error(self, response: Response) -> Exception:
-        # Of the body, only S3's code and region: the rest may quote the signature.
+        """Return the exception for a response that has an error status."""
+        # Only S3's error code and region are taken from the body, because the rest may quote the signature.
         body = response.read(_SHORT_BODY).decode(errors="replace")
         details = dict(re.findall(r"<(Code|Region)>([\w-]{1,60})</", body))
         answer = f"HTTP {response.status} {details.get('Code') or repr(response.reason)[1:-1]}"
@@ -178,6 +189,7 @@ class HttpSource(Source):
         return denied
 
     def _connection_error(self, error: Exception, seconds: float) -> Exception:
+        """Translate an exception of urllib3 into one of the library's."""
         if isinstance(error, exceptions.ReadTimeoutError):
             return Stalled(seconds)
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -196,7 +208,7 @@ def _size_and_version(response: Response) -> tuple[int | None, str | None]:
 
 
 def _redirected(address: Address, location: str) -> Address:
-    """Credentials are for the server that the user named, and go to no other."""
+    """Return the address that a redirect leads to. Credentials are not passed on to another server."""
     url, headers = address
     target = urljoin(url, location)
     if _origin(target) != _origin(url):
@@ -210,6 +222,7 @@ def _origin(url: str) -> tuple[str, str | None, int]:
 
 
 def _slice_chunks(chunks: Iterator[bytes], start: int, stop: int) -> Iterator[bytes]:
+    """Yield the bytes from `start` to `stop` out of the chunks of a whole object."""
     offset = 0
     while offset < stop and (chunk := next(chunks, b"")):
         if piece := chunk[max(start - offset, 0) : stop - offset]:

@@ -1,7 +1,8 @@
-"""The Hugging Face Hub: huggingface_hub finds the file's URL and the user's token, and plain HTTP reads it.
+"""Reads files from the Hugging Face Hub.
 
-The Hub limits the requests for such URLs, and redirects each to a download server. `HttpSource` keeps that
-redirect, so a shard costs one of them however many ranges it is read in.
+huggingface_hub finds the file's URL and the user's token, and plain HTTP reads the file. The Hub limits the
+rate of requests for such URLs, and redirects each to a download server. `HttpSource` remembers that redirect,
+so a shard costs one limited request however many ranges it is read in.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from shardpipes._io.remote.http import Address, HttpSource
 
 
 class HubSource(HttpSource):
+    """A file with an `hf://` URL."""
+
     advice_when_refused = (
         "For a gated or private repository, ask for access on its page, and then set HF_TOKEN or run "
         "`hf auth login`."
@@ -27,7 +30,7 @@ def _address(filesystem: Any, path: str) -> Address:
     hub = importlib.import_module("huggingface_hub")
     headers = hub.utils.build_hf_headers(token=filesystem.token)
     file = filesystem.resolve_path(path)
-    if not hasattr(file, "repo_id"):  # it is in a bucket
+    if not hasattr(file, "repo_id"):  # the file is in a bucket, not a repository
         return filesystem.url(path), headers
     # `filesystem.url` would list the file's folder first, in every process of the job.
     place = {"repo_type": file.repo_type, "revision": file.revision, "endpoint": filesystem.endpoint}

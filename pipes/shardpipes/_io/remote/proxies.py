@@ -1,8 +1,8 @@
-"""Which proxy a request goes through.
+"""Finds the proxy that a request goes through.
 
-Where the environment names no proxy, urllib asks the operating system. On macOS that question can crash or
-hang a forked process. So the parent asks before each fork, and the child finds the answer in its
-environment, where botocore and the other clients look first too.
+If the environment names no proxy, urllib asks the operating system. On macOS that call can crash or hang a
+forked process. So the parent asks before each fork, and the child finds the answer in its environment, where
+botocore and the other clients also look first.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ _child_variables: dict[str, str] = {}
 
 
 def proxy_for(scheme: str, host: str) -> str | None:
+    """Return the URL of the proxy for a host, or `None` for a direct connection."""
     if _forked:
         proxy = urllib.request.getproxies_environment().get(scheme)
         bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
@@ -27,6 +28,7 @@ def proxy_for(scheme: str, host: str) -> str | None:
 
 
 def _look_up_before_fork() -> None:
+    """In the parent, express the system's proxy settings as environment variables for the child."""
     global _child_variables
     if _forked or urllib.request.getproxies_environment():
         _child_variables = {}
@@ -34,7 +36,7 @@ def _look_up_before_fork() -> None:
     variables = {f"{scheme}_proxy": proxy for scheme, proxy in urllib.request.getproxies().items()}
     if read_settings := getattr(urllib.request, "_get_proxy_settings", None):  # only macOS has this
         exceptions = [host.removeprefix("*.") for host in read_settings().get("exceptions", ())]
-        # Never empty, since any proxy variable keeps urllib from asking the system.
+        # The value is never empty, because urllib asks the system unless some proxy variable is set.
         variables["no_proxy"] = ",".join(exceptions) or "localhost"
     _child_variables = variables
 

@@ -1,4 +1,4 @@
-"""How long a server's headers ask a client to wait."""
+"""Reads from a response's headers how long the server asks a client to wait."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 
 def requested_wait(status: int, headers: Mapping[str, str]) -> float | None:
-    """The seconds in `Retry-After`, or else those until a rate limit that is used up starts afresh."""
+    """Return the seconds in `Retry-After`, or else those until an exhausted rate limit resets, or `None`."""
     import urllib3  # local reading need not wait for this import
 
     values = {name.lower(): value for name, value in headers.items()}
@@ -19,6 +19,6 @@ def requested_wait(status: int, headers: Mapping[str, str]) -> float | None:
     limits = values.get("ratelimit", "")
     used_up = [limit for limit in limits.split(",") if re.search(r";\s*r\s*=\s*0\b", limit)]
     resets = re.findall(r";\s*t\s*=\s*(\d+)", ",".join(used_up))
-    if not resets and status == 429:  # the forms of earlier drafts of that standard
+    if not resets and status == 429:  # try the headers of earlier drafts of the RateLimit standard
         resets = re.findall(r"\breset=(\d+)", limits) or re.findall(r"\d+", values.get("ratelimit-reset", ""))
     return max(map(float, resets), default=None)

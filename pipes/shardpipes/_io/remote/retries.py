@@ -1,4 +1,4 @@
-"""Which failures are worth another try, and how often."""
+"""Decides which failures are retried, how often, and after what pause."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from shardpipes._traffic import traffic
 T = TypeVar("T")
 
 MIN_PROGRESS = 4 << 10
-"""A download that brings fewer bytes than this, in one timeout or in one try, is getting nowhere."""
+"""A download that brings fewer bytes than this in one timeout, or in one try, counts as stalled."""
 
 _log = logging.getLogger("shardpipes")
 _jitter = random.SystemRandom()  # the global generator belongs to the user's functions
@@ -28,11 +28,14 @@ _MAX_TIMEOUTS = 4
 _WARN_AFTER_FAILURES = 4
 
 _quiet_until: dict[str, float] = {}
-"""When each store may next be warned about. When one is down, dozens of requests fail at once."""
+"""The time before which no further warning is logged about each store.
+
+When a store is down, dozens of requests fail at once.
+"""
 
 
 class Transient(Exception):
-    """A failure that may pass.
+    """A failure that may not happen again on another try.
 
     `retries` lowers the number of further tries, and `wait` is the pause in seconds that the store asks for.
     """
@@ -53,20 +56,21 @@ class Denied(ShardError):
     code: str | None = None
     """S3's name for the reason, such as `ExpiredToken`."""
     region: str | None = None
-    """Where S3 says that the bucket is."""
+    """The region that S3 says the bucket is in."""
 
 
 def changed() -> ShardError:
+    """Return the error for a remote object that changed while it was being read."""
     return ShardError("it changed while it was being read. Let the job that writes it finish first.")
 
 
 def is_transient_status(status: int) -> bool:
-    """Whether an answer with this HTTP status is worth another try."""
+    """Whether a response with this HTTP status is worth another try."""
     return status >= 500 or status in (408, 429)
 
 
 class Backoff:
-    """Counts the failures in a row of one request."""
+    """Counts a request's consecutive failures, pauses between tries, and decides when to give up."""
 
     def __init__(self, url: str, options: Options, cancel: threading.Event | None = None) -> None:
         self._url = url
@@ -76,10 +80,10 @@ class Backoff:
         self._outage_start = 0.0
         self._waited_as_asked = 0.0
         self._received = 0
-        """The new bytes that the current try has brought."""
+        """The number of new bytes that the current try has brought."""
 
     def deliver(self, chunk: bytes) -> Iterator[bytes]:
-        """Yield new bytes and count them as progress. The time that their reader takes is no outage."""
+        """Yield a chunk and count it as progress. The time that its reader takes does not count as outage."""
         if self._cancel.is_set():
             raise CancelledError
         self._received += len(chunk)
@@ -90,7 +94,7 @@ class Backoff:
         self._outage_start += monotonic() - yielded_at
 
     def pause(self, failure: Transient) -> None:
-        """Wait before the next try, or give up."""
+        """Wait before the next try, or raise a `ShardError` if no try is left."""
         if not self._failures:
             self._outage_start, self._waited_as_asked = monotonic(), 0.0
         self._failures += 1
@@ -108,7 +112,11 @@ class Backoff:
         _sleep(max(backoff, asked + _jitter.uniform(0, min(asked / 10, 1))), self._cancel)
 
     def _longest_outage(self, failure: Transient, asked_to_wait: bool) -> float:
-        """A store that has worked, or that says when to come back, is tried for a time, however often."""
+        """Return the seconds for which to keep trying however many tries fail, or 0 if tries are counted.
+
+        A store gets this time if it has worked before or says when to come back, unless the user or the
+        failure has set a number of retries.
+        """
         if settings.retries_are_set() or failure.retries is not None:
             return 0
         expected_back = asked_to_wait or stores.has_worked(self._url, self._options)
@@ -125,6 +133,7 @@ class Backoff:
         )
 
     def _report(self, failure: Transient, asked: float, outage_left: float) -> None:
+        """Log a failed try. Repeated failures and long pauses are warnings, rate-limited per store."""
         level, store = logging.INFO, stores.store_name(self._url) if "://" in self._url else ""
         serious = self._failures >= _WARN_AFTER_FAILURES or asked >= 1
         if serious and monotonic() >= _quiet_until.get(store, 0):
@@ -144,6 +153,7 @@ class Backoff:
 def retrying(
     url: str, options: Options, attempt: Callable[[], T], cancel: threading.Event | None = None
 ) -> T:
+    """Call `attempt` until it stops raising `Transient`, or until `Backoff` gives up."""
     backoff = Backoff(url, options, cancel)
     while True:
         try:
@@ -151,7 +161,7 @@ def retrying(
         except Transient as failure:
             backoff.pause(failure)
         except Missing:
-            stores.note_working(url, options)  # a writer's first question gets this answer
+            stores.note_working(url, options)  # the store did answer, and a writer's first request gets this
             raise
         else:
             stores.note_working(url, options)

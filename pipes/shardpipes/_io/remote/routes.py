@@ -1,4 +1,4 @@
-"""Which kind of source reads a URL."""
+"""Chooses the kind of `Source` that reads a URL."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from shardpipes._io.urls import Shard, protocol
 
 
 def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
+    """Return the source that suits a remote shard's protocol and options. No request is made yet."""
     from shardpipes._io.remote import http, hub, s3
 
     name = protocol(shard.url)
@@ -21,7 +22,7 @@ def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
         if not shard.trusted:
             raise ShardError("a command is run only if it was passed to list_shards.", url=shard.url)
         return CommandSource(shard.url, {"directory": shard.directory}, cancel)
-    if shard.listed:  # perhaps by another process, such as the trainer
+    if shard.listed:  # the store has worked, though perhaps in another process, such as the trainer
         for url in filter(None, [shard.url, shard.offsets]):
             stores.note_working(url, shard.options)
     if name in ("http", "https") and http.supports_options(shard.options):

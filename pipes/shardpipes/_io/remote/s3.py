@@ -1,4 +1,8 @@
-"""S3: s3fs finds the credentials and signs, and plain HTTP moves the bytes, for 40% of the CPU time."""
+"""Reads objects from S3 through signed URLs.
+
+s3fs finds the credentials and signs, and plain HTTP moves the bytes, which takes 40% of the CPU time of
+reading through s3fs.
+"""
 
 from __future__ import annotations
 
@@ -30,24 +34,30 @@ _THROUGH_S3FS = "is read through s3fs, with two requests for every 4 MiB, since"
 _regions: dict[StoreKey, str] = {}
 """The regions of buckets that are not where the user's settings say."""
 _fallback_reasons: dict[StoreKey, str] = {}
-"""Buckets that s3fs can read though a signed URL cannot, for example by their policy, and their answers."""
+"""The reason for each bucket that s3fs can read but a signed URL cannot, for example by policy."""
 
 
 def supports_options(options: Options) -> bool:
-    """Other options, such as proxies and certificates, concern the connection, which must then be s3fs's."""
+    """Whether `S3Source` can honour these options.
+
+    Other options, such as proxies and certificates, concern the connection, so s3fs must make that
+    connection.
+    """
     options = options or {}
     return set(options) <= _OPTIONS and set(options.get("client_kwargs") or ()) <= _CLIENT_OPTIONS
 
 
 class S3fsSource(FsspecSource):
-    """For options that a signed URL cannot follow."""
+    """An S3 object that is read through s3fs, because its options cannot be applied to a signed URL."""
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
-        self.note_fallback(f"{_THROUGH_S3FS} a signed URL cannot follow its storage_options.")
+        self.note_fallback(f"{_THROUGH_S3FS} its storage_options cannot be applied to a signed URL.")
         return super().try_read(start, stop)
 
 
 class S3Source(HttpSource, FsspecSource):
+    """An S3 object that is read through a signed URL, or through s3fs if the bucket refuses signed URLs."""
+
     ca_bundle_variable = "AWS_CA_BUNDLE"
     _signed_url = ""
     _signed_until = 0.0
@@ -59,14 +69,15 @@ class S3Source(HttpSource, FsspecSource):
         return self._signed_url, {}
 
     def is_redirect(self, response: Response) -> bool:
-        """A signature holds for one host, so a redirect to another region needs a new one."""
+        """Do not follow a redirect to another region, because a signature is valid for only one host."""
         return super().is_redirect(response) and "x-amz-bucket-region" not in response.headers
 
     def for_another_machine(self) -> Source:
-        """With a signed URL, which spares the other machine credentials of its own."""
+        """Return a copy that holds a signed URL, so that the other machine needs no credentials."""
         retrying(self.url, self.options, self.address, self.cancel)
         clone = copy.copy(self)
-        clone._signed_until = math.inf  # its clock may differ. A refusal makes it sign anew.
+        # The other machine's clock may differ, so the copy signs again only when it is refused.
+        clone._signed_until = math.inf
         return clone
 
     def try_stat(self) -> Stat:
@@ -84,6 +95,10 @@ class S3Source(HttpSource, FsspecSource):
             rest.close()
 
     def _with_fallback(self, request: Callable[[type[HttpSource | FsspecSource]], T]) -> T:
+        """Call `request(HttpSource)`, and fall back to `request(FsspecSource)` if signed URLs are refused.
+
+        Before it falls back, it signs again for the region that S3 names, and then with new credentials.
+        """
         store = store_key(self.url, self.options)
         reason = _fallback_reasons.get(store)
         refusals, redirected = 0, False
@@ -108,10 +123,14 @@ class S3Source(HttpSource, FsspecSource):
         return result
 
     def _is_another_region(self, region: str) -> bool:
-        """S3 may name the bucket's region in any refusal. A signed URL names the one that it is for."""
+        """Whether `region` is a valid name that differs from the region which the URL was signed for.
+
+        S3 may name the bucket's region in any refusal, even when the region was right.
+        """
         return bool(re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region)) and f"%2F{region}%2F" not in self._signed_url
 
     def _signing_options(self) -> Options:
+        """Return the user's options, with the bucket's real region if S3 has named another one."""
         if (region := _regions.get(store_key(self.url, self.options))) is None:
             return self.options
         options = self.options or {}
@@ -124,8 +143,9 @@ def _sign(s3: Any, path: str) -> str:
 
 
 def _choose_signer(signature_version: object, **details: object) -> str | None:
-    """In the older regions botocore signs URLs with version 2, which newer buckets refuse.
+    """Make botocore sign URLs with signature version 4.
 
-    Its setting `signature_version` would apply to every request, and S3 Express has a scheme of its own.
+    In the older regions it would use version 2, which newer buckets refuse. Its setting `signature_version`
+    is no help, because that applies to every request, and S3 Express has a scheme of its own.
     """
     return "s3v4-query" if signature_version in ("s3-query", "v4-query", "s3v4-query") else None

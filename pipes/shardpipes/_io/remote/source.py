@@ -1,4 +1,4 @@
-"""Where a remote shard's bytes come from, and getting them all in spite of faults."""
+"""The base class for the sources of remote bytes, which resumes a download after a fault."""
 
 from __future__ import annotations
 
@@ -20,20 +20,27 @@ Chunks = Generator[bytes, None, None]
 
 
 HEAD_BYTES = 512
-"""How much of a file's start is fetched to see whether it is compressed."""
+"""This many bytes are fetched from the start of a file to see whether it is compressed."""
 
 
 class Stat(NamedTuple):
+    """What a store says about an object before it is read."""
+
     size: int | None = None
     version: str | None = None
     ranged: bool = False
-    """Can be read from any offset."""
+    """Whether the object can be read from any offset."""
     head: bytes | None = None
-    """The first block, where it came with the answer."""
+    """The object's first bytes, if they came with the response."""
 
 
 class Source:
-    """One version of one object. A subclass makes single tries, and raises `Transient` for another."""
+    """One version of one remote object.
+
+    A subclass implements `try_stat` and `try_read`. Each makes a single attempt, and raises `Transient` if
+    another attempt may succeed. This class does the retrying. Setting `cancel` ends a read with
+    `CancelledError`.
+    """
 
     def __init__(self, url: str, options: Options, cancel: threading.Event | None = None) -> None:
         self.url = url
@@ -42,40 +49,53 @@ class Source:
         self._stat: Stat | None = None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        """A copy, here or in another process, is not cancelled with this one."""
+        """Leave out `cancel`, so that a copy in any process is not cancelled with the original."""
         state = {name: value for name, value in vars(self).items() if name != "cancel"}
         return type(self), (self.url, self.options), state
 
     def for_another_machine(self) -> Source:
-        """The one to send to another machine."""
+        """Return the source to send to another machine in place of this one."""
         return self
 
     def try_stat(self) -> Stat:
+        """Make one attempt to describe the object."""
         raise NotImplementedError
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
-        """Raises if the object no longer fits `stat`. One that is not ranged is asked for all its bytes."""
+        """Make one attempt to read a range, and raise if the object no longer matches `stat`.
+
+        An object that is not ranged, or whose size is unknown, is read whole with `try_read(0, None)`.
+        """
         raise NotImplementedError
 
     @property
     def stat(self) -> Stat:
+        """The description of the object, which is fetched on first use."""
         if self._stat is None:  # not a cached_property, which has one lock for all objects in Python 3.11
             self._stat = retrying(self.url, self.options, self.try_stat, self.cancel)
         return self._stat
 
     def note_fallback(self, how: str) -> None:
-        """Tell `stats()` that this store is read in a slower way than it could be. `how` follows its name."""
+        """Tell `stats()` that this store is read in a slower way than it could be.
+
+        `how` is the rest of a sentence that starts with the store's name.
+        """
         traffic.get().fallbacks |= {f"{shown(stores.store_name(self.url))} {how}"}
 
     def with_own_cancel(self) -> Source:
+        """Return a copy that can be cancelled independently of this source."""
         return copy.copy(self)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         return b"".join(self.chunks(start, stop))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Chunks:
+        """Yield the bytes from `start` to `stop`, resuming after faults.
+
+        An object that is not ranged, or whose size is unknown, is yielded whole.
+        """
         size, backoff = self.stat.size, Backoff(self.url, self.options, self.cancel)
-        stores.note_working(self.url, self.options)  # `stat` may have come from another process
+        stores.note_working(self.url, self.options)  # another process may have fetched `stat`
         if not self.stat.ranged or size is None:
             yield from self._sequential_chunks(backoff)
             return
@@ -95,7 +115,10 @@ class Source:
                 backoff.pause(failure)
 
     def _sequential_chunks(self, backoff: Backoff) -> Chunks:
-        """After a fault, passes over what it has given, and checks that it came the same again."""
+        """Yield a whole object that can only be read from its start.
+
+        A retry skips the bytes that were already yielded, and checks by their CRC that they are the same.
+        """
         yielded = yielded_crc = 0
         while True:
             seen = seen_crc = 0

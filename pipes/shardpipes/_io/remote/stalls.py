@@ -1,4 +1,4 @@
-"""When a download counts as stalled: nothing arrives, or so little that it would never end."""
+"""Detects stalled downloads, in which nothing arrives, or so little that they would never end."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class Stalled(Transient):
+    """A request made too little progress within the timeout."""
+
     def __init__(self, seconds: float, received: int = 0) -> None:
         problem = f"nothing arrived for {seconds:g} s"
         if received:
@@ -25,7 +27,7 @@ class Stalled(Transient):
 
 
 class StallDetector:
-    """Allows one timeout for the first byte of an answer, and one for every `MIN_PROGRESS` bytes after it.
+    """Allows one timeout for the first byte of a response, and one for every `MIN_PROGRESS` bytes after it.
 
     The reader reports how long it waited, so the time that it spends on other things does not count.
     """
@@ -44,13 +46,19 @@ class StallDetector:
             self._started, self._received, self._waited = True, 0, 0.0
 
     def check(self) -> None:
-        """Call this before waiting for more bytes, so that an answer which is complete is never refused."""
+        """Raise `Stalled` if the timeout is used up.
+
+        Call this before waiting for more bytes, so that a complete response is never rejected.
+        """
         if self._waited >= self.timeout:
             raise Stalled(self.timeout, self._received)
 
 
 def run_with_timeout(seconds: float, job: Callable[[], T]) -> T:
-    """A deadline for a call that has none. If it passes, the call is left behind on its thread."""
+    """Run a call that has no timeout of its own, and raise `Stalled` if it takes longer than `seconds`.
+
+    A call that times out is left running on its thread.
+    """
     future = ThreadPool(1).submit(job)
     if not wait([future], seconds).done:
         raise Stalled(seconds)

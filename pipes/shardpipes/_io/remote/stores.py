@@ -1,4 +1,4 @@
-"""Which URLs belong to the same store, and which stores are known to have worked."""
+"""Identifies the remote store (host or bucket) of a URL, and records which stores have worked."""
 
 from __future__ import annotations
 
@@ -13,18 +13,21 @@ _working: set[StoreKey] = set()
 
 
 def store_name(url: str) -> str:
-    """The protocol with the host or bucket, such as `s3://bucket`."""
+    """Return the protocol with the host or bucket, such as `s3://bucket`."""
     return "/".join(url.split("/", 3)[:3])
 
 
 def store_key(url: str, options: Options) -> StoreKey:
-    """The same bucket name means another store under other options or at another endpoint."""
+    """Identify a store by its name, options and endpoint, since one bucket name can mean several stores."""
     endpoint = os.environ.get("AWS_ENDPOINT_URL")  # a notebook may correct it after a first try
     return store_name(url), repr((options, endpoint))
 
 
 def note_working(url: str, options: Options) -> None:
-    """Commands are left out, because an exit status cannot tell an outage from a missing object."""
+    """Record that a store has answered, so that its later failures are treated as an outage.
+
+    Commands are left out, because an exit status cannot tell an outage from a missing object.
+    """
     if protocol(url) != "pipe":
         _working.add(store_key(url, options))
 
