@@ -46,11 +46,11 @@ def image_classification(
     if transform is not None:
         pipe = pipe.map_tuple(transform)
     if normalize:
-        pipe = pipe.map_tuple(partial(_normalize, *_statistics(normalize)), seed=False)
+        pipe = pipe.map_tuple(partial(_normalize, *_mean_and_std(normalize)), seed=False)
     return pipe.batch(batch_size, drop_last).collate()
 
 
-def _statistics(normalize: Any) -> torch.Tensor:
+def _mean_and_std(normalize: Any) -> torch.Tensor:
     try:
         return torch.tensor(_IMAGENET if normalize is True else normalize, dtype=torch.float32).view(
             2, 3, 1, 1

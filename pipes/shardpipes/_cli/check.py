@@ -55,7 +55,7 @@ def check(
     errors: list[PipeError] = []
     samples = 0
     with sp.DataLoader2(
-        sp.from_iterable(shards).map(partial(_check, codecs)), reading_service=service
+        sp.from_iterable(shards).map(partial(_check_shard, codecs)), reading_service=service
     ) as loader:
         for count, found in tracked(loader, len(shards), "shards"):
             samples += count
@@ -65,12 +65,12 @@ def check(
     finish({"shards": len(shards), "samples": samples}, [line], errors, as_json)
 
 
-def _check(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[PipeError]]:
+def _check_shard(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[PipeError]]:
     errors: list[PipeError] = []
     rows = []
-    whole = True if shard.offsets else None  # as training will see it
+    whole_shards = True if shard.offsets else None  # as training will see it
     try:
-        for _, samples, opened in each_shard([shard._replace(offsets=None)], whole):
+        for _, samples, opened in each_shard([shard._replace(offsets=None)], whole_shards):
             for key, store, fields in samples:
                 rows.append((key, fields))
                 for field, data in zip(fields, store.members(fields.values()), strict=True):

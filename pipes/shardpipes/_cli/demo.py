@@ -18,7 +18,7 @@ from torch import nn
 import shardpipes as sp
 
 SHARDS, PER_SHARD, BATCH, EPOCHS = 6, 256, 32, 3
-STOP = SHARDS * PER_SHARD // BATCH + 20
+STOP_STEP = SHARDS * PER_SHARD // BATCH + 20
 COLOURS = ((200, 60, 50), (60, 170, 80), (60, 90, 200), (220, 190, 60))
 
 
@@ -39,14 +39,14 @@ def demo() -> None:
         typer.echo("\nResumed from the checkpoint, with 3 workers:")
         after, resumed = _train(folder, workers=3, load_from=checkpoint)
 
-    same = sum(one == other for one, other in zip(unbroken, before + after, strict=False))
-    weights = all(map(torch.equal, reference.parameters(), resumed.parameters()))
+    matching = sum(one == other for one, other in zip(unbroken, before + after, strict=False))
+    same_weights = all(map(torch.equal, reference.parameters(), resumed.parameters()))
     typer.echo(
-        f"\n{same} of {len(unbroken)} batches matched, pixel for pixel ({len(before)} + {len(after)})."
+        f"\n{matching} of {len(unbroken)} batches matched, pixel for pixel ({len(before)} + {len(after)})."
     )
-    typer.echo(f"The final weights {'are identical' if weights else 'differ'}.")
+    typer.echo(f"The final weights {'are identical' if same_weights else 'differ'}.")
     typer.echo(f"Done in {time.perf_counter() - started:.1f} s.")
-    if unbroken != before + after or not weights:
+    if unbroken != before + after or not same_weights:
         raise typer.Exit(1)
 
 
@@ -72,21 +72,21 @@ def _train(
                 parts[name].load_state_dict(saved)  # type: ignore[attr-defined]
         for epoch in range(loader.epoch, EPOCHS):
             loader.set_epoch(epoch)
-            right = seen = 0
+            correct = seen = 0
             for images, labels in loader:
                 logits = model(images / 255 - 0.5)
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(logits, labels).backward()
                 optimizer.step()
-                right, seen = right + int((logits.argmax(1) == labels).sum()), seen + len(labels)
+                correct, seen = correct + int((logits.argmax(1) == labels).sum()), seen + len(labels)
                 digests.append(
                     hashlib.sha256(images.numpy().tobytes() + labels.numpy().tobytes()).hexdigest()
                 )
-                if save_to is not None and len(digests) == STOP:
+                if save_to is not None and len(digests) == STOP_STEP:
                     torch.save({name: part.state_dict() for name, part in parts.items()}, save_to)  # type: ignore[attr-defined]
                     typer.echo(f"  epoch {epoch}: saved a checkpoint after {seen} images")
                     return digests, model
-            typer.echo(f"  epoch {epoch}: {seen} images, accuracy {right / seen:.0%}")
+            typer.echo(f"  epoch {epoch}: {seen} images, accuracy {correct / seen:.0%}")
     return digests, model
 
 

@@ -21,17 +21,17 @@ def graphs(
     """List the named graphs, with their options."""
     if name is not None:
         find_graph(name)
-    found = {each: _describe(each) for each in ([name] if name else list_graphs())}
+    found = {graph_name: _describe(graph_name) for graph_name in ([name] if name else list_graphs())}
     if as_json:
         return typer.echo(json.dumps(found))
-    for each, about in found.items():
-        text = about["doc"] if name else about["doc"].partition("\n")[0]
+    for graph_name, description in found.items():
+        text = description["doc"] if name else description["doc"].partition("\n")[0]
         options = "  ".join(
             key if default is None else f"{key}={default.replace(' ', '')}"
-            for key, default in about["options"].items()
+            for key, default in description["options"].items()
         )
         body = f"{text}\n{textwrap.fill(options, 100, break_on_hyphens=False)}"
-        typer.echo(printable(f"{each}\n{textwrap.indent(body, '    ')}\n"))
+        typer.echo(printable(f"{graph_name}\n{textwrap.indent(body, '    ')}\n"))
 
 
 def _describe(name: str) -> dict[str, Any]:

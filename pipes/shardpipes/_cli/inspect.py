@@ -41,7 +41,7 @@ def inspect(
     indexed = all(shard.samples is not None for shard in shards)
     if count is not None:  # one pass over a remote shard is quicker than a request for each sample
         shards = [shard._replace(offsets=None) if protocol(shard.url) else shard for shard in shards]
-    having, sizes, values = Counter[str](), Counter[str](), Counter[str]()
+    occurrences, sizes, values = Counter[str](), Counter[str](), Counter[str]()
     lengths, examples = [], list[dict[str, str]]()
     errors: list[PipeError] = []
     for shard, samples, opened in tracked(each_shard(shards), len(shards), "shards"):
@@ -49,7 +49,7 @@ def inspect(
         for key, store, fields in samples:
             lengths[-1] += 1
             for field, place in fields.items():
-                having[field] += 1
+                occurrences[field] += 1
                 sizes[field] += place[1]
             if len(examples) < first:
                 described = {field: _describe(field, _read(store, place)) for field, place in fields.items()}
@@ -57,12 +57,12 @@ def inspect(
             if count in fields:
                 data = _read(store, fields[count])
                 try:
-                    values[_category(count, data)] += 1
+                    values[_value_to_count(count, data)] += 1
                 except Exception as error:
                     errors.append(SampleError(summary(error), url=shard.url, key=key, field=count))
         errors += filter(None, [opened.catalog.damage])
-    if count is not None and count not in having:
-        errors.append(SampleError(f"No sample has a field {count!r}. The fields are {list(having)}."))
+    if count is not None and count not in occurrences:
+        errors.append(SampleError(f"No sample has a field {count!r}. The fields are {list(occurrences)}."))
     report: dict[str, Any] = {
         "shards": len(shards),
         "samples": sum(lengths),
@@ -71,14 +71,14 @@ def inspect(
         else sum(shard.size or 0 for shard in shards),
         "indexed": indexed,
         "samples_per_shard": {"least": min(lengths), "most": max(lengths)},
-        "fields": {field: {"samples": having[field], "bytes": sizes[field]} for field in having},
+        "fields": {field: {"samples": occurrences[field], "bytes": sizes[field]} for field in occurrences},
         "first": examples,
     }
     if count is not None:
         report["counts"] = dict(
             sorted(values.items(), key=lambda pair: (not pair[0].isdecimal(), pair[0].zfill(20)))
         )
-    finish(report, _lines(report), errors, as_json)
+    finish(report, _report_lines(report), errors, as_json)
 
 
 def _read(store: Store, place: Place) -> bytes:
@@ -87,16 +87,16 @@ def _read(store: Store, place: Place) -> bytes:
     return store.members([place])[0]
 
 
-def _category(field: str, data: bytes) -> str:
+def _value_to_count(field: str, data: bytes) -> str:
     value = (table.for_field(field, _CODECS) or decode_text)(data)
     if hasattr(value, "tolist"):
         value = value.tolist()
-    return value.strip() if isinstance(value, str) else json.dumps(value, sort_keys=True, default=_shape)
+    return value.strip() if isinstance(value, str) else json.dumps(value, sort_keys=True, default=_summarise)
 
 
 def _describe(field: str, data: bytes) -> str:
     try:
-        text = _shape(_decoded(field, data))
+        text = _summarise(_decoded(field, data))
     except Exception as error:
         return f"{decimal(len(data))}, not decoded: {summary(error)}"
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({decimal(len(data))})"
@@ -111,13 +111,13 @@ def _decoded(field: str, data: bytes) -> Any:
         return (table.for_field(field, _ARRAY_CODECS) or bytes)(data)
 
 
-def _shape(value: Any) -> str:
+def _summarise(value: Any) -> str:
     if isinstance(value, Image.Image):
         return f"{value.mode} image, {value.width}x{value.height}"
     return f"{value.dtype} array {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
+def _report_lines(report: dict[str, Any]) -> list[str]:
     size, each = report["bytes"], report["samples_per_shard"]
     lines = [
         f"{amount(report['samples'], 'sample')} in {amount(report['shards'], 'shard')} "

@@ -51,7 +51,7 @@ def pack(
         objects.write(listing, None, json.dumps(labels, indent=0).encode())
         lines.append(f"There are {len(labels):,} classes in cls, from {labels[0]!r} to {labels[-1]!r}.")
         lines.append(f"Their names are in {shown(listing)!r}.")
-    elif classes is None and (odd := folders.odd_one_out(samples, names)):
+    elif classes is None and (odd := folders.first_non_image(samples, names)):
         lines.append(f"Subfolders were not taken as classes, since {odd!r} is no image. --classes does that.")
     if left_out:
         lines.append(

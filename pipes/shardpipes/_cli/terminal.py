@@ -35,24 +35,24 @@ def progress_bar() -> Progress:
 
 
 def tracked(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
-    drawn = 0.0
+    last_drawn = 0.0
     with progress_bar() as bar:
         task = bar.add_task(unit, total=total, note="")
         for done, item in enumerate(items, 1):
             yield item
-            if time.monotonic() - drawn > 0.1:
+            if time.monotonic() - last_drawn > 0.1:
                 bar.update(task, completed=done, note=f"{done:,} of {total:,}", refresh=True)
-                drawn = time.monotonic()
+                last_drawn = time.monotonic()
 
 
-def problem(error: PipeError) -> dict[str, Any]:
+def _error_as_dict(error: PipeError) -> dict[str, Any]:
     return {"shard": shown(error.url or ""), "key": error.key, "field": error.field, "problem": error.args[0]}
 
 
 def finish(report: dict[str, Any], lines: list[str], errors: list[PipeError], as_json: bool) -> None:
     """Print a command's result. Any errors make its exit status 1."""
     if as_json:
-        typer.echo(json.dumps(report | {"problems": [problem(error) for error in errors]}))
+        typer.echo(json.dumps(report | {"problems": [_error_as_dict(error) for error in errors]}))
     else:
         for line in [*map(str, errors), *lines]:
             typer.echo(printable(line))

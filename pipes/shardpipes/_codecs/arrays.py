@@ -16,9 +16,9 @@ import torch
 from numpy.typing import NDArray
 
 LARGEST_UNPACKED = 1 << 30
-_SMALL = 16 << 10
+_SMALL_NPY = 16 << 10
 _TEN_MAGIC = b"~TenBin~"
-_OPT_IN = "Pickles can run code when loaded. If you trust these shards, use decode(allow_pickle=True)."
+_PICKLE_ADVICE = "Pickles can run code when loaded. If you trust these shards, use decode(allow_pickle=True)."
 
 
 def too_large() -> ValueError:
@@ -32,7 +32,7 @@ def decode_npy(data: bytes, allow_pickle: bool = False) -> NDArray[Any]:
     start = 8 + len(length) + int.from_bytes(length, "little")
     shape, fortran_order, dtype = _npy_header(data[6:start])
     if dtype.hasobject and not allow_pickle:
-        raise ValueError(f"this array holds pickled objects. {_OPT_IN}")
+        raise ValueError(f"this array holds pickled objects. {_PICKLE_ADVICE}")
     if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - start:
         raise ValueError(f"it is too short for the shape {shape} that it claims")
     if dtype.hasobject or not dtype.itemsize or data[6] > 2:
@@ -49,7 +49,7 @@ def decode_npys(column: list[bytes]) -> list[NDArray[Any]] | None:
         return None  # it may hold pickled objects, which the caller may have allowed
     start = 10 + int.from_bytes(column[0][8:10], "little")
     usual = first.ndim and first.flags.c_contiguous and 0 < first.nbytes == size - start and column[0][6] == 1
-    if not usual or size > _SMALL or set(map(len, column)) != {size}:
+    if not usual or size > _SMALL_NPY or set(map(len, column)) != {size}:
         return None
     rows = np.frombuffer(b"".join(column), np.uint8).reshape(-1, size)
     if (rows[:, :start] != rows[0, :start]).any():
@@ -68,14 +68,14 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def decode_npz(data: bytes, allow_pickle: bool = False) -> dict[str, NDArray[Any]]:
-    with _modest_zip(data) as archive:
+    with _open_zip_within_limit(data) as archive:
         return {
             name.removesuffix(".npy"): decode_npy(archive.read(name), allow_pickle)
             for name in archive.namelist()
         }
 
 
-def _modest_zip(data: bytes) -> zipfile.ZipFile:
+def _open_zip_within_limit(data: bytes) -> zipfile.ZipFile:
     archive = zipfile.ZipFile(io.BytesIO(data))
     if sum(member.file_size for member in archive.infolist()) > max(LARGEST_UNPACKED, len(data)):
         raise too_large()
@@ -84,13 +84,13 @@ def _modest_zip(data: bytes) -> zipfile.ZipFile:
 
 def decode_pickle(data: bytes, allow_pickle: bool = False) -> Any:
     if not allow_pickle:
-        raise ValueError(_OPT_IN)
+        raise ValueError(_PICKLE_ADVICE)
     return pickle.loads(data)
 
 
 def decode_torch(data: bytes, allow_pickle: bool = False) -> Any:
     if data.startswith(b"PK"):
-        _modest_zip(data).close()
+        _open_zip_within_limit(data).close()
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
 
 

@@ -15,14 +15,14 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipes._codecs import joined_audio, lengths
-from shardpipes._codecs.audio_parts import Allowance, Share
+from shardpipes._codecs.audio_parts import Allowance, AudioPart
 from shardpipes._codecs.ffmpeg_audio import read_with_ffmpeg
 from shardpipes._errors import optional
 
 FIELDS = "flac;wav;mp3;ogg;opus;m4a;aac"
 
-_BLOCK = 1 << 16
-_UNKNOWN = 2**63 - 1
+_BLOCK_SAMPLES = 1 << 16
+_UNKNOWN_LENGTH = 2**63 - 1
 _ID3V1_SIZE = 128
 _MP3_GRANULE = 576
 """An MP3 frame has this many samples, or twice as many."""
@@ -42,7 +42,7 @@ def decode_audio(
     data: bytes, rate: int | None = None, mono: bool = False, seconds: float | None = None
 ) -> Audio:
     try:
-        parts = _read_files(_files_in(data), Allowance(seconds, rate))
+        parts = _read_files(_split_joined_files(data), Allowance(seconds, rate))
     except _soundfile().LibsndfileError as error:
         raise ValueError(f"{error.error_string} It starts with {data[:24]!r}") from None
     rate = rate or parts[0].rate
@@ -70,14 +70,14 @@ def _with_equal_channels(runs: list[NDArray[np.float32]]) -> list[NDArray[np.flo
     return [np.broadcast_to(run, (len(run), counts[-1])) for run in runs]
 
 
-def _files_in(data: bytes) -> list[bytes]:
+def _split_joined_files(data: bytes) -> list[bytes]:
     """Joined FLAC and MP3 files take longer to find, so that waits until a decoder has stopped early."""
     if data.startswith(lengths.OGG_PAGE):
         return joined_audio.split_ogg(data)
     return joined_audio.split_wav(data) if data.startswith(b"RIFF") else [data]
 
 
-def _read_files(files: list[bytes], allowance: Allowance) -> list[Share]:
+def _read_files(files: list[bytes], allowance: Allowance) -> list[AudioPart]:
     parts = found = _read_file(files[0], allowance)
     for data in files[1:]:
         if (allowance := allowance.after(found)).is_used_up:
@@ -87,7 +87,7 @@ def _read_files(files: list[bytes], allowance: Allowance) -> list[Share]:
     return parts
 
 
-def _read_file(data: bytes, allowance: Allowance) -> list[Share]:
+def _read_file(data: bytes, allowance: Allowance) -> list[AudioPart]:
     lengths.check_whole(data)
     if data.startswith(lengths.OGG_PAGE):
         lengths.check_whole_ogg(data)
@@ -106,7 +106,7 @@ def _read_file(data: bytes, allowance: Allowance) -> list[Share]:
     with file:
         if (kind := file.format) == "MP3":
             return _read_mp3(file, stream, data, allowance)
-        part = _read(file, allowance, None if file.frames == _UNKNOWN else file.frames)
+        part = _read(file, allowance, None if file.frames == _UNKNOWN_LENGTH else file.frames)
         stopped_early = kind in ("WAV", "WAVEX", "RF64") and stream.tell() < len(data)
         if stopped_early and not allowance.is_filled_by(part) and _is_more_sound(data[stream.tell() :], part):
             return read_with_ffmpeg(data, allowance, ignore_length="1")
@@ -129,13 +129,13 @@ def _forward_reader() -> Any:
     return ForwardReader
 
 
-def _read(file: Any, allowance: Allowance, length: int | None) -> Share:
+def _read(file: Any, allowance: Allowance, length: int | None) -> AudioPart:
     """Read `length` samples, or to the end of the file, but no more than the allowance."""
     most = allowance.samples(file.samplerate)
     if length is None:
-        return Share(np.concatenate(list(_blocks(file, allowance, most))), file.samplerate)
+        return AudioPart(np.concatenate(list(_blocks(file, allowance, most))), file.samplerate)
     allowance.check_size(min(length, most), file.channels, file.samplerate)
-    return Share(_next_samples(file, min(length, most)), file.samplerate)
+    return AudioPart(_next_samples(file, min(length, most)), file.samplerate)
 
 
 def _next_samples(file: Any, count: int) -> NDArray[np.float32]:
@@ -147,29 +147,29 @@ def _next_samples(file: Any, count: int) -> NDArray[np.float32]:
 def _blocks(file: Any, allowance: Allowance, most: int) -> Iterator[NDArray[np.float32]]:
     count = 0
     while True:
-        block = _next_samples(file, min(_BLOCK, most - count))
+        block = _next_samples(file, min(_BLOCK_SAMPLES, most - count))
         count += len(block)
         allowance.check_size(count, file.channels, file.samplerate)
         yield block
-        if len(block) < _BLOCK:
+        if len(block) < _BLOCK_SAMPLES:
             return
 
 
-def _read_flac(data: bytes, allowance: Allowance) -> list[Share]:
+def _read_flac(data: bytes, allowance: Allowance) -> list[AudioPart]:
     """libsndfile stops at the length in the header. With that length hidden, it reads all that is there."""
     # The low 36 bits of these five bytes hold the length, or 0 if the writer did not know it.
     other_bits, length = divmod(int.from_bytes(data[21:26]), 1 << 36)
     end = -_ID3V1_SIZE if not length and data.startswith(b"TAG", -_ID3V1_SIZE) else None
-    hidden = b"".join((data[:21], (other_bits << 36).to_bytes(5), memoryview(data)[26:end]))
-    parts: list[Share] = []
+    without_length = b"".join((data[:21], (other_bits << 36).to_bytes(5), memoryview(data)[26:end]))
+    parts: list[AudioPart] = []
     try:
-        with _forward_reader()(io.BytesIO(hidden)) as file:
+        with _forward_reader()(io.BytesIO(without_length)) as file:
             parts.append(first := _read(file, allowance, length or None))
             if length and not allowance.is_filled_by(first):
                 if len(first.samples) < length:
                     raise ValueError(f"it is cut short: it has {len(first.samples):,} of {length:,} samples")
                 if len(beyond := _next_samples(file, 1)):
-                    parts.append(Share(beyond, first.rate))
+                    parts.append(AudioPart(beyond, first.rate))
                     parts.append(_read(file, allowance.after(parts), None))
     except _soundfile().LibsndfileError as error:
         if len(files := joined_audio.split_flac(data)) > 1:
@@ -179,9 +179,9 @@ def _read_flac(data: bytes, allowance: Allowance) -> list[Share]:
     return parts
 
 
-def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) -> list[Share]:
+def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) -> list[AudioPart]:
     """libsndfile stops at the length in a Xing header, or else at a guess from the first frame's bit rate."""
-    guessed = lengths.xing_header(data) is None or file.frames == _UNKNOWN
+    guessed = lengths.xing_header(data) is None or file.frames == _UNKNOWN_LENGTH
     part = _read(file, allowance, None if guessed else file.frames)
     count, end = len(part.samples), stream.tell()
     inside_a_frame = guessed and count == file.frames and count % _MP3_GRANULE
@@ -198,7 +198,7 @@ def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) 
     return whole if sum(len(each.samples) for each in whole) > count + padding else [part]
 
 
-def _is_more_sound(rest: bytes, part: Share) -> bool:
+def _is_more_sound(rest: bytes, part: AudioPart) -> bool:
     """Whether the bytes after a WAV file's stated length are samples, as when a recorder never closed it."""
     if (metadata := _WAV_METADATA.match(rest)) and (
         metadata["size"] is None or int.from_bytes(metadata["size"], "little") <= len(rest)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
 
 
-class Share(NamedTuple):
+class AudioPart(NamedTuple):
     """A stretch of sound with one rate and one number of channels."""
 
     samples: NDArray[np.float32]
@@ -36,10 +36,10 @@ class Allowance(NamedTuple):
         if self._size(samples * channels, rate) > self.memory:
             raise too_large()
 
-    def is_filled_by(self, part: Share) -> bool:
+    def is_filled_by(self, part: AudioPart) -> bool:
         return len(part.samples) >= self.samples(part.rate)
 
-    def after(self, parts: Iterable[Share]) -> Allowance:
+    def after(self, parts: Iterable[AudioPart]) -> Allowance:
         left = self
         for part in parts:
             samples, rate = part

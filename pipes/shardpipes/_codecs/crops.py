@@ -30,9 +30,9 @@ def decode_crop(
     """The crop that `choose(width, height)` picks, at the (height, width) that it names, and that crop."""
     if (frame := jpeg.read_frame(data)) and not (exif_rotate and is_rotated(identify(data))):
         crop, size = choose(frame.width, frame.height)
-        room = min(crop.height / size[0], crop.width / size[1])
+        scale = min(crop.height / size[0], crop.width / size[1])
         # libjpeg-turbo has other scales, but they are not vectorised and take longer than a full decode.
-        shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+        shrink = 8 if scale >= 8 else 4 if scale >= 4 else 2 if scale >= 2 else 1
         pixels = jpeg.decode_top(data, frame, math.ceil(crop.top + crop.height + _margin(crop, size)), shrink)
         if pixels is not None:
             if frame.lists_other_pictures:
@@ -61,7 +61,7 @@ def _resize(pixels: NDArray[np.uint32], crop: Crop, size: tuple[int, int]) -> ND
     box = None
     if (crop.width, crop.height) != (width, height):
         left, top = crop.left - x, crop.top - y
-        box = left, top, _fit(left, crop.width, width), _fit(top, crop.height, height)
+        box = left, top, _clamp_extent(left, crop.width, width), _clamp_extent(top, crop.height, height)
     words = resize(as_image(pixels.reshape(-1)[y * stride + x :], width, height, stride), box, size)
     if crop.flip:
         words = words[:, ::-1].copy()
@@ -74,6 +74,6 @@ def _resize(pixels: NDArray[np.uint32], crop: Crop, size: tuple[int, int]) -> ND
     return planes
 
 
-def _fit(start: float, extent: float, limit: int) -> float:
+def _clamp_extent(start: float, extent: float, limit: int) -> float:
     """Rounding can leave a box a hair outside its window, which the resizer refuses."""
     return extent if start + extent <= limit else limit - start - 1e-9

@@ -35,10 +35,10 @@ def encode(field: str, value: Any) -> bytes:
         return gzip.compress(encode(rest, value), mtime=0)
     if isinstance(value, audio.Audio) and extension not in _ENCODERS:
         return encode_audio(extension, value)
-    return _ENCODERS.get(extension, _plain)(value)
+    return _ENCODERS.get(extension, _text_or_number)(value)
 
 
-def _plain(value: Any) -> bytes:
+def _text_or_number(value: Any) -> bytes:
     if isinstance(value, str):
         return value.encode()
     if isinstance(value, int | np.integer):
@@ -74,7 +74,7 @@ def _array(value: Any) -> Any:
     return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
 
 
-def _written(write: Callable[[io.BytesIO, Any], object], value: Any) -> bytes:
+def _written_by(write: Callable[[io.BytesIO, Any], object], value: Any) -> bytes:
     stream = io.BytesIO()
     write(stream, value)
     return stream.getvalue()
@@ -95,7 +95,7 @@ def _pth(stream: io.BytesIO, value: Any) -> None:
 
 def _pt(value: Any) -> bytes:
     """`pt` is also the code for Portuguese, so text and whole numbers are stored as under any other name."""
-    return _plain(value) if isinstance(value, str | int | np.integer) else _written(_pth, value)
+    return _text_or_number(value) if isinstance(value, str | int | np.integer) else _written_by(_pth, value)
 
 
 def _safetensors(value: Mapping[str, Any]) -> bytes:
@@ -109,10 +109,10 @@ def _safetensors(value: Mapping[str, Any]) -> bytes:
 _GROUPS: dict[str, Callable[[Any], bytes]] = {
     "json jsn": _json,
     "cls cls2 index inx": _whole_number,
-    "npy": partial(_written, lambda stream, value: np.save(stream, _array(value), allow_pickle=False)),
-    "npz": partial(_written, _npz),
+    "npy": partial(_written_by, lambda stream, value: np.save(stream, _array(value), allow_pickle=False)),
+    "npz": partial(_written_by, _npz),
     "pkl pickle pyd": partial(pickle.dumps, protocol=4),
-    "pth": partial(_written, _pth),
+    "pth": partial(_written_by, _pth),
     "pt": _pt,
     "mp msg msgpack": partial(msgpack.packb, default=_as_list),
     "safetensors": _safetensors,

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from shardpipes._codecs.audio_parts import Allowance, Share
+from shardpipes._codecs.audio_parts import Allowance, AudioPart
 from shardpipes._codecs.lengths import after_id3_tags
 from shardpipes._errors import optional
 
@@ -18,7 +18,7 @@ _OPTIONS = {
 }
 
 
-def read_with_ffmpeg(data: bytes, allowance: Allowance, **options: str) -> list[Share]:
+def read_with_ffmpeg(data: bytes, allowance: Allowance, **options: str) -> list[AudioPart]:
     """The first sound track of a file. `options` go to FFmpeg's demuxer."""
     av = optional("av", "audio")
     # After a large tag, such as one with a picture, FFmpeg would not recognise the format.
@@ -27,7 +27,7 @@ def read_with_ffmpeg(data: bytes, allowance: Allowance, **options: str) -> list[
     try:
         with av.open(untagged, container_options=_OPTIONS | options, metadata_errors="replace") as container:
             for samples, rate in _as_floats(av, _frames(av, container)):
-                part = Share(samples[: allowance.samples(rate)], rate)
+                part = AudioPart(samples[: allowance.samples(rate)], rate)
                 allowance.check_size(len(part.samples), samples.shape[1], rate)
                 parts.append(part)
                 if (allowance := allowance.after([part])).is_used_up:
@@ -71,11 +71,11 @@ def _frames(av: Any, container: Any) -> Iterator[Any]:
         raise ValueError(f"it is cut short: it has {count:,} of {listed:,} packets of sound")
 
 
-def _as_floats(av: Any, frames: Iterator[Any]) -> Iterator[Share]:
+def _as_floats(av: Any, frames: Iterator[Any]) -> Iterator[AudioPart]:
     converters: dict[tuple[str, str, int], Any] = {}
     for frame in frames:
         kind = frame.format.name, frame.layout.name, frame.sample_rate
         if kind not in converters:
             converters[kind] = av.AudioResampler("flt")
         for floats in converters[kind].resample(frame):
-            yield Share(floats.to_ndarray().reshape(floats.samples, -1), floats.sample_rate)
+            yield AudioPart(floats.to_ndarray().reshape(floats.samples, -1), floats.sample_rate)

@@ -74,8 +74,8 @@ def is_rotated(image: Image.Image) -> bool:
 def open_image(data: bytes, mode: str, exif_rotate: bool = False) -> Image.Image:
     """The first page or frame in this mode of Pillow's, or with no `mode` in its own."""
     if data.startswith(tiff.MAGIC):
-        return _loaded(tiff.Tiff(data).first_page(keep_mode=not mode), mode, exif_rotate)
-    return _read(partial(_first_frame, mode, exif_rotate), data)
+        return _load_in_mode(tiff.Tiff(data).first_page(keep_mode=not mode), mode, exif_rotate)
+    return _open_and_read(partial(_first_frame, mode, exif_rotate), data)
 
 
 def decode_image(data: bytes, form: str, exif_rotate: bool = False) -> Any:
@@ -88,7 +88,7 @@ def decode_image(data: bytes, form: str, exif_rotate: bool = False) -> Any:
         file = tiff.Tiff(data)
         pixels, has_bands = file.pixels(), file.has_bands
     else:
-        pixels, has_bands = _read(partial(_all_frames, exif_rotate), data)
+        pixels, has_bands = _open_and_read(partial(_all_frames, exif_rotate), data)
     if container == "torch" and has_bands:
         pixels = np.moveaxis(pixels, -1, -3)
     pixels = pixels.astype(np.float32 if floats else pixels.dtype.newbyteorder("="), order="C")
@@ -102,7 +102,7 @@ def warn_of_further_frames(image: Image.Image) -> None:
         losses.warn_of_lost_pages()
 
 
-def _read(read: Callable[[ImageFile.ImageFile, bytes], T], data: bytes) -> T:
+def _open_and_read(read: Callable[[ImageFile.ImageFile, bytes], T], data: bytes) -> T:
     """Pillow meets a PNG's metadata at any time from opening it to loading its last frame."""
     try:
         return read(identify(data), data)
@@ -126,7 +126,7 @@ def _first_frame(mode: str, exif_rotate: bool, file: ImageFile.ImageFile, data: 
         if file.format == "JPEG2000":
             deep_colour.restore_highlights(file, data)
     warn_of_further_frames(file)
-    return _loaded(file, mode, exif_rotate)
+    return _load_in_mode(file, mode, exif_rotate)
 
 
 def _all_frames(exif_rotate: bool, file: ImageFile.ImageFile, data: bytes) -> tuple[NDArray[Any], bool]:
@@ -140,10 +140,10 @@ def _all_frames(exif_rotate: bool, file: ImageFile.ImageFile, data: bytes) -> tu
                 losses.LossWarning,
                 stacklevel=1,
             )
-        stack = _stacked(file, numbers, exif_rotate)
+        stack = _stack_frames(file, numbers, exif_rotate)
         return stack, stack.ndim == 4
     if not is_deep:
-        pixels = np.asarray(_loaded(file, "", exif_rotate))
+        pixels = np.asarray(_load_in_mode(file, "", exif_rotate))
         return pixels, pixels.ndim == 3
     pixels = deep_colour.read(file, data)
     if exif_rotate and is_rotated(file):
@@ -167,22 +167,22 @@ def _frame_numbers(image: Any, most: int | None = None) -> Sequence[int]:
     return numbers
 
 
-def _stacked(file: ImageFile.ImageFile, numbers: Sequence[int], exif_rotate: bool) -> NDArray[Any]:
+def _stack_frames(file: ImageFile.ImageFile, numbers: Sequence[int], exif_rotate: bool) -> NDArray[Any]:
     if 4 * len(numbers) * file.width * file.height > LARGEST_UNPACKED:
         raise too_large()
     # Each frame of a GIF may have a palette of its own, so its numbers would have no one meaning.
     mode = file.mode
     if file.format == "GIF":
         mode = "RGBA" if file.has_transparency_data else "RGB"
-    turn = file.getexif()[orientation.TAG] if exif_rotate and is_rotated(file) else None
+    exif_orientation = file.getexif()[orientation.TAG] if exif_rotate and is_rotated(file) else None
     frames = []
     for number in numbers:
         file.seek(number)
         frames.append(np.asarray(file.convert(mode)))
-    return orientation.oriented(np.stack(frames), turn, has_bands=frames[0].ndim == 3)
+    return orientation.oriented(np.stack(frames), exif_orientation, has_bands=frames[0].ndim == 3)
 
 
-def _loaded(image: Image.Image, mode: str, exif_rotate: bool) -> Image.Image:
+def _load_in_mode(image: Image.Image, mode: str, exif_rotate: bool) -> Image.Image:
     image.load()
     if exif_rotate and is_rotated(image):
         image = ImageOps.exif_transpose(image)

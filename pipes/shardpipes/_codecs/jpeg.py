@@ -35,8 +35,8 @@ def read_frame(data: bytes) -> Frame | None:
         if data[at + 1] in _HUFFMAN_FRAMES:
             height, width = int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9])
             usual = data[at + 4] == 8 and data[at + 9] in (1, 3)
-            modest = 0 < width * height <= (Image.MAX_IMAGE_PIXELS or width * height)
-            return Frame(width, height, at + 5, lists_other_pictures) if usual and modest else None
+            fits = 0 < width * height <= (Image.MAX_IMAGE_PIXELS or width * height)
+            return Frame(width, height, at + 5, lists_other_pictures) if usual and fits else None
         if data[at + 1] == _APP2 and data.startswith(b"MPF\0", at + 4):
             lists_other_pictures = True
         at += 2 + int.from_bytes(data[at + 2 : at + 4])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import warnings
 
-_SEGMENT = b"\x18S\x80g"
-_STREAMED = 0x7F000000
+_MATROSKA_SEGMENT = b"\x18S\x80g"
+_PLACEHOLDER_SIZE = 0x7F000000
 """A writer that cannot go back to fill in the length leaves at least this."""
 
 OGG_PAGE = b"OggS\0"
@@ -15,7 +15,7 @@ _OGG_END_OF_STREAM = 4
 
 
 def check_whole(data: bytes) -> None:
-    if (claimed := _claimed(data)) > len(data):
+    if (claimed := _claimed_size(data)) > len(data):
         raise ValueError(f"it is cut short: it has {len(data):,} of {claimed:,} bytes")
 
 
@@ -51,9 +51,9 @@ def xing_header(data: bytes) -> int | None:
     return at if at > 0 else None
 
 
-def _claimed(data: bytes) -> int:
-    if data.startswith(b"\x1aE\xdf\xa3") and _SEGMENT in data[:96]:
-        at = data.index(_SEGMENT) + len(_SEGMENT)
+def _claimed_size(data: bytes) -> int:
+    if data.startswith(b"\x1aE\xdf\xa3") and _MATROSKA_SEGMENT in data[:96]:
+        at = data.index(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT)
         width = 9 - int.from_bytes(data[at : at + 1]).bit_length()  # of the size of a Matroska segment
         unknown = (1 << 7 * width) - 1
         return (
@@ -76,7 +76,7 @@ def _claimed(data: bytes) -> int:
             xing = xing_header(data)
             counts_bytes = xing and int.from_bytes(data[xing + 4 : xing + 8]) & 3 == 3
             size = int.from_bytes(data[xing + 12 : xing + 16]) if xing and counts_bytes else 0
-    return size if size < _STREAMED else 0
+    return size if size < _PLACEHOLDER_SIZE else 0
 
 
 def _sphere_size(header: bytes) -> int:

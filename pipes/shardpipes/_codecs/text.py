@@ -7,19 +7,19 @@ import json
 from typing import Any
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
+_BOM_ENCODINGS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-_ANY_MARK = tuple(mark for mark, _ in _MARKS)
+_BOMS = tuple(bom for bom, _ in _BOM_ENCODINGS)
 
 
 def decode_text(data: bytes, encoding: str = "utf-8") -> str:
-    if data.startswith(_ANY_MARK):
-        encoding = next(name for mark, name in _MARKS if data.startswith(mark))
+    if data.startswith(_BOMS):
+        encoding = next(name for bom, name in _BOM_ENCODINGS if data.startswith(bom))
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:

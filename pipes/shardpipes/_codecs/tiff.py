@@ -203,16 +203,16 @@ def _as_image(pixels: NDArray[Any], page: Any) -> Image.Image:
         fits = pixels.dtype.kind != "f" and pixels.max() < 2**31
         return Image.fromarray(pixels.astype(np.int32 if fits else np.float32))
     colours = {_RGB: 3, _CMYK: 4}.get(page.photometric)
-    are_shares = pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1
+    are_fractions = pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1
     has_alpha = page.extrasamples[:1] in ((1,), (2,)) and page.photometric != _CMYK
-    if (colours is None and not has_alpha) or not (are_shares or pixels.dtype.name in ("uint8", "uint16")):
+    if (colours is None and not has_alpha) or not (are_fractions or pixels.dtype.name in ("uint8", "uint16")):
         raise ValueError(f'{_describe(page)} are no picture of 8 bits. The form "native" keeps them whole.')
     bands = (colours or 1) + has_alpha
     if bands < page.samplesperpixel:
         _warn_of_lost_bands()
     if pixels.dtype != np.uint8:
         losses.warn_of_lost_depth()
-        pixels = np.rint(pixels * 255) if are_shares else pixels >> 8
+        pixels = np.rint(pixels * 255) if are_fractions else pixels >> 8
     mode = "CMYK" if page.photometric == _CMYK else _BAND_MODES[bands]
     return Image.frombytes(mode, pixels.shape[1::-1], pixels[..., :bands].astype(np.uint8).tobytes())
 

@@ -60,8 +60,8 @@ def decode_video(
         raise ValueError(
             f"not a video that can be read ({error.strerror}): it starts with {data[:24]!r}"
         ) from None
-    if lost := set(numbers) - pixels.keys():
-        raise ValueError(f"frame {min(lost)} cannot be decoded")
+    if missing := set(numbers) - pixels.keys():
+        raise ValueError(f"frame {min(missing)} cannot be decoded")
     return torch.from_numpy(
         np.stack([pixels[number].transpose(2, 0, 1) for number in numbers]).copy(order="C")
     )
@@ -70,10 +70,10 @@ def decode_video(
 def _by_time(
     codec: Any, packets: list[Any], times: list[int], wanted: list[int]
 ) -> Iterator[tuple[int, Any]]:
-    keys = [(packet.pts, at) for at, packet in enumerate(packets) if packet.is_keyframe or not at]
+    keyframes = [(packet.pts, at) for at, packet in enumerate(packets) if packet.is_keyframe or not at]
 
     def start(number: int) -> int:
-        return keys[max(bisect_right(keys, (times[number], len(packets))) - 1, 0)][1]
+        return keyframes[max(bisect_right(keyframes, (times[number], len(packets))) - 1, 0)][1]
 
     for first, numbers in groupby(wanted, start):
         missing = {times[number]: number for number in numbers}

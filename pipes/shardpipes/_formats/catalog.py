@@ -17,9 +17,9 @@ from shardpipes._io.stores import Fields
 
 Names: TypeAlias = tuple[str, ...]
 
-PAGE = 256
-_SMALL_PAGE, _LARGEST_PAGE = 1 << 10, 1 << 30
-_ANY_NAME = "surrogateescape"
+PAGE_SAMPLES = 256
+_LARGEST_UNCOMPRESSED_PAGE, _LARGEST_PAGE = 1 << 10, 1 << 30
+_UNICODE_ERRORS = "surrogateescape"
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Catalog:
         for page in self.pages:
             if compression(page) == "zstd":
                 page = zstd_module().ZstdDecompressor().decompress(page, _LARGEST_PAGE)
-            yield msgpack.unpackb(page, use_list=False, unicode_errors=_ANY_NAME)
+            yield msgpack.unpackb(page, use_list=False, unicode_errors=_UNICODE_ERRORS)
 
     def take_failure(self, failure: Exception | None) -> None:
         """Take note of how a download ended. To a scan, its failure looks like a shard that was cut short."""
@@ -59,19 +59,19 @@ class Catalog:
     def digest(self) -> int:
         """Of the number of samples and the first page's keys, which is enough to notice most changes."""
         keys = next(self.columns())[0] if self.pages else ()
-        return zlib.crc32("\0".join(keys).encode("utf-8", _ANY_NAME), self.count)
+        return zlib.crc32("\0".join(keys).encode("utf-8", _UNICODE_ERRORS), self.count)
 
     def add(self, samples: Iterable[tuple[str, Fields]]) -> None:
         rows = iter(samples)
-        while page := list(islice(rows, PAGE)):
+        while page := list(islice(rows, PAGE_SAMPLES)):
             layouts: dict[Names, int] = {}
             numbers = bytes([layouts.setdefault(tuple(fields), len(layouts)) for _, fields in page])
             self.add_page([key for key, _ in page], list(layouts), numbers, [_packed(f) for _, f in page])
 
     def add_page(self, keys: list[str], layouts: list[Names], numbers: bytes, records: list[bytes]) -> None:
         """`numbers` says which of the `layouts` each sample has, and its record has their places."""
-        page = msgpack.packb((keys, layouts, numbers, records), unicode_errors=_ANY_NAME)
-        self.pages.append(zstd_module().compress(page, 1) if len(page) > _SMALL_PAGE else page)
+        page = msgpack.packb((keys, layouts, numbers, records), unicode_errors=_UNICODE_ERRORS)
+        self.pages.append(zstd_module().compress(page, 1) if len(page) > _LARGEST_UNCOMPRESSED_PAGE else page)
         self.count += len(keys)
 
 

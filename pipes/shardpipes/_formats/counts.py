@@ -23,57 +23,59 @@ from shardpipes._io.urls import Shard
 _log = logging.getLogger("shardpipes")
 
 
-def with_counts(shards: list[Shard], place: str | None) -> list[Shard]:
-    """With a `place` for an index of our own, shards that nothing describes are scanned."""
+def with_counts(shards: list[Shard], root: str | None) -> list[Shard]:
+    """With a `root` for an index of our own, shards that nothing describes are scanned."""
     found: dict[str, Shard] = {}
-    for home, group in _by_index([shard for shard in shards if index.has_place_beside(shard)], None):
-        found |= _look_up(home, group, apart=False) or _published_counts(group)
-    if place is not None:
-        for home, group in _by_index([shard for shard in shards if shard.url not in found], place):
-            found |= _look_up_or_scan(home, group)
+    for location, group in _group_by_index([shard for shard in shards if index.can_be_beside(shard)], None):
+        found |= _look_up(location, group, apart=False) or _published_counts(group)
+    if root is not None:
+        for location, group in _group_by_index([shard for shard in shards if shard.url not in found], root):
+            found |= _look_up_or_scan(location, group)
     return [found.get(shard.url, shard) for shard in shards]
 
 
-def write_index(shards: list[Shard], place: str | None) -> Iterator[tuple[Shard, int, ShardError | None]]:
+def write_index(shards: list[Shard], root: str | None) -> Iterator[tuple[Shard, int, ShardError | None]]:
     """Scan and record each shard. Yields it with its number of whole samples, and any damage."""
-    for home, group in _by_index(shards, place):
-        if place is None and not index.has_place_beside(group[0]):
+    for location, group in _group_by_index(shards, root):
+        if root is None and not index.can_be_beside(group[0]):
             raise ShardError("an index cannot be beside it. Name another place.", url=group[0].url)
         entries: dict[str, Entry | None] = {}
-        for shard, entry, catalog in _scanned(group, apart=place is not None):
+        for shard, entry, catalog in _scan_shards(group, apart=root is not None):
             if catalog.damage is None:
-                home.write_offsets(shard, entry, catalog)
-            entries[index.name_of(shard)] = entry if catalog.damage is None else None
+                location.write_offsets(shard, entry, catalog)
+            entries[index.entry_name(shard)] = entry if catalog.damage is None else None
             yield shard, entry.samples, catalog.damage
-        home.write_counts(entries)
+        location.write_counts(entries)
 
 
-def _by_index(shards: list[Shard], place: str | None) -> list[tuple[Index, list[Shard]]]:
+def _group_by_index(shards: list[Shard], root: str | None) -> list[tuple[Index, list[Shard]]]:
     groups: defaultdict[str, dict[str, Shard]] = defaultdict(dict)
     for shard in shards:
-        groups[urls.split(shard.url)[0] if index.has_place_beside(shard) else "pipe:"][shard.url] = shard
+        groups[urls.split(shard.url)[0] if index.can_be_beside(shard) else "pipe:"][shard.url] = shard
     lists = [list(group.values()) for group in groups.values()]
     return [
-        (index.beside(group[0]) if place is None else index.apart(group[0], place), group) for group in lists
+        (index.beside(group[0]) if root is None else index.apart(group[0], root), group) for group in lists
     ]
 
 
-def _look_up(home: Index, group: list[Shard], *, apart: bool) -> dict[str, Shard]:
-    counts = home.read_counts()
+def _look_up(location: Index, group: list[Shard], *, apart: bool) -> dict[str, Shard]:
+    counts = location.read_counts()
     if counts is None:
         return {}
 
-    def fitting(shard: Shard, entry: Entry | None) -> Shard | None:
+    def with_entry(shard: Shard, entry: Entry | None) -> Shard | None:
         if entry is None or entry.size != shard.size or (apart and entry.version != shard.version):
             return None
         return shard._replace(
-            samples=entry.samples, offsets=home.offsets_url(shard) if entry.offsets else None
+            samples=entry.samples, offsets=location.offsets_url(shard) if entry.offsets else None
         )
 
-    found = {shard.url: fit for shard in group if (fit := fitting(shard, counts.get(index.name_of(shard))))}
+    found = {
+        shard.url: fit for shard in group if (fit := with_entry(shard, counts.get(index.entry_name(shard))))
+    }
     if rest := [shard for shard in group if shard.url not in found]:
-        found |= _while_found(lambda shard: fitting(shard, home.read_entry(shard)), rest)
-    if not apart and (stale := [s for s in rest if s.url not in found and index.name_of(s) in counts]):
+        found |= _find_if_first_found(lambda shard: with_entry(shard, location.read_entry(shard)), rest)
+    if not apart and (stale := [s for s in rest if s.url not in found and index.entry_name(s) in counts]):
         _log.warning(
             "Shards that have changed since they were indexed have no known count: %d, such as %r. "
             "Run `shardpipes index` again.",
@@ -88,10 +90,10 @@ def _published_counts(group: list[Shard]) -> dict[str, Shard]:
         count = format_of(shard.url).published_count(shard)
         return None if count is None else shard._replace(samples=count)
 
-    return _while_found(counted, group)
+    return _find_if_first_found(counted, group)
 
 
-def _while_found(find: Callable[[Shard], Shard | None], shards: list[Shard]) -> dict[str, Shard]:
+def _find_if_first_found(find: Callable[[Shard], Shard | None], shards: list[Shard]) -> dict[str, Shard]:
     """A request for each shard is worth making only if the first one succeeds."""
     if (first := find(shards[0])) is None:
         return {}
@@ -99,38 +101,40 @@ def _while_found(find: Callable[[Shard], Shard | None], shards: list[Shard]) -> 
     return {shard.url: shard for shard in (first, *rest) if shard is not None}
 
 
-def _look_up_or_scan(home: Index, group: list[Shard]) -> dict[str, Shard]:
-    found = _look_up(home, group, apart=True)
+def _look_up_or_scan(location: Index, group: list[Shard]) -> dict[str, Shard]:
+    found = _look_up(location, group, apart=True)
     if len(found) == len(group):
         return found
-    with _one_scanner(home):
-        found = _look_up(home, group, apart=True)
+    with _scan_lock(location):
+        found = _look_up(location, group, apart=True)
         entries = {}
         if rest := [shard for shard in group if shard.url not in found]:
             _log.warning(
-                "Counting the samples of %s, once, for %r.", amount(len(rest), "shard"), shown(home.folder)
+                "Counting the samples of %s, once, for %r.",
+                amount(len(rest), "shard"),
+                shown(location.folder),
             )
-        for shard, entry, catalog in _scanned(rest, apart=True):
+        for shard, entry, catalog in _scan_shards(rest, apart=True):
             # A damaged shard has no offsets, so `load_tar` meets the damage itself and follows `on_error`.
-            home.write_offsets(shard, entry, catalog)
-            entries[index.name_of(shard)] = entry
+            location.write_offsets(shard, entry, catalog)
+            entries[index.entry_name(shard)] = entry
         if entries:
-            home.write_counts(entries)
-    return _look_up(home, group, apart=True)
+            location.write_counts(entries)
+    return _look_up(location, group, apart=True)
 
 
-def _one_scanner(home: Index) -> contextlib.AbstractContextManager[object]:
+def _scan_lock(location: Index) -> contextlib.AbstractContextManager[object]:
     """The ranks of a node all arrive here at once."""
-    if urls.protocol(home.folder):
+    if urls.protocol(location.folder):
         return contextlib.nullcontext()
     try:
-        os.makedirs(home.folder, exist_ok=True)
-        return FileLock(os.path.join(home.folder, "lock")).acquire()
+        os.makedirs(location.folder, exist_ok=True)
+        return FileLock(os.path.join(location.folder, "lock")).acquire()
     except OSError as error:
-        raise ShardError(f"no index can be kept in {home.folder!r}: {error.strerror}.") from None
+        raise ShardError(f"no index can be kept in {location.folder!r}: {error.strerror}.") from None
 
 
-def _scanned(shards: list[Shard], *, apart: bool) -> Iterator[tuple[Shard, Entry, Catalog]]:
+def _scan_shards(shards: list[Shard], *, apart: bool) -> Iterator[tuple[Shard, Entry, Catalog]]:
     for shard, samples, opened in each_shard([shard._replace(offsets=None) for shard in shards]):
         catalog = Catalog()
         catalog.add((key, fields) for key, _, fields in samples)

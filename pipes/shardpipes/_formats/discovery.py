@@ -13,13 +13,13 @@ from shardpipes._io.urls import Options, Shard
 _MOST_PEEKS = 4
 
 
-def discover_shards(typed: listing.Urls, options: Options = None) -> list[Shard]:
+def discover_shards(given: listing.Urls, options: Options = None) -> list[Shard]:
     """The shards in the order in which they were typed."""
-    names = listing.expand_names(typed)
+    names = listing.expand_names(given)
     shards = listing.find_files(names, options, _shards_in_folder)
     if not shards:
         raise ShardError("the list of shards is empty.")
-    _refuse_foreign_files(shards, {name for name, _ in names if not name.endswith(FORMATS[0].extension)})
+    _reject_non_shards(shards, {name for name, _ in names if not name.endswith(FORMATS[0].extension)})
     return shards
 
 
@@ -37,12 +37,12 @@ def _shards_in_folder(folder: str, names: Iterable[str]) -> list[str]:
     )
 
 
-def _refuse_foreign_files(shards: list[Shard], typed: set[str]) -> None:
+def _reject_non_shards(shards: list[Shard], given: set[str]) -> None:
     """Later on, a text file that lists shards would count as a damaged shard, which `on_error` may skip.
 
     That is right for a stray file that a glob has matched, so only the names that were typed are looked at.
     """
-    suspects = (s for s in shards if s.url in typed and not format_of(s.url).has_own_extension(s.url))
+    suspects = (s for s in shards if s.url in given and not format_of(s.url).has_own_extension(s.url))
     for shard in islice(suspects, _MOST_PEEKS):
         if problem := format_of(shard.url).objection_to(listing.peek_at(shard)):
             raise ShardError(problem, url=shard.url)

@@ -18,31 +18,33 @@ from shardpipes._io.urls import Shard
 
 
 def each_shard(
-    shards: list[Shard], whole: bool | None = True
+    shards: list[Shard], whole_shards: bool | None = True
 ) -> Iterator[tuple[Shard, Samples, OpenedShard]]:
     """Each shard in the format that its name suggests. Read a shard's samples before asking for the next."""
-    for shard_format, alike in groupby(shards, lambda shard: format_of(shard.url)):
-        opener = ShardOpener(replace(shard_format, with_checksums=True), 1, ReadOptions(whole_shards=whole))
-        opening = ((shard, opener.open(shard)) for shard in alike)
+    for shard_format, same_format in groupby(shards, lambda shard: format_of(shard.url)):
+        opener = ShardOpener(
+            replace(shard_format, with_checksums=True), 1, ReadOptions(whole_shards=whole_shards)
+        )
+        opening = ((shard, opener.open(shard)) for shard in same_format)
         with contextlib.closing(opener):
             waiting = deque(islice(opening, OPEN_AHEAD))
             while waiting:
                 shard, future = waiting.popleft()
                 waiting.extend(islice(opening, 1))
-                with _blaming(shard):
+                with _errors_name_shard(shard):
                     opened = future.result()
                 yield shard, _samples(opener, shard, future), opened
 
 
 def _samples(opener: ShardOpener, shard: Shard, future: Future[OpenedShard]) -> Samples:
-    with _blaming(shard):
+    with _errors_name_shard(shard):
         yield from opener.samples(future)
     if damage := future.result().catalog.damage:
         damage.url = shard.url
 
 
 @contextlib.contextmanager
-def _blaming(shard: Shard) -> Iterator[None]:
+def _errors_name_shard(shard: Shard) -> Iterator[None]:
     try:
         yield
     except ShardError as error:

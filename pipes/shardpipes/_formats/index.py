@@ -51,7 +51,7 @@ class Index(NamedTuple):
         return f"<index {shown(self.folder)!r}>"
 
     def offsets_url(self, shard: Shard) -> str:
-        name = urls.split(shard.url)[1] if urls.is_http(self.folder) else name_of(shard)
+        name = urls.split(shard.url)[1] if urls.is_http(self.folder) else entry_name(shard)
         return urls.join(self.folder, f"{name}.offsets")
 
     def read_counts(self) -> dict[str, Entry] | None:
@@ -59,13 +59,15 @@ class Index(NamedTuple):
         if (data := objects.read_if_there(url, self.options)) is None:
             return None
         try:
-            return {name: _entry(entry) for name, entry in _checked(json.loads(data))["shards"].items()}
+            return {
+                name: _parse_entry(entry) for name, entry in _check_format(json.loads(data))["shards"].items()
+            }
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            _ignore(url, error)
+            _warn_of_damage(url, error)
             return None
 
     def read_entry(self, shard: Shard) -> Entry | None:
-        found = _read_file(self.offsets_url(shard), self.options)
+        found = _read_offsets_file(self.offsets_url(shard), self.options)
         return found and found[0]
 
     def write_counts(self, entries: Mapping[str, Entry | None]) -> None:
@@ -75,24 +77,24 @@ class Index(NamedTuple):
         """
         known = {**(self.read_counts() or {}), **entries}
         merged = sorted((name, entry) for name, entry in known.items() if entry is not None)
-        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(_fields(entry))}" for name, entry in merged)
+        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(_as_dict(entry))}" for name, entry in merged)
         text = f'{{"format": "{FORMAT}", "version": {VERSION}, "shards": {{\n{lines}\n}}}}\n'
         objects.write(urls.join(self.folder, "counts.json"), self.options, text.encode())
 
     def write_offsets(self, shard: Shard, entry: Entry, catalog: Catalog) -> None:
-        content = {"format": FORMAT, "version": VERSION, "shard": _fields(entry)}
+        content = {"format": FORMAT, "version": VERSION, "shard": _as_dict(entry)}
         content |= {"end": catalog.end, "pages": catalog.pages if entry.offsets else []}
         objects.write(self.offsets_url(shard), self.options, zlib.compress(msgpack.packb(content)))
 
 
-def name_of(shard: Shard) -> str:
-    if not has_place_beside(shard):
+def entry_name(shard: Shard) -> str:
+    if not can_be_beside(shard):
         return _digest(shard.directory + shard.url)
     name = urls.split(shard.url)[1]
     return unquote(name).replace("/", "%2F") if urls.is_http(shard.url) else name
 
 
-def has_place_beside(shard: Shard) -> bool:
+def can_be_beside(shard: Shard) -> bool:
     return not shard.url.startswith("pipe:") and urls.without_query(shard.url) == shard.url
 
 
@@ -100,15 +102,19 @@ def beside(shard: Shard) -> Index:
     return Index(urls.join(urls.split(shard.path)[0], INDEX_FOLDER), shard.options)
 
 
-def apart(shard: Shard, place: str) -> Index:
-    """`place` has a subfolder for each folder of data, named for its full path or URL."""
-    data = urls.split(shard.path)[0] if has_place_beside(shard) else "other"
-    label = re.sub(r"[^\w.-]", "_", os.path.basename(shown(data)))[:40]
-    return Index(urls.join(place, f"{label}-{_digest(data)}"), _options_at(place, shard))
+def apart(shard: Shard, root: str) -> Index:
+    """`root` has a subfolder for each folder of data, named for its full path or URL."""
+    data_folder = urls.split(shard.path)[0] if can_be_beside(shard) else "other"
+    label = re.sub(r"[^\w.-]", "_", os.path.basename(shown(data_folder)))[:40]
+    return Index(urls.join(root, f"{label}-{_digest(data_folder)}"), _options_at(root, shard))
 
 
 def read_offsets(shard: Shard) -> Offsets | None:
-    found = None if shard.offsets is None else _read_file(shard.offsets, _options_at(shard.offsets, shard))
+    found = (
+        None
+        if shard.offsets is None
+        else _read_offsets_file(shard.offsets, _options_at(shard.offsets, shard))
+    )
     return (found[0].size, found[1]) if found and found[0].offsets else None
 
 
@@ -118,22 +124,22 @@ def _options_at(url: str, shard: Shard) -> Options:
     return shard.options if url.split("/")[:parts] == shard.url.split("/")[:parts] else None
 
 
-def _read_file(url: str, options: Options) -> tuple[Entry, Catalog] | None:
+def _read_offsets_file(url: str, options: Options) -> tuple[Entry, Catalog] | None:
     if (data := objects.read_if_there(url, options)) is None:
         return None
     try:
         unpacker = zlib.decompressobj()
-        content = _checked(msgpack.unpackb(unpacker.decompress(data, _LARGEST_FILE)))
+        content = _check_format(msgpack.unpackb(unpacker.decompress(data, _LARGEST_FILE)))
         if not unpacker.eof:
             raise ValueError("it is cut short")
-        entry = _entry(content["shard"])
+        entry = _parse_entry(content["shard"])
         return entry, Catalog(end=int(content["end"]), count=entry.samples, pages=list(content["pages"]))
     except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
-        _ignore(url, error)
+        _warn_of_damage(url, error)
         return None
 
 
-def _checked(content: Any) -> Any:
+def _check_format(content: Any) -> Any:
     if content["format"] != FORMAT:
         raise ValueError("it is no shardpipes index")
     if content["version"] != VERSION:
@@ -144,18 +150,18 @@ def _checked(content: Any) -> Any:
     return content
 
 
-def _entry(fields: Mapping[str, Any]) -> Entry:
+def _parse_entry(fields: Mapping[str, Any]) -> Entry:
     entry = Entry(fields["size"], fields["samples"], bool(fields["offsets"]), fields.get("version"))
     if type(entry.samples) is not int or entry.samples < 0:
         raise ValueError(f"{entry.samples!r} is no count")
     return entry
 
 
-def _fields(entry: Entry) -> dict[str, Any]:
+def _as_dict(entry: Entry) -> dict[str, Any]:
     return {name: value for name, value in entry._asdict().items() if value is not None or name == "size"}
 
 
-def _ignore(url: str, error: Exception) -> None:
+def _warn_of_damage(url: str, error: Exception) -> None:
     _log.warning(
         "The index file %r is damaged (%.100r) and ignored. Run `shardpipes index`.", shown(url), error
     )

@@ -10,7 +10,7 @@ from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._io.stores import Descriptor
 
-_SLOW_READ = 200e-6
+_SLOW_READ_SECONDS = 200e-6
 
 
 class Scanner:
@@ -23,28 +23,28 @@ class Scanner:
     def __init__(self, shard_format: ShardFormat, cancel: threading.Event) -> None:
         self._format = shard_format
         self._cancel = cancel
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def scan(self, file: Descriptor) -> Catalog:
-        slow = False
+        last_read_was_slow = False
 
         def read(offset: int, size: int) -> bytes:
-            nonlocal slow
+            nonlocal last_read_was_slow
             if self._cancel.is_set():
                 raise CancelledError
-            overlap = slow
-            if overlap:
-                self._turn.release()
+            unlocked = last_read_was_slow
+            if unlocked:
+                self._lock.release()
             try:
                 started = time.perf_counter()
                 data = file.read(offset, size)
-                slow = time.perf_counter() - started > _SLOW_READ
+                last_read_was_slow = time.perf_counter() - started > _SLOW_READ_SECONDS
             finally:
-                if overlap:
-                    self._turn.acquire()
+                if unlocked:
+                    self._lock.acquire()
             return data
 
-        with self._turn:
+        with self._lock:
             catalog = self._format.scan(read)
         file.check_unchanged()  # or a shard that is being written would pass for a damaged one
         return catalog

@@ -39,22 +39,22 @@ class ShardOpener:
     ) -> None:
         self._format = shard_format
         self._width = width
-        self._reading = reading
+        self._options = reading
         self._tick = tick
         self._cancel = threading.Event()
-        self._openers = ThreadPool(1)
-        self._reserves = min(max(width, OPEN_AHEAD), _THREADS) - 1
-        self._fetcher = SampleDownloader(ThreadPool(_THREADS), tick, shard_format.stored_size)
-        self._router = Router(shard_format, reading, self._fetcher.threads, self._cancel)
+        self._open_pool = ThreadPool(1)
+        self._spare_threads = min(max(width, OPEN_AHEAD), _THREADS) - 1
+        self._downloader = SampleDownloader(ThreadPool(_THREADS), tick, shard_format.stored_size)
+        self._router = Router(shard_format, reading, self._downloader.threads, self._cancel)
         self._local: weakref.WeakValueDictionary[str, Future[OpenedShard]] = weakref.WeakValueDictionary()
         self._unread: list[Future[OpenedShard]] = []
-        self._commits: list[Future[None]] = []
-        self._consumed = 0
+        self._cache_commits: list[Future[None]] = []
+        self._segments_read = 0
 
     def open(self, shard: Shard) -> Future[OpenedShard]:
-        future = self._openers.submit(partial(self._open, shard, self._local.get(shard.url)))
+        future = self._open_pool.submit(partial(self._open, shard, self._local.get(shard.url)))
         if protocol(shard.url):
-            self._call_reserves()
+            self._add_spare_threads()
         else:
             self._local[shard.url] = future
         self._unread.append(future)
@@ -78,32 +78,32 @@ class ShardOpener:
     def samples(self, future: Future[OpenedShard]) -> Samples:
         opened = self.wait(future)
         if isinstance(opened, SpooledShard):
-            return self._follow(future, opened)
+            return self._scan_download(future, opened)
         if isinstance(opened, IndexedRemoteShard):
-            return remote_samples(opened.source, spool.current(), self._fetcher, opened.catalog)
+            return remote_samples(opened.source, spool.current(), self._downloader, opened.catalog)
         return ((key, opened.store, fields) for key, fields in opened.catalog)
 
     def _wait_until_done(self, future: Future[OpenedShard]) -> None:
-        if self._reserves and not _comes_quickly(future):
-            self._call_reserves()
-        spool.wait_for(future, self._keep_busy)
+        if self._spare_threads and not _finishes_quickly(future):
+            self._add_spare_threads()
+        spool.wait_for(future, self._while_waiting)
 
-    def _call_reserves(self) -> None:
+    def _add_spare_threads(self) -> None:
         """Threads overlap waits. With nothing to wait for, several only take more CPU time than one."""
-        self._openers.grow(self._reserves)
-        self._reserves = 0
+        self._open_pool.grow(self._spare_threads)
+        self._spare_threads = 0
 
-    def _follow(self, future: Future[OpenedShard], opened: SpooledShard) -> Samples:
-        opened.download.tick = self._keep_busy
+    def _scan_download(self, future: Future[OpenedShard], opened: SpooledShard) -> Samples:
+        opened.download.tick = self._while_waiting
         yield from self._format.scan_download(
-            opened.download, opened.again, opened.catalog, self._reading.whole_shards
+            opened.download, opened.restart, opened.catalog, self._options.whole_shards
         )
         self._unread.remove(future)
-        self._consumed += opened.download.reached
+        self._segments_read += opened.download.reached
         opened.download.close()
         if opened.draft is not None and opened.catalog.damage is None:
-            self._commits = [commit for commit in self._commits if not commit.done()]
-            self._commits.append(self._fetcher.threads.submit(opened.draft.commit))
+            self._cache_commits = [commit for commit in self._cache_commits if not commit.done()]
+            self._cache_commits.append(self._downloader.threads.submit(opened.draft.commit))
 
     def close(self) -> None:
         """Samples that have been given stay readable."""
@@ -113,9 +113,9 @@ class ShardOpener:
             future.add_done_callback(_discard)
         self._unread.clear()
         if not sys.is_finalizing():  # by then the threads have been stopped
-            wait(self._commits)
+            wait(self._cache_commits)
 
-    def _keep_busy(self) -> bool:
+    def _while_waiting(self) -> bool:
         ready = [future.result() for future in self._unread if future.done() and not future.exception()]
         downloads = [
             opened.download
@@ -126,7 +126,7 @@ class ShardOpener:
         width = max(
             self._width, sum(bool(download.reached) for download in downloads)
         )  # a mixture may have more open
-        read_ahead(downloads, width, self._consumed + sum(download.reached for download in downloads))
+        read_ahead(downloads, width, self._segments_read + sum(download.reached for download in downloads))
         return self._tick()
 
     def _open(self, shard: Shard, earlier: Future[OpenedShard] | None) -> OpenedShard:
@@ -136,14 +136,14 @@ class ShardOpener:
         return self._router.open(shard)
 
 
-def _comes_quickly(future: Future[OpenedShard]) -> bool:
+def _finishes_quickly(future: Future[OpenedShard]) -> bool:
     """Whether it is done in a moment, most of which went on work and not on the disk."""
     if future.done():
         return True
-    started, used = time.perf_counter(), time.process_time()
+    started, cpu_started = time.perf_counter(), time.process_time()
     done = wait([future], _QUICK_SECONDS).done
-    traffic.get().waited += (passed := time.perf_counter() - started)
-    return bool(done) and 2 * (time.process_time() - used) > passed
+    traffic.get().waited += (elapsed := time.perf_counter() - started)
+    return bool(done) and 2 * (time.process_time() - cpu_started) > elapsed
 
 
 def _discard(future: Future[OpenedShard]) -> None:

@@ -65,7 +65,7 @@ class SpooledShard:
     """A shard that is walked while it arrives in the spool."""
 
     download: SpooledDownload
-    again: Callable[[], SpooledDownload]
+    restart: Callable[[], SpooledDownload]
     draft: Draft | None
     seekable: bool
     """Its offsets are those of the stored bytes."""
@@ -82,12 +82,12 @@ class Router:
     def __init__(
         self,
         shard_format: ShardFormat,
-        reading: ReadOptions,
+        options: ReadOptions,
         downloaders: ThreadPool,
         cancel: threading.Event,
     ) -> None:
         self._format = shard_format
-        self._reading = reading
+        self._options = options
         self._downloaders = downloaders
         self._cancel = cancel
         self._scanner = Scanner(shard_format, cancel)
@@ -99,8 +99,8 @@ class Router:
         try:
             if protocol(shard.url):
                 return self._open_remote(shard)
-            found = os.stat(shard.path)
-            self._compare_with_listing(shard, found.st_size, str(found.st_mtime_ns))
+            stat = os.stat(shard.path)
+            self._compare_with_listing(shard, stat.st_size, str(stat.st_mtime_ns))
             return self._open_file(shard.path, partial(index.read_offsets, shard))
         except OSError as error:
             raise unreadable(error) from error
@@ -113,7 +113,7 @@ class Router:
             self.replaced.append(shard)
 
     def _open_file(
-        self, path: str, offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
+        self, path: str, get_offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
     ) -> OpenedShard:
         file = Descriptor(path)
         size = file.stat.st_size
@@ -123,7 +123,7 @@ class Router:
                 return StreamedDownload(spool.current(), threading.Event(), unpacked(_file_chunks(file)))
 
             return SpooledShard(download(), download, None, seekable=False)
-        catalog = _checked(self._format, offsets(), size, file.read) or self._scanner.scan(file)
+        catalog = _verified_catalog(self._format, get_offsets(), size, file.read) or self._scanner.scan(file)
         return LocalShard(
             catalog, Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
         )
@@ -135,24 +135,24 @@ class Router:
             offsets = ThreadPool(1).submit(offsets).result  # beside the first request
         size, version, ranged, head = source.stat[:4]
         self._compare_with_listing(shard, size, version)
-        if self._reading.cache_dir is not None:
-            self._cache = self._cache or Cache(self._reading.cache_dir, self._reading.cache_size)
+        if self._options.cache_dir is not None:
+            self._cache = self._cache or Cache(self._options.cache_dir, self._options.cache_size)
             if pin := self._cache.find(source):
                 return self._open_file(pin.path, offsets, pin)
             draft = self._cache.begin(source)
         elif ranged and size:
-            catalog = _checked(
-                self._format, offsets(), size, lambda at, n: source.read(at, at + n), slow=True
+            catalog = _verified_catalog(
+                self._format, offsets(), size, lambda at, n: source.read(at, at + n), remote=True
             )
             if catalog is not None:
                 return IndexedRemoteShard(catalog, source.with_own_cancel())
         if head is None and ranged:
             head = source.read(0, HEAD_BYTES)
         seekable = head is not None and not compression(head)
-        download = partial(self._tape, source, ranged and seekable)
+        download = partial(self._new_download, source, ranged and seekable)
         return SpooledShard(download(draft), partial(download, None), draft, seekable)
 
-    def _tape(self, source: Source, ranged: bool, draft: Draft | None) -> SpooledDownload:
+    def _new_download(self, source: Source, ranged: bool, draft: Draft | None) -> SpooledDownload:
         source = source.with_own_cancel()
 
         def fetch(start: int, stop: int | None) -> Chunks:
@@ -165,22 +165,22 @@ class Router:
         return StreamedDownload(spool.current(), source.cancel, unpacked(fetch(0, None)))
 
 
-def _checked(
-    shard_format: ShardFormat, found: index.Offsets | None, size: int, read: Read, *, slow: bool = False
+def _verified_catalog(
+    shard_format: ShardFormat, offsets: index.Offsets | None, size: int, read: Read, *, remote: bool = False
 ) -> Catalog | None:
     """The catalog from an index, once the shard's size, first field, last field and end are seen to fit it.
 
     The other fields are checked when they are read.
     """
-    if found is None:
+    if offsets is None:
         return None
-    indexed_size, catalog = found
+    indexed_size, catalog = offsets
     expected = shard_format.checksums_at_end(catalog)
     if catalog.pages:
         rows = list(Catalog(pages=[catalog.pages[0], catalog.pages[-1]]))
         expected |= {place[0]: place[2] for place in (min(rows[0][1].values()), max(rows[-1][1].values()))}
     checksum = partial(checksum_before, read)
-    checksums = concurrently(checksum, expected) if slow else list(map(checksum, expected))
+    checksums = concurrently(checksum, expected) if remote else list(map(checksum, expected))
     if indexed_size != size or checksums != list(expected.values()):
         raise stale_index()
     return catalog

@@ -12,7 +12,7 @@ from typing import Any
 from shardpipes._codecs.encoding import FileContents
 from shardpipes._codecs.images import EXTENSIONS
 from shardpipes._errors import SampleError, ShardError
-from shardpipes._formats.tar.member_names import is_litter
+from shardpipes._formats.tar.member_names import is_junk
 from shardpipes._io.urls import INDEX_FOLDER
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.DOTALL)
@@ -22,32 +22,34 @@ def files_in(root: Path, avoid: str) -> tuple[list[str], list[str]]:
     """Relative names: of the files with an extension, and of those without. Hidden ones are left out."""
     try:
         names = sorted(
-            name for name in _walk(root, "", frozenset([os.path.realpath(avoid)])) if not is_litter(name)
+            name for name in _walk(root, "", frozenset([os.path.realpath(avoid)])) if not is_junk(name)
         )
     except OSError as error:
         raise ShardError(f"{error.filename!r} cannot be listed: {error.strerror}.") from None
     return [n for n in names if _EXTENSION.fullmatch(n)], [n for n in names if not _EXTENSION.fullmatch(n)]
 
 
-def _walk(folder: Path, prefix: str, closed: frozenset[str]) -> Iterator[str]:
-    closed |= {os.path.realpath(folder)}  # links may lead in a circle
+def _walk(folder: Path, prefix: str, excluded: frozenset[str]) -> Iterator[str]:
+    excluded |= {os.path.realpath(folder)}  # links may lead in a circle
     for entry in list(os.scandir(folder)):
         if entry.name.startswith(".") or entry.name == INDEX_FOLDER:
             continue
         if not entry.is_dir():
             yield prefix + entry.name
-        elif os.path.realpath(entry) not in closed:
-            yield from _walk(Path(entry), f"{prefix}{entry.name}/", closed)
+        elif os.path.realpath(entry) not in excluded:
+            yield from _walk(Path(entry), f"{prefix}{entry.name}/", excluded)
 
 
 def look_like_classes(names: list[str]) -> bool:
     """Several subfolders of images, and beside them at most notes."""
     inner = [name for name in names if "/" in name]
-    notes_alone = not any(_is_image(name) for name in names if "/" not in name)
-    return notes_alone and all(map(_is_image, inner)) and len({name.partition("/")[0] for name in inner}) > 1
+    no_top_images = not any(_is_image(name) for name in names if "/" not in name)
+    return (
+        no_top_images and all(map(_is_image, inner)) and len({name.partition("/")[0] for name in inner}) > 1
+    )
 
 
-def odd_one_out(samples: list[dict[str, Any]], names: list[str]) -> str | None:
+def first_non_image(samples: list[dict[str, Any]], names: list[str]) -> str | None:
     """A file that keeps subfolders of single files from looking like classes."""
     single = len(samples) == len(names) and len({name.partition("/")[0] for name in names if "/" in name}) > 1
     return next((name for name in names if "/" in name and not _is_image(name)), None) if single else None
@@ -61,17 +63,17 @@ def by_class(root: Path, names: list[str]) -> tuple[list[dict[str, Any]], list[s
         {"__key__": stem, field.lower(): root / name, "cls": numbers[name.partition("/")[0]]}
         for name in names
         if "/" in name
-        for stem, field in [_parts(name)]
+        for stem, field in [_split_extension(name)]
     ]
     return _with_usable_keys(samples), classes
 
 
 def by_stem(root: Path, names: list[str]) -> list[dict[str, Any]]:
     """`a.seg.png` joins `a.jpg` as its field `seg.png`. But `cat.1.jpg` and `take 2.0.mp3` are samples."""
-    stems = {_parts(name)[0] for name in names}
+    stems = {_split_extension(name)[0] for name in names}
     samples: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for name in names:
-        stem, field = _parts(name)
+        stem, field = _split_extension(name)
         outer = _EXTENSION.fullmatch(stem)
         if outer and outer[1] in stems and not outer[2].isdecimal():
             stem, field = outer[1], f"{outer[2]}.{field}"
@@ -88,14 +90,14 @@ def read_files(sample: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _parts(name: str) -> tuple[str, str]:
+def _split_extension(name: str) -> tuple[str, str]:
     match = _EXTENSION.fullmatch(name)
     assert match is not None
     return match[1], match[2]
 
 
 def _is_image(name: str) -> bool:
-    return _parts(name)[1].lower() in EXTENSIONS
+    return _split_extension(name)[1].lower() in EXTENSIONS
 
 
 def _with_usable_keys(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:

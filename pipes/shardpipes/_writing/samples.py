@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardpipes._codecs.encoding import encode
 from shardpipes._errors import SampleError, summary
 from shardpipes._formats.tar.headers import BLOCK
-from shardpipes._formats.tar.member_names import first_dot, is_litter
+from shardpipes._formats.tar.member_names import first_dot, is_junk
 from shardpipes._io import settings
 
 
@@ -19,7 +19,7 @@ class Member(NamedTuple):
     data: bytes
 
 
-class Encoded(NamedTuple):
+class EncodedSample(NamedTuple):
     key: str
     members: list[Member]
 
@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
         return sum(len(header) + len(data) + -len(data) % BLOCK for _, header, data in self.members)
 
 
-def encoded(sample: Mapping[str, Any]) -> Encoded:
+def encoded(sample: Mapping[str, Any]) -> EncodedSample:
     if not isinstance(sample, Mapping):
         raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
     key = sample.get("__key__")
@@ -37,13 +37,13 @@ def encoded(sample: Mapping[str, Any]) -> Encoded:
     fields = [field for field in sample if not str(field).startswith("__")]
     if not fields or len({str(field).lower() for field in fields}) < len(fields):
         raise SampleError(f"it needs at least one field, and their names must differ: {fields}.", key=key)
-    return Encoded(key, [_member(key, field, sample[field]) for field in sorted(fields, key=str)])
+    return EncodedSample(key, [_member(key, field, sample[field]) for field in sorted(fields, key=str)])
 
 
 def _member(key: str, field: str, value: Any) -> Member:
     name = f"{key}.{field}"
-    strange = "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")) or is_litter(name)
-    if strange or not field or first_dot(name) != (key, field):
+    bad_name = "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")) or is_junk(name)
+    if bad_name or not field or first_dot(name) != (key, field):
         raise SampleError(
             f"{name!r} would not be read back as this key and field. A key is a relative path with no dot in "
             "its last part, and a field has no slash.",

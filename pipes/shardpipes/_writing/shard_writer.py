@@ -13,7 +13,7 @@ from shardpipes._errors import GraphError, ShardError, shown
 from shardpipes._formats import index as indexes
 from shardpipes._graph import checks
 from shardpipes._io import objects, settings, urls
-from shardpipes._writing.samples import Encoded, encoded
+from shardpipes._writing.samples import EncodedSample, encoded
 from shardpipes._writing.tar_writer import END_OF_ARCHIVE, TarWriter, Writer
 
 _NUMBER = re.compile(r"%(0\d+)?d")
@@ -60,7 +60,7 @@ class ShardWriter(Writer):
         self._max_count = checks.whole_number(name, "max_count", max_count, least=1)
         self._max_size = settings.byte_count("max_size", max_size)
         self._post = post and checks.function(name, post)
-        self._first = checks.whole_number(name, "start_shard", start_shard)
+        self._start_shard = checks.whole_number(name, "start_shard", start_shard)
         self._options: dict[str, Any] = {
             "overwrite": overwrite,
             "index": index,
@@ -90,7 +90,7 @@ class ShardWriter(Writer):
                 stacklevel=2,
             )
 
-    def _add(self, sample: Encoded) -> None:
+    def _add(self, sample: EncodedSample) -> None:
         if self._closed:
             raise ShardError("the writer is closed.", url=self._pattern)
         current = self._current
@@ -108,7 +108,7 @@ class ShardWriter(Writer):
     def _next_url(self) -> str:
         *_, number = _NUMBER.finditer(self._pattern)  # the working directory's name may look like one too
         before, after = self._pattern[: number.start()], self._pattern[number.end() :]
-        return before + number[0] % (self._first + len(self.shards)) + after
+        return before + number[0] % (self._start_shard + len(self.shards)) + after
 
     def _open(self) -> TarWriter:
         return TarWriter(self._next_url(), **self._options)
@@ -120,7 +120,7 @@ class ShardWriter(Writer):
         self._current = None
         self.shards.append(shard.url)
         if entry is not None:
-            self._entries[indexes.beside(shard).folder][indexes.name_of(shard)] = entry
+            self._entries[indexes.beside(shard).folder][indexes.entry_name(shard)] = entry
         if self._post is not None:
             self._post(shard.url)
 

@@ -20,7 +20,7 @@ from shardpipes._io import urls
 from shardpipes._io.compression import zstd_module
 from shardpipes._io.objects import NewFile
 from shardpipes._io.stores import Fields
-from shardpipes._writing.samples import Encoded, encoded
+from shardpipes._writing.samples import EncodedSample, encoded
 
 END_OF_ARCHIVE = bytes(2 * BLOCK)
 
@@ -89,9 +89,9 @@ class TarWriter(Writer):
 
     def close(self) -> None:
         if (entry := self._finish()) is not None:
-            indexes.beside(self._shard).write_counts({indexes.name_of(self._shard): entry})
+            indexes.beside(self._shard).write_counts({indexes.entry_name(self._shard): entry})
 
-    def _add(self, sample: Encoded) -> None:
+    def _add(self, sample: EncodedSample) -> None:
         if self._samples is None:
             raise ShardError("the writer is closed.", url=self._shard.url)
         if sample.key in self._samples:
@@ -103,10 +103,10 @@ class TarWriter(Writer):
         fields: Fields = {}
         for field, header, data in sample.members:
             fields[field] = self._offset + len(header), len(data), zlib.crc32(header[-BLOCK:])
-            self._put(b"".join((header, data, bytes(-len(data) % BLOCK))))
+            self._write_bytes(b"".join((header, data, bytes(-len(data) % BLOCK))))
         self._samples[sample.key] = fields
 
-    def _put(self, data: bytes, *, last: bool = False) -> None:
+    def _write_bytes(self, data: bytes, *, last: bool = False) -> None:
         self._offset += len(data)
         try:
             if self._compressor is not None:
@@ -124,7 +124,7 @@ class TarWriter(Writer):
             return None
         catalog = Catalog(end=self._offset)
         catalog.add(self._samples.items())
-        self._put(END_OF_ARCHIVE, last=True)
+        self._write_bytes(END_OF_ARCHIVE, last=True)
         self._samples = None
         if self._file is None:
             getattr(self._stream, "flush", bool)()

@@ -7,14 +7,14 @@ import zlib
 
 from shardpipes._errors import Damage
 from shardpipes._formats.catalog import Catalog
-from shardpipes._formats.tar.headers import END, FILE, SYMLINK, walk
-from shardpipes._formats.tar.member_names import Grouping, is_litter, tidy
+from shardpipes._formats.tar.headers import END, FILE, SYMLINK, walk_headers
+from shardpipes._formats.tar.member_names import Grouping, is_junk, strip_dot_slash
 from shardpipes._io.stores import Fields, Place, Read
 
 _LONGEST_LINK_CHAIN = 16
 
 
-def repeated(name: str, offset: int, key: str) -> Damage:
+def repeat_error(name: str, offset: int, key: str) -> Damage:
     return Damage(f"member {name!r} at byte {offset} repeats a field of this sample.", key=key)
 
 
@@ -27,86 +27,88 @@ def careful_scan(read: Read, grouping: Grouping) -> Catalog:
     catalog = Catalog()
     samples: dict[str, Fields] = {}
     places: dict[str, Place] = {}
-    links: dict[str, str] = {}
-    linked: list[tuple[str, str, str]] = []
-    last, fields, scattered = None, {}, False
-    labels: dict[str, str] = {}
+    targets: dict[str, str] = {}
+    linked_fields: list[tuple[str, str, str]] = []
+    last_key, fields, scattered = None, {}, False
+    lowercase: dict[str, str] = {}
     faults: dict[str, Damage] = {}
     try:
-        for kind, name, offset, size, extra in walk(read):
+        for kind, name, offset, size, header_or_link in walk_headers(read):
             if kind == END:
-                faults = _follow_links(samples, linked, links, places) | faults
+                faults = _resolve_links(samples, linked_fields, targets, places) | faults
                 if faults and not skips_bad_samples:
                     raise next(iter(faults.values()))
                 catalog.add((key, fields) for key, fields in samples.items() if key not in faults)
                 catalog.dropped += faults.values()
                 faults = {}
                 catalog.end = offset
-                samples, places, links, linked, last, scattered = {}, {}, {}, [], None, False
+                samples, places, targets, linked_fields, last_key, scattered = {}, {}, {}, [], None, False
                 continue
             if name[:2] == "./":
-                name = tidy(name)
-            place = (offset, size, zlib.crc32(extra)) if with_checksums else (offset, size)
+                name = strip_dot_slash(name)
+            place = (offset, size, zlib.crc32(header_or_link)) if with_checksums else (offset, size)
             if kind == FILE:
                 places[name] = place
             else:
                 folder = posixpath.dirname(name) if kind == SYMLINK else ""
-                target = extra.decode("utf-8", "surrogateescape")
-                links[name] = posixpath.normpath(posixpath.join(folder, target))
-            if is_litter(name):
+                target = header_or_link.decode("utf-8", "surrogateescape")
+                targets[name] = posixpath.normpath(posixpath.join(folder, target))
+            if is_junk(name):
                 continue
             parts = rule(name)
             if parts is None:
                 catalog.strays.append(name)
                 continue
-            key, label = parts
-            label = name if whole_names else labels.get(label) or labels.setdefault(label, label.lower())
-            if key != last:
-                last, fields = key, samples.setdefault(key, {})
+            key, field = parts
+            field = (
+                name if whole_names else lowercase.get(field) or lowercase.setdefault(field, field.lower())
+            )
+            if key != last_key:
+                last_key, fields = key, samples.setdefault(key, {})
                 scattered = scattered or bool(fields)
-            if label in fields:
+            if field in fields:
                 if not skips_bad_samples:
-                    raise repeated(name, offset, key)
-                faults.setdefault(key, repeated(name, offset, key))
-            fields[label] = place
+                    raise repeat_error(name, offset, key)
+                faults.setdefault(key, repeat_error(name, offset, key))
+            fields[field] = place
             if kind != FILE:
-                linked.append((key, label, name))
+                linked_fields.append((key, field, name))
     except Damage as damage:
         catalog.damage = damage
-        damage.key = damage.key or last
+        damage.key = damage.key or last_key
         if places:
             places.popitem()  # the damage may lie inside the last file
-        unreadable = _follow_links(samples, linked, links, places).keys() | faults.keys()
+        unreadable = _resolve_links(samples, linked_fields, targets, places).keys() | faults.keys()
         samples = {key: fields for key, fields in samples.items() if key not in unreadable}
-        catalog.add(_whole_ones(samples, last, scattered).items())
+        catalog.add(_complete_samples(samples, last_key, scattered).items())
         catalog.dropped += faults.values() if skips_bad_samples else ()
     return catalog
 
 
-def _follow_links(
+def _resolve_links(
     samples: dict[str, Fields],
-    linked: list[tuple[str, str, str]],
-    links: dict[str, str],
+    linked_fields: list[tuple[str, str, str]],
+    targets: dict[str, str],
     places: dict[str, Place],
 ) -> dict[str, Damage]:
     """Give each link the place of its target. Returns, by key, the links that lead nowhere."""
     broken: dict[str, Damage] = {}
-    for key, label, name in linked:
+    for key, field, name in linked_fields:
         target = name
         for _ in range(_LONGEST_LINK_CHAIN):
-            target = links.get(target, target)
+            target = targets.get(target, target)
         if target in places:
-            samples[key][label] = places[target]
+            samples[key][field] = places[target]
         elif key not in broken:
             broken[key] = Damage(
-                f"member {name!r} links to {links[name]!r}, which is no file in this shard. Make the tar "
+                f"member {name!r} links to {targets[name]!r}, which is no file in this shard. Make the tar "
                 "again with --dereference.",
                 key=key,
             )
     return broken
 
 
-def _whole_ones(samples: dict[str, Fields], last: str | None, scattered: bool) -> dict[str, Fields]:
+def _complete_samples(samples: dict[str, Fields], last_key: str | None, scattered: bool) -> dict[str, Fields]:
     """The samples before some damage, less those that may have had members in it or after it."""
-    wanted = {label for fields in samples.values() for label in fields} if scattered else set()
-    return {key: fields for key, fields in samples.items() if key != last and fields.keys() >= wanted}
+    all_fields = {field for fields in samples.values() for field in fields} if scattered else set()
+    return {key: fields for key, fields in samples.items() if key != last_key and fields.keys() >= all_fields}

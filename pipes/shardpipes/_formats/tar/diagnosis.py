@@ -9,8 +9,8 @@ from shardpipes._errors import redact
 TAR_SUFFIX = r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)"
 
 _MAGIC_OFFSET = 257
-_MIXED = "A command's progress or log text must go to standard error; try its --quiet option."
-_KINDS = {
+_STDERR_ADVICE = "A command's progress or log text must go to standard error; try its --quiet option."
+_SIGNATURES = {
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
     rb"\s*<(!doctype html|html|head|body)": "an HTML page, perhaps an error or a login page. Check the URL",
     rb"\s*<(\?xml|error)": "an XML document, perhaps a store's error page. Check the URL and the credentials",
@@ -24,12 +24,12 @@ _KINDS = {
 _LIST_ENTRY = re.compile(rf"""(?i)pipe:.+|[\w:+]+://\S+|.+{TAR_SUFFIX}["']?([\s,]+\d*)?""".encode())
 
 
-def looks_like(start: bytes) -> str:
+def describe_non_tar(start: bytes) -> str:
     if not start:
         return "it is empty (zero bytes), not a tar."
-    if problem := list_of_shards(start):
+    if problem := describe_shard_list(start):
         return problem
-    for pattern, kind in _KINDS.items():
+    for pattern, kind in _SIGNATURES.items():
         if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf"), re.IGNORECASE):
             code = re.search(rb"<(?:Code|title)>([\w .:-]{1,60})</", start)
             return f"it is not a tar, but looks like {kind}." + (
@@ -37,11 +37,11 @@ def looks_like(start: bytes) -> str:
             )
     if _is_text(start[:20]):
         line = redact(start[:200].decode(errors="replace"))[:60]
-        return f"it is not a tar, but starts with the text {line!r}. {_MIXED}"
+        return f"it is not a tar, but starts with the text {line!r}. {_STDERR_ADVICE}"
     return f"it is not a tar: it starts with {start[:60]!r}."
 
 
-def list_of_shards(start: bytes) -> str | None:
+def describe_shard_list(start: bytes) -> str | None:
     """The error message for a file that starts with these bytes, if it is a text that names shards."""
     if bytes(4) in start:  # every tar header has these, and no text has
         return None
@@ -59,13 +59,13 @@ def list_of_shards(start: bytes) -> str | None:
     )
 
 
-def foreign_bytes(data: bytes) -> str:
+def mixed_bytes_hint(data: bytes) -> str:
     """A sentence to add for a bad header, if `data`, which starts there, suggests inserted text."""
     shifted = data.find(b"ustar", _MAGIC_OFFSET) - _MAGIC_OFFSET
     if shifted > 0 and shifted % 512:
-        return f" It looks as if other bytes have been mixed into the tar. {_MIXED}"
+        return f" It looks as if other bytes have been mixed into the tar. {_STDERR_ADVICE}"
     if len(data.strip(b"\0")) > 8 and _is_text(data.strip(b"\0")[:200]):
-        return f" Text stands in its place. {_MIXED}"
+        return f" Text stands in its place. {_STDERR_ADVICE}"
     return ""
 
 

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from zlib import adler32
 
 from shardpipes._errors import Damage
-from shardpipes._formats.tar.diagnosis import foreign_bytes, looks_like
+from shardpipes._formats.tar.diagnosis import describe_non_tar, mixed_bytes_hint
 from shardpipes._io import settings
 from shardpipes._io.stores import Read
 
 BLOCK = 512
-LARGEST_EXTENSION = 1 << 20
+_LARGEST_EXTENSION = 1 << 20
 
 FILE, HARD_LINK, SYMLINK, END = b"012\xff"
 _FILES = frozenset(b"0\x007")
@@ -25,56 +25,56 @@ _EXTENSIONS = frozenset((_PAX, _GLOBAL_PAX, _SOLARIS_PAX, _LONG_NAME, _LONG_LINK
 _FOLDER_DUMP, _LABEL = b"DV"
 _ZEROS = bytes(BLOCK)
 _USUAL_RECORD = 20 * BLOCK
-_RECORDS = [blocks * BLOCK for blocks in (*range(1, 129), 256, 512, 1024, 2048)]
+_RECORD_SIZES = [blocks * BLOCK for blocks in (*range(1, 129), 256, 512, 1024, 2048)]
 
 # While headers are closer than this on average, reading through is cheaper than a call for each.
-CLOSE = 8 << 10
+DENSE_GAP = 8 << 10
 LONG_READ, SHORT_READ = 256 << 10, 8 * BLOCK
 
 
-def walk(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:
+def walk_headers(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:
     """Yield `(type, name, data offset, size, header or link target)` for files and links.
 
     `END` follows each archive.
 
     A cut shows at the header after it, so a member is whole only once the walk has gone on past it.
     """
-    offset = start = headers = archive = 0
+    offset = window_start = header_count = archive_start = 0
     window = name = b""
     largest = settings.largest_member()
     extended: dict[bytes, bytes] = {}
     while True:
-        at = offset - start
+        at = offset - window_start
         header = window[at : at + BLOCK]
         if len(header) < BLOCK:
-            close = offset - start < headers * CLOSE
-            window, start, headers = read(offset, LONG_READ if close else SHORT_READ), offset, 0
+            dense = offset - window_start < header_count * DENSE_GAP
+            window, window_start, header_count = read(offset, LONG_READ if dense else SHORT_READ), offset, 0
             header = window[:BLOCK]
             if len(header) < BLOCK:
-                raise _cut(read, offset, header, name)
+                raise _truncation_error(read, offset, header, name)
         # The low half of Adler-32 is the sum of the bytes, modulo 65521, and is computed in C.
         if adler32(header, 0) & 0xFFFF != _expected_sum(header[148:156]):
             if header == _ZEROS and not extended:
-                following = next_archive(read, archive, offset)
+                next_start = next_archive(read, archive_start, offset)
                 yield END, "", offset, 0, b""
-                if following is None:
+                if next_start is None:
                     return
-                offset = archive = following
+                offset = archive_start = next_start
                 continue
             _check_signed_sum(read, header, offset)
-        headers += 1
-        size = _number(header[124:136])
+        header_count += 1
+        size = _parse_number(header[124:136])
         kind = header[156]
         if size < 0:
             raise Damage(f"the header at byte {offset} has no valid size.")
         offset += BLOCK
         if kind in _EXTENSIONS:
-            if size > LARGEST_EXTENSION:
+            if size > _LARGEST_EXTENSION:
                 raise Damage(f"the extended header at byte {offset - BLOCK} claims {size} bytes.")
-            body = window[offset - start : offset - start + size]
+            body = window[offset - window_start : offset - window_start + size]
             if len(body) < size and len(body := read(offset, size)[:size]) < size:
-                raise _cut(read, offset - BLOCK, header, name)
-            _extend(extended, kind, body, offset - BLOCK)
+                raise _truncation_error(read, offset - BLOCK, header, name)
+            _parse_extended(extended, kind, body, offset - BLOCK)
             offset += -(-size // BLOCK) * BLOCK
             continue
         name = header[:100].partition(b"\0")[0]
@@ -90,7 +90,7 @@ def walk(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:
             extended = {}
         if size > largest:
             raise Damage(
-                f"member {_text(name)!r} at byte {offset} claims {size:,} bytes, and the limit is "
+                f"member {_decode(name)!r} at byte {offset} claims {size:,} bytes, and the limit is "
                 f"{largest:,}. If that is right, raise SHARDPIPES_MAX_MEMBER_SIZE."
             )
         if kind in _FILES:
@@ -99,20 +99,20 @@ def walk(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:
         elif kind in _NO_DATA:
             size = 0
             if kind in (HARD_LINK, SYMLINK):
-                yield kind, _text(name), offset, 0, link or header[157:257].partition(b"\0")[0]
+                yield kind, _decode(name), offset, 0, link or header[157:257].partition(b"\0")[0]
         elif kind == _SPARSE:
-            raise Damage(f"member {_text(name)!r} is sparse. Make the tar again without --sparse.")
+            raise Damage(f"member {_decode(name)!r} is sparse. Make the tar again without --sparse.")
         elif kind not in (_FOLDER_DUMP, _LABEL):
-            raise Damage(f"member {_text(name)!r} at byte {offset} has the unknown type {chr(kind)!r}.")
+            raise Damage(f"member {_decode(name)!r} at byte {offset} has the unknown type {chr(kind)!r}.")
         offset += -(-size // BLOCK) * BLOCK
 
 
-def _text(name: bytes) -> str:
+def _decode(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
 
 
 @functools.lru_cache(maxsize=4096)
-def _number(field: bytes) -> int:
+def _parse_number(field: bytes) -> int:
     """An octal or base-256 field; negative if it is neither."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:])
@@ -123,22 +123,22 @@ def _number(field: bytes) -> int:
 @functools.lru_cache(maxsize=4096)
 def _expected_sum(field: bytes) -> int:
     """The sum of a header that has this checksum field. The checksum counts its own field as spaces."""
-    stored = _number(field)
+    stored = _parse_number(field)
     return (stored - 8 * ord(" ") + sum(field)) % 65521 if stored > 0 else -1
 
 
 def _check_signed_sum(read: Read, header: bytes, offset: int) -> None:
     """Some old tars summed signed bytes."""
     rest = header[:148] + header[156:]
-    if _number(header[148:156]) == sum(memoryview(rest).cast("b")) + 8 * ord(" ") > 0:
+    if _parse_number(header[148:156]) == sum(memoryview(rest).cast("b")) + 8 * ord(" ") > 0:
         return
-    following = read(offset, SHORT_READ)
+    data = read(offset, SHORT_READ)
     if offset == 0 and header[257:262] != b"ustar":
-        raise Damage(looks_like(following))
-    raise Damage(f"the header at byte {offset} is damaged: its checksum is wrong.{foreign_bytes(following)}")
+        raise Damage(describe_non_tar(data))
+    raise Damage(f"the header at byte {offset} is damaged: its checksum is wrong.{mixed_bytes_hint(data)}")
 
 
-def _extend(extended: dict[bytes, bytes], kind: int, body: bytes, offset: int) -> None:
+def _parse_extended(extended: dict[bytes, bytes], kind: int, body: bytes, offset: int) -> None:
     """Note what an extended header says about the next member."""
     if kind in (_LONG_NAME, _LONG_LINK):
         extended[b"path" if kind == _LONG_NAME else b"linkpath"] = body.partition(b"\0")[0]
@@ -162,14 +162,14 @@ def _extend(extended: dict[bytes, bytes], kind: int, body: bytes, offset: int) -
         at = end
 
 
-def next_archive(read: Read, archive: int, end: int) -> int | None:
+def next_archive(read: Read, archive_start: int, end: int) -> int | None:
     """Where the tar that `cat` put after the zeros at `end` starts, if there is one."""
-    offset, following = end, None
-    while following is None and offset - end < 2 * _RECORDS[-1] and (data := read(offset, LONG_READ)):
+    offset, next_start = end, None
+    while next_start is None and offset - end < 2 * _RECORD_SIZES[-1] and (data := read(offset, LONG_READ)):
         offset += len(data)
         if rest := len(data.lstrip(b"\0")):
-            offset = following = (offset - rest) // BLOCK * BLOCK
-    if following is not None and following - end < 2 * BLOCK:
+            offset = next_start = (offset - rest) // BLOCK * BLOCK
+    if next_start is not None and next_start - end < 2 * BLOCK:
         raise Damage(f"the header at byte {end} is damaged: it is all zeros, and data follows.")
     if offset % BLOCK:
         raise Damage(
@@ -178,27 +178,31 @@ def next_archive(read: Read, archive: int, end: int) -> int | None:
         )
     # An archive ends with two zero blocks and is padded to a whole record. More zeros have replaced members.
     padding = offset - end - 2 * BLOCK
-    whole_records = (offset - archive) % _USUAL_RECORD == 0 and padding < 3 * _USUAL_RECORD  # with empty tars
-    if following is not None and padding and not whole_records:
+    whole_records = (
+        offset - archive_start
+    ) % _USUAL_RECORD == 0 and padding < 3 * _USUAL_RECORD  # with empty tars
+    if next_start is not None and padding and not whole_records:
         raise Damage(
             f"from byte {end} it has {offset - end} zeros, and data follows. A failed download leaves such a "
             "hole: copy it again. If tars of an unusual record size were joined here, keep them apart."
         )
-    if padding >= _USUAL_RECORD and not any(padding < n and (offset - archive) % n == 0 for n in _RECORDS):
+    if padding >= _USUAL_RECORD and not any(
+        padding < n and (offset - archive_start) % n == 0 for n in _RECORD_SIZES
+    ):
         raise Damage(
             f"from byte {end} it has at least {offset - end} zeros, too many for the end of an archive. An "
             "interrupted download leaves that. Copy it again."
         )
-    return following
+    return next_start
 
 
-def _cut(read: Read, offset: int, header: bytes, name: bytes) -> Damage:
+def _truncation_error(read: Read, offset: int, header: bytes, name: bytes) -> Damage:
     if offset == 0 and header[257:262] != b"ustar":
-        return Damage(looks_like(header))
+        return Damage(describe_non_tar(header))
     if header:
-        place = f"inside the header at byte {offset}"
+        where = f"inside the header at byte {offset}"
     elif read(offset - 1, 1):
-        place = f"at byte {offset}, after member {_text(name)!r}, without an end-of-archive mark"
+        where = f"at byte {offset}, after member {_decode(name)!r}, without an end-of-archive mark"
     else:
-        place = f"before byte {offset}, inside member {_text(name)!r}"
-    return Damage(f"the tar is cut short: it ends {place}. Copy or write it again.{foreign_bytes(header)}")
+        where = f"before byte {offset}, inside member {_decode(name)!r}"
+    return Damage(f"the tar is cut short: it ends {where}. Copy or write it again.{mixed_bytes_hint(header)}")

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 KeyRule: TypeAlias = Callable[[str], "tuple[str, str] | None"]
 
-_LITTER = re.compile(r"^__[^/]*__(/|$)|(^|/)(\._[^/]*$|\.DS_Store$|Thumbs\.db$|__MACOSX/)")
+_JUNK = re.compile(r"^__[^/]*__(/|$)|(^|/)(\._[^/]*$|\.DS_Store$|Thumbs\.db$|__MACOSX/)")
 
 
 def first_dot(name: str) -> tuple[str, str] | None:
@@ -25,18 +25,18 @@ def last_dot(name: str) -> tuple[str, str] | None:
 KEY_RULES: dict[str, KeyRule] = {"first_dot": first_dot, "last_dot": last_dot}
 
 
-def tidy(name: str) -> str:
+def strip_dot_slash(name: str) -> str:
     while name.startswith("./"):
         name = name[2:]
     return name
 
 
-def is_litter(name: str) -> bool:
+def is_junk(name: str) -> bool:
     """What operating systems leave in folders, and webdataset's own `__meta__` entries."""
-    return may_hold_litter(name) and _LITTER.search(name) is not None
+    return may_contain_junk(name) and _JUNK.search(name) is not None
 
 
-def may_hold_litter(names: str) -> bool:
+def may_contain_junk(names: str) -> bool:
     return "__" in names or "._" in names or ".DS_" in names or "Thumbs" in names
 
 

@@ -9,9 +9,9 @@ from itertools import chain, islice
 from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.shard_format import Samples
-from shardpipes._formats.tar.careful_scan import repeated
-from shardpipes._formats.tar.headers import BLOCK, END, FILE, walk
-from shardpipes._formats.tar.member_names import Grouping, is_litter, tidy
+from shardpipes._formats.tar.careful_scan import repeat_error
+from shardpipes._formats.tar.headers import BLOCK, END, FILE, walk_headers
+from shardpipes._formats.tar.member_names import Grouping, is_junk, strip_dot_slash
 from shardpipes._io.spooled_download import SpooledDownload
 from shardpipes._io.stores import Fields
 
@@ -19,11 +19,11 @@ _PROBE_BYTES = 4 << 20
 _PROBE_SAMPLES = 64
 
 
-class _Link(Exception):
+class _LinkFound(Exception):
     """Its target may have left the spool, or be yet to come."""
 
 
-class _Apart(ShardError):
+class _MembersApart(ShardError):
     def __init__(self, key: str | None) -> None:
         super().__init__(
             "a sample's members are apart or repeated, and the first of them have already been given out. "
@@ -36,7 +36,7 @@ def streaming_scan(
     download: SpooledDownload,
     restart: Callable[[], SpooledDownload],
     grouping: Grouping,
-    whole: bool | None,
+    wait: bool | None,
     catalog: Catalog,
     scan_whole: Callable[[SpooledDownload], Samples],
 ) -> Samples:
@@ -44,26 +44,26 @@ def streaming_scan(
 
     `catalog` receives all that a catalog has besides its samples.
     """
-    rows = _neighbours(download, grouping, catalog)
-    head = None if whole else _probe(download, rows, trust_singles=whole is False)
+    rows = _adjacent_samples(download, grouping, catalog)
+    head = None if wait else _probe(download, rows, trust_singles=wait is False)
     if head is None:
         yield from scan_whole(download)
         return
-    samples = members = 0
+    samples_given = members_given = 0
     try:
         for key, fields in chain(head, rows):
             span = download.span(fields.values())
             download.release_before(max(fields.values())[0] - BLOCK)
-            samples, members = samples + 1, members + len(fields)
+            samples_given, members_given = samples_given + 1, members_given + len(fields)
             yield key, span, fields
     except Damage as damage:
         catalog.damage = damage
-    except _Link:
+    except _LinkFound:
         download.close()
-        everything = scan_whole(restart())
-        if sum(len(fields) for _, _, fields in islice(everything, samples)) != members:
-            raise _Apart(None) from None
-        yield from everything
+        rescanned = scan_whole(restart())
+        if sum(len(fields) for _, _, fields in islice(rescanned, samples_given)) != members_given:
+            raise _MembersApart(None) from None
+        yield from rescanned
         return
     catalog.take_failure(download.failure)
 
@@ -83,47 +83,47 @@ def _probe(
             head.append(row)
             if max(row[1].values())[0] > _PROBE_BYTES:
                 break
-    except (_Link, _Apart, Damage):
+    except (_LinkFound, _MembersApart, Damage):
         return None
     singles = sum(len(fields) == 1 for _, fields in head)
     return head if trust_singles or 2 * singles < len(head) else None
 
 
-def _neighbours(
+def _adjacent_samples(
     download: SpooledDownload, grouping: Grouping, catalog: Catalog
 ) -> Iterator[tuple[str, Fields]]:
     rule, whole_names, with_checksums, skips_bad_samples = grouping
-    last, seen = "", set[int]()
+    last_key, seen_keys = "", set[int]()
     fields: Fields = {}
-    is_whole = True
+    is_valid = True
     try:
-        for kind, name, offset, size, header in walk(download.read):
+        for kind, name, offset, size, header in walk_headers(download.read):
             if kind == END:
-                if fields and is_whole:
-                    yield last, fields
-                fields, seen, catalog.end = {}, set(), offset
+                if fields and is_valid:
+                    yield last_key, fields
+                fields, seen_keys, catalog.end = {}, set(), offset
                 continue
-            if is_litter(name := tidy(name)):
+            if is_junk(name := strip_dot_slash(name)):
                 continue
             if (parts := rule(name)) is None:
                 catalog.strays.append(name)
                 continue
             if kind != FILE:
-                raise _Link
-            key, label = parts[0], name if whole_names else parts[1].lower()
-            if key != last or not fields:
-                if hash(key) in seen:
-                    raise _Apart(key)
-                if fields and is_whole:
-                    yield last, fields
-                seen.add(hash(key))
-                last, fields, is_whole = key, {}, True
-            if label in fields and is_whole:
+                raise _LinkFound
+            key, field = parts[0], name if whole_names else parts[1].lower()
+            if key != last_key or not fields:
+                if hash(key) in seen_keys:
+                    raise _MembersApart(key)
+                if fields and is_valid:
+                    yield last_key, fields
+                seen_keys.add(hash(key))
+                last_key, fields, is_valid = key, {}, True
+            if field in fields and is_valid:
                 if not skips_bad_samples:
-                    raise repeated(name, offset, key)
-                catalog.dropped.append(repeated(name, offset, key))
-                is_whole = False
-            fields[label] = (offset, size, zlib.crc32(header)) if with_checksums else (offset, size)
+                    raise repeat_error(name, offset, key)
+                catalog.dropped.append(repeat_error(name, offset, key))
+                is_valid = False
+            fields[field] = (offset, size, zlib.crc32(header)) if with_checksums else (offset, size)
     except Damage as damage:
-        damage.key = damage.key or (last if fields else None)
+        damage.key = damage.key or (last_key if fields else None)
         raise

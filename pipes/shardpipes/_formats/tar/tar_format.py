@@ -13,7 +13,7 @@ from functools import partial
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.shard_format import Samples, ShardFormat
 from shardpipes._formats.tar.careful_scan import careful_scan
-from shardpipes._formats.tar.diagnosis import TAR_SUFFIX, list_of_shards
+from shardpipes._formats.tar.diagnosis import TAR_SUFFIX, describe_shard_list
 from shardpipes._formats.tar.headers import BLOCK
 from shardpipes._formats.tar.member_names import Grouping, KeyRule, first_dot
 from shardpipes._formats.tar.streaming_scan import streaming_scan
@@ -56,7 +56,7 @@ class TarFormat(ShardFormat):
         return _TAR_NAME.fullmatch(urls.split(url)[1]) is not None
 
     def objection_to(self, start: bytes) -> str | None:
-        return list_of_shards(start)
+        return describe_shard_list(start)
 
     def published_count(self, shard: Shard) -> int | None:
         """img2dataset writes `00000_stats.json` beside `00000.tar`."""

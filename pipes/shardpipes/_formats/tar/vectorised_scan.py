@@ -15,18 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes._errors import Damage
-from shardpipes._formats.catalog import PAGE, Catalog
-from shardpipes._formats.tar.headers import BLOCK, CLOSE, LONG_READ, SHORT_READ, next_archive
-from shardpipes._formats.tar.member_names import first_dot, is_litter, may_hold_litter, tidy
+from shardpipes._formats.catalog import PAGE_SAMPLES, Catalog
+from shardpipes._formats.tar.headers import BLOCK, DENSE_GAP, LONG_READ, SHORT_READ, next_archive
+from shardpipes._formats.tar.member_names import first_dot, is_junk, may_contain_junk, strip_dot_slash
 from shardpipes._io import settings
 from shardpipes._io.stores import Fields, Read
 
 _PAX, _FOLDER, _FILE = b"x50"
 _MAGICS, _MAGIC_AT = (b"ustar\x0000", b"ustar  \0"), 257
 _POSIX, _GNU = np.frombuffer(b"".join(_MAGICS), "<u8")
-_AT_A_TIME = 1024
-_LONGEST_TIME = 32
-_NO_KEY = re.compile(r"\.[^/\0]*\0|/\0|\0\0")
+_HEADERS_PER_CHUNK = 1024
+_MAX_MTIME_SIZE = 32
+_INVALID_KEY = re.compile(r"\.[^/\0]*\0|/\0|\0\0")
 """A dot in a base name, or an empty one."""
 
 
@@ -38,32 +38,32 @@ def vectorised_scan(read: Read) -> Catalog | None:
     """What `careful_scan(read, Grouping())` gives, or `None`."""
     catalog = Catalog()
     try:
-        parts = list(starmap(_files, _guesses(read, catalog)))
-        if not any(len(places) for _, places in parts):
+        chunks = list(starmap(_verify_candidates, _find_candidates(read, catalog)))
+        if not any(len(places) for _, places in chunks):
             return None
-        names = _names(b"\0".join([text for text, places in parts if len(places)]))
-        places = np.concatenate([places for _, places in parts])
+        names = _decode_names(b"\0".join([text for text, places in chunks if len(places)]))
+        places = np.concatenate([places for _, places in chunks])
         if len(names) != len(places):
             return None
-        if not _add_alike(catalog, names, places):
+        if not _add_uniform_samples(catalog, names, places):
             catalog.add(_grouped(names, places).items())
     except (_Unusual, Damage):
         return None
     return catalog
 
 
-class _Guesses(NamedTuple):
+class _Candidates(NamedTuple):
     headers: NDArray[np.uint8]
     starts: NDArray[np.int64]
     records: NDArray[np.uint8]
     """The start of the block after each PAX header."""
 
 
-def _guesses(read: Read, catalog: Catalog) -> Iterator[tuple[_Guesses, int, int]]:
+def _find_candidates(read: Read, catalog: Catalog) -> Iterator[tuple[_Candidates, int, int]]:
     """The blocks that look like headers, a thousand or so at a time, and the stretch that they must cover."""
-    first, start, size, parts, count = 0, 0, LONG_READ, list[_Guesses](), 0
+    chunk_start, start, read_size, parts, count = 0, 0, LONG_READ, list[_Candidates](), 0
     while True:
-        windows, offsets, stop = _windows(read, start, size)
+        windows, offsets, stop = _read_windows(read, start, read_size)
         if windows:
             blocks = np.frombuffer(b"".join(windows), np.uint8).reshape(-1, BLOCK)
             words = blocks[:, _MAGIC_AT : _MAGIC_AT + 8].view("<u8")[:, 0]
@@ -71,14 +71,14 @@ def _guesses(read: Read, catalog: Catalog) -> Iterator[tuple[_Guesses, int, int]
             counts = np.fromiter(map(len, windows), np.int64) // BLOCK
             starts = (offsets - (counts.cumsum() - counts) * BLOCK).repeat(counts)[found] + found * BLOCK
             headers = blocks.take(found, 0)
-            # If the last block is a PAX header, the guesses are wrong, and `_files` will find that.
-            records = blocks.take(found[headers[:, 156] == _PAX] + 1, 0, mode="clip")[:, :_LONGEST_TIME]
-            parts.append(_Guesses(headers, starts, records))
-            size = LONG_READ if stop - start < len(found) * CLOSE else SHORT_READ
+            # If the last block is a PAX header, the candidates are wrong, and will fail verification.
+            records = blocks.take(found[headers[:, 156] == _PAX] + 1, 0, mode="clip")[:, :_MAX_MTIME_SIZE]
+            parts.append(_Candidates(headers, starts, records))
+            read_size = LONG_READ if stop - start < len(found) * DENSE_GAP else SHORT_READ
             count += len(found)
-        if count >= (_AT_A_TIME if windows else 1):
-            yield _Guesses(*map(np.concatenate, zip(*parts, strict=True))), first, stop
-            first, parts, count = stop, [], 0
+        if count >= (_HEADERS_PER_CHUNK if windows else 1):
+            yield _Candidates(*map(np.concatenate, zip(*parts, strict=True))), chunk_start, stop
+            chunk_start, parts, count = stop, [], 0
         if not windows:
             break
         start = stop
@@ -87,7 +87,7 @@ def _guesses(read: Read, catalog: Catalog) -> Iterator[tuple[_Guesses, int, int]
         raise _Unusual
 
 
-def _windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int], int]:
+def _read_windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int], int]:
     """Stretches that seem to begin and end with a header, their offsets, and that of the next header."""
     windows, offsets = [], []
     for _ in range(LONG_READ // size):
@@ -112,43 +112,43 @@ def _windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int]
     return windows, offsets, offset
 
 
-def _files(guesses: _Guesses, start: int, stop: int) -> tuple[bytes, NDArray[np.int64]]:
+def _verify_candidates(candidates: _Candidates, start: int, stop: int) -> tuple[bytes, NDArray[np.int64]]:
     """The files' names, between NULs, and their places, once the guesses have proved right."""
-    headers, starts, records = guesses
-    sizes, kinds = _octal(headers[:, 124:136]), headers[:, 156].copy()
+    headers, starts, records = candidates
+    sizes, kinds = _parse_octal(headers[:, 124:136]), headers[:, 156].copy()
     ends = starts + BLOCK - sizes // -BLOCK * BLOCK
     if starts[0] != start or ends[-1] != stop or (starts[1:] != ends[:-1]).any():
         raise _Unusual
     halves = np.einsum("ij->i", headers.reshape(-1, BLOCK // 2), dtype=np.uint16)  # each fits 16 bits
-    own = np.einsum("ij->i", headers[:, 148:156], dtype=np.int64)
-    sums = 8 * ord(" ") - own + halves[::2] + halves[1::2]
-    files, extended = kinds == _FILE, kinds == _PAX
-    known = files | extended | ((kinds == _FOLDER) & (sizes == 0))
-    usual = known & (sums == _octal(headers[:, 148:155])) & (headers[:, 345] == 0)
-    if not usual.all() or sizes.max() > settings.largest_member() or not _are_times(records, sizes[extended]):
+    checksum_bytes = np.einsum("ij->i", headers[:, 148:156], dtype=np.int64)
+    sums = 8 * ord(" ") - checksum_bytes + halves[::2] + halves[1::2]
+    is_file, is_pax = kinds == _FILE, kinds == _PAX
+    known = is_file | is_pax | ((kinds == _FOLDER) & (sizes == 0))
+    usual = known & (sums == _parse_octal(headers[:, 148:155])) & (headers[:, 345] == 0)
+    if not usual.all() or sizes.max() > settings.largest_member() or not _are_mtimes(records, sizes[is_pax]):
         raise _Unusual
-    names = b"\0".join(headers[files, :100].view("S100")[:, 0].tolist())
-    return names, np.stack([starts[files] + BLOCK, sizes[files]], 1)
+    names = b"\0".join(headers[is_file, :100].view("S100")[:, 0].tolist())
+    return names, np.stack([starts[is_file] + BLOCK, sizes[is_file]], 1)
 
 
-def _are_times(records: NDArray[np.uint8], sizes: NDArray[np.int64]) -> bool:
+def _are_mtimes(records: NDArray[np.uint8], sizes: NDArray[np.int64]) -> bool:
     """Whether each is a time and nothing else, as in `28 mtime=1700000000.1234567`."""
-    if not len(sizes) or sizes.min() < 10 or sizes.max() > _LONGEST_TIME:
+    if not len(sizes) or sizes.min() < 10 or sizes.max() > _MAX_MTIME_SIZE:
         return not len(sizes)
-    counted = (records[:, 0] == ord("0") + sizes // 10) & (records[:, 1] == ord("0") + sizes % 10)
-    ended = records[np.arange(len(sizes)), sizes - 1] == ord("\n")
-    return bool((counted & ended).all() and (records[:, 2:9].view("S7") == b" mtime=").all())
+    has_length = (records[:, 0] == ord("0") + sizes // 10) & (records[:, 1] == ord("0") + sizes % 10)
+    has_newline = records[np.arange(len(sizes)), sizes - 1] == ord("\n")
+    return bool((has_length & has_newline).all() and (records[:, 2:9].view("S7") == b" mtime=").all())
 
 
-def _names(joined: bytes) -> list[str]:
+def _decode_names(joined: bytes) -> list[str]:
     text = joined.decode("utf-8", "surrogateescape")
-    names = list(map(tidy, text.split("\0"))) if "./" in text else text.split("\0")
-    if may_hold_litter(text) and any(map(is_litter, names)):
+    names = list(map(strip_dot_slash, text.split("\0"))) if "./" in text else text.split("\0")
+    if may_contain_junk(text) and any(map(is_junk, names)):
         raise _Unusual
     return names
 
 
-def _octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
+def _parse_octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
     """Of fields that are digits up to a last NUL."""
     digits = fields[:, :-1] - np.uint8(ord("0"))
     if (digits > 7).any() or fields[:, -1].any():
@@ -157,36 +157,36 @@ def _octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
     return np.asarray(np.einsum("ij,j->i", digits, weights))
 
 
-def _add_alike(catalog: Catalog, names: list[str], places: NDArray[np.int64]) -> bool:
+def _add_uniform_samples(catalog: Catalog, names: list[str], places: NDArray[np.int64]) -> bool:
     """If every sample has the same fields as neighbours in one order, add them, by work on whole columns."""
-    first = _split(names[0])[0] + "."
-    width = next((at for at, name in enumerate(names) if not name.startswith(first)), len(names))
-    endings = [name[len(first) - 1 :] + "\0" for name in names[:width]]
+    prefix = _split_name(names[0])[0] + "."
+    width = next((at for at, name in enumerate(names) if not name.startswith(prefix)), len(names))
+    endings = [name[len(prefix) - 1 :] + "\0" for name in names[:width]]
     columns = ["\0".join([*names[at::width], ""]) for at in range(width)]
     keys, layout = columns[0].split(endings[0])[:-1], tuple(ending[1:-1].lower() for ending in endings)
     if not (len(set(keys)) * width == len(keys) * len(set(layout)) == len(names)):
         return False
-    if [ending.join([*keys, ""]) for ending in endings] != columns or _NO_KEY.search(
+    if [ending.join([*keys, ""]) for ending in endings] != columns or _INVALID_KEY.search(
         "\0".join(["", *keys, ""])
     ):
         return False
     records = places.astype("<i8").reshape(len(keys), -1).view(f"V{16 * width}")[:, 0]
-    for at in range(0, len(keys), PAGE):
-        page = keys[at : at + PAGE]
-        catalog.add_page(page, [layout], bytes(len(page)), records[at : at + PAGE].tolist())
+    for at in range(0, len(keys), PAGE_SAMPLES):
+        page = keys[at : at + PAGE_SAMPLES]
+        catalog.add_page(page, [layout], bytes(len(page)), records[at : at + PAGE_SAMPLES].tolist())
     return True
 
 
 def _grouped(names: list[str], places: NDArray[np.int64]) -> dict[str, Fields]:
     samples: dict[str, Fields] = {}
-    for (key, label), place in zip(map(_split, names), places.tolist(), strict=True):
-        samples.setdefault(key, {})[label.lower()] = place
+    for (key, field), place in zip(map(_split_name, names), places.tolist(), strict=True):
+        samples.setdefault(key, {})[field.lower()] = place
     if sum(map(len, samples.values())) < len(names):  # a field is repeated
         raise _Unusual
     return samples
 
 
-def _split(name: str) -> tuple[str, str]:
+def _split_name(name: str) -> tuple[str, str]:
     if (parts := first_dot(name)) is None:
         raise _Unusual
     return parts
