@@ -51,10 +51,9 @@ def image_classification(
 
 
 def _mean_and_std(normalize: Any) -> torch.Tensor:
+    values = _IMAGENET if normalize is True else normalize
     try:
-        return torch.tensor(_IMAGENET if normalize is True else normalize, dtype=torch.float32).view(
-            2, 3, 1, 1
-        )
+        return torch.tensor(values, dtype=torch.float32).view(2, 3, 1, 1)
     except (RuntimeError, TypeError, ValueError):
         raise sp.GraphError(
             f"normalize must be True or (three means, three stds), not {normalize!r}."

@@ -75,9 +75,8 @@ def _check_shard(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, lis
                 rows.append((key, fields))
                 for field, data in zip(fields, store.members(fields.values()), strict=True):
                     try:
-                        with warnings.catch_warnings(
-                            action="ignore", category=LossWarning
-                        ):  # no value is kept
+                        # The decoded value is thrown away, so it does not matter what decoding loses.
+                        with warnings.catch_warnings(action="ignore", category=LossWarning):
                             (table.for_field(field, codecs) or bytes)(data)
                     except Exception as error:
                         errors.append(SampleError(summary(error), url=shard.url, key=key, field=field))

@@ -78,7 +78,8 @@ def _train(
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(logits, labels).backward()
                 optimizer.step()
-                correct, seen = correct + int((logits.argmax(1) == labels).sum()), seen + len(labels)
+                correct += int((logits.argmax(1) == labels).sum())
+                seen += len(labels)
                 digests.append(
                     hashlib.sha256(images.numpy().tobytes() + labels.numpy().tobytes()).hexdigest()
                 )

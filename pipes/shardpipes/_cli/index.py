@@ -28,7 +28,8 @@ def index(
     try:
         for _, count, damage in tracked(write_index(shards, out and absolute(out)), len(shards), "shards"):
             if damage is None:
-                indexed, samples = indexed + 1, samples + count
+                indexed += 1
+                samples += count
             else:
                 errors.append(damage)
     except ShardError as error:
@@ -36,5 +37,6 @@ def index(
             error.args = (f"{error.args[0]} If the data is read-only, name another place with --out.",)
         raise
     line = f"Indexed {amount(samples, 'sample')} in {amount(indexed, 'shard')}."
-    line += f" {len(errors):,} damaged." * bool(errors)
+    if errors:
+        line += f" {len(errors):,} damaged."
     finish({"shards": indexed, "samples": samples}, [line], errors, as_json)

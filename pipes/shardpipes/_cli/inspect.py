@@ -42,7 +42,8 @@ def inspect(
     if count is not None:  # one pass over a remote shard is quicker than a request for each sample
         shards = [shard._replace(offsets=None) if protocol(shard.url) else shard for shard in shards]
     occurrences, sizes, values = Counter[str](), Counter[str](), Counter[str]()
-    lengths, examples = [], list[dict[str, str]]()
+    lengths = []
+    examples: list[dict[str, str]] = []
     errors: list[PipeError] = []
     for shard, samples, opened in tracked(each_shard(shards), len(shards), "shards"):
         lengths.append(0)
@@ -63,12 +64,11 @@ def inspect(
         errors += filter(None, [opened.catalog.damage])
     if count is not None and count not in occurrences:
         errors.append(SampleError(f"No sample has a field {count!r}. The fields are {list(occurrences)}."))
+    known_sizes = [shard.size for shard in shards if shard.size is not None]
     report: dict[str, Any] = {
         "shards": len(shards),
         "samples": sum(lengths),
-        "bytes": None
-        if any(shard.size is None for shard in shards)
-        else sum(shard.size or 0 for shard in shards),
+        "bytes": sum(known_sizes) if len(known_sizes) == len(shards) else None,
         "indexed": indexed,
         "samples_per_shard": {"least": min(lengths), "most": max(lengths)},
         "fields": {field: {"samples": occurrences[field], "bytes": sizes[field]} for field in occurrences},
@@ -121,8 +121,7 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
     size, each = report["bytes"], report["samples_per_shard"]
     lines = [
         f"{amount(report['samples'], 'sample')} in {amount(report['shards'], 'shard')} "
-        f"({each['least']:,} to "
-        f"{each['most']:,} each)"
+        f"({each['least']:,} to {each['most']:,} each)"
         + (f", {decimal(size)}" if size else "")
         + (", indexed" if report["indexed"] else ", not indexed"),
         "\nFields:",

@@ -88,9 +88,8 @@ def _npz(stream: io.BytesIO, value: Mapping[str, Any]) -> None:
 
 
 def _pth(stream: io.BytesIO, value: Any) -> None:
-    torch.save(
-        value.clone() if isinstance(value, torch.Tensor) else value, stream
-    )  # a view would bring its base
+    # Without the clone, a view would be saved with the whole of the tensor that it views.
+    torch.save(value.clone() if isinstance(value, torch.Tensor) else value, stream)
 
 
 def _pt(value: Any) -> bytes:

@@ -43,7 +43,8 @@ def encode_image(extension: str, value: Any) -> bytes:
         pixels = np.moveaxis(pixels, -3, -1)
     if has_bands and pixels.shape[-1] == 1:
         pixels, has_bands = pixels[..., 0], False
-    bands, page_axes = pixels.shape[-1] if has_bands else 1, pixels.ndim - 2 - has_bands
+    bands = pixels.shape[-1] if has_bands else 1
+    page_axes = pixels.ndim - 2 - has_bands
     if kind == "TIFF":
         grey_types = ("bool", "uint16", "float32") if bands == 1 else ()
         suits_pillow = not page_axes and bands <= _MOST_BANDS and pixels.dtype.name in ("uint8", *grey_types)
@@ -76,9 +77,8 @@ def _with_pillow(kind: str, image: Image.Image, **options: Any) -> bytes:
     if lost := _what_pillow_drops(kind, image):
         warnings.warn(f"An image is being written as {kind} without {lost}.", LossWarning, stacklevel=1)
     stream = io.BytesIO()
-    image.save(
-        stream, kind, **options, **({} if kind == "TIFF" else {"quality": _QUALITY})
-    )  # TIFF refuses it
+    quality = {} if kind == "TIFF" else {"quality": _QUALITY}  # Pillow refuses this option for TIFF
+    image.save(stream, kind, **options, **quality)
     return stream.getvalue()
 
 

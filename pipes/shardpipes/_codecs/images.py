@@ -163,7 +163,8 @@ def _frame_numbers(image: Any, most: int | None = None) -> Sequence[int]:
         with suppress(OSError, SyntaxError, ValueError):
             other = Image.open(io.BytesIO(image.fp.getvalue()), formats=("JPEG",))
             other.seek(number)
-            numbers += [number] * (other.size == size and other.mode == image.mode)
+            if other.size == size and other.mode == image.mode:
+                numbers.append(number)
     return numbers
 
 

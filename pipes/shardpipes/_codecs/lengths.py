@@ -56,9 +56,8 @@ def _claimed_size(data: bytes) -> int:
         at = data.index(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT)
         width = 9 - int.from_bytes(data[at : at + 1]).bit_length()  # of the size of a Matroska segment
         unknown = (1 << 7 * width) - 1
-        return (
-            0 if (size := int.from_bytes(data[at : at + width]) & unknown) == unknown else at + width + size
-        )
+        size = int.from_bytes(data[at : at + width]) & unknown
+        return 0 if size == unknown else at + width + size
     match data[:4]:
         case b"RIFF":  # WAV and AVI. Some writers count the first 8 bytes, and some do not.
             size = int.from_bytes(data[4:8], "little") - 1

@@ -98,10 +98,8 @@ class Tiff:
         """tifffile only logs a page that lies beyond the end of the file."""
         at, layout = self._file.pages.next_page_offset, self._file.tiff
         next_page = self._data[at : at + layout.offsetsize] if at is not None else b""
-        if (
-            not pages
-            or int.from_bytes(next_page, "little" if layout.byteorder == "<" else "big") > pages[-1].offset
-        ):
+        next_offset = int.from_bytes(next_page, "little" if layout.byteorder == "<" else "big")
+        if not pages or next_offset > pages[-1].offset:
             raise ValueError(f"it is cut short or damaged: page {len(pages) + 1} cannot be read")
 
     def _check_size(self, values: int) -> None:

@@ -81,8 +81,5 @@ def _packed(fields: Fields) -> bytes:
 
 
 def unpacked(names: Names, record: bytes) -> Fields:
-    return dict(
-        zip(
-            names, struct.iter_unpack("<2q" if len(record) == 16 * len(names) else "<3q", record), strict=True
-        )
-    )
+    place_format = "<2q" if len(record) == 16 * len(names) else "<3q"  # the third number is a checksum
+    return dict(zip(names, struct.iter_unpack(place_format, record), strict=True))

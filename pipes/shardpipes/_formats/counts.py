@@ -66,13 +66,11 @@ def _look_up(location: Index, group: list[Shard], *, apart: bool) -> dict[str, S
     def with_entry(shard: Shard, entry: Entry | None) -> Shard | None:
         if entry is None or entry.size != shard.size or (apart and entry.version != shard.version):
             return None
-        return shard._replace(
-            samples=entry.samples, offsets=location.offsets_url(shard) if entry.offsets else None
-        )
+        offsets_url = location.offsets_url(shard) if entry.offsets else None
+        return shard._replace(samples=entry.samples, offsets=offsets_url)
 
-    found = {
-        shard.url: fit for shard in group if (fit := with_entry(shard, counts.get(index.entry_name(shard))))
-    }
+    counted = (with_entry(shard, counts.get(index.entry_name(shard))) for shard in group)
+    found = {shard.url: shard for shard in counted if shard is not None}
     if rest := [shard for shard in group if shard.url not in found]:
         found |= _find_if_first_found(lambda shard: with_entry(shard, location.read_entry(shard)), rest)
     if not apart and (stale := [s for s in rest if s.url not in found and index.entry_name(s) in counts]):
@@ -139,5 +137,5 @@ def _scan_shards(shards: list[Shard], *, apart: bool) -> Iterator[tuple[Shard, E
         catalog = Catalog()
         catalog.add((key, fields) for key, _, fields in samples)
         catalog.end, catalog.damage = opened.catalog.end, opened.catalog.damage
-        offsets = opened.seekable and catalog.damage is None and shard.size is not None
-        yield shard, Entry(shard.size, catalog.count, offsets, shard.version if apart else None), catalog
+        has_offsets = opened.seekable and catalog.damage is None and shard.size is not None
+        yield shard, Entry(shard.size, catalog.count, has_offsets, shard.version if apart else None), catalog

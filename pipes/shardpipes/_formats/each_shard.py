@@ -21,10 +21,9 @@ def each_shard(
     shards: list[Shard], whole_shards: bool | None = True
 ) -> Iterator[tuple[Shard, Samples, OpenedShard]]:
     """Each shard in the format that its name suggests. Read a shard's samples before asking for the next."""
+    options = ReadOptions(whole_shards=whole_shards)
     for shard_format, same_format in groupby(shards, lambda shard: format_of(shard.url)):
-        opener = ShardOpener(
-            replace(shard_format, with_checksums=True), 1, ReadOptions(whole_shards=whole_shards)
-        )
+        opener = ShardOpener(replace(shard_format, with_checksums=True), 1, options)
         opening = ((shard, opener.open(shard)) for shard in same_format)
         with contextlib.closing(opener):
             waiting = deque(islice(opening, OPEN_AHEAD))

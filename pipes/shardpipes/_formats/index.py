@@ -43,6 +43,11 @@ class Entry(NamedTuple):
     """Only in an index that is kept apart from the data. One beside it is copied with it."""
 
 
+class _OffsetsFile(NamedTuple):
+    entry: Entry
+    catalog: Catalog
+
+
 class Index(NamedTuple):
     folder: str
     options: Options
@@ -68,7 +73,7 @@ class Index(NamedTuple):
 
     def read_entry(self, shard: Shard) -> Entry | None:
         found = _read_offsets_file(self.offsets_url(shard), self.options)
-        return found and found[0]
+        return found.entry if found else None
 
     def write_counts(self, entries: Mapping[str, Entry | None]) -> None:
         """Adds to what is there; `None` takes an entry out.
@@ -110,12 +115,10 @@ def apart(shard: Shard, root: str) -> Index:
 
 
 def read_offsets(shard: Shard) -> Offsets | None:
-    found = (
-        None
-        if shard.offsets is None
-        else _read_offsets_file(shard.offsets, _options_at(shard.offsets, shard))
-    )
-    return (found[0].size, found[1]) if found and found[0].offsets else None
+    if shard.offsets is None:
+        return None
+    found = _read_offsets_file(shard.offsets, _options_at(shard.offsets, shard))
+    return (found.entry.size, found.catalog) if found and found.entry.offsets else None
 
 
 def _options_at(url: str, shard: Shard) -> Options:
@@ -124,7 +127,7 @@ def _options_at(url: str, shard: Shard) -> Options:
     return shard.options if url.split("/")[:parts] == shard.url.split("/")[:parts] else None
 
 
-def _read_offsets_file(url: str, options: Options) -> tuple[Entry, Catalog] | None:
+def _read_offsets_file(url: str, options: Options) -> _OffsetsFile | None:
     if (data := objects.read_if_there(url, options)) is None:
         return None
     try:
@@ -133,7 +136,8 @@ def _read_offsets_file(url: str, options: Options) -> tuple[Entry, Catalog] | No
         if not unpacker.eof:
             raise ValueError("it is cut short")
         entry = _parse_entry(content["shard"])
-        return entry, Catalog(end=int(content["end"]), count=entry.samples, pages=list(content["pages"]))
+        catalog = Catalog(end=int(content["end"]), count=entry.samples, pages=list(content["pages"]))
+        return _OffsetsFile(entry, catalog)
     except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
         _warn_of_damage(url, error)
         return None

@@ -123,9 +123,8 @@ class ShardOpener:
             if isinstance(opened, SpooledShard) and not opened.download.cancel.is_set()
         ]
         downloads.sort(key=lambda download: not download.reached)
-        width = max(
-            self._width, sum(bool(download.reached) for download in downloads)
-        )  # a mixture may have more open
+        # A mixture may be reading more than `width` shards at once.
+        width = max(self._width, sum(bool(download.reached) for download in downloads))
         read_ahead(downloads, width, self._segments_read + sum(download.reached for download in downloads))
         return self._tick()
 
@@ -147,11 +146,9 @@ def _finishes_quickly(future: Future[OpenedShard]) -> bool:
 
 
 def _discard(future: Future[OpenedShard]) -> None:
-    if (
-        not future.cancelled()
-        and not future.exception()
-        and isinstance(opened := future.result(), SpooledShard)
-    ):
+    if future.cancelled() or future.exception():
+        return
+    if isinstance(opened := future.result(), SpooledShard):
         opened.download.close()
         if opened.draft is not None:
             opened.draft.discard()

@@ -124,25 +124,25 @@ class Router:
 
             return SpooledShard(download(), download, None, seekable=False)
         catalog = _verified_catalog(self._format, get_offsets(), size, file.read) or self._scanner.scan(file)
-        return LocalShard(
-            catalog, Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
-        )
+        store = Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
+        return LocalShard(catalog, store)
 
     def _open_remote(self, shard: Shard) -> OpenedShard:
-        source, draft = source_of(shard, self._cancel), None
-        offsets: Callable[[], index.Offsets | None] = partial(index.read_offsets, shard)
+        source = source_of(shard, self._cancel)
+        draft = None
+        get_offsets: Callable[[], index.Offsets | None] = partial(index.read_offsets, shard)
         if shard.offsets is not None:
-            offsets = ThreadPool(1).submit(offsets).result  # beside the first request
+            get_offsets = ThreadPool(1).submit(get_offsets).result  # beside the first request
         size, version, ranged, head = source.stat[:4]
         self._compare_with_listing(shard, size, version)
         if self._options.cache_dir is not None:
             self._cache = self._cache or Cache(self._options.cache_dir, self._options.cache_size)
             if pin := self._cache.find(source):
-                return self._open_file(pin.path, offsets, pin)
+                return self._open_file(pin.path, get_offsets, pin)
             draft = self._cache.begin(source)
         elif ranged and size:
             catalog = _verified_catalog(
-                self._format, offsets(), size, lambda at, n: source.read(at, at + n), remote=True
+                self._format, get_offsets(), size, lambda at, n: source.read(at, at + n), remote=True
             )
             if catalog is not None:
                 return IndexedRemoteShard(catalog, source.with_own_cancel())
@@ -156,9 +156,8 @@ class Router:
         source = source.with_own_cancel()
 
         def fetch(start: int, stop: int | None) -> Chunks:
-            return (
-                source.chunks(start, stop) if draft is None else draft.copy(source.chunks(start, stop), start)
-            )
+            chunks = source.chunks(start, stop)
+            return chunks if draft is None else draft.copy(chunks, start)
 
         if ranged and source.stat.size:
             return RangedDownload(spool.current(), source.cancel, source.stat.size, fetch, self._downloaders)
@@ -177,8 +176,9 @@ def _verified_catalog(
     indexed_size, catalog = offsets
     expected = shard_format.checksums_at_end(catalog)
     if catalog.pages:
-        rows = list(Catalog(pages=[catalog.pages[0], catalog.pages[-1]]))
-        expected |= {place[0]: place[2] for place in (min(rows[0][1].values()), max(rows[-1][1].values()))}
+        samples = [fields for _, fields in Catalog(pages=[catalog.pages[0], catalog.pages[-1]])]
+        first_place, last_place = min(samples[0].values()), max(samples[-1].values())
+        expected |= {offset: crc for offset, _, crc in (first_place, last_place)}
     checksum = partial(checksum_before, read)
     checksums = concurrently(checksum, expected) if remote else list(map(checksum, expected))
     if indexed_size != size or checksums != list(expected.values()):

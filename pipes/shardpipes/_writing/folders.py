@@ -44,20 +44,18 @@ def look_like_classes(names: list[str]) -> bool:
     """Several subfolders of images, and beside them at most notes."""
     inner = [name for name in names if "/" in name]
     no_top_images = not any(_is_image(name) for name in names if "/" not in name)
-    return (
-        no_top_images and all(map(_is_image, inner)) and len({name.partition("/")[0] for name in inner}) > 1
-    )
+    return no_top_images and all(map(_is_image, inner)) and len(_subfolders(names)) > 1
 
 
 def first_non_image(samples: list[dict[str, Any]], names: list[str]) -> str | None:
     """A file that keeps subfolders of single files from looking like classes."""
-    single = len(samples) == len(names) and len({name.partition("/")[0] for name in names if "/" in name}) > 1
+    single = len(samples) == len(names) and len(_subfolders(names)) > 1
     return next((name for name in names if "/" in name and not _is_image(name)), None) if single else None
 
 
 def by_class(root: Path, names: list[str]) -> tuple[list[dict[str, Any]], list[str]]:
     """A sample for each file in a subfolder. Classes are numbered as torchvision's `ImageFolder` does it."""
-    classes = sorted({name.partition("/")[0] for name in names if "/" in name})
+    classes = sorted(_subfolders(names))
     numbers = {name: number for number, name in enumerate(classes)}
     samples = [
         {"__key__": stem, field.lower(): root / name, "cls": numbers[name.partition("/")[0]]}
@@ -88,6 +86,10 @@ def read_files(sample: dict[str, Any]) -> dict[str, Any]:
         field: FileContents(value.read_bytes()) if isinstance(value, Path) else value
         for field, value in sample.items()
     }
+
+
+def _subfolders(names: list[str]) -> set[str]:
+    return {name.partition("/")[0] for name in names if "/" in name}
 
 
 def _split_extension(name: str) -> tuple[str, str]:

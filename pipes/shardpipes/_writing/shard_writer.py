@@ -94,11 +94,8 @@ class ShardWriter(Writer):
         if self._closed:
             raise ShardError("the writer is closed.", url=self._pattern)
         current = self._current
-        if (
-            current
-            and current._samples
-            and current._offset + sample.size + len(END_OF_ARCHIVE) > self._max_size
-        ):
+        bytes_needed = sample.size + len(END_OF_ARCHIVE)
+        if current and current._samples and current._offset + bytes_needed > self._max_size:
             self._finish_shard()
         self._current = self._current or self._open()
         self._current._add(sample)
@@ -116,7 +113,8 @@ class ShardWriter(Writer):
     def _finish_shard(self) -> None:
         if self._current is None or not self._current._samples:
             return
-        shard, entry = self._current._shard, self._current._finish()
+        shard = self._current._shard
+        entry = self._current._finish()
         self._current = None
         self.shards.append(shard.url)
         if entry is not None:

@@ -39,7 +39,10 @@ class Writer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        self.close() if kind is None else self._abandon()
+        if kind is None:
+            self.close()
+        else:
+            self._abandon()
 
 
 class TarWriter(Writer):
@@ -127,7 +130,8 @@ class TarWriter(Writer):
         self._write_bytes(END_OF_ARCHIVE, last=True)
         self._samples = None
         if self._file is None:
-            getattr(self._stream, "flush", bool)()
+            if hasattr(self._stream, "flush"):
+                self._stream.flush()
             return None
         self._file.publish()
         if not self._index:

@@ -30,7 +30,7 @@ def careful_scan(read: Read, grouping: Grouping) -> Catalog:
     targets: dict[str, str] = {}
     linked_fields: list[tuple[str, str, str]] = []
     last_key, fields, scattered = None, {}, False
-    lowercase: dict[str, str] = {}
+    lowered: dict[str, str] = {}
     faults: dict[str, Damage] = {}
     try:
         for kind, name, offset, size, header_or_link in walk_headers(read):
@@ -60,9 +60,7 @@ def careful_scan(read: Read, grouping: Grouping) -> Catalog:
                 catalog.strays.append(name)
                 continue
             key, field = parts
-            field = (
-                name if whole_names else lowercase.get(field) or lowercase.setdefault(field, field.lower())
-            )
+            field = name if whole_names else lowered.get(field) or lowered.setdefault(field, field.lower())
             if key != last_key:
                 last_key, fields = key, samples.setdefault(key, {})
                 scattered = scattered or bool(fields)

@@ -32,9 +32,8 @@ def describe_non_tar(start: bytes) -> str:
     for pattern, kind in _SIGNATURES.items():
         if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf"), re.IGNORECASE):
             code = re.search(rb"<(?:Code|title)>([\w .:-]{1,60})</", start)
-            return f"it is not a tar, but looks like {kind}." + (
-                f" It says {code[1].decode()!r}." if code else ""
-            )
+            quote = f" It says {code[1].decode()!r}." if code else ""
+            return f"it is not a tar, but looks like {kind}.{quote}"
     if _is_text(start[:20]):
         line = redact(start[:200].decode(errors="replace"))[:60]
         return f"it is not a tar, but starts with the text {line!r}. {_STDERR_ADVICE}"

@@ -178,17 +178,14 @@ def next_archive(read: Read, archive_start: int, end: int) -> int | None:
         )
     # An archive ends with two zero blocks and is padded to a whole record. More zeros have replaced members.
     padding = offset - end - 2 * BLOCK
-    whole_records = (
-        offset - archive_start
-    ) % _USUAL_RECORD == 0 and padding < 3 * _USUAL_RECORD  # with empty tars
+    length = offset - archive_start
+    whole_records = length % _USUAL_RECORD == 0 and padding < 3 * _USUAL_RECORD  # allows for empty tars
     if next_start is not None and padding and not whole_records:
         raise Damage(
             f"from byte {end} it has {offset - end} zeros, and data follows. A failed download leaves such a "
             "hole: copy it again. If tars of an unusual record size were joined here, keep them apart."
         )
-    if padding >= _USUAL_RECORD and not any(
-        padding < n and (offset - archive_start) % n == 0 for n in _RECORD_SIZES
-    ):
+    if padding >= _USUAL_RECORD and not any(padding < n and length % n == 0 for n in _RECORD_SIZES):
         raise Damage(
             f"from byte {end} it has at least {offset - end} zeros, too many for the end of an archive. An "
             "interrupted download leaves that. Copy it again."

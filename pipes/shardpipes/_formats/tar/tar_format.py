@@ -60,7 +60,8 @@ class TarFormat(ShardFormat):
 
     def published_count(self, shard: Shard) -> int | None:
         """img2dataset writes `00000_stats.json` beside `00000.tar`."""
-        stem, count = shard.url.removesuffix(".tar"), None
+        stem = shard.url.removesuffix(".tar")
+        count = None
         if stem != shard.url and urls.split(stem)[1].isdecimal():
             with contextlib.suppress(KeyError, TypeError, ValueError):
                 text = objects.read_if_there(f"{stem}_stats.json", shard.options)

@@ -61,7 +61,9 @@ class _Candidates(NamedTuple):
 
 def _find_candidates(read: Read, catalog: Catalog) -> Iterator[tuple[_Candidates, int, int]]:
     """The blocks that look like headers, a thousand or so at a time, and the stretch that they must cover."""
-    chunk_start, start, read_size, parts, count = 0, 0, LONG_READ, list[_Candidates](), 0
+    chunk_start = start = count = 0
+    read_size = LONG_READ
+    parts: list[_Candidates] = []
     while True:
         windows, offsets, stop = _read_windows(read, start, read_size)
         if windows:
@@ -163,12 +165,12 @@ def _add_uniform_samples(catalog: Catalog, names: list[str], places: NDArray[np.
     width = next((at for at, name in enumerate(names) if not name.startswith(prefix)), len(names))
     endings = [name[len(prefix) - 1 :] + "\0" for name in names[:width]]
     columns = ["\0".join([*names[at::width], ""]) for at in range(width)]
-    keys, layout = columns[0].split(endings[0])[:-1], tuple(ending[1:-1].lower() for ending in endings)
+    keys = columns[0].split(endings[0])[:-1]
+    layout = tuple(ending[1:-1].lower() for ending in endings)
     if not (len(set(keys)) * width == len(keys) * len(set(layout)) == len(names)):
         return False
-    if [ending.join([*keys, ""]) for ending in endings] != columns or _INVALID_KEY.search(
-        "\0".join(["", *keys, ""])
-    ):
+    expected_columns = [ending.join([*keys, ""]) for ending in endings]
+    if expected_columns != columns or _INVALID_KEY.search("\0".join(["", *keys, ""])):
         return False
     records = places.astype("<i8").reshape(len(keys), -1).view(f"V{16 * width}")[:, 0]
     for at in range(0, len(keys), PAGE_SAMPLES):
