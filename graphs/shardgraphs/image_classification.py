@@ -33,7 +33,7 @@ def image_classification(
         train: Shuffle, take a random resized crop and flip. Otherwise keep the order, resize and take
             the centre.
         normalize: Give float32 images, standardised with ImageNet's statistics or with `(mean, std)`.
-        transform: From an RGB PIL image to a tensor, in place of the built-in crop.
+        transform: A function from an RGB PIL image to a tensor, which replaces the built-in crop.
         **reading: Any other option goes to the `samples` graph.
     """
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)

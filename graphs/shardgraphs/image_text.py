@@ -25,10 +25,11 @@ def image_text(
     """Batches of `(uint8 images N×3×H×W, captions)`.
 
     Args:
-        train: Shuffle, and take a random crop of at least 90%. A flip could make a caption false.
-        aspect_ratios: Widths over heights. An image gets the nearest of these shapes, with an area of about
-            `image_size` squared, and a batch has one shape.
-        tokenizer: Is applied to each batch's list of captions.
+        train: Shuffle, and take a random crop of at least 90%. Images are not flipped, because that could
+            make a caption false.
+        aspect_ratios: Ratios of width to height. Each image gets the nearest of these shapes, with an area
+            of about `image_size` squared, and each batch has one shape.
+        tokenizer: A function that is applied to each batch's list of captions.
         **reading: Any other option goes to the `samples` graph.
     """
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
@@ -49,7 +50,7 @@ def image_text(
 
 
 def _shapes(size: int, ratios: Sequence[float]) -> list[tuple[int, int]]:
-    """Sides are multiples of 16, which patches and autoencoders need."""
+    """Return a `(height, width)` for each ratio, in multiples of 16, as patches and autoencoders need."""
     try:
         scales = [math.sqrt(ratio) for ratio in ratios]
         return [(16 * max(round(size / 16 / x), 1), 16 * max(round(size / 16 * x), 1)) for x in scales]

@@ -1,4 +1,4 @@
-"""The start of the other graphs."""
+"""The graph that reads samples, which all the other named graphs start from."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ def samples(
 
     Args:
         train: Shuffle shards and samples. Otherwise keep their order.
-        interleave: Shards read at a time: by default 32 for training, else 1.
-        shuffle_buffer: For training. `None` shuffles the rank's whole share.
-        join: Parallel shards, whose fields are added by key.
+        interleave: How many shards are read at a time. The default is 32 for training, and otherwise 1.
+        shuffle_buffer: The size of the buffer that shuffles samples for training. `None` shuffles the
+            rank's whole share.
+        join: Parallel shards, whose fields are added to the samples that have the same key.
     """
     shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
     members = shards.sharding_filter().load_tar(

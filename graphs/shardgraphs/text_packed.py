@@ -30,11 +30,11 @@ def text_packed(
     """Batches of packed rows: a dict of int64 `input_ids`, `position_ids` and `document_ids`, N×length.
 
     Args:
-        tokenizer: From a text to its tokens, or to a result with `input_ids` or `ids`. By default the
-            tokens are the text's UTF-8 bytes.
-        method: As for `pack`.
+        tokenizer: A function from a text to its tokens, or to a result with `input_ids` or `ids`. By
+            default the tokens are the text's UTF-8 bytes.
+        method: How documents are fitted into rows, as for the `pack` stage.
         eos_id: A token to end each document with.
-        json_key: Take the field for JSON, and the text from this key of it.
+        json_key: Decode the text field as JSON, and take the text from this key.
         **reading: Any other option goes to the `samples` graph.
     """
     if tokenizer is not None and not callable(tokenizer):
@@ -52,7 +52,7 @@ def _tokenize(
 ) -> Any:
     text = fields[0] if json_key is None else fields[0][json_key]
     if not isinstance(text, str):
-        raise TypeError(f"{json_key!r} holds {text!r:.40}, which is no text")
+        raise TypeError(f"{json_key!r} holds {text!r:.40}, which is not text")
     found = np.frombuffer(text.encode(), np.uint8) if tokenizer is None else tokenizer(text)
     tokens = np.asarray(found["input_ids"] if isinstance(found, Mapping) else getattr(found, "ids", found))
     if tokens.size and tokens.dtype.kind not in "iu":

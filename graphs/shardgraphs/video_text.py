@@ -25,7 +25,7 @@ def video_text(
 
     Args:
         stride: Take every `stride`-th frame of one stretch. Without it, frames are spread over the video.
-        train: Shuffle, and draw which frames to take. Otherwise take the middle ones.
+        train: Shuffle, and choose the frames at random. Otherwise take the middle ones.
         **reading: Any other option goes to the `samples` graph.
     """
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)

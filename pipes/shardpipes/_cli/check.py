@@ -1,4 +1,4 @@
-"""`shardpipes check`."""
+"""`shardpipes check`: read and decode every sample, and report the problems."""
 
 from __future__ import annotations
 
@@ -25,13 +25,18 @@ from shardpipes._stages.sources.shard_lists import find_shards
 
 _PICKLES = ("pkl", "pickle", "pyd")
 _DEEP_ONLY_WITH_PYAV = {"avif", "j2k", "jp2"}
-"""The form "native" reads every page of an image, but for these it may need an extra."""
+"""Image formats that are checked as RGB, because the form "native" may need PyAV for them.
+
+Other images are checked as "native", which reads every page.
+"""
 
 
 def check(
     urls: Shards,
     decode: Annotated[bool, typer.Option(help="Decode every field whose extension is known.")] = True,
-    encoding: Annotated[str, typer.Option(help="Of text without a byte-order mark.")] = "utf-8",
+    encoding: Annotated[
+        str, typer.Option(help="The encoding of text that has no byte-order mark.")
+    ] = "utf-8",
     workers: Workers = None,
     as_json: AsJson = False,
 ) -> None:
@@ -66,9 +71,10 @@ def check(
 
 
 def _check_shard(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[PipeError]]:
+    """Decode a shard's samples and compare them with its index. Return their number and the errors."""
     errors: list[PipeError] = []
     rows = []
-    whole_shards = True if shard.offsets else None  # as training will see it
+    whole_shards = True if shard.offsets else None  # group samples as training would
     try:
         for _, samples, opened in each_shard([shard._replace(offsets=None)], whole_shards):
             for key, store, fields in samples:

@@ -53,7 +53,10 @@ def demo() -> None:
 def _train(
     folder: Path, workers: int, save_to: Path | None = None, load_from: Path | None = None
 ) -> tuple[list[str], nn.Module]:
-    """Returns a digest of each batch that the model saw, and the model."""
+    """Train a small model, and return a digest of each batch that it saw, along with the model.
+
+    With `save_to`, this saves a checkpoint and stops after `STOP_STEP` batches. With `load_from`, it resumes.
+    """
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv2d(3, 16, 4, stride=4),
@@ -92,7 +95,7 @@ def _train(
 
 
 def _write_shards(folder: Path) -> None:
-    """Pictures of dots, whose class is the colour of the dots."""
+    """Write shards of pictures of dots. The class of a picture is the colour of its dots."""
     rng = random.Random(0)
     for shard in range(SHARDS):
         with tarfile.open(folder / f"train-{shard:03d}.tar", "w") as tar:

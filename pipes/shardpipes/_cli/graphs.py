@@ -35,6 +35,7 @@ def graphs(
 
 
 def _describe(name: str) -> dict[str, Any]:
+    """Return a graph's docstring, and the `repr` of each option's default (`None` if it has none)."""
     try:
         builder, options = find_graph(name), options_of(name)
     except Exception as error:  # one broken package must not hide the others' graphs

@@ -1,4 +1,4 @@
-"""`shardpipes index`."""
+"""`shardpipes index`: scan shards and write their index."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`shardpipes inspect`."""
+"""`shardpipes inspect`: summarise what a set of shards holds."""
 
 from __future__ import annotations
 
@@ -88,6 +88,7 @@ def _read(store: Store, place: Place) -> bytes:
 
 
 def _value_to_count(field: str, data: bytes) -> str:
+    """Decode a field, and return the text under which `--count` counts its value."""
     value = (table.for_field(field, _CODECS) or decode_text)(data)
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -95,6 +96,7 @@ def _value_to_count(field: str, data: bytes) -> str:
 
 
 def _describe(field: str, data: bytes) -> str:
+    """Describe a field's value in a short line, or say why it could not be decoded."""
     try:
         text = _summarise(_decoded(field, data))
     except Exception as error:
@@ -103,7 +105,7 @@ def _describe(field: str, data: bytes) -> str:
 
 
 def _decoded(field: str, data: bytes) -> Any:
-    """An image that Pillow cannot hold whole is an array, whose shape shows its pages and bands."""
+    """Decode a field. An image that Pillow cannot hold whole becomes an array, to show its full shape."""
     try:
         with warnings.catch_warnings(action="error", category=LossWarning):
             return (table.for_field(field, _CODECS) or bytes)(data)
@@ -112,6 +114,7 @@ def _decoded(field: str, data: bytes) -> Any:
 
 
 def _summarise(value: Any) -> str:
+    """Describe an image or an array by its type and size, and any other value by its `repr`."""
     if isinstance(value, Image.Image):
         return f"{value.mode} image, {value.width}x{value.height}"
     return f"{value.dtype} array {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)

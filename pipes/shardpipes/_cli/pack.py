@@ -1,4 +1,4 @@
-"""`shardpipes pack`."""
+"""`shardpipes pack`: turn a folder of files into shards."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def pack(
     folder: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="Local files to pack.")],
     pattern: Annotated[str, typer.Argument(help="A path or URL such as shards/train-%06d.tar.")],
     classes: Annotated[
-        bool | None, typer.Option(help="Take subfolders as classes. Default: if they hold images alone.")
+        bool | None, typer.Option(help="Treat subfolders as classes. Default: if they hold only images.")
     ] = None,
     shuffle: bool = True,
     seed: Annotated[int, typer.Option(min=0)] = 0,
@@ -29,7 +29,7 @@ def pack(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace shards that exist.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a folder's files to indexed shards: files with one stem make a sample, or subfolders classes."""
+    """Write a folder's files to indexed shards, with a sample for each stem or a class for each subfolder."""
     target = urls.split(urls.absolute(pattern))[0]
     names, left_out = folders.files_in(folder, avoid=target)
     labels = None
@@ -67,5 +67,9 @@ def pack(
 
 
 def _classes_name(pattern: str) -> str:
-    """Training and validation shards may share a folder, and `train-*` should match shards alone."""
+    """Name the file that lists the classes, such as `classes-train.json` for `train-%06d.tar`.
+
+    The name includes the shards' prefix because training and validation shards may share a folder. It does
+    not start with the prefix, because `train-*` should match only shards.
+    """
     return f"classes-{urls.split(pattern)[1].partition('%')[0].strip('-_.')}".rstrip("-") + ".json"

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def progress_bar() -> Progress:
-    """On standard error, and only where that is a terminal. Tasks have a `note` field."""
+    """Make a progress bar that shows on standard error if that is a terminal. Tasks need a `note` field."""
     console = Console(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),
@@ -27,7 +27,7 @@ def progress_bar() -> Progress:
         console=console,
         transient=True,
         disable=not console.is_terminal,
-        # Drawn by the caller, with the streams left alone: workers are forked while it shows.
+        # Workers are forked while the bar shows, so the caller redraws it and the streams are left alone.
         auto_refresh=False,
         redirect_stdout=False,
         redirect_stderr=False,
@@ -35,6 +35,7 @@ def progress_bar() -> Progress:
 
 
 def tracked(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
+    """Yield the items while showing a progress bar that counts them."""
     last_drawn = 0.0
     with progress_bar() as bar:
         task = bar.add_task(unit, total=total, note="")

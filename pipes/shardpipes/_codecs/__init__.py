@@ -1,1 +1,1 @@
-"""From bytes to values. Knows nothing of graphs."""
+"""Decoding bytes into values, and encoding values as bytes. This package knows nothing of graphs."""

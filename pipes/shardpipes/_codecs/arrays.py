@@ -1,4 +1,4 @@
-"""Arrays, tensors and packed objects."""
+"""Codecs for arrays, tensors and serialised objects."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 LARGEST_UNPACKED = 1 << 30
+"""The limit, in bytes, on what one field may unpack or decode to."""
 _SMALL_NPY = 16 << 10
 _TEN_MAGIC = b"~TenBin~"
 _PICKLE_ADVICE = "Pickles can run code when loaded. If you trust these shards, use decode(allow_pickle=True)."
@@ -42,7 +43,10 @@ def decode_npy(data: bytes, allow_pickle: bool = False) -> NDArray[Any]:
 
 
 def decode_npys(column: list[bytes]) -> list[NDArray[Any]] | None:
-    """Small files with one header, as the rows of one array."""
+    """Decode many small npy files with identical headers at once, or return `None` for any others.
+
+    The results are the rows of one array.
+    """
     try:
         first, size = decode_npy(column[0]), len(column[0])
     except ValueError:
@@ -59,7 +63,11 @@ def decode_npys(column: list[bytes]) -> list[NDArray[Any]] | None:
 
 @functools.lru_cache(maxsize=1024)
 def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Cached: parsing takes far longer than copying a small array, and a dataset has few distinct headers."""
+    """Parse an npy header into its shape, whether it is in Fortran order, and its dtype.
+
+    This is cached because parsing takes far longer than copying a small array, and a dataset has few distinct
+    headers.
+    """
     parse = np.lib.format.read_array_header_1_0 if header[0] == 1 else np.lib.format.read_array_header_2_0
     shape, fortran_order, dtype = parse(io.BytesIO(header[2:]))
     if any(extent < 0 for extent in shape):
@@ -105,7 +113,7 @@ def decode_safetensors(data: bytes) -> dict[str, torch.Tensor]:
 
 
 def decode_ten(data: bytes) -> list[NDArray[Any]]:
-    """webdataset's tenbin: for each array a chunk with its type and shape, and a chunk with its values."""
+    """Decode webdataset's tenbin, where each array is a chunk of type and shape, then a chunk of values."""
     chunks = []
     at = 0
     while at < len(data):

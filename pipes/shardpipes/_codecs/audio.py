@@ -1,4 +1,4 @@
-"""Sound. libsndfile reads what it can read whole, and FFmpeg, through PyAV, reads the rest."""
+"""Decoding sound. libsndfile reads the files that it can read whole, and FFmpeg (PyAV) reads the rest."""
 
 from __future__ import annotations
 
@@ -34,13 +34,14 @@ class Audio(NamedTuple):
     """Decoded sound."""
 
     samples: torch.Tensor
-    """float32 from -1 to 1: channels × time, or time alone if it was made mono."""
+    """Values are float32 from -1 to 1. The shape is channels × time, or just time if it was made mono."""
     rate: int
 
 
 def decode_audio(
     data: bytes, rate: int | None = None, mono: bool = False, seconds: float | None = None
 ) -> Audio:
+    """Decode a sound file, optionally resampled to `rate`, mixed to mono and cut after `seconds`."""
     try:
         parts = _read_files(_split_joined_files(data), Allowance(seconds, rate))
     except _soundfile().LibsndfileError as error:
@@ -64,6 +65,7 @@ def _joined(blocks: list[NDArray[np.float32]]) -> NDArray[np.float32]:
 
 
 def _with_equal_channels(runs: list[NDArray[np.float32]]) -> list[NDArray[np.float32]]:
+    """Repeat the channel of each mono run, so that it has as many channels as the other runs."""
     counts = sorted({run.shape[1] for run in runs})
     if len(set(counts) - {1}) > 1:
         raise ValueError(f"its parts have different numbers of channels, {counts}. Pass mono=True.")
@@ -71,13 +73,17 @@ def _with_equal_channels(runs: list[NDArray[np.float32]]) -> list[NDArray[np.flo
 
 
 def _split_joined_files(data: bytes) -> list[bytes]:
-    """Joined FLAC and MP3 files take longer to find, so that waits until a decoder has stopped early."""
+    """Split Ogg or WAV files that were joined end to end.
+
+    Joined FLAC and MP3 files take longer to find, so they are split only after a decoder has stopped early.
+    """
     if data.startswith(lengths.OGG_PAGE):
         return joined_audio.split_ogg(data)
     return joined_audio.split_wav(data) if data.startswith(b"RIFF") else [data]
 
 
 def _read_files(files: list[bytes], allowance: Allowance) -> list[AudioPart]:
+    """Decode files one after another, until the allowance is used up."""
     parts = found = _read_file(files[0], allowance)
     for data in files[1:]:
         if (allowance := allowance.after(found)).is_used_up:
@@ -88,6 +94,7 @@ def _read_files(files: list[bytes], allowance: Allowance) -> list[AudioPart]:
 
 
 def _read_file(data: bytes, allowance: Allowance) -> list[AudioPart]:
+    """Decode one file with the decoder that suits it, and raise if the file is cut short."""
     lengths.check_whole(data)
     if data.startswith(lengths.OGG_PAGE):
         lengths.check_whole_ogg(data)
@@ -120,7 +127,10 @@ def _soundfile() -> Any:
 
 @functools.cache
 def _forward_reader() -> Any:
-    """soundfile seeks after each read. That takes time, and fails in a file whose length is unknown."""
+    """Return a subclass of `SoundFile` that never seeks.
+
+    soundfile normally seeks after each read. That takes time, and fails in a file whose length is unknown.
+    """
 
     class ForwardReader(_soundfile().SoundFile):  # type: ignore[misc]
         def seekable(self) -> bool:
@@ -139,12 +149,13 @@ def _read(file: Any, allowance: Allowance, length: int | None) -> AudioPart:
 
 
 def _next_samples(file: Any, count: int) -> NDArray[np.float32]:
-    """Gives what `file.read` would, with less overhead for each call."""
+    """Return what `file.read` would, with less overhead for each call."""
     samples = np.empty((count, file.channels), np.float32)
     return samples[: file.buffer_read_into(samples, "float32")]
 
 
 def _blocks(file: Any, allowance: Allowance, most: int) -> Iterator[NDArray[np.float32]]:
+    """Yield up to `most` samples in blocks, for a file whose length is unknown."""
     count = 0
     while True:
         block = _next_samples(file, min(_BLOCK_SAMPLES, most - count))
@@ -156,7 +167,10 @@ def _blocks(file: Any, allowance: Allowance, most: int) -> Iterator[NDArray[np.f
 
 
 def _read_flac(data: bytes, allowance: Allowance) -> list[AudioPart]:
-    """libsndfile stops at the length in the header. With that length hidden, it reads all that is there."""
+    """Decode all the sound in a FLAC file, even if there is more than its header states.
+
+    libsndfile stops at the length in the header, so it is given a copy in which that length is erased.
+    """
     # The low 36 bits of these five bytes hold the length, or 0 if the writer did not know it.
     other_bits, length = divmod(int.from_bytes(data[21:26]), 1 << 36)
     end = -_ID3V1_SIZE if not length and data.startswith(b"TAG", -_ID3V1_SIZE) else None
@@ -180,7 +194,10 @@ def _read_flac(data: bytes, allowance: Allowance) -> list[AudioPart]:
 
 
 def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) -> list[AudioPart]:
-    """libsndfile stops at the length in a Xing header, or else at a guess from the first frame's bit rate."""
+    """Decode an MP3 file with libsndfile, and turn to FFmpeg if libsndfile stops before the end.
+
+    libsndfile stops at the length in a Xing header, or else at a guess from the first frame's bit rate.
+    """
     guessed = lengths.xing_header(data) is None or file.frames == _UNKNOWN_LENGTH
     part = _read(file, allowance, None if guessed else file.frames)
     count, end = len(part.samples), stream.tell()
@@ -194,7 +211,7 @@ def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) 
     if not (inside_a_frame or _MP3_FRAME.match(data, end) or _MP3_FRAME.match(data, end - 4)):
         return [part]
     whole = read_with_ffmpeg(data, allowance)
-    padding = 0 if guessed else 4 * _MP3_GRANULE  # which a Xing header tells the decoder to leave out
+    padding = 0 if guessed else 4 * _MP3_GRANULE  # a Xing header tells the decoder to leave this out
     return whole if sum(len(each.samples) for each in whole) > count + padding else [part]
 
 

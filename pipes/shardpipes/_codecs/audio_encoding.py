@@ -1,4 +1,4 @@
-"""From decoded sound to a WAV or FLAC file."""
+"""Encoding decoded sound as a WAV or FLAC file."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from shardpipes._errors import optional
 
 
 def encode_audio(extension: str, audio: Audio) -> bytes:
-    """With 16 bits if they hold every sample exactly. Otherwise WAV gets floats, and FLAC gets 24 bits."""
+    """Encode with 16 bits if they hold every sample exactly, or else as floats (WAV) or 24 bits (FLAC)."""
     if extension not in ("wav", "flac"):
         raise TypeError(
             "decoded sound is stored as wav or flac, which lose nothing. Rename the field, as in "

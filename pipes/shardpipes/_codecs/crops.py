@@ -1,4 +1,4 @@
-"""From an encoded image straight to a resized crop."""
+"""Decoding an image straight to a resized crop."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from shardpipes._codecs.resizers import as_image, resize
 
 
 class Crop(NamedTuple):
+    """A box in an image, in pixels, and how to treat it."""
+
     left: float
     top: float
     width: float
@@ -27,7 +29,11 @@ class Crop(NamedTuple):
 def decode_crop(
     data: bytes, choose: Callable[[int, int], tuple[Crop, tuple[int, int]]], exif_rotate: bool
 ) -> tuple[NDArray[np.uint8], Crop]:
-    """The crop that `choose(width, height)` picks, at the (height, width) that it names, and that crop."""
+    """Decode and resize part of an image, and return its 3×H×W pixels and the crop that was used.
+
+    `choose(width, height)` gets the size of the image, and returns the crop and the `(height, width)` to
+    resize it to.
+    """
     if (frame := jpeg.read_frame(data)) and not (exif_rotate and is_rotated(identify(data))):
         crop, size = choose(frame.width, frame.height)
         scale = min(crop.height / size[0], crop.width / size[1])
@@ -46,13 +52,15 @@ def decode_crop(
 
 
 def _margin(crop: Crop, size: tuple[int, int]) -> float:
+    """Return how many pixels around the crop can contribute to the result."""
     return max(crop.height / size[0], crop.width / size[1], 1) if crop.blend_edges else 0
 
 
 def _resize(pixels: NDArray[np.uint32], crop: Crop, size: tuple[int, int]) -> NDArray[np.uint8]:
-    """`pixels` are RGBX words, which resize twice as fast as RGB, and split into planes by shifting.
+    """Resize a crop of `pixels` to `size`, and return it as three planes.
 
-    They have a spare row at the end, so that a window on them can start in any column.
+    `pixels` are RGBX words, which resize twice as fast as RGB, and split into planes by shifting. They have a
+    spare row at the end, so that a window on them can start in any column.
     """
     margin, stride = _margin(crop, size), pixels.shape[1]
     x, y = max(0, math.floor(crop.left - margin)), max(0, math.floor(crop.top - margin))
@@ -75,5 +83,5 @@ def _resize(pixels: NDArray[np.uint32], crop: Crop, size: tuple[int, int]) -> ND
 
 
 def _clamp_extent(start: float, extent: float, limit: int) -> float:
-    """Rounding can leave a box a hair outside its window, which the resizer refuses."""
+    """Shorten a box that rounding has left just outside its window, which the resizer would refuse."""
     return extent if start + extent <= limit else limit - start - 1e-9

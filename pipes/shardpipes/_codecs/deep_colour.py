@@ -1,4 +1,4 @@
-"""Colour images with more than 8 bits a value, for which Pillow has no mode. TIFF has a module of its own."""
+"""Decoding colour images with more than 8 bits a value, for which Pillow has no mode. TIFF is in `tiff`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def is_deep(image: ImageFile.ImageFile, data: bytes) -> bool:
 
 
 def read(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
-    """The first frame of a deep image. Values of 10 or 12 bits are scaled to 16, as Pillow does for grey."""
+    """Decode a deep image's first frame, scaling values of 10 or 12 bits to 16 as Pillow does for grey."""
     if image.format == "PPM":
         return _read_ppm(image, data)
     if image.format != "PNG":
@@ -49,8 +49,9 @@ def read(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
 def from_both_bytes(
     first: ImageFile.ImageFile, second: ImageFile.ImageFile, order: str
 ) -> NDArray[np.uint16]:
-    """Pillow keeps the high byte of 16-bit colour. Told that the order is reversed, it keeps the low.
+    """Read 16-bit colour by having Pillow load the image twice, once for each byte of a value.
 
+    Pillow keeps only the high byte. Told that the byte order is reversed, it keeps the low byte instead.
     `first` and `second` are the same image, opened twice and not loaded yet.
     """
     right, wrong = ("B", "L") if order == "big" else ("L", "B")
@@ -70,7 +71,7 @@ def unpacked_as(image: ImageFile.ImageFile, raw_mode: str) -> NDArray[Any]:
 
 
 def restore_highlights(image: ImageFile.ImageFile, data: bytes) -> None:
-    """Pillow rounds the brightest values of a deep JPEG 2000 image up to 256, and stores that as 0."""
+    """Repair the brightest values of a deep JPEG 2000 image, which Pillow rounds to 256 and stores as 0."""
     pixels = np.array(image)
     if pixels.all() or image.mode not in _FFMPEG_FORMATS:
         return
@@ -91,7 +92,7 @@ def _largest_value(ppm: ImageFile.ImageFile) -> int:
 
 
 def _read_ppm(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
-    """Pillow keeps the depth of grey, so it is given the same values as a grey image three times as wide."""
+    """Read a deep PPM as a grey image three times as wide, because Pillow keeps the depth of grey."""
     magic = b"P2" if data.startswith(b"P3") else b"P5"
     header = b"%s %d %d %d\n" % (magic, 3 * image.width, image.height, _largest_value(image))
     grey = Image.open(io.BytesIO(header + data[image.tile[0].offset :]), formats=("PPM",))
@@ -100,7 +101,7 @@ def _read_ppm(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
 
 def _read_with_ffmpeg(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
     av = optional("av", "video")
-    image.load()  # Pillow notices a cut, which FFmpeg's JPEG 2000 decoder passes over
+    image.load()  # Pillow notices a truncated file, which FFmpeg's JPEG 2000 decoder does not
     is_avif = image.format == "AVIF"
     with av.open(io.BytesIO(data), format="mov" if is_avif else "j2k_pipe") as container:
         streams = container.streams.video

@@ -1,4 +1,4 @@
-"""From values to bytes, by extension. The same value gives the same bytes."""
+"""Encoding values as bytes, by their field's extension. The same value always gives the same bytes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ class FileContents(bytes):
 
 
 def encode(field: str, value: Any) -> bytes:
-    """Bytes are taken as already encoded, but those of a `.gz` field are compressed if they are not yet."""
+    """Encode a value as the extension of its field says.
+
+    Bytes are taken as already encoded, but those of a `.gz` field are compressed if they are not yet.
+    """
     rest, _, extension = field.lower().rpartition(".")
     if isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
@@ -75,6 +78,7 @@ def _array(value: Any) -> Any:
 
 
 def _written_by(write: Callable[[io.BytesIO, Any], object], value: Any) -> bytes:
+    """Return the bytes that `write(stream, value)` writes."""
     stream = io.BytesIO()
     write(stream, value)
     return stream.getvalue()
@@ -93,7 +97,7 @@ def _pth(stream: io.BytesIO, value: Any) -> None:
 
 
 def _pt(value: Any) -> bytes:
-    """`pt` is also the code for Portuguese, so text and whole numbers are stored as under any other name."""
+    """Encode with `torch.save`, except text and whole numbers, since `pt` is also the code for Portuguese."""
     return _text_or_number(value) if isinstance(value, str | int | np.integer) else _written_by(_pth, value)
 
 

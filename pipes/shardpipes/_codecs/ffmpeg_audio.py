@@ -1,4 +1,4 @@
-"""Sound that libsndfile cannot read, or cannot read to its end, through PyAV."""
+"""Decoding sound with FFmpeg, through PyAV, where libsndfile cannot read a file or cannot read all of it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from shardpipes._codecs.audio_parts import Allowance, AudioPart
 from shardpipes._codecs.lengths import after_id3_tags
 from shardpipes._errors import optional
 
-# FFmpeg also reads playlists, which name other files and URLs.
+# Without these limits FFmpeg would also read playlists, which name other files and URLs.
 _OPTIONS = {
     "format_whitelist": "aac,ac3,amr,asf,avi,eac3,flv,matroska,mov,mp3,mpegts,ogg,wav",
     "protocol_whitelist": "none",
@@ -19,7 +19,7 @@ _OPTIONS = {
 
 
 def read_with_ffmpeg(data: bytes, allowance: Allowance, **options: str) -> list[AudioPart]:
-    """The first sound track of a file. `options` go to FFmpeg's demuxer."""
+    """Decode the first sound track of a file. `options` go to FFmpeg's demuxer."""
     av = optional("av", "audio")
     # After a large tag, such as one with a picture, FFmpeg would not recognise the format.
     untagged = io.BytesIO(data[after_id3_tags(data) :])
@@ -42,6 +42,7 @@ def read_with_ffmpeg(data: bytes, allowance: Allowance, **options: str) -> list[
 
 
 def _frames(av: Any, container: Any) -> Iterator[Any]:
+    """Yield the decoded frames of the first sound track, and raise if it is damaged or cut short."""
     if not container.streams.audio:
         raise ValueError("the file has no sound track")
     stream = container.streams.audio[0]
@@ -72,6 +73,7 @@ def _frames(av: Any, container: Any) -> Iterator[Any]:
 
 
 def _as_floats(av: Any, frames: Iterator[Any]) -> Iterator[AudioPart]:
+    """Convert frames to float32 samples, keeping their rate and channels."""
     converters: dict[tuple[str, str, int], Any] = {}
     for frame in frames:
         kind = frame.format.name, frame.layout.name, frame.sample_rate

@@ -1,4 +1,4 @@
-"""From a PIL image, an array or a tensor to an image file."""
+"""Encoding a PIL image, an array or a tensor as an image file."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _USE_TIFF = "Name the field tif or npy, which hold any pages, bands and depth"
 
 
 def encode_image(extension: str, value: Any) -> bytes:
+    """Encode an image in the format of this extension. Arrays have bands last, and tensors first."""
     kind = Image.registered_extensions()[f".{extension}"]
     if isinstance(value, Image.Image):
         return _with_pillow(kind, value)
@@ -35,7 +36,8 @@ def encode_image(extension: str, value: Any) -> bytes:
             "expected encoded bytes, a PIL image, an H×W×C array or a C×H×W tensor of uint8, uint16 or "
             f"floats, not a {type(value).__name__} of {pixels.dtype} with shape {pixels.shape}"
         )
-    # More than a few values on an array's last axis are a row of grey, unless both sides are longer.
+    # An array's last axis is taken for bands if it is short, or shorter than both of the axes before it.
+    # Otherwise it is a row of a grey page.
     has_bands = pixels.ndim > 2 and (
         is_tensor or pixels.shape[-1] <= _MOST_BANDS or pixels.shape[-1] < min(pixels.shape[-3:-1])
     )
@@ -62,6 +64,7 @@ def encode_image(extension: str, value: Any) -> bytes:
 
 
 def _as_unsigned(pixels: NDArray[Any]) -> NDArray[Any]:
+    """Convert floats from 0 to 1 to uint8, and signed integers to uint16."""
     if pixels.dtype.kind == "f":
         if not 0 <= pixels.min() <= pixels.max() <= 1:
             raise ValueError("an image of floats must lie between 0 and 1")
@@ -83,6 +86,7 @@ def _with_pillow(kind: str, image: Image.Image, **options: Any) -> bytes:
 
 
 def _what_pillow_drops(kind: str, image: Image.Image) -> str | None:
+    """Name what saving the image in this format would lose, for a warning, or return `None`."""
     if getattr(image, "is_animated", False) and image.format != "MPO" and image.tell() == 0:
         return "its further pages or frames. To keep them, pass the file's bytes"
     if image.mode[0] in "IF" and kind != "TIFF":
@@ -100,7 +104,7 @@ def _with_tifffile(pixels: NDArray[Any], bands: int) -> bytes:
     import tifffile
 
     stream, layout = io.BytesIO(), "contig" if bands > 1 else None
-    if bands > 1 and pixels.dtype == bool:  # tifffile packs single bits rightly only in planes
+    if bands > 1 and pixels.dtype == bool:  # tifffile packs single bits correctly only in planes
         pixels, layout = np.moveaxis(pixels, -1, -3), "separate"
     is_colour = bands in (3, 4) and pixels.dtype != bool
     tifffile.imwrite(stream, pixels, photometric="rgb" if is_colour else "minisblack", planarconfig=layout)
@@ -116,7 +120,7 @@ def _animation(kind: str, pixels: NDArray[Any]) -> bytes:
 
 
 def _sixteen_bit_colour(kind: str, pixels: NDArray[Any]) -> bytes:
-    """Pillow has no mode for it, so FFmpeg encodes it."""
+    """Encode 16-bit colour with FFmpeg, because Pillow has no mode for it."""
     if pixels.ndim > 3 or pixels.shape[2] not in _SIXTEEN_BIT_BANDS.get(kind, ()):
         raise TypeError(f"{kind} cannot be written with 16 bits and the shape {pixels.shape}. {_USE_TIFF}")
     av = optional("av", "video")

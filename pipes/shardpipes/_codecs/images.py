@@ -1,4 +1,4 @@
-"""Images in webdataset's forms, through Pillow wherever it can hold them."""
+"""Decoding images into webdataset's forms, such as "rgb8", with Pillow wherever it can hold them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ EXTENSIONS = frozenset(
     "apng avif bmp dib gif ico j2k jfif jp2 jpe jpeg jpg pbm pcx pgm png pnm ppm tga tif tiff webp".split()  # noqa: SIM905
 )
 
-# The content decides the format, not the name. Pillow knows more, but some of those start other programs.
+# A file's content decides its format, not its name. Pillow knows more formats than these, but some of the
+# others start external programs.
 _FORMATS = (
     "JPEG",
     "PNG",
@@ -46,7 +47,7 @@ FORMS |= {
     "native": ("numpy", "", False),
     "torchnative": ("torch", "", False),
 }
-"""For each name: the container, Pillow's mode (none keeps the file's), and whether values are floats."""
+"""Each form has a container, a Pillow mode (empty to keep the file's), and whether values are floats."""
 for _mode in ("l", "rgb", "rgba"):
     FORMS[f"pil{_mode}"] = "pil", _mode.upper(), False
     for _prefix in ("", "torch"):
@@ -55,7 +56,7 @@ for _mode in ("l", "rgb", "rgba"):
 
 
 def identify(data: bytes) -> ImageFile.ImageFile:
-    """Reads the header alone."""
+    """Open an image, reading only its header."""
     if not data:
         raise ValueError("the image is empty (zero bytes)")
     try:
@@ -65,6 +66,7 @@ def identify(data: bytes) -> ImageFile.ImageFile:
 
 
 def is_rotated(image: Image.Image) -> bool:
+    """Whether the image's EXIF orientation asks for it to be turned or mirrored."""
     try:
         return image.getexif().get(orientation.TAG) in range(2, 9)
     except Exception:  # a bad tag is no reason to lose the pixels
@@ -72,13 +74,14 @@ def is_rotated(image: Image.Image) -> bool:
 
 
 def open_image(data: bytes, mode: str, exif_rotate: bool = False) -> Image.Image:
-    """The first page or frame in this mode of Pillow's, or with no `mode` in its own."""
+    """Decode the first page or frame in this Pillow mode, or in the file's own mode if `mode` is empty."""
     if data.startswith(tiff.MAGIC):
         return _load_in_mode(tiff.Tiff(data).first_page(keep_mode=not mode), mode, exif_rotate)
     return _open_and_read(partial(_first_frame, mode, exif_rotate), data)
 
 
 def decode_image(data: bytes, form: str, exif_rotate: bool = False) -> Any:
+    """Decode an image into one of the `FORMS`."""
     container, mode, floats = FORMS[form]
     if container == "pil":
         return open_image(data, mode, exif_rotate)
@@ -103,7 +106,11 @@ def warn_of_further_frames(image: Image.Image) -> None:
 
 
 def _open_and_read(read: Callable[[ImageFile.ImageFile, bytes], T], data: bytes) -> T:
-    """Pillow meets a PNG's metadata at any time from opening it to loading its last frame."""
+    """Open an image and call `read` on it. If a PNG has too much metadata, try again without it.
+
+    The whole of `read` is tried again because Pillow may meet the metadata at any time from opening the file
+    to loading its last frame.
+    """
     try:
         return read(identify(data), data)
     except ValueError as error:
@@ -130,7 +137,7 @@ def _first_frame(mode: str, exif_rotate: bool, file: ImageFile.ImageFile, data: 
 
 
 def _all_frames(exif_rotate: bool, file: ImageFile.ImageFile, data: bytes) -> tuple[NDArray[Any], bool]:
-    """The file's own values, and whether their last axis is the bands of a pixel."""
+    """Return the unconverted values of all frames, and whether their last axis is the bands of a pixel."""
     is_deep = deep_colour.is_deep(file, data)
     numbers = _frame_numbers(file)
     if len(numbers) > 1:
@@ -152,7 +159,7 @@ def _all_frames(exif_rotate: bool, file: ImageFile.ImageFile, data: bytes) -> tu
 
 
 def _frame_numbers(image: Any, most: int | None = None) -> Sequence[int]:
-    """The frames that are pictures in their own right. With `most`, there may be more than are listed."""
+    """List the frames that are pictures in their own right. With `most`, the list may be incomplete."""
     if not getattr(image, "is_animated", False):
         return [0]
     if image.format != "MPO":
@@ -171,7 +178,7 @@ def _frame_numbers(image: Any, most: int | None = None) -> Sequence[int]:
 def _stack_frames(file: ImageFile.ImageFile, numbers: Sequence[int], exif_rotate: bool) -> NDArray[Any]:
     if 4 * len(numbers) * file.width * file.height > LARGEST_UNPACKED:
         raise too_large()
-    # Each frame of a GIF may have a palette of its own, so its numbers would have no one meaning.
+    # Each frame of a GIF may have a palette of its own, so palette indices cannot be stacked.
     mode = file.mode
     if file.format == "GIF":
         mode = "RGBA" if file.has_transparency_data else "RGB"
@@ -184,6 +191,7 @@ def _stack_frames(file: ImageFile.ImageFile, numbers: Sequence[int], exif_rotate
 
 
 def _load_in_mode(image: Image.Image, mode: str, exif_rotate: bool) -> Image.Image:
+    """Load an image and convert it to `mode`, with a warning if values are clipped or truncated."""
     image.load()
     if exif_rotate and is_rotated(image):
         image = ImageOps.exif_transpose(image)

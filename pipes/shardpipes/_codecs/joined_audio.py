@@ -9,14 +9,17 @@ from shardpipes._codecs.lengths import OGG_PAGE, after_id3_tags
 
 _OGG_FIRST_PAGE = OGG_PAGE + b"\x02"
 _FLAC_START = re.compile(rb"fLaC[\x00\x80]\x00\x00\x22")
-# An ID3v2 tag, or the empty frame that holds a Xing header.
+# An MP3 file starts with an ID3v2 tag, or with the empty frame that holds a Xing header.
 _MP3_START = re.compile(
     rb"ID3[\x02-\x04]\x00.[\x00-\x7f]{4}|\xff[\xe2-\xfb]..\x00{9,32}(?:Xing|Info)", re.DOTALL
 )
 
 
 def split_ogg(data: bytes) -> list[bytes]:
-    """The links of a chained Ogg file. Streams that play together have their first pages side by side."""
+    """Split a chained Ogg file into its links.
+
+    Streams that play together have their first pages side by side, and stay in one link.
+    """
     starts, at = [0], 0
     while (at := data.find(_OGG_FIRST_PAGE, at + 1)) > 0:
         if not data.startswith(_OGG_FIRST_PAGE, data.rfind(OGG_PAGE, 0, at)):
@@ -38,7 +41,7 @@ def split_flac(data: bytes) -> list[bytes]:
 
 
 def split_mp3(data: bytes) -> list[bytes]:
-    """The files' frames, without the tags ahead of them. A tag with no frames after it is no file."""
+    """Split joined MP3 files, dropping the tags ahead of each. A tag with no frames is not a file."""
     files, start = [], after_id3_tags(data)
     while start < len(data):
         following = _MP3_START.search(data, start + 1)

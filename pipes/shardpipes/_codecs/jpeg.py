@@ -16,17 +16,21 @@ _END_OF_IMAGE = b"\xff\xd9"
 
 
 class Frame(NamedTuple):
+    """What the headers of a JPEG say about its picture."""
+
     width: int
     height: int
     height_offset: int
+    """Where in the file the height is stored."""
     lists_other_pictures: bool
-    """As an MPO file does: a stereo pair, or a photograph with its preview."""
+    """Whether this is an MPO file, such as a stereo pair or a photograph with its preview."""
 
 
 def read_frame(data: bytes) -> Frame | None:
-    """The size of an ordinary, complete 8-bit JPEG in grey or three colours. Anything else is Pillow's job.
+    """Parse the headers of an ordinary, complete 8-bit JPEG in grey or three colours.
 
-    A decode that stops early would not notice a cut, hence the look at the end.
+    For any other file this returns `None`, and Pillow must decode it. The end marker is checked here because
+    a decode that stops early would not notice a truncated file.
     """
     if not data.startswith(b"\xff\xd8") or not data.endswith(_END_OF_IMAGE):
         return None
@@ -44,9 +48,10 @@ def read_frame(data: bytes) -> Frame | None:
 
 
 def decode_top(data: bytes, frame: Frame, rows: int, shrink: int) -> NDArray[np.uint32] | None:
-    """At least the first `rows` rows at 1/`shrink` of the size, as RGBX words, and then a spare row.
+    """Decode at least the first `rows` rows at 1/`shrink` of the size, or return `None` on failure.
 
-    `None` if libjpeg-turbo refuses.
+    The result is RGBX words, with a spare row at the end. libjpeg-turbo is made to stop early by giving it a
+    copy of the file with a smaller height.
     """
     # Chroma is interpolated from the row below, so two more rows keep the pixels the same. With fewer
     # than 8, two scales could round to one size, and simplejpeg picks the scale by the size.

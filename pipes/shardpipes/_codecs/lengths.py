@@ -1,4 +1,4 @@
-"""Noticing a cut in the formats whose decoders would give a shorter clip without a word."""
+"""Detecting truncated sound and video files, whose decoders would silently give a shorter clip."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import warnings
 
 _MATROSKA_SEGMENT = b"\x18S\x80g"
 _PLACEHOLDER_SIZE = 0x7F000000
-"""A writer that cannot go back to fill in the length leaves at least this."""
+"""A writer that cannot go back to fill in the length leaves a number at least this large."""
 
 OGG_PAGE = b"OggS\0"
 _OGG_PAGE_HEADER = 27
@@ -15,12 +15,16 @@ _OGG_END_OF_STREAM = 4
 
 
 def check_whole(data: bytes) -> None:
+    """Raise if a file is shorter than its header claims."""
     if (claimed := _claimed_size(data)) > len(data):
         raise ValueError(f"it is cut short: it has {len(data):,} of {claimed:,} bytes")
 
 
 def check_whole_ogg(data: bytes) -> None:
-    """An Ogg file states no length, but each page states its own, and the last page is marked."""
+    """Raise if an Ogg file ends inside a page, and warn if its last page is not marked as the last.
+
+    An Ogg file does not state its length, but each page states its own.
+    """
     at = data.rfind(OGG_PAGE)
     body = at + _OGG_PAGE_HEADER + int.from_bytes(data[at + 26 : at + 27])
     if body + sum(data[at + _OGG_PAGE_HEADER : body]) > len(data):
@@ -34,7 +38,7 @@ def check_whole_ogg(data: bytes) -> None:
 
 
 def after_id3_tags(data: bytes, start: int = 0) -> int:
-    """Where the sound starts, after any ID3v2 tags at `start`."""
+    """Return the offset at which the sound starts, after any ID3v2 tags at `start`."""
     while data.startswith(b"ID3", start):
         size = sum(byte << 7 * (3 - at) for at, byte in enumerate(data[start + 6 : start + 10]))
         has_footer = int.from_bytes(data[start + 5 : start + 6]) & 0x10
@@ -43,7 +47,7 @@ def after_id3_tags(data: bytes, start: int = 0) -> int:
 
 
 def xing_header(data: bytes) -> int | None:
-    """Where the first frame of an MP3 counts the file's frames and bytes, if it does."""
+    """Return the offset of an MP3's Xing header, which counts its frames and bytes, or `None`."""
     start = after_id3_tags(data)
     if data[start : start + 1] != b"\xff":
         return None
@@ -52,9 +56,11 @@ def xing_header(data: bytes) -> int | None:
 
 
 def _claimed_size(data: bytes) -> int:
+    """Return the least size in bytes that a file's header implies, or 0 if it states none."""
     if data.startswith(b"\x1aE\xdf\xa3") and _MATROSKA_SEGMENT in data[:96]:
         at = data.index(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT)
-        width = 9 - int.from_bytes(data[at : at + 1]).bit_length()  # of the size of a Matroska segment
+        # The segment's size is an integer of variable width, in which all ones mean that it is unknown.
+        width = 9 - int.from_bytes(data[at : at + 1]).bit_length()
         unknown = (1 << 7 * width) - 1
         size = int.from_bytes(data[at : at + width]) & unknown
         return 0 if size == unknown else at + width + size
@@ -79,6 +85,7 @@ def _claimed_size(data: bytes) -> int:
 
 
 def _sphere_size(header: bytes) -> int:
+    """Return the size of a NIST SPHERE file according to its header, or 0 if it is compressed."""
     if b"embedded-" in header:  # the samples are compressed
         return 0
     size = 1

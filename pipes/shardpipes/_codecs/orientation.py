@@ -1,4 +1,4 @@
-"""The orientation tag of EXIF and TIFF, for pixels that Pillow cannot hold."""
+"""Applying the orientation tag of EXIF and TIFF to pixels that Pillow cannot hold."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ TAG = 0x0112
 
 
 def oriented(pixels: NDArray[Any], orientation: Any, *, has_bands: bool) -> NDArray[Any]:
-    """The pixels turned and mirrored as `ImageOps.exif_transpose` would."""
+    """Turn and mirror the pixels as `ImageOps.exif_transpose` would."""
     rows, columns = (-3, -2) if has_bands else (-2, -1)
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(rows, columns)

@@ -1,4 +1,4 @@
-"""PNG files with more metadata than Pillow unpacks. Its limits are global, and so not ours to raise."""
+"""Reading PNG files with more metadata than Pillow allows. Its limits are global, so we do not raise them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_about_large_metadata(error: ValueError) -> bool:
 
 
 def without_large_metadata(data: bytes) -> tuple[bytes, bytes | None]:
-    """The file without the chunks that Pillow refuses, and its colour profile if that is one of them."""
+    """Return the file without the chunks that Pillow refuses, and its colour profile if that was one."""
     file = io.BytesIO(data)
     chunks = PngImagePlugin.PngStream(file)
     kept, profile, start = [data[:_SIGNATURE_SIZE]], None, _SIGNATURE_SIZE
@@ -42,7 +42,10 @@ def without_large_metadata(data: bytes) -> tuple[bytes, bytes | None]:
 
 
 def _profile(chunk: bytes) -> bytes | None:
-    """The chunk holds a name that ends in a zero, a byte for the method, and the compressed profile."""
+    """Decompress the colour profile in an iCCP chunk, or return `None` if it is too large or cut short.
+
+    The chunk holds a name that ends in a zero, a byte for the method, and the compressed profile.
+    """
     inflater = zlib.decompressobj()
     profile = inflater.decompress(chunk.partition(b"\0")[2][1:], _LARGEST_PROFILE)
     return profile if inflater.eof else None

@@ -22,12 +22,19 @@ if HAS_CYKOOZ:
 
 
 def as_image(words: NDArray[np.uint32], width: int, height: int, stride: int) -> Image.Image:
-    """The resizer copies arrays, but works on Pillow images in place. CMYK is four bytes with no alpha."""
+    """Wrap RGBX words in a Pillow image without copying them.
+
+    The resizer copies arrays, but works on Pillow images in place. The mode is CMYK because that has four
+    bytes and no alpha.
+    """
     return Image.frombuffer("CMYK", (width, height), words, "raw", "CMYK", 4 * stride, 1)
 
 
 def resize(image: Image.Image, box: Box | None, size: tuple[int, int]) -> NDArray[np.uint32]:
-    """A box of the image at this (height, width), a word for each pixel. The next call may overwrite it."""
+    """Resize a box of the image to `size`, which is `(height, width)`, and return a word for each pixel.
+
+    The next call on this thread may overwrite the result.
+    """
     if not HAS_CYKOOZ:
         corners = box and (box[0], box[1], box[0] + box[2], box[1] + box[3])
         return np.array(image.resize(size[::-1], Image.Resampling.BILINEAR, corners)).view("<u4")[..., 0]
@@ -38,6 +45,8 @@ def resize(image: Image.Image, box: Box | None, size: tuple[int, int]) -> NDArra
 
 
 class _Workspace(threading.local):
+    """Each thread's resizer, and the output buffers that it reuses."""
+
     def __init__(self) -> None:
         if HAS_CYKOOZ:
             self.resizer = Resizer()

@@ -1,4 +1,4 @@
-"""Which codec reads which field."""
+"""Choosing the codec that decodes each field."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ Codec: TypeAlias = Callable[[bytes], Any]
 GZIP_MAGIC = b"\x1f\x8b"
 
 registered: dict[str, Codec] = {}
+"""The codecs that users have registered, by extension. They override the built-in ones."""
 
 
 def codecs(
     image_form: str | None, *, encoding: str, allow_pickle: bool, exif_rotate: bool
 ) -> dict[str, Codec]:
-    """Codecs by extension."""
+    """Return the codec for each extension. Images are left out if `image_form` is `None`."""
     groups: dict[str, Codec] = {
         "txt text transcript": partial(text.decode_text, encoding=encoding),
         "json jsn": partial(text.decode_json, encoding=encoding),
@@ -43,7 +44,7 @@ def codecs(
 
 
 def for_field(name: str, table: dict[str, Codec]) -> Codec | None:
-    """The codec for a field's last extension, behind gunzip for `.gz`."""
+    """Return the codec for a field's last extension, or `None`. A `.gz` field is decompressed first."""
     rest, _, extension = name.rpartition(".")
     if extension == "gz":
         return partial(_gunzip, then=for_field(rest, table))
@@ -51,7 +52,7 @@ def for_field(name: str, table: dict[str, Codec]) -> Codec | None:
 
 
 def is_gzipped(field: str, data: bytes) -> bool:
-    """An earlier `decode` may have unpacked a `.gz` field already, so its name alone does not tell."""
+    """Whether a field is named `.gz` and is still compressed. An earlier `decode` may have unpacked it."""
     return data.startswith(GZIP_MAGIC) and has_gzip_name(field)
 
 
@@ -60,12 +61,12 @@ def has_gzip_name(field: str) -> bool:
 
 
 def unpacked(field: str, data: bytes) -> bytes:
-    """The contents of a `.gz` field, or the bytes of any other."""
+    """Return the decompressed contents of a `.gz` field, or the bytes of any other field."""
     return _gunzip(data, None) if is_gzipped(field, data) else data
 
 
 def behind_gunzip(field: str, codec: Codec) -> Codec:
-    """A codec that the user named for a field, given the contents if the field is a `.gz`."""
+    """Wrap a codec that the user chose for a field, so that a `.gz` field is decompressed first."""
     return partial(_unpack_and_decode, field, codec) if has_gzip_name(field) else codec
 
 
@@ -74,7 +75,10 @@ def _unpack_and_decode(field: str, codec: Codec, data: bytes) -> Any:
 
 
 def for_columns(codec: Codec) -> Callable[[list[bytes]], list[Any] | None] | None:
-    """A quicker way to decode many values with this codec, which gives `None` if they are unusual."""
+    """Return a quicker function that decodes a list of values as this codec would, if there is one.
+
+    That function returns `None` if the values are unusual, and they must then be decoded one by one.
+    """
     function = codec.func if type(codec) is partial else None
     if function is text.decode_text or function is text.decode_json:
         return lambda column: list(map(codec, column))

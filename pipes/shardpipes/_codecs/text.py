@@ -1,4 +1,4 @@
-"""Text, JSON and class numbers, as editors on any system save them."""
+"""Decoding text, JSON and class numbers, as editors on any system save them."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _BOMS = tuple(bom for bom, _ in _BOM_ENCODINGS)
 
 
 def decode_text(data: bytes, encoding: str = "utf-8") -> str:
+    """Decode text. A byte-order mark takes precedence over `encoding`."""
     if data.startswith(_BOMS):
         encoding = next(name for bom, name in _BOM_ENCODINGS if data.startswith(bom))
     try:
@@ -51,4 +52,5 @@ def decode_class(data: bytes, encoding: str = "utf-8") -> int:
 
 
 def decode_classes(column: list[bytes]) -> list[int] | None:
+    """Decode many class numbers at once, or return `None` unless all of them are plain digits."""
     return list(map(int, column)) if all(map(bytes.isdigit, column)) else None

@@ -21,7 +21,10 @@ MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MIN_IS_WHITE, _RGB, _CMYK = 0, 2, 5
 _SEPARATE_PLANES = 2
 _IN_NATIVE_ORDER = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
-"""Compressed values reach Pillow in the machine's byte order. It takes these for big-endian all the same."""
+"""The raw mode to use in place of each one that Pillow gets wrong for compressed files.
+
+Decompressed values reach Pillow in the machine's byte order, but in these modes it takes them as big-endian.
+"""
 _FIT_PILLOWS_GREY = ("bool", "uint8", "int8", "uint16", "int16", "int32", "float16", "float32")
 _BAND_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
@@ -46,7 +49,7 @@ class Tiff:
         return bool(self.pages[0].samplesperpixel > 1)
 
     def pixels(self) -> NDArray[Any]:
-        """Every page, with the pages first and the bands last."""
+        """Decode every page into one array, with the pages first and the bands last."""
         first = self.pages[0]
         pages = self.pages
         if any((page.shape, page.dtype) != (first.shape, first.dtype) for page in pages):
@@ -74,7 +77,7 @@ class Tiff:
         return stack
 
     def first_page(self, keep_mode: bool) -> Image.Image:
-        """The first page as far as Pillow can hold it, with a warning of what it cannot."""
+        """Decode as much of the first page as Pillow can hold, and warn of anything that is lost."""
         page = self.pages[0]
         series = self._described_series() if len(self.pages) == 1 else None
         if len(self.pages) > 1 or page.imagedepth > 1 or (series is not None and series.size > page.size):
@@ -95,7 +98,7 @@ class Tiff:
         return _as_image(pixels[0] if page.imagedepth > 1 else pixels, page)
 
     def _check_whole(self, pages: list[Any]) -> None:
-        """tifffile only logs a page that lies beyond the end of the file."""
+        """Raise if a page lies beyond the end of the file, which tifffile would only log."""
         at, layout = self._file.pages.next_page_offset, self._file.tiff
         next_page = self._data[at : at + layout.offsetsize] if at is not None else b""
         next_offset = int.from_bytes(next_page, "little" if layout.byteorder == "<" else "big")
@@ -107,7 +110,10 @@ class Tiff:
             raise too_large()
 
     def _described_series(self) -> Any:
-        """The stack as tifffile, ImageJ or OME describe it, such as time × depth × height × width."""
+        """Return the stack that tifffile, ImageJ or OME metadata describes, or `None`.
+
+        Its shape may be, for example, time × depth × height × width.
+        """
         file = self._file
         if not (file.is_shaped or file.is_imagej or (file.is_ome and len(self.pages) > 1)):
             return None
@@ -116,7 +122,10 @@ class Tiff:
         return file.series[0]
 
     def _open_with_pillow(self, page: Any, reader: int = 0) -> Any:
-        """Pillow's image at this page, or `None` if it has no mode for it. Each reader moves on by itself."""
+        """Return a Pillow image positioned at this page, or `None` if Pillow has no mode for it.
+
+        Each value of `reader` has an image of its own, so that a page can be loaded twice.
+        """
         if page.imagedepth > 1:
             return None
         try:
@@ -147,13 +156,16 @@ class Tiff:
         return self._without_imagecodecs(page)
 
     def _arranged(self, pixels: NDArray[Any], page: Any) -> NDArray[Any]:
-        """With the bands last, and turned by the page's orientation tag, which Pillow always applies."""
+        """Move the bands last and apply the page's orientation tag, as Pillow always does."""
         if page.axes[0] == "S":
             pixels = np.moveaxis(pixels, -page.ndim, -1)
         return oriented(pixels, page.tags.valueof(TAG), has_bands=page.samplesperpixel > 1)
 
     def _without_imagecodecs(self, page: Any) -> NDArray[Any]:
-        """tifffile alone cannot unpack LZW, JPEG or predicted floats. Pillow can, for the usual layouts."""
+        """Decode a page with Pillow where tifffile would need the package imagecodecs.
+
+        tifffile alone cannot unpack LZW, JPEG or predicted floats. Pillow can, for the usual layouts.
+        """
         image = self._open_with_pillow(page)
         if image is not None and page.samplesperpixel == 1:
             raw_mode = _IN_NATIVE_ORDER.get(_raw_mode(image), _raw_mode(image))
@@ -176,6 +188,7 @@ def _raw_mode(image: Any) -> str:
 
 
 def _pillow_misreads(image: Any, page: Any) -> bool:
+    """Whether Pillow opens this page but would give wrong values for it."""
     if page.samplesperpixel == 1:
         has_wrong_order = image.use_load_libtiff and _raw_mode(image) in _IN_NATIVE_ORDER
         return bool(has_wrong_order or str(page.dtype) in ("int8", "uint32"))
@@ -186,6 +199,7 @@ def _pillow_misreads(image: Any, page: Any) -> bool:
 
 
 def _pillow_keeps_all(image: Any, page: Any) -> bool:
+    """Whether Pillow reads this page correctly, with all of its bands and bits."""
     if _pillow_misreads(image, page):
         return False
     if page.samplesperpixel == 1:
@@ -194,7 +208,7 @@ def _pillow_keeps_all(image: Any, page: Any) -> bool:
 
 
 def _as_image(pixels: NDArray[Any], page: Any) -> Image.Image:
-    """A page that Pillow cannot read itself, in the nearest of its modes."""
+    """Convert a page that Pillow cannot read itself to the nearest of Pillow's modes."""
     if pixels.ndim == 2 and (pixels.dtype.kind == "b" or pixels.dtype == np.uint8):
         return Image.fromarray(pixels)
     if pixels.ndim == 2 and pixels.dtype.kind in "iuf":
@@ -204,7 +218,7 @@ def _as_image(pixels: NDArray[Any], page: Any) -> Image.Image:
     are_fractions = pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1
     has_alpha = page.extrasamples[:1] in ((1,), (2,)) and page.photometric != _CMYK
     if (colours is None and not has_alpha) or not (are_fractions or pixels.dtype.name in ("uint8", "uint16")):
-        raise ValueError(f'{_describe(page)} are no picture of 8 bits. The form "native" keeps them whole.')
+        raise ValueError(f'{_describe(page)} do not fit an 8-bit image. The form "native" keeps them whole.')
     bands = (colours or 1) + has_alpha
     if bands < page.samplesperpixel:
         _warn_of_lost_bands()

@@ -1,4 +1,4 @@
-"""Video, through PyAV. Only the frames that are asked for, and those that they depend on, are decoded."""
+"""Decoding video with PyAV. Only the frames that are asked for, and those they depend on, are decoded."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ from shardpipes._errors import optional
 
 FIELDS = "mp4;webm;mkv;mov;avi"
 
-# FFmpeg also reads playlists, which name other files and URLs.
+# Without these limits FFmpeg would also read playlists, which name other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,ogg,flv", "protocol_whitelist": "none"}
 
 
 def decode_video(
     data: bytes, choose: Callable[[int], Sequence[int]] = range, size: int | None = None
 ) -> torch.Tensor:
-    """The frames that `choose(number of frames)` names, as uint8 T×3×H×W."""
+    """Decode the frames that `choose(number of frames)` names, as a uint8 tensor of T×3×H×W.
+
+    With `size`, each frame is scaled so that its shorter side has that length, and cut to its central square.
+    """
     av = optional("av", "video")
     check_whole(data)
     try:
@@ -40,7 +43,7 @@ def decode_video(
                 raise ValueError("FFmpeg has no decoder for its codec")
             codec.thread_count = 1
             packets = [packet for packet in container.demux(stream) if packet.size]
-            # Not `stream.frames`, which counts those that an edit list hides.
+            # `stream.frames` is not used, because it counts the frames that an edit list hides.
             if "mp4" in container.format.name and len(packets) < (listed := len(stream.index_entries)):
                 raise ValueError(f"it is cut short: it has {len(packets)} of {listed} frames")
             times = sorted(packet.pts or 0 for packet in packets if not packet.is_discard)
@@ -70,6 +73,7 @@ def decode_video(
 def _by_time(
     codec: Any, packets: list[Any], times: list[int], wanted: list[int]
 ) -> Iterator[tuple[int, Any]]:
+    """Yield `(number, frame)` for each wanted frame, decoding from the keyframe before it."""
     keyframes = [(packet.pts, at) for at, packet in enumerate(packets) if packet.is_keyframe or not at]
 
     def start(number: int) -> int:
@@ -86,7 +90,7 @@ def _by_time(
 
 
 def _in_order(codec: Any, packets: list[Any], wanted: list[int]) -> Iterator[tuple[int, Any]]:
-    """For a container that does not say when each packet is shown."""
+    """Yield the wanted frames by decoding from the start, for a file without reliable timestamps."""
     frames = zip(range(wanted[-1] + 1), _decoded(codec, packets), strict=False)
     return ((number, frame) for number, frame in frames if number in wanted)
 
@@ -97,13 +101,13 @@ def _decoded(codec: Any, packets: list[Any]) -> Iterator[Any]:
 
 
 def _pixel_aspect(stream: Any) -> float:
-    """A pixel's width over its height. Scalers leave ratios such as 1280:1281, which are only rounding."""
+    """Return a pixel's width over its height. Ratios such as 1280:1281 come from rounding and give 1."""
     aspect = float(stream.sample_aspect_ratio or 1)
     return 1 if abs(aspect - 1) < 0.01 else aspect
 
 
 def _pixels(scaler: Any, frame: Any, aspect: float, size: int | None) -> NDArray[np.uint8]:
-    """The frame as a player shows it."""
+    """Return a frame's RGB pixels as a player shows them, scaled and cropped if there is a `size`."""
     if frame.format.components[0].bits > 8:
         warnings.warn(
             "A video with more than 8 bits a value is being reduced to 8. To keep its depth, decode it "
@@ -123,9 +127,9 @@ def _pixels(scaler: Any, frame: Any, aspect: float, size: int | None) -> NDArray
 
 
 def _display_matrix(frame: Any) -> tuple[float, float, float, float]:
-    """The numbers (a, b, c, d) with which the stored point (x, y) is shown at (ax + cy, bx + dy)."""
+    """Return the (a, b, c, d) with which the stored point (x, y) is shown at (ax + cy, bx + dy)."""
     try:
-        # Not `frame.side_data`, which ties the frame into a cycle that only the garbage collector frees.
+        # `frame.side_data` would tie the frame into a cycle that only the garbage collector frees.
         matrix = optional("av.sidedata.sidedata", "video").SideDataContainer(frame).get("DISPLAYMATRIX")
     except ValueError:  # PyAV lists no side data if one kind, such as EXIF, is new to it
         angle = math.radians(frame.rotation)
@@ -138,6 +142,7 @@ def _display_matrix(frame: Any) -> tuple[float, float, float, float]:
 
 
 def _upright(pixels: NDArray[np.uint8], frame: Any) -> NDArray[np.uint8]:
+    """Turn and mirror a frame's pixels as its display matrix says, to the nearest 90 degrees."""
     a, b, c, d = _display_matrix(frame)
     if (a or d) and (b or c):
         warnings.warn(

@@ -1,1 +1,1 @@
-"""File formats: where the samples of a shard are, and the indexes that remember it."""
+"""File formats: finding the samples in a shard, and the indexes that record where they are."""

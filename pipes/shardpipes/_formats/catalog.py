@@ -1,4 +1,4 @@
-"""The samples of one shard: for each, its key and where its fields are."""
+"""The catalog of a shard, which lists the key of each sample and where its fields are."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from shardpipes._io.compression import compression, zstd_module
 from shardpipes._io.stores import Fields
 
 Names: TypeAlias = tuple[str, ...]
+"""The names of a sample's fields, in order. This is also called the sample's layout."""
 
 PAGE_SAMPLES = 256
 _LARGEST_UNCOMPRESSED_PAGE, _LARGEST_PAGE = 1 << 10, 1 << 30
@@ -24,17 +25,22 @@ _UNICODE_ERRORS = "surrogateescape"
 
 @dataclass
 class Catalog:
-    """Kept in compressed pages: a few bytes a sample, and nothing for the collector to visit."""
+    """The samples of one shard, and any problems that the scan of the shard found.
+
+    Samples are stored by column, in compressed pages of up to `PAGE_SAMPLES`. That takes a few bytes for each
+    sample, and gives the garbage collector no objects to visit.
+    """
 
     damage: Damage | None = None
-    """What ended the walk, if it was not the end of the shard."""
+    """The damage that ended the scan, or `None` if the scan reached the end of the shard."""
     dropped: list[Damage] = field(default_factory=list)
-    """The fault of each sample that was left out, with `skips_bad_samples`."""
+    """The error for each sample that was left out because of `skips_bad_samples`."""
     strays: list[str] = field(default_factory=list)
-    """Files that belong to no sample."""
+    """The names of the files in the shard that belong to no sample."""
     end: int = 0
-    """Where the last end-of-archive mark is."""
+    """The offset of the shard's last end-of-archive mark, if its format has one."""
     count: int = 0
+    """The number of samples."""
     pages: list[bytes] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[tuple[str, Fields]]:
@@ -42,14 +48,18 @@ class Catalog:
             yield from zip(keys, map(unpacked, map(layouts.__getitem__, numbers), records), strict=True)
 
     def columns(self) -> Iterator[tuple[Sequence[str], Sequence[Names], bytes, Sequence[bytes]]]:
-        """What `add_page` was given."""
+        """Yield the `(keys, layouts, numbers, records)` of each page, which `add_page` explains."""
         for page in self.pages:
             if compression(page) == "zstd":
                 page = zstd_module().ZstdDecompressor().decompress(page, _LARGEST_PAGE)
             yield msgpack.unpackb(page, use_list=False, unicode_errors=_UNICODE_ERRORS)
 
     def take_failure(self, failure: Exception | None) -> None:
-        """Take note of how a download ended. To a scan, its failure looks like a shard that was cut short."""
+        """Record a download's failure as the shard's damage, or raise it if it is not a `Damage`.
+
+        To a scan, a failed download looks like a shard that was cut short. This puts the real cause in place
+        of what the scan reported.
+        """
         if isinstance(failure, Damage):
             failure.key = self.damage.key if self.damage else None
             self.damage = failure
@@ -57,11 +67,12 @@ class Catalog:
             raise failure
 
     def digest(self) -> int:
-        """Of the number of samples and the first page's keys, which is enough to notice most changes."""
+        """Hash the number of samples and the first page's keys, which is enough to notice most changes."""
         keys = next(self.columns())[0] if self.pages else ()
         return zlib.crc32("\0".join(keys).encode("utf-8", _UNICODE_ERRORS), self.count)
 
     def add(self, samples: Iterable[tuple[str, Fields]]) -> None:
+        """Append samples, each of which is a key and the places of its fields."""
         rows = iter(samples)
         while page := list(islice(rows, PAGE_SAMPLES)):
             layouts: dict[Names, int] = {}
@@ -69,17 +80,23 @@ class Catalog:
             self.add_page([key for key, _ in page], list(layouts), numbers, [_packed(f) for _, f in page])
 
     def add_page(self, keys: list[str], layouts: list[Names], numbers: bytes, records: list[bytes]) -> None:
-        """`numbers` says which of the `layouts` each sample has, and its record has their places."""
+        """Append one page of samples that are already arranged in columns.
+
+        `layouts` lists the distinct layouts in the page. Sample `i` has the key `keys[i]` and the field names
+        `layouts[numbers[i]]`, and `records[i]` holds the places of those fields.
+        """
         page = msgpack.packb((keys, layouts, numbers, records), unicode_errors=_UNICODE_ERRORS)
         self.pages.append(zstd_module().compress(page, 1) if len(page) > _LARGEST_UNCOMPRESSED_PAGE else page)
         self.count += len(keys)
 
 
 def _packed(fields: Fields) -> bytes:
+    """Pack the places of a sample's fields into a record of little-endian 64-bit integers."""
     numbers = [number for place in fields.values() for number in place]
     return struct.pack(f"<{len(numbers)}q", *numbers)
 
 
 def unpacked(names: Names, record: bytes) -> Fields:
+    """Turn a record back into a dict from each field's name to its place."""
     place_format = "<2q" if len(record) == 16 * len(names) else "<3q"  # the third number is a checksum
     return dict(zip(names, struct.iter_unpack(place_format, record), strict=True))

@@ -1,4 +1,4 @@
-"""Finding out how many samples shards have: from an index, from img2dataset's statistics, or by a scan."""
+"""Finding out how many samples shards have: from an index, from a count published nearby, or by a scan."""
 
 from __future__ import annotations
 
@@ -24,7 +24,12 @@ _log = logging.getLogger("shardpipes")
 
 
 def with_counts(shards: list[Shard], root: str | None) -> list[Shard]:
-    """With a `root` for an index of our own, shards that nothing describes are scanned."""
+    """Return the shards with `samples` and `offsets` filled in wherever they can be found.
+
+    The index beside the data is tried first, and then the counts that the shards' writer published, such as
+    img2dataset's statistics. If `root` names a folder for indexes, the remaining shards are looked up there,
+    and those that are missing are scanned and added to it.
+    """
     found: dict[str, Shard] = {}
     for location, group in _group_by_index([shard for shard in shards if index.can_be_beside(shard)], None):
         found |= _look_up(location, group, apart=False) or _published_counts(group)
@@ -35,10 +40,13 @@ def with_counts(shards: list[Shard], root: str | None) -> list[Shard]:
 
 
 def write_index(shards: list[Shard], root: str | None) -> Iterator[tuple[Shard, int, ShardError | None]]:
-    """Scan and record each shard. Yields it with its number of whole samples, and any damage."""
+    """Scan and index each shard, and yield it with its number of complete samples and any damage.
+
+    The index goes under `root`, or beside the data if `root` is `None`. Damaged shards are left out of it.
+    """
     for location, group in _group_by_index(shards, root):
         if root is None and not index.can_be_beside(group[0]):
-            raise ShardError("an index cannot be beside it. Name another place.", url=group[0].url)
+            raise ShardError("an index cannot be stored beside it. Name another folder.", url=group[0].url)
         entries: dict[str, Entry | None] = {}
         for shard, entry, catalog in _scan_shards(group, apart=root is not None):
             if catalog.damage is None:
@@ -49,6 +57,7 @@ def write_index(shards: list[Shard], root: str | None) -> Iterator[tuple[Shard, 
 
 
 def _group_by_index(shards: list[Shard], root: str | None) -> list[tuple[Index, list[Shard]]]:
+    """Group the shards by folder, without duplicates, and pair each group with its index."""
     groups: defaultdict[str, dict[str, Shard]] = defaultdict(dict)
     for shard in shards:
         groups[urls.split(shard.url)[0] if index.can_be_beside(shard) else "pipe:"][shard.url] = shard
@@ -59,6 +68,11 @@ def _group_by_index(shards: list[Shard], root: str | None) -> list[tuple[Index, 
 
 
 def _look_up(location: Index, group: list[Shard], *, apart: bool) -> dict[str, Shard]:
+    """Return, by URL, the shards that have an up-to-date entry in this index, with their counts.
+
+    An entry must match the shard's size. If the index is kept `apart` from the data, it must match the
+    shard's version too. A shard that `counts.json` does not cover is looked up in its offsets file.
+    """
     counts = location.read_counts()
     if counts is None:
         return {}
@@ -84,6 +98,8 @@ def _look_up(location: Index, group: list[Shard], *, apart: bool) -> dict[str, S
 
 
 def _published_counts(group: list[Shard]) -> dict[str, Shard]:
+    """Return, by URL, the shards whose writer recorded a count near them, with that count."""
+
     def counted(shard: Shard) -> Shard | None:
         count = format_of(shard.url).published_count(shard)
         return None if count is None else shard._replace(samples=count)
@@ -92,7 +108,10 @@ def _published_counts(group: list[Shard]) -> dict[str, Shard]:
 
 
 def _find_if_first_found(find: Callable[[Shard], Shard | None], shards: list[Shard]) -> dict[str, Shard]:
-    """A request for each shard is worth making only if the first one succeeds."""
+    """Call `find` on the first shard, and on the others only if that call finds something.
+
+    Each call may cost a request, which is worth making for every shard only if the first one succeeds.
+    """
     if (first := find(shards[0])) is None:
         return {}
     rest = concurrently(find, shards[1:]) if urls.protocol(first.url) else map(find, shards[1:])
@@ -100,11 +119,12 @@ def _find_if_first_found(find: Callable[[Shard], Shard | None], shards: list[Sha
 
 
 def _look_up_or_scan(location: Index, group: list[Shard]) -> dict[str, Shard]:
+    """Look the shards up in an index that is apart from the data, first adding any that it lacks."""
     found = _look_up(location, group, apart=True)
     if len(found) == len(group):
         return found
     with _scan_lock(location):
-        found = _look_up(location, group, apart=True)
+        found = _look_up(location, group, apart=True)  # another rank may have scanned meanwhile
         entries = {}
         if rest := [shard for shard in group if shard.url not in found]:
             _log.warning(
@@ -113,7 +133,7 @@ def _look_up_or_scan(location: Index, group: list[Shard]) -> dict[str, Shard]:
                 shown(location.folder),
             )
         for shard, entry, catalog in _scan_shards(rest, apart=True):
-            # A damaged shard has no offsets, so `load_tar` meets the damage itself and follows `on_error`.
+            # A damaged shard gets no offsets, so `load_tar` finds the damage itself and obeys `on_error`.
             location.write_offsets(shard, entry, catalog)
             entries[index.entry_name(shard)] = entry
         if entries:
@@ -122,7 +142,7 @@ def _look_up_or_scan(location: Index, group: list[Shard]) -> dict[str, Shard]:
 
 
 def _scan_lock(location: Index) -> contextlib.AbstractContextManager[object]:
-    """The ranks of a node all arrive here at once."""
+    """Lock a local index. The ranks of a node all get here at once, and only one should scan."""
     if urls.protocol(location.folder):
         return contextlib.nullcontext()
     try:
@@ -133,6 +153,7 @@ def _scan_lock(location: Index) -> contextlib.AbstractContextManager[object]:
 
 
 def _scan_shards(shards: list[Shard], *, apart: bool) -> Iterator[tuple[Shard, Entry, Catalog]]:
+    """Scan each shard, ignoring any index that it has, and yield it with its entry and catalog."""
     for shard, samples, opened in each_shard([shard._replace(offsets=None) for shard in shards]):
         catalog = Catalog()
         catalog.add((key, fields) for key, _, fields in samples)

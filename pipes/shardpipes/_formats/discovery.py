@@ -14,7 +14,7 @@ _MOST_PEEKS = 4
 
 
 def discover_shards(given: listing.Urls, options: Options = None) -> list[Shard]:
-    """The shards in the order in which they were typed."""
+    """Expand paths, URLs and patterns into a list of shards, in the order in which they were given."""
     names = listing.expand_names(given)
     shards = listing.find_files(names, options, _shards_in_folder)
     if not shards:
@@ -24,7 +24,7 @@ def discover_shards(given: listing.Urls, options: Options = None) -> list[Shard]
 
 
 def _shards_in_folder(folder: str, names: Iterable[str]) -> list[str]:
-    """A folder holds shards of one format: the first in `FORMATS` of which it has any file."""
+    """Pick the shards among a folder's files: those of the first format in `FORMATS` that has any."""
     in_order = sorted(names)
     for shard_format in FORMATS:
         if shards := list(filter(shard_format.has_own_extension, in_order)):
@@ -38,9 +38,10 @@ def _shards_in_folder(folder: str, names: Iterable[str]) -> list[str]:
 
 
 def _reject_non_shards(shards: list[Shard], given: set[str]) -> None:
-    """Later on, a text file that lists shards would count as a damaged shard, which `on_error` may skip.
+    """Raise if a file that the user named is clearly not a shard, such as a text that lists shards.
 
-    That is right for a stray file that a glob has matched, so only the names that were typed are looked at.
+    When it is read, such a file would count as a damaged shard, which `on_error` may skip. That is right for
+    a stray file that a glob has matched, so this peeks only at files that were named explicitly.
     """
     suspects = (s for s in shards if s.url in given and not format_of(s.url).has_own_extension(s.url))
     for shard in islice(suspects, _MOST_PEEKS):

@@ -1,4 +1,4 @@
-"""Going through shards one after another, for the tools."""
+"""Reading shards one after another, outside any graph, to index, check or inspect them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ from shardpipes._io.urls import Shard
 def each_shard(
     shards: list[Shard], whole_shards: bool | None = True
 ) -> Iterator[tuple[Shard, Samples, OpenedShard]]:
-    """Each shard in the format that its name suggests. Read a shard's samples before asking for the next."""
+    """Yield each shard with an iterator over its samples, and with its opened form.
+
+    A shard is read in the format that its name suggests. Read all of its samples before asking for the next
+    shard. Damage is not raised: it is in the opened shard's catalog once the samples have been read.
+    """
     options = ReadOptions(whole_shards=whole_shards)
     for shard_format, same_format in groupby(shards, lambda shard: format_of(shard.url)):
         opener = ShardOpener(replace(shard_format, with_checksums=True), 1, options)
@@ -44,6 +48,7 @@ def _samples(opener: ShardOpener, shard: Shard, future: Future[OpenedShard]) -> 
 
 @contextlib.contextmanager
 def _errors_name_shard(shard: Shard) -> Iterator[None]:
+    """Add the shard's URL to any `ShardError` that the block raises."""
     try:
         yield
     except ShardError as error:

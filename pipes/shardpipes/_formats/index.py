@@ -1,7 +1,8 @@
-"""The index: its files and their format.
+"""Reading and writing the files of an index.
 
-An index is a folder. `counts.json` says how many samples each shard has, and `NAME.offsets` where the
-members of one are. Names in it are only ever looked up, never opened or run.
+An index is a folder. In it, `counts.json` says how many samples each shard has, and `NAME.offsets` says where
+the fields of the samples of shard `NAME` are. The index is either beside the data or apart from it, under a
+root folder that the user chooses. Shard names in an index are only ever looked up, never opened or run.
 """
 
 from __future__ import annotations
@@ -31,24 +32,33 @@ _LARGEST_FILE = 1 << 30
 
 
 Offsets: TypeAlias = tuple[int | None, Catalog]
-"""The size that a shard had, and its samples."""
+"""The size that a shard had when it was indexed, and the catalog of its samples."""
 
 
 class Entry(NamedTuple):
+    """What an index records about one shard, other than its catalog."""
+
     size: int | None
     samples: int
     offsets: bool
-    """Compressed shards and commands have none."""
+    """Whether the index has the shard's catalog. It has none for compressed shards and commands."""
     version: str | None = None
-    """Only in an index that is kept apart from the data. One beside it is copied with it."""
+    """The shard's modification time or ETag, which only an index apart from the data records.
+
+    An index beside the data is copied along with it, and a copy has another version.
+    """
 
 
 class _OffsetsFile(NamedTuple):
+    """The contents of a `NAME.offsets` file."""
+
     entry: Entry
     catalog: Catalog
 
 
 class Index(NamedTuple):
+    """The folder of an index, and the storage options that are needed to reach it."""
+
     folder: str
     options: Options
 
@@ -60,6 +70,7 @@ class Index(NamedTuple):
         return urls.join(self.folder, f"{name}.offsets")
 
     def read_counts(self) -> dict[str, Entry] | None:
+        """Return the entries of `counts.json` by name, or `None` if the file is missing or damaged."""
         url = urls.join(self.folder, "counts.json")
         if (data := objects.read_if_there(url, self.options)) is None:
             return None
@@ -72,11 +83,12 @@ class Index(NamedTuple):
             return None
 
     def read_entry(self, shard: Shard) -> Entry | None:
+        """Return the copy of a shard's entry that is in its offsets file, if that can be read."""
         found = _read_offsets_file(self.offsets_url(shard), self.options)
         return found.entry if found else None
 
     def write_counts(self, entries: Mapping[str, Entry | None]) -> None:
-        """Adds to what is there; `None` takes an entry out.
+        """Merge these entries into `counts.json`. A value of `None` removes that shard's entry.
 
         If two writers race, readers find the lost counts in the offsets files.
         """
@@ -93,6 +105,7 @@ class Index(NamedTuple):
 
 
 def entry_name(shard: Shard) -> str:
+    """Return the name under which an index lists a shard: its file name, or else a hash of its URL."""
     if not can_be_beside(shard):
         return _digest(shard.directory + shard.url)
     name = urls.split(shard.url)[1]
@@ -100,21 +113,27 @@ def entry_name(shard: Shard) -> str:
 
 
 def can_be_beside(shard: Shard) -> bool:
+    """Whether an index can lie beside this shard, which rules out commands and URLs with a query."""
     return not shard.url.startswith("pipe:") and urls.without_query(shard.url) == shard.url
 
 
 def beside(shard: Shard) -> Index:
+    """Return the index that belongs beside a shard, whether or not it exists yet."""
     return Index(urls.join(urls.split(shard.path)[0], INDEX_FOLDER), shard.options)
 
 
 def apart(shard: Shard, root: str) -> Index:
-    """`root` has a subfolder for each folder of data, named for its full path or URL."""
+    """Return a shard's index under `root`, which has a subfolder for each folder of data.
+
+    The subfolder's name includes a hash of the data folder's full path or URL.
+    """
     data_folder = urls.split(shard.path)[0] if can_be_beside(shard) else "other"
     label = re.sub(r"[^\w.-]", "_", os.path.basename(shown(data_folder)))[:40]
     return Index(urls.join(root, f"{label}-{_digest(data_folder)}"), _options_at(root, shard))
 
 
 def read_offsets(shard: Shard) -> Offsets | None:
+    """Read a shard's catalog from its index, or return `None` if there is no usable one."""
     if shard.offsets is None:
         return None
     found = _read_offsets_file(shard.offsets, _options_at(shard.offsets, shard))
@@ -122,7 +141,10 @@ def read_offsets(shard: Shard) -> Offsets | None:
 
 
 def _options_at(url: str, shard: Shard) -> Options:
-    """Credentials for the data go to no other kind of store, and headers to no other host."""
+    """Return the shard's storage options if it is safe to use them for `url`, and otherwise `None`.
+
+    Credentials for the data must not go to another kind of store, nor HTTP headers to another host.
+    """
     parts = 3 if urls.is_http(url) else 1
     return shard.options if url.split("/")[:parts] == shard.url.split("/")[:parts] else None
 
@@ -144,8 +166,9 @@ def _read_offsets_file(url: str, options: Options) -> _OffsetsFile | None:
 
 
 def _check_format(content: Any) -> Any:
+    """Return the parsed content of an index file, after checking its format name and version."""
     if content["format"] != FORMAT:
-        raise ValueError("it is no shardpipes index")
+        raise ValueError("it is not a shardpipes index")
     if content["version"] != VERSION:
         raise ShardError(
             f"its index has format version {content['version']!r}, and this shardpipes reads version "
@@ -157,11 +180,12 @@ def _check_format(content: Any) -> Any:
 def _parse_entry(fields: Mapping[str, Any]) -> Entry:
     entry = Entry(fields["size"], fields["samples"], bool(fields["offsets"]), fields.get("version"))
     if type(entry.samples) is not int or entry.samples < 0:
-        raise ValueError(f"{entry.samples!r} is no count")
+        raise ValueError(f"{entry.samples!r} is not a count")
     return entry
 
 
 def _as_dict(entry: Entry) -> dict[str, Any]:
+    """Return an entry as it is stored. A missing version is left out, but a missing size is not."""
     return {name: value for name, value in entry._asdict().items() if value is not None or name == "size"}
 
 

@@ -1,4 +1,4 @@
-"""Walking local shards on several threads."""
+"""Scanning local shards on several threads."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ _SLOW_READ_SECONDS = 200e-6
 
 
 class Scanner:
-    """On a cold or network disk the threads overlap their waits.
+    """Scans local shards for several threads, and lets them run together only while reads are slow.
 
-    Where reads are quick they take turns, a shard each, because threads that drop the GIL at every header
-    slow each other down many times over.
+    On a cold or network disk, a thread releases the lock during its reads, so that the waits overlap. Where
+    reads are quick, a thread keeps the lock for a whole shard, because threads that drop the GIL at every
+    read slow each other down many times over.
     """
 
     def __init__(self, shard_format: ShardFormat, cancel: threading.Event) -> None:
@@ -46,5 +47,5 @@ class Scanner:
 
         with self._lock:
             catalog = self._format.scan(read)
-        file.check_unchanged()  # or a shard that is being written would pass for a damaged one
+        file.check_unchanged()  # otherwise a shard that is being written would look damaged
         return catalog

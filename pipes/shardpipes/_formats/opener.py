@@ -32,7 +32,11 @@ _QUICK_SECONDS = 0.01
 
 
 class ShardOpener:
-    """`open` starts slow work on threads. All else happens in the thread that reads the samples."""
+    """Opens shards in the background, and gives their samples.
+
+    `open` starts the slow work on a thread pool. Everything else happens in the thread that reads the
+    samples. `width` is the number of shards that are read at a time, and `tick` is called during waits.
+    """
 
     def __init__(
         self, shard_format: ShardFormat, width: int, reading: ReadOptions, tick: spool.Tick = bool
@@ -52,6 +56,7 @@ class ShardOpener:
         self._segments_read = 0
 
     def open(self, shard: Shard) -> Future[OpenedShard]:
+        """Start to open a shard. Pass the future to `wait` or `samples` when the shard is needed."""
         future = self._open_pool.submit(partial(self._open, shard, self._local.get(shard.url)))
         if protocol(shard.url):
             self._add_spare_threads()
@@ -61,21 +66,23 @@ class ShardOpener:
         return future
 
     def fails_to_open(self, future: Future[OpenedShard]) -> bool:
-        """Waits until that is known."""
+        """Wait for the attempt to open a shard, and return whether it failed."""
         self._wait_until_done(future)
         return future.exception() is not None
 
     def wait(self, future: Future[OpenedShard]) -> OpenedShard:
+        """Wait until a shard is open and return it, or raise the error that kept it from opening."""
         self._wait_until_done(future)
         if not isinstance(opened := future.result(), SpooledShard) and future in self._unread:
             self._unread.remove(future)
         return opened
 
     def take_replaced(self) -> list[Shard]:
-        """The shards that have turned out, since the last call, to differ from their listing."""
+        """Return the shards that have turned out, since the last call, to differ from their listing."""
         return [self._router.replaced.popleft() for _ in range(len(self._router.replaced))]
 
     def samples(self, future: Future[OpenedShard]) -> Samples:
+        """Wait until a shard is open, and return an iterator over its samples."""
         opened = self.wait(future)
         if isinstance(opened, SpooledShard):
             return self._scan_download(future, opened)
@@ -89,11 +96,15 @@ class ShardOpener:
         spool.wait_for(future, self._while_waiting)
 
     def _add_spare_threads(self) -> None:
-        """Threads overlap waits. With nothing to wait for, several only take more CPU time than one."""
+        """Grow the pool that opens shards from one thread to its full size.
+
+        More threads help only by overlapping waits. With nothing to wait for, they just use more CPU time.
+        """
         self._open_pool.grow(self._spare_threads)
         self._spare_threads = 0
 
     def _scan_download(self, future: Future[OpenedShard], opened: SpooledShard) -> Samples:
+        """Yield a shard's samples as it arrives, and then commit any cached copy if it is undamaged."""
         opened.download.tick = self._while_waiting
         yield from self._format.scan_download(
             opened.download, opened.restart, opened.catalog, self._options.whole_shards
@@ -106,37 +117,38 @@ class ShardOpener:
             self._cache_commits.append(self._downloader.threads.submit(opened.draft.commit))
 
     def close(self) -> None:
-        """Samples that have been given stay readable."""
+        """Cancel all unread shards and wait for cache commits. Samples already given stay readable."""
         self._cancel.set()
         for future in self._unread:
             future.cancel()
             future.add_done_callback(_discard)
         self._unread.clear()
-        if not sys.is_finalizing():  # by then the threads have been stopped
+        if not sys.is_finalizing():  # when Python is exiting, the threads have already been stopped
             wait(self._cache_commits)
 
     def _while_waiting(self) -> bool:
+        """Request more segments of the open downloads, and then call `tick`."""
         ready = [future.result() for future in self._unread if future.done() and not future.exception()]
         downloads = [
             opened.download
             for opened in ready
             if isinstance(opened, SpooledShard) and not opened.download.cancel.is_set()
         ]
-        downloads.sort(key=lambda download: not download.reached)
+        downloads.sort(key=lambda download: not download.reached)  # those being read come first
         # A mixture may be reading more than `width` shards at once.
         width = max(self._width, sum(bool(download.reached) for download in downloads))
         read_ahead(downloads, width, self._segments_read + sum(download.reached for download in downloads))
         return self._tick()
 
     def _open(self, shard: Shard, earlier: Future[OpenedShard] | None) -> OpenedShard:
-        # A shard that is drawn again while it is open is scanned once.
+        # If a local shard is asked for again while it is still open, reuse its scan.
         if earlier is not None and isinstance(opened := earlier.result(), LocalShard):
             return opened
         return self._router.open(shard)
 
 
 def _finishes_quickly(future: Future[OpenedShard]) -> bool:
-    """Whether it is done in a moment, most of which went on work and not on the disk."""
+    """Wait a moment, and return whether the future finished with most of that time spent on the CPU."""
     if future.done():
         return True
     started, cpu_started = time.perf_counter(), time.process_time()
@@ -146,6 +158,7 @@ def _finishes_quickly(future: Future[OpenedShard]) -> bool:
 
 
 def _discard(future: Future[OpenedShard]) -> None:
+    """Stop the download of a shard that will not be read, and delete its unfinished cache entry."""
     if future.cancelled() or future.exception():
         return
     if isinstance(opened := future.result(), SpooledShard):

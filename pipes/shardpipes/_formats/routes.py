@@ -1,4 +1,4 @@
-"""Opening one shard, in the way that suits where and what it is."""
+"""Choosing how to read a shard: in place, by ranges that an index lists, or through a spooled download."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from shardpipes._io.urls import Shard, protocol
 
 
 class ReadOptions(NamedTuple):
-    """`load_tar`'s options for where bytes wait."""
+    """The options of `load_tar` that control caching, and whether to wait for whole shards."""
 
     cache_dir: str | None = None
     cache_size: int | None = None
@@ -44,7 +44,7 @@ class ReadOptions(NamedTuple):
 
 @dataclass
 class LocalShard:
-    """A plain local file, whose samples are known."""
+    """An uncompressed file on a local disk or in the cache, whose catalog is complete."""
 
     catalog: Catalog
     store: Store
@@ -53,7 +53,7 @@ class LocalShard:
 
 @dataclass
 class IndexedRemoteShard:
-    """A remote shard with offsets, of which only what is needed is fetched."""
+    """A remote shard whose catalog came from an index, so only the samples in use are fetched."""
 
     catalog: Catalog
     source: Source
@@ -62,22 +62,24 @@ class IndexedRemoteShard:
 
 @dataclass
 class SpooledShard:
-    """A shard that is walked while it arrives in the spool."""
+    """A remote or compressed shard, which is scanned while it arrives in the spool."""
 
     download: SpooledDownload
     restart: Callable[[], SpooledDownload]
+    """Starts another download of the shard from its beginning."""
     draft: Draft | None
+    """The unfinished cache entry that the download is copied into, if there is a cache."""
     seekable: bool
-    """Its offsets are those of the stored bytes."""
+    """Whether the catalog's offsets are known to apply to the stored bytes, as an index needs."""
     catalog: Catalog = field(default_factory=Catalog)
-    """Whole once the samples have been read."""
+    """What the scan finds besides the samples. It is complete once they have all been read."""
 
 
 OpenedShard: TypeAlias = LocalShard | IndexedRemoteShard | SpooledShard
 
 
 class Router:
-    """Its `open` runs on many threads at once."""
+    """Opens each shard in the way that suits it. `open` may run on many threads at once."""
 
     def __init__(
         self,
@@ -93,7 +95,7 @@ class Router:
         self._scanner = Scanner(shard_format, cancel)
         self._cache: Cache | None = None
         self.replaced: deque[Shard] = deque()
-        """Shards that were no longer what had been listed when they were opened."""
+        """The shards that had changed between being listed and being opened."""
 
     def open(self, shard: Shard) -> OpenedShard:
         try:
@@ -106,8 +108,10 @@ class Router:
             raise unreadable(error) from error
 
     def _compare_with_listing(self, shard: Shard, size: int | None, version: str | None) -> None:
+        """Add the shard to `replaced` if its size or version differs from what was listed."""
         resized = shard.size is not None and size is not None and shard.size != size
-        # A store's listing and its answer for one object may give versions of different kinds.
+        # A store's listing and its answer for one object may give different kinds of version, so only
+        # versions of the same length are compared.
         listed, found = (shard.version or "").strip('"'), (version or "").strip('"')
         if resized or (len(listed) == len(found) and listed != found):
             self.replaced.append(shard)
@@ -115,6 +119,7 @@ class Router:
     def _open_file(
         self, path: str, get_offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
     ) -> OpenedShard:
+        """Open a local shard or a cached copy. `pin` keeps a cached copy from being evicted."""
         file = Descriptor(path)
         size = file.stat.st_size
         if compression(file.read(0, HEAD_BYTES)):
@@ -128,11 +133,12 @@ class Router:
         return LocalShard(catalog, store)
 
     def _open_remote(self, shard: Shard) -> OpenedShard:
+        """Open a remote shard from the cache, or else by its index, or else as a spooled download."""
         source = source_of(shard, self._cancel)
         draft = None
         get_offsets: Callable[[], index.Offsets | None] = partial(index.read_offsets, shard)
-        if shard.offsets is not None:
-            get_offsets = ThreadPool(1).submit(get_offsets).result  # beside the first request
+        if shard.offsets is not None:  # read the index while the first request for the shard is made
+            get_offsets = ThreadPool(1).submit(get_offsets).result
         size, version, ranged, head = source.stat[:4]
         self._compare_with_listing(shard, size, version)
         if self._options.cache_dir is not None:
@@ -153,6 +159,7 @@ class Router:
         return SpooledShard(download(draft), partial(download, None), draft, seekable)
 
     def _new_download(self, source: Source, ranged: bool, draft: Draft | None) -> SpooledDownload:
+        """Make a spooled download, which also copies the stored bytes into `draft` if there is one."""
         source = source.with_own_cancel()
 
         def fetch(start: int, stop: int | None) -> Chunks:
@@ -167,9 +174,10 @@ class Router:
 def _verified_catalog(
     shard_format: ShardFormat, offsets: index.Offsets | None, size: int, read: Read, *, remote: bool = False
 ) -> Catalog | None:
-    """The catalog from an index, once the shard's size, first field, last field and end are seen to fit it.
+    """Return an index's catalog after checking it against the shard, or `None` if there is no index.
 
-    The other fields are checked when they are read.
+    This checks the shard's size, its first and last fields and its end, and raises if any has changed. The
+    other fields are checked when they are read. For a `remote` shard the reads are made concurrently.
     """
     if offsets is None:
         return None
@@ -187,6 +195,7 @@ def _verified_catalog(
 
 
 def _file_chunks(file: Descriptor) -> Chunks:
+    """Yield a file's bytes in chunks, and raise if the file changes meanwhile."""
     offset = 0
     try:
         while chunk := file.read(offset, 1 << 20):

@@ -1,4 +1,4 @@
-"""Which files of a folder make up which sample."""
+"""Grouping the files of a folder into samples, for `shardpipes pack`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.DOTALL)
 
 
 def files_in(root: Path, avoid: str) -> tuple[list[str], list[str]]:
-    """Relative names: of the files with an extension, and of those without. Hidden ones are left out."""
+    """List the files under `root` by relative name: first those with an extension, then those without.
+
+    Hidden files, junk, indexes and the subfolder `avoid` are left out.
+    """
     try:
         names = sorted(
             name for name in _walk(root, "", frozenset([os.path.realpath(avoid)])) if not is_junk(name)
@@ -41,20 +44,26 @@ def _walk(folder: Path, prefix: str, excluded: frozenset[str]) -> Iterator[str]:
 
 
 def look_like_classes(names: list[str]) -> bool:
-    """Several subfolders of images, and beside them at most notes."""
+    """Whether there are several subfolders that hold only images, and no images beside them."""
     inner = [name for name in names if "/" in name]
     no_top_images = not any(_is_image(name) for name in names if "/" not in name)
     return no_top_images and all(map(_is_image, inner)) and len(_subfolders(names)) > 1
 
 
 def first_non_image(samples: list[dict[str, Any]], names: list[str]) -> str | None:
-    """A file that keeps subfolders of single files from looking like classes."""
+    """Return the first file in a subfolder that is not an image, if the subfolders could be classes.
+
+    They could be if there are several of them and each sample is a single file.
+    """
     single = len(samples) == len(names) and len(_subfolders(names)) > 1
     return next((name for name in names if "/" in name and not _is_image(name)), None) if single else None
 
 
 def by_class(root: Path, names: list[str]) -> tuple[list[dict[str, Any]], list[str]]:
-    """A sample for each file in a subfolder. Classes are numbered as torchvision's `ImageFolder` does it."""
+    """Make a sample of each file in a subfolder, and return the samples and the names of the classes.
+
+    Classes are numbered as torchvision's `ImageFolder` numbers them.
+    """
     classes = sorted(_subfolders(names))
     numbers = {name: number for number, name in enumerate(classes)}
     samples = [
@@ -67,7 +76,11 @@ def by_class(root: Path, names: list[str]) -> tuple[list[dict[str, Any]], list[s
 
 
 def by_stem(root: Path, names: list[str]) -> list[dict[str, Any]]:
-    """`a.seg.png` joins `a.jpg` as its field `seg.png`. But `cat.1.jpg` and `take 2.0.mp3` are samples."""
+    """Make a sample of each group of files that have the same stem.
+
+    `a.seg.png` joins `a.jpg` as its field `seg.png`. But `cat.1.jpg` and `take 2.0.mp3` are samples of their
+    own.
+    """
     stems = {_split_extension(name)[0] for name in names}
     samples: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for name in names:
@@ -82,6 +95,7 @@ def by_stem(root: Path, names: list[str]) -> list[dict[str, Any]]:
 
 
 def read_files(sample: dict[str, Any]) -> dict[str, Any]:
+    """Replace each path in a sample with the contents of that file."""
     return {
         field: FileContents(value.read_bytes()) if isinstance(value, Path) else value
         for field, value in sample.items()
@@ -103,7 +117,7 @@ def _is_image(name: str) -> bool:
 
 
 def _with_usable_keys(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A key's last part can have no dot."""
+    """Replace dots in the last part of each key, where readers would split it, and keep keys unique."""
     taken = set()
     for sample in samples:
         folder, slash, base = sample["__key__"].rpartition("/")

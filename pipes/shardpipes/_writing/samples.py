@@ -1,4 +1,4 @@
-"""From a sample to the members of a tar, such that a reader finds the same sample again."""
+"""Encoding a sample as tar members, in such a way that a reader finds the same sample again."""
 
 from __future__ import annotations
 
@@ -14,21 +14,27 @@ from shardpipes._io import settings
 
 
 class Member(NamedTuple):
+    """One field of a sample, as the header and the unpadded data of a tar member."""
+
     field: str
     header: bytes
     data: bytes
 
 
 class EncodedSample(NamedTuple):
+    """A sample that is ready to be written to a tar."""
+
     key: str
     members: list[Member]
 
     @property
     def size(self) -> int:
+        """The number of bytes that the sample takes in a tar, with headers and padding."""
         return sum(len(header) + len(data) + -len(data) % BLOCK for _, header, data in self.members)
 
 
 def encoded(sample: Mapping[str, Any]) -> EncodedSample:
+    """Check a sample and encode its fields in order of name, except those that start with `__`."""
     if not isinstance(sample, Mapping):
         raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
     key = sample.get("__key__")
@@ -51,7 +57,7 @@ def _member(key: str, field: str, value: Any) -> Member:
         )
     try:
         data = encode(field, value)
-        info = tarfile.TarInfo(name)  # no owner, and the time 0
+        info = tarfile.TarInfo(name)  # by default it has no owner and a time of 0
         info.size = len(data)
         header = info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
     except Exception as error:

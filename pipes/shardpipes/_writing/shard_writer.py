@@ -20,6 +20,7 @@ _NUMBER = re.compile(r"%(0\d+)?d")
 
 
 def could_write(pattern: str | os.PathLike[str], url: str) -> bool:
+    """Whether `url` is one of the names that a `ShardWriter` with this pattern could write."""
     template, url = (
         name if urls.protocol(name) else os.path.realpath(name) for name in (urls.absolute(pattern), url)
     )
@@ -27,14 +28,14 @@ def could_write(pattern: str | os.PathLike[str], url: str) -> bool:
 
 
 class ShardWriter(Writer):
-    """Writes samples to numbered shards, each of which appears whole or not at all, and to their index.
+    """Writes samples to numbered shards and indexes them. Each shard appears whole or not at all.
 
     Args:
-        pattern: A path or fsspec URL with one `%06d` or the like, as `TarWriter` takes them.
+        pattern: A path or fsspec URL as for `TarWriter`, with one number in it, such as `%06d`.
         max_count: The most samples in a shard.
         max_size: The most bytes in a shard before any compression, unless one sample is larger.
-        post: Called with the name of each shard once it is in place.
-        start_shard: The number of the first.
+        post: A function that is called with the name of each shard once it is in place.
+        start_shard: The number of the first shard.
         overwrite: Replace shards that exist.
     """
 
@@ -70,10 +71,14 @@ class ShardWriter(Writer):
         self.shards: list[str] = []
         """The names of the finished shards."""
         self._closed = False
-        self._current: TarWriter | None = self._open()  # a taken name is an error before any work is done
+        # The first shard is opened now, so that a name that is taken is an error before any work is done.
+        self._current: TarWriter | None = self._open()
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        """Add a dict of `__key__` and fields, each encoded by its extension. A bad one adds nothing."""
+        """Add a sample: a dict of `__key__` and fields, which are encoded by their extensions.
+
+        If the sample is rejected, nothing of it is written.
+        """
         self._add(encoded(sample))
 
     def close(self) -> None:
@@ -103,7 +108,7 @@ class ShardWriter(Writer):
             self._finish_shard()
 
     def _next_url(self) -> str:
-        *_, number = _NUMBER.finditer(self._pattern)  # the working directory's name may look like one too
+        *_, number = _NUMBER.finditer(self._pattern)  # the working directory's name may hold a `%d` too
         before, after = self._pattern[: number.start()], self._pattern[number.end() :]
         return before + number[0] % (self._start_shard + len(self.shards)) + after
 
@@ -111,6 +116,7 @@ class ShardWriter(Writer):
         return TarWriter(self._next_url(), **self._options)
 
     def _finish_shard(self) -> None:
+        """Publish the current shard, unless it is empty, and call `post` with its name."""
         if self._current is None or not self._current._samples:
             return
         shard = self._current._shard
@@ -123,6 +129,7 @@ class ShardWriter(Writer):
             self._post(shard.url)
 
     def _abandon(self) -> None:
+        """Discard any unfinished shard, and write the counts of the finished ones to their index."""
         self._closed = True
         if self._current is not None:
             self._current._abandon()

@@ -26,10 +26,10 @@ END_OF_ARCHIVE = bytes(2 * BLOCK)
 
 
 class Writer:
-    """Finishes at the end of a `with` block, but abandons the current shard if the block raises."""
+    """A context manager that closes the writer, or abandons the current shard if the block raises."""
 
     def close(self) -> None:
-        """Finish what is open, and write its index. Leaving a `with` block does that too."""
+        """Finish the current shard and write the index. Leaving a `with` block does this too."""
         raise NotImplementedError
 
     def _abandon(self) -> None:
@@ -50,8 +50,8 @@ class TarWriter(Writer):
 
     Args:
         path_or_stream: A path or fsspec URL, compressed if it ends in `.gz`, `.tgz`, `.bz2`, `.xz` or
-            `.zst`. Or an open binary stream, which stays open.
-        index: Add the shard to the index beside it. A stream has none.
+            `.zst`. It may also be an open binary stream, which is left open.
+        index: Add the shard to the index beside it. A stream is never indexed.
 
     >>> import io
     >>> with sp.TarWriter(stream := io.BytesIO()) as writer:
@@ -61,6 +61,7 @@ class TarWriter(Writer):
     """
 
     _samples: dict[str, Fields] | None = None
+    """The places of the fields written so far, by key. It is `None` unless the writer is open."""
 
     def __init__(
         self,
@@ -87,7 +88,10 @@ class TarWriter(Writer):
         self._samples = {}
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        """Add a dict of `__key__` and fields, each encoded by its extension. A bad one adds nothing."""
+        """Add a sample: a dict of `__key__` and fields, which are encoded by their extensions.
+
+        If the sample is rejected, nothing of it is written.
+        """
         self._add(encoded(sample))
 
     def close(self) -> None:
@@ -114,7 +118,7 @@ class TarWriter(Writer):
         try:
             if self._compressor is not None:
                 data = self._compressor.compress(data) + (self._compressor.flush() if last else b"")
-            # A raw stream may take only a part.
+            # A raw stream may accept only part of the data in one call.
             while isinstance(written := self._stream.write(data), int) and written < len(data):
                 data = data[written:]
         except BaseException:
@@ -122,7 +126,7 @@ class TarWriter(Writer):
             raise
 
     def _finish(self) -> indexes.Entry | None:
-        """Publish the shard and its offsets. Returns its line for the index's counts."""
+        """Publish the shard and its offsets, and return its entry for `counts.json` if it is indexed."""
         if self._samples is None:
             return None
         catalog = Catalog(end=self._offset)
@@ -155,6 +159,7 @@ class TarWriter(Writer):
 
 
 def _compressor(url: str) -> Any:
+    """Return a compressor for the extension of `url`, or `None` for a plain tar."""
     match re.findall(r"\.t?(gz|bz2?|xz|zstd?)$", url.lower()):
         case ["gz"]:
             return zlib.compressobj(wbits=31)

@@ -1,4 +1,4 @@
-"""Grouping the members of a whole tar into samples, with every check. Only this scan reports damage."""
+"""Grouping the members of a whole tar into samples, with every check, and reporting any damage."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ _LONGEST_LINK_CHAIN = 16
 
 
 def repeat_error(name: str, offset: int, key: str) -> Damage:
+    """Make the error for a member that gives its sample the same field a second time."""
     return Damage(f"member {name!r} at byte {offset} repeats a field of this sample.", key=key)
 
 
 def careful_scan(read: Read, grouping: Grouping) -> Catalog:
-    """Walk a whole shard, since a sample's members may lie anywhere in it.
+    """Scan a whole shard before grouping, since a sample's members may lie anywhere in their archive.
 
-    Samples are in the order of their first member.
+    Samples are in the order of their first member. If the shard is several archives joined together, each is
+    grouped by itself. Damage is not raised, but is recorded in the catalog with the complete samples before
+    it.
     """
     rule, whole_names, with_checksums, skips_bad_samples = grouping
     catalog = Catalog()
@@ -29,8 +32,9 @@ def careful_scan(read: Read, grouping: Grouping) -> Catalog:
     places: dict[str, Place] = {}
     targets: dict[str, str] = {}
     linked_fields: list[tuple[str, str, str]] = []
-    last_key, fields, scattered = None, {}, False
-    lowered: dict[str, str] = {}
+    last_key, fields = None, {}
+    scattered = False  # whether the members of any sample have been found apart
+    lowered: dict[str, str] = {}  # caches the lower-case form of each field name
     faults: dict[str, Damage] = {}
     try:
         for kind, name, offset, size, header_or_link in walk_headers(read):
@@ -89,7 +93,11 @@ def _resolve_links(
     targets: dict[str, str],
     places: dict[str, Place],
 ) -> dict[str, Damage]:
-    """Give each link the place of its target. Returns, by key, the links that lead nowhere."""
+    """Give each field that is a link the place of its target, and return the broken links by key.
+
+    `linked_fields` has the `(key, field, member name)` of each such field. `targets` maps the name of each
+    link to the name that it points to, and `places` maps the name of each file to its place.
+    """
     broken: dict[str, Damage] = {}
     for key, field, name in linked_fields:
         target = name
@@ -107,6 +115,10 @@ def _resolve_links(
 
 
 def _complete_samples(samples: dict[str, Fields], last_key: str | None, scattered: bool) -> dict[str, Fields]:
-    """The samples before some damage, less those that may have had members in it or after it."""
+    """Return the samples found before some damage, except those that may have lost members to it.
+
+    The last sample is always left out. If members were `scattered`, so is each sample that lacks a field
+    which another sample has.
+    """
     all_fields = {field for fields in samples.values() for field in fields} if scattered else set()
     return {key: fields for key, fields in samples.items() if key != last_key and fields.keys() >= all_fields}

@@ -1,4 +1,4 @@
-"""Words for bytes that should have been a tar."""
+"""Error messages that say what a file seems to be, when it is not the tar that was expected."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ _SIGNATURES = {
     rb"PAR1": "a Parquet file. Check that the pattern matches only shards",
     rb"\xff\xd8\xff|\x89PNG": "an image. `shardpipes pack` makes shards of files",
 }
-# A command, a URL, or the name of a tar, which a count of its samples may follow.
+# A line in a list of shards is a command, a URL, or the name of a tar with an optional count of samples.
 _LIST_ENTRY = re.compile(rf"""(?i)pipe:.+|[\w:+]+://\S+|.+{TAR_SUFFIX}["']?([\s,]+\d*)?""".encode())
 
 
 def describe_non_tar(start: bytes) -> str:
+    """Return the error message for a file that starts with these bytes and not with a tar header."""
     if not start:
         return "it is empty (zero bytes), not a tar."
     if problem := describe_shard_list(start):
@@ -41,8 +42,8 @@ def describe_non_tar(start: bytes) -> str:
 
 
 def describe_shard_list(start: bytes) -> str | None:
-    """The error message for a file that starts with these bytes, if it is a text that names shards."""
-    if bytes(4) in start:  # every tar header has these, and no text has
+    """Return an error message if these bytes start a text file that lists shards, or else `None`."""
+    if bytes(4) in start:  # every tar header has four zero bytes in a row, and no text does
         return None
     # Without its zero bytes and its byte order mark, UTF-16 is near enough to ASCII to be matched.
     text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
@@ -59,7 +60,10 @@ def describe_shard_list(start: bytes) -> str | None:
 
 
 def mixed_bytes_hint(data: bytes) -> str:
-    """A sentence to add for a bad header, if `data`, which starts there, suggests inserted text."""
+    """Return a sentence to add to the error for a bad header, if text seems to be mixed into the tar.
+
+    `data` starts where the header should be. The result is empty if there is no sign of inserted bytes.
+    """
     shifted = data.find(b"ustar", _MAGIC_OFFSET) - _MAGIC_OFFSET
     if shifted > 0 and shifted % 512:
         return f" It looks as if other bytes have been mixed into the tar. {_STDERR_ADVICE}"

@@ -1,6 +1,7 @@
-"""The walk over a tar's headers: ustar, GNU and PAX, with checksums.
+"""Parsing the headers of a tar in the ustar, GNU and PAX formats, and verifying their checksums.
 
-`tarfile` is several times slower, and takes a damaged header for the end of the archive.
+`tarfile` is not used because it is several times slower, and mistakes a damaged header for the end of the
+archive.
 """
 
 from __future__ import annotations
@@ -25,19 +26,22 @@ _EXTENSIONS = frozenset((_PAX, _GLOBAL_PAX, _SOLARIS_PAX, _LONG_NAME, _LONG_LINK
 _FOLDER_DUMP, _LABEL = b"DV"
 _ZEROS = bytes(BLOCK)
 _USUAL_RECORD = 20 * BLOCK
+"""The size of a record in most tars. Writers pad an archive with zeros to a whole number of records."""
 _RECORD_SIZES = [blocks * BLOCK for blocks in (*range(1, 129), 256, 512, 1024, 2048)]
 
-# While headers are closer than this on average, reading through is cheaper than a call for each.
+# While headers are closer together than this on average, one long read costs less than a read for each.
 DENSE_GAP = 8 << 10
 LONG_READ, SHORT_READ = 256 << 10, 8 * BLOCK
 
 
 def walk_headers(read: Read) -> Iterator[tuple[int, str, int, int, bytes]]:
-    """Yield `(type, name, data offset, size, header or link target)` for files and links.
+    """Yield `(kind, name, data offset, size, extra)` for each file and link in a tar.
 
-    `END` follows each archive.
+    `extra` is the header block of a file, or the target of a link. After each archive in the shard comes an
+    entry of kind `END`, with the offset of the end-of-archive mark.
 
-    A cut shows at the header after it, so a member is whole only once the walk has gone on past it.
+    A truncated member is noticed only at the header after it, so a member is known to be complete only once
+    the next entry has been yielded.
     """
     offset = window_start = header_count = archive_start = 0
     window = name = b""
@@ -113,7 +117,7 @@ def _decode(name: bytes) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _parse_number(field: bytes) -> int:
-    """An octal or base-256 field; negative if it is neither."""
+    """Parse a numeric header field, which is octal or base-256. Return -1 if it is neither."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:])
     digits = field.partition(b"\0")[0].strip()
@@ -122,13 +126,16 @@ def _parse_number(field: bytes) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _expected_sum(field: bytes) -> int:
-    """The sum of a header that has this checksum field. The checksum counts its own field as spaces."""
+    """Return the sum, modulo 65521, of the bytes of a valid header that has this checksum field.
+
+    The stored checksum counts its own field as spaces, so the field's real bytes are put in their place.
+    """
     stored = _parse_number(field)
     return (stored - 8 * ord(" ") + sum(field)) % 65521 if stored > 0 else -1
 
 
 def _check_signed_sum(read: Read, header: bytes, offset: int) -> None:
-    """Some old tars summed signed bytes."""
+    """Raise `Damage` unless the checksum is right as a sum of signed bytes, which old tars used."""
     rest = header[:148] + header[156:]
     if _parse_number(header[148:156]) == sum(memoryview(rest).cast("b")) + 8 * ord(" ") > 0:
         return
@@ -139,12 +146,12 @@ def _check_signed_sum(read: Read, header: bytes, offset: int) -> None:
 
 
 def _parse_extended(extended: dict[bytes, bytes], kind: int, body: bytes, offset: int) -> None:
-    """Note what an extended header says about the next member."""
+    """Add to `extended` what a PAX or GNU extended header says about the next member."""
     if kind in (_LONG_NAME, _LONG_LINK):
         extended[b"path" if kind == _LONG_NAME else b"linkpath"] = body.partition(b"\0")[0]
         return
     if kind == _GLOBAL_PAX:
-        return  # owners, times and comments
+        return  # it holds owners, times and comments, which are not needed
     extended[b"pax"] = b""  # a member must follow, even if no record matters
     at = 0
     while at < len(body) and body[at]:
@@ -163,7 +170,11 @@ def _parse_extended(extended: dict[bytes, bytes], kind: int, body: bytes, offset
 
 
 def next_archive(read: Read, archive_start: int, end: int) -> int | None:
-    """Where the tar that `cat` put after the zeros at `end` starts, if there is one."""
+    """Return the offset of the archive that follows the end-of-archive mark at `end`, or `None`.
+
+    A shard holds several archives if tars were joined with `cat`. This raises `Damage` if the zeros at `end`
+    look like a hole in the file and not like the end of the archive that began at `archive_start`.
+    """
     offset, next_start = end, None
     while next_start is None and offset - end < 2 * _RECORD_SIZES[-1] and (data := read(offset, LONG_READ)):
         offset += len(data)
@@ -176,10 +187,11 @@ def next_archive(read: Read, archive_start: int, end: int) -> int | None:
             f"it ends at byte {offset}, which is no multiple of {BLOCK}: it is cut short, or other bytes, "
             "such as a tool's progress text, are mixed into it."
         )
-    # An archive ends with two zero blocks and is padded to a whole record. More zeros have replaced members.
+    # An archive ends with two zero blocks and is padded to a whole record. Any more zeros than that mean
+    # that members have been lost.
     padding = offset - end - 2 * BLOCK
     length = offset - archive_start
-    whole_records = length % _USUAL_RECORD == 0 and padding < 3 * _USUAL_RECORD  # allows for empty tars
+    whole_records = length % _USUAL_RECORD == 0 and padding < 3 * _USUAL_RECORD  # empty tars may follow
     if next_start is not None and padding and not whole_records:
         raise Damage(
             f"from byte {end} it has {offset - end} zeros, and data follows. A failed download leaves such a "
@@ -194,6 +206,10 @@ def next_archive(read: Read, archive_start: int, end: int) -> int | None:
 
 
 def _truncation_error(read: Read, offset: int, header: bytes, name: bytes) -> Damage:
+    """Make the error for a tar that ends before the header at `offset` is complete.
+
+    `header` is as much of that header as exists, and `name` is the name of the member before it.
+    """
     if offset == 0 and header[257:262] != b"ustar":
         return Damage(describe_non_tar(header))
     if header:

@@ -1,4 +1,4 @@
-"""The samples of a shard that is still arriving."""
+"""Finding the samples of a tar while it is still being downloaded."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ _PROBE_SAMPLES = 64
 
 
 class _LinkFound(Exception):
-    """Its target may have left the spool, or be yet to come."""
+    """A link stops the streaming scan, since its target may have left the spool or be yet to arrive."""
 
 
 class _MembersApart(ShardError):
+    """A member belongs to a sample that has already been yielded."""
+
     def __init__(self, key: str | None) -> None:
         super().__init__(
-            "a sample's members are apart or repeated, and the first of them have already been given out. "
+            "a sample's members are apart or repeated, and the first of them have already been yielded. "
             "Use load_tar(whole_shards=True), which waits for each shard's end.",
             key=key,
         )
@@ -40,9 +42,13 @@ def streaming_scan(
     catalog: Catalog,
     scan_whole: Callable[[SpooledDownload], Samples],
 ) -> Samples:
-    """What a local file would give, without waiting for the end where the start of the shard is orderly.
+    """Yield the samples that a scan of a local file would find, if possible before the download ends.
 
-    `catalog` receives all that a catalog has besides its samples.
+    If `wait` is true, or the start of the shard does not show that each sample's members are adjacent, this
+    falls back to `scan_whole`, which waits for the end. At a link, it downloads the shard again with
+    `restart`, and `scan_whole` gives the remaining samples.
+
+    Everything that the scan finds besides the samples, such as damage, is recorded in `catalog`.
     """
     rows = _adjacent_samples(download, grouping, catalog)
     head = None if wait else _probe(download, rows, trust_singles=wait is False)
@@ -71,9 +77,11 @@ def streaming_scan(
 def _probe(
     download: SpooledDownload, rows: Iterator[tuple[str, Fields]], trust_singles: bool
 ) -> list[tuple[str, Fields]] | None:
-    """The first samples, if they suggest that members are adjacent. `None` too for a small shard.
+    """Take and return the first samples if the shard seems safe to stream, and otherwise return `None`.
 
-    Samples of one member each are how `tar cf x.tar *.jpg *.txt` and `tar cf x.tar folder` begin.
+    A small shard is never streamed. Nor is one in which at least half of the first samples have a single
+    member, unless `trust_singles` is set. That is how `tar cf x.tar *.jpg *.txt` and `tar cf x.tar folder`
+    begin, and in those tars the members of a sample are apart.
     """
     if (download.size <= _PROBE_BYTES) if download.size is not None else not download.read(_PROBE_BYTES, 1):
         return None
@@ -92,6 +100,7 @@ def _probe(
 def _adjacent_samples(
     download: SpooledDownload, grouping: Grouping, catalog: Catalog
 ) -> Iterator[tuple[str, Fields]]:
+    """Yield each run of adjacent members with one key as a sample, and raise if a key comes back."""
     rule, whole_names, with_checksums, skips_bad_samples = grouping
     last_key, seen_keys = "", set[int]()
     fields: Fields = {}

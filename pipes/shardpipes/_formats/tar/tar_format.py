@@ -28,15 +28,15 @@ _TAR_NAME = re.compile(rf"(?is)[^.].*{TAR_SUFFIX}")
 
 @dataclass(frozen=True, kw_only=True)
 class TarFormat(ShardFormat):
-    """A sample is the members whose names have the same key, wherever they lie in the archive."""
+    """Tar shards, in which a sample is all the members with one key, wherever they lie in the archive."""
 
     stage_name = "load_tar"
     extension = ".tar"
 
     rule: KeyRule = first_dot
-    """It cuts a member's name into the key of its sample and the name of its field."""
+    """The function that splits a member's name into the key of its sample and the name of its field."""
     whole_names: bool = False
-    """Whether each field is named as its member is, for a stage that gives the members one by one."""
+    """Whether each field keeps its member's full name, for a stage that yields members one by one."""
 
     def scan(self, read: Read) -> Catalog:
         is_usual = not (self.obstacle_to_index() or self.with_checksums)
@@ -59,7 +59,7 @@ class TarFormat(ShardFormat):
         return describe_shard_list(start)
 
     def published_count(self, shard: Shard) -> int | None:
-        """img2dataset writes `00000_stats.json` beside `00000.tar`."""
+        """Read the count from the `00000_stats.json` that img2dataset writes beside `00000.tar`."""
         stem = shard.url.removesuffix(".tar")
         count = None
         if stem != shard.url and urls.split(stem)[1].isdecimal():
@@ -69,10 +69,11 @@ class TarFormat(ShardFormat):
         return count if type(count) is int and count >= 0 else None
 
     def stored_size(self, size: int) -> int:
+        """A member takes one header block, and its data padded to whole blocks."""
         return BLOCK + size + -size % BLOCK
 
     def checksums_at_end(self, catalog: Catalog) -> dict[int, int]:
-        """Appending to a tar overwrites the block of zeros that ended it."""
+        """Expect the block of zeros that ended the tar, since appending to a tar overwrites it."""
         return {catalog.end + BLOCK: zlib.crc32(bytes(BLOCK))}
 
     def obstacle_to_index(self) -> str | None:

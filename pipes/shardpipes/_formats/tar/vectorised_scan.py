@@ -1,7 +1,8 @@
 """A quicker scan for the usual shard: one undamaged archive of plain files with short names.
 
-It guesses by their magic word where headers are, and checks on arrays that each leads to the next. At
-anything unusual it gives up, and `catalog.careful_scan` does the job. So only that one reports damage.
+It takes every block with the ustar magic word as a candidate header, and then verifies with NumPy that each
+candidate leads to the next. At anything unusual it gives up and leaves the shard to `careful_scan`, so it
+never has to report damage.
 """
 
 from __future__ import annotations
@@ -27,15 +28,15 @@ _POSIX, _GNU = np.frombuffer(b"".join(_MAGICS), "<u8")
 _HEADERS_PER_CHUNK = 1024
 _MAX_MTIME_SIZE = 32
 _INVALID_KEY = re.compile(r"\.[^/\0]*\0|/\0|\0\0")
-"""A dot in a base name, or an empty one."""
+"""In keys that are joined by NULs, this matches a base name that has a dot or is empty."""
 
 
 class _Unusual(Exception):
-    pass
+    """The shard has something that only `careful_scan` can handle."""
 
 
 def vectorised_scan(read: Read) -> Catalog | None:
-    """What `careful_scan(read, Grouping())` gives, or `None`."""
+    """Return the catalog that `careful_scan(read, Grouping())` would, or `None` for an unusual shard."""
     catalog = Catalog()
     try:
         chunks = list(starmap(_verify_candidates, _find_candidates(read, catalog)))
@@ -53,14 +54,21 @@ def vectorised_scan(read: Read) -> Catalog | None:
 
 
 class _Candidates(NamedTuple):
+    """Blocks that look like headers, but have not been verified yet."""
+
     headers: NDArray[np.uint8]
+    """The bytes of the blocks, with one row for each."""
     starts: NDArray[np.int64]
+    """The offset of each block in the shard."""
     records: NDArray[np.uint8]
-    """The start of the block after each PAX header."""
+    """The first bytes of the block after each PAX header, which is where its records are."""
 
 
 def _find_candidates(read: Read, catalog: Catalog) -> Iterator[tuple[_Candidates, int, int]]:
-    """The blocks that look like headers, a thousand or so at a time, and the stretch that they must cover."""
+    """Yield the candidate headers in chunks of about a thousand, and finally set `catalog.end`.
+
+    Each chunk comes with the start and stop offsets of the part of the shard that its members must cover.
+    """
     chunk_start = start = count = 0
     read_size = LONG_READ
     parts: list[_Candidates] = []
@@ -90,7 +98,11 @@ def _find_candidates(read: Read, catalog: Catalog) -> Iterator[tuple[_Candidates
 
 
 def _read_windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list[int], int]:
-    """Stretches that seem to begin and end with a header, their offsets, and that of the next header."""
+    """Read windows of up to `size` bytes that seem to begin and end with a header.
+
+    The data of the last member in each window is skipped. The result is the windows, their offsets, and the
+    offset at which the next header should be.
+    """
     windows, offsets = [], []
     for _ in range(LONG_READ // size):
         window = read(offset, size)
@@ -106,7 +118,7 @@ def _read_windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list
                 offset += at + BLOCK - abs(int(window[at + 124 : at + 135], 8)) // -BLOCK * BLOCK
             except ValueError:
                 raise _Unusual from None
-        elif at:  # it is read again, with its record and its member's header
+        elif at:  # the next window starts at this PAX header, to include its record and its member
             windows.append(window[:at])
             offset += at
         else:
@@ -115,13 +127,17 @@ def _read_windows(read: Read, offset: int, size: int) -> tuple[list[bytes], list
 
 
 def _verify_candidates(candidates: _Candidates, start: int, stop: int) -> tuple[bytes, NDArray[np.int64]]:
-    """The files' names, between NULs, and their places, once the guesses have proved right."""
+    """Check that the candidates are valid headers whose members exactly cover `start` to `stop`.
+
+    The result is the names of the files, joined by NULs, and an array with the `(offset, size)` of each.
+    """
     headers, starts, records = candidates
     sizes, kinds = _parse_octal(headers[:, 124:136]), headers[:, 156].copy()
     ends = starts + BLOCK - sizes // -BLOCK * BLOCK
     if starts[0] != start or ends[-1] != stop or (starts[1:] != ends[:-1]).any():
         raise _Unusual
-    halves = np.einsum("ij->i", headers.reshape(-1, BLOCK // 2), dtype=np.uint16)  # each fits 16 bits
+    # Headers are summed in halves, because the sum of half a block fits in 16 bits.
+    halves = np.einsum("ij->i", headers.reshape(-1, BLOCK // 2), dtype=np.uint16)
     checksum_bytes = np.einsum("ij->i", headers[:, 148:156], dtype=np.int64)
     sums = 8 * ord(" ") - checksum_bytes + halves[::2] + halves[1::2]
     is_file, is_pax = kinds == _FILE, kinds == _PAX
@@ -134,7 +150,7 @@ def _verify_candidates(candidates: _Candidates, start: int, stop: int) -> tuple[
 
 
 def _are_mtimes(records: NDArray[np.uint8], sizes: NDArray[np.int64]) -> bool:
-    """Whether each is a time and nothing else, as in `28 mtime=1700000000.1234567`."""
+    """Whether each PAX header holds only a modification time, as in `28 mtime=1700000000.1234567`."""
     if not len(sizes) or sizes.min() < 10 or sizes.max() > _MAX_MTIME_SIZE:
         return not len(sizes)
     has_length = (records[:, 0] == ord("0") + sizes // 10) & (records[:, 1] == ord("0") + sizes % 10)
@@ -143,6 +159,7 @@ def _are_mtimes(records: NDArray[np.uint8], sizes: NDArray[np.int64]) -> bool:
 
 
 def _decode_names(joined: bytes) -> list[str]:
+    """Split NUL-joined member names into a list without any leading `./`, and give up if any is junk."""
     text = joined.decode("utf-8", "surrogateescape")
     names = list(map(strip_dot_slash, text.split("\0"))) if "./" in text else text.split("\0")
     if may_contain_junk(text) and any(map(is_junk, names)):
@@ -151,7 +168,7 @@ def _decode_names(joined: bytes) -> list[str]:
 
 
 def _parse_octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
-    """Of fields that are digits up to a last NUL."""
+    """Parse each row as a number. A row must be all octal digits, except for a final NUL."""
     digits = fields[:, :-1] - np.uint8(ord("0"))
     if (digits > 7).any() or fields[:, -1].any():
         raise _Unusual
@@ -160,13 +177,19 @@ def _parse_octal(fields: NDArray[np.uint8]) -> NDArray[np.int64]:
 
 
 def _add_uniform_samples(catalog: Catalog, names: list[str], places: NDArray[np.int64]) -> bool:
-    """If every sample has the same fields as neighbours in one order, add them, by work on whole columns."""
+    """Add the samples to the catalog if they are uniform, and return whether they were.
+
+    Samples are uniform if each has the same fields, as adjacent members in the same order. They can then be
+    checked and added a whole column at a time, which is much quicker than `_grouped`.
+    """
     prefix = _split_name(names[0])[0] + "."
+    # The first sample sets the number of fields, and how the name of the member for each one must end.
     width = next((at for at, name in enumerate(names) if not name.startswith(prefix)), len(names))
     endings = [name[len(prefix) - 1 :] + "\0" for name in names[:width]]
     columns = ["\0".join([*names[at::width], ""]) for at in range(width)]
     keys = columns[0].split(endings[0])[:-1]
     layout = tuple(ending[1:-1].lower() for ending in endings)
+    # Keys must be distinct, as must field names, and together they must account for every member.
     if not (len(set(keys)) * width == len(keys) * len(set(layout)) == len(names)):
         return False
     expected_columns = [ending.join([*keys, ""]) for ending in endings]
@@ -180,6 +203,7 @@ def _add_uniform_samples(catalog: Catalog, names: list[str], places: NDArray[np.
 
 
 def _grouped(names: list[str], places: NDArray[np.int64]) -> dict[str, Fields]:
+    """Group the members into samples one at a time, wherever they lie in the archive."""
     samples: dict[str, Fields] = {}
     for (key, field), place in zip(map(_split_name, names), places.tolist(), strict=True):
         samples.setdefault(key, {})[field.lower()] = place
