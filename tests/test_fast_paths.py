@@ -63,7 +63,7 @@ def test_headers_are_checked_as_arrays_and_grouped_as_columns(records, forbid):
 
 
 def test_an_index_spares_the_scan(records, forbid):
-    forbid(local_scanner.Scanner, "scan")
+    forbid(local_scanner.LocalScanner, "scan")
     check_embeddings(records)
 
 

@@ -105,7 +105,7 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 
 
-def amount(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     """Format a count with its noun, as in "1 shard" or "2,000 shards"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -116,7 +116,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def optional(module: str, extra: str) -> Any:
+def import_extra(module: str, extra: str) -> Any:
     """Import an optional dependency, or raise an `ImportError` that names the extra which installs it."""
     try:
         return importlib.import_module(module)

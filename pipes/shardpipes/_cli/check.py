@@ -14,7 +14,7 @@ from shardpipes._cli.arguments import AsJson, Shards, Workers
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import audio, images, table, video
 from shardpipes._codecs.losses import LossWarning
-from shardpipes._errors import PipeError, SampleError, ShardError, amount, summary
+from shardpipes._errors import PipeError, SampleError, ShardError, plural, summary
 from shardpipes._exec.cores import usable_cores
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.each_shard import each_shard
@@ -65,8 +65,8 @@ def check(
         for count, found in tracked(loader, len(shards), "shards"):
             samples += count
             errors += found
-    verdict = amount(len(errors), "problem") if errors else "no problems"
-    line = f"Checked {amount(samples, 'sample')} in {amount(len(shards), 'shard')}: {verdict}."
+    verdict = plural(len(errors), "problem") if errors else "no problems"
+    line = f"Checked {plural(samples, 'sample')} in {plural(len(shards), 'shard')}: {verdict}."
     finish({"shards": len(shards), "samples": samples}, [line], errors, as_json)
 
 
@@ -79,7 +79,7 @@ def _check_shard(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, lis
         for _, samples, opened in each_shard([shard._replace(offsets=None)], whole_shards):
             for key, store, fields in samples:
                 rows.append((key, fields))
-                for field, data in zip(fields, store.members(fields.values()), strict=True):
+                for field, data in zip(fields, store.read_fields(fields.values()), strict=True):
                     try:
                         # The decoded value is thrown away, so it does not matter what decoding loses.
                         with warnings.catch_warnings(action="ignore", category=LossWarning):

@@ -8,7 +8,7 @@ import typer
 
 from shardpipes._cli.arguments import AsJson, Shards
 from shardpipes._cli.terminal import finish, tracked
-from shardpipes._errors import PipeError, ShardError, amount
+from shardpipes._errors import PipeError, ShardError, plural
 from shardpipes._formats.counts import write_index
 from shardpipes._formats.discovery import discover_shards
 from shardpipes._io.urls import absolute
@@ -36,7 +36,7 @@ def index(
         if out is None and (error.url or "").endswith((".offsets", "counts.json")):
             error.args = (f"{error.args[0]} If the data is read-only, name another place with --out.",)
         raise
-    line = f"Indexed {amount(samples, 'sample')} in {amount(indexed, 'shard')}."
+    line = f"Indexed {plural(samples, 'sample')} in {plural(indexed, 'shard')}."
     if errors:
         line += f" {len(errors):,} damaged."
     finish({"shards": indexed, "samples": samples}, [line], errors, as_json)

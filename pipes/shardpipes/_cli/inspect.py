@@ -16,10 +16,10 @@ from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import table
 from shardpipes._codecs.losses import LossWarning
 from shardpipes._codecs.text import decode_text
-from shardpipes._errors import PipeError, SampleError, amount, shown, summary
+from shardpipes._errors import PipeError, SampleError, plural, shown, summary
 from shardpipes._formats.each_shard import each_shard
 from shardpipes._io.remote_samples import RemoteSample
-from shardpipes._io.stores import Place, Store
+from shardpipes._io.stores import ByteRange, Store
 from shardpipes._io.urls import protocol
 from shardpipes._stages.sources.shard_lists import find_shards
 
@@ -81,10 +81,10 @@ def inspect(
     finish(report, _report_lines(report), errors, as_json)
 
 
-def _read(store: Store, place: Place) -> bytes:
+def _read(store: Store, place: ByteRange) -> bytes:
     if isinstance(store, RemoteSample):
         store.wait()
-    return store.members([place])[0]
+    return store.read_fields([place])[0]
 
 
 def _value_to_count(field: str, data: bytes) -> str:
@@ -123,7 +123,7 @@ def _summarise(value: Any) -> str:
 def _report_lines(report: dict[str, Any]) -> list[str]:
     size, each = report["bytes"], report["samples_per_shard"]
     lines = [
-        f"{amount(report['samples'], 'sample')} in {amount(report['shards'], 'shard')} "
+        f"{plural(report['samples'], 'sample')} in {plural(report['shards'], 'shard')} "
         f"({each['least']:,} to {each['most']:,} each)"
         + (f", {decimal(size)}" if size else "")
         + (", indexed" if report["indexed"] else ", not indexed"),
@@ -131,7 +131,7 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
     ]
     for name, field in report["fields"].items():
         mean = decimal(field["bytes"] // field["samples"])
-        lines.append(f"  {name!r}: in {amount(field['samples'], 'sample')}, {mean} on average")
+        lines.append(f"  {name!r}: in {plural(field['samples'], 'sample')}, {mean} on average")
     for example in report["first"]:
         lines.append(f"\nSample {example['__key__']!r}:")
         lines += [f"  {name!r}: {text}" for name, text in example.items() if not name.startswith("__")]

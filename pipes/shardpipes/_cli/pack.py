@@ -11,7 +11,7 @@ import typer
 import shardpipes as sp
 from shardpipes._cli.arguments import AsJson
 from shardpipes._cli.terminal import finish, tracked
-from shardpipes._errors import amount, shown
+from shardpipes._errors import plural, shown
 from shardpipes._io import objects, urls
 from shardpipes._writing import folders
 
@@ -45,7 +45,7 @@ def pack(
     with sp.ShardWriter(pattern, max_count=max_count, max_size=max_size, overwrite=overwrite) as writer:
         for sample in tracked(loader, len(samples), "samples"):
             writer.write(sample)
-    lines = [f"Wrote {amount(len(samples), 'sample')} to {amount(len(writer.shards), 'shard')}."]
+    lines = [f"Wrote {plural(len(samples), 'sample')} to {plural(len(writer.shards), 'shard')}."]
     if labels is not None:
         listing = urls.join(urls.split(writer.shards[0])[0], _classes_name(pattern))
         objects.write(listing, None, json.dumps(labels, indent=0).encode())
@@ -55,7 +55,7 @@ def pack(
         lines.append(f"Subfolders were not taken as classes, since {odd!r} is no image. --classes does that.")
     if left_out:
         lines.append(
-            f"Left out {amount(len(left_out), 'file')} with no extension or class, such as {left_out[0]!r}."
+            f"Left out {plural(len(left_out), 'file')} with no extension or class, such as {left_out[0]!r}."
         )
     shards = [shown(url) for url in writer.shards]
     finish(

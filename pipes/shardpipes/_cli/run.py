@@ -13,7 +13,7 @@ import typer
 import shardpipes as sp
 from shardpipes._cli.arguments import BatchSize, GraphName, GraphOptions, Shards, Workers, named_graph
 from shardpipes._cli.terminal import progress_bar
-from shardpipes._errors import amount
+from shardpipes._errors import plural
 from shardpipes._exec.cores import usable_cores
 
 
@@ -44,7 +44,7 @@ def run(
                 json.dumps(report | {"workers": workers} | ({"profile": loader.stats()} if profile else {}))
                 if as_json
                 else f"epoch {epoch}: {report['samples']:,} samples in {report['seconds']:.2f} s, "
-                f"{report['samples_per_second']:,.0f} samples/s with {amount(workers, 'worker')}"
+                f"{report['samples_per_second']:,.0f} samples/s with {plural(workers, 'worker')}"
                 + (f", {skipped:,} skipped" if skipped else "")
                 + (f"\n\n{loader.stats()}\n" if profile else "")
             )

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from shardpipes._codecs import joined_audio, lengths
 from shardpipes._codecs.audio_parts import Allowance, AudioPart
 from shardpipes._codecs.ffmpeg_audio import read_with_ffmpeg
-from shardpipes._errors import optional
+from shardpipes._errors import import_extra
 
 FIELDS = "flac;wav;mp3;ogg;opus;m4a;aac"
 
@@ -53,7 +53,7 @@ def decode_audio(
         if mono:
             samples = samples.mean(1) if samples.shape[1] > 1 else samples[:, 0]
         runs.append(
-            samples if own_rate == rate else optional("soxr", "audio").resample(samples, own_rate, rate)
+            samples if own_rate == rate else import_extra("soxr", "audio").resample(samples, own_rate, rate)
         )
     if len(runs) > 1 and not mono:
         runs = _with_equal_channels(runs)
@@ -122,7 +122,7 @@ def _read_file(data: bytes, allowance: Allowance) -> list[AudioPart]:
 
 @functools.cache
 def _soundfile() -> Any:
-    return optional("soundfile", "audio")
+    return import_extra("soundfile", "audio")
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardpipes._codecs.audio import Audio
-from shardpipes._errors import optional
+from shardpipes._errors import import_extra
 
 
 def encode_audio(extension: str, audio: Audio) -> bytes:
@@ -30,7 +30,7 @@ def encode_audio(extension: str, audio: Audio) -> bytes:
     else:
         raise ValueError("FLAC holds samples from -1 to 1, and these go beyond that. Store them as wav")
     stream = io.BytesIO()
-    optional("soundfile", "audio").write(stream, samples, audio.rate, subtype, format=extension)
+    import_extra("soundfile", "audio").write(stream, samples, audio.rate, subtype, format=extension)
     if subtype == "FLOAT" and (peak := stream.getvalue().find(b"PEAK", 0, 128)) > 0:
         stream.seek(peak + 12)
         stream.write(bytes(4))  # libsndfile put the time here, but equal samples must give equal bytes

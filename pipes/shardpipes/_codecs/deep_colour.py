@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
-from shardpipes._errors import optional
+from shardpipes._errors import import_extra
 
 _JPEG2000_SIZE_SEGMENT = b"\xff\x4f\xff\x51"
 _AV1_HIGH_BIT_DEPTH = 0x40
@@ -100,7 +100,7 @@ def _read_ppm(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
 
 
 def _read_with_ffmpeg(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
-    av = optional("av", "video")
+    av = import_extra("av", "video")
     image.load()  # Pillow notices a truncated file, which FFmpeg's JPEG 2000 decoder does not
     is_avif = image.format == "AVIF"
     with av.open(io.BytesIO(data), format="mov" if is_avif else "j2k_pipe") as container:

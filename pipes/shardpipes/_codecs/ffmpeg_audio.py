@@ -9,7 +9,7 @@ from typing import Any
 
 from shardpipes._codecs.audio_parts import Allowance, AudioPart
 from shardpipes._codecs.lengths import after_id3_tags
-from shardpipes._errors import optional
+from shardpipes._errors import import_extra
 
 # Without these limits FFmpeg would also read playlists, which name other files and URLs.
 _OPTIONS = {
@@ -20,7 +20,7 @@ _OPTIONS = {
 
 def read_with_ffmpeg(data: bytes, allowance: Allowance, **options: str) -> list[AudioPart]:
     """Decode the first sound track of a file. `options` go to FFmpeg's demuxer."""
-    av = optional("av", "audio")
+    av = import_extra("av", "audio")
     # After a large tag, such as one with a picture, FFmpeg would not recognise the format.
     untagged = io.BytesIO(data[after_id3_tags(data) :])
     parts = []

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipes._codecs.losses import LossWarning
-from shardpipes._errors import optional
+from shardpipes._errors import import_extra
 
 _QUALITY = 95
 _PIXEL_TYPES = ("bool", "uint8", "uint16", "int32", "float16", "float32", "float64")
@@ -123,7 +123,7 @@ def _sixteen_bit_colour(kind: str, pixels: NDArray[Any]) -> bytes:
     """Encode 16-bit colour with FFmpeg, because Pillow has no mode for it."""
     if pixels.ndim > 3 or pixels.shape[2] not in _SIXTEEN_BIT_BANDS.get(kind, ()):
         raise TypeError(f"{kind} cannot be written with 16 bits and the shape {pixels.shape}. {_USE_TIFF}")
-    av = optional("av", "video")
+    av = import_extra("av", "video")
     height, width, bands = pixels.shape
     order, suffix = ("<u2", "le") if kind == "JPEG2000" else (">u2", "be")
     codec = av.CodecContext.create(_SIXTEEN_BIT_CODECS[kind], "w")

@@ -60,7 +60,7 @@ def has_gzip_name(field: str) -> bool:
     return field.rpartition(".")[2].lower() == "gz"
 
 
-def unpacked(field: str, data: bytes) -> bytes:
+def gunzipped(field: str, data: bytes) -> bytes:
     """Return the decompressed contents of a `.gz` field, or the bytes of any other field."""
     return _gunzip(data, None) if is_gzipped(field, data) else data
 
@@ -71,7 +71,7 @@ def behind_gunzip(field: str, codec: Codec) -> Codec:
 
 
 def _unpack_and_decode(field: str, codec: Codec, data: bytes) -> Any:
-    return codec(unpacked(field, data))
+    return codec(gunzipped(field, data))
 
 
 def for_columns(codec: Codec) -> Callable[[list[bytes]], list[Any] | None] | None:

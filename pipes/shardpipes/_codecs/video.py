@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
 from shardpipes._codecs.lengths import check_whole
 from shardpipes._codecs.losses import LossWarning
-from shardpipes._errors import optional
+from shardpipes._errors import import_extra
 
 FIELDS = "mp4;webm;mkv;mov;avi"
 
@@ -32,7 +32,7 @@ def decode_video(
 
     With `size`, each frame is scaled so that its shorter side has that length, and cut to its central square.
     """
-    av = optional("av", "video")
+    av = import_extra("av", "video")
     check_whole(data)
     try:
         with av.open(io.BytesIO(data), options=_OPTIONS, metadata_errors="replace") as container:
@@ -130,7 +130,7 @@ def _display_matrix(frame: Any) -> tuple[float, float, float, float]:
     """Return the (a, b, c, d) with which the stored point (x, y) is shown at (ax + cy, bx + dy)."""
     try:
         # `frame.side_data` would tie the frame into a cycle that only the garbage collector frees.
-        matrix = optional("av.sidedata.sidedata", "video").SideDataContainer(frame).get("DISPLAYMATRIX")
+        matrix = import_extra("av.sidedata.sidedata", "video").SideDataContainer(frame).get("DISPLAYMATRIX")
     except ValueError:  # PyAV lists no side data if one kind, such as EXIF, is new to it
         angle = math.radians(frame.rotation)
         cosine, sine = round(math.cos(angle), 6), round(math.sin(angle), 6)

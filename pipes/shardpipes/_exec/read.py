@@ -14,7 +14,7 @@ from shardpipes._plan.planner import make_plan
 from shardpipes._plan.validate import report_problems
 from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import fetched
+from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._traffic import traffic
 
 
@@ -25,7 +25,7 @@ def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[A
     guard = (
         globals_kept if any(part.stage.behaviour.seeds_globals for part in plan.root.walk()) else nullcontext
     )
-    stream = fetched(build(plan.root), context, state)
+    stream = with_downloads(build(plan.root), context, state)
     counts = traffic.get() if context.run.meter is None else context.run.meter.traffic
     while True:
         token = traffic.set(counts)  # for this item alone: another loader may be read in between

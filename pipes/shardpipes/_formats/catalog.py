@@ -15,7 +15,7 @@ from shardpipes._errors import Damage
 from shardpipes._io.compression import compression, zstd_module
 from shardpipes._io.stores import Fields
 
-Names: TypeAlias = tuple[str, ...]
+FieldNames: TypeAlias = tuple[str, ...]
 """The names of a sample's fields, in order. This is also called the sample's layout."""
 
 PAGE_SAMPLES = 256
@@ -35,7 +35,7 @@ class Catalog:
     """The damage that ended the scan, or `None` if the scan reached the end of the shard."""
     dropped: list[Damage] = field(default_factory=list)
     """The error for each sample that was left out because of `skips_bad_samples`."""
-    strays: list[str] = field(default_factory=list)
+    stray_files: list[str] = field(default_factory=list)
     """The names of the files in the shard that belong to no sample."""
     end: int = 0
     """The offset of the shard's last end-of-archive mark, if its format has one."""
@@ -45,16 +45,16 @@ class Catalog:
 
     def __iter__(self) -> Iterator[tuple[str, Fields]]:
         for keys, layouts, numbers, records in self.columns():
-            yield from zip(keys, map(unpacked, map(layouts.__getitem__, numbers), records), strict=True)
+            yield from zip(keys, map(unpack_record, map(layouts.__getitem__, numbers), records), strict=True)
 
-    def columns(self) -> Iterator[tuple[Sequence[str], Sequence[Names], bytes, Sequence[bytes]]]:
+    def columns(self) -> Iterator[tuple[Sequence[str], Sequence[FieldNames], bytes, Sequence[bytes]]]:
         """Yield the `(keys, layouts, numbers, records)` of each page, which `add_page` explains."""
         for page in self.pages:
             if compression(page) == "zstd":
                 page = zstd_module().ZstdDecompressor().decompress(page, _LARGEST_PAGE)
             yield msgpack.unpackb(page, use_list=False, unicode_errors=_UNICODE_ERRORS)
 
-    def take_failure(self, failure: Exception | None) -> None:
+    def record_failure(self, failure: Exception | None) -> None:
         """Record a download's failure as the shard's damage, or raise it if it is not a `Damage`.
 
         To a scan, a failed download looks like a shard that was cut short. This puts the real cause in place
@@ -75,11 +75,13 @@ class Catalog:
         """Append samples, each of which is a key and the places of its fields."""
         rows = iter(samples)
         while page := list(islice(rows, PAGE_SAMPLES)):
-            layouts: dict[Names, int] = {}
+            layouts: dict[FieldNames, int] = {}
             numbers = bytes([layouts.setdefault(tuple(fields), len(layouts)) for _, fields in page])
             self.add_page([key for key, _ in page], list(layouts), numbers, [_packed(f) for _, f in page])
 
-    def add_page(self, keys: list[str], layouts: list[Names], numbers: bytes, records: list[bytes]) -> None:
+    def add_page(
+        self, keys: list[str], layouts: list[FieldNames], numbers: bytes, records: list[bytes]
+    ) -> None:
         """Append one page of samples that are already arranged in columns.
 
         `layouts` lists the distinct layouts in the page. Sample `i` has the key `keys[i]` and the field names
@@ -96,7 +98,7 @@ def _packed(fields: Fields) -> bytes:
     return struct.pack(f"<{len(numbers)}q", *numbers)
 
 
-def unpacked(names: Names, record: bytes) -> Fields:
+def unpack_record(names: FieldNames, record: bytes) -> Fields:
     """Turn a record back into a dict from each field's name to its place."""
     place_format = "<2q" if len(record) == 16 * len(names) else "<3q"  # the third number is a checksum
     return dict(zip(names, struct.iter_unpack(place_format, record), strict=True))

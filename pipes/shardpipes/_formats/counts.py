@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from filelock import FileLock
 
-from shardpipes._errors import ShardError, amount, shown
+from shardpipes._errors import ShardError, plural, shown
 from shardpipes._formats import index
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.each_shard import each_shard
@@ -129,7 +129,7 @@ def _look_up_or_scan(location: Index, group: list[Shard]) -> dict[str, Shard]:
         if rest := [shard for shard in group if shard.url not in found]:
             _log.warning(
                 "Counting the samples of %s, once, for %r.",
-                amount(len(rest), "shard"),
+                plural(len(rest), "shard"),
                 shown(location.folder),
             )
         for shard, entry, catalog in _scan_shards(rest, apart=True):

@@ -72,7 +72,7 @@ class Index(NamedTuple):
     def read_counts(self) -> dict[str, Entry] | None:
         """Return the entries of `counts.json` by name, or `None` if the file is missing or damaged."""
         url = urls.join(self.folder, "counts.json")
-        if (data := objects.read_if_there(url, self.options)) is None:
+        if (data := objects.read_if_exists(url, self.options)) is None:
             return None
         try:
             return {
@@ -150,7 +150,7 @@ def _options_at(url: str, shard: Shard) -> Options:
 
 
 def _read_offsets_file(url: str, options: Options) -> _OffsetsFile | None:
-    if (data := objects.read_if_there(url, options)) is None:
+    if (data := objects.read_if_exists(url, options)) is None:
         return None
     try:
         unpacker = zlib.decompressobj()

@@ -8,12 +8,12 @@ from concurrent.futures import CancelledError
 
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.shard_format import ShardFormat
-from shardpipes._io.stores import Descriptor
+from shardpipes._io.stores import OpenFile
 
 _SLOW_READ_SECONDS = 200e-6
 
 
-class Scanner:
+class LocalScanner:
     """Scans local shards for several threads, and lets them run together only while reads are slow.
 
     On a cold or network disk, a thread releases the lock during its reads, so that the waits overlap. Where
@@ -26,7 +26,7 @@ class Scanner:
         self._cancel = cancel
         self._lock = threading.Lock()
 
-    def scan(self, file: Descriptor) -> Catalog:
+    def scan(self, file: OpenFile) -> Catalog:
         last_read_was_slow = False
 
         def read(offset: int, size: int) -> bytes:

@@ -12,19 +12,19 @@ from typing import NamedTuple, TypeAlias
 
 from shardpipes._formats import index
 from shardpipes._formats.catalog import Catalog
-from shardpipes._formats.local_scanner import Scanner
+from shardpipes._formats.local_scanner import LocalScanner
 from shardpipes._formats.shard_format import ShardFormat
-from shardpipes._io.compression import compression, unpacked
+from shardpipes._io.compression import compression, decompressed
 from shardpipes._io.disk import spool
 from shardpipes._io.disk.cache import Cache, Draft, Pin
 from shardpipes._io.remote.routes import source_of
 from shardpipes._io.remote.source import HEAD_BYTES, Chunks, Source
 from shardpipes._io.spooled_download import RangedDownload, SpooledDownload, StreamedDownload
 from shardpipes._io.stores import (
-    Descriptor,
+    LocalCopy,
     LocalFile,
+    OpenFile,
     Read,
-    Span,
     Store,
     checksum_before,
     stale_index,
@@ -92,7 +92,7 @@ class Router:
         self._options = options
         self._downloaders = downloaders
         self._cancel = cancel
-        self._scanner = Scanner(shard_format, cancel)
+        self._scanner = LocalScanner(shard_format, cancel)
         self._cache: Cache | None = None
         self.replaced: deque[Shard] = deque()
         """The shards that had changed between being listed and being opened."""
@@ -120,16 +120,16 @@ class Router:
         self, path: str, get_offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
     ) -> OpenedShard:
         """Open a local shard or a cached copy. `pin` keeps a cached copy from being evicted."""
-        file = Descriptor(path)
+        file = OpenFile(path)
         size = file.stat.st_size
         if compression(file.read(0, HEAD_BYTES)):
 
             def download() -> SpooledDownload:
-                return StreamedDownload(spool.current(), threading.Event(), unpacked(_file_chunks(file)))
+                return StreamedDownload(spool.current(), threading.Event(), decompressed(_file_chunks(file)))
 
             return SpooledShard(download(), download, None, seekable=False)
         catalog = _verified_catalog(self._format, get_offsets(), size, file.read) or self._scanner.scan(file)
-        store = Span(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
+        store = LocalCopy(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
         return LocalShard(catalog, store)
 
     def _open_remote(self, shard: Shard) -> OpenedShard:
@@ -168,7 +168,7 @@ class Router:
 
         if ranged and source.stat.size:
             return RangedDownload(spool.current(), source.cancel, source.stat.size, fetch, self._downloaders)
-        return StreamedDownload(spool.current(), source.cancel, unpacked(fetch(0, None)))
+        return StreamedDownload(spool.current(), source.cancel, decompressed(fetch(0, None)))
 
 
 def _verified_catalog(
@@ -194,7 +194,7 @@ def _verified_catalog(
     return catalog
 
 
-def _file_chunks(file: Descriptor) -> Chunks:
+def _file_chunks(file: OpenFile) -> Chunks:
     """Yield a file's bytes in chunks, and raise if the file changes meanwhile."""
     offset = 0
     try:

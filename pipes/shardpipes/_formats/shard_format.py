@@ -74,13 +74,13 @@ class ShardFormat:
         """
         download.all_is_needed = True
         found = self.scan(download.read)
-        catalog.damage, catalog.dropped, catalog.strays, catalog.end = (
+        catalog.damage, catalog.dropped, catalog.stray_files, catalog.end = (
             found.damage,
             found.dropped,
-            found.strays,
+            found.stray_files,
             found.end,
         )
-        catalog.take_failure(download.failure)
+        catalog.record_failure(download.failure)
         rows = () if isinstance(catalog.damage, Corrupt) else found
         stores = deque(download.span(fields.values()) for _, fields in rows)
         download.close()  # from now on, each segment of the spool lasts as long as the samples in it

@@ -10,7 +10,7 @@ from typing import Any
 from shardpipes._errors import ShardError
 from shardpipes._io.disk import spool
 from shardpipes._io.remote_samples import RemoteSample
-from shardpipes._io.stores import Place, Span, Store
+from shardpipes._io.stores import ByteRange, LocalCopy, Store
 from shardpipes._traffic import traffic
 
 _DENSE_ENOUGH = 0.5
@@ -33,10 +33,10 @@ class CopiedSample:
     def __reduce__(self) -> tuple[Any, ...]:
         return CopiedSample, (self._path, self._offsets)
 
-    def members(self, places: Iterable[Place]) -> list[bytes]:
+    def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
         wanted = [(self._offsets[place[0]], place[1]) for place in places]
         end = max((offset + size for offset, size in wanted), default=0)
-        return Span(((self._path, 0, end),)).members(wanted)
+        return LocalCopy(((self._path, 0, end),)).read_fields(wanted)
 
 
 class Compactor:
@@ -54,8 +54,8 @@ class Compactor:
         """The segment that is being filled. Like any segment, it is freed with the last sample in it."""
         self._filled = 0
 
-    def __call__(self, store: Store, places: Iterable[Place]) -> Store:
-        segments = store.segments if isinstance(store, Span | RemoteSample | CopiedSample) else ()
+    def __call__(self, store: Store, places: Iterable[ByteRange]) -> Store:
+        segments = store.segments if isinstance(store, LocalCopy | RemoteSample | CopiedSample) else ()
         if not segments:
             return store
         wanted = list(places)
@@ -67,7 +67,7 @@ class Compactor:
         except (ShardError, OSError):
             return store  # a damaged sample raises when it is read, and a full disk at the next download
 
-    def _count(self, segments: list[spool.Segment], places: list[Place], *, with_headers: bool) -> None:
+    def _count(self, segments: list[spool.Segment], places: list[ByteRange], *, with_headers: bool) -> None:
         """Add a kept sample, and those of its segments that are new, to the byte counts."""
         for segment in segments:
             if segment not in self._seen:
@@ -78,7 +78,7 @@ class Compactor:
         if self._seen_bytes > _REMEMBERED_SEGMENTS * segments[0].spool.segment_size:
             self._seen_bytes, self._kept_bytes = self._seen_bytes // 2, self._kept_bytes // 2
 
-    def _copy(self, store: Store, places: list[Place], owner: spool.Spool) -> CopiedSample | None:
+    def _copy(self, store: Store, places: list[ByteRange], owner: spool.Spool) -> CopiedSample | None:
         """Append a sample to the target segment and return its new store, or `None` if the spool is full."""
         size = sum(place[1] for place in places)
         target = None if self._target is None else self._target()
@@ -87,7 +87,7 @@ class Compactor:
                 return None
             [target], self._filled = allocated, 0
             self._target = weakref.ref(target)
-        members, offsets = store.members(places), {}
+        members, offsets = store.read_fields(places), {}
         traffic.get().read -= size  # the sample counts once, when it is loaded
         with open(target.path, "r+b" if os.path.exists(target.path) else "wb") as file:
             file.seek(self._filled)

@@ -61,7 +61,7 @@ def compression(head: bytes) -> str | None:
     return match and match.lastgroup
 
 
-def unpacked(chunks: Chunks) -> Chunks:
+def decompressed(chunks: Chunks) -> Chunks:
     """Yield the chunks, decompressed if their first bytes show that they are compressed."""
     with closing(chunks):
         head = b""

@@ -20,7 +20,7 @@ _UPLOAD_BYTES_PER_TIMEOUT = 8 << 20
 """An upload's deadline grows by one timeout for every this many bytes."""
 
 
-def read_if_there(url: str, options: Options) -> bytes | None:
+def read_if_exists(url: str, options: Options) -> bytes | None:
     """Return the contents of a file, or `None` if it is missing or access to it is denied.
 
     The two cases are treated alike because S3 answers "denied" for a missing object when the caller may not

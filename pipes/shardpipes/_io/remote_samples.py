@@ -12,7 +12,7 @@ from typing import Any
 from shardpipes._errors import Unfetched
 from shardpipes._io.disk.spool import Segment, Spool, Tick, fill_segments, wait_for
 from shardpipes._io.remote.source import Source
-from shardpipes._io.stores import CHECKED_BYTES, Fields, Place, Span
+from shardpipes._io.stores import CHECKED_BYTES, ByteRange, Fields, LocalCopy
 from shardpipes._io.thread_pool import ThreadPool
 
 _MIN_DENSITY = 1 / 3
@@ -77,7 +77,7 @@ class _HeldSegments:
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
-        self.span: Span | UnfetchedStore = _UNFETCHED
+        self.span: LocalCopy | UnfetchedStore = _UNFETCHED
 
 
 class RemoteSample:
@@ -137,10 +137,12 @@ class RemoteSample:
                 wait_for(segment.filled, self._block.downloader.tick)
                 if segment.error is not None:
                     raise segment.error
-            self._held.span = Span(tuple([(s.path, s.start, s.start + s.size) for s in self._held.segments]))
+            self._held.span = LocalCopy(
+                tuple([(s.path, s.start, s.start + s.size) for s in self._held.segments])
+            )
 
-    def members(self, places: Iterable[Place]) -> list[bytes]:
-        return (self._held.span if self._held else _UNFETCHED).members(places)
+    def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
+        return (self._held.span if self._held else _UNFETCHED).read_fields(places)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (self._held.span if self._held else _UNFETCHED).__reduce__()
@@ -170,7 +172,7 @@ class RemoteSample:
         if segments is None:
             return False
         starts = [start for start, _ in ranges]
-        # Samples that lie in the same segments share one `_HeldSegments`, and so one `Span`.
+        # Samples that lie in the same segments share one `_HeldSegments`, and so one `LocalCopy`.
         shared: dict[tuple[range, ...], _HeldSegments] = {}
         for sample in group:
             key = tuple(
@@ -190,7 +192,7 @@ class RemoteSample:
 class UnfetchedStore:
     """Stands in for a store whose bytes are not available yet. Reading it raises `Unfetched`."""
 
-    def members(self, places: Iterable[Place]) -> list[bytes]:
+    def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
         raise Unfetched
 
     def __reduce__(self) -> tuple[Any, ...]:

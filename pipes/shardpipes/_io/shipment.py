@@ -10,7 +10,7 @@ from typing import Any
 from shardpipes._errors import ShardError
 from shardpipes._io.remote.source import Source
 from shardpipes._io.remote_samples import RemoteSample, UnfetchedStore, merge_ranges
-from shardpipes._io.stores import Place, Store, read_members
+from shardpipes._io.stores import ByteRange, Store, read_ranges
 from shardpipes._io.thread_pool import concurrently
 
 
@@ -28,7 +28,7 @@ class Shipment:
         self._downloads = _Downloads()
         self._source_numbers: dict[Source, int] = {}
 
-    def add(self, store: Store, places: Iterable[Place]) -> Store:
+    def add(self, store: Store, places: Iterable[ByteRange]) -> Store:
         """Return the store from which the other machine can read these places of `store`."""
         try:
             if type(store) is RemoteSample:
@@ -37,7 +37,7 @@ class Shipment:
                 return UnfetchedStore()
             wanted = list(places)
             self.size += sum([place[1] for place in wanted])
-            return _InlineStore(dict(zip(wanted, store.members(wanted), strict=True)))
+            return _InlineStore(dict(zip(wanted, store.read_fields(wanted), strict=True)))
         except ShardError as error:
             return _InlineStore({}, error.args[0])  # raised when the sample is read
 
@@ -53,11 +53,11 @@ class Shipment:
 class _InlineStore:
     """A store that holds its members in memory, or else the message of the error from reading them."""
 
-    def __init__(self, members: dict[Place, bytes], problem: str | None = None) -> None:
+    def __init__(self, members: dict[ByteRange, bytes], problem: str | None = None) -> None:
         self._members = members
         self._problem = problem
 
-    def members(self, places: Iterable[Place]) -> list[bytes]:
+    def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
         if self._problem is not None:
             raise ShardError(self._problem)
         return [self._members[place] for place in places]
@@ -107,5 +107,5 @@ class _RemoteStore:
         self._downloads = downloads
         self._number = number
 
-    def members(self, places: Iterable[Any]) -> list[bytes]:
-        return read_members(lambda offset, size: self._downloads.read(self._number, offset, size), places)
+    def read_fields(self, places: Iterable[Any]) -> list[bytes]:
+        return read_ranges(lambda offset, size: self._downloads.read(self._number, offset, size), places)

@@ -10,7 +10,7 @@ from functools import partial
 from shardpipes._io.compression import ChunkReader
 from shardpipes._io.disk.spool import SEGMENTS_PER_REQUEST, Segment, Spool, Tick, fill_segments, wait_for
 from shardpipes._io.remote.source import Chunks
-from shardpipes._io.stores import Descriptor, Place, Span, first_byte_needed
+from shardpipes._io.stores import ByteRange, LocalCopy, OpenFile, first_byte_needed
 from shardpipes._io.thread_pool import ThreadPool
 
 _READ_AHEAD_SHARE = 0.5
@@ -41,8 +41,8 @@ class SpooledDownload:
         self._released = 0
         self._final: Segment | None = None
         """The segment in which the shard ends or the download failed, once the reader has reached it."""
-        self._file: tuple[Segment, Descriptor] | None = None
-        self._spans: dict[tuple[tuple[int, int], ...], Span] = {}
+        self._file: tuple[Segment, OpenFile] | None = None
+        self._spans: dict[tuple[tuple[int, int], ...], LocalCopy] = {}
 
     @property
     def exhausted(self) -> bool:
@@ -84,12 +84,12 @@ class SpooledDownload:
         for number in range(offset // self._segment_size, (stop - 1) // self._segment_size + 1):
             segment = self._segments[number]
             if self._file is None or self._file[0] is not segment:
-                self._file = segment, Descriptor(segment.path)
+                self._file = segment, OpenFile(segment.path)
             start = max(offset, segment.start)
             data += self._file[1].read(start - segment.start, min(stop, segment.start + segment.size) - start)
         return data
 
-    def span(self, places: Iterable[Place]) -> Span:
+    def span(self, places: Iterable[ByteRange]) -> LocalCopy:
         """Return a store for these places, which keeps their segments alive."""
         step = self._segment_size
         key = tuple(
@@ -98,7 +98,7 @@ class SpooledDownload:
         if key not in self._spans:
             numbers = {number for first, last in key for number in range(first, last + 1)}
             held = [self._segments[number] for number in sorted(numbers)]
-            self._spans[key] = Span(tuple((s.path, s.start, s.start + s.size) for s in held), held)
+            self._spans[key] = LocalCopy(tuple((s.path, s.start, s.start + s.size) for s in held), held)
         return self._spans[key]
 
     def release_before(self, offset: int) -> None:

@@ -24,9 +24,9 @@ _SMALL = 32 << 10
 """A sample up to this size is read in one call. Beyond it, the copying costs more than a read per member."""
 _MAX_OPEN = 128
 
-Place: TypeAlias = tuple[int, ...]
+ByteRange: TypeAlias = tuple[int, ...]
 """The offset and the size of a field's bytes. An index adds a third number, `checksum_before` that offset."""
-Fields: TypeAlias = dict[str, Place]
+Fields: TypeAlias = dict[str, ByteRange]
 """This maps the name of each field of one sample to its place in the shard."""
 Read: TypeAlias = Callable[[int, int], bytes]
 """A function `read(offset, size)` that returns at least `size` bytes from `offset`, or all that are left."""
@@ -38,7 +38,7 @@ CHECKED_BYTES = 512
 class Store(Protocol):
     """Anything that can return the bytes at given places of one shard."""
 
-    def members(self, places: Iterable[Place]) -> list[bytes]: ...
+    def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]: ...
 
 
 def checksum_before(read: Read, offset: int) -> int:
@@ -47,12 +47,12 @@ def checksum_before(read: Read, offset: int) -> int:
     return zlib.crc32(read(offset - size, size)[:size]) if size else 0
 
 
-def first_byte_needed(place: Place) -> int:
+def first_byte_needed(place: ByteRange) -> int:
     """Return the offset at which a read of a field starts, which is before the field if it has a checksum."""
     return place[0] if len(place) == 2 else max(place[0] - CHECKED_BYTES, 0)
 
 
-def read_members(read: Read, places: Iterable[Place]) -> list[bytes]:
+def read_ranges(read: Read, places: Iterable[ByteRange]) -> list[bytes]:
     """Read the bytes at each place, verify its checksum if it has one, and add the bytes to `traffic`."""
     found = []
     for place in places:
@@ -65,7 +65,7 @@ def read_members(read: Read, places: Iterable[Place]) -> list[bytes]:
     return found
 
 
-class Descriptor:
+class OpenFile:
     """An open file that closes with its last reference, so a cache can drop it while a thread reads."""
 
     def __init__(self, path: str) -> None:
@@ -97,19 +97,19 @@ class LocalFile(NamedTuple):
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalFile, self[:]  # this pickles in half the time of a named tuple's default
 
-    def members(self, places: Iterable[Place]) -> list[bytes]:
+    def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
         try:
             file = _open_cached(self)
             try:
                 wanted = list(places)
-                return read_members(_reader_of(file, wanted), wanted)
+                return read_ranges(_reader_of(file, wanted), wanted)
             finally:
                 file.check_unchanged()
         except OSError as error:
             raise unreadable(error) from error
 
 
-def _reader_of(file: Descriptor, places: list[Place]) -> Read:
+def _reader_of(file: OpenFile, places: list[ByteRange]) -> Read:
     """Return a function to read these places with. A small sample is fetched with a single system call."""
     if not places:
         return file.read
@@ -158,7 +158,7 @@ def _slices(spans: list[bytes], starts: NDArray[np.int64], stops: NDArray[np.int
     ]
 
 
-class Span:
+class LocalCopy:
     """A store whose bytes are in local copies of parts of a shard, such as spool segments or a cache entry.
 
     Each part is `(path, start, stop)`, with offsets in the shard, and the parts are in order. The files are
@@ -172,14 +172,14 @@ class Span:
         self._held = held  # this keeps the files alive in the process that made them
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Span, (self._parts,)
+        return LocalCopy, (self._parts,)
 
     @property
     def segments(self) -> list[Any]:
         """The spool segments that this store keeps alive. The list is empty for a cache entry."""
         return self._held if isinstance(self._held, list) else []
 
-    def members(self, places: Iterable[Place]) -> list[bytes]:
+    def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
         files: list[tuple[int, int, int]] = []
 
         def read(offset: int, size: int) -> bytes:
@@ -192,7 +192,7 @@ class Span:
         try:
             for path, start, stop in self._parts:
                 files.append((os.open(path, _READ_ONLY), start, stop))
-            return read_members(read, places)
+            return read_ranges(read, places)
         except OSError as error:
             raise ShardError(f"its local copy {error.filename!r} cannot be read: {error.strerror}.") from None
         finally:
@@ -235,9 +235,9 @@ def _changed() -> ShardError:
 
 
 @functools.lru_cache(maxsize=_MAX_OPEN)
-def _open_cached(file: LocalFile) -> Descriptor:
+def _open_cached(file: LocalFile) -> OpenFile:
     """Open a local shard, and raise if it has changed since its headers were read."""
-    descriptor = Descriptor(file.path)
+    descriptor = OpenFile(file.path)
     if (descriptor.stat.st_size, descriptor.stat.st_mtime_ns) != (file.size, file.modified):
         raise _changed()
     return descriptor

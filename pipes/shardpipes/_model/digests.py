@@ -19,7 +19,7 @@ _MULTIPLIER = 0x5851F42D4C957F2D
 _PARTS_LOOKED_AT = 8
 
 
-def extended(so_far: int, identity: int) -> int:
+def extend_digest(so_far: int, identity: int) -> int:
     """The digest of a sequence, from that of its start and one more element."""
     return (so_far + identity + 1) * _MULTIPLIER & MASK
 
@@ -27,7 +27,7 @@ def extended(so_far: int, identity: int) -> int:
 def sequence_digest(identities: Iterable[int]) -> int:
     so_far = 0
     for identity in identities:
-        so_far = extended(so_far, identity)
+        so_far = extend_digest(so_far, identity)
     return so_far
 
 

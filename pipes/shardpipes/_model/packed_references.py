@@ -14,7 +14,7 @@ from typing import Any
 
 import msgpack
 
-from shardpipes._formats.catalog import Names
+from shardpipes._formats.catalog import FieldNames
 from shardpipes._io.stores import LocalFile
 from shardpipes._model.item import Item, Origin
 from shardpipes._model.references import PackedSample
@@ -22,17 +22,17 @@ from shardpipes._model.references import PackedSample
 _ANY_TEXT = "surrogatepass"
 
 
-def heading(first: int, url: str, source: Sequence[str], file: LocalFile, names: Names) -> bytes:
+def pack_heading(first: int, url: str, source: Sequence[str], file: LocalFile, names: FieldNames) -> bytes:
     """What the tickets of one reading of a shard share, if they have the same fields."""
     return msgpack.packb((first, url, source, file, names), unicode_errors=_ANY_TEXT)  # type: ignore[no-any-return]
 
 
-def issue(rows: Iterable[tuple[bytes, int, str, bytes]]) -> Iterator[Any]:
+def pack_references(rows: Iterable[tuple[bytes, int, str, bytes]]) -> Iterator[Any]:
     """From each sample's heading, its number in the shard, its key and its record."""
     return map(msgpack.Packer(unicode_errors=_ANY_TEXT, buf_size=1024).pack, rows)
 
 
-def redeem(tickets: bytes) -> list[Item]:
+def unpack_references(tickets: bytes) -> list[Item]:
     rows = msgpack.Unpacker(use_list=False, unicode_errors=_ANY_TEXT, max_buffer_size=len(tickets))
     rows.feed(tickets)
     return [
@@ -42,9 +42,9 @@ def redeem(tickets: bytes) -> list[Item]:
     ]
 
 
-def unopened(tickets: list[Any]) -> tuple[Sequence[Origin], Sequence[Item]]:
+def lazy_batch(tickets: list[Any]) -> tuple[Sequence[Origin], Sequence[Item]]:
     """A batch's origins and items."""
-    items = _Later(redeem, b"".join(tickets), len(tickets))
+    items = _Later(unpack_references, b"".join(tickets), len(tickets))
     return _Later(_origins, items, len(tickets)), items
 
 

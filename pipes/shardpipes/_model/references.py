@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes._errors import ShardError
-from shardpipes._formats.catalog import Names, unpacked
+from shardpipes._formats.catalog import FieldNames, unpack_record
 from shardpipes._formats.registry import format_of
 from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import Store, read_small
@@ -33,7 +33,7 @@ class StoredSample(Deferred):
         store, fields = data
         sample = labels(origin)
         try:
-            sample.update(zip(fields, store.members(fields.values()), strict=False))
+            sample.update(zip(fields, store.read_fields(fields.values()), strict=False))
         except ShardError as error:
             locate(error, format_of(origin[0]).stage_name, origin)
             raise
@@ -57,13 +57,13 @@ class PackedSample:
     """The form of one file's samples that have the same fields. The data is a catalog's record."""
 
     store: Store
-    names: Names
+    names: FieldNames
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedSample, (self.store, self.names)
 
     def load(self, origin: Origin, data: Any) -> dict[str, Any]:
-        return StoredSample.load(origin, (self.store, unpacked(self.names, data)))
+        return StoredSample.load(origin, (self.store, unpack_record(self.names, data)))
 
     def load_all(self, items: list[Item]) -> list[Any]:
         return (self._load_alike(items) if len(items) > _FEW else None) or Deferred.load_all(items)
@@ -85,13 +85,13 @@ class PackedSample:
         return samples
 
     def view(self, origin: Origin, data: Any) -> Mapping[str, Any]:
-        return StoredSample.view(origin, (self.store, unpacked(self.names, data)))
+        return StoredSample.view(origin, (self.store, unpack_record(self.names, data)))
 
     def downloads(self, origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
         return []
 
     def detached(self, data: Any, move: Move) -> tuple[Form, Any]:
-        return StoredSample.detached((self.store, unpacked(self.names, data)), move)
+        return StoredSample.detached((self.store, unpack_record(self.names, data)), move)
 
 
 class StoredMember(Deferred):

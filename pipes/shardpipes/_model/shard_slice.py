@@ -17,7 +17,7 @@ from shardpipes._model.shares import Share
 
 class ShardSlice(NamedTuple):
     shard: Shard
-    part: Share | None = None
+    share: Share | None = None
     """This rank's, of the picked samples."""
     source: str | None = None
     """The name of its entry in a mixture."""
@@ -32,11 +32,11 @@ class ShardSlice(NamedTuple):
     @property
     def length(self) -> int | None:
         whole = self.whole_length
-        return whole if whole is None or self.part is None else self.part.length(whole)
+        return whole if whole is None or self.share is None else self.share.length(whole)
 
     def choices(self) -> Iterator[bool] | None:
         """For each of the shard's samples, whether to read it. `None` for all."""
-        ours = None if self.part is None else map(self.part.has, count())
+        ours = None if self.share is None else map(self.share.has, count())
         if self.pick is None:
             return ours
         picked = set(permuted(range(self.shard.samples or 0), self.pick[0])[: self.pick[1]])
@@ -51,13 +51,13 @@ def carried_slice(item: Item) -> ShardSlice | None:
 def shard_identity(item: Item) -> int:
     """A number that stands for a shard's item, and for the part of the shard that is to be read."""
     shard_slice = carried_slice(item)
-    if shard_slice is not None and shard_slice.part is None and shard_slice.pick is None:
+    if shard_slice is not None and shard_slice.share is None and shard_slice.pick is None:
         return mix(item[0])
     # The names of shards that were not listed are no part of the graph's fingerprint.
     is_listed = shard_slice is not None and bool(shard_slice.shard.url)
     return digest(
         item[0],
-        shard_slice and (shard_slice.part, shard_slice.pick),
+        shard_slice and (shard_slice.share, shard_slice.pick),
         0 if is_listed else value_identity(load(item)),
     )
 
@@ -73,4 +73,4 @@ def slice_to_read(item: Item, stage: str) -> ShardSlice:
         return shard_slice
     if shard_slice is not None and shard_slice.source is not None:
         raise GraphError("a mixture's shards are counted, so no stage may change their names.", stage=stage)
-    return ShardSlice(Shard(os.fspath(url)), shard_slice and shard_slice.part)
+    return ShardSlice(Shard(os.fspath(url)), shard_slice and shard_slice.share)

@@ -9,7 +9,7 @@ from shardpipes._errors import Damage
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.tar.headers import END, FILE, SYMLINK, walk_headers
 from shardpipes._formats.tar.member_names import Grouping, is_junk, strip_dot_slash
-from shardpipes._io.stores import Fields, Place, Read
+from shardpipes._io.stores import ByteRange, Fields, Read
 
 _LONGEST_LINK_CHAIN = 16
 
@@ -29,7 +29,7 @@ def careful_scan(read: Read, grouping: Grouping) -> Catalog:
     rule, whole_names, with_checksums, skips_bad_samples = grouping
     catalog = Catalog()
     samples: dict[str, Fields] = {}
-    places: dict[str, Place] = {}
+    places: dict[str, ByteRange] = {}
     targets: dict[str, str] = {}
     linked_fields: list[tuple[str, str, str]] = []
     last_key, fields = None, {}
@@ -61,7 +61,7 @@ def careful_scan(read: Read, grouping: Grouping) -> Catalog:
                 continue
             parts = rule(name)
             if parts is None:
-                catalog.strays.append(name)
+                catalog.stray_files.append(name)
                 continue
             key, field = parts
             field = name if whole_names else lowered.get(field) or lowered.setdefault(field, field.lower())
@@ -91,7 +91,7 @@ def _resolve_links(
     samples: dict[str, Fields],
     linked_fields: list[tuple[str, str, str]],
     targets: dict[str, str],
-    places: dict[str, Place],
+    places: dict[str, ByteRange],
 ) -> dict[str, Damage]:
     """Give each field that is a link the place of its target, and return the broken links by key.
 

@@ -71,7 +71,7 @@ def streaming_scan(
             raise _MembersApart(None) from None
         yield from rescanned
         return
-    catalog.take_failure(download.failure)
+    catalog.record_failure(download.failure)
 
 
 def _probe(
@@ -115,7 +115,7 @@ def _adjacent_samples(
             if is_junk(name := strip_dot_slash(name)):
                 continue
             if (parts := rule(name)) is None:
-                catalog.strays.append(name)
+                catalog.stray_files.append(name)
                 continue
             if kind != FILE:
                 raise _LinkFound

@@ -64,7 +64,7 @@ class TarFormat(ShardFormat):
         count = None
         if stem != shard.url and urls.split(stem)[1].isdecimal():
             with contextlib.suppress(KeyError, TypeError, ValueError):
-                text = objects.read_if_there(f"{stem}_stats.json", shard.options)
+                text = objects.read_if_exists(f"{stem}_stats.json", shard.options)
                 count = json.loads(text or "")["successes"]
         return count if type(count) is int and count >= 0 else None
 

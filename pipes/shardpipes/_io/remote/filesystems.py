@@ -13,9 +13,9 @@ from shardpipes._errors import ShardError
 from shardpipes._io import settings
 from shardpipes._io.remote import proxies  # noqa: F401 (importing it registers its fork hooks)
 from shardpipes._io.remote.fsspec_errors import NoCredentials, translate_error
+from shardpipes._io.remote.hosts import store_key
 from shardpipes._io.remote.retries import Denied, Transient, retrying
 from shardpipes._io.remote.stalls import run_with_timeout
-from shardpipes._io.remote.stores import store_key
 from shardpipes._io.urls import Options, protocol
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardpipes._errors import ShardError, redact, summary
-from shardpipes._io.remote import stores
+from shardpipes._io.remote import hosts
 from shardpipes._io.remote.rate_limits import requested_wait
 from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, is_transient_status
 from shardpipes._io.urls import Options, is_http
@@ -56,7 +56,7 @@ def translate_error(error: BaseException, url: str, options: Options) -> Excepti
         return Transient(text, wait=requested_wait(response.status, response.headers))
     # A profile that is missing or a token that has expired is a mistake, unless the store has worked before.
     lapsed = name == "ProfileNotFound" or response.code in EXPIRED_CODES
-    if re.search("Credential|Token(Load|Retrieval)", name) or (lapsed and stores.has_worked(url, options)):
+    if re.search("Credential|Token(Load|Retrieval)", name) or (lapsed and hosts.has_worked(url, options)):
         return NoCredentials(text)
     if _is_refusal(error, response.status):
         return Denied(f"the store refuses ({text}). Check the credentials and storage_options.", url=url)

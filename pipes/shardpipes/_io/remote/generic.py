@@ -7,10 +7,10 @@ from typing import Any
 
 from shardpipes._io import settings
 from shardpipes._io.remote import filesystems
+from shardpipes._io.remote.hosts import StoreKey, store_key
 from shardpipes._io.remote.retries import MIN_PROGRESS, Missing, changed
 from shardpipes._io.remote.source import Chunks, Source, Stat
 from shardpipes._io.remote.stalls import Stalled
-from shardpipes._io.remote.stores import StoreKey, store_key
 
 _MAX_REQUEST = 4 << 20
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from shardpipes._errors import ShardError, redact, shown
 from shardpipes._io import settings
-from shardpipes._io.remote import stores
+from shardpipes._io.remote import hosts
 from shardpipes._io.urls import Options
 from shardpipes._traffic import traffic
 
@@ -119,7 +119,7 @@ class Backoff:
         """
         if settings.retries_are_set() or failure.retries is not None:
             return 0
-        expected_back = asked_to_wait or stores.has_worked(self._url, self._options)
+        expected_back = asked_to_wait or hosts.has_worked(self._url, self._options)
         return settings.outage_timeout() if expected_back else 0
 
     def _has_tries_left(self, failure: Transient, waited: float, asked: float) -> bool:
@@ -134,7 +134,7 @@ class Backoff:
 
     def _report(self, failure: Transient, asked: float, outage_left: float) -> None:
         """Log a failed try. Repeated failures and long pauses are warnings, rate-limited per store."""
-        level, store = logging.INFO, stores.store_name(self._url) if "://" in self._url else ""
+        level, store = logging.INFO, hosts.store_name(self._url) if "://" in self._url else ""
         serious = self._failures >= _WARN_AFTER_FAILURES or asked >= 1
         if serious and monotonic() >= _quiet_until.get(store, 0):
             level, _quiet_until[store] = logging.WARNING, monotonic() + _MAX_PAUSE
@@ -161,10 +161,10 @@ def retrying(
         except Transient as failure:
             backoff.pause(failure)
         except Missing:
-            stores.note_working(url, options)  # the store did answer, and a writer's first request gets this
+            hosts.note_working(url, options)  # the store did answer, and a writer's first request gets this
             raise
         else:
-            stores.note_working(url, options)
+            hosts.note_working(url, options)
             return result
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from shardpipes._errors import ShardError
-from shardpipes._io.remote import stores
+from shardpipes._io.remote import hosts
 from shardpipes._io.remote.command import CommandSource
 from shardpipes._io.remote.generic import FsspecSource
 from shardpipes._io.remote.source import Source
@@ -24,7 +24,7 @@ def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
         return CommandSource(shard.url, {"directory": shard.directory}, cancel)
     if shard.listed:  # the store has worked, though perhaps in another process, such as the trainer
         for url in filter(None, [shard.url, shard.offsets]):
-            stores.note_working(url, shard.options)
+            hosts.note_working(url, shard.options)
     if name in ("http", "https") and http.supports_options(shard.options):
         source_class = http.HttpSource
     elif name in ("http", "https"):

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 from shardpipes._io.remote import filesystems
 from shardpipes._io.remote.fsspec_errors import EXPIRED_CODES, NoCredentials
 from shardpipes._io.remote.generic import FsspecSource
+from shardpipes._io.remote.hosts import StoreKey, has_worked, store_key
 from shardpipes._io.remote.http import Address, HttpSource, Response
 from shardpipes._io.remote.retries import Denied, retrying
 from shardpipes._io.remote.source import Chunks, Source, Stat
-from shardpipes._io.remote.stores import StoreKey, has_worked, store_key
 from shardpipes._io.urls import Options
 
 T = TypeVar("T")

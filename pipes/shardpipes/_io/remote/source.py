@@ -11,7 +11,7 @@ from contextlib import closing
 from typing import Any, NamedTuple, SupportsIndex
 
 from shardpipes._errors import ShardError, shown
-from shardpipes._io.remote import stores
+from shardpipes._io.remote import hosts
 from shardpipes._io.remote.retries import Backoff, Transient, retrying
 from shardpipes._io.urls import Options
 from shardpipes._traffic import traffic
@@ -80,7 +80,7 @@ class Source:
 
         `how` is the rest of a sentence that starts with the store's name.
         """
-        traffic.get().fallbacks |= {f"{shown(stores.store_name(self.url))} {how}"}
+        traffic.get().fallbacks |= {f"{shown(hosts.store_name(self.url))} {how}"}
 
     def with_own_cancel(self) -> Source:
         """Return a copy that can be cancelled independently of this source."""
@@ -95,7 +95,7 @@ class Source:
         An object that is not ranged, or whose size is unknown, is yielded whole.
         """
         size, backoff = self.stat.size, Backoff(self.url, self.options, self.cancel)
-        stores.note_working(self.url, self.options)  # another process may have fetched `stat`
+        hosts.note_working(self.url, self.options)  # another process may have fetched `stat`
         if not self.stat.ranged or size is None:
             yield from self._sequential_chunks(backoff)
             return

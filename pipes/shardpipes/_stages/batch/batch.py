@@ -9,15 +9,15 @@ from itertools import filterfalse, islice
 from operator import itemgetter
 from typing import Any
 
-from shardpipes._errors import SampleError, amount
+from shardpipes._errors import SampleError, plural
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import BatchStage
-from shardpipes._model import packed_references
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load_all, snapshot
 from shardpipes._model.keyed_random import mix
+from shardpipes._model.packed_references import lazy_batch, unpack_references
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
@@ -56,12 +56,10 @@ def _batch_of(members: list[Any]) -> Item:
     """They are items, tickets, or both."""
     kinds = set(map(type, members))
     if kinds == {bytes}:
-        origins, items = packed_references.unopened(members)
-        return mix(packed_references.redeem(members[0])[0][0]), origins, _Listed, items
+        origins, items = lazy_batch(members)
+        return mix(unpack_references(members[0])[0][0]), origins, _Listed, items
     if bytes in kinds:
-        members = [
-            packed_references.redeem(member)[0] if type(member) is bytes else member for member in members
-        ]
+        members = [unpack_references(member)[0] if type(member) is bytes else member for member in members]
     return listed(members)
 
 
@@ -86,7 +84,7 @@ class _Batch(BatchStage, Operator):
                 if state is None:
                     context.run.report_at_end(
                         node.label,
-                        f"it was given {amount(len(members), 'item')} in this epoch, too few for one batch "
+                        f"it was given {plural(len(members), 'item')} in this epoch, too few for one batch "
                         f"of {self.size}, so nothing passed. Use a smaller batch, or drop_last=False.",
                     )
                 return

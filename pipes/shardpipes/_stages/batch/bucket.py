@@ -16,7 +16,7 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.digests import extended, item_identity
+from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest, mix, permuted
 from shardpipes._model.state import Count
@@ -181,7 +181,7 @@ class _Bucket(Operator):
                 item, key, after = found
                 number = bisect_left(boundaries, key)
                 if position >= firsts.get(number, seen):
-                    identity = mix(extended(extended(item_identity(item), position), number))
+                    identity = mix(extend_digest(extend_digest(item_identity(item), position), number))
                     buckets.setdefault(number, []).append(_Waiting(position, before, item, key, identity))
                     waiting_identities += identity
                 position, before = position + 1, after

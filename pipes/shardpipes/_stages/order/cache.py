@@ -11,12 +11,12 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Effect
-from shardpipes._model.digests import extended, item_identity
+from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import Deferred, Item, Origin, State, Stream, copied, load
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state_notes import comparable
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import fetched
+from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
@@ -56,7 +56,7 @@ class _Kept:
         """The items of a user's iterator are only numbered, so it takes their state to tell them apart."""
         self.items.append((*item[:2], _Cached, load(item)))
         identity = item_identity(item) + (digest(comparable(after)) if is_from_iterator else 0)
-        self.digests.append(extended(self.digests[-1] if self.digests else 0, identity))
+        self.digests.append(extend_digest(self.digests[-1] if self.digests else 0, identity))
         self.after = after
 
 
@@ -88,7 +88,7 @@ class _Cache(Operator):
                     yield kept.items[position - 1], check.record(position, kept.digests[position - 1])
                 continue
             if source is None or source_at != len(kept.items):  # another reader may have added some
-                source, source_at = fetched(node.input, first, kept.after), len(kept.items)
+                source, source_at = with_downloads(node.input, first, kept.after), len(kept.items)
             if (pair := next(source, None)) is None:
                 kept.whole = True
             else:

@@ -89,7 +89,7 @@ class ShardLine:
                     part = Share(start - first, min(stop, end) - first, end - first)
                 else:
                     part = spread_share(first, end - first, rank, self.total * laps)
-                shard_slice = self._slices[index]._replace(part=part)
+                shard_slice = self._slices[index]._replace(share=part)
                 yield uid, (shard_slice.shard.url, None, shard_slice), form, data
             start, index = end, index + 1
 

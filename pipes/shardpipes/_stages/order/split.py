@@ -10,7 +10,7 @@ from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Effect, SplitStage
-from shardpipes._model.digests import extended
+from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.stream_info import Kind
@@ -78,7 +78,7 @@ class Split(SplitStage, Operator):
         """If every rank finds the shards that it has given unchanged, the others are each read once."""
         check, given, count, so_far = ReplayCheck.of(node, context), node.load_state(state, 0), 0, 0
         for count, item in enumerate(self._share(node, context), 1):
-            so_far = extended(so_far, shard_identity(item))
+            so_far = extend_digest(so_far, shard_identity(item))
             if count == given:
                 check.verify(so_far)
             elif count > given:

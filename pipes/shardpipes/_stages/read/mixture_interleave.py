@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
 
-from shardpipes._model.digests import extended
+from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state import Count, load_state
@@ -35,7 +35,7 @@ def interleave_mixture(
     lengths: defaultdict[str, int] = defaultdict(int)
     identities = 0
     for item, _ in shards:
-        identities = extended(identities, shard_identity(item))
+        identities = extend_digest(identities, shard_identity(item))
         shard_slice = slice_to_read(item, check.label)
         laps[shard_slice.source or ""][shard_slice.lap].append(item)
         lengths[shard_slice.source or ""] += shard_slice.length or 0

@@ -11,7 +11,7 @@ from itertools import chain, compress, islice, repeat
 from typing import Any, NamedTuple
 
 from shardpipes._errors import GraphError, ShardError, shown, summary
-from shardpipes._formats.catalog import Catalog, Names
+from shardpipes._formats.catalog import Catalog, FieldNames
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import LocalShard, OpenedShard
@@ -20,9 +20,9 @@ from shardpipes._io import urls
 from shardpipes._io.compaction import Compactor
 from shardpipes._io.stores import LocalFile, Store
 from shardpipes._io.urls import Shard
-from shardpipes._model import packed_references
 from shardpipes._model.item import Item
 from shardpipes._model.keyed_random import mix
+from shardpipes._model.packed_references import pack_heading, pack_references
 from shardpipes._model.references import PackedSample, StoredSample
 from shardpipes._model.shard_slice import ShardSlice, slice_to_read
 from shardpipes._model.stream_info import Kind
@@ -119,10 +119,8 @@ class ShardReader:
     ) -> Iterator[tuple[int, Iterator[Item]]]:
         """Each page's number of samples, and their items or tickets."""
         file = store if self.node.uses(PACKED_REFERENCES) and isinstance(store, LocalFile) else None
-        kind_of: Callable[[Names], Any] = cache(
-            partial(packed_references.heading, first, url, source, file)
-            if file
-            else partial(PackedSample, store)
+        kind_of: Callable[[FieldNames], Any] = cache(
+            partial(pack_heading, first, url, source, file) if file else partial(PackedSample, store)
         )
         stop = 0
         for keys, layouts, numbers, records in catalog.columns():
@@ -131,7 +129,7 @@ class ShardReader:
             if file:
                 yield (
                     len(keys),
-                    packed_references.issue(zip(kinds, range(start, stop), keys, records, strict=True)),
+                    pack_references(zip(kinds, range(start, stop), keys, records, strict=True)),
                 )
             else:
                 origins = zip(repeat(url), keys, *map(repeat, source))
@@ -152,12 +150,12 @@ class ShardReader:
 
     def _judge(self, shard_slice: ShardSlice, notes: Catalog, count: int, given: bool) -> None:
         error = partial(ShardError, stage=self.node.label, url=shard_slice.shard.url)
-        if strays := notes.strays:
+        if stray_files := notes.stray_files:
             log.warning(
                 "%r: %d files belong to no sample, such as %r",
                 shown(shard_slice.shard.url),
-                len(strays),
-                strays[0],
+                len(stray_files),
+                stray_files[0],
             )
         damage = notes.damage and error(notes.damage.args[0], key=notes.damage.key)
         if self.budgets is not None:
@@ -179,5 +177,5 @@ class ShardReader:
             )
         self.found_any |= given
         if not given and self.guard.is_hopeless_after_miss(1):
-            seen = f" Its files, such as {strays[0]!r}, have no extension." if strays else ""
+            seen = f" Its files, such as {stray_files[0]!r}, have no extension." if stray_files else ""
             raise error(f"neither this shard nor any other holds a sample.{seen}")

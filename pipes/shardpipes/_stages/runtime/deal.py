@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
-from shardpipes._model.digests import extended, item_identity
+from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import State, Stream
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import is_same_position
@@ -60,7 +60,7 @@ def deal_by_number(
         for item, reached in islice(inputs, count - number):
             number += 1
             if depends_on_functions:
-                so_far = extended(so_far, item_identity(item))
+                so_far = extend_digest(so_far, item_identity(item))
             if number % stretch == 0:
                 newer = number, reached, so_far
         if number < count or not is_same_position(reached, before):
@@ -69,7 +69,7 @@ def deal_by_number(
     for item, after in inputs:
         number += 1
         if depends_on_functions:
-            so_far = extended(so_far, item_identity(item))
+            so_far = extend_digest(so_far, item_identity(item))
         if number % stretch == 0:
             older, newer = newer, (number, after, so_far)
         if is_ours(number - 1):

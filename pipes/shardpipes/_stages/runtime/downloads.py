@@ -23,7 +23,7 @@ class _Entry(NamedTuple):
     size: int
 
 
-def fetched(node: Node, context: Context, state: State) -> Stream:
+def with_downloads(node: Node, context: Context, state: State) -> Stream:
     """The node's stream, with each item ready to load."""
     stream = node.run(context, state)
     return _fetching(stream) if node.info.remote and node.gives_references else stream

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from shardpipes._errors import SampleError, amount
+from shardpipes._errors import SampleError, plural
 from shardpipes._stages.runtime.context import Run
 
 # Draws with replacement miss a given input throughout 20 laps with a chance of 2 in a billion.
@@ -55,6 +55,6 @@ class EmptyStreamGuard:
         if self._inputs_missed:
             self._run.report_at_end(
                 self._stage,
-                f"it was given {amount(self._inputs_missed, 'item')} in this epoch, and nothing passed. "
+                f"it was given {plural(self._inputs_missed, 'item')} in this epoch, and nothing passed. "
                 f"{self._advice()}",
             )

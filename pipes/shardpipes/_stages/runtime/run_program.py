@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shardpipes._errors import Unfetched
 from shardpipes._graph.item_stage import Returns
 from shardpipes._graph.stage import Drops
-from shardpipes._model.digests import extended, origin_identity
+from shardpipes._model.digests import extend_digest, origin_identity
 from shardpipes._model.item import Item, State, Stream, view
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import POSITION, is_same_position
@@ -18,7 +18,7 @@ from shardpipes._plan.nodes import DownloadMode, FusedStages
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, Run, Trial
-from shardpipes._stages.runtime.downloads import fetched
+from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank, can_run_twice
 from shardpipes._stages.runtime.held_reports import reporting_in_step
@@ -114,7 +114,7 @@ class RunProgram(FusedStages, Operator):
         self, node: Node, context: Context, state: State, meter: Meter, *, fetch: bool
     ) -> Results:
         run, key = context.run, context.item_seed()
-        source = fetched(node.input, context, state) if fetch else node.input.run(context, state)
+        source = with_downloads(node.input, context, state) if fetch else node.input.run(context, state)
         if run.pool is None:
             return run_here(self.program, key, source, meter.clock(self.program))
         on_workers = partial(run.pool.results, self.program, key, meter=meter)
@@ -159,7 +159,7 @@ class _FanOut:
         members = origin_identity(outputs[0][1]) if outputs and self._input_is_selected else None
         states, so_far = [], 0
         for count, item in enumerate(outputs, 1):
-            so_far = extended(so_far, item[0])
+            so_far = extend_digest(so_far, item[0])
             if count == given:
                 self.check.verify((so_far, total, members, None))
                 if self.check.saved is not None and not is_same_position(self.check.saved[-1], after):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from shardpipes._errors import amount, suggestion
+from shardpipes._errors import plural, suggestion
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.context import Run
 from shardpipes._stages.runtime.meter import Clock
@@ -55,6 +55,6 @@ def _warn(
                 seen = sorted(clock.example_fields)
                 report(
                     program.steps[index].label,
-                    f"it names the field {';'.join(names)!r}, which none of {amount(samples, 'sample')} has. "
+                    f"it names the field {';'.join(names)!r}, which none of {plural(samples, 'sample')} has. "
                     f"They have fields such as {seen}.{suggestion(names[0], seen)}",
                 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardpipes._errors import PipeError, SampleError, StateError, summary
-from shardpipes._model.digests import extended, value_identity
+from shardpipes._model.digests import extend_digest, value_identity
 from shardpipes._model.global_generators import seed_globals
 from shardpipes._model.item import Copied, Origin, State, Stream, locate, snapshot
 from shardpipes._model.keyed_random import mix
@@ -57,7 +57,7 @@ def replay(start: Callable[[], Iterable[Any]], turn: UserCode, state: State) -> 
         for count, value in enumerate(start(), 1):
             turn.end()
             # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
-            so_far = extended(
+            so_far = extend_digest(
                 so_far, value_identity(value) if turn.is_source else turn.taken + _key_of(value)
             )
             if count == given:

@@ -12,7 +12,7 @@ from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import comparable
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import fetched
+from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
@@ -30,7 +30,7 @@ def measured(
     node: Node, context: Context, state: State, measure: Callable[[Any], T]
 ) -> Iterator[tuple[Item, T, State]]:
     """The input's items, each with what `measure` makes of its value."""
-    for item, after in fetched(node.input, context, state):
+    for item, after in with_downloads(node.input, context, state):
         try:
             found = measure(view(item))
         except PipeError as error:

@@ -128,7 +128,9 @@ def _check_keys(fields: Mapping[Any, Any], known: tuple[str, ...], label: str) -
 
 
 def _read_text(url: str, options: urls.Options) -> str:
-    data = None if urls.protocol(url) == "pipe" or os.path.isdir(url) else objects.read_if_there(url, options)
+    data = (
+        None if urls.protocol(url) == "pipe" or os.path.isdir(url) else objects.read_if_exists(url, options)
+    )
     if data is None:
         raise _wrong(repr(shown(url)), "there is no such YAML file, or it may not be read.")
     try:

@@ -16,12 +16,12 @@ from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.rewrite import label_added_stages
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.digests import extended, item_identity
+from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import State, Stream, load
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import fetched
+from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
@@ -63,8 +63,8 @@ class _Compose(Operator):
 
         def values() -> Iterator[Any]:
             turn.end()
-            for item, _ in fetched(node.input, context, None):
-                turn.origin, turn.taken = item[1], extended(turn.taken, item_identity(item))
+            for item, _ in with_downloads(node.input, context, None):
+                turn.origin, turn.taken = item[1], extend_digest(turn.taken, item_identity(item))
                 guard.count_miss()
                 value = load(item)
                 turn.begin()

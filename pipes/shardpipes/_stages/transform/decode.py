@@ -132,7 +132,7 @@ def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: i
             "it is already decoded. Leave it to this stage: decode(None) does that for images.", field=field
         )
     try:
-        value, added = codec(table.unpacked(field, sample[field]), key)
+        value, added = codec(table.gunzipped(field, sample[field]), key)
     except Exception as error:
         raise _undecodable(error, field) from error
     return {**sample, field: value, **added}

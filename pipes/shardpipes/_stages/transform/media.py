@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from shardpipes._codecs import audio, video
-from shardpipes._errors import optional
+from shardpipes._errors import import_extra
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
@@ -33,7 +33,7 @@ def decode_audio(
         max_seconds: Decode no more than this from the start.
     """
     name = "decode_audio"
-    optional("soundfile", "audio")  # here, so that workers inherit it
+    import_extra("soundfile", "audio")  # here, so that workers inherit it
     decode = partial(
         _audio,
         None if rate is None else checks.whole_number(name, "rate", rate, least=1),
@@ -63,7 +63,7 @@ def decode_video(
         random: Draw where the clip starts, or each frame within its part. Otherwise take the middle.
     """
     name = "decode_video"
-    optional("av", "video")
+    import_extra("av", "video")
     numbers = {"frames": frames, "stride": stride, "size": size}
     for option, value in numbers.items():
         numbers[option] = None if value is None else checks.whole_number(name, option, value, least=1)
