@@ -7,6 +7,7 @@ import time
 import pytest
 
 import shardpipes as sp
+from shardpipes._formats.tar.tar_format import TarFormat
 from support import bulky_members, epochs, eventually, number, samples, start_script, write_tar
 
 
@@ -168,3 +169,17 @@ def test_another_hosts_folder_stays_though_its_lock_looks_free(web, tmp_path, ca
         os.utime(path, (time.time() - 25 * 3600,) * 2)
     read(f"{web.url}/b.tar", shared, cache_size=len(a) + 999)
     assert (theirs.exists(), entries(shared)) == (False, [(tmp_path / "b.tar").read_bytes()])
+
+
+def test_another_job_may_use_an_entry_while_this_one_scans_it(web, tmp_path, cache, monkeypatch):
+    write(tmp_path, "a.tar", 0)
+    assert read(f"{web.url}/a.tar", cache) == list(range(10))
+    [entry], scan = cache.glob("*.shard"), TarFormat.scan
+
+    def scan_while_it_is_used(*arguments):
+        os.utime(entry, ns=(1, 1))  # as a job does to mark it as recently used
+        return scan(*arguments)
+
+    monkeypatch.setattr(TarFormat, "scan", scan_while_it_is_used)
+    assert read(f"{web.url}/a.tar", cache) == list(range(10))
+    assert entry.stat().st_mtime_ns == 1

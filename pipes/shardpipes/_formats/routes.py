@@ -120,7 +120,7 @@ class Router:
         self, path: str, get_offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
     ) -> OpenedShard:
         """Open a local shard or a cached copy. `pin` keeps a cached copy from being evicted."""
-        file = OpenFile(path)
+        file = OpenFile(path, is_cache_entry=pin is not None)
         size = file.stat.st_size
         if compression(file.read(0, HEAD_BYTES)):
 

@@ -68,7 +68,9 @@ def read_ranges(read: Read, places: Iterable[ByteRange]) -> list[bytes]:
 class OpenFile:
     """An open file that closes with its last reference, so a cache can drop it while a thread reads."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, is_cache_entry: bool = False) -> None:
+        """A cache entry is never written over, and its time changes whenever another job uses it."""
+        self._may_change = not is_cache_entry
         self.fd = os.open(path, _READ_ONLY)
         weakref.finalize(self, os.close, self.fd)
         self.stat = os.fstat(self.fd)
@@ -83,7 +85,7 @@ class OpenFile:
         Call this after reading. When a file is overwritten, its descriptors stay valid but give other bytes.
         """
         now = os.fstat(self.fd)
-        if now.st_mtime_ns != self.stat.st_mtime_ns or now.st_size != self.stat.st_size:
+        if self._may_change and (now.st_mtime_ns, now.st_size) != (self.stat.st_mtime_ns, self.stat.st_size):
             raise _changed()
 
 
