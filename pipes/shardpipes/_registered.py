@@ -1,4 +1,7 @@
-"""Importing these modules adds their methods to `Pipe`. A new built-in stage gets a line here."""
+"""Importing these modules adds their methods to `Pipe`. Every module of `_stages` is found by itself."""
+
+import importlib
+import pkgutil
 
 import shardpipes._compat.bare_pipe
 import shardpipes._compat.torchdata.adapter
@@ -8,23 +11,8 @@ import shardpipes._inspect.explain
 import shardpipes._inspect.gallery
 import shardpipes._inspect.graph_view
 import shardpipes._inspect.profile
-import shardpipes._stages.batch.batch
-import shardpipes._stages.batch.bucket
-import shardpipes._stages.batch.collate
-import shardpipes._stages.batch.pack
-import shardpipes._stages.order.cache
-import shardpipes._stages.order.combine
-import shardpipes._stages.order.limit
-import shardpipes._stages.order.repeat
-import shardpipes._stages.order.shuffle
-import shardpipes._stages.order.split
-import shardpipes._stages.read.group_by_key
-import shardpipes._stages.read.join
-import shardpipes._stages.read.load_tar
-import shardpipes._stages.transform.compose
-import shardpipes._stages.transform.crop
-import shardpipes._stages.transform.decode
-import shardpipes._stages.transform.fields
-import shardpipes._stages.transform.functions
-import shardpipes._stages.transform.media
+import shardpipes._stages
 import shardpipes._writing.save
+
+for module in pkgutil.walk_packages(shardpipes._stages.__path__, "shardpipes._stages."):
+    importlib.import_module(module.name)

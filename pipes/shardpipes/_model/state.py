@@ -19,6 +19,26 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 """A field of a state that holds a whole number, which must not be negative."""
 
 
+class ItemsSeen(NamedTuple):
+    """The state of a stage that chooses items by their numbers, as `slice` and a split in turn do."""
+
+    seen: Count
+    """How many items of the input have gone by, whether or not they were given."""
+    input_state: State
+
+
+class PartlyGiven(NamedTuple):
+    """The state of a stage that gives one stretch of its input in several parts, as `flatmap` and `pack` do.
+
+    A resume reads that stretch again, and passes over the parts that have been given.
+    """
+
+    input_state: State
+    """The state ahead of the stretch, which may be one item, a window of items or a document."""
+    given: Count
+    """How many of its parts have been given. For a document these are its tokens."""
+
+
 class RankPosition(NamedTuple):
     """Where one rank stands in an epoch."""
 

@@ -6,7 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Deferred, Item, Origin, State, Stream
 from shardpipes._model.keyed_random import mix, permuted
-from shardpipes._model.state import Count
+from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
@@ -67,13 +67,6 @@ def pack(
         checks.whole_number("pack", "pad_id", pad_id, least=-(2**63)),
     )
     return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
-
-
-class ConcatPackState(NamedTuple):
-    input_state: State
-    """The state ahead of the document that the last row has cut."""
-    tokens_given: Count
-    """How many tokens of that document are in rows already."""
 
 
 class _Row(Deferred):
@@ -142,7 +135,7 @@ class _Pack(Operator):
 
     def _concatenated(self, node: Node, context: Context, state: State) -> Stream:
         """Lay the documents end to end, and cut them wherever a row is full."""
-        before, start = node.load_state(state, ConcatPackState(None, 0))
+        before, start = node.load_state(state, PartlyGiven(None, 0))
         pieces, room = list[_Piece](), self.size
         check = ReplayCheck.of(node, context)
         for item, tokens, after in self._documents(node, context, before):
@@ -154,14 +147,14 @@ class _Pack(Operator):
                 start, room = start + len(pieces[-1][2]), room - len(pieces[-1][2])
                 if not room:
                     is_cut = start < len(tokens)
-                    now = ConcatPackState(before, start) if is_cut else ConcatPackState(after, 0)
+                    now = PartlyGiven(before, start) if is_cut else PartlyGiven(after, 0)
                     yield self._row(pieces), check.record(now, document) if is_cut else now
                     pieces, room = [], self.size
             before, start = after, 0
         if start:
             raise check.failure()  # the document that was cut has gone
         if pieces:
-            yield self._row(pieces), ConcatPackState(before, 0)
+            yield self._row(pieces), PartlyGiven(before, 0)
 
     def _fitted(self, key: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
         """Longest first, each into the fullest row that has room. That sorts the rows, hence the shuffle."""

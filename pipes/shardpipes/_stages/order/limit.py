@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardpipes._errors import GraphError
 from shardpipes._graph import checks
@@ -12,7 +12,7 @@ from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import State, Stream
-from shardpipes._model.state import Count
+from shardpipes._model.state import ItemsSeen
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
@@ -62,12 +62,6 @@ def sliced(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pi
     return add_stage(pipe, _Slice(name, start, stop, step, endless), endless=endless and stop is None)
 
 
-class SliceState(NamedTuple):
-    seen: Count
-    """How many items of the input have gone by, whether or not they were given."""
-    input_state: State
-
-
 @dataclass
 class _Slice(Operator):
     name: str
@@ -83,12 +77,12 @@ class _Slice(Operator):
         return stream if self.step == 1 else compacted(node, stream)
 
     def _sliced(self, node: Node, context: Context, state: State) -> Stream:
-        seen, before = node.load_state(state, SliceState(0, None))
+        seen, before = node.load_state(state, ItemsSeen(0, None))
         positions = count(seen) if self.stop is None else range(seen, self.stop)
         position = -1
         for position, (item, after) in zip(positions, node.input.run(context, before), strict=False):
             if position >= self.start and (position - self.start) % self.step == 0:
-                yield item, SliceState(position + 1, after)
+                yield item, ItemsSeen(position + 1, after)
         if state is None and 0 <= position < self.start:
             context.run.report_at_end(
                 node.label,

@@ -13,6 +13,7 @@ from shardpipes._graph.stage import Effect, SplitStage
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
+from shardpipes._model.state import ItemsSeen
 from shardpipes._model.stream_info import Kind
 from shardpipes._plan.choose import LAZY_LISTING
 from shardpipes._plan.nodes import SplitMethod
@@ -20,7 +21,7 @@ from shardpipes._stages.order.repeat import Cycle
 from shardpipes._stages.order.shard_line import lines_of, share_of_laps
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.deal import DealState, deal_by_number
+from shardpipes._stages.runtime.deal import deal_by_number
 from shardpipes._stages.runtime.lengths import length_of
 from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.replay_check import ReplayCheck, replay_failure
@@ -68,7 +69,7 @@ class Split(SplitStage, Operator):
         yield from deal_by_number(
             partial(node.input.run, _unsplit(context)),
             lambda number: number % context.world_size == context.rank,
-            node.load_state(state, DealState(0, None)),
+            node.load_state(state, ItemsSeen(0, None)),
             ReplayCheck.of(node, context),
             context.world_size,
             depends_on_functions=node.depends_on_functions,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph.pipe import Pipe, add_stage, stage_of
@@ -12,7 +12,7 @@ from shardpipes._graph.skip_policy import OnError
 from shardpipes._model.item import State, Stream
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.references import StoredMember
-from shardpipes._model.state import Count
+from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.read.read_shards import ReadShards, read_shards
 from shardpipes._stages.runtime.context import Context
@@ -51,24 +51,17 @@ def load_tar(
     return add_stage(pipe, stage, kind=Kind.MEMBERS, shard_format=stage.shard_format)
 
 
-class MembersState(NamedTuple):
-    reader_state: State
-    """The state ahead of the sample whose members are being given."""
-    given: Count
-    """How many of that sample's members have been given."""
-
-
 class LoadTar(ReadShards):
     """It takes each sample apart into its members. Followed by `group_by_key`, it is fused away."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        before, given = node.load_state(state, MembersState(None, 0))
+        before, given = node.load_state(state, PartlyGiven(None, 0))
         for (uid, (url, _, *source), _, (store, members)), after in super().run(node, context, before):
             for count, (name, place) in enumerate(members.items(), 1):
                 if count > given:
                     item = mix(uid) + count, (url, name, *source), StoredMember, (store, place)
                     yield (
                         item,
-                        MembersState(after, 0) if count == len(members) else MembersState(before, count),
+                        PartlyGiven(after, 0) if count == len(members) else PartlyGiven(before, count),
                     )
             before, given = after, 0

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import islice
-from typing import NamedTuple
 
 from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import State, Stream
-from shardpipes._model.state import Count
+from shardpipes._model.state import ItemsSeen
 from shardpipes._model.state_notes import is_same_position
 from shardpipes._plan.split import TurnsStage
 from shardpipes._stages.runtime.context import Context
@@ -16,12 +15,6 @@ from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 _CHECKED_ITEMS = 1024
-
-
-class DealState(NamedTuple):
-    seen: Count
-    """How many items of the input have gone by, those of the other ranks included."""
-    input_state: State
 
 
 class TakeTurns(TurnsStage, Operator):
@@ -34,13 +27,13 @@ class TakeTurns(TurnsStage, Operator):
 def deal_by_number(
     source: Callable[[State], Stream],
     is_ours: Callable[[int], bool],
-    start: DealState,
+    start: ItemsSeen,
     check: ReplayCheck,
     world_size: int,
     *,
     depends_on_functions: bool,
 ) -> Stream:
-    """Give this rank's items from `start` on, each with a `DealState`, which is a plain tuple for speed.
+    """Give this rank's items from `start` on, each with a `ItemsSeen`, which is a plain tuple for speed.
 
     Ranks stop at different places in the stream. If a changed filter drops an item between two of those
     places, the ranks number all later items differently, and some then go to two ranks and others to none. So

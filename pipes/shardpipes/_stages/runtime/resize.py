@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from shardpipes._model.item import State, Stream
 from shardpipes._model.shares import Share, spread_share
-from shardpipes._model.state import Count, RankPosition
+from shardpipes._model.state import Count, ItemsSeen, RankPosition
 from shardpipes._plan.split import ResizeStage
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.deal import DealState, deal_by_number
+from shardpipes._stages.runtime.deal import deal_by_number
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
@@ -28,7 +28,7 @@ class ResizeState(NamedTuple):
     turn: Count
     """Which of the old ranks' streams gives the next item."""
     streams: tuple[State, ...]
-    """A `DealState` for each old rank of whose stream this rank has a share."""
+    """A `ItemsSeen` for each old rank of whose stream this rank has a share."""
 
 
 class Resize(ResizeStage, Operator):
@@ -69,7 +69,7 @@ class Resize(ResizeStage, Operator):
         self, node: Node, old: Context, rank_position: RankPosition, part: Share, state: State
     ) -> Stream:
         with_notes, state = old.with_notes_of(state)
-        seen, before = node.load_state(state, DealState(0, rank_position.stream))
+        seen, before = node.load_state(state, ItemsSeen(0, rank_position.stream))
         if state is None and (behind := rank_position.steps - rank_position.taken):
             for _, after in islice(self.root.run(old, before), behind):
                 before, behind = after, behind - 1
@@ -79,7 +79,7 @@ class Resize(ResizeStage, Operator):
         yield from deal_by_number(
             source,
             part.has,
-            DealState(seen, before),
+            ItemsSeen(seen, before),
             check,
             part.units,
             depends_on_functions=node.depends_on_functions,

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from shardpipes._errors import Unfetched
 from shardpipes._graph.item_stage import Returns
 from shardpipes._graph.stage import Drops
 from shardpipes._model.digests import extend_digest, origin_identity
 from shardpipes._model.item import Item, State, Stream, view
-from shardpipes._model.state import Count
+from shardpipes._model.state import PartlyGiven
 from shardpipes._model.state_notes import POSITION, is_same_position
 from shardpipes._plan.nodes import DownloadMode, FusedStages
 from shardpipes._plan.program import Program
@@ -29,15 +28,6 @@ from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.unseen_fields import warning_of_unseen_fields
 
 
-class FanOutState(NamedTuple):
-    """The state of a program that may give several items for one input. Any other has its input's state."""
-
-    input_state: State
-    """The state ahead of the input whose outputs are being given."""
-    given: Count
-    """How many of that input's outputs have been given."""
-
-
 class RunProgram(FusedStages, Operator):
     """Its state shows neither how the stages were fused nor how a service has cut the work into tasks."""
 
@@ -47,7 +37,7 @@ class RunProgram(FusedStages, Operator):
 
     def _outputs(self, node: Node, context: Context, state: State) -> Stream:
         program = self.program
-        before, given = node.load_state(state, FanOutState(None, 0)) if program.fans_out else (state, 0)
+        before, given = node.load_state(state, PartlyGiven(None, 0)) if program.fans_out else (state, 0)
         budgets = self._budgets(node, context, resumed=state is not None)
         counts = {budget.name: budget.note for budget in budgets.values()}
         advice = partial(self._advice_on_dropping, node, context)
@@ -165,10 +155,10 @@ class _FanOut:
                 if self.check.saved is not None and not is_same_position(self.check.saved[-1], after):
                     raise self.check.failure()
             elif count == total:
-                states.append((FanOutState(after, 0), True))
+                states.append((PartlyGiven(after, 0), True))
             elif count > given:
                 states.append(
-                    (self.check.record(FanOutState(before, count), (so_far, total, members, after)), False)
+                    (self.check.record(PartlyGiven(before, count), (so_far, total, members, after)), False)
                 )
         if given > len(outputs):
             if complete:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from shardpipes._errors import PipeError, SampleError, summary
 from shardpipes._model.digests import item_identity, sequence_digest
 from shardpipes._model.item import Item, State, Stream, locate, view
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.state import Count, load_state
+from shardpipes._model.state import PartlyGiven, load_state
 from shardpipes._model.state_notes import comparable
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
@@ -17,13 +17,6 @@ from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 T = TypeVar("T")
-
-
-class WindowState(NamedTuple):
-    input_state: State
-    """The state ahead of the window."""
-    given: Count
-    """How many of the window's results have been given."""
 
 
 def measured(
@@ -54,7 +47,7 @@ def windows(
 
     `summarise` gives all that `work` goes by in a measurement. A resume checks that it is unchanged.
     """
-    before, given = load_state(state, WindowState(None, 0), check.label)
+    before, given = load_state(state, PartlyGiven(None, 0), check.label)
     inputs = source(before)
     while True:
         window, load, after = [], 0, None
@@ -74,7 +67,7 @@ def windows(
         while results:
             count = total - len(results) + 1
             now = (
-                check.record(WindowState(before, count), contents) if count < total else WindowState(after, 0)
+                check.record(PartlyGiven(before, count), contents) if count < total else PartlyGiven(after, 0)
             )
             yield results.pop(), now
         before, given = after, 0
