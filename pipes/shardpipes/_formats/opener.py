@@ -41,7 +41,7 @@ class ShardOpener:
     def __init__(
         self, shard_format: ShardFormat, width: int, reading: ReadOptions, tick: spool.Tick = bool
     ) -> None:
-        self._format = shard_format
+        self.shard_format = shard_format
         self._width = width
         self._options = reading
         self._tick = tick
@@ -106,7 +106,7 @@ class ShardOpener:
     def _scan_download(self, future: Future[OpenedShard], opened: SpooledShard) -> Samples:
         """Yield a shard's samples as it arrives, and then commit any cached copy if it is undamaged."""
         opened.download.tick = self._while_waiting
-        yield from self._format.scan_download(
+        yield from self.shard_format.scan_download(
             opened.download, opened.restart, opened.catalog, self._options.whole_shards
         )
         self._unread.remove(future)

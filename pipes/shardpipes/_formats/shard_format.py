@@ -74,12 +74,8 @@ class ShardFormat:
         """
         download.all_is_needed = True
         found = self.scan(download.read)
-        catalog.damage, catalog.dropped, catalog.stray_files, catalog.end = (
-            found.damage,
-            found.dropped,
-            found.stray_files,
-            found.end,
-        )
+        catalog.damage, catalog.dropped = found.damage, found.dropped
+        catalog.stray_files, catalog.end = found.stray_files, found.end
         catalog.record_failure(download.failure)
         rows = () if isinstance(catalog.damage, Corrupt) else found
         stores = deque(download.span(fields.values()) for _, fields in rows)

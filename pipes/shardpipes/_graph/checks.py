@@ -1,4 +1,4 @@
-"""Checks of arguments, made when a graph is built."""
+"""Checks of a stage's arguments and input, which are made when the stage is added."""
 
 from __future__ import annotations
 

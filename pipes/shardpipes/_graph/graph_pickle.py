@@ -1,4 +1,4 @@
-"""Pickling a graph whatever its functions, for libraries that use the standard pickler."""
+"""Pickling a graph even if it has lambdas, for libraries that use the standard pickler."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ def graph(name: str, urls: Any, **options: Any) -> Pipe:
 
 
 def options_of(name: str) -> dict[str, inspect.Parameter]:
-    """`**reading` stands for those of `samples`."""
+    """A graph's options by name. A parameter `**reading` stands for the options of the graph `samples`."""
     own = dict(list(inspect.signature(find_graph(name)).parameters.items())[1:])
     if "reading" in own and own["reading"].kind is inspect.Parameter.VAR_KEYWORD and name != "samples":
         del own["reading"]

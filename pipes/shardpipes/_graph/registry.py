@@ -1,4 +1,4 @@
-"""Stages by name: each becomes a method of every pipe."""
+"""The registry of stages, which makes each one a method of every pipe."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ _owners: dict[str, str] = {}
 
 
 def definition(target: Any) -> str:
-    """What a function or class keeps when a notebook cell defines it again."""
+    """The qualified name of a function or class, which stays the same if a notebook defines it again."""
     return f"{getattr(target, '__module__', '')}.{getattr(target, '__qualname__', type(target).__name__)}"
 
 
 def register(name: str, method: Callable[..., Any], owner: str) -> None:
+    """Add a method to `Pipe`, unless another `owner` has taken its name."""
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name[0] == "_":
         raise GraphError(f"{name!r} cannot name a stage: it must be able to name a public method.")
     if hasattr(Pipe, name) and _owners.get(name) != owner:
@@ -31,6 +32,8 @@ def register(name: str, method: Callable[..., Any], owner: str) -> None:
 
 
 def builtin(stage: F) -> F:
+    """Register a function of a pipe as a built-in method, which remembers how it was called."""
+
     @functools.wraps(stage)
     def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Any:
         made = stage(pipe, *args, **kwargs)

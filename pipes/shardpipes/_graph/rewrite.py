@@ -10,7 +10,7 @@ from shardpipes._graph.stage import Stage
 
 
 def given_inputs(pipe: Pipe) -> list[Pipe]:
-    """As the user gave them. A stage may be made of several pipes."""
+    """The inputs that the user passed, which differ from `inputs_of` if one call has added several stages."""
     if (recipe := pipe._recipe) is None:
         return list(pipe._inputs)
     return [
@@ -19,7 +19,7 @@ def given_inputs(pipe: Pipe) -> list[Pipe]:
 
 
 def rewritten(pipe: Pipe, replacement: Callable[[Pipe], Pipe | None]) -> Pipe:
-    """With each part for which there is a replacement replaced. Later stages check their inputs anew."""
+    """The graph with each pipe replaced for which `replacement` gives one. Later stages are built anew."""
     if (new := replacement(pipe)) is not None:
         return new
     if (recipe := pipe._recipe) is None:
@@ -35,6 +35,7 @@ def rewritten(pipe: Pipe, replacement: Callable[[Pipe], Pipe | None]) -> Pipe:
 
 
 def without(pipe: Pipe, name: str) -> Pipe:
+    """The graph without the stages that have this name."""
     return rewritten(pipe, lambda part: without(part._inputs[0], name) if part._stage.name == name else None)
 
 

@@ -1,4 +1,4 @@
-"""A bare pipe's epoch, which the workers of torch's loaders see change."""
+"""The epoch of a bare pipe, kept where the workers of torch's loaders can see it change."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _cells: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()
 
 
 class SharedEpoch:
-    """It takes shared memory only when a process is forked or spawned."""
+    """An epoch number that child processes follow. It takes shared memory only once a child is started."""
 
     def __init__(self, epoch: int, mirror: bytes | None = None, place: tuple[int, int] | None = None) -> None:
         self._epoch = epoch
@@ -42,12 +42,12 @@ class SharedEpoch:
 
     @property
     def place(self) -> tuple[int, int]:
-        """Rank and world size. A spawned worker cannot see the process group, so it has its parent's."""
+        """The rank and the world size. A spawned worker sees no process group, so it has its parent's."""
         own = process_group()
         return self._place if self._place and own == (0, 1) else own
 
     def detached(self) -> SharedEpoch:
-        """A cell with the same epoch and place, whose epoch is its own from now on."""
+        """A copy with the same epoch and rank, whose epoch is its own from now on."""
         return SharedEpoch(self.epoch, place=self._place)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,7 +60,7 @@ class SharedEpoch:
         return SharedEpoch, (self._epoch, mirror, process_group())
 
     def _own_mirrors(self) -> dict[str, Any]:
-        """A child that sets an epoch, or starts workers, no longer follows its parent."""
+        """The shared copies of the epoch. A child that sets an epoch or starts workers gets its own."""
         if self._owner != os.getpid():
             self._owner, self._mirrors = os.getpid(), {}
         return self._mirrors

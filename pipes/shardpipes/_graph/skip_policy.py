@@ -30,6 +30,7 @@ OnError: TypeAlias = Literal["raise", "skip"] | Skip
 
 
 def skip_policy(stage: str, on_error: OnError) -> Skip | None:
+    """The `Skip` that an `on_error` argument stands for, or `None` if errors are to be raised."""
     if isinstance(on_error, Skip):
         return on_error
     if on_error not in ("raise", "skip"):

@@ -72,7 +72,7 @@ def _boxes(root: PlanNode) -> Box:
         if isinstance(node.stage, ResizeStage):  # in an ordinary epoch it does nothing
             return inputs[0]
         notes = [line for note in _notes(node) for line in textwrap.wrap(note, _NOTE_WIDTH)]
-        only_loads = node.program is not None and not node.program.steps and node.program.each is None
+        only_loads = node.program is not None and node.program.only_loads
         return Box("(loading the items)" if only_loads else node.title, "", node.site.value, inputs, notes)
 
     return fold(root, lambda node: node.inputs, box)
@@ -82,9 +82,8 @@ def _notes(node: PlanNode) -> Iterator[str]:
     if node.split is SplitMethod.DEAL_ITEMS:
         yield "Split: every rank goes through all items, and they take one each in turn."
     elif node.split is SplitMethod.CUT_SHARDS:
-        measure = (
-            "their numbers of samples" if node.info.counted and node.info.kind is Kind.SHARDS else "weight"
-        )
+        is_counted = node.info.counted and node.info.kind is Kind.SHARDS
+        measure = "their numbers of samples" if is_counted else "their sizes"
         yield f"Split: the shards are laid end to end by {measure}, and each rank reads an equal stretch."
     if node.fused:
         yield "Fused: the reader gives whole samples, and makes no item of each member."

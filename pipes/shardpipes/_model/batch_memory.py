@@ -17,6 +17,7 @@ allocator: ContextVar[Callable[[int], NDArray[np.uint8]] | None] = ContextVar("a
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised tensor, which in a worker lies in shared memory if it is large."""
     size = math.prod(shape) * dtype.itemsize
     allocate = allocator.get()
     if allocate is None or size < LARGE:

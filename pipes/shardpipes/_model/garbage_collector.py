@@ -1,4 +1,4 @@
-"""Making very many small objects quickly."""
+"""Making very many small objects without slowing down for the garbage collector."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Otherwise each hundred thousand objects cost several walks over all of torch's."""
+    """Pause the collector, which would walk all of torch's objects several times per 100,000 new ones."""
     enabled = gc.isenabled()
     gc.disable()
     try:

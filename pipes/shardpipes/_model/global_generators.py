@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 may_seed: ContextVar[bool] = ContextVar("may_seed", default=True)
-"""False in a background thread, where seeding would wreck the trainer's own draws."""
+"""It is false in a background thread, where seeding would disturb the trainer's own draws."""
 
 
 def seed_globals(seed: int) -> None:

@@ -1,13 +1,13 @@
 """What travels between stages.
 
-An item is a plain tuple, because the planner makes and pickles one for every sample:
+An item is a plain tuple of four parts, because the planner makes and pickles one for every sample:
 
-- `uid`: its identity in this epoch, from which its seeds derive.
-- `origin`: where it came from, for error messages. `(url, key)`; `(None, position)` for an item of no
-  shard; a list of origins for a batch. A shard's has a third element, the piece of it to read, and so has
-  a sample's that comes from a mixture: the name of its source.
-- `form`: `None` if `data` is the value itself, else the `Form` that turns `data` into the value.
-- `data`.
+- `uid` is its identity in this epoch, from which its seeds are derived.
+- `origin` says where it came from, for error messages. It is `(url, key)` for a sample, `(None, position)`
+  for an item of no shard, and a list of origins for a batch. A shard's origin has a third element, its
+  `ShardSlice`. So has that of a sample from a mixture, namely the name of its source.
+- `form` is `None` if `data` is the value itself. Otherwise it is the `Form` that turns `data` into the value.
+- `data` is the value, or a cheap reference to it.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ Origin: TypeAlias = Any
 Item: TypeAlias = "tuple[int, Origin, Form | None, Any]"
 
 State: TypeAlias = Any
-"""Where a stream stands: nested tuples of numbers (lists, after JSON). `None` is the start."""
+"""Where a stream stands. `None` is the start, and anything else is described in `state.py`."""
 
 Stream: TypeAlias = "Iterator[tuple[Item, State]]"
-"""Items, each with the state that continues after it."""
+"""Items, each paired with the state from which the stream continues after it."""
 
 
 Move: TypeAlias = Callable[[Any, Iterable[Any]], Any]
-"""From a store and the places wanted in it, to a store that another machine can read."""
+"""It is given a store and the byte ranges that are wanted of it, and returns a store to use instead."""
 
 
 class Download(Protocol):
@@ -42,33 +42,35 @@ class Download(Protocol):
     size: int
 
     def request(self, needed: bool) -> bool:
-        """Start it, if there is room or it is `needed` now."""
+        """Start the download if the spool has room or it is `needed` now. Return whether it has started."""
 
     def wait(self) -> None: ...
 
 
 class Form(Protocol):
-    """A way to get a value from a cheap stand-in."""
+    """A way to get an item's value from a cheap reference."""
 
     def load(self, origin: Origin, data: Any) -> Any: ...
 
     def load_all(self, items: list[Item]) -> list[Any]:
-        """The values of items, of which the first has this form."""
+        """The values of several items, of which at least the first has this form."""
 
     def view(self, origin: Origin, data: Any) -> Any:
-        """The value for a predicate, which may need only a part of it."""
+        """The value for a filter, which may read only the parts that the filter looks at."""
+
+        """The downloads that must finish before the item can be loaded."""
 
     def downloads(self, origin: Origin, data: Any) -> list[tuple[Download, Origin]]: ...
 
     def detached(self, data: Any, move: Move) -> tuple[Form, Any]:
-        """The form and data for another machine, with `move` applied to whatever points at this one."""
+        """The form and the data after `move` has been applied to each store that the data points at."""
 
 
 class Deferred:
-    """A subclass is a `Form` as it is, and is never instantiated."""
+    """The base of the forms that need no instance: a subclass is itself a `Form`."""
 
     may_be_spooled = False
-    """Its data may point at segments of the spool."""
+    """Whether its data may point at segments of the spool."""
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
@@ -92,7 +94,7 @@ class Deferred:
 
 
 class Composite(Deferred):
-    """Its data is a sequence of items."""
+    """The base of the forms whose data is a sequence of other items."""
 
     @classmethod
     def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
@@ -104,7 +106,7 @@ class Composite(Deferred):
 
 
 class Copied(Deferred):
-    """For a value that is given more than once. A worker's function edits a copy, so here it must too."""
+    """The form of a value that may be given twice. A worker's function edits a copy, so here it must too."""
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
@@ -112,7 +114,7 @@ class Copied(Deferred):
 
 
 def copied(data: Any, other: Callable[[Any], Any]) -> Any:
-    """`other` is for objects that are no plain container, array or tensor."""
+    """Copy plain containers, arrays and tensors, and apply `other` to any other object within them."""
     kind = type(data)
     if kind is dict:
         return {name: copied(part, other) for name, part in data.items()}
@@ -141,6 +143,7 @@ def reusable(item: Item) -> Item:
 
 
 def load(item: Item) -> Any:
+    """The value of an item, for which its bytes are read if it is a reference."""
     _, origin, form, data = item
     return data if form is None else form.load(origin, data)
 
@@ -164,7 +167,7 @@ def view(item: Item) -> Any:
 
 
 def locate(error: PipeError, stage: str, origin: Origin, value: Any = None) -> PipeError:
-    """Fill in what the error does not yet say about where it happened."""
+    """Fill in whatever an error does not yet say about its stage, shard and key, and return the error."""
     error.stage = error.stage or stage
     if error.url is not None or error.key is not None:
         return error

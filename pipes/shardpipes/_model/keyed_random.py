@@ -1,7 +1,7 @@
-"""Keyed randomness: numbers as pure functions of a key and a position.
+"""Random numbers as pure functions of a seed and a position, so that no generator has to be saved.
 
-Order is part of the state format, so it rests on these few lines (BLAKE2 and SplitMix64) and on no
-library's generator, whose streams may change between versions.
+The order of samples is part of the stored format. So it rests on these few lines (BLAKE2 and SplitMix64), and
+on no library's generator, whose streams may change between versions.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB1331
 
 
 def digest(*parts: object) -> int:
-    """A 64-bit key for JSON-safe values, the same in every interpreter."""
+    """A 64-bit hash of JSON-safe values, which is the same in every interpreter."""
     text = json.dumps(parts, sort_keys=True).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
@@ -34,9 +34,9 @@ def mix(number: int) -> int:
     return number ^ number >> 31
 
 
-def draws(key: int, start: int, count: int) -> NDArray[np.uint64]:
-    """`mix(key + position)` for `count` positions from `start`."""
-    numbers: NDArray[np.uint64] = np.arange(count, dtype=np.uint64) + np.uint64(key + start & MASK)
+def draws(seed: int, start: int, count: int) -> NDArray[np.uint64]:
+    """The numbers `mix(seed + position)` for `count` positions from `start` on."""
+    numbers: NDArray[np.uint64] = np.arange(count, dtype=np.uint64) + np.uint64(seed + start & MASK)
     numbers *= np.uint64(_GAMMA)
     numbers = (numbers ^ numbers >> np.uint64(30)) * np.uint64(_FIRST)
     numbers = (numbers ^ numbers >> np.uint64(27)) * np.uint64(_SECOND)
@@ -44,6 +44,6 @@ def draws(key: int, start: int, count: int) -> NDArray[np.uint64]:
     return numbers
 
 
-def permuted(items: Sequence[T], key: int) -> list[T]:
+def permuted(items: Sequence[T], seed: int) -> list[T]:
     """The items in a uniformly drawn order."""
-    return [items[index] for index in np.argsort(draws(key, 0, len(items)), kind="stable").tolist()]
+    return [items[index] for index in np.argsort(draws(seed, 0, len(items)), kind="stable").tolist()]

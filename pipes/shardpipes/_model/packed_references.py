@@ -1,7 +1,7 @@
-"""Samples of local files as one `bytes` each, on their way from `load_tar` through a planner's `batch`.
+"""References to the samples of local files, packed into one `bytes` each on their way to a `batch`.
 
-The planner's time goes with the number of objects that it touches, since a shuffle leaves them cold in the
-CPU's cache. An item is five objects. A ticket is one, and becomes the same item in the worker.
+The planner's time grows with the number of objects that it touches, since a shuffle leaves them cold in the
+CPU's cache. An item is five objects. A packed reference is one, and becomes the same item in the worker.
 """
 
 from __future__ import annotations
@@ -22,44 +22,47 @@ from shardpipes._model.references import PackedSample
 _ANY_TEXT = "surrogatepass"
 
 
-def pack_heading(first: int, url: str, source: Sequence[str], file: LocalFile, names: FieldNames) -> bytes:
-    """What the tickets of one reading of a shard share, if they have the same fields."""
-    return msgpack.packb((first, url, source, file, names), unicode_errors=_ANY_TEXT)  # type: ignore[no-any-return]
+def pack_heading(
+    first_uid: int, url: str, source: Sequence[str], file: LocalFile, names: FieldNames
+) -> bytes:
+    """Pack what the references into one shard have in common, provided that they have the same fields."""
+    return msgpack.packb((first_uid, url, source, file, names), unicode_errors=_ANY_TEXT)  # type: ignore[no-any-return]
 
 
 def pack_references(rows: Iterable[tuple[bytes, int, str, bytes]]) -> Iterator[Any]:
-    """From each sample's heading, its number in the shard, its key and its record."""
+    """Pack each row, which has a sample's heading, its number in the shard, its key and its record."""
     return map(msgpack.Packer(unicode_errors=_ANY_TEXT, buf_size=1024).pack, rows)
 
 
-def unpack_references(tickets: bytes) -> list[Item]:
-    rows = msgpack.Unpacker(use_list=False, unicode_errors=_ANY_TEXT, max_buffer_size=len(tickets))
-    rows.feed(tickets)
+def unpack_references(packed: bytes) -> list[Item]:
+    """The items for some packed references that have been joined end to end."""
+    rows = msgpack.Unpacker(use_list=False, unicode_errors=_ANY_TEXT, max_buffer_size=len(packed))
+    rows.feed(packed)
     return [
-        (first + number, (url, key) + source, form, record)  # noqa: RUF005 (quicker)
+        (first_uid + number, (url, key) + source, form, record)  # noqa: RUF005 (quicker)
         for shared, number, key, record in rows
-        for first, url, source, form in [_read_heading(shared)]
+        for first_uid, url, source, form in [_read_heading(shared)]
     ]
 
 
-def lazy_batch(tickets: list[Any]) -> tuple[Sequence[Origin], Sequence[Item]]:
-    """A batch's origins and items."""
-    items = _Later(unpack_references, b"".join(tickets), len(tickets))
-    return _Later(_origins, items, len(tickets)), items
+def lazy_batch(packed: list[Any]) -> tuple[Sequence[Origin], Sequence[Item]]:
+    """The origins and the items of a batch of packed references, which are unpacked only when needed."""
+    items = _LazyList(unpack_references, b"".join(packed), len(packed))
+    return _LazyList(_origins, items, len(packed)), items
 
 
 @functools.lru_cache(maxsize=1024)
 def _read_heading(shared: bytes) -> tuple[int, str, tuple[str, ...], PackedSample]:
-    first, url, source, file, names = msgpack.unpackb(shared, use_list=False, unicode_errors=_ANY_TEXT)
-    return first, url, source, PackedSample(LocalFile(*file), names)
+    first_uid, url, source, file, names = msgpack.unpackb(shared, use_list=False, unicode_errors=_ANY_TEXT)
+    return first_uid, url, source, PackedSample(LocalFile(*file), names)
 
 
 def _origins(items: Sequence[Item]) -> list[Origin]:
     return list(map(itemgetter(1), items))
 
 
-class _Later(UserList[Any]):
-    """The list `make(argument)`, made when it is looked into or unpickled."""
+class _LazyList(UserList[Any]):
+    """The list `make(argument)`, which is made only when it is looked into or unpickled."""
 
     def __init__(self, make: Callable[[Any], list[Any]], argument: Any, length: int) -> None:
         self._make = make

@@ -1,4 +1,7 @@
-"""Samples and members that are still in their shard. As a rule, the data of each is `(store, places)`."""
+"""The forms of samples and tar members that are still in their shards.
+
+The data of such an item is a store and the byte ranges of the fields, unless a class says otherwise.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,11 @@ from shardpipes._io.stores import Store, read_small
 from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin, locate
 
 _FEW = 7
-"""So many samples are read sooner one by one."""
+"""Up to this many samples are read sooner one by one than together."""
 
 
 def labels(origin: Origin) -> dict[str, Any]:
+    """The fields that a sample has besides its own, such as `__key__`."""
     if len(origin) == 2:
         return {"__key__": origin[1], "__url__": origin[0]}
     return {"__key__": origin[1], "__url__": origin[0], "__source__": origin[2]}
@@ -54,7 +58,7 @@ class StoredSample(Deferred):
 
 @dataclass(eq=False, slots=True)
 class PackedSample:
-    """The form of one file's samples that have the same fields. The data is a catalog's record."""
+    """The form that one file's samples share if they have the same fields. The data is a catalog's record."""
 
     store: Store
     names: FieldNames
@@ -69,6 +73,7 @@ class PackedSample:
         return (self._load_alike(items) if len(items) > _FEW else None) or Deferred.load_all(items)
 
     def _load_alike(self, items: list[Item]) -> list[Any] | None:
+        """Read small samples that have the same fields with one call each, or give `None` for any others."""
         _, origins, forms, records = zip(*items, strict=True)
         distinct = set(forms)
         if not all(type(form) is PackedSample and form.names == self.names for form in distinct):
@@ -111,7 +116,7 @@ class StoredMember(Deferred):
 
 
 class ReadOnlySample(Mapping[str, Any]):
-    """Reads a field when it is first asked for."""
+    """A sample that reads each field when it is first asked for."""
 
     def __init__(self, known: dict[str, Any], origin: Origin, store: Any, fields: dict[str, Any]) -> None:
         self._names = [*known, *fields]

@@ -1,4 +1,4 @@
-"""Which samples of a shard to read. A shard's item carries this in its origin, where a `map` leaves it."""
+"""Which samples of a shard to read. A shard's item carries this in its origin, which a `map` leaves alone."""
 
 from __future__ import annotations
 
@@ -18,15 +18,16 @@ from shardpipes._model.shares import Share
 class ShardSlice(NamedTuple):
     shard: Shard
     share: Share | None = None
-    """This rank's, of the picked samples."""
+    """The share of the picked samples that belongs to this rank, if ranks divide the shard."""
     source: str | None = None
-    """The name of its entry in a mixture."""
+    """The name of the shard's entry in a mixture."""
     lap: int = 0
     pick: tuple[int, int] | None = None
-    """A key, and how many of the shard's samples to draw with it."""
+    """If only some samples are wanted: the seed with which to draw them, and how many."""
 
     @property
     def whole_length(self) -> int | None:
+        """The number of samples that all ranks together read of it, if that is known."""
         return self.shard.samples if self.pick is None else self.pick[1]
 
     @property
@@ -35,7 +36,7 @@ class ShardSlice(NamedTuple):
         return whole if whole is None or self.share is None else self.share.length(whole)
 
     def choices(self) -> Iterator[bool] | None:
-        """For each of the shard's samples, whether to read it. `None` for all."""
+        """For each of the shard's samples, whether to read it. The result is `None` if all are read."""
         ours = None if self.share is None else map(self.share.has, count())
         if self.pick is None:
             return ours
@@ -50,27 +51,24 @@ def carried_slice(item: Item) -> ShardSlice | None:
 
 def shard_identity(item: Item) -> int:
     """A number that stands for a shard's item, and for the part of the shard that is to be read."""
-    shard_slice = carried_slice(item)
-    if shard_slice is not None and shard_slice.share is None and shard_slice.pick is None:
+    carried = carried_slice(item)
+    if carried is not None and carried.share is None and carried.pick is None:
         return mix(item[0])
     # The names of shards that were not listed are no part of the graph's fingerprint.
-    is_listed = shard_slice is not None and bool(shard_slice.shard.url)
-    return digest(
-        item[0],
-        shard_slice and (shard_slice.share, shard_slice.pick),
-        0 if is_listed else value_identity(load(item)),
-    )
+    is_listed = carried is not None and bool(carried.shard.url)
+    name = 0 if is_listed else value_identity(load(item))
+    return digest(item[0], carried and (carried.share, carried.pick), name)
 
 
 def slice_to_read(item: Item, stage: str) -> ShardSlice:
-    """What was listed, unless a stage has changed the name or it comes from elsewhere."""
-    url, shard_slice = load(item), carried_slice(item)
-    if shard_slice is not None and url is shard_slice.shard.url:
-        return shard_slice
+    """The slice that an item carries, or a new one if a stage has changed the name or it was never listed."""
+    url, carried = load(item), carried_slice(item)
+    if carried is not None and url is carried.shard.url:
+        return carried
     if not isinstance(url, str | os.PathLike):
         raise GraphError(f"it works on shard names, but gets {type(url).__name__}.", stage=stage)
-    if shard_slice is not None and shard_slice.shard.url == url:
-        return shard_slice
-    if shard_slice is not None and shard_slice.source is not None:
+    if carried is not None and carried.shard.url == url:
+        return carried
+    if carried is not None and carried.source is not None:
         raise GraphError("a mixture's shards are counted, so no stage may change their names.", stage=stage)
-    return ShardSlice(Shard(os.fspath(url)), shard_slice and shard_slice.share)
+    return ShardSlice(Shard(os.fspath(url)), carried and carried.share)

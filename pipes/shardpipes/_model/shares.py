@@ -11,9 +11,9 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Share(NamedTuple):
-    """The items whose number, times `stride` and modulo `units`, is from `least` up to `most`.
+    """One rank's items: those whose number, times `stride` and modulo `units`, is from `least` up to `most`.
 
-    The parts of all ranks cover every number, so even a wrong count loses no item.
+    The shares of all ranks cover every number, so even a wrong count loses no item.
     """
 
     least: int
@@ -25,6 +25,7 @@ class Share(NamedTuple):
         return self.least <= number * self.stride % self.units < self.most
 
     def length(self, whole: int) -> int:
+        """How many of the first `whole` items belong to this share."""
         rounds, rest = divmod(whole, self.units)
         if not rest:
             return rounds * (self.most - self.least)
@@ -33,7 +34,7 @@ class Share(NamedTuple):
 
 
 def spread_share(first: int, units: int, rank: int, each: int) -> Share:
-    """A rank's part of the `units` from `first`, on a line of which every rank has `each`.
+    """A rank's share of the `units` that start at `first`, on a line of which every rank has `each`.
 
     A stride near the golden section spreads each rank's items evenly, however many there turn out to be.
     """

@@ -1,9 +1,9 @@
 """Notes that a stage attaches to a state, beside the position itself.
 
-A position is made of numbers and nested tuples. A stage that has more to record, such as how many items it
-has skipped, wraps the position in a dict: `{"state": position, "skips 3fa2c1": (450, 3, True)}`. Every note
-is optional. A state may come from a release that wrote none, or from a graph in which the stage had no reason
-to write one, for example before `on_error="skip"` was turned on.
+A position is a number, or a named tuple as `state.py` describes. A stage that has more to record, such as how
+many items it has skipped, wraps the position in a dict: `{"state": position, "skips 3fa2c1": (450, 3,
+True)}`. Every note is optional. A state may come from a release that wrote none, or from a graph in which the
+stage had no reason to write one, for example before `on_error="skip"` was turned on.
 
 `Node.run` takes the notes off again and puts them in the context, so a stage is always given a plain position
 and need not know which notes its neighbours write.

@@ -38,9 +38,7 @@ def _obstacle_to_packing(node: PlanNode, later_obstacle: str | None) -> str | No
     """Packed references must reach a batch untouched, and they pay only where that batch is pickled."""
     if isinstance(node.stage, BatchStage):
         return None if node.site is Site.PLANNER else "they help only a planner that has its own process"
-    if node.effect in (Effect.NONE, Effect.PASSES) or (
-        node.program and not node.program.steps and not node.program.each
-    ):
+    if node.effect in (Effect.NONE, Effect.PASSES) or (node.program and node.program.only_loads):
         return later_obstacle
     return f"{node.label} handles each sample before any batch is made"
 
@@ -48,11 +46,7 @@ def _obstacle_to_packing(node: PlanNode, later_obstacle: str | None) -> str | No
 def _for_reader(reader: PlanNode, obstacle_to_packing: str | None) -> dict[str, str | None]:
     assert reader.info.shard_format is not None
     offsets = [shard.offsets for node in reader.walk() for shard in node.stage.shards]
-    unindexed = (
-        None
-        if offsets and all(offsets)
-        else "not every shard is listed with its offsets (see `shardpipes index`)"
-    )
+    unindexed = None if offsets and all(offsets) else "`shardpipes index` has not covered every shard"
     if reader.info.kind is not Kind.SAMPLES or Drops.BY_FUNCTION in reader.drops:
         obstacle_to_packing = "the samples are not grouped by a built-in rule as they are read"
     return {
@@ -66,16 +60,12 @@ def _for_program(node: PlanNode, program: Program) -> dict[str, str | None]:
     fast_paths: dict[str, str | None] = {}
     if any(step.stage.returns is Returns.VERDICT for step in program.steps):
         is_unread = program.only_filters and node.input.gives_references
-        fast_paths[FILTERED_REFERENCES] = (
-            None if is_unread else "an earlier stage has made values of the items"
-        )
+        fast_paths[FILTERED_REFERENCES] = None if is_unread else "its input has been loaded already"
     if program.each is not None:
         fast_paths[WHOLE_BATCHES] = None
     elif program.feeds_a_batch and not program.only_filters:
         culprit = next(step.label for step in program.steps if step.stage.behaviour.drops)
-        fast_paths[WHOLE_BATCHES] = (
-            f"{culprit} may change the number of items, so batches are made afterwards"
-        )
+        fast_paths[WHOLE_BATCHES] = f"{culprit} may change the number of items ahead of the batch"
     elif program.steps and not program.only_filters and not node.info.batched:
         fast_paths[WHOLE_BATCHES] = "batch does not follow directly"
     return fast_paths
@@ -84,6 +74,5 @@ def _for_program(node: PlanNode, program: Program) -> dict[str, str | None]:
 def _obstacle_to_lazy_listing(split: PlanNode) -> str | None:
     if any(node.info.mixed for node in split.walk()):
         return "each source of a mixture is split by itself"
-    return next(
-        (f"{node.label} runs on the names of the shards" for node in split.walk() if node.program), None
-    )
+    programs = [node.label for node in split.walk() if node.program]
+    return f"{programs[0]} runs on the names of the shards" if programs else None

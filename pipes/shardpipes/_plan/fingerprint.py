@@ -1,4 +1,4 @@
-"""What a saved position depends on."""
+"""The fingerprint of a graph: all that a saved position depends on, and a resume therefore compares."""
 
 from __future__ import annotations
 

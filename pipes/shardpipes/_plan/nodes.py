@@ -53,6 +53,8 @@ class FusedStages(Stage):
 
 @dataclass(frozen=True, eq=False)
 class PlanNode:
+    """One step of a plan. The fields from `split` to `fast_paths` are the decisions of the passes."""
+
     stage: Stage
     inputs: tuple[Self, ...]
     info: StreamInfo
@@ -110,9 +112,11 @@ class PlanNode:
 
     @property
     def is_whole_graph(self) -> bool:
+        """Whether it stands for a graph that runs elsewhere, or that the planner cannot see into."""
         return self.effect in (Effect.DELEGATES, Effect.OPAQUE)
 
     def uses(self, fast_path: str) -> bool:
+        """Whether the planner has chosen this fast path for the node."""
         return self.fast_paths.get(fast_path, "not considered") is None
 
     def walk(self) -> Iterator[Self]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import operator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import or_
 from typing import NamedTuple
 
 from shardpipes._graph.item_stage import ItemStage, Returns
@@ -32,9 +32,7 @@ class Program:
 
     @cached_property
     def drops(self) -> Drops:
-        return functools.reduce(
-            operator.or_, (step.stage.behaviour.drops for step in self.steps), Drops.NOTHING
-        )
+        return functools.reduce(or_, [step.stage.behaviour.drops for step in self.steps], Drops.NOTHING)
 
     @cached_property
     def seeds_globals(self) -> bool:
@@ -49,6 +47,10 @@ class Program:
     def only_filters(self) -> bool:
         """Filters alone need no more than a view of a sample, and what passes them is still a reference."""
         return self.each is None and {step.stage.returns for step in self.steps} == {Returns.VERDICT}
+
+    @property
+    def only_loads(self) -> bool:
+        return self.each is None and not self.steps
 
     @cached_property
     def only_reads(self) -> bool:

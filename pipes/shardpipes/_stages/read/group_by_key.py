@@ -28,10 +28,10 @@ from shardpipes._stages.runtime.replay_check import ReplayCheck
 def group_by_key(
     pipe: Pipe, key: Literal["first_dot", "last_dot"] | Callable[[str], tuple[str, str] | None] = "first_dot"
 ) -> Pipe:
-    """Samples: dicts of `__key__`, `__url__`, and each member's bytes under its lower-case extension.
+    """Group members into dicts of `__key__`, `__url__`, and each member's bytes under its extension.
 
-    `key` says where in a file's base name the key ends, or is a function from a member's name to
-    `(key, field)`, or to `None` for a member to leave out.
+    Extensions are put in lower case. `key` says where in a file's base name the key ends. It may also be a
+    function from a member's name to `(key, field)`, or to `None` for a member to leave out.
     """
     name = _Group.name
     if not callable(key) and key not in KEY_RULES:
@@ -106,7 +106,7 @@ class _ReadWithUsersKeys(ReadShards):
 
 
 def _group_neighbours(members: Stream) -> Stream:
-    """For members that other stages have filtered or changed on their way here."""
+    """Group adjacent members that have the same key, after other stages have filtered or changed them."""
     fields: dict[str, Item] = {}
     uid, origin, before = 0, None, None
     for member, after in members:
@@ -122,6 +122,8 @@ def _group_neighbours(members: Stream) -> Stream:
 
 
 class _Grouped(Deferred):
+    """The form of such a sample, whose data has the item of each member under the name of its field."""
+
     may_be_spooled = True
 
     @staticmethod

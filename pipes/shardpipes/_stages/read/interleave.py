@@ -1,4 +1,4 @@
-"""Taking items from several open inputs in turn, resumably."""
+"""Taking samples from several open shards in turn, in a way that can be resumed."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class OpenShards(NamedTuple):
 
 
 class InterleaveState(NamedTuple):
-    """The reader writes it as a plain tuple, since only that needs no Python code for each sample."""
+    """The state of a reader. It is written as a plain tuple, which takes no Python code for each sample."""
 
     anchor: OpenShards
     given: Count
@@ -46,9 +46,11 @@ class InterleaveState(NamedTuple):
 
 
 class OpenShard(NamedTuple):
+    """A shard that is being opened or read."""
+
     items: Iterator[Item]
     contents: Callable[[], int | None]
-    """Gives a digest of its keys, if those can be known before its items are read."""
+    """It gives a digest of the shard's keys, if those can be known before its items are read."""
 
 
 Start: TypeAlias = Callable[[Item], OpenShard]
@@ -56,13 +58,15 @@ Start: TypeAlias = Callable[[Item], OpenShard]
 
 
 class _Slot(NamedTuple):
+    """An open shard, with its number among the source's items and the source's state ahead of it."""
+
     number: int
     before: State
     items: Iterator[Item]
     contents: Callable[[], int | None]
     identity: int
     earlier_identities: int
-    """The sum of the identities of the inputs ahead of it, from wherever this run began to read them."""
+    """The sum of the identities of the shards ahead of it, from wherever this run began to read them."""
 
 
 def interleave(
@@ -78,11 +82,11 @@ def interleave(
 def _runs(
     source: Callable[[State], Stream], start: Start, width: int, ahead: int, state: State, stage: str
 ) -> Iterator[Stream]:
-    """The items from each mark to the next, which pass through C code alone."""
+    """Give the samples in runs, each of which lasts until a shard ends, and passes through C code alone."""
     anchor, given = load_state(state, InterleaveState(OpenShards(None, (), 0, (), 0), 0), stage)
     before, numbers, pulled, _, turn, *saved = anchor
     positions = list(anchor.positions)
-    inputs, reopened, reached, identities = source(before), {}, _advanced(positions, turn, given), 0
+    inputs, reopened, reached, identities = source(before), {}, _positions_after(positions, turn, given), 0
     for number, (item, after) in enumerate(islice(inputs, pulled)):
         identity = shard_identity(item)
         if number in numbers:
@@ -92,7 +96,7 @@ def _runs(
         before, identities = after, identities + identity
     if len(reopened) < len(numbers):
         raise replay_failure(stage)
-    upcoming = _ahead(_slots(inputs, start, pulled, before, identities), ahead)
+    upcoming = _started_early(_start_each(inputs, start, pulled, before, identities), ahead)
     slots = [reopened.pop(number) for number in numbers] if state else list(islice(upcoming, width))
     if anchor.identities is not None and not is_same_position(saved, _digests(slots, identities)):
         raise replay_failure(stage)
@@ -109,7 +113,7 @@ def _runs(
         counter = count(given + 1)
         yield zip(map(next, readers), zip(repeat(anchor), counter), strict=False)  # until a reader ends
         given = next(counter) - 1
-        positions, turn, given = _advanced(positions, turn, given), (turn + given) % len(slots), 0
+        positions, turn, given = _positions_after(positions, turn, given), (turn + given) % len(slots), 0
         if (following := next(upcoming, None)) is None:
             del slots[turn], positions[turn]
         else:
@@ -118,21 +122,22 @@ def _runs(
 
 
 def _digests(slots: list[_Slot], identities: int) -> tuple[int, State]:
-    """Of the open inputs in their order, and of all that have been taken since the oldest of them."""
+    """A digest of the open shards and of all taken since the oldest of them, and a note of their keys."""
     taken = identities - min(slots).earlier_identities
     inputs = taken + sum([place * slot.identity for place, slot in enumerate(slots, 1)])
     contents = [found for slot in slots if (found := slot.contents()) is not None]
     return inputs & MASK, {POSITION: None, CONTENTS: sum(contents) if len(contents) == len(slots) else None}
 
 
-def _advanced(positions: Sequence[int], turn: int, given: int) -> list[int]:
+def _positions_after(positions: Sequence[int], turn: int, given: int) -> list[int]:
+    """How many samples each open shard has given, once `given` more have been taken from `turn` on."""
     width = len(positions)
     return [
         position + (given + width - 1 - (at - turn) % width) // width for at, position in enumerate(positions)
     ]
 
 
-def _slots(inputs: Stream, start: Start, first: int, before: State, identities: int) -> Iterator[_Slot]:
+def _start_each(inputs: Stream, start: Start, first: int, before: State, identities: int) -> Iterator[_Slot]:
     for number, (item, after) in enumerate(inputs, first):
         slot = _Slot(number, before, *start(item), shard_identity(item), identities)
         before, identities = after, identities + slot.identity
@@ -140,8 +145,8 @@ def _slots(inputs: Stream, start: Start, first: int, before: State, identities: 
         del slot  # its shard may close
 
 
-def _ahead(slots: Iterator[_Slot], depth: int) -> Iterator[_Slot]:
-    """Keep `depth` slots started. An error still comes at its own position."""
+def _started_early(slots: Iterator[_Slot], depth: int) -> Iterator[_Slot]:
+    """Keep `depth` slots started ahead of their use. An error is still raised at its own position."""
     waiting: deque[_Slot] = deque()
     try:
         for slot in slots:

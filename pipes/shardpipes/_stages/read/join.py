@@ -21,7 +21,7 @@ from shardpipes._io.urls import Shard, split
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._model.references import StoredSample
 from shardpipes._stages.read.read_shards import ReadShards
-from shardpipes._stages.read.shard_reader import warn_of_replaced_shards
+from shardpipes._stages.read.shard_reader import as_indexed_for, warn_of_replaced_shards
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, log
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
@@ -29,7 +29,7 @@ from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.list_shards import list_shards
 from shardpipes._stages.sources.shard_lists import identity
 
-_SUSPICIOUS = 100
+_SUSPICIOUSLY_MANY_MISSES = 100
 
 
 @builtin
@@ -70,12 +70,15 @@ def join(
 
 
 def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
+    """Map the URL of each of the pipe's own shards to its partner in the other set."""
     names, by_name = [split(url)[1] for url in own], {split(shard.url)[1]: shard for shard in extra}
     alike = len(by_name) == len(own) and by_name.keys() == set(names)
     return dict(zip(own, [by_name[name] for name in names] if alike else extra, strict=True))
 
 
 class _Joined(Composite):
+    """The form of a joined sample, whose data is the sample's own item and its partner's."""
+
     may_be_spooled = True
 
     @staticmethod
@@ -89,6 +92,7 @@ class _Joined(Composite):
 
 
 def _added(origin: Origin, sample: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """The partner's fields, once it is clear that none of them would replace one of the sample's own."""
     del extra["__key__"], extra["__url__"]
     if both := sample.keys() & extra.keys():
         problem = 'both sets of shards have this field. Tell them apart with prefix="extra.".'
@@ -104,6 +108,7 @@ class _Join(Operator):
     reader: ReadShards
     shard_format: ShardFormat
     mixed_sources: int
+    """How many sources a mixture ahead of it has. Each of them keeps shards open."""
     name = "join"
 
     def __post_init__(self) -> None:
@@ -117,25 +122,24 @@ class _Join(Operator):
         advice = "The other shards have none of these keys. Check that the two sets are a pair."
         guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
         found_any = False
-        opener = ShardOpener(
-            self.shard_format, 1, self.reader.options._replace(whole_shards=True), context.run.tick
-        )
+        options = self.reader.options._replace(whole_shards=True)
+        opener = ShardOpener(self.shard_format, 1, options, context.run.tick)
         recent: dict[str, dict[str, Item]] = {}
         misses: dict[str, int] = {}
         with closing(opener):
             for item, after in node.input.run(context, state):
                 url, key = item[1][:2]
                 table = recent.pop(url, None)
-                recent[url] = table = self._table(node, opener, url) if table is None else table
+                recent[url] = table = self._partner_samples(node, opener, url) if table is None else table
                 warn_of_replaced_shards(opener, context.run, node.label)
                 if len(recent) > self.reader.width + 2 * self.mixed_sources:
                     del recent[next(iter(recent))]
                 misses[url] = 0 if key in table else misses.get(url, 0) + 1
-                if misses[url] == _SUSPICIOUS:
+                if misses[url] == _SUSPICIOUSLY_MANY_MISSES:
                     log.warning(
                         "join: %r has none of %d keys in a row of %r. Are they a pair?",
                         shown(self.partners[url].url),
-                        _SUSPICIOUS,
+                        _SUSPICIOUSLY_MANY_MISSES,
                         shown(url),
                     )
                 if key in table:
@@ -162,29 +166,23 @@ class _Join(Operator):
 
     @cached_property
     def _signature(self) -> dict[str, Any]:
-        """The partner shards decide which samples are skipped."""
+        """The partner shards decide which samples are skipped, so a state depends on them."""
         partners = identity(list(self.partners.values()))
         return {"missing": self.missing} | {f"partner {name}": value for name, value in partners.items()}
 
-    def _table(self, node: Node, opener: ShardOpener, url: str) -> dict[str, Item]:
+    def _partner_samples(self, node: Node, opener: ShardOpener, url: str) -> dict[str, Item]:
+        """References to the samples in the partner of this shard, by their keys."""
         if url not in self.partners:
             raise GraphError(
                 "a stage has changed the shards' names, so they cannot be paired.", stage=node.label
             )
         shard = self.partners[url]
         try:
-            opening = opener.open(
-                shard if not self.shard_format.obstacle_to_index() else shard._replace(offsets=None)
-            )
-            table: dict[str, Item] = {
-                key: (
-                    0,
-                    (shard.url, key),
-                    StoredSample,
-                    (store, {self.prefix + f: at for f, at in fields.items()}),
-                )
-                for key, store, fields in opener.samples(opening)
-            }
+            opening = opener.open(as_indexed_for(self.shard_format, shard))
+            table: dict[str, Item] = {}
+            for key, store, fields in opener.samples(opening):
+                prefixed = {self.prefix + field: place for field, place in fields.items()}
+                table[key] = 0, (shard.url, key), StoredSample, (store, prefixed)
             if damage := opening.result().catalog.damage:
                 raise damage
         except ShardError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, cast
+from typing import cast
 
 from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph.pipe import Pipe, add_stage, stage_of
@@ -29,7 +29,7 @@ def load_tar(
     cache_size: int | str | None = None,
     whole_shards: bool | None = None,
 ) -> Pipe:
-    """The members of each shard, as `{"__url__", "name", "data"}`, those of one sample together.
+    """Give the members of each tar as `{"__url__", "name", "data"}`, with those of one sample together.
 
     Args:
         interleave: How many shards are read at a time, a sample from each in turn. The default is 16
@@ -42,9 +42,8 @@ def load_tar(
         whole_shards: Whether to wait for the end of a remote or compressed shard before its first sample,
             in case a sample's members are apart. By default the start of each shard decides.
     """
-    options: dict[str, Any] = {"cache_dir": cache_dir, "cache_size": cache_size, "whole_shards": whole_shards}
     samples = read_shards(
-        pipe, TarFormat(whole_names=True), interleave=interleave, on_error=on_error, **options
+        pipe, TarFormat(whole_names=True), interleave, on_error, cache_dir, cache_size, whole_shards
     )
     reader = cast(ReadShards, stage_of(samples))
     stage = LoadTar(reader.shard_format, reader.width, reader.skip, reader.options)
@@ -52,7 +51,7 @@ def load_tar(
 
 
 class LoadTar(ReadShards):
-    """It takes each sample apart into its members. Followed by `group_by_key`, it is fused away."""
+    """It takes each sample apart into its members. If `group_by_key` follows, the planner fuses the two."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         before, given = node.load_state(state, PartlyGiven(None, 0))
@@ -60,8 +59,6 @@ class LoadTar(ReadShards):
             for count, (name, place) in enumerate(members.items(), 1):
                 if count > given:
                     item = mix(uid) + count, (url, name, *source), StoredMember, (store, place)
-                    yield (
-                        item,
-                        PartlyGiven(after, 0) if count == len(members) else PartlyGiven(before, count),
-                    )
+                    is_last = count == len(members)
+                    yield item, PartlyGiven(after, 0) if is_last else PartlyGiven(before, count)
             before, given = after, 0

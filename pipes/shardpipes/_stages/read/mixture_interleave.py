@@ -5,15 +5,18 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
-from shardpipes._model.state import Count, load_state
+from shardpipes._model.state import Count
 from shardpipes._stages.order.repeat import CycleState
 from shardpipes._stages.read.interleave import Start, interleave
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 
@@ -27,32 +30,27 @@ class MixtureState(NamedTuple):
         return len(self.given) == len(self.sources)
 
 
-def interleave_mixture(
-    shards: Stream, start: Start, width: int, phase: float, state: State, check: ReplayCheck
-) -> Stream:
-    """`phase`, between 0 and 1, differs by rank, so that a rare source does not reach all ranks at once."""
+def interleave_mixture(node: Node, context: Context, state: State, start: Start, width: int) -> Stream:
+    """Take each sample from the source that has given the smallest share of its samples so far.
+
+    The sources divide the `width` open shards among them by their sizes.
+    """
     laps: defaultdict[str, defaultdict[int, list[Item]]] = defaultdict(lambda: defaultdict(list))
     lengths: defaultdict[str, int] = defaultdict(int)
-    identities = 0
-    for item, _ in shards:
+    check, identities = ReplayCheck.of(node, context), 0
+    for item, _ in node.input.run(context):
         identities = extend_digest(identities, shard_identity(item))
-        shard_slice = slice_to_read(item, check.label)
+        shard_slice = slice_to_read(item, node.label)
         laps[shard_slice.source or ""][shard_slice.lap].append(item)
         lengths[shard_slice.source or ""] += shard_slice.length or 0
     check.verify(identities)
     totals, everything = list(lengths.values()), max(sum(lengths.values()), 1)
-    saved = load_state(state, MixtureState((0,) * len(totals), (None,) * len(totals)), check.label)
+    saved = node.load_state(state, MixtureState((0,) * len(totals), (None,) * len(totals)))
     given, states = list(saved.given), list(saved.sources)
-    sources = [
-        _lap_by_lap(
-            [own[lap] for lap in sorted(own)],
-            start,
-            max(1, -(-width * total // everything)),
-            before,
-            check.label,
-        )
-        for own, total, before in zip(laps.values(), totals, states, strict=True)
-    ]
+    widths = [max(1, -(-width * total // everything)) for total in totals]
+    sources = list(map(partial(_lap_by_lap, node, start), laps.values(), widths, states))
+    # The phase differs by rank, so that a rare source does not reach all ranks at the same step.
+    phase = (context.rank + 0.5) / context.world_size
 
     def due(index: int) -> tuple[float, int]:
         return (given[index] + phase) / totals[index] if totals[index] else math.inf, index
@@ -68,12 +66,12 @@ def interleave_mixture(
         yield pair[0], check.record(MixtureState(tuple(given), tuple(states)), identities)
 
 
-def _lap_by_lap(laps: list[list[Item]], start: Start, width: int, state: State, stage: str) -> Stream:
-    """Two laps at once would put the copies of a sample side by side."""
-    first, before = load_state(state, CycleState(0, None), stage)
-    for lap in range(first, len(laps)):
-        for item, after in interleave(partial(_listed, laps[lap]), start, width, width, before, stage):
-            yield item, CycleState(lap, after)
+def _lap_by_lap(node: Node, start: Start, laps: Mapping[int, list[Item]], width: int, state: State) -> Stream:
+    """Read one source. Its laps come one after another, or the copies of a sample would be side by side."""
+    first, before = node.load_state(state, CycleState(0, None))
+    for number, lap in enumerate(sorted(laps)[first:], first):
+        for item, after in interleave(partial(_listed, laps[lap]), start, width, width, before, node.label):
+            yield item, CycleState(number, after)
         before = None
 
 

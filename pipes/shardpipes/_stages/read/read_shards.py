@@ -29,13 +29,11 @@ from shardpipes._stages.read.shard_reader import Budgets, ShardReader
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
 from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 
 def read_shards(
     pipe: Pipe,
     shard_format: ShardFormat,
-    *,
     interleave: int | None = None,
     on_error: OnError = "raise",
     cache_dir: str | os.PathLike[str] | None = None,
@@ -55,19 +53,19 @@ def read_shards(
         not isinstance(cache_dir, str | os.PathLike) or urls.protocol(str(cache_dir))
     ):
         raise GraphError(f"cache_dir must be a local folder, not {cache_dir!r}.", stage=name)
-    reading = ReadOptions(
+    options = ReadOptions(
         None if cache_dir is None else urls.absolute(cache_dir),
         None if cache_size is None else settings.byte_count("cache_size", cache_size),
         None if whole_shards is None else checks.flag(name, "whole_shards", whole_shards),
     )
     skip = skip_policy(name, on_error)
-    stage = ReadShards(replace(shard_format, skips_bad_samples=skip is not None), width, skip, reading)
+    stage = ReadShards(replace(shard_format, skips_bad_samples=skip is not None), width, skip, options)
     return add_stage(pipe, stage, kind=Kind.SAMPLES, shard_format=stage.shard_format)
 
 
 @dataclass
 class ReadShards(Operator):
-    """Its state is that of `interleave`, or for a mixture that of `interleave_mixture`."""
+    """The reader of any format. Its state is an `InterleaveState`, or for a mixture a `MixtureState`."""
 
     shard_format: ShardFormat
     width: int
@@ -83,7 +81,7 @@ class ReadShards(Operator):
         context, state = context.with_notes_of(state)
         opener = ShardOpener(self.shard_format, self.width, self.options, context.run.tick)
         budgets = self._budgets(node, context, resumed=state is not None)
-        reader = ShardReader(node, opener, self.shard_format, context, budgets)
+        reader = ShardReader(node, context, opener, budgets)
         stream = self._interleaved(node, context, state, reader)
         try:
             with closing(opener):
@@ -104,7 +102,7 @@ class ReadShards(Operator):
         return count_samples(node.input, context, node.label)
 
     def without_guessed_length(self, node: Node) -> Node:
-        """A function of the shards' names may be another one on another rank."""
+        """A function of the shards' names may differ between ranks, so its count proves nothing."""
         return replace(node, has_length=not any(upstream.program for upstream in node.walk()))
 
     def length_varies_by_lap(self, node: Node, context: Context) -> bool:
@@ -117,23 +115,19 @@ class ReadShards(Operator):
         if self.skip is None:
             return None
         single_rank = SingleRank(node, context, lambda whole: ReadShards.run(self, node, whole, None))
-        salts = node.salt, node.salt + 1
-        return Budgets(
-            *(ErrorBudget(self.skip, salt, context, single_rank, resumed=resumed) for salt in salts)
-        )
+        budget = partial(ErrorBudget, self.skip, context=context, single_rank=single_rank, resumed=resumed)
+        return Budgets(shards=budget(node.salt), samples=budget(node.salt + 1))
 
     def _interleaved(self, node: Node, context: Context, state: State, reader: ShardReader) -> Stream:
-        shards = partial(node.input.run, context)
         if node.info.mixed:
-            phase = (context.rank + 0.5) / context.world_size
-            return interleave_mixture(
-                shards(None), reader.start, self.width, phase, state, ReplayCheck.of(node, context)
-            )
+            return interleave_mixture(node, context, state, reader.start, self.width)
         ahead = max(self.width, OPEN_AHEAD) if node.info.remote else self.width
+        shards = partial(node.input.run, context)
         return interleave(shards, reader.start, self.width, ahead, state, node.label)
 
 
 def _with_counts(stream: Stream, budgets: Budgets) -> Stream:
+    """The same stream, whose states note how many shards and samples have been skipped."""
     shards, samples = budgets
     for item, state in stream:
         yield item, {POSITION: state, shards.name: shards.note, samples.name: samples.note}

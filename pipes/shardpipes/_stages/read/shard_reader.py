@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, compress, islice, repeat
 from typing import Any, NamedTuple
@@ -35,7 +34,7 @@ from shardpipes._stages.runtime.node import Node
 
 
 class Budgets(NamedTuple):
-    """Damaged shards and bad samples are counted apart."""
+    """The error budgets of a reader, which counts damaged shards and bad samples apart."""
 
     shards: ErrorBudget
     samples: ErrorBudget
@@ -51,131 +50,123 @@ def warn_of_replaced_shards(opener: ShardOpener, run: Run, stage: str) -> None:
         )
 
 
-@dataclass
+def as_indexed_for(shard_format: ShardFormat, shard: Shard) -> Shard:
+    """The shard, but without its count and offsets if this format finds other samples than its index."""
+    fits = type(shard_format) is type(format_of(shard.url)) and not shard_format.obstacle_to_index()
+    return shard if fits else shard._replace(samples=None, offsets=None)
+
+
 class ShardReader:
-    node: Node
-    opener: ShardOpener
-    shard_format: ShardFormat
-    context: Context
-    budgets: Budgets | None
-    found_any: bool = False
+    """It opens the shards of one pass through one node, and keeps count of their faults."""
 
-    def __post_init__(self) -> None:
-        self.guard = EmptyStreamGuard(
-            self.context.run, self.node.label, endless=self.node.info.endless, advice=str
-        )
-        self.compactor = Compactor(self.shard_format.stored_size)
-
-    def _fits_index(self, shard: Shard) -> bool:
-        """Whether the shard is read here as it is when it is indexed."""
-        return (
-            type(self.shard_format) is type(format_of(shard.url))
-            and not self.shard_format.obstacle_to_index()
-        )
+    def __init__(self, node: Node, context: Context, opener: ShardOpener, budgets: Budgets | None) -> None:
+        self.found_any = False
+        """Whether any shard has given a sample yet."""
+        self._node = node
+        self._run = context.run
+        self._opener = opener
+        self._budgets = budgets
+        self._guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=str)
+        self._compactor = Compactor(opener.shard_format.stored_size)
 
     def start(self, item: Item) -> OpenShard:
-        shard_slice = slice_to_read(item, self.node.label)
-        shard = (
-            shard_slice.shard
-            if self._fits_index(shard_slice.shard)
-            else shard_slice.shard._replace(offsets=None)
-        )
-        opening = self.opener.open(shard)
-        items = chain.from_iterable(self._runs(mix(item[0]), shard_slice, opening))
-        return OpenShard(items, cache(partial(self._contents, shard.url, opening)))
+        """Begin to open the shard that an item names. Its samples are read only when they are asked for."""
+        wanted = slice_to_read(item, self._node.label)
+        opening = self._opener.open(as_indexed_for(self._opener.shard_format, wanted.shard))
+        items = chain.from_iterable(self._runs(mix(item[0]), wanted, opening))
+        return OpenShard(items, cache(partial(self._contents, wanted.shard.url, opening)))
 
     def _contents(self, url: str, opening: Future[OpenedShard]) -> int | None:
-        """A tar's size is padded, so a sample may have come or gone although the size is the same."""
-        if urls.protocol(url) or self.opener.fails_to_open(opening):
+        """A digest of a local shard's keys. Its size may be padded, and so need not show a change."""
+        if urls.protocol(url) or self._opener.fails_to_open(opening):
             return None  # a failure is raised when the shard's turn comes
         opened = opening.result()
         return opened.catalog.digest() if isinstance(opened, LocalShard) else None
 
     def _runs(
-        self, first: int, shard_slice: ShardSlice, opening: Future[OpenedShard]
+        self, first_uid: int, wanted: ShardSlice, opening: Future[OpenedShard]
     ) -> Iterator[Iterable[Item]]:
-        """A local file's samples come a page at a time, which takes no Python code for each."""
-        url, choices, count, given = shard_slice.shard.url, shard_slice.choices(), 0, False
-        source = () if shard_slice.source is None else (shard_slice.source,)
-        with self._blaming(url):
-            opened = self.opener.wait(opening)
-            warn_of_replaced_shards(self.opener, self.context.run, self.node.label)
-            if isinstance(opened, LocalShard) and self.node.info.kind is Kind.SAMPLES:
-                for length, items in self._pages(opened.catalog, opened.store, first, url, source):
+        """Give the wanted samples of a shard in runs. Those of a local file come a page at a time."""
+        url, choices, count, given = wanted.shard.url, wanted.choices(), 0, False
+        source = () if wanted.source is None else (wanted.source,)
+        with self._naming_the_shard(url):
+            opened = self._opener.wait(opening)
+            warn_of_replaced_shards(self._opener, self._run, self._node.label)
+            if isinstance(opened, LocalShard) and self._node.info.kind is Kind.SAMPLES:
+                for length, items in self._pages(opened.catalog, opened.store, first_uid, url, source):
                     count += length
                     if choices is None or any(chosen := list(islice(choices, length))):
-                        given, self.guard.misses = True, 0
+                        given, self._guard.misses = True, 0
                         yield items if choices is None else compress(items, chosen)
             else:
-                for count, (key, store, fields) in enumerate(self.opener.samples(opening), 1):
+                for count, (key, store, fields) in enumerate(self._opener.samples(opening), 1):
                     if choices is None or next(choices):
-                        given, self.guard.misses = True, 0
-                        store = store if choices is None else self.compactor(store, fields.values())
-                        yield ((first + count - 1, (url, key, *source), StoredSample, (store, fields)),)
-        self._judge(shard_slice, opened.catalog, count, given)
+                        given, self._guard.misses = True, 0
+                        store = store if choices is None else self._compactor(store, fields.values())
+                        yield ((first_uid + count - 1, (url, key, *source), StoredSample, (store, fields)),)
+        self._check_finished_shard(
+            as_indexed_for(self._opener.shard_format, wanted.shard), opened.catalog, count, given
+        )
 
     def _pages(
-        self, catalog: Catalog, store: Store, first: int, url: str, source: tuple[str, ...]
+        self, catalog: Catalog, store: Store, first_uid: int, url: str, source: tuple[str, ...]
     ) -> Iterator[tuple[int, Iterator[Item]]]:
-        """Each page's number of samples, and their items or tickets."""
-        file = store if self.node.uses(PACKED_REFERENCES) and isinstance(store, LocalFile) else None
+        """Give the number of samples on each page of a catalog, with their items or packed references.
+
+        The items are made by iterators that run no Python code for each sample.
+        """
+        file = store if self._node.uses(PACKED_REFERENCES) and isinstance(store, LocalFile) else None
         kind_of: Callable[[FieldNames], Any] = cache(
-            partial(pack_heading, first, url, source, file) if file else partial(PackedSample, store)
+            partial(pack_heading, first_uid, url, source, file) if file else partial(PackedSample, store)
         )
         stop = 0
         for keys, layouts, numbers, records in catalog.columns():
             start, stop = stop, stop + len(keys)
             kinds = map([*map(kind_of, layouts)].__getitem__, numbers)
             if file:
-                yield (
-                    len(keys),
-                    pack_references(zip(kinds, range(start, stop), keys, records, strict=True)),
-                )
+                items = pack_references(zip(kinds, range(start, stop), keys, records, strict=True))
             else:
                 origins = zip(repeat(url), keys, *map(repeat, source))
-                yield len(keys), zip(range(first + start, first + stop), origins, kinds, records, strict=True)
+                items = zip(range(first_uid + start, first_uid + stop), origins, kinds, records, strict=True)
+            yield len(keys), items
 
     @contextmanager
-    def _blaming(self, url: str) -> Iterator[None]:
+    def _naming_the_shard(self, url: str) -> Iterator[None]:
         try:
             yield
         except ShardError as error:
             raise ShardError(
-                error.args[0], stage=self.node.label, url=url, key=error.key
+                error.args[0], stage=self._node.label, url=url, key=error.key
             ) from error.__cause__
         except GraphError:
             raise
         except Exception as error:
-            raise ShardError(summary(error), stage=self.node.label, url=url) from error
+            raise ShardError(summary(error), stage=self._node.label, url=url) from error
 
-    def _judge(self, shard_slice: ShardSlice, notes: Catalog, count: int, given: bool) -> None:
-        error = partial(ShardError, stage=self.node.label, url=shard_slice.shard.url)
-        if stray_files := notes.stray_files:
+    def _check_finished_shard(self, shard: Shard, catalog: Catalog, count: int, given: bool) -> None:
+        """Raise or count the faults of a shard, now that its `count` whole samples have gone by."""
+        error = partial(ShardError, stage=self._node.label, url=shard.url)
+        if stray_files := catalog.stray_files:
             log.warning(
                 "%r: %d files belong to no sample, such as %r",
-                shown(shard_slice.shard.url),
+                shown(shard.url),
                 len(stray_files),
                 stray_files[0],
             )
-        damage = notes.damage and error(notes.damage.args[0], key=notes.damage.key)
-        if self.budgets is not None:
-            self.budgets.samples.record_successes(count)
-            for fault in notes.dropped:
-                self.budgets.samples.record(error(fault.args[0], key=fault.key))
-            self.budgets.shards.record(damage)
+        damage = catalog.damage and error(catalog.damage.args[0], key=catalog.damage.key)
+        if self._budgets is not None:
+            self._budgets.samples.record_successes(count)
+            for fault in catalog.dropped:
+                self._budgets.samples.record(error(fault.args[0], key=fault.key))
+            self._budgets.shards.record(damage)
         elif damage:
             raise damage
-        if (
-            self._fits_index(shard_slice.shard)
-            and not damage
-            and not notes.dropped
-            and shard_slice.shard.samples not in (None, count)
-        ):
+        if not damage and not catalog.dropped and shard.samples not in (None, count):
             raise error(
-                f"it has {count} samples, but its index or _stats.json says {shard_slice.shard.samples}. Run "
+                f"it has {count} samples, but its index or _stats.json says {shard.samples}. Run "
                 "`shardpipes index` on it, or pass index=False to list_shards."
             )
         self.found_any |= given
-        if not given and self.guard.is_hopeless_after_miss(1):
+        if not given and self._guard.is_hopeless_after_miss(1):
             seen = f" Its files, such as {stray_files[0]!r}, have no extension." if stray_files else ""
             raise error(f"neither this shard nor any other holds a sample.{seen}")

@@ -23,13 +23,13 @@ log = logging.getLogger("shardpipes")
 
 
 class Pool(Protocol):
-    """Runs programs somewhere else."""
+    """The workers of a reading service, which run programs for the planner."""
 
-    def results(self, program: Program, key: int, source: Stream, meter: Meter) -> Results:
-        """What `program.results` gives, in the same order, errors included."""
+    def results(self, program: Program, seed: int, source: Stream, meter: Meter) -> Results:
+        """Give what `run_here` would give, in the same order, errors included."""
 
     def tick(self) -> bool:
-        """Look after the work that is under way, without waiting. False if there is none."""
+        """Look after the tasks that are under way, without waiting. Return false if there are none."""
 
 
 class Report(NamedTuple):
@@ -49,17 +49,17 @@ class Trial(NamedTuple):
 
 @dataclass
 class Run:
-    """The surroundings of one pass. Nothing here may change which items come, or their order."""
+    """The workers, reports and statistics of one pass. None of it may change which items come."""
 
     pool: Pool | None = None
     skipped: Counter[str] = field(default_factory=Counter)
     meter: Meter | None = None
     laps: int = 0
-    """How often an endless stage has gone round its input."""
+    """How often a repeating stage has gone round its input."""
     memo: dict[object, Any] | None = None
-    """While lengths are worked out: what would otherwise be worked out again for each rank."""
+    """While lengths are worked out, this keeps the results that are the same for every rank."""
     inside: tuple[str, Origin] | None = None
-    """While a user's iterator runs: its stage, and the input that it took last. A new tuple each time."""
+    """While a user's iterator runs, this has its stage and its latest input, in a new tuple for each call."""
     trial: Trial | None = None
     held_reports: list[Report] | None = None
     """While a pool reads ahead, reports wait here for the stream to reach their place."""
@@ -67,6 +67,7 @@ class Run:
     _warnings_at_end: list[Report] = field(default_factory=list)
 
     def once(self, key: object, work: Callable[[], T]) -> T:
+        """The result of `work()`, which is computed once for each key if there is a memo."""
         if self.memo is None:
             return work()
         if key not in self.memo:
@@ -74,7 +75,7 @@ class Run:
         return self.memo[key]  # type: ignore[no-any-return]
 
     def tick(self) -> bool:
-        """A stage that waits calls this now and then."""
+        """Keep the workers busy. A stage that waits for a download calls this now and then."""
         return self.pool is not None and self.pool.tick()
 
     def report_skip(self, stage: str, message: str) -> None:
@@ -87,6 +88,7 @@ class Run:
         self.report(Report("warning at the end", stage, message))
 
     def report(self, report: Report) -> None:
+        """Deliver a report, unless it must wait for its place in the stream or comes from a trial."""
         if self.held_reports is not None:
             self.held_reports.append(report)
         elif self.trial is None:
@@ -115,21 +117,23 @@ def _warn(report: Report) -> None:
 
 @dataclass(frozen=True)
 class Context:
-    """With the graph and the data, everything that decides a stream."""
+    """Everything that decides the items of a stream, besides the graph and the data."""
 
     seed: int = 0
     epoch: int = 0
     rank: int = 0
     world_size: int = 1
     counted: bool = False
-    """Shards are split by their numbers of samples. A state keeps this, so a new index changes no epoch."""
+    """Whether shards are split by their numbers of samples. States keep it, so a new index changes no epoch.
+    """
     laps: tuple[int, ...] = ()
-    """The lap of each `cycle` downstream, but for first laps, which equal a plain pass."""
+    """A number for the lap of each `cycle` downstream. A first lap adds none, and equals a plain pass."""
     branches: tuple[int, ...] = ()
-    """Which input this is of each combinator downstream, but for first inputs."""
+    """A number for the input that this is of each combining stage downstream. A first input adds none."""
     turn: tuple[int, int] = field(default=(0, 1), compare=False)
     """Which of how many copies this is, in the workers of another loader."""
     resizes: tuple[ResizeRecord, ...] = field(default=(), compare=False)
+    """The earlier parts of this epoch that ran on other numbers of ranks, from the oldest."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
     run: Run = field(default_factory=Run, compare=False)
@@ -143,8 +147,9 @@ class Context:
         return replace(self, notes=notes), position
 
     def order_seed(self, salt: int) -> int:
+        """The seed from which the stage with this salt draws its order."""
         return digest("order", self.seed, self.epoch, self.rank, self.laps, salt)
 
     def item_seed(self) -> int:
-        """Without the rank: a sample's augmentation is the same whoever reads it."""
+        """The seed of the item stages. It leaves out the rank, so any rank augments a sample alike."""
         return digest("item", self.seed, self.epoch, self.laps, self.branches)

@@ -24,16 +24,18 @@ class _Entry(NamedTuple):
 
 
 def with_downloads(node: Node, context: Context, state: State) -> Stream:
-    """The node's stream, with each item ready to load."""
+    """Run a node, and give each item only once its bytes have arrived, so that it can be loaded."""
     stream = node.run(context, state)
-    return _fetching(stream) if node.info.remote and node.gives_references else stream
+    return _downloading_ahead(stream) if node.info.remote and node.gives_references else stream
 
 
-def _fetching(source: Stream) -> Stream:
-    """Items are `seen` for a horizon's worth of bytes before they are `requested` for another.
+def _downloading_ahead(source: Stream) -> Stream:
+    """Look ahead in a stream, and request the bytes of its items before they are needed.
 
-    By then the stages upstream have dropped what they will drop, so a request takes only neighbours that
-    are wanted. The horizon grows with what has been given, so a look at a few items downloads little.
+    An item waits among the `seen` for a horizon's worth of bytes, and then among the `requested` for another.
+    By the time it is requested, the stages upstream have dropped what they will drop, so a request takes only
+    neighbours that are wanted. The horizon grows with what has been given, so a peek at a few items downloads
+    little.
     """
     seen: deque[_Entry] = deque()
     requested: deque[_Entry] = deque()
@@ -66,10 +68,11 @@ def _fetching(source: Stream) -> Stream:
 
 
 def _request(entry: _Entry) -> bool:
+    """Start an item's downloads if the spool has room for them, and return whether it had."""
     try:
         return all(part.request(needed=False) for part, _ in entry.downloads)
     except ShardError:
-        return False  # it comes again, in its place, when the item is needed
+        return False  # the error is raised again, in its place, when the item is needed
 
 
 def _wait(entry: _Entry) -> None:

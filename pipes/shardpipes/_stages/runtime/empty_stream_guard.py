@@ -51,7 +51,7 @@ class EmptyStreamGuard:
         return self._endless and self.misses >= least_misses and self._run.laps - self._first_lap >= _LAPS
 
     def report_empty_pass(self) -> None:
-        """For the end of a whole pass in which the stage has given nothing."""
+        """Warn at the end of the epoch. Call this after a whole pass in which the stage has given nothing."""
         if self._inputs_missed:
             self._run.report_at_end(
                 self._stage,

@@ -49,6 +49,7 @@ class SingleRank:
         self.can_be_tried = can_run_twice(node)
 
     def gives_up(self, trial: Trial, *, until_first_item: bool = False) -> bool:
+        """Run the trial, and return whether the stage raised."""
         stream = self._run_stage(self._whole(Run(trial=trial)))
         try:
             with globals_kept(), suppress(_TrialIsOver):
@@ -94,6 +95,7 @@ class ErrorBudget:
         self.note = self._tried, self._failed, self._counted_from_start
 
     def record(self, error: PipeError | None) -> None:
+        """Count one attempt, and raise if it is a failure that exceeds the budget."""
         self._tried += 1
         if error is not None:
             self._failed += 1
@@ -106,7 +108,7 @@ class ErrorBudget:
             raise _TrialIsOver
 
     def check_something_passed(self) -> None:
-        """For the end of an epoch, which may be shorter than the allowance."""
+        """Raise at the end of an epoch if every item has failed, even within the allowance."""
         if self._last_error is None or self._failed < self._tried or self._policy.share == 1:
             return
         if self._counted_from_start and (
@@ -115,7 +117,7 @@ class ErrorBudget:
             raise self._giving_up(self._last_error, "so nothing is left")
 
     def check_share_of_all_ranks(self) -> None:
-        """For the end of an epoch: whether this rank alone has skipped more than all of them together may.
+        """Raise at the end of an epoch if this rank alone has skipped more than all ranks together may.
 
         A trial sees only the start of the data, and so misses damage that is all near its end.
         """

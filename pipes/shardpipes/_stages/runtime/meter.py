@@ -20,25 +20,29 @@ DISPATCHING = "(handing out tasks)"
 
 _TIMED_RUN = 64
 _WORTH_TIMING = 50e-6
-"""Of items that take less, only so many are timed that the clock's cost stays as small as at this speed."""
+"""Quicker items are timed only in samples, so that the clock costs no larger a share than at this speed."""
 
 
 class Row(NamedTuple):
+    """One line of the statistics."""
+
     label: str
     items: int
     seconds: float
     parallel: bool
-    """It is work that a service's workers share."""
+    """Whether it is work that a service's workers share."""
 
 
 class Readings(NamedTuple):
+    """What a meter has measured so far, in a form that can be sent to the trainer."""
+
     rows: list[Row]
     traffic: Traffic
     workers: int
 
 
 class Clock:
-    """A program's calls and seconds: first for loading its input, then for each step."""
+    """The numbers of calls and seconds of a program: first for loading its input, then for each step."""
 
     def __init__(self, program: Program) -> None:
         self.calls = [0] * (len(program.steps) + 1)
@@ -80,7 +84,7 @@ class Clock:
 
 
 class _Gauge:
-    """The time within a node's `next()`, its inputs' included and waits for storage left out."""
+    """It times a node's `next()`. That includes the node's inputs, but not the waits for storage."""
 
     def __init__(self, exact: bool, traffic: Traffic) -> None:
         self._exact = exact
@@ -104,7 +108,7 @@ class _Gauge:
         return (self._seconds - self._start[1]) / max(self._timed - self._start[0], 1)
 
     def runs(self, stream: Stream) -> Iterator[Stream]:
-        """Timed runs of items, and between them runs that pass through C code alone."""
+        """Give the stream in runs that are timed, and between them runs that pass through C code alone."""
         while True:
             before = self._timed
             yield self._time(stream)
@@ -135,12 +139,14 @@ class _Gauge:
 
 @dataclass
 class Meter:
+    """It collects the timings of all the nodes and programs of one pass."""
+
     traffic: Traffic = field(default_factory=Traffic)
     workers: int = 0
     idle: dict[Program, float] = field(default_factory=dict)
-    """Seconds spent waiting for the workers."""
+    """For each program, the seconds that were spent waiting for the workers."""
     elsewhere: Readings | None = None
-    """The latest from a planner process."""
+    """The latest readings from a planner process."""
     _clocks: dict[Program, Clock] = field(default_factory=dict)
     _gauges: dict[PlanNode, _Gauge] = field(default_factory=dict)
 
@@ -148,6 +154,7 @@ class Meter:
         return self._clocks.get(program) or self._clocks.setdefault(program, Clock(program))
 
     def gauged(self, node: PlanNode, stream: Stream) -> Stream:
+        """The same stream, whose time is counted for this node."""
         if node not in self._gauges:
             # Users' code and waits for workers come in bursts, which a sample would miss.
             exact = any(
@@ -159,7 +166,7 @@ class Meter:
     def readings(self) -> Readings:
         earlier, traffic = self.elsewhere or Readings([], Traffic(), 0), Traffic()
         rows, dispatching = list(earlier.rows), 0.0
-        for node in _in_order(self._gauges):
+        for node in _sources_first(self._gauges):
             gauge, program = self._gauges[node], node.program
             own = max(gauge.seconds - self._within(node), 0)
             if program is None:
@@ -174,10 +181,11 @@ class Meter:
         return Readings(rows, traffic, self.workers or earlier.workers)
 
     def _within(self, node: PlanNode) -> float:
+        """The seconds that a node has spent in its inputs."""
         gauges = [(source, self._gauges.get(source)) for source in node.inputs]
         return sum(self._within(source) if gauge is None else gauge.seconds for source, gauge in gauges)
 
 
-def _in_order(nodes: dict[PlanNode, _Gauge]) -> list[PlanNode]:
-    """Sources first."""
+def _sources_first(nodes: dict[PlanNode, _Gauge]) -> list[PlanNode]:
+    """The nodes in the order in which data meets them."""
     return list({part: None for node in nodes for part in node.walk() if part in nodes})

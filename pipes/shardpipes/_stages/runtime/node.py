@@ -37,10 +37,13 @@ class Operator(Stage):
 
 @dataclass(frozen=True, eq=False)
 class Node(PlanNode):
+    """A node of the plan, together with the operator that runs it."""
+
     stage: Operator
     has_length: bool = True
 
     def run(self, context: Context, state: State = None) -> Stream:
+        """Give the node's items after `state`. Operators call this on their inputs."""
         context, state = context.with_notes_of(state)
         stream, meter = self.stage.run(self, context, state), context.run.meter
         is_timed = self.label and self.effect is not Effect.DELEGATES
@@ -62,7 +65,7 @@ class Node(PlanNode):
 
 
 def total(lengths: Iterable[int | None]) -> int | None:
-    """The sum, if all are known."""
+    """The sum of some lengths, or `None` if any of them is not known."""
     known = 0
     for length in lengths:
         if length is None:

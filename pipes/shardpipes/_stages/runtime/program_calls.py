@@ -24,10 +24,10 @@ _group_sizes: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionar
 
 
 class CurrentCall:
-    """A worker points this at shared memory, so that if it dies or stalls, its planner knows in what."""
+    """What this process is working on, so that if a worker dies or stalls, its planner can name the sample."""
 
     call = memoryview(bytearray(16)).cast("Q")
-    """The item's key, and the salt of its step, which is 0 while it is being loaded."""
+    """The item's seed, and the salt of its step or 0 while it loads. Workers keep it in shared memory."""
 
 
 class FastPathError(PipeError):
@@ -35,19 +35,21 @@ class FastPathError(PipeError):
 
 
 Attempts: TypeAlias = "list[tuple[int, PipeError | None]]"
-"""Each call of a step that may skip: its index, and its error if it failed."""
+"""For each call of a step that may skip: the step's index, and its error if it failed."""
 
 Result: TypeAlias = "tuple[list[Item], Attempts, BaseException | None]"
 Results: TypeAlias = "Iterator[tuple[list[Item], Attempts, BaseException | None, State]]"
-"""For each input: its outputs, its trials, the error that follows the outputs, and the state after it."""
+"""For each input: its outputs, its attempts, the error that follows the outputs, and the state after it."""
 
 
 def run_here(program: Program, seed: int, source: Stream, clock: Clock) -> Results:
+    """Run a program on each item of a stream, in the calling thread."""
     for item, state in source:
         yield *run_program(program, seed, item, clock), state
 
 
 def run_program(program: Program, seed: int, item: Item, clock: Clock) -> Result:
+    """Run a program on one item. An error is returned, to be raised at its place in the stream."""
     outputs: list[Item] = []
     attempts: Attempts = []
     try:
@@ -69,7 +71,11 @@ def _load_input(program: Program, seed: int, item: Item, clock: Clock) -> Any:
 
 
 def _run_on_members(program: Program, seed: int, items: list[Item], clock: Clock) -> list[Any]:
-    """Quick items go through each step in groups, to save calls. Slow ones stay in the CPU's cache."""
+    """Run a program that drops nothing on all the members of a batch.
+
+    Quick items go through each step in groups, which saves calls. Slow ones go through all steps one at a
+    time, and so stay in the CPU's cache.
+    """
     values: list[Any] = []
     size = _group_sizes.get(program, _FIRST_GROUP)
     while group := items[len(values) : len(values) + size]:
@@ -77,7 +83,7 @@ def _run_on_members(program: Program, seed: int, items: list[Item], clock: Clock
         try:
             values += _run_on_group(program, seed, group, clock)
         except PipeError:
-            # Again one by one, so that which error comes does not depend on timing.
+            # Run the items again one by one, so that which error comes does not depend on timing.
             for item in group if len(group) > 1 else ():
                 _run_on_group(program, seed, [item], clock)
             raise
@@ -89,11 +95,10 @@ def _run_on_members(program: Program, seed: int, items: list[Item], clock: Clock
 def _run_on_group(program: Program, seed: int, items: list[Item], clock: Clock) -> list[Any]:
     started = perf_counter()
     CurrentCall.call[0], CurrentCall.call[1] = seed + items[0][0] & MASK, 0
-    values = (
-        load_all(items)
-        if program.each is None
-        else [_load_input(program, seed, item, clock) for item in items]
-    )
+    if program.each is None:
+        values = load_all(items)
+    else:
+        values = [_load_input(program, seed, item, clock) for item in items]
     for index, step in enumerate((None, *program.steps)):
         if step is not None:
             if clock.unseen_fields:
@@ -118,6 +123,7 @@ def _run_steps(
     clock: Clock,
     since: float,
 ) -> None:
+    """Take one value through the steps from `start` on, and add what comes of it to `outputs`."""
     for index in range(start, len(program.steps)):
         step = program.steps[index]
         if clock.unseen_fields:
@@ -159,6 +165,7 @@ def _run_steps(
 
 
 def _call(step: Step, seed: int, origin: Origin, value: Any) -> Any:
+    """Call a step's function with its random generators seeded. An error names the stage and the sample."""
     stage = step.stage
     CurrentCall.call[0], CurrentCall.call[1] = seed & MASK, step.salt
     try:
@@ -185,6 +192,7 @@ def _call(step: Step, seed: int, origin: Origin, value: Any) -> Any:
 
 
 def _call_on_all(step: Step, seed: int, items: list[Item], values: list[Any]) -> list[Any]:
+    """Call a step on many values, through its fast path if it has one that can handle them."""
     fast_path_error = None
     if step.stage.on_all is not None and len(values) > 1:
         try:

@@ -22,7 +22,7 @@ _SUSPICIOUSLY_MANY = 200_000
 
 
 class ReplayCheck:
-    """One stage's check in one pass. `saved` is what the loaded state recorded, or `None`."""
+    """The check of one stage in one pass. `saved` is what the loaded state recorded, or `None`."""
 
     def __init__(self, label: str, salt: int, context: Context, kind: str = "check") -> None:
         self.label = label
@@ -61,7 +61,7 @@ def replay_failure(stage: str) -> StateError:
 
 
 def read_whole_input(source: Node, context: Context, check: ReplayCheck) -> tuple[list[Item], Any]:
-    """For a stage that reads all of its input before it gives anything: the items, and what to record."""
+    """Read all the items of a stream. Return them with a summary for the caller to note in its states."""
     items, last_state = [], None
     may_be_endless = any(node.info.endless for node in source.walk())
     for item, last_state in source.run(context):  # noqa: B007

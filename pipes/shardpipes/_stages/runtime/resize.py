@@ -1,7 +1,7 @@
 """Finishing an epoch on another number of ranks.
 
-What an old rank had left is a stream that any rank can work out again from its mark. The old ranks are laid
-on a line, as shards are, and each new rank takes an equal stretch of their streams.
+What an old rank had left is a stream that any rank can work out again from the position at which it stopped.
+The old ranks are laid end to end, as shards are, and each new rank takes an equal stretch of their streams.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class ResizeState(NamedTuple):
     turn: Count
     """Which of the old ranks' streams gives the next item."""
     streams: tuple[State, ...]
-    """A `ItemsSeen` for each old rank of whose stream this rank has a share."""
+    """An `ItemsSeen` for each old rank of whose stream this rank has a share."""
 
 
 class Resize(ResizeStage, Operator):
@@ -38,24 +38,24 @@ class Resize(ResizeStage, Operator):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if not context.resizes:
             return node.input.run(context, state)
-        return compacted(node, self._dealt(node, context, state))
+        return compacted(node, self._deal(node, context, state))
 
     def length(self, node: Node, context: Context) -> int | None:
         if not context.resizes:
             return node.input.length(context)
         length = 0
-        for old, rank_position, part in _shares(node, context):
+        for old, stop, share in _shares(node, context):
             if (whole := self.length(node, old)) is None:
                 return None
-            length += part.length(max(whole - rank_position.steps * self.items_per_step, 0))
+            length += share.length(max(whole - stop.steps * self.items_per_step, 0))
         return length
 
-    def _dealt(self, node: Node, context: Context, state: State) -> Stream:
-        """One old stream after another, so that one buffer is held at a time. Endless ones take turns."""
+    def _deal(self, node: Node, context: Context, state: State) -> Stream:
+        """Read the old streams one after another, to hold one buffer at a time. Endless ones take turns."""
         shares = list(_shares(node, context))
         turn, saved = node.load_state(state, ResizeState(0, (None,) * len(shares)))
         states = list(saved)
-        streams = [self._rest(node, *share, before) for share, before in zip(shares, states, strict=True)]
+        streams = [self._rest_of_old_rank(node, *share, states[at]) for at, share in enumerate(shares)]
         waiting = deque([*range(turn, len(shares)), *range(turn if node.info.endless else 0)])
         while waiting:
             if (pair := next(streams[waiting[0]], None)) is None:
@@ -65,40 +65,38 @@ class Resize(ResizeStage, Operator):
             waiting.rotate(-node.info.endless)
             yield pair[0], ResizeState(waiting[0], tuple(states))
 
-    def _rest(
-        self, node: Node, old: Context, rank_position: RankPosition, part: Share, state: State
+    def _rest_of_old_rank(
+        self, node: Node, old: Context, stop: RankPosition, share: Share, state: State
     ) -> Stream:
+        """This rank's share of the items that one old rank had not given when it stopped."""
         with_notes, state = old.with_notes_of(state)
-        seen, before = node.load_state(state, ItemsSeen(0, rank_position.stream))
-        if state is None and (behind := rank_position.steps - rank_position.taken):
+        seen, before = node.load_state(state, ItemsSeen(0, stop.stream))
+        if state is None and (behind := stop.steps - stop.taken):
             for _, after in islice(self.root.run(old, before), behind):
                 before, behind = after, behind - 1
             if behind:
-                return  # it was padding
-        source, check = partial(node.run, old), ReplayCheck(self.name, 0, with_notes)
+                return  # the old rank had already run out, and was padding
+        check = ReplayCheck(self.name, 0, with_notes)
         yield from deal_by_number(
-            source,
-            part.has,
+            partial(node.run, old),
+            share.has,
             ItemsSeen(seen, before),
             check,
-            part.units,
+            share.units,
             depends_on_functions=node.depends_on_functions,
         )
 
 
 def _shares(node: Node, context: Context) -> Iterator[tuple[Context, RankPosition, Share]]:
-    rank_positions, rank, new = context.resizes[-1], context.rank, context.world_size
-    old = replace(context, world_size=len(rank_positions), resizes=context.resizes[:-1], notes={})
+    """For each old rank that this one inherits from: its context, where it stopped, and this one's share."""
+    stops, rank, new_size = context.resizes[-1], context.rank, context.world_size
+    old = replace(context, world_size=len(stops), resizes=context.resizes[:-1], notes={})
     if not node.info.differs_by_rank:  # every rank reads everything
-        yield (
-            replace(old, rank=rank % len(rank_positions)),
-            rank_positions[rank % len(rank_positions)],
-            Share(0, 1, 1),
-        )
+        yield (replace(old, rank=rank % len(stops)), stops[rank % len(stops)], Share(0, 1, 1))
         return
-    for other in range(rank * len(rank_positions) // new, -(-(rank + 1) * len(rank_positions) // new)):
+    for other in range(rank * len(stops) // new_size, -(-(rank + 1) * len(stops) // new_size)):
         yield (
             replace(old, rank=other),
-            rank_positions[other],
-            spread_share(other * new, new, rank, len(rank_positions)),
+            stops[other],
+            spread_share(other * new_size, new_size, rank, len(stops)),
         )

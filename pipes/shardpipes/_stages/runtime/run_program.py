@@ -1,4 +1,4 @@
-"""The stage that runs a program. It owns the state and the failure counts of all item stages."""
+"""The operator that runs a program, here or on workers, and keeps the state and error budgets for it."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class RunProgram(FusedStages, Operator):
             guard.report_empty_pass()
 
     def _budgets(self, node: Node, context: Context, *, resumed: bool) -> dict[int, ErrorBudget]:
-        """For each step that may skip, by its index."""
+        """The error budget of each step that may skip, by the step's index."""
         skipping = [(index, step) for index, step in enumerate(self.program.steps) if step.stage.skip]
         if not skipping:
             return {}
@@ -103,17 +103,17 @@ class RunProgram(FusedStages, Operator):
     def _run_program(
         self, node: Node, context: Context, state: State, meter: Meter, *, fetch: bool
     ) -> Results:
-        run, key = context.run, context.item_seed()
+        run, seed = context.run, context.item_seed()
         source = with_downloads(node.input, context, state) if fetch else node.input.run(context, state)
         if run.pool is None:
-            return run_here(self.program, key, source, meter.clock(self.program))
-        on_workers = partial(run.pool.results, self.program, key, meter=meter)
+            return run_here(self.program, seed, source, meter.clock(self.program))
+        on_workers = partial(run.pool.results, self.program, seed, meter=meter)
         if any(Drops.BAD_ITEMS in part.drops for part in node.input.walk()):
             return reporting_in_step(on_workers, source, run)
         return on_workers(source)
 
     def _fetching_on_demand(self, node: Node, context: Context, state: State, meter: Meter) -> Results:
-        """A filter of keys needs no download. One that asks for bytes goes on from there with them."""
+        """A filter of keys needs no download. Once it asks for bytes, all later samples are fetched."""
         for result in self._run_program(node, context, state, meter, fetch=False):
             if isinstance(result[2], Unfetched):
                 break
@@ -134,7 +134,7 @@ class RunProgram(FusedStages, Operator):
 
 
 class _FanOut:
-    """The states among the outputs of one input: the input's state ahead of it, and how many are out."""
+    """It works out the `PartlyGiven` states among the outputs of one input, and checks them on resume."""
 
     def __init__(self, node: Node, program: Program, context: Context) -> None:
         self._input_is_selected = node.input.depends_on_functions
@@ -144,7 +144,7 @@ class _FanOut:
     def states(
         self, outputs: list[Item], given: int, before: State, after: State, *, complete: bool
     ) -> list[tuple[State, bool]]:
-        """The state after each output but the first `given`, and whether it finishes the input."""
+        """The state after each output but the first `given`, each with whether it finishes the input."""
         total = len(outputs) if complete else None
         members = origin_identity(outputs[0][1]) if outputs and self._input_is_selected else None
         states, so_far = [], 0
@@ -157,9 +157,8 @@ class _FanOut:
             elif count == total:
                 states.append((PartlyGiven(after, 0), True))
             elif count > given:
-                states.append(
-                    (self.check.record(PartlyGiven(before, count), (so_far, total, members, after)), False)
-                )
+                state = self.check.record(PartlyGiven(before, count), (so_far, total, members, after))
+                states.append((state, False))
         if given > len(outputs):
             if complete:
                 raise self.check.failure()

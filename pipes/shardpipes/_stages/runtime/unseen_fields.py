@@ -20,7 +20,7 @@ _ENOUGH_SAMPLES = 1000
 def warning_of_unseen_fields(
     results: Results, program: Program, clock: Clock, run: Run, *, is_whole: bool
 ) -> Results:
-    """The same results. `is_whole` says that they start at the start of the epoch."""
+    """Pass the results on, and warn when it is time. `is_whole` says that they start with the epoch."""
     watched = [pair for pair in _programs_and_clocks(program, clock) if pair[1].unseen_fields]
     return _watching(results, watched, run, is_whole) if watched else results
 

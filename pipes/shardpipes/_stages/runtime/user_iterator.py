@@ -1,4 +1,4 @@
-"""Running a user's iterator as a stream: seeded at every step, and resumed by running it again."""
+"""Running a user's iterator as a stream, which is seeded at every step and resumed by running it again."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 
 class UserCode:
-    """The times when the user's code runs. The global generators are seeded at the start of each.
+    """It marks the times when the user's code runs, and seeds the global generators at the start of each.
 
-    In between, other stages may have drawn from them or not, depending on the reading service.
+    In between, other stages may or may not have drawn from them, depending on the reading service.
     """
 
     def __init__(self, node: Node, context: Context) -> None:
         self.key = context.order_seed(node.salt)
         self.label = node.label
         self.origin: Origin = None, None
-        """Of the input that the user's code took last."""
+        """The origin of the input that the user's code took last."""
         self.taken = 0
         """A digest of all the inputs that the user's code has taken."""
         self.context = context
@@ -47,38 +47,38 @@ class UserCode:
         self._run.inside = None
 
 
-def replay(start: Callable[[], Iterable[Any]], turn: UserCode, state: State) -> Stream:
-    """The values of `start()` after the first `state` of them. An item's data is the user's own object."""
-    context, state = turn.context.with_notes_of(state)
-    check = ReplayCheck(turn.label, turn.salt, context, IDENTITY)
-    given, count, so_far = load_state(state, 0, turn.label), 0, 0
+def replay(start: Callable[[], Iterable[Any]], user_code: UserCode, state: State) -> Stream:
+    """Give the values of `start()` but for the first `state` of them. An item's data is the user's object."""
+    context, state = user_code.context.with_notes_of(state)
+    check = ReplayCheck(user_code.label, user_code.salt, context, IDENTITY)
+    given, count, so_far = load_state(state, 0, user_code.label), 0, 0
     try:
-        turn.begin()
+        user_code.begin()
         for count, value in enumerate(start(), 1):
-            turn.end()
+            user_code.end()
             # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
             so_far = extend_digest(
-                so_far, value_identity(value) if turn.is_source else turn.taken + _key_of(value)
+                so_far, value_identity(value) if user_code.is_source else user_code.taken + _key_of(value)
             )
             if count == given:
                 check.verify(so_far)
             elif count > given:
-                yield (turn.key + count, (None, count - 1), Copied, value), check.record(count, so_far)
-            turn.begin()
+                yield (user_code.key + count, (None, count - 1), Copied, value), check.record(count, so_far)
+            user_code.begin()
     except PipeError:
         raise
     except Exception as error:
-        raise locate(SampleError(summary(error)), turn.label, turn.origin) from error
+        raise locate(SampleError(summary(error)), user_code.label, user_code.origin) from error
     finally:
-        turn.end()
+        user_code.end()
     if count < given:
         raise StateError(
-            f"it ends after {count} items, but the state was saved after {given}.", stage=turn.label
+            f"it ends after {count} items, but the state was saved after {given}.", stage=user_code.label
         )
 
 
 def with_snapshots(stream: Stream) -> Stream:
-    """For a user's iterator, which may change a value after it has given it, while that waits in a buffer."""
+    """Copy each value, since a user's iterator may change it later, while it still waits in a buffer."""
     return (((uid, origin, form, snapshot(value)), state) for (uid, origin, form, value), state in stream)
 
 

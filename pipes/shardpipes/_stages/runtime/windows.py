@@ -22,7 +22,7 @@ T = TypeVar("T")
 def measured(
     node: Node, context: Context, state: State, measure: Callable[[Any], T]
 ) -> Iterator[tuple[Item, T, State]]:
-    """The input's items, each with what `measure` makes of its value."""
+    """Give the input's items, each with what `measure` makes of its value, and with the state after it."""
     for item, after in with_downloads(node.input, context, state):
         try:
             found = measure(view(item))
@@ -43,9 +43,9 @@ def windows(
     check: ReplayCheck,
     summarise: Callable[[T], float],
 ) -> Stream:
-    """The results of `work` on each window.
+    """Collect items until their weights reach `capacity`, and give what `work` makes of each such window.
 
-    `summarise` gives all that `work` goes by in a measurement. A resume checks that it is unchanged.
+    `summarise` gives the part of a measurement that `work` goes by. A resume checks that it is unchanged.
     """
     before, given = load_state(state, PartlyGiven(None, 0), check.label)
     inputs = source(before)
@@ -66,8 +66,7 @@ def windows(
         del window, results[total - given :]
         while results:
             count = total - len(results) + 1
-            now = (
-                check.record(PartlyGiven(before, count), contents) if count < total else PartlyGiven(after, 0)
-            )
+            is_last = count == total
+            now = PartlyGiven(after, 0) if is_last else check.record(PartlyGiven(before, count), contents)
             yield results.pop(), now
         before, given = after, 0
