@@ -9,6 +9,7 @@ import shardpipes as sp
 from support import encoded, film, noise_image, samples, sound, tone, write_tar
 
 MARKUP = "<b id='injected'>\"&amp;<img src=x onerror=window.ran=1>"
+AXES = ("x", "width"), ("y", "height")
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -94,3 +95,23 @@ def test_a_dry_run_shows_ranks_and_a_plot(show, pictures):
     page = show(sp.graph("image_classification", pictures, batch_size=4).dry_run(2))
     assert page.locator("tbody td").all_text_contents() == ["0 to 1", "15", "4", "0", "0"]
     assert page.locator("svg g rect").count() == 30
+
+
+def test_the_plan_is_a_picture_whose_notes_stay_within_their_boxes(show, marked):
+    def named(item):
+        return item
+
+    named.__name__ = MARKUP
+    pipe = marked.sharding_filter().zip(marked).map(named, on_error="skip").batch(2)
+    page = show(pipe.explain(sp.MultiProcessingReadingService(1)))
+    texts = page.locator("svg text").all_text_contents()
+    assert {f"map({MARKUP})", "planner", "workers", "trainer", "Fast path: vectorised header scan."} <= set(
+        texts
+    )
+    assert "its input number 2 is not split" in page.inner_text("body")
+    boxes = [rect.bounding_box() for rect in page.locator("svg rect").all()]
+    for text in (one.bounding_box() for one in page.locator("svg text").all()):
+        assert any(
+            all(box[at] <= text[at] and text[at] + text[size] <= box[at] + box[size] for at, size in AXES)
+            for box in boxes
+        )

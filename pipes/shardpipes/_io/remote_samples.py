@@ -96,10 +96,10 @@ class RemoteSample:
         self._held: _HeldSegments | None = None
         self.ranges: list[tuple[int, int]] = []
         self.size = 0
-        first = last = -_MAX_GAP - 1
+        first = last = 0
         for offset, size, _ in fields.values():
             self.size += block.downloader.stored_size(size)
-            if 0 <= offset - CHECKED_BYTES - last <= _MAX_GAP:
+            if self.ranges and 0 <= offset - CHECKED_BYTES - last <= _MAX_GAP:
                 self.ranges.pop()
             else:
                 first = max(offset - CHECKED_BYTES, 0)

@@ -29,7 +29,7 @@ ByteRange: TypeAlias = tuple[int, ...]
 Fields: TypeAlias = dict[str, ByteRange]
 """This maps the name of each field of one sample to its place in the shard."""
 Read: TypeAlias = Callable[[int, int], bytes]
-"""A function `read(offset, size)` that returns at least `size` bytes from `offset`, or all that are left."""
+"""A function `read(offset, size)` that returns `size` bytes from `offset`, or fewer only at the end."""
 
 CHECKED_BYTES = 512
 """A field's checksum covers this many bytes before the field. They show if a shard still fits its index."""

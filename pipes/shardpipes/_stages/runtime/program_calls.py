@@ -24,10 +24,10 @@ _group_sizes: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionar
 
 
 class CurrentCall:
-    """What this process is working on, so that if a worker dies or stalls, its planner can name the sample."""
+    """What this process is working on, so that a planner can name the sample if its worker dies."""
 
     call = memoryview(bytearray(16)).cast("Q")
-    """The item's seed, and the salt of its step or 0 while it loads. Workers keep it in shared memory."""
+    """The item's seed, and its step's salt or 0 while it loads. Workers keep it in shared memory."""
 
 
 class FastPathError(PipeError):
