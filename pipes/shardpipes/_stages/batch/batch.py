@@ -49,21 +49,21 @@ def unbatch(pipe: Pipe) -> Pipe:
 
 
 def listed(items: list[Item]) -> Item:
-    return mix(items[0][0]), list(map(itemgetter(1), items)), _Listed, items
+    return mix(items[0][0]), list(map(itemgetter(1), items)), _ListOfItems, items
 
 
-def _batch_of(members: list[Any]) -> Item:
+def _make_batch(members: list[Any]) -> Item:
     """They are items, tickets, or both."""
     kinds = set(map(type, members))
     if kinds == {bytes}:
         origins, items = lazy_batch(members)
-        return mix(unpack_references(members[0])[0][0]), origins, _Listed, items
+        return mix(unpack_references(members[0])[0][0]), origins, _ListOfItems, items
     if bytes in kinds:
         members = [unpack_references(member)[0] if type(member) is bytes else member for member in members]
     return listed(members)
 
 
-class _Listed(Composite):
+class _ListOfItems(Composite):
     @staticmethod
     def load(origin: Origin, data: Any) -> list[Any]:
         return load_all(data)
@@ -89,7 +89,7 @@ class _Batch(BatchStage, Operator):
                     )
                 return
             state = latest.pop()[1]
-            yield _batch_of(members), state
+            yield _make_batch(members), state
 
     def length(self, node: Node, context: Context) -> int | None:
         if (items := node.input.length(context)) is None:

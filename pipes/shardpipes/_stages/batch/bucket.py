@@ -84,11 +84,11 @@ class BucketState(NamedTuple):
     """The state ahead of that item."""
     seen: Count
     """How many items have been taken from the input."""
-    firsts: tuple[tuple[Count, Count], ...]
+    first_positions: tuple[tuple[Count, Count], ...]
     """The number of each bucket that is not empty, with the position of its first item."""
 
 
-class _Waiting(NamedTuple):
+class _WaitingItem(NamedTuple):
     position: int
     before: State
     item: Item
@@ -109,11 +109,11 @@ class _Bucket(Operator):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if self.boundaries is not None:
-            return self._binned(node, context, self.boundaries, state)
-        whole_batches = self.buffer_size - self.buffer_size % (self.batch_size or 1)
+            return self._fill_buckets(node, context, self.boundaries, state)
+        window_size = self.buffer_size - self.buffer_size % (self.batch_size or 1)
         source = partial(measured, node, context, measure=self._measure)
-        work, check = partial(self._sorted, node.salt), ReplayCheck.of(node, context)
-        return windows(source, lambda _: 1, whole_batches, work, state, check, float)
+        work, check = partial(self._sort_into_batches, node.salt), ReplayCheck.of(node, context)
+        return windows(source, lambda _: 1, window_size, work, state, check, float)
 
     def length(self, node: Node, context: Context) -> int | None:
         if self.boundaries is not None or self.max_tokens is not None or self.batch_size is None:
@@ -129,7 +129,7 @@ class _Bucket(Operator):
             raise SampleError(f"key must give a number, not {found!r:.40}.")
         return found
 
-    def _fitting(self, keys: Sequence[float]) -> int:
+    def _count_fitting(self, keys: Sequence[float]) -> int:
         """How many from the start make one list."""
         keys, largest = keys[: self.batch_size], 0.0
         for count, key in enumerate(keys if self.max_tokens else ()):
@@ -138,21 +138,21 @@ class _Bucket(Operator):
                 return count
         return len(keys)
 
-    def _sorted(self, key: int, window: list[tuple[Item, float]]) -> list[Item]:
+    def _sort_into_batches(self, key: int, window: list[tuple[Item, float]]) -> list[Item]:
         items, keys = zip(*sorted(window, key=lambda pair: pair[1]), strict=True)
         batches, start = [], 0
-        while count := self._fitting(keys[start:]):
+        while count := self._count_fitting(keys[start:]):
             batches.append(listed(list(items[start : start + count])))
             start += count
         # Keyed by an item, not the epoch: an input that is not shuffled gives the same in every epoch.
         return permuted(batches, mix(key + window[0][0][0]))
 
-    def _binned(self, node: Node, context: Context, boundaries: list[float], state: State) -> Stream:
+    def _fill_buckets(self, node: Node, context: Context, boundaries: list[float], state: State) -> Stream:
         """Put each item into the bucket for its key, and give out a bucket when it is full or has waited
         long.
         """
         position, before, seen, starts = node.load_state(state, BucketState(0, None, 0, ()))
-        firsts, buckets = dict(starts), dict[int, list[_Waiting]]()
+        first_positions, buckets = dict(starts), dict[int, list[_WaitingItem]]()
         inputs, ended = measured(node, context, before, self._measure), False
         check, is_rebuilding = ReplayCheck.of(node, context), position < seen
         waiting_identities = 0
@@ -160,17 +160,17 @@ class _Bucket(Operator):
             if is_rebuilding and position >= seen:
                 check.verify(digest(waiting_identities, position, comparable(before)))
                 is_rebuilding = False
-            if not is_rebuilding and (due := self._due(buckets, math.inf if ended else position)):
+            if not is_rebuilding and (due := self._due_bucket(buckets, math.inf if ended else position)):
                 number, count = due
                 taken, buckets[number] = buckets[number][:count], buckets[number][count:]
                 if not buckets[number]:
                     del buckets[number]
-                waiting_identities -= sum(one.identity for one in taken)
+                waiting_identities -= sum(entry.identity for entry in taken)
                 oldest = min([waiting[0][:2] for waiting in buckets.values()], default=(position, before))
                 starts = tuple(sorted((number, waiting[0].position) for number, waiting in buckets.items()))
                 contents = digest(waiting_identities, position, comparable(before))
                 yield (
-                    listed([one.item for one in taken]),
+                    listed([entry.item for entry in taken]),
                     check.record(BucketState(*oldest, position, starts), contents),
                 )
             elif (found := next(inputs, None)) is None:
@@ -180,16 +180,16 @@ class _Bucket(Operator):
             else:
                 item, key, after = found
                 number = bisect_left(boundaries, key)
-                if position >= firsts.get(number, seen):
+                if position >= first_positions.get(number, seen):
                     identity = mix(extend_digest(extend_digest(item_identity(item), position), number))
-                    buckets.setdefault(number, []).append(_Waiting(position, before, item, key, identity))
+                    buckets.setdefault(number, []).append(_WaitingItem(position, before, item, key, identity))
                     waiting_identities += identity
                 position, before = position + 1, after
 
-    def _due(self, buckets: dict[int, list[_Waiting]], position: float) -> tuple[int, int] | None:
+    def _due_bucket(self, buckets: dict[int, list[_WaitingItem]], position: float) -> tuple[int, int] | None:
         """Of the buckets that are full or have waited long, the oldest, and how many of its items go."""
         for number, waiting in sorted(buckets.items(), key=lambda pair: pair[1][0].position):
-            count = self._fitting([one.key for one in waiting]) if self.max_tokens else len(waiting)
+            count = self._count_fitting([entry.key for entry in waiting]) if self.max_tokens else len(waiting)
             full = count < len(waiting) or count == self.batch_size
             if full or position - waiting[0].position >= self.buffer_size:
                 return number, count

@@ -16,7 +16,7 @@ from shardpipes._graph.registry import builtin
 from shardpipes._model import batch_memory
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.transform.functions import labelled
+from shardpipes._stages.transform.functions import label_with_function
 
 
 @builtin
@@ -38,7 +38,7 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
             pipe, ItemStage("collate", _collate_batch, only_reads=True), kind=Kind.UNKNOWN, batched=True
         )
     stage = ItemStage("collate", checks.function("collate", fn), seeded=True, takes_rng=takes_rng(fn))
-    return add_stage(pipe, stage, labelled("collate", fn), kind=Kind.UNKNOWN, batched=True)
+    return add_stage(pipe, stage, label_with_function("collate", fn), kind=Kind.UNKNOWN, batched=True)
 
 
 def _collate_batch(items: Any) -> Any:
@@ -90,16 +90,16 @@ def _collate_field(values: Sequence[Any], path: str, name: Any) -> Any:
 
 def _stack(values: Sequence[Any], path: str) -> Any:
     first = values[0]
-    arrays = set(map(type, values)) == {np.ndarray}
-    if not arrays or len({value.shape for value in values}) > 1:
+    all_arrays = set(map(type, values)) == {np.ndarray}
+    if not all_arrays or len({value.shape for value in values}) > 1:
         _check_alike(values, path, "shape", lambda value: getattr(value, "shape", None))
     if isinstance(first, torch.Tensor):
         tensors = [torch.as_tensor(value) for value in values]
-        plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
-        if not plain or any(tensor.requires_grad or tensor.dtype != first.dtype for tensor in tensors):
+        is_plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+        if not is_plain or any(tensor.requires_grad or tensor.dtype != first.dtype for tensor in tensors):
             return torch.stack(tensors)
         return torch.stack(tensors, out=batch_memory.empty((len(values), *first.shape), first.dtype))
-    dtypes = {value.dtype for value in (values if arrays else map(np.asarray, values))}
+    dtypes = {value.dtype for value in (values if all_arrays else map(np.asarray, values))}
     if any(dtype.kind not in "biufc" for dtype in dtypes):
         return list(values)
     # As torch promotes: NumPy would make float64 of float32 and int32.
@@ -113,21 +113,21 @@ def _stack(values: Sequence[Any], path: str) -> Any:
     return out
 
 
-def _check_alike(values: Sequence[Any], path: str, what: str, measure: Callable[[Any], Any]) -> None:
+def _check_alike(values: Sequence[Any], path: str, aspect: str, measure: Callable[[Any], Any]) -> None:
     """Of the first two that differ, the one of the rarer kind gets the blame."""
     measures = list(map(measure, values))
     for index, measured in enumerate(measures):
         if measured != measures[0]:
             odd, usual = (0, index) if measures.count(measured) > measures.count(measures[0]) else (index, 0)
-            found, wanted = (_shown(measures[at], values[at]) for at in (odd, usual))
+            found, wanted = (_describe(measures[at], values[at]) for at in (odd, usual))
             raise BatchItemError(
-                f"{path} differs in {what} from others in its batch: {found} against {wanted}. Make the "
+                f"{path} differs in {aspect} from others in its batch: {found} against {wanted}. Make the "
                 "items alike, or pass a function to collate.",
                 odd,
             )
 
 
-def _shown(measured: Any, value: Any) -> Any:
+def _describe(measured: Any, value: Any) -> Any:
     if isinstance(measured, set):
         return sorted(measured, key=str)
     return f"a {type(value).__name__}" if measured is None else measured

@@ -30,7 +30,7 @@ from shardpipes._stages.runtime.windows import measured, windows
 from shardpipes._stages.transform.fields import find_field
 
 Tokens: TypeAlias = NDArray[np.int64]
-_Piece: TypeAlias = tuple[int, Origin, Tokens]
+_Chunk: TypeAlias = tuple[int, Origin, Tokens]
 
 
 @builtin
@@ -95,9 +95,9 @@ class _Pack(Operator):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if self.window is None:
-            return self._concatenated(node, context, state)
+            return self._concatenate(node, context, state)
         source = partial(self._documents, node, context)
-        work, check = partial(self._fitted, node.salt), ReplayCheck.of(node, context)
+        work, check = partial(self._best_fit, node.salt), ReplayCheck.of(node, context)
         return windows(
             source, lambda tokens: len(tokens) or 1, self.window * self.size, work, state, check, len
         )
@@ -109,7 +109,7 @@ class _Pack(Operator):
         advice = "Those documents have no tokens. Check the tokenizer and the field that it reads."
         guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
         found_any = False
-        for item, tokens, after in measured(node, context, state, self._tokens):
+        for item, tokens, after in measured(node, context, state, self._tokens_of):
             if len(tokens):
                 found_any, guard.misses = True, 0
             else:
@@ -118,7 +118,7 @@ class _Pack(Operator):
         if state is None and not found_any:
             guard.report_empty_pass()
 
-    def _tokens(self, value: Any) -> Tokens:
+    def _tokens_of(self, value: Any) -> Tokens:
         value = value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
         tokens = np.asarray(value)
         tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens  # from return_tensors=
@@ -129,48 +129,48 @@ class _Pack(Operator):
             )
         return tokens
 
-    def _row(self, pieces: list[_Piece]) -> Item:
-        uid, origin, _ = pieces[0]
-        return uid, origin, _Row, (self.size, self.pad_id, [tokens for _, _, tokens in pieces])
+    def _make_row(self, chunks: list[_Chunk]) -> Item:
+        uid, origin, _ = chunks[0]
+        return uid, origin, _Row, (self.size, self.pad_id, [tokens for _, _, tokens in chunks])
 
-    def _concatenated(self, node: Node, context: Context, state: State) -> Stream:
+    def _concatenate(self, node: Node, context: Context, state: State) -> Stream:
         """Lay the documents end to end, and cut them wherever a row is full."""
         before, start = node.load_state(state, PartlyGiven(None, 0))
-        pieces, room = list[_Piece](), self.size
+        chunks, room = list[_Chunk](), self.size
         check = ReplayCheck.of(node, context)
         for item, tokens, after in self._documents(node, context, before):
             uid, origin, document = item[0], item[1], (item_identity(item), len(tokens))
             if start:
                 check.verify(document)
             while start < len(tokens):
-                pieces.append((mix(uid) + start, origin, tokens[start : start + room]))
-                start, room = start + len(pieces[-1][2]), room - len(pieces[-1][2])
+                chunks.append((mix(uid) + start, origin, tokens[start : start + room]))
+                start, room = start + len(chunks[-1][2]), room - len(chunks[-1][2])
                 if not room:
                     is_cut = start < len(tokens)
                     now = PartlyGiven(before, start) if is_cut else PartlyGiven(after, 0)
-                    yield self._row(pieces), check.record(now, document) if is_cut else now
-                    pieces, room = [], self.size
+                    yield self._make_row(chunks), check.record(now, document) if is_cut else now
+                    chunks, room = [], self.size
             before, start = after, 0
         if start:
             raise check.failure()  # the document that was cut has gone
-        if pieces:
-            yield self._row(pieces), PartlyGiven(before, 0)
+        if chunks:
+            yield self._make_row(chunks), PartlyGiven(before, 0)
 
-    def _fitted(self, key: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
+    def _best_fit(self, key: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
         """Longest first, each into the fullest row that has room. That sorts the rows, hence the shuffle."""
-        pieces = [
+        chunks = [
             (mix(uid) + start, origin, tokens[start : start + self.size])
             for (uid, origin, _, _), tokens in documents
             for start in range(0, len(tokens), self.size)
         ]
-        rows: list[list[_Piece]] = []
+        rows: list[list[_Chunk]] = []
         rooms: list[tuple[int, int]] = []
-        for piece in sorted(pieces, key=lambda piece: -len(piece[2])):
-            at = bisect_left(rooms, (len(piece[2]), 0))
+        for chunk in sorted(chunks, key=lambda chunk: -len(chunk[2])):
+            at = bisect_left(rooms, (len(chunk[2]), 0))
             if at == len(rooms):
                 rooms.append((self.size, len(rows)))
                 rows.append([])
             room, number = rooms.pop(at)
-            rows[number].append(piece)
-            insort(rooms, (room - len(piece[2]), number))
-        return permuted([self._row(row) for row in rows], mix(key + documents[0][0][0]))
+            rows[number].append(chunk)
+            insort(rooms, (room - len(chunk[2]), number))
+        return permuted([self._make_row(row) for row in rows], mix(key + documents[0][0][0]))

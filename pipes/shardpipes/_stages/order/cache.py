@@ -38,26 +38,26 @@ def in_memory_cache(pipe: Pipe) -> Pipe:
     return add_stage(pipe, _Cache(), decoded=False)
 
 
-class _Cached(Deferred):
+class _CachedValue(Deferred):
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
         return copied(data, copy.deepcopy)  # later stages may edit it
 
 
 @dataclass
-class _Kept:
+class _CachedStream:
     items: list[Item] = field(default_factory=list)
     digests: list[int] = field(default_factory=list)
     """For each item, a digest of the items up to it."""
-    after: State = None
-    whole: bool = False
+    last_state: State = None
+    is_complete: bool = False
 
     def add(self, item: Item, after: State, *, is_from_iterator: bool) -> None:
         """The items of a user's iterator are only numbered, so it takes their state to tell them apart."""
-        self.items.append((*item[:2], _Cached, load(item)))
+        self.items.append((*item[:2], _CachedValue, load(item)))
         identity = item_identity(item) + (digest(comparable(after)) if is_from_iterator else 0)
         self.digests.append(extend_digest(self.digests[-1] if self.digests else 0, identity))
-        self.after = after
+        self.last_state = after
 
 
 class _Cache(Operator):
@@ -65,34 +65,37 @@ class _Cache(Operator):
     behaviour = Behaviour(Effect.WRAPS)
 
     def __init__(self) -> None:
-        self._streams: dict[Context, _Kept] = {}
+        self._streams: dict[Context, _CachedStream] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Cache, ()
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        first = _first_epoch(context)
-        name = replace(first, run=None)  # type: ignore[arg-type]
-        kept = self._streams[name] = self._streams.pop(name) if name in self._streams else _Kept()
+        first_epoch = _first_epoch(context)
+        name = replace(first_epoch, run=None)  # type: ignore[arg-type]
+        cached = self._streams[name] = self._streams.pop(name) if name in self._streams else _CachedStream()
         if len(self._streams) > _MOST_STREAMS:
             del self._streams[next(iter(self._streams))]
         check, given = ReplayCheck.of(node, context), node.load_state(state, 0)
         is_from_iterator = any(part.effect in (Effect.ITERATES, Effect.OPAQUE) for part in node.walk())
         position, source, source_at = max(given - 1, 0), None, 0
-        while position < len(kept.items) or not kept.whole:
-            if position < len(kept.items):
+        while position < len(cached.items) or not cached.is_complete:
+            if position < len(cached.items):
                 position += 1
                 if position == given:
-                    check.verify(kept.digests[position - 1])
+                    check.verify(cached.digests[position - 1])
                 else:
-                    yield kept.items[position - 1], check.record(position, kept.digests[position - 1])
+                    yield cached.items[position - 1], check.record(position, cached.digests[position - 1])
                 continue
-            if source is None or source_at != len(kept.items):  # another reader may have added some
-                source, source_at = with_downloads(node.input, first, kept.after), len(kept.items)
+            if source is None or source_at != len(cached.items):  # another reader may have added some
+                source, source_at = (
+                    with_downloads(node.input, first_epoch, cached.last_state),
+                    len(cached.items),
+                )
             if (pair := next(source, None)) is None:
-                kept.whole = True
+                cached.is_complete = True
             else:
-                kept.add(*pair, is_from_iterator=is_from_iterator)
+                cached.add(*pair, is_from_iterator=is_from_iterator)
                 source_at += 1
         if position < given:
             raise check.failure()

@@ -31,10 +31,10 @@ def concat(pipe: Pipe, *others: Pipe) -> Pipe:
     >>> list(sp.from_iterable("ab").concat(sp.from_iterable("c")))
     ['a', 'b', 'c']
     """
-    combined = _combined(_Concat(), pipe, others, shortest=False)
+    combined = _combine(_Concat(), pipe, others, shortest=False)
     for source in inputs_of(combined)[:-1]:
         checks.needs_an_end("concat", source, "Only the last input may be.")
-    return _flattened_if_deep(combined)
+    return _flatten_if_deep(combined)
 
 
 @builtin
@@ -44,7 +44,7 @@ def mux(pipe: Pipe, *others: Pipe, shortest: bool = False) -> Pipe:
     >>> list(sp.from_iterable("abc").mux(sp.from_iterable("X")))
     ['a', 'X', 'b', 'c']
     """
-    return _combined(_Mux(shortest), pipe, others, shortest=shortest)
+    return _combine(_Mux(shortest), pipe, others, shortest=shortest)
 
 
 @builtin
@@ -54,19 +54,19 @@ def zip(pipe: Pipe, *others: Pipe, strict: bool = False) -> Pipe:
     >>> list(sp.from_iterable("ab").zip(sp.from_iterable(range(9))))
     [('a', 0), ('b', 1)]
     """
-    return _combined(_Zip(strict), pipe, others, shortest=True)
+    return _combine(_Zip(strict), pipe, others, shortest=True)
 
 
-def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bool) -> Pipe:
+def _combine(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bool) -> Pipe:
     for other in others:
         if not isinstance(other, Pipe):
             raise GraphError(
                 f"expected a pipe, not {type(other).__name__}; see from_iterable.", stage=stage.name
             )
     infos = [info_of(source) for source in (pipe, *others)]
-    alike = stage.behaviour.effect is not Effect.MERGES and len({info.kind for info in infos}) == 1
+    keeps_kind = stage.behaviour.effect is not Effect.MERGES and len({info.kind for info in infos}) == 1
     info = StreamInfo(
-        kind=infos[0].kind if alike else Kind.UNKNOWN,
+        kind=infos[0].kind if keeps_kind else Kind.UNKNOWN,
         endless=(all if shortest else any)(info.endless for info in infos),
         split=any(info.split for info in infos),
         shuffled=any(info.shuffled for info in infos),
@@ -80,7 +80,7 @@ def _combined(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: b
     return Pipe(stage, (pipe, *others), info)
 
 
-def _flattened_if_deep(last: Pipe) -> Pipe:
+def _flatten_if_deep(last: Pipe) -> Pipe:
     """A long chain of `concat` calls as one stage, with the same items, that needs no deep stack."""
     first, *others = inputs_of(last)
     if isinstance(earlier := stage_of(first), _ConcatChain):
@@ -96,19 +96,19 @@ def _flattened_if_deep(last: Pipe) -> Pipe:
     return flattened(last, _ConcatChain(calls), inputs)
 
 
-def _branch(node: Node, index: int, context: Context, state: State) -> Stream:
+def _run_input(node: Node, index: int, context: Context, state: State) -> Stream:
     """An input in its own order, but with draws of its own: `p.zip(p)` gives two views of each sample."""
-    return _keyed(node.inputs[index], digest(node.salt, index) if index else None, context, state)
+    return _run_salted(node.inputs[index], digest(node.salt, index) if index else None, context, state)
 
 
-def _keyed(node: Node, key: int | None, context: Context, state: State) -> Stream:
-    if key is None:
+def _run_salted(node: Node, salt: int | None, context: Context, state: State) -> Stream:
+    if salt is None:
         return node.run(context, state)
-    source = node.run(replace(context, branches=(*context.branches, key)), state)
-    return (((mix(uid + key), origin, form, data), after) for (uid, origin, form, data), after in source)
+    source = node.run(replace(context, branches=(*context.branches, salt)), state)
+    return (((mix(uid + salt), origin, form, data), after) for (uid, origin, form, data), after in source)
 
 
-def _lengths(node: Node, context: Context) -> list[int] | None:
+def _input_lengths(node: Node, context: Context) -> list[int] | None:
     lengths = [length for source in node.inputs if (length := source.length(context)) is not None]
     return lengths if len(lengths) == len(node.inputs) else None
 
@@ -129,7 +129,7 @@ class _Concat(Operator):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         first, before = node.load_state(state, ConcatState(0, None))
         for index in range(first, len(node.inputs)):
-            for item, after in _branch(node, index, context, before if index == first else None):
+            for item, after in _run_input(node, index, context, before if index == first else None):
                 yield item, ConcatState(index, after)
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -149,10 +149,10 @@ class _ConcatChain(Operator):
     behaviour = Behaviour(Effect.RENUMBERS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        keys = [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
-        first, before = self._load(node, state)
+        salts = [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
+        first, before = self._load_state(node, state)
         for index in range(first, len(node.inputs)):
-            for item, after in _keyed(node.inputs[index], keys[index], context, before):
+            for item, after in _run_salted(node.inputs[index], salts[index], context, before):
                 yield item, (index, after, "flat")
             before = None
 
@@ -162,7 +162,7 @@ class _ConcatChain(Operator):
     def listed_after(self, inputs: int) -> list[int]:
         return list(accumulate((added for added, _ in self.calls), initial=1))[1:]
 
-    def _load(self, node: Node, state: State) -> ConcatState:
+    def _load_state(self, node: Node, state: State) -> ConcatState:
         """A state of format version 1 is not flat, but nests a `ConcatState` for each call."""
         if state is None or (isinstance(state, list | tuple) and len(state) == 3):
             return node.load_state(state and state[:2], ConcatState(0, None))
@@ -194,7 +194,7 @@ class _Mux(Operator):
         count = len(node.inputs)
         turn, ended, saved = node.load_state(state, MuxState(0, (), (None,) * count))
         states = list(saved)
-        sources = [_branch(node, index, context, states[index]) for index in range(count)]
+        sources = [_run_input(node, index, context, states[index]) for index in range(count)]
         while len(ended) < (1 if self.shortest else count):
             index, turn = turn, (turn + 1) % count
             if index in ended:
@@ -207,7 +207,7 @@ class _Mux(Operator):
                 yield pair[0], MuxState(turn, ended, tuple(states))
 
     def length(self, node: Node, context: Context) -> int | None:
-        if (lengths := _lengths(node, context)) is None:
+        if (lengths := _input_lengths(node, context)) is None:
             return None
         return min(lengths) * len(lengths) + lengths.index(min(lengths)) if self.shortest else sum(lengths)
 
@@ -236,7 +236,7 @@ class _Zip(Operator):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         states: Sequence[State] = node.load_state(state, ZipState([None] * len(node.inputs)))
-        sources = [_branch(node, index, context, before) for index, before in enumerate(states)]
+        sources = [_run_input(node, index, context, before) for index, before in enumerate(states)]
         while True:
             pairs = [next(source, None) for source in sources]
             present = [pair for pair in pairs if pair is not None]
@@ -248,5 +248,5 @@ class _Zip(Operator):
             yield (items[0][0], items[0][1], _Zipped, items), states
 
     def length(self, node: Node, context: Context) -> int | None:
-        lengths = _lengths(node, context)
+        lengths = _input_lengths(node, context)
         return None if lengths is None else min(lengths)

@@ -25,7 +25,7 @@ def header(pipe: Pipe, n: int) -> Pipe:
     >>> list(sp.from_iterable(range(9)).header(2))
     [0, 1]
     """
-    return sliced(pipe, "header", 0, checks.whole_number("header", "n", n), 1)
+    return add_slice(pipe, "header", 0, checks.whole_number("header", "n", n), 1)
 
 
 @builtin
@@ -38,7 +38,7 @@ def slice(pipe: Pipe, *bounds: int | None) -> Pipe:
     if not 1 <= len(bounds) <= 3:
         raise GraphError("expected (stop) or (start, stop[, step]).", stage="slice")
     start, stop, step = (None, *bounds, None) if len(bounds) == 1 else (*bounds, None)[:3]
-    return sliced(
+    return add_slice(
         pipe,
         "slice",
         0 if start is None else checks.whole_number("slice", "start", start),
@@ -54,10 +54,10 @@ def with_length(pipe: Pipe, n: int) -> Pipe:
     >>> len(sp.from_iterable(range(9)).filter(bool).with_length(8))
     8
     """
-    return add_stage(pipe, _Declared(checks.whole_number("with_length", "n", n)))
+    return add_stage(pipe, _WithLength(checks.whole_number("with_length", "n", n)))
 
 
-def sliced(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pipe:
+def add_slice(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pipe:
     endless = info_of(pipe).endless
     return add_stage(pipe, _Slice(name, start, stop, step, endless), endless=endless and stop is None)
 
@@ -68,15 +68,15 @@ class _Slice(Operator):
     start: int
     stop: int | None
     step: int
-    fills: bool
+    input_is_endless: bool
     """The input never ends, so the slice is always full."""
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        stream = self._sliced(node, context, state)
+        stream = self._select(node, context, state)
         return stream if self.step == 1 else compacted(node, stream)
 
-    def _sliced(self, node: Node, context: Context, state: State) -> Stream:
+    def _select(self, node: Node, context: Context, state: State) -> Stream:
         seen, before = node.load_state(state, ItemsSeen(0, None))
         positions = count(seen) if self.stop is None else range(seen, self.stop)
         position = -1
@@ -90,7 +90,7 @@ class _Slice(Operator):
             )
 
     def length(self, node: Node, context: Context) -> int | None:
-        available = self.stop if self.fills else node.input.length(context)
+        available = self.stop if self.input_is_endless else node.input.length(context)
         return None if available is None else len(range(available)[self.start : self.stop : self.step])
 
     def signature(self) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class _Slice(Operator):
 
 
 @dataclass
-class _Declared(Operator):
+class _WithLength(Operator):
     declared: int
     name = "with_length"
     behaviour = Behaviour(Effect.NONE)

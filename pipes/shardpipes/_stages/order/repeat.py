@@ -14,7 +14,7 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import Item, State, Stream, reusable
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count
-from shardpipes._stages.order.limit import sliced
+from shardpipes._stages.order.limit import add_slice
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
@@ -60,7 +60,7 @@ def with_epoch(pipe: Pipe, n: int) -> Pipe:
         if info_of(pipe).endless
         else add_stage(pipe, Cycle(None), "with_epoch", endless=True, mixed=False)
     )
-    return sliced(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
+    return add_slice(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
 
 
 @dataclass
@@ -76,7 +76,7 @@ class _Resample(Operator):
         check = ReplayCheck.of(node, context)
         items, contents = read_whole_input(node.input, context, check)
         items = list(map(reusable, items))
-        for draw in _counting(node.load_state(state, 0), self.draws):
+        for draw in _numbers(node.load_state(state, 0), self.draws):
             if not items:
                 raise SampleError("its input is empty, so there is nothing to draw.", stage=node.label)
             context.run.laps += draw % len(items) == 0
@@ -103,12 +103,12 @@ class Cycle(Operator):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         first, after = node.load_state(state, CycleState(0, None))
-        for lap in _counting(first, self.laps):
-            key, inner = _lap(node, context, lap)
-            for (uid, origin, form, data), after in node.input.run(inner, after):  # noqa: B020
+        for lap in _numbers(first, self.laps):
+            key, lap_context = _start_lap(node, context, lap)
+            for (uid, origin, form, data), after in node.input.run(lap_context, after):  # noqa: B020
                 yield (mix(uid + key) if lap else uid, origin, form, data), CycleState(lap, after)
             if after is None and self.laps is None:
-                raise SampleError(_nothing_to_repeat(node, context), stage=node.label)
+                raise SampleError(_empty_lap_message(node, context), stage=node.label)
             context.run.laps += 1
             after = None
 
@@ -122,13 +122,13 @@ class Cycle(Operator):
             one_lap = node.input.length(context)
             return None if one_lap is None else one_lap * self.laps
         # A rank's share of the shards, and so its length, may differ from lap to lap.
-        return total(node.input.length(_lap(node, context, lap)[1]) for lap in range(self.laps))
+        return total(node.input.length(_start_lap(node, context, lap)[1]) for lap in range(self.laps))
 
     def signature(self) -> dict[str, Any]:
         return {"count": self.laps}
 
 
-def _nothing_to_repeat(node: Node, context: Context) -> str:
+def _empty_lap_message(node: Node, context: Context) -> str:
     problem = "a whole lap of its input gave nothing to repeat."
     if context.world_size == 1 or not node.info.split:
         return f"{problem} Check what the stages ahead of it drop."
@@ -138,10 +138,10 @@ def _nothing_to_repeat(node: Node, context: Context) -> str:
     )
 
 
-def _lap(node: Node, context: Context, lap: int) -> tuple[int, Context]:
+def _start_lap(node: Node, context: Context, lap: int) -> tuple[int, Context]:
     key = digest(node.salt, lap)
     return key, replace(context, laps=(*context.laps, key)) if lap else context
 
 
-def _counting(start: int, stop: int | None) -> itertools.count[int] | range:
+def _numbers(start: int, stop: int | None) -> itertools.count[int] | range:
     return itertools.count(start) if stop is None else range(start, stop)

@@ -15,15 +15,15 @@ from shardpipes._model.shard_slice import ShardSlice, carried_slice
 from shardpipes._model.shares import Share, spread_share
 
 _USUAL_WEIGHT = 16
-_UNKNOWN = ShardSlice(Shard(""))
+_UNKNOWN_SLICE = ShardSlice(Shard(""))
 
 
 @collector_paused()
-def lines_of(shards: Stream, counted: bool) -> list[ShardLine]:
+def make_shard_lines(shards: Stream, counted: bool) -> list[ShardLine]:
     """One for each lap of each source of a mixture, so that every rank has its share of each."""
     groups: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)
     for item, _ in shards:
-        shard_slice = carried_slice(item) or _UNKNOWN
+        shard_slice = carried_slice(item) or _UNKNOWN_SLICE
         groups[shard_slice.source or "", shard_slice.lap].append(item)
     return [ShardLine(items, counted or bool(source)) for (source, _), items in sorted(groups.items())]
 
@@ -37,9 +37,11 @@ def share_of_laps(
     lap_length = max(first.total * scale, 1)
     for lap in range(start // lap_length, -(-stop // lap_length)):
         yield from ShardLine(items_of_lap(lap), counted).cut(rank, world_size, laps, lap)
-    if first.empty:
-        empty = (item for lap in range(laps) for item in ShardLine(items_of_lap(lap), counted).empty)
-        yield from islice(empty, rank, None, world_size)
+    if first.empty_shards:
+        empty_shards = (
+            item for lap in range(laps) for item in ShardLine(items_of_lap(lap), counted).empty_shards
+        )
+        yield from islice(empty_shards, rank, None, world_size)
 
 
 class ShardLine:
@@ -47,14 +49,14 @@ class ShardLine:
 
     def __init__(self, items: list[Item], counted: bool) -> None:
         self._items = items
-        self._slices = [carried_slice(item) or _UNKNOWN for item in items]
+        self._slices = [carried_slice(item) or _UNKNOWN_SLICE for item in items]
         counts = [count for shard_slice in self._slices if (count := shard_slice.whole_length) is not None]
         self._counted = counted and len(counts) == len(items)
         lengths = (
             counts if self._counted else _weights([shard_slice.shard.size for shard_slice in self._slices])
         )
         self._starts = [0, *accumulate(lengths)]
-        self.empty = [item for item, length in zip(items, lengths, strict=True) if not length]
+        self.empty_shards = [item for item, length in zip(items, lengths, strict=True) if not length]
         self.total = self._starts[-1]
 
     def share(self, rank: int, world_size: int) -> Iterator[Item]:
@@ -62,7 +64,7 @@ class ShardLine:
             yield from self._items
             return
         yield from self.cut(rank, world_size)
-        yield from self.empty[rank::world_size]  # somebody must check that they are empty
+        yield from self.empty_shards[rank::world_size]  # somebody must check that they are empty
 
     def stretch(self, rank: int, world_size: int, laps: int) -> tuple[int, int, int]:
         """A scale by which to multiply lengths, and where on that scale the rank starts and stops."""

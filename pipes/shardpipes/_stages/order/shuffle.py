@@ -23,7 +23,7 @@ from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
 
-_SWEEP = 4
+_SWEEP_PERIOD = 4
 """Every fourth step takes the slots in order, so that no item stays for more than four buffers' worth."""
 _COSTLY_BUFFER = 1000
 
@@ -80,14 +80,14 @@ class _Shuffle(Operator):
     behaviour = Behaviour(Effect.PASSES)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        key = digest(context.order_seed(node.salt), self.seed)
+        seed = digest(context.order_seed(node.salt), self.seed)
         check = ReplayCheck.of(node, context)
         if self.size is None:
-            return _whole(node.input, context, key, node.load_state(state, 0), check)
-        return _sliding(
+            return _shuffle_whole(node.input, context, seed, node.load_state(state, 0), check)
+        return _shuffle_sliding(
             node.input,
             context,
-            key,
+            seed,
             self.size,
             node.load_state(state, ShuffleState(0, Anchor(0, None))),
             check,
@@ -97,23 +97,23 @@ class _Shuffle(Operator):
         return {"buffer_size": self.size, "seed": self.seed}
 
 
-def _whole(source: Node, context: Context, key: int, given: int, check: ReplayCheck) -> Stream:
+def _shuffle_whole(source: Node, context: Context, seed: int, given: int, check: ReplayCheck) -> Stream:
     in_order, contents = read_whole_input(source, context, check)
-    items = deque(permuted(in_order, key)[given:])
+    items = deque(permuted(in_order, seed)[given:])
     del in_order  # an item that was kept would keep its bytes in the spool
     for count in range(given + 1, given + len(items) + 1):
         yield items.popleft(), check.record(count, contents)
 
 
-def _sliding(
-    source: Node, context: Context, key: int, size: int, start: ShuffleState, check: ReplayCheck
+def _shuffle_sliding(
+    source: Node, context: Context, seed: int, size: int, start: ShuffleState, check: ReplayCheck
 ) -> Stream:
     """Each step gives out the item in one slot and puts the next input there.
 
-    The slot is a function of the step alone, and any `_SWEEP * size` steps in a row fill every slot. So the
-    state needs no items, but only an anchor that is at least that many steps old. Running on from the anchor,
-    with nothing given out, rebuilds the buffer. If a user's function selects the input, the rebuilt buffer
-    must also have the recorded digest.
+    The slot is a function of the step alone, and any `_SWEEP_PERIOD * size` steps in a row fill every slot.
+    So the state needs no items, but only an anchor that is at least that many steps old. Running on from the
+    anchor, with nothing given out, rebuilds the buffer. If a user's function selects the input, the rebuilt
+    buffer must also have the recorded digest.
     """
     given, (step, after), saved_input = start
     inputs = source.run(context, after)
@@ -122,7 +122,7 @@ def _sliding(
     if after is None:
         for item, after in islice(inputs, size):  # noqa: B007
             buffer.append(item)
-        buffer = permuted(buffer, digest(key, "fill"))
+        buffer = permuted(buffer, digest(seed, "fill"))
     contents = _BufferDigest(buffer) if source.depends_on_functions else None
 
     def verify() -> None:
@@ -130,20 +130,20 @@ def _sliding(
             raise check.failure()
         check.verify(contents and contents.value)
 
-    stride = min(max(size // 4, 8), 4096)
+    anchor_spacing = min(max(size // 4, 8), 4096)
     while True:
-        while len(anchors) > 1 and anchors[1][0] <= step - _SWEEP * size:
+        while len(anchors) > 1 and anchors[1][0] <= step - _SWEEP_PERIOD * size:
             anchors.popleft()
-        anchor, end = anchors[0], step + stride
-        for slot, (item, after) in zip(_slots(key, size, step, stride), inputs, strict=False):
-            out: Item = buffer[slot]
+        anchor, end = anchors[0], step + anchor_spacing
+        for slot, (item, after) in zip(_slots(seed, size, step, anchor_spacing), inputs, strict=False):
+            outgoing: Item = buffer[slot]
             buffer[slot] = item
             step += 1
             if contents is not None:
                 contents.put(slot, item)
             if step > given:
-                now = step, anchor, after
-                yield out, now if contents is None else check.record(now, contents.value)
+                state = step, anchor, after
+                yield outgoing, state if contents is None else check.record(state, contents.value)
             elif step == given:
                 verify()
         if step < end:
@@ -153,13 +153,13 @@ def _sliding(
         verify()
     if given > step + len(buffer) or None in buffer:
         raise check.failure()  # the input has ended sooner than it did
-    rest = deque(permuted(buffer, digest(key, "drain")))
+    rest = deque(permuted(buffer, digest(seed, "drain")))
     buffer.clear()
     for count in range(step + 1, step + len(rest) + 1):
-        out = rest.popleft()
+        outgoing = rest.popleft()
         if count > given:
-            now = count, anchor, after
-            yield out, now if contents is None else check.record(now, contents.value)
+            state = count, anchor, after
+            yield outgoing, state if contents is None else check.record(state, contents.value)
 
 
 class _BufferDigest:
@@ -179,7 +179,7 @@ class _BufferDigest:
         self._terms[slot] = term
 
 
-def _slots(key: int, size: int, start: int, count: int) -> list[int]:
+def _slots(seed: int, size: int, start: int, count: int) -> list[int]:
     steps = np.arange(start, start + count, dtype=np.uint64)
-    choices = np.where(steps % _SWEEP == 0, steps // _SWEEP, draws(key, start, count))
+    choices = np.where(steps % _SWEEP_PERIOD == 0, steps // _SWEEP_PERIOD, draws(seed, start, count))
     return (choices % np.uint64(size)).tolist()  # type: ignore[no-any-return]

@@ -18,7 +18,7 @@ from shardpipes._model.stream_info import Kind
 from shardpipes._plan.choose import LAZY_LISTING
 from shardpipes._plan.nodes import SplitMethod
 from shardpipes._stages.order.repeat import Cycle
-from shardpipes._stages.order.shard_line import lines_of, share_of_laps
+from shardpipes._stages.order.shard_line import make_shard_lines, share_of_laps
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.deal import deal_by_number
@@ -58,8 +58,8 @@ class Split(SplitStage, Operator):
         return stream if context.world_size == 1 else compacted(node, stream)
 
     def length(self, node: Node, context: Context) -> int | None:
-        shared = _unsplit(context)
-        whole = context.run.once((self, shared, "length"), lambda: node.input.length(shared))
+        unsplit = _unsplit(context)
+        whole = context.run.once((self, unsplit, "length"), lambda: node.input.length(unsplit))
         return None if whole is None else len(range(context.rank, whole, context.world_size))
 
     def length_varies_by_lap(self, node: Node, context: Context) -> bool:
@@ -78,7 +78,7 @@ class Split(SplitStage, Operator):
     def _cut_shards(self, node: Node, context: Context, state: State) -> Stream:
         """If every rank finds the shards that it has given unchanged, the others are each read once."""
         check, given, count, so_far = ReplayCheck.of(node, context), node.load_state(state, 0), 0, 0
-        for count, item in enumerate(self._share(node, context), 1):
+        for count, item in enumerate(self._own_shards(node, context), 1):
             so_far = extend_digest(so_far, shard_identity(item))
             if count == given:
                 check.verify(so_far)
@@ -87,18 +87,20 @@ class Split(SplitStage, Operator):
         if count < given:
             raise check.failure()
 
-    def _share(self, node: Node, context: Context) -> Iterator[Item]:
-        shards, shared, rank, world_size = node.input, _unsplit(context), context.rank, context.world_size
+    def _own_shards(self, node: Node, context: Context) -> Iterator[Item]:
+        shards, unsplit, rank, world_size = node.input, _unsplit(context), context.rank, context.world_size
         is_lazy = node.uses(LAZY_LISTING)
         # A cycle of many laps makes a long list, which the first two ways need not build.
         if is_lazy and world_size == 1:
-            yield from (item for item, _ in shards.run(shared))
-        elif is_lazy and isinstance(cycle := shards.stage, Cycle) and not samples_vary_by_lap(shards, shared):
-            lap = partial(cycle.items_of_lap, shards, shared)
+            yield from (item for item, _ in shards.run(unsplit))
+        elif (
+            is_lazy and isinstance(cycle := shards.stage, Cycle) and not samples_vary_by_lap(shards, unsplit)
+        ):
+            lap = partial(cycle.items_of_lap, shards, unsplit)
             yield from share_of_laps(lap, cycle.laps or 0, context.counted, rank, world_size)
         else:
             for line in context.run.once(
-                (self, shared), lambda: lines_of(shards.run(shared), context.counted)
+                (self, unsplit), lambda: make_shard_lines(shards.run(unsplit), context.counted)
             ):
                 yield from line.share(rank, world_size)
                 rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
@@ -116,9 +118,9 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
         return None if one_lap is None else one_lap * shards.stage.laps
     is_one_line = not any(part.info.mixed for part in shards.walk())
     if isinstance(shards.stage, Split) and is_one_line and not samples_vary_by_lap(shards, context):
-        shared = _unsplit(context)
+        unsplit = _unsplit(context)
         whole = context.run.once(
-            (shards.stage, shared, "samples"), lambda: count_samples(shards.input, shared, stage)
+            (shards.stage, unsplit, "samples"), lambda: count_samples(shards.input, unsplit, stage)
         )
         return None if whole is None else len(range(context.rank, whole, context.world_size))
     if shards.effect is Effect.PASSES and not shards.drops:

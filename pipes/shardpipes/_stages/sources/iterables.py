@@ -17,7 +17,7 @@ from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
 
-_ITEMS_RECORDED = 4096
+_MOST_ITEMS_IN_DIGEST = 4096
 
 
 @dataclass
@@ -47,8 +47,8 @@ class SequenceSource(Operator):
         """An unsorted listing or an unseeded shuffle gives a list of the same length in another order."""
         if not isinstance(self.items, list | tuple | range | str | np.ndarray | torch.Tensor):
             return {}  # getting an item may be costly
-        spread_out = self.items[:: len(self.items) // _ITEMS_RECORDED + 1]
-        return {"digest of the items": f"{sequence_digest(map(value_identity, spread_out)):016x}"}
+        sampled = self.items[:: len(self.items) // _MOST_ITEMS_IN_DIGEST + 1]
+        return {"digest of the items": f"{sequence_digest(map(value_identity, sampled)):016x}"}
 
 
 @dataclass

@@ -43,17 +43,19 @@ def list_shards(
     """
     if isinstance(urls, Pipe):
         if info_of(urls).kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
-            raise GraphError("a pipe must hold shard names, and takes no other argument.", stage=_Shards.name)
+            raise GraphError(
+                "a pipe must hold shard names, and takes no other argument.", stage=_ListShards.name
+            )
         return urls
-    texts: list[Any] = urls if isinstance(urls, list) else [urls]
-    if len(texts) == 1 and str(texts[0]).lower().endswith((".yaml", ".yml")):
-        return mix(texts[0], index=True if index is None else index, storage_options=storage_options)
-    shards = find_shards(_Shards.name, urls, index, storage_options)
-    return Pipe(_Shards(shards), (), info_of_shards(shards))
+    names: list[Any] = urls if isinstance(urls, list) else [urls]
+    if len(names) == 1 and str(names[0]).lower().endswith((".yaml", ".yml")):
+        return mix(names[0], index=True if index is None else index, storage_options=storage_options)
+    shards = find_shards(_ListShards.name, urls, index, storage_options)
+    return Pipe(_ListShards(shards), (), info_of_shards(shards))
 
 
 @dataclass
-class _Shards(Operator):
+class _ListShards(Operator):
     shards: list[Shard]
     name = "list_shards"
     behaviour = Behaviour(Effect.LISTS)

@@ -6,12 +6,12 @@ import re
 import unicodedata
 
 _COMMENT = re.compile(r"(^| )#.*")
-_MOST_KINDS = 3
+_MOST_CHARACTERS_NAMED = 3
 
 
 def find_lookalike(text: str) -> str | None:
     """The name of the first such character in the text."""
-    return next((_name(char) for char in text if _is_lookalike(char)), None)
+    return next((_describe(char) for char in text if _is_lookalike(char)), None)
 
 
 def lookalike_hint(yaml_text: str) -> str:
@@ -22,7 +22,9 @@ def lookalike_hint(yaml_text: str) -> str:
             first_lines.setdefault(char, number)
     if not first_lines:
         return ""
-    found = [f"{_name(char)} in line {number}" for char, number in first_lines.items()][:_MOST_KINDS]
+    found = [f"{_describe(char)} in line {number}" for char, number in first_lines.items()][
+        :_MOST_CHARACTERS_NAMED
+    ]
     return (
         f" The file has {' and '.join(found)}, as text that is pasted from a web page often does. YAML "
         "needs plain spaces, quotes, hyphens and colons, so type those again and delete what is invisible."
@@ -39,5 +41,5 @@ def _is_lookalike(char: str) -> bool:
     return plain.isascii()
 
 
-def _name(char: str) -> str:
+def _describe(char: str) -> str:
     return f"the character U+{ord(char):04X} ({unicodedata.name(char, 'unnamed').lower()})"

@@ -48,12 +48,12 @@ def mix(
         spec, str | os.PathLike
     )
     entries, epoch_size = read_mixture(spec, epoch_size, storage_options)
-    shares = _apportioned([entry.amount for entry in entries], epoch_size) if epoch_size is not None else None
+    shares = _apportion([entry.amount for entry in entries], epoch_size) if epoch_size is not None else None
     sources = []
     for number, entry in enumerate(entries):
         try:
             shards = find_shards(_Mix.name, entry.paths, index, storage_options, commands=commands)
-            sources.append(_source(entry, shards, shares and shares[number]))
+            sources.append(_make_source(entry, shards, shares and shares[number]))
         except PipeError as error:
             error.stage, error.args = _Mix.name, (f"{entry.label}: {error.args[0]}",)
             raise
@@ -64,21 +64,23 @@ def mix(
 class _Source(NamedTuple):
     name: str
     shards: list[Shard]
-    has: int
+    available: int
     wanted: int
 
 
-def _source(entry: Entry, shards: list[Shard], share: Any) -> _Source:
-    has = sum(shard.samples or 0 for shard in shards)
-    wanted = share if share is not None else round(entry.amount * (has if entry.kind == "repeat" else 1))
-    if not has and entry.amount:
+def _make_source(entry: Entry, shards: list[Shard], share: Any) -> _Source:
+    available = sum(shard.samples or 0 for shard in shards)
+    wanted = (
+        share if share is not None else round(entry.amount * (available if entry.kind == "repeat" else 1))
+    )
+    if not available and entry.amount:
         raise GraphError("its shards hold no sample.")
-    if wanted // max(has, 1) * len(shards) > MOST_SHARDS:
+    if wanted // max(available, 1) * len(shards) > MOST_SHARDS:
         raise GraphError(f"{wanted:,} samples are more than {MOST_SHARDS:,} readings of a shard.")
-    return _Source(entry.name, shards, has, wanted)
+    return _Source(entry.name, shards, available, wanted)
 
 
-def _apportioned(weights: list[Fraction], total: int) -> list[int]:
+def _apportion(weights: list[Fraction], total: int) -> list[int]:
     """Whole numbers that add up to `total`: the largest remainders are rounded up."""
     exact = [weight * total / sum(weights) for weight in weights]
     shares = [int(share) for share in exact]
@@ -107,14 +109,16 @@ class _Mix(Operator):
     def signature(self) -> dict[str, Any]:
         return self._signature
 
-    def _items(self, key: int) -> Iterator[Item]:
+    def _items(self, seed: int) -> Iterator[Item]:
         for number, source in enumerate(self.sources):
-            laps, rest = divmod(source.wanted, source.has or 1)
+            laps, rest = divmod(source.wanted, source.available or 1)
             for lap in range(laps + bool(rest)):
                 first = digest(number, lap)
                 slices = (ShardSlice(shard, None, source.name, lap) for shard in source.shards)
                 for ordinal, shard_slice in enumerate(
-                    slices if lap < laps else _drawn(slices, rest, source.has, digest(key, number))
+                    slices
+                    if lap < laps
+                    else _pick_samples(slices, rest, source.available, digest(seed, number))
                 ):
                     if shard_slice.pick is None or shard_slice.pick[1]:
                         yield (
@@ -128,15 +132,17 @@ class _Mix(Operator):
     def _signature(self) -> dict[str, Any]:
         """One line a source, so that a difference names it."""
         return {"number of entries": len(self.sources)} | {
-            f"entry {number}": f"{source.wanted} of {source.has} samples, shards "
+            f"entry {number}": f"{source.wanted} of {source.available} samples, shards "
             f"{digest(identity(source.shards)):016x}"
             for number, source in enumerate(self.sources, 1)
         }
 
 
-def _drawn(slices: Iterator[ShardSlice], wanted: int, has: int, key: int) -> Iterator[ShardSlice]:
+def _pick_samples(
+    slices: Iterator[ShardSlice], wanted: int, available: int, seed: int
+) -> Iterator[ShardSlice]:
     """Each shard gives its share, rounded from a drawn offset, so that every sample has the same chance."""
-    position = key % has
+    position = seed % available
     for ordinal, shard_slice in enumerate(slices):
-        share, position = divmod(position + wanted * (shard_slice.shard.samples or 0), has)
-        yield shard_slice._replace(pick=(digest(key, ordinal), share))
+        share, position = divmod(position + wanted * (shard_slice.shard.samples or 0), available)
+        yield shard_slice._replace(pick=(digest(seed, ordinal), share))

@@ -14,8 +14,8 @@ from shardpipes._errors import GraphError, shown, suggestion
 from shardpipes._io import objects, patterns, urls
 from shardpipes._stages.sources.lookalikes import find_lookalike, lookalike_hint
 
-_AMOUNTS = ("choose", "repeat", "proportion")
-_KEYS = ("shard_path", "name", *_AMOUNTS)
+_AMOUNT_KEYS = ("choose", "repeat", "proportion")
+_ENTRY_KEYS = ("shard_path", "name", *_AMOUNT_KEYS)
 _LARGEST_EXPONENT = 18
 
 
@@ -30,29 +30,33 @@ class Entry(NamedTuple):
 
 def read_mixture(spec: Any, epoch_size: Any, options: urls.Options) -> tuple[list[Entry], int | None]:
     if not isinstance(spec, str | os.PathLike):
-        return _entries(spec, epoch_size, None, "")
+        return _parse_entries(spec, epoch_size, None, "")
     url = urls.absolute(patterns.with_variables(spec) if isinstance(spec, str) else spec)
     text = _read_text(url, options)
     try:
-        return _entries(_load(url, text), epoch_size, urls.split(url)[0], f"{shown(os.fspath(spec))!r}, ")
+        return _parse_entries(
+            _parse_yaml(url, text), epoch_size, urls.split(url)[0], f"{shown(os.fspath(spec))!r}, "
+        )
     except GraphError as error:
         error.args = (error.args[0] + lookalike_hint(text),)
         raise
 
 
-def _entries(spec: Any, epoch_size: Any, folder: str | None, where: str) -> tuple[list[Entry], int | None]:
+def _parse_entries(
+    spec: Any, epoch_size: Any, folder: str | None, prefix: str
+) -> tuple[list[Entry], int | None]:
     if isinstance(spec, Mapping):
-        _check_keys(spec, ("datasets", "epoch_size"), f"{where}the top level")
+        _check_keys(spec, ("datasets", "epoch_size"), f"{prefix}the top level")
         epoch_size = spec.get("epoch_size") if epoch_size is None else epoch_size
         spec = spec.get("datasets")
     if not isinstance(spec, Sequence) or isinstance(spec, str | bytes) or not spec:
-        raise _wrong(f"{where}datasets", "expected a list of entries, each with a shard_path.")
+        raise _spec_error(f"{prefix}datasets", "expected a list of entries, each with a shard_path.")
     entries: list[Entry] = []
     for number, fields in enumerate(spec, 1):
-        entry = _entry(fields, f"{where}entry {number}", folder)
+        entry = _parse_entry(fields, f"{prefix}entry {number}", folder)
         if entry.name in {other.name for other in entries}:
             if "name" in fields:
-                raise _wrong(entry.label, f"the name {entry.name!r} is taken by an earlier entry.")
+                raise _spec_error(entry.label, f"the name {entry.name!r} is taken by an earlier entry.")
             entry = entry._replace(name=f"{entry.name}#{number}")
         entries.append(entry)
     for entry in entries:
@@ -60,35 +64,37 @@ def _entries(spec: Any, epoch_size: Any, folder: str | None, where: str) -> tupl
             problem = (
                 "has a proportion, which needs an epoch_size" if epoch_size is None else "has no proportion"
             )
-            raise _wrong(entry.label, f"it {problem}. Give every entry one, with an epoch_size, or none.")
+            raise _spec_error(
+                entry.label, f"it {problem}. Give every entry one, with an epoch_size, or none."
+            )
     if epoch_size is None:
         return entries, None
     if not any(entry.amount for entry in entries):
-        raise _wrong(f"{where}datasets", "every proportion is 0.")
-    return entries, int(_number(epoch_size, f"{where}the top level", "epoch_size", whole=True))
+        raise _spec_error(f"{prefix}datasets", "every proportion is 0.")
+    return entries, int(_parse_number(epoch_size, f"{prefix}the top level", "epoch_size", whole=True))
 
 
-def _entry(fields: Any, label: str, folder: str | None) -> Entry:
+def _parse_entry(fields: Any, label: str, folder: str | None) -> Entry:
     if not isinstance(fields, Mapping):
-        raise _wrong(label, f"expected keys such as shard_path, not {shown(str(fields))!r}.")
-    typed = fields.get("shard_path")
-    paths: list[Any] = list(typed) if isinstance(typed, list | tuple) else [typed]
-    usable = paths and all(isinstance(path, str | os.PathLike) and str(path).strip() for path in paths)
+        raise _spec_error(label, f"expected keys such as shard_path, not {shown(str(fields))!r}.")
+    shard_path = fields.get("shard_path")
+    paths: list[Any] = list(shard_path) if isinstance(shard_path, list | tuple) else [shard_path]
+    is_valid = paths and all(isinstance(path, str | os.PathLike) and str(path).strip() for path in paths)
     name = "::".join(shown(str(path)) for path in paths)
-    label += f" ({name!r})" * bool(usable)
-    _check_keys(fields, _KEYS, label)
-    if not usable:
-        raise _wrong(label, "it needs a shard_path: a path, a URL, or a list of them.")
-    kinds = [key for key in _AMOUNTS if key in fields] or ["repeat"]
+    label += f" ({name!r})" * bool(is_valid)
+    _check_keys(fields, _ENTRY_KEYS, label)
+    if not is_valid:
+        raise _spec_error(label, "it needs a shard_path: a path, a URL, or a list of them.")
+    kinds = [key for key in _AMOUNT_KEYS if key in fields] or ["repeat"]
     if len(kinds) > 1:
-        raise _wrong(label, f"{' and '.join(kinds)} contradict each other. Keep one.")
-    amount = _number(fields.get(kinds[0], 1), label, kinds[0], whole=kinds[0] == "choose")
+        raise _spec_error(label, f"{' and '.join(kinds)} contradict each other. Keep one.")
+    amount = _parse_number(fields.get(kinds[0], 1), label, kinds[0], whole=kinds[0] == "choose")
     if folder is not None:
         # Such a path may exist, so the character is only named in the label, which errors start with.
         if lookalike := find_lookalike(name):
             label += f", whose shard_path holds {lookalike}"
         _warn_of_pasted_name(str(fields.get("name", "")), label)
-        paths = [_beside(folder, part) for path in paths for part in patterns.parts(path)]
+        paths = [_resolve_path(folder, part) for path in paths for part in patterns.parts(path)]
     return Entry(label, str(fields.get("name") or name), paths, kinds[0], amount)
 
 
@@ -102,29 +108,29 @@ def _warn_of_pasted_name(name: str, label: str) -> None:
         )
 
 
-def _beside(folder: str, path: str) -> str:
+def _resolve_path(folder: str, path: str) -> str:
     path = urls.plain(path)
     return path if urls.protocol(path) or os.path.isabs(path) else urls.join(folder, path.removeprefix("./"))
 
 
-def _number(value: Any, label: str, key: str, *, whole: bool) -> Fraction:
+def _parse_number(value: Any, label: str, key: str, *, whole: bool) -> Fraction:
     try:
         decimal = Decimal(str(float(value) if isinstance(value, Fraction) else value))
-        usable = decimal.is_finite() and decimal >= 0 and abs(decimal.adjusted()) <= _LARGEST_EXPONENT
+        is_valid = decimal.is_finite() and decimal >= 0 and abs(decimal.adjusted()) <= _LARGEST_EXPONENT
         # To some writers the count 1.000 is a thousand.
-        if usable and not (whole and (decimal != int(decimal) or str(value).endswith(".000"))):
+        if is_valid and not (whole and (decimal != int(decimal) or str(value).endswith(".000"))):
             return Fraction(decimal)
     except InvalidOperation:
         pass
     example = "a whole number such as 1365" if whole else "a number such as 2 or 0.25"
-    raise _wrong(label, f"{key} must be {example}, and not negative, but is {value!r}.")
+    raise _spec_error(label, f"{key} must be {example}, and not negative, but is {value!r}.")
 
 
 def _check_keys(fields: Mapping[Any, Any], known: tuple[str, ...], label: str) -> None:
     for key in fields:
         if key not in known:
             hint = suggestion(str(key).lower(), known) or f" The keys are {', '.join(known)}."
-            raise _wrong(label, f"there is no key {key!r}.{hint}")
+            raise _spec_error(label, f"there is no key {key!r}.{hint}")
 
 
 def _read_text(url: str, options: urls.Options) -> str:
@@ -132,14 +138,14 @@ def _read_text(url: str, options: urls.Options) -> str:
         None if urls.protocol(url) == "pipe" or os.path.isdir(url) else objects.read_if_exists(url, options)
     )
     if data is None:
-        raise _wrong(repr(shown(url)), "there is no such YAML file, or it may not be read.")
+        raise _spec_error(repr(shown(url)), "there is no such YAML file, or it may not be read.")
     try:
         return decode_text(data)
     except ValueError:
-        raise _wrong(repr(shown(url)), "it is not UTF-8 text. Save it as that.") from None
+        raise _spec_error(repr(shown(url)), "it is not UTF-8 text. Save it as that.") from None
 
 
-def _load(url: str, text: str) -> Any:
+def _parse_yaml(url: str, text: str) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -151,7 +157,7 @@ def _load(url: str, text: str) -> Any:
             node, seen = super().compose_mapping_node(anchor), []
             for key, _ in node.value:
                 if key.value in seen:
-                    raise _wrong(
+                    raise _spec_error(
                         f"{shown(url)!r}, line {key.start_mark.line + 1}", f"{key.value!r} is given twice."
                     )
                 seen.append(key.value)
@@ -164,12 +170,12 @@ def _load(url: str, text: str) -> Any:
         advice = "Indent with spaces, and put paths that have braces or backslashes in single quotes."
         if "```" in text:
             advice = "Delete the lines with ```, which are Markdown's."
-        raise _wrong(
+        raise _spec_error(
             f"{shown(url)!r}, line {line}", f"it is not valid YAML: {error.problem}. {advice}"
         ) from None
     except yaml.YAMLError:
-        raise _wrong(repr(shown(url)), "it is not UTF-8 text. Save it as that.") from None
+        raise _spec_error(repr(shown(url)), "it is not UTF-8 text. Save it as that.") from None
 
 
-def _wrong(label: str, problem: str) -> GraphError:
+def _spec_error(label: str, problem: str) -> GraphError:
     return GraphError(f"{label}: {problem}", stage="mix")

@@ -25,7 +25,7 @@ from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
-from shardpipes._stages.transform.functions import labelled
+from shardpipes._stages.transform.functions import label_with_function
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,7 +42,7 @@ def compose(pipe: Pipe, fn: Callable[..., Iterable[Any]], *, seed: bool = True) 
     """
     stage = _Compose(checks.function("compose", fn), seed)
     # It may well end an endless input; there is no telling.
-    return add_stage(pipe, stage, labelled("compose", fn), kind=Kind.UNKNOWN, endless=False)
+    return add_stage(pipe, stage, label_with_function("compose", fn), kind=Kind.UNKNOWN, endless=False)
 
 
 @dataclass
@@ -55,31 +55,34 @@ class _Compose(Operator):
         self.behaviour = Behaviour(Effect.ITERATES, Drops.BY_FUNCTION, self.seeded)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        turn = UserCode(node, context)
+        user_code = UserCode(node, context)
         # The function may be filling a large buffer, so it is never taken for hopeless.
         guard = EmptyStreamGuard(
             context.run, node.label, endless=False, advice=lambda: "Check what it drops."
         )
 
         def values() -> Iterator[Any]:
-            turn.end()
+            user_code.end()
             for item, _ in with_downloads(node.input, context, None):
-                turn.origin, turn.taken = item[1], extend_digest(turn.taken, item_identity(item))
+                user_code.origin, user_code.taken = (
+                    item[1],
+                    extend_digest(user_code.taken, item_identity(item)),
+                )
                 guard.count_miss()
                 value = load(item)
-                turn.begin()
+                user_code.begin()
                 yield value
-                turn.end()
-            turn.begin()
+                user_code.end()
+            user_code.begin()
 
-        options = {"rng": np.random.default_rng(turn.key)} if takes_rng(self.fn) else {}
+        options = {"rng": np.random.default_rng(user_code.key)} if takes_rng(self.fn) else {}
 
         def outputs() -> Iterator[Any]:
             for output in self.fn(values(), **options):
                 guard.misses = 0
                 yield output
 
-        return with_snapshots(replay(outputs, turn, state))
+        return with_snapshots(replay(outputs, user_code, state))
 
 
 def functional_datapipe(name: str) -> Callable[[F], F]:
@@ -98,13 +101,13 @@ def functional_datapipe(name: str) -> Callable[[F], F]:
         raise GraphError('functional_datapipe needs a name: write @sp.functional_datapipe("name").')
 
     def decorate(target: F) -> F:
-        streams = inspect.isgeneratorfunction(target) or inspect.isclass(target)
+        takes_stream = inspect.isgeneratorfunction(target) or inspect.isclass(target)
 
         @functools.wraps(target, updated=())
         def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Pipe:
-            if streams:
-                draws = takes_rng(target) and "rng" not in kwargs
-                call = _call_with_rng if draws else _call
+            if takes_stream:
+                wants_rng = takes_rng(target) and "rng" not in kwargs
+                call = _call_with_rng if wants_rng else _call
                 result = compose(pipe, functools.partial(call, target, args, kwargs))
             else:
                 result = target(pipe, *args, **kwargs)

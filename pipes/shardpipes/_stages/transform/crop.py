@@ -17,7 +17,7 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError
 from shardpipes._model.keyed_random import mix
-from shardpipes._stages.transform.decode import decoding_one_field
+from shardpipes._stages.transform.decode import add_field_decoder
 
 _IMAGE_FIELDS = "jpg;jpeg;png;webp"
 _ATTEMPTS = 10
@@ -55,9 +55,9 @@ def decode_random_crop(
     name = "decode_random_crop"
     if not isinstance(flip, int | float) or not 0 <= flip <= 1:
         raise GraphError(f"flip must be a chance between 0 and 1, not {flip!r}.", stage=name)
-    shapes, relative = _shapes(name, size)
+    shapes, relative = _parse_size(name, size)
     choose = partial(
-        _random_crop, _bounds(name, "scale", scale), _bounds(name, "ratio", ratio), relative, flip
+        _random_crop, _parse_bounds(name, "scale", scale), _parse_bounds(name, "ratio", ratio), relative, flip
     )
     return _cropping(pipe, name, choose, shapes, field, box_field, exif_rotate, on_error)
 
@@ -80,29 +80,29 @@ def decode_center_crop(
     The other arguments are those of `decode_random_crop`.
     """
     name = "decode_center_crop"
-    shapes, several = _shapes(name, size)
-    if several and resize is not None:
+    shapes, is_list = _parse_size(name, size)
+    if is_list and resize is not None:
         raise GraphError("resize goes with one size only.", stage=name)
     longest = max(shapes[0])
     resize = checks.whole_number(
         name, "resize", round(longest * 8 / 7) if resize is None else resize, least=longest
     )
-    choose = _covering_crop if several else partial(_center_crop, resize)
+    choose = _covering_crop if is_list else partial(_center_crop, resize)
     return _cropping(pipe, name, choose, shapes, field, box_field, exif_rotate, on_error)
 
 
-def _shapes(stage: str, size: Any) -> tuple[list[Shape], bool]:
+def _parse_size(stage: str, size: Any) -> tuple[list[Shape], bool]:
     """And whether they came as a list of pairs."""
-    several = isinstance(size, tuple | list) and bool(size) and isinstance(size[0], tuple | list)
+    is_list = isinstance(size, tuple | list) and bool(size) and isinstance(size[0], tuple | list)
     pairs = [
         one if isinstance(one, tuple | list) and len(one) == 2 else (one, one)
-        for one in (size if several else [size])
+        for one in (size if is_list else [size])
     ]
     number = partial(checks.whole_number, stage, "size", least=1)
-    return [(number(height), number(width)) for height, width in pairs], several
+    return [(number(height), number(width)) for height, width in pairs], is_list
 
 
-def _bounds(stage: str, name: str, bounds: Any) -> tuple[float, float]:
+def _parse_bounds(stage: str, name: str, bounds: Any) -> tuple[float, float]:
     match bounds:
         case (int() | float() as least, int() | float() as most) if 0 < least <= most < math.inf:
             return least, most
@@ -120,7 +120,7 @@ def _cropping(
     on_error: OnError,
 ) -> Pipe:
     codec = _Cropper(choose, shapes, box_field, checks.flag(name, "exif_rotate", exif_rotate))
-    return decoding_one_field(pipe, name, field, codec, on_error)
+    return add_field_decoder(pipe, name, field, codec, on_error)
 
 
 @dataclass
@@ -130,13 +130,13 @@ class _Cropper:
     box_field: str | None
     exif_rotate: bool
 
-    def __call__(self, data: bytes, key: int) -> tuple[torch.Tensor, dict[str, Any]]:
-        planes, crop = decode_crop(data, partial(self._plan, key), self.exif_rotate)
+    def __call__(self, data: bytes, seed: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        planes, crop = decode_crop(data, partial(self._choose_crop, seed), self.exif_rotate)
         return torch.from_numpy(planes), {} if self.box_field is None else {self.box_field: crop[:5]}
 
-    def _plan(self, key: int, width: int, height: int) -> tuple[Crop, Shape]:
+    def _choose_crop(self, seed: int, width: int, height: int) -> tuple[Crop, Shape]:
         shape = min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
-        return self.choose(shape, key, width, height), shape
+        return self.choose(shape, seed, width, height), shape
 
 
 def _random_crop(
@@ -145,16 +145,16 @@ def _random_crop(
     relative: bool,
     flip: float,
     size: Shape,
-    key: int,
+    seed: int,
     width: int,
     height: int,
 ) -> Crop:
     if relative:
         ratio = ratio[0] * size[1] / size[0], ratio[1] * size[1] / size[0]
-    across, down = _two_draws(key)
-    mirror, _ = _two_draws(key + 1)
+    across, down = _two_draws(seed)
+    mirror, _ = _two_draws(seed + 1)
     for attempt in range(_ATTEMPTS):
-        share, stretch = _two_draws(key + 2 + attempt)
+        share, stretch = _two_draws(seed + 2 + attempt)
         area = width * height * (scale[0] + share * (scale[1] - scale[0]))
         aspect = ratio[0] * (ratio[1] / ratio[0]) ** stretch
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
@@ -165,18 +165,18 @@ def _random_crop(
     return Crop((width - w) // 2, (height - h) // 2, w, h, mirror < flip)
 
 
-def _two_draws(key: int) -> tuple[float, float]:
-    high, low = divmod(mix(key), 2**32)
+def _two_draws(seed: int) -> tuple[float, float]:
+    high, low = divmod(mix(seed), 2**32)
     return high / 2**32, low / 2**32
 
 
-def _covering_crop(size: Shape, key: int, width: int, height: int) -> Crop:
+def _covering_crop(size: Shape, seed: int, width: int, height: int) -> Crop:
     scale = min(height / size[0], width / size[1])
     w, h = min(size[1] * scale, width), min(size[0] * scale, height)
     return Crop((width - w) / 2, (height - h) / 2, w, h, blend_edges=True)
 
 
-def _center_crop(resize: int, size: Shape, key: int, width: int, height: int) -> Crop:
+def _center_crop(resize: int, size: Shape, seed: int, width: int, height: int) -> Crop:
     shorter = min(width, height)
     wide, high = resize * width // shorter, resize * height // shorter
     x, y = width / wide, height / high

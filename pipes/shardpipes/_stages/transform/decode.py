@@ -117,7 +117,7 @@ FieldCodec: TypeAlias = Callable[[bytes, int], tuple[Any, dict[str, Any]]]
 """From a field's bytes and the item's key to its value, and any fields to add."""
 
 
-def decoding_one_field(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
+def add_field_decoder(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
     checks.needs_samples(name, pipe)
     fn = partial(_decode_field, codec, alternatives(name, field))
     return add_stage(
@@ -125,20 +125,20 @@ def decoding_one_field(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_
     )
 
 
-def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, key: int) -> dict[str, Any]:
+def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, seed: int) -> dict[str, Any]:
     field = find_field(sample, names)
     if not isinstance(sample[field], bytes):
         raise SampleError(
             "it is already decoded. Leave it to this stage: decode(None) does that for images.", field=field
         )
     try:
-        value, added = codec(table.gunzipped(field, sample[field]), key)
+        value, added = codec(table.gunzipped(field, sample[field]), seed)
     except Exception as error:
-        raise _undecodable(error, field) from error
+        raise _decode_error(error, field) from error
     return {**sample, field: value, **added}
 
 
-def _undecodable(error: Exception, field: str) -> SampleError:
+def _decode_error(error: Exception, field: str) -> SampleError:
     failure = SampleError(summary(error), field=field)
     if not isinstance(error, MemoryError | ImportError):
         # A note shows where the error ends a run, and not in the log of skipped samples.
@@ -155,7 +155,7 @@ def _named_codec(field: str, codec: str | table.Codec, by_name: dict[str, table.
 
 
 class _Decoder:
-    _MOST_NAMES = 4096
+    _MOST_CACHED_NAMES = 4096
 
     def __init__(
         self, by_field: dict[str, table.Codec | None], by_extension: dict[str, table.Codec] | None
@@ -168,18 +168,18 @@ class _Decoder:
             raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
         decoded = dict(sample)
         for field, value in sample.items():
-            if isinstance(value, bytes) and (codec := self._by_field.get(field) or self._find(field)):
+            if isinstance(value, bytes) and (codec := self._by_field.get(field) or self._find_codec(field)):
                 try:
                     decoded[field] = codec(value)
                 except Exception as error:
-                    raise _undecodable(error, field) from error
+                    raise _decode_error(error, field) from error
         return decoded
 
     def on_all(self, samples: list[Any]) -> list[dict[str, Any]] | None:
         """Field by field, for samples that have the same ones."""
         if set(map(type, samples)) != {dict} or len(set(map(len, samples))) > 1:
             return None
-        found = {field: self._by_field.get(field) or self._find(field) for field in samples[0]}
+        found = {field: self._by_field.get(field) or self._find_codec(field) for field in samples[0]}
         quick = {field: table.for_columns(codec) for field, codec in found.items() if codec}
         if None in quick.values():
             return None
@@ -196,10 +196,10 @@ class _Decoder:
                     sample[field] = value
         return decoded
 
-    def _find(self, field: str) -> table.Codec | None:
+    def _find_codec(self, field: str) -> table.Codec | None:
         if self._by_extension is None or field in self._by_field:
             return None
         codec = table.for_field(str(field), self._by_extension)
-        if len(self._by_field) < self._MOST_NAMES:
+        if len(self._by_field) < self._MOST_CACHED_NAMES:
             self._by_field[field] = codec
         return codec

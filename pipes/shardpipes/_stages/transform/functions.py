@@ -22,22 +22,22 @@ from shardpipes._stages.transform.fields import alternatives, find_field
 _Call = tuple[Callable[..., Any], bool]
 
 
-def labelled(name: str, fn: Callable[..., Any]) -> str:
+def label_with_function(name: str, fn: Callable[..., Any]) -> str:
     while isinstance(fn, partial):
         fn = fn.func
     return f"{name}({getattr(fn, '__name__', type(fn).__name__)})"
 
 
-def _calling(
+def _add_call(
     pipe: Pipe, name: str, fn: Any, returns: Returns, on_error: OnError, seed: bool, **changes: Any
 ) -> Pipe:
     call = checks.function(name, fn)
-    call = partial(_snapshots, call) if returns is Returns.ITEMS else call
+    call = partial(_copy_outputs, call) if returns is Returns.ITEMS else call
     stage = ItemStage(name, call, returns, skip_policy(name, on_error), seed, takes_rng(fn))
-    return add_stage(pipe, stage, labelled(name, fn), **changes)
+    return add_stage(pipe, stage, label_with_function(name, fn), **changes)
 
 
-def _snapshots(fn: Callable[..., Iterable[Any]], item: Any, **options: Any) -> list[Any]:
+def _copy_outputs(fn: Callable[..., Iterable[Any]], item: Any, **options: Any) -> list[Any]:
     """Outputs may share their parts, or be one object that a generator changes, and each may be edited."""
     return [snapshot(output) for output in fn(item, **options)]
 
@@ -53,7 +53,7 @@ def map(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", seed
     [2, 3]
     """
     kind = Kind.MEMBERS if info_of(pipe).kind is Kind.MEMBERS else Kind.UNKNOWN
-    return _calling(pipe, "map", fn, Returns.ITEM, on_error, seed, kind=kind)
+    return _add_call(pipe, "map", fn, Returns.ITEM, on_error, seed, kind=kind)
 
 
 @builtin
@@ -65,7 +65,7 @@ def filter(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", s
     >>> list(sp.from_iterable(range(5)).filter(lambda x: x % 2))
     [1, 3]
     """
-    return _calling(pipe, "filter", fn, Returns.VERDICT, on_error, seed)
+    return _add_call(pipe, "filter", fn, Returns.VERDICT, on_error, seed)
 
 
 @builtin
@@ -79,7 +79,7 @@ def flatmap(
     >>> list(sp.from_iterable([3, 1, 2, 9, 7]).batch(3).flatmap(sorted))
     [1, 2, 3, 7, 9]
     """
-    return _calling(pipe, "flatmap", fn, Returns.ITEMS, on_error, seed, kind=Kind.UNKNOWN, batched=False)
+    return _add_call(pipe, "flatmap", fn, Returns.ITEMS, on_error, seed, kind=Kind.UNKNOWN, batched=False)
 
 
 @builtin
@@ -95,8 +95,8 @@ def map_dict(
         checks.needs_samples("map_dict", pipe)
     if not fns:
         raise GraphError("name at least one field, as in map_dict(jpg=transform).", stage="map_dict")
-    calls = {alternatives("map_dict", names): _prepared("map_dict", fn) for names, fn in fns.items()}
-    return _mapping_parts(pipe, "map_dict", partial(_map_dict, calls), calls.values(), on_error, seed)
+    calls = {alternatives("map_dict", names): _checked_call("map_dict", fn) for names, fn in fns.items()}
+    return _add_part_calls(pipe, "map_dict", partial(_map_dict, calls), calls.values(), on_error, seed)
 
 
 @builtin
@@ -113,19 +113,19 @@ def map_tuple(
             f"it works on tuples, but gets {info_of(pipe).kind.value}. Put .to_tuple(...) before it.",
             stage="map_tuple",
         )
-    calls = {place: _prepared("map_tuple", fn) for place, fn in enumerate(fns) if fn is not None}
-    return _mapping_parts(pipe, "map_tuple", partial(_map_tuple, calls), calls.values(), on_error, seed)
+    calls = {place: _checked_call("map_tuple", fn) for place, fn in enumerate(fns) if fn is not None}
+    return _add_part_calls(pipe, "map_tuple", partial(_map_tuple, calls), calls.values(), on_error, seed)
 
 
-def _prepared(name: str, fn: Any) -> _Call:
+def _checked_call(name: str, fn: Any) -> _Call:
     return checks.function(name, fn), takes_rng(fn)
 
 
-def _mapping_parts(
+def _add_part_calls(
     pipe: Pipe, name: str, fn: Callable[..., Any], calls: Iterable[_Call], on_error: OnError, seed: bool
 ) -> Pipe:
-    draws = any(wants_rng for _, wants_rng in calls)
-    return add_stage(pipe, ItemStage(name, fn, Returns.ITEM, skip_policy(name, on_error), seed, draws))
+    needs_rng = any(wants_rng for _, wants_rng in calls)
+    return add_stage(pipe, ItemStage(name, fn, Returns.ITEM, skip_policy(name, on_error), seed, needs_rng))
 
 
 def _map_dict(

@@ -12,7 +12,7 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError
 from shardpipes._model.keyed_random import mix
-from shardpipes._stages.transform.decode import decoding_one_field
+from shardpipes._stages.transform.decode import add_field_decoder
 
 
 @builtin
@@ -34,13 +34,13 @@ def decode_audio(
     """
     name = "decode_audio"
     import_extra("soundfile", "audio")  # here, so that workers inherit it
-    decode = partial(
-        _audio,
+    codec = partial(
+        _decode_audio,
         None if rate is None else checks.whole_number(name, "rate", rate, least=1),
         checks.flag(name, "mono", mono),
         None if max_seconds is None else checks.seconds(name, "max_seconds", max_seconds),
     )
-    return decoding_one_field(pipe, name, field, decode, on_error)
+    return add_field_decoder(pipe, name, field, codec, on_error)
 
 
 @builtin
@@ -67,30 +67,34 @@ def decode_video(
     numbers = {"frames": frames, "stride": stride, "size": size}
     for option, value in numbers.items():
         numbers[option] = None if value is None else checks.whole_number(name, option, value, least=1)
-    decode = partial(
-        _video, numbers["frames"], numbers["stride"], numbers["size"], checks.flag(name, "random", random)
+    codec = partial(
+        _decode_video,
+        numbers["frames"],
+        numbers["stride"],
+        numbers["size"],
+        checks.flag(name, "random", random),
     )
-    return decoding_one_field(pipe, name, field, decode, on_error)
+    return add_field_decoder(pipe, name, field, codec, on_error)
 
 
-def _audio(
-    rate: int | None, mono: bool, seconds: float | None, data: bytes, key: int
+def _decode_audio(
+    rate: int | None, mono: bool, seconds: float | None, data: bytes, seed: int
 ) -> tuple[Any, dict[str, Any]]:
     return audio.decode_audio(data, rate, mono, seconds), {}
 
 
-def _video(
-    frames: int | None, stride: int | None, size: int | None, random: bool, data: bytes, key: int
+def _decode_video(
+    frames: int | None, stride: int | None, size: int | None, random: bool, data: bytes, seed: int
 ) -> tuple[Any, dict[str, Any]]:
-    def share(draw: int) -> float:
-        return (mix(key + draw) >> 11) / 2**53 if random else 0.5
+    def fraction(draw: int) -> float:
+        return (mix(seed + draw) >> 11) / 2**53 if random else 0.5
 
-    def choose(count: int) -> list[int]:
+    def choose_frames(count: int) -> list[int]:
         if frames is None:
             return list(range(0, count, stride or 1))
         if stride is None:
-            return [min(int((part + share(part)) * count / frames), count - 1) for part in range(frames)]
-        start = int(share(0) * max(count - (frames - 1) * stride, 1))
+            return [min(int((part + fraction(part)) * count / frames), count - 1) for part in range(frames)]
+        start = int(fraction(0) * max(count - (frames - 1) * stride, 1))
         return [min(start + step * stride, count - 1) for step in range(frames)]
 
-    return video.decode_video(data, choose, size), {}
+    return video.decode_video(data, choose_frames, size), {}
