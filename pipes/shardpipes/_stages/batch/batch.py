@@ -31,9 +31,8 @@ def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
     [[0, 1], [2, 3], [4]]
     """
     size = checks.whole_number("batch", "n", n, least=1)
-    return add_stage(
-        pipe, _Batch(size, checks.flag("batch", "drop_last", drop_last)), kind=Kind.BATCHES, batched=True
-    )
+    stage = _Batch(size, checks.flag("batch", "drop_last", drop_last))
+    return add_stage(pipe, stage, kind=Kind.BATCHES, batched=True)
 
 
 @builtin
@@ -43,9 +42,8 @@ def unbatch(pipe: Pipe) -> Pipe:
     >>> list(sp.from_iterable([{"__key__": "k", "x": [1, 2]}]).unbatch())
     [{'__key__': 'k', 'x': 1}, {'__key__': 'k', 'x': 2}]
     """
-    return add_stage(
-        pipe, ItemStage("unbatch", _distinct_rows, Returns.ITEMS), kind=Kind.UNKNOWN, batched=False
-    )
+    stage = ItemStage("unbatch", _distinct_rows, Returns.ITEMS)
+    return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
 
 
 def listed(items: list[Item]) -> Item:
@@ -57,7 +55,8 @@ def _make_batch(members: list[Any]) -> Item:
     kinds = set(map(type, members))
     if kinds == {bytes}:
         origins, items = lazy_batch(members)
-        return mix(unpack_references(members[0])[0][0]), origins, _ListOfItems, items
+        first_uid, _, _, _ = unpack_references(members[0])[0]
+        return mix(first_uid), origins, _ListOfItems, items
     if bytes in kinds:
         members = [unpack_references(member)[0] if type(member) is bytes else member for member in members]
     return listed(members)

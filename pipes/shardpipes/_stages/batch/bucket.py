@@ -61,9 +61,8 @@ def bucket(
     if not (max_tokens is None or (isinstance(max_tokens, Real) and max_tokens > 0)):
         raise GraphError(f"max_tokens must be a number above 0, not {max_tokens!r}.", stage=name)
     edges = None if boundaries is None else list(boundaries)
-    if edges and not (
-        all(isinstance(edge, Real) for edge in edges) and all(a < b for a, b in pairwise(edges))
-    ):
+    are_numbers = all(isinstance(edge, Real) for edge in edges or ())
+    if edges and not (are_numbers and all(low < high for low, high in pairwise(edges))):
         raise GraphError(f"boundaries must be ascending numbers, not {boundaries!r}.", stage=name)
     stage = _Bucket(
         checks.function(name, key),
@@ -138,14 +137,16 @@ class _Bucket(Operator):
                 return count
         return len(keys)
 
-    def _sort_into_batches(self, key: int, window: list[tuple[Item, float]]) -> list[Item]:
+    def _sort_into_batches(self, salt: int, window: list[tuple[Item, float]]) -> list[Item]:
         items, keys = zip(*sorted(window, key=lambda pair: pair[1]), strict=True)
         batches, start = [], 0
         while count := self._count_fitting(keys[start:]):
             batches.append(listed(list(items[start : start + count])))
             start += count
-        # Keyed by an item, not the epoch: an input that is not shuffled gives the same in every epoch.
-        return permuted(batches, mix(key + window[0][0][0]))
+        # The seed comes from the first item and not from the epoch, so that an input that is not shuffled
+        # gives the same batches in the same order in every epoch.
+        (first_uid, _, _, _), _ = window[0]
+        return permuted(batches, mix(salt + first_uid))
 
     def _fill_buckets(self, node: Node, context: Context, boundaries: list[float], state: State) -> Stream:
         """Put each item into the bucket for its key, and give out a bucket when it is full or has waited
@@ -166,13 +167,12 @@ class _Bucket(Operator):
                 if not buckets[number]:
                     del buckets[number]
                 waiting_identities -= sum(entry.identity for entry in taken)
+                # The first two fields of a waiting item are its position and the input's state ahead of it.
                 oldest = min([waiting[0][:2] for waiting in buckets.values()], default=(position, before))
                 starts = tuple(sorted((number, waiting[0].position) for number, waiting in buckets.items()))
                 contents = digest(waiting_identities, position, comparable(before))
-                yield (
-                    listed([entry.item for entry in taken]),
-                    check.record(BucketState(*oldest, position, starts), contents),
-                )
+                state = check.record(BucketState(*oldest, position, starts), contents)
+                yield listed([entry.item for entry in taken]), state
             elif (found := next(inputs, None)) is None:
                 if is_rebuilding:
                     raise check.failure()

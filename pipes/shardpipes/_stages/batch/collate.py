@@ -28,15 +28,12 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
     >>> sp.from_iterable([(1, "a"), (2, "b")]).batch(2).collate().peek()
     [(tensor([1, 2]), ['a', 'b'])]
     """
-    if info_of(pipe).kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
-        raise GraphError(
-            f"it works on batches, but gets {info_of(pipe).kind.value}. Put .batch(n) before it.",
-            stage="collate",
-        )
+    if (kind := info_of(pipe).kind) in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+        problem = f"it works on batches, but gets {kind.value}. Put .batch(n) before it."
+        raise GraphError(problem, stage="collate")
     if fn is None:
-        return add_stage(
-            pipe, ItemStage("collate", _collate_batch, only_reads=True), kind=Kind.UNKNOWN, batched=True
-        )
+        stage = ItemStage("collate", _collate_batch, only_reads=True)
+        return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=True)
     stage = ItemStage("collate", checks.function("collate", fn), seeded=True, takes_rng=takes_rng(fn))
     return add_stage(pipe, stage, label_with_function("collate", fn), kind=Kind.UNKNOWN, batched=True)
 
@@ -57,11 +54,10 @@ def _collate(values: Sequence[Any], path: str) -> Any:
         kinds = set(map(type, values))
         if not all(issubclass(kind, int | float | np.number) for kind in kinds):
             _check_alike(values, path, "type", lambda value: type(value).__name__)
-        floats = any(issubclass(kind, float | np.floating) for kind in kinds)
+        has_floats = any(issubclass(kind, float | np.floating) for kind in kinds)
+        dtype = np.float64 if has_floats else bool if kinds == {bool} else np.int64
         try:
-            return torch.from_numpy(
-                np.array(values, np.float64 if floats else bool if kinds == {bool} else np.int64)
-            )
+            return torch.from_numpy(np.array(values, dtype))
         except OverflowError:
             index = max(range(len(values)), key=lambda at: abs(values[at]))
             raise BatchItemError(f"{path} is too large for 64 bits.", index) from None

@@ -98,9 +98,8 @@ class _Pack(Operator):
             return self._concatenate(node, context, state)
         source = partial(self._documents, node, context)
         work, check = partial(self._best_fit, node.salt), ReplayCheck.of(node, context)
-        return windows(
-            source, lambda tokens: len(tokens) or 1, self.window * self.size, work, state, check, len
-        )
+        capacity = self.window * self.size
+        return windows(source, lambda tokens: len(tokens) or 1, capacity, work, state, check, len)
 
     def signature(self) -> dict[str, Any]:
         return {"length": self.size, "window": self.window, "field": self.field}
@@ -143,12 +142,14 @@ class _Pack(Operator):
             if start:
                 check.verify(document)
             while start < len(tokens):
-                chunks.append((mix(uid) + start, origin, tokens[start : start + room]))
-                start, room = start + len(chunks[-1][2]), room - len(chunks[-1][2])
+                part = tokens[start : start + room]
+                chunks.append((mix(uid) + start, origin, part))
+                start, room = start + len(part), room - len(part)
                 if not room:
-                    is_cut = start < len(tokens)
-                    now = PartlyGiven(before, start) if is_cut else PartlyGiven(after, 0)
-                    yield self._make_row(chunks), check.record(now, document) if is_cut else now
+                    if start < len(tokens):
+                        yield self._make_row(chunks), check.record(PartlyGiven(before, start), document)
+                    else:
+                        yield self._make_row(chunks), PartlyGiven(after, 0)
                     chunks, room = [], self.size
             before, start = after, 0
         if start:
@@ -156,7 +157,7 @@ class _Pack(Operator):
         if chunks:
             yield self._make_row(chunks), PartlyGiven(before, 0)
 
-    def _best_fit(self, key: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
+    def _best_fit(self, salt: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
         """Longest first, each into the fullest row that has room. That sorts the rows, hence the shuffle."""
         chunks = [
             (mix(uid) + start, origin, tokens[start : start + self.size])
@@ -164,13 +165,15 @@ class _Pack(Operator):
             for start in range(0, len(tokens), self.size)
         ]
         rows: list[list[_Chunk]] = []
-        rooms: list[tuple[int, int]] = []
+        rooms: list[tuple[int, int]] = []  # each row's free space and its number, in ascending order
         for chunk in sorted(chunks, key=lambda chunk: -len(chunk[2])):
-            at = bisect_left(rooms, (len(chunk[2]), 0))
+            needed = len(chunk[2])
+            at = bisect_left(rooms, (needed, 0))
             if at == len(rooms):
                 rooms.append((self.size, len(rows)))
                 rows.append([])
             room, number = rooms.pop(at)
             rows[number].append(chunk)
-            insort(rooms, (room - len(chunk[2]), number))
-        return permuted([self._make_row(row) for row in rows], mix(key + documents[0][0][0]))
+            insort(rooms, (room - needed, number))
+        (first_uid, _, _, _), _ = documents[0]
+        return permuted([self._make_row(row) for row in rows], mix(salt + first_uid))

@@ -72,13 +72,10 @@ class _Cache(Operator):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         first_epoch = _first_epoch(context)
-        name = replace(first_epoch, run=None)  # type: ignore[arg-type]
-        cached = self._streams[name] = self._streams.pop(name) if name in self._streams else _CachedStream()
-        if len(self._streams) > _MOST_STREAMS:
-            del self._streams[next(iter(self._streams))]
+        cached = self._stream_for(first_epoch)
         check, given = ReplayCheck.of(node, context), node.load_state(state, 0)
         is_from_iterator = any(part.effect in (Effect.ITERATES, Effect.OPAQUE) for part in node.walk())
-        position, source, source_at = max(given - 1, 0), None, 0
+        position, source, source_position = max(given - 1, 0), None, 0
         while position < len(cached.items) or not cached.is_complete:
             if position < len(cached.items):
                 position += 1
@@ -87,18 +84,24 @@ class _Cache(Operator):
                 else:
                     yield cached.items[position - 1], check.record(position, cached.digests[position - 1])
                 continue
-            if source is None or source_at != len(cached.items):  # another reader may have added some
-                source, source_at = (
-                    with_downloads(node.input, first_epoch, cached.last_state),
-                    len(cached.items),
-                )
+            # Another reader of the cache may have added items, and the input must then be opened after those.
+            if source is None or source_position != len(cached.items):
+                source = with_downloads(node.input, first_epoch, cached.last_state)
+                source_position = len(cached.items)
             if (pair := next(source, None)) is None:
                 cached.is_complete = True
             else:
                 cached.add(*pair, is_from_iterator=is_from_iterator)
-                source_at += 1
+                source_position += 1
         if position < given:
             raise check.failure()
+
+    def _stream_for(self, context: Context) -> _CachedStream:
+        context = replace(context, run=None)  # type: ignore[arg-type]
+        cached = self._streams[context] = self._streams.pop(context, None) or _CachedStream()
+        if len(self._streams) > _MOST_STREAMS:
+            del self._streams[next(iter(self._streams))]
+        return cached
 
     def length_varies_by_lap(self, node: Node, context: Context) -> bool:
         return False

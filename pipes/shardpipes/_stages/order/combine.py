@@ -33,7 +33,7 @@ def concat(pipe: Pipe, *others: Pipe) -> Pipe:
     """
     combined = _combine(_Concat(), pipe, others, shortest=False)
     for source in inputs_of(combined)[:-1]:
-        checks.needs_an_end("concat", source, "Only the last input may be.")
+        checks.needs_an_end("concat", source, "Only the last input may be endless.")
     return _flatten_if_deep(combined)
 
 
@@ -60,9 +60,8 @@ def zip(pipe: Pipe, *others: Pipe, strict: bool = False) -> Pipe:
 def _combine(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bool) -> Pipe:
     for other in others:
         if not isinstance(other, Pipe):
-            raise GraphError(
-                f"expected a pipe, not {type(other).__name__}; see from_iterable.", stage=stage.name
-            )
+            problem = f"expected a pipe, not {type(other).__name__}; see from_iterable."
+            raise GraphError(problem, stage=stage.name)
     infos = [info_of(source) for source in (pipe, *others)]
     keeps_kind = stage.behaviour.effect is not Effect.MERGES and len({info.kind for info in infos}) == 1
     info = StreamInfo(
@@ -81,18 +80,19 @@ def _combine(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bo
 
 
 def _flatten_if_deep(last: Pipe) -> Pipe:
-    """A long chain of `concat` calls as one stage, with the same items, that needs no deep stack."""
-    first, *others = inputs_of(last)
+    chain, first = [last], inputs_of(last)[0]
+    while type(stage_of(first)) is _Concat:
+        chain.insert(0, first)
+        first = inputs_of(first)[0]
     if isinstance(earlier := stage_of(first), _ConcatChain):
-        inputs, calls = [*inputs_of(first), *others], [*earlier.calls, (len(others), salt_of(last))]
+        inputs, calls = list(inputs_of(first)), list(earlier.calls)
+    elif len(chain) > _LONGEST_NESTED_CHAIN:
+        inputs, calls = [first], []
     else:
-        chain = [last]
-        while isinstance(inputs_of(chain[-1])[0]._stage, _Concat):
-            chain.append(inputs_of(chain[-1])[0])
-        if len(chain) <= _LONGEST_NESTED_CHAIN:
-            return last
-        inputs = [inputs_of(chain[-1])[0], *(other for link in chain[::-1] for other in inputs_of(link)[1:])]
-        calls = [(len(inputs_of(link)) - 1, salt_of(link)) for link in chain[::-1]]
+        return last
+    for link in chain:
+        inputs += inputs_of(link)[1:]
+        calls.append((len(inputs_of(link)) - 1, salt_of(link)))
     return flattened(last, _ConcatChain(calls), inputs)
 
 
@@ -137,7 +137,7 @@ class _Concat(Operator):
 
 
 @dataclass
-class _ConcatChain(Operator):
+class _ConcatChain(_Concat):
     """Several calls of `concat`, each on the result of the one before.
 
     Its state is the two fields of a `ConcatState`, followed by the word "flat".
@@ -145,8 +145,6 @@ class _ConcatChain(Operator):
 
     calls: list[tuple[int, int]]
     """For each call, the number of inputs that it added, and its salt."""
-    name = "concat"
-    behaviour = Behaviour(Effect.RENUMBERS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         salts = [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
@@ -155,9 +153,6 @@ class _ConcatChain(Operator):
             for item, after in _run_salted(node.inputs[index], salts[index], context, before):
                 yield item, (index, after, "flat")
             before = None
-
-    def length(self, node: Node, context: Context) -> int | None:
-        return total(source.length(context) for source in node.inputs)
 
     def listed_after(self, inputs: int) -> list[int]:
         return list(accumulate((added for added, _ in self.calls), initial=1))[1:]
@@ -199,12 +194,11 @@ class _Mux(Operator):
             index, turn = turn, (turn + 1) % count
             if index in ended:
                 continue
-            pair = next(sources[index], None)
-            if pair is None:
+            if (pair := next(sources[index], None)) is None:
                 ended = (*ended, index)
             else:
-                states[index] = pair[1]
-                yield pair[0], MuxState(turn, ended, tuple(states))
+                item, states[index] = pair
+                yield item, MuxState(turn, ended, tuple(states))
 
     def length(self, node: Node, context: Context) -> int | None:
         if (lengths := _input_lengths(node, context)) is None:
@@ -245,7 +239,8 @@ class _Zip(Operator):
                     raise SampleError(f"input {pairs.index(None)} ended before the others.", stage=node.label)
                 return
             items, states = builtins.zip(*present, strict=True)
-            yield (items[0][0], items[0][1], _Zipped, items), states
+            uid, origin, _, _ = items[0]
+            yield (uid, origin, _Zipped, items), states
 
     def length(self, node: Node, context: Context) -> int | None:
         lengths = _input_lengths(node, context)

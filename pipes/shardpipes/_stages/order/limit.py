@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -37,14 +38,11 @@ def slice(pipe: Pipe, *bounds: int | None) -> Pipe:
     """
     if not 1 <= len(bounds) <= 3:
         raise GraphError("expected (stop) or (start, stop[, step]).", stage="slice")
-    start, stop, step = (None, *bounds, None) if len(bounds) == 1 else (*bounds, None)[:3]
-    return add_slice(
-        pipe,
-        "slice",
-        0 if start is None else checks.whole_number("slice", "start", start),
-        None if stop is None else checks.whole_number("slice", "stop", stop),
-        1 if step is None else checks.whole_number("slice", "step", step, least=1),
-    )
+    given = builtins.slice(*bounds)
+    start = 0 if given.start is None else checks.whole_number("slice", "start", given.start)
+    stop = None if given.stop is None else checks.whole_number("slice", "stop", given.stop)
+    step = 1 if given.step is None else checks.whole_number("slice", "step", given.step, least=1)
+    return add_slice(pipe, "slice", start, stop, step)
 
 
 @builtin
@@ -84,10 +82,8 @@ class _Slice(Operator):
             if position >= self.start and (position - self.start) % self.step == 0:
                 yield item, ItemsSeen(position + 1, after)
         if state is None and 0 <= position < self.start:
-            context.run.report_at_end(
-                node.label,
-                f"it starts at item {self.start}, and its input ends after {position + 1}. Nothing passed.",
-            )
+            problem = f"it starts at item {self.start}, and its input ends after {position + 1}."
+            context.run.report_at_end(node.label, f"{problem} Nothing passed.")
 
     def length(self, node: Node, context: Context) -> int | None:
         available = self.stop if self.input_is_endless else node.input.length(context)

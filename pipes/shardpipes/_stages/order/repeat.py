@@ -55,12 +55,9 @@ def with_epoch(pipe: Pipe, n: int) -> Pipe:
     >>> list(sp.from_iterable("ab").with_epoch(3))
     ['a', 'b', 'a']
     """
-    endless = (
-        pipe
-        if info_of(pipe).endless
-        else add_stage(pipe, Cycle(None), "with_epoch", endless=True, mixed=False)
-    )
-    return add_slice(endless, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
+    if not info_of(pipe).endless:
+        pipe = add_stage(pipe, Cycle(None), "with_epoch", endless=True, mixed=False)
+    return add_slice(pipe, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
 
 
 @dataclass
@@ -71,16 +68,17 @@ class _Resample(Operator):
     behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        key = context.order_seed(node.salt)
-        key = digest(key, self.seed) if self.seed else key
+        seed = context.order_seed(node.salt)
+        seed = digest(seed, self.seed) if self.seed else seed
         check = ReplayCheck.of(node, context)
         items, contents = read_whole_input(node.input, context, check)
         items = list(map(reusable, items))
         for draw in _numbers(node.load_state(state, 0), self.draws):
             if not items:
                 raise SampleError("its input is empty, so there is nothing to draw.", stage=node.label)
-            context.run.laps += draw % len(items) == 0
-            uid = mix(key + draw)
+            if draw % len(items) == 0:  # as many draws as there are items count as one lap
+                context.run.laps += 1
+            uid = mix(seed + draw)
             yield (uid, *items[uid % len(items)][1:]), check.record(draw + 1, contents)
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -104,9 +102,9 @@ class Cycle(Operator):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         first, after = node.load_state(state, CycleState(0, None))
         for lap in _numbers(first, self.laps):
-            key, lap_context = _start_lap(node, context, lap)
+            salt, lap_context = _start_lap(node, context, lap)
             for (uid, origin, form, data), after in node.input.run(lap_context, after):  # noqa: B020
-                yield (mix(uid + key) if lap else uid, origin, form, data), CycleState(lap, after)
+                yield (mix(uid + salt) if lap else uid, origin, form, data), CycleState(lap, after)
             if after is None and self.laps is None:
                 raise SampleError(_empty_lap_message(node, context), stage=node.label)
             context.run.laps += 1
@@ -139,8 +137,8 @@ def _empty_lap_message(node: Node, context: Context) -> str:
 
 
 def _start_lap(node: Node, context: Context, lap: int) -> tuple[int, Context]:
-    key = digest(node.salt, lap)
-    return key, replace(context, laps=(*context.laps, key)) if lap else context
+    salt = digest(node.salt, lap)
+    return salt, replace(context, laps=(*context.laps, salt)) if lap else context
 
 
 def _numbers(start: int, stop: int | None) -> itertools.count[int] | range:

@@ -38,10 +38,8 @@ def share_of_laps(
     for lap in range(start // lap_length, -(-stop // lap_length)):
         yield from ShardLine(items_of_lap(lap), counted).cut(rank, world_size, laps, lap)
     if first.empty_shards:
-        empty_shards = (
-            item for lap in range(laps) for item in ShardLine(items_of_lap(lap), counted).empty_shards
-        )
-        yield from islice(empty_shards, rank, None, world_size)
+        empty = (item for lap in range(laps) for item in ShardLine(items_of_lap(lap), counted).empty_shards)
+        yield from islice(empty, rank, None, world_size)
 
 
 class ShardLine:
@@ -52,9 +50,7 @@ class ShardLine:
         self._slices = [carried_slice(item) or _UNKNOWN_SLICE for item in items]
         counts = [count for shard_slice in self._slices if (count := shard_slice.whole_length) is not None]
         self._counted = counted and len(counts) == len(items)
-        lengths = (
-            counts if self._counted else _weights([shard_slice.shard.size for shard_slice in self._slices])
-        )
+        lengths = counts if self._counted else _weights(self._slices)
         self._starts = [0, *accumulate(lengths)]
         self.empty_shards = [item for item, length in zip(items, lengths, strict=True) if not length]
         self.total = self._starts[-1]
@@ -96,8 +92,8 @@ class ShardLine:
             start, index = end, index + 1
 
 
-def _weights(sizes: list[int | None]) -> list[int]:
-    """Sizes near the median say more about the samples' sizes than about their number."""
+def _weights(slices: list[ShardSlice]) -> list[int]:
+    sizes = [shard_slice.shard.size for shard_slice in slices]
     median = statistics.median([size or 0 for size in sizes] or [0])
     return [
         _USUAL_WEIGHT

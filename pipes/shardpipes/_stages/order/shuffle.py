@@ -84,14 +84,8 @@ class _Shuffle(Operator):
         check = ReplayCheck.of(node, context)
         if self.size is None:
             return _shuffle_whole(node.input, context, seed, node.load_state(state, 0), check)
-        return _shuffle_sliding(
-            node.input,
-            context,
-            seed,
-            self.size,
-            node.load_state(state, ShuffleState(0, Anchor(0, None))),
-            check,
-        )
+        start = node.load_state(state, ShuffleState(0, Anchor(0, None)))
+        return _shuffle_sliding(node.input, context, seed, self.size, start, check)
 
     def signature(self) -> dict[str, Any]:
         return {"buffer_size": self.size, "seed": self.seed}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -26,6 +26,8 @@ from shardpipes._stages.runtime.lengths import length_of
 from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.replay_check import ReplayCheck, replay_failure
 
+_CountAll = Callable[[Context], int | None]
+
 
 @builtin
 def sharding_filter(pipe: Pipe) -> Pipe:
@@ -36,13 +38,11 @@ def sharding_filter(pipe: Pipe) -> Pipe:
     """
     info = info_of(pipe)
     if info.split:
-        raise GraphError(
-            "the stream is already split, and a second split would drop data. Keep one.", stage=Split.name
-        )
-    listed = info.kind is Kind.SHARDS or (
-        info.kind is Kind.UNKNOWN and length_of(pipe, Context()) is not None
-    )
-    return add_stage(pipe, Split(listed and not info.endless), split=True)
+        problem = "the stream is already split, and a second split would drop data. Keep one."
+        raise GraphError(problem, stage=Split.name)
+    has_length = info.kind is Kind.UNKNOWN and length_of(pipe, Context()) is not None
+    is_list = info.kind is Kind.SHARDS or has_length
+    return add_stage(pipe, Split(is_list and not info.endless), split=True)
 
 
 class Split(SplitStage, Operator):
@@ -58,8 +58,11 @@ class Split(SplitStage, Operator):
         return stream if context.world_size == 1 else compacted(node, stream)
 
     def length(self, node: Node, context: Context) -> int | None:
+        return self.count_for_rank(context, "length", node.input.length)
+
+    def count_for_rank(self, context: Context, name: str, count: _CountAll) -> int | None:
         unsplit = _unsplit(context)
-        whole = context.run.once((self, unsplit, "length"), lambda: node.input.length(unsplit))
+        whole = context.run.once((self, unsplit, name), lambda: count(unsplit))
         return None if whole is None else len(range(context.rank, whole, context.world_size))
 
     def length_varies_by_lap(self, node: Node, context: Context) -> bool:
@@ -77,7 +80,8 @@ class Split(SplitStage, Operator):
 
     def _cut_shards(self, node: Node, context: Context, state: State) -> Stream:
         """If every rank finds the shards that it has given unchanged, the others are each read once."""
-        check, given, count, so_far = ReplayCheck.of(node, context), node.load_state(state, 0), 0, 0
+        check, given = ReplayCheck.of(node, context), node.load_state(state, 0)
+        count = so_far = 0
         for count, item in enumerate(self._own_shards(node, context), 1):
             so_far = extend_digest(so_far, shard_identity(item))
             if count == given:
@@ -88,20 +92,18 @@ class Split(SplitStage, Operator):
             raise check.failure()
 
     def _own_shards(self, node: Node, context: Context) -> Iterator[Item]:
-        shards, unsplit, rank, world_size = node.input, _unsplit(context), context.rank, context.world_size
+        shards, unsplit = node.input, _unsplit(context)
+        rank, world_size, counted = context.rank, context.world_size, context.counted
         is_lazy = node.uses(LAZY_LISTING)
-        # A cycle of many laps makes a long list, which the first two ways need not build.
+        # A cycle of many laps makes a long list of shards. The first two branches avoid building that list.
         if is_lazy and world_size == 1:
             yield from (item for item, _ in shards.run(unsplit))
-        elif (
-            is_lazy and isinstance(cycle := shards.stage, Cycle) and not samples_vary_by_lap(shards, unsplit)
-        ):
-            lap = partial(cycle.items_of_lap, shards, unsplit)
-            yield from share_of_laps(lap, cycle.laps or 0, context.counted, rank, world_size)
+        elif is_lazy and isinstance(shards.stage, Cycle) and not samples_vary_by_lap(shards, unsplit):
+            items_of_lap = partial(shards.stage.items_of_lap, shards, unsplit)
+            yield from share_of_laps(items_of_lap, shards.stage.laps or 0, counted, rank, world_size)
         else:
-            for line in context.run.once(
-                (self, unsplit), lambda: make_shard_lines(shards.run(unsplit), context.counted)
-            ):
+            lines = context.run.once((self, unsplit), lambda: make_shard_lines(shards.run(unsplit), counted))
+            for line in lines:
                 yield from line.share(rank, world_size)
                 rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
 
@@ -118,11 +120,8 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
         return None if one_lap is None else one_lap * shards.stage.laps
     is_one_line = not any(part.info.mixed for part in shards.walk())
     if isinstance(shards.stage, Split) and is_one_line and not samples_vary_by_lap(shards, context):
-        unsplit = _unsplit(context)
-        whole = context.run.once(
-            (shards.stage, unsplit, "samples"), lambda: count_samples(shards.input, unsplit, stage)
-        )
-        return None if whole is None else len(range(context.rank, whole, context.world_size))
+        count_all = partial(count_samples, shards.input, stage=stage)
+        return shards.stage.count_for_rank(context, "samples", count_all)
     if shards.effect is Effect.PASSES and not shards.drops:
         return count_samples(shards.input, context, stage)
     return total(slice_to_read(item, stage).length for item, _ in shards.run(context))

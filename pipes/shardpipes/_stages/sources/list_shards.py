@@ -21,7 +21,7 @@ from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.mix import mix
-from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards
+from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards, shard_item
 
 
 def list_shards(
@@ -41,16 +41,15 @@ def list_shards(
             names another place to keep it.
         storage_options: For the fsspec filesystem.
     """
+    stage = _ListShards.name
     if isinstance(urls, Pipe):
         if info_of(urls).kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
-            raise GraphError(
-                "a pipe must hold shard names, and takes no other argument.", stage=_ListShards.name
-            )
+            raise GraphError("a pipe must hold shard names, and takes no other argument.", stage=stage)
         return urls
     names: list[Any] = urls if isinstance(urls, list) else [urls]
     if len(names) == 1 and str(names[0]).lower().endswith((".yaml", ".yml")):
         return mix(names[0], index=True if index is None else index, storage_options=storage_options)
-    shards = find_shards(_ListShards.name, urls, index, storage_options)
+    shards = find_shards(stage, urls, index, storage_options)
     return Pipe(_ListShards(shards), (), info_of_shards(shards))
 
 
@@ -79,9 +78,7 @@ class _ListShards(Operator):
 
     @cached_property
     def _items(self) -> list[Item]:
-        return [
-            (n, (shard.url, None, ShardSlice(shard)), None, shard.url) for n, shard in enumerate(self.shards)
-        ]
+        return [shard_item(number, ShardSlice(shard)) for number, shard in enumerate(self.shards)]
 
     @cached_property
     def _signature(self) -> dict[str, Any]:

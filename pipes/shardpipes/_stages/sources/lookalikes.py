@@ -6,7 +6,7 @@ import re
 import unicodedata
 
 _COMMENT = re.compile(r"(^| )#.*")
-_MOST_CHARACTERS_NAMED = 3
+_MOST_NAMED = 3
 
 
 def find_lookalike(text: str) -> str | None:
@@ -22,9 +22,7 @@ def lookalike_hint(yaml_text: str) -> str:
             first_lines.setdefault(char, number)
     if not first_lines:
         return ""
-    found = [f"{_describe(char)} in line {number}" for char, number in first_lines.items()][
-        :_MOST_CHARACTERS_NAMED
-    ]
+    found = [f"{_describe(char)} in line {number}" for char, number in first_lines.items()][:_MOST_NAMED]
     return (
         f" The file has {' and '.join(found)}, as text that is pasted from a web page often does. YAML "
         "needs plain spaces, quotes, hyphens and colons, so type those again and delete what is invisible."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -22,7 +22,7 @@ from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.mixture_file import Entry, read_mixture
-from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards
+from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards, shard_item
 
 
 def mix(
@@ -43,17 +43,16 @@ def mix(
         allow_commands: Run the `pipe:` commands of a YAML file.
     """
     if not index:
-        raise GraphError("a mixture needs counts, so index must be True or a place.", stage=_Mix.name)
-    commands = checks.flag(_Mix.name, "allow_commands", allow_commands) or not isinstance(
-        spec, str | os.PathLike
-    )
+        raise GraphError("a mixture needs counts, so index must be True, a path or a URL.", stage=_Mix.name)
+    is_file = isinstance(spec, str | os.PathLike)
+    commands = checks.flag(_Mix.name, "allow_commands", allow_commands) or not is_file
     entries, epoch_size = read_mixture(spec, epoch_size, storage_options)
     shares = _apportion([entry.amount for entry in entries], epoch_size) if epoch_size is not None else None
     sources = []
     for number, entry in enumerate(entries):
         try:
             shards = find_shards(_Mix.name, entry.paths, index, storage_options, commands=commands)
-            sources.append(_make_source(entry, shards, shares and shares[number]))
+            sources.append(_make_source(entry, shards, shares[number] if shares else None))
         except PipeError as error:
             error.stage, error.args = _Mix.name, (f"{entry.label}: {error.args[0]}",)
             raise
@@ -68,11 +67,10 @@ class _Source(NamedTuple):
     wanted: int
 
 
-def _make_source(entry: Entry, shards: list[Shard], share: Any) -> _Source:
+def _make_source(entry: Entry, shards: list[Shard], share: int | None) -> _Source:
     available = sum(shard.samples or 0 for shard in shards)
-    wanted = (
-        share if share is not None else round(entry.amount * (available if entry.kind == "repeat" else 1))
-    )
+    amount = entry.amount * available if entry.kind == "repeat" else entry.amount
+    wanted = round(amount) if share is None else share
     if not available and entry.amount:
         raise GraphError("its shards hold no sample.")
     if wanted // max(available, 1) * len(shards) > MOST_SHARDS:
@@ -99,9 +97,8 @@ class _Mix(Operator):
         self.shards = [shard for source in self.sources for shard in source.shards]
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        yield from islice(
-            zip(self._items(context.order_seed(node.salt)), count(1)), node.load_state(state, 0), None
-        )
+        items = self._items(context.order_seed(node.salt))
+        yield from islice(zip(items, count(1)), node.load_state(state, 0), None)
 
     def length(self, node: Node, context: Context) -> int:
         return sum(1 for _ in self.run(node, context, None))
@@ -111,38 +108,27 @@ class _Mix(Operator):
 
     def _items(self, seed: int) -> Iterator[Item]:
         for number, source in enumerate(self.sources):
-            laps, rest = divmod(source.wanted, source.available or 1)
-            for lap in range(laps + bool(rest)):
-                first = digest(number, lap)
-                slices = (ShardSlice(shard, None, source.name, lap) for shard in source.shards)
-                for ordinal, shard_slice in enumerate(
-                    slices
-                    if lap < laps
-                    else _pick_samples(slices, rest, source.available, digest(seed, number))
-                ):
-                    if shard_slice.pick is None or shard_slice.pick[1]:
-                        yield (
-                            first + ordinal,
-                            (shard_slice.shard.url, None, shard_slice),
-                            None,
-                            shard_slice.shard.url,
-                        )
+            whole_laps, rest = divmod(source.wanted, source.available or 1)
+            for lap in range(whole_laps + bool(rest)):
+                slices: Iterator[ShardSlice] = (ShardSlice(s, None, source.name, lap) for s in source.shards)
+                if lap == whole_laps:
+                    slices = _partial_lap(slices, rest, source.available, digest(seed, number))
+                for uid, shard_slice in enumerate(slices, start=digest(number, lap)):
+                    if shard_slice.pick is None or shard_slice.whole_length:
+                        yield shard_item(uid, shard_slice)
 
     @cached_property
     def _signature(self) -> dict[str, Any]:
         """One line a source, so that a difference names it."""
-        return {"number of entries": len(self.sources)} | {
-            f"entry {number}": f"{source.wanted} of {source.available} samples, shards "
-            f"{digest(identity(source.shards)):016x}"
-            for number, source in enumerate(self.sources, 1)
-        }
+        signature: dict[str, Any] = {"number of entries": len(self.sources)}
+        for number, source in enumerate(self.sources, 1):
+            shards = f"{digest(identity(source.shards)):016x}"
+            signature[f"entry {number}"] = f"{source.wanted} of {source.available} samples, shards {shards}"
+        return signature
 
 
-def _pick_samples(
-    slices: Iterator[ShardSlice], wanted: int, available: int, seed: int
-) -> Iterator[ShardSlice]:
-    """Each shard gives its share, rounded from a drawn offset, so that every sample has the same chance."""
-    position = seed % available
+def _partial_lap(slices: Iterable[ShardSlice], wanted: int, total: int, seed: int) -> Iterator[ShardSlice]:
+    remainder = seed % total
     for ordinal, shard_slice in enumerate(slices):
-        share, position = divmod(position + wanted * (shard_slice.shard.samples or 0), available)
+        share, remainder = divmod(remainder + wanted * (shard_slice.shard.samples or 0), total)
         yield shard_slice._replace(pick=(digest(seed, ordinal), share))

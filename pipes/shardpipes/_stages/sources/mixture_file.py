@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from shardpipes._codecs.text import decode_text
 from shardpipes._errors import GraphError, shown, suggestion
@@ -17,6 +17,7 @@ from shardpipes._stages.sources.lookalikes import find_lookalike, lookalike_hint
 _AMOUNT_KEYS = ("choose", "repeat", "proportion")
 _ENTRY_KEYS = ("shard_path", "name", *_AMOUNT_KEYS)
 _LARGEST_EXPONENT = 18
+_NOT_UTF8 = "it is not UTF-8 text. Save it as UTF-8."
 
 
 class Entry(NamedTuple):
@@ -28,23 +29,24 @@ class Entry(NamedTuple):
     amount: Fraction
 
 
-def read_mixture(spec: Any, epoch_size: Any, options: urls.Options) -> tuple[list[Entry], int | None]:
+Mixture: TypeAlias = tuple[list[Entry], int | None]
+"""The entries, and the epoch size if their amounts are proportions."""
+
+
+def read_mixture(spec: Any, epoch_size: Any, options: urls.Options) -> Mixture:
     if not isinstance(spec, str | os.PathLike):
         return _parse_entries(spec, epoch_size, None, "")
     url = urls.absolute(patterns.with_variables(spec) if isinstance(spec, str) else spec)
     text = _read_text(url, options)
+    folder, prefix = urls.split(url)[0], f"{shown(os.fspath(spec))!r}, "
     try:
-        return _parse_entries(
-            _parse_yaml(url, text), epoch_size, urls.split(url)[0], f"{shown(os.fspath(spec))!r}, "
-        )
+        return _parse_entries(_parse_yaml(url, text), epoch_size, folder, prefix)
     except GraphError as error:
         error.args = (error.args[0] + lookalike_hint(text),)
         raise
 
 
-def _parse_entries(
-    spec: Any, epoch_size: Any, folder: str | None, prefix: str
-) -> tuple[list[Entry], int | None]:
+def _parse_entries(spec: Any, epoch_size: Any, folder: str | None, prefix: str) -> Mixture:
     if isinstance(spec, Mapping):
         _check_keys(spec, ("datasets", "epoch_size"), f"{prefix}the top level")
         epoch_size = spec.get("epoch_size") if epoch_size is None else epoch_size
@@ -61,12 +63,9 @@ def _parse_entries(
         entries.append(entry)
     for entry in entries:
         if (entry.kind == "proportion") != (epoch_size is not None):
-            problem = (
-                "has a proportion, which needs an epoch_size" if epoch_size is None else "has no proportion"
-            )
-            raise _spec_error(
-                entry.label, f"it {problem}. Give every entry one, with an epoch_size, or none."
-            )
+            has = "a proportion, which needs an epoch_size" if epoch_size is None else "no proportion"
+            advice = "Give an epoch_size and a proportion for every entry, or neither."
+            raise _spec_error(entry.label, f"it has {has}. {advice}")
     if epoch_size is None:
         return entries, None
     if not any(entry.amount for entry in entries):
@@ -81,7 +80,7 @@ def _parse_entry(fields: Any, label: str, folder: str | None) -> Entry:
     paths: list[Any] = list(shard_path) if isinstance(shard_path, list | tuple) else [shard_path]
     is_valid = paths and all(isinstance(path, str | os.PathLike) and str(path).strip() for path in paths)
     name = "::".join(shown(str(path)) for path in paths)
-    label += f" ({name!r})" * bool(is_valid)
+    label = f"{label} ({name!r})" if is_valid else label
     _check_keys(fields, _ENTRY_KEYS, label)
     if not is_valid:
         raise _spec_error(label, "it needs a shard_path: a path, a URL, or a list of them.")
@@ -134,15 +133,14 @@ def _check_keys(fields: Mapping[Any, Any], known: tuple[str, ...], label: str) -
 
 
 def _read_text(url: str, options: urls.Options) -> str:
-    data = (
-        None if urls.protocol(url) == "pipe" or os.path.isdir(url) else objects.read_if_exists(url, options)
-    )
+    may_be_file = urls.protocol(url) != "pipe" and not os.path.isdir(url)
+    data = objects.read_if_exists(url, options) if may_be_file else None
     if data is None:
         raise _spec_error(repr(shown(url)), "there is no such YAML file, or it may not be read.")
     try:
         return decode_text(data)
     except ValueError:
-        raise _spec_error(repr(shown(url)), "it is not UTF-8 text. Save it as that.") from None
+        raise _spec_error(repr(shown(url)), _NOT_UTF8) from None
 
 
 def _parse_yaml(url: str, text: str) -> Any:
@@ -157,9 +155,8 @@ def _parse_yaml(url: str, text: str) -> Any:
             node, seen = super().compose_mapping_node(anchor), []
             for key, _ in node.value:
                 if key.value in seen:
-                    raise _spec_error(
-                        f"{shown(url)!r}, line {key.start_mark.line + 1}", f"{key.value!r} is given twice."
-                    )
+                    label = f"{shown(url)!r}, line {key.start_mark.line + 1}"
+                    raise _spec_error(label, f"{key.value!r} is given twice.")
                 seen.append(key.value)
             return node
 
@@ -170,11 +167,10 @@ def _parse_yaml(url: str, text: str) -> Any:
         advice = "Indent with spaces, and put paths that have braces or backslashes in single quotes."
         if "```" in text:
             advice = "Delete the lines with ```, which are Markdown's."
-        raise _spec_error(
-            f"{shown(url)!r}, line {line}", f"it is not valid YAML: {error.problem}. {advice}"
-        ) from None
+        problem = f"it is not valid YAML: {error.problem}. {advice}"
+        raise _spec_error(f"{shown(url)!r}, line {line}", problem) from None
     except yaml.YAMLError:
-        raise _spec_error(repr(shown(url)), "it is not UTF-8 text. Save it as that.") from None
+        raise _spec_error(repr(shown(url)), _NOT_UTF8) from None
 
 
 def _spec_error(label: str, problem: str) -> GraphError:

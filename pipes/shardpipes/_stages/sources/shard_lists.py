@@ -12,7 +12,9 @@ from shardpipes._formats.discovery import discover_shards
 from shardpipes._io import listing, settings
 from shardpipes._io.urls import Shard, absolute, protocol, without_query
 from shardpipes._model.garbage_collector import collector_paused
+from shardpipes._model.item import Item
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.stream_info import Kind, StreamInfo
 
 
@@ -20,7 +22,7 @@ def find_shards(
     stage: str, urls: listing.Urls, index: Any, options: Mapping[str, Any] | None, *, commands: bool = True
 ) -> list[Shard]:
     if not isinstance(index, bool | str | os.PathLike | None):
-        raise GraphError(f"index must be None, True, False or a place, not {index!r}.", stage=stage)
+        raise GraphError(f"index must be None, True, False, a path or a URL, not {index!r}.", stage=stage)
     if not isinstance(options, Mapping | None):
         raise GraphError(f"storage_options must be a dict, not {type(options).__name__}.", stage=stage)
     try:
@@ -44,13 +46,16 @@ def info_of_shards(shards: Sequence[Shard]) -> StreamInfo:
     return StreamInfo(Kind.SHARDS, counted=counted, remote=any(protocol(shard.url) for shard in shards))
 
 
+def shard_item(uid: int, shard_slice: ShardSlice) -> Item:
+    url = shard_slice.shard.url
+    return uid, (url, None, shard_slice), None, url
+
+
 def identity(shards: list[Shard]) -> dict[str, Any]:
     """Names count from the shards' common folder, so a dataset may move, also to or from a store."""
-    urls = [
-        redact(s.url) if protocol(s.url) == "pipe" else without_query(s.url).replace(os.sep, "/")
-        for s in shards
-    ]
-    root = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (cut at a slash)
+    urls = [shard.url for shard in shards]
+    urls = [redact(u) if protocol(u) == "pipe" else without_query(u).replace(os.sep, "/") for u in urls]
+    root = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (the prefix is then cut at a slash)
     return {
         "number of shards": len(urls),
         "shard names": f"{digest([url[root:] for url in urls]):016x}",

@@ -57,17 +57,14 @@ class _Compose(Operator):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         user_code = UserCode(node, context)
         # The function may be filling a large buffer, so it is never taken for hopeless.
-        guard = EmptyStreamGuard(
-            context.run, node.label, endless=False, advice=lambda: "Check what it drops."
-        )
+        advice = "Check what it drops."
+        guard = EmptyStreamGuard(context.run, node.label, endless=False, advice=lambda: advice)
 
         def values() -> Iterator[Any]:
             user_code.end()
             for item, _ in with_downloads(node.input, context, None):
-                user_code.origin, user_code.taken = (
-                    item[1],
-                    extend_digest(user_code.taken, item_identity(item)),
-                )
+                user_code.origin = item[1]
+                user_code.taken = extend_digest(user_code.taken, item_identity(item))
                 guard.count_miss()
                 value = load(item)
                 user_code.begin()
@@ -106,8 +103,7 @@ def functional_datapipe(name: str) -> Callable[[F], F]:
         @functools.wraps(target, updated=())
         def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Pipe:
             if takes_stream:
-                wants_rng = takes_rng(target) and "rng" not in kwargs
-                call = _call_with_rng if wants_rng else _call
+                call = _call_with_rng if takes_rng(target) and "rng" not in kwargs else _call
                 result = compose(pipe, functools.partial(call, target, args, kwargs))
             else:
                 result = target(pipe, *args, **kwargs)
@@ -123,11 +119,9 @@ def functional_datapipe(name: str) -> Callable[[F], F]:
     return decorate
 
 
-def _call(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], items: Any) -> Any:
+def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], items: Any) -> Any:
     return target(items, *args, **kwargs)
 
 
-def _call_with_rng(
-    target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], items: Any, rng: Any
-) -> Any:
+def _call_with_rng(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], items: Any, rng: Any) -> Any:
     return target(items, *args, **kwargs, rng=rng)

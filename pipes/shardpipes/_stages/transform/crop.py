@@ -55,11 +55,11 @@ def decode_random_crop(
     name = "decode_random_crop"
     if not isinstance(flip, int | float) or not 0 <= flip <= 1:
         raise GraphError(f"flip must be a chance between 0 and 1, not {flip!r}.", stage=name)
-    shapes, relative = _parse_size(name, size)
-    choose = partial(
-        _random_crop, _parse_bounds(name, "scale", scale), _parse_bounds(name, "ratio", ratio), relative, flip
-    )
-    return _cropping(pipe, name, choose, shapes, field, box_field, exif_rotate, on_error)
+    shapes, is_list = _parse_size(name, size)
+    scale, ratio = _parse_bounds(name, "scale", scale), _parse_bounds(name, "ratio", ratio)
+    choose = partial(_random_crop, scale, ratio, is_list, flip)
+    cropper = _Cropper(choose, shapes, box_field, checks.flag(name, "exif_rotate", exif_rotate))
+    return add_field_decoder(pipe, name, field, cropper, on_error)
 
 
 @builtin
@@ -82,24 +82,22 @@ def decode_center_crop(
     name = "decode_center_crop"
     shapes, is_list = _parse_size(name, size)
     if is_list and resize is not None:
-        raise GraphError("resize goes with one size only.", stage=name)
+        raise GraphError("resize cannot be combined with a list of sizes.", stage=name)
     longest = max(shapes[0])
-    resize = checks.whole_number(
-        name, "resize", round(longest * 8 / 7) if resize is None else resize, least=longest
-    )
+    resize = round(longest * 8 / 7) if resize is None else resize
+    resize = checks.whole_number(name, "resize", resize, least=longest)
     choose = _covering_crop if is_list else partial(_center_crop, resize)
-    return _cropping(pipe, name, choose, shapes, field, box_field, exif_rotate, on_error)
+    cropper = _Cropper(choose, shapes, box_field, checks.flag(name, "exif_rotate", exif_rotate))
+    return add_field_decoder(pipe, name, field, cropper, on_error)
 
 
 def _parse_size(stage: str, size: Any) -> tuple[list[Shape], bool]:
     """And whether they came as a list of pairs."""
     is_list = isinstance(size, tuple | list) and bool(size) and isinstance(size[0], tuple | list)
-    pairs = [
-        one if isinstance(one, tuple | list) and len(one) == 2 else (one, one)
-        for one in (size if is_list else [size])
-    ]
-    number = partial(checks.whole_number, stage, "size", least=1)
-    return [(number(height), number(width)) for height, width in pairs], is_list
+    sizes = size if is_list else [size]
+    pairs = [one if isinstance(one, tuple | list) and len(one) == 2 else (one, one) for one in sizes]
+    checked = partial(checks.whole_number, stage, "size", least=1)
+    return [(checked(height), checked(width)) for height, width in pairs], is_list
 
 
 def _parse_bounds(stage: str, name: str, bounds: Any) -> tuple[float, float]:
@@ -107,20 +105,6 @@ def _parse_bounds(stage: str, name: str, bounds: Any) -> tuple[float, float]:
         case (int() | float() as least, int() | float() as most) if 0 < least <= most < math.inf:
             return least, most
     raise GraphError(f"{name} must be (least, most), both above 0, not {bounds!r}.", stage=stage)
-
-
-def _cropping(
-    pipe: Pipe,
-    name: str,
-    choose: Callable[..., Crop],
-    shapes: list[Shape],
-    field: str,
-    box_field: str | None,
-    exif_rotate: bool,
-    on_error: OnError,
-) -> Pipe:
-    codec = _Cropper(choose, shapes, box_field, checks.flag(name, "exif_rotate", exif_rotate))
-    return add_field_decoder(pipe, name, field, codec, on_error)
 
 
 @dataclass
@@ -142,21 +126,21 @@ class _Cropper:
 def _random_crop(
     scale: tuple[float, float],
     ratio: tuple[float, float],
-    relative: bool,
+    ratio_is_relative: bool,
     flip: float,
     size: Shape,
     seed: int,
     width: int,
     height: int,
 ) -> Crop:
-    if relative:
+    if ratio_is_relative:
         ratio = ratio[0] * size[1] / size[0], ratio[1] * size[1] / size[0]
     across, down = _two_draws(seed)
     mirror, _ = _two_draws(seed + 1)
     for attempt in range(_ATTEMPTS):
-        share, stretch = _two_draws(seed + 2 + attempt)
-        area = width * height * (scale[0] + share * (scale[1] - scale[0]))
-        aspect = ratio[0] * (ratio[1] / ratio[0]) ** stretch
+        area_draw, aspect_draw = _two_draws(seed + 2 + attempt)
+        area = width * height * (scale[0] + area_draw * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** aspect_draw
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
             return Crop(int(across * (width - w + 1)), int(down * (height - h + 1)), w, h, mirror < flip)
@@ -178,7 +162,7 @@ def _covering_crop(size: Shape, seed: int, width: int, height: int) -> Crop:
 
 def _center_crop(resize: int, size: Shape, seed: int, width: int, height: int) -> Crop:
     shorter = min(width, height)
-    wide, high = resize * width // shorter, resize * height // shorter
-    x, y = width / wide, height / high
-    left, top = round((wide - size[1]) / 2), round((high - size[0]) / 2)
-    return Crop(left * x, top * y, size[1] * x, size[0] * y, blend_edges=True)
+    resized_width, resized_height = resize * width // shorter, resize * height // shorter
+    x_scale, y_scale = width / resized_width, height / resized_height
+    left, top = round((resized_width - size[1]) / 2), round((resized_height - size[0]) / 2)
+    return Crop(left * x_scale, top * y_scale, size[1] * x_scale, size[0] * y_scale, blend_edges=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias, TypeVar
@@ -20,6 +21,8 @@ from shardpipes._graph.skip_policy import OnError, skip_policy
 from shardpipes._stages.transform.fields import alternatives, find_field
 
 F = TypeVar("F", bound=table.Codec)
+
+_MOST_CACHED_FIELDS = 4096
 
 
 @builtin
@@ -72,22 +75,17 @@ def decode(
         for name in alternatives("decode", names)
     }
     by_extension = table.codecs(images, **options)
-    named = list(fields or ())
+    mentioned = list(fields or ())
     if only is not None:
         only = [only] if isinstance(only, str) else list(only)
-        named += only
+        mentioned += only
         wanted = [name for names in only for name in alternatives("decode", names)]
         chosen = {name: chosen.get(name) or table.for_field(name, by_extension) or bytes for name in wanted}
     decoder = _Decoder(dict(chosen), by_extension if only is None else None)
     seeded = any(callable(codec) for codec in (fields or {}).values())
-    stage = ItemStage(
-        "decode",
-        decoder,
-        skip=skip_policy("decode", on_error),
-        seeded=seeded,
-        on_all=decoder.on_all,
-        named_fields=tuple(alternatives("decode", names) for names in named),
-    )
+    skip = skip_policy("decode", on_error)
+    named = tuple(alternatives("decode", names) for names in mentioned)
+    stage = ItemStage("decode", decoder, skip=skip, seeded=seeded, on_all=decoder.on_all, named_fields=named)
     return add_stage(pipe, stage, decoded=True)
 
 
@@ -100,9 +98,8 @@ def register_codec(*extensions: str) -> Callable[[F], F]:
     >>> list(sp.from_iterable([{"csv": b"a,b"}]).decode())
     [{'csv': ['a', 'b']}]
     """
-    if not extensions or not all(
-        isinstance(name, str) and re.fullmatch(r"\.?\w+", name) for name in extensions
-    ):
+    are_valid = all(isinstance(name, str) and re.fullmatch(r"\.?\w+", name) for name in extensions)
+    if not extensions or not are_valid:
         raise GraphError('register_codec needs extensions with no dot within, as in register_codec("csv").')
 
     def decorate(codec: F) -> F:
@@ -113,24 +110,24 @@ def register_codec(*extensions: str) -> Callable[[F], F]:
     return decorate
 
 
-FieldCodec: TypeAlias = Callable[[bytes, int], tuple[Any, dict[str, Any]]]
+DecodedField: TypeAlias = tuple[Any, dict[str, Any]]
+"""The value of a field, and any other fields to add to the sample."""
+FieldCodec: TypeAlias = Callable[[bytes, int], DecodedField]
 """From a field's bytes and the item's key to its value, and any fields to add."""
 
 
 def add_field_decoder(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
     checks.needs_samples(name, pipe)
     fn = partial(_decode_field, codec, alternatives(name, field))
-    return add_stage(
-        pipe, ItemStage(name, fn, skip=skip_policy(name, on_error), takes_seed=True), decoded=True
-    )
+    stage = ItemStage(name, fn, skip=skip_policy(name, on_error), takes_seed=True)
+    return add_stage(pipe, stage, decoded=True)
 
 
 def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, seed: int) -> dict[str, Any]:
     field = find_field(sample, names)
     if not isinstance(sample[field], bytes):
-        raise SampleError(
-            "it is already decoded. Leave it to this stage: decode(None) does that for images.", field=field
-        )
+        problem = "it is already decoded. Leave it to this stage: decode(None) does that for images."
+        raise SampleError(problem, field=field)
     try:
         value, added = codec(table.gunzipped(field, sample[field]), seed)
     except Exception as error:
@@ -154,21 +151,19 @@ def _named_codec(field: str, codec: str | table.Codec, by_name: dict[str, table.
     return found if takes_stored_bytes else table.behind_gunzip(field, found)
 
 
+@dataclass(eq=False)
 class _Decoder:
-    _MOST_CACHED_NAMES = 4096
-
-    def __init__(
-        self, by_field: dict[str, table.Codec | None], by_extension: dict[str, table.Codec] | None
-    ) -> None:
-        self._by_field = by_field
-        self._by_extension = by_extension
+    by_field: dict[str, table.Codec | None]
+    """The codecs that the user has chosen, and those already looked up. `None` leaves a field as it is."""
+    by_extension: dict[str, table.Codec] | None
+    """The codecs for all other fields, or `None` if `only` was given."""
 
     def __call__(self, sample: Any) -> dict[str, Any]:
         if type(sample) is not dict and not isinstance(sample, Mapping):
             raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
         decoded = dict(sample)
         for field, value in sample.items():
-            if isinstance(value, bytes) and (codec := self._by_field.get(field) or self._find_codec(field)):
+            if isinstance(value, bytes) and (codec := self.by_field.get(field) or self._find_codec(field)):
                 try:
                     decoded[field] = codec(value)
                 except Exception as error:
@@ -179,9 +174,9 @@ class _Decoder:
         """Field by field, for samples that have the same ones."""
         if set(map(type, samples)) != {dict} or len(set(map(len, samples))) > 1:
             return None
-        found = {field: self._by_field.get(field) or self._find_codec(field) for field in samples[0]}
-        quick = {field: table.for_columns(codec) for field, codec in found.items() if codec}
-        if None in quick.values():
+        found = {field: self.by_field.get(field) or self._find_codec(field) for field in samples[0]}
+        column_codecs = {field: table.for_columns(codec) for field, codec in found.items() if codec}
+        if None in column_codecs.values():
             return None
         decoded = list(map(dict.copy, samples))
         for field in found:
@@ -189,7 +184,7 @@ class _Decoder:
                 column = list(map(itemgetter(field), samples))
             except KeyError:
                 return None
-            if convert := quick.get(field):
+            if convert := column_codecs.get(field):
                 if set(map(type, column)) != {bytes} or (values := convert(column)) is None:
                     return None
                 for sample, value in zip(decoded, values, strict=True):
@@ -197,9 +192,9 @@ class _Decoder:
         return decoded
 
     def _find_codec(self, field: str) -> table.Codec | None:
-        if self._by_extension is None or field in self._by_field:
+        if self.by_extension is None or field in self.by_field:
             return None
-        codec = table.for_field(str(field), self._by_extension)
-        if len(self._by_field) < self._MOST_CACHED_NAMES:
-            self._by_field[field] = codec
+        codec = table.for_field(str(field), self.by_extension)
+        if len(self.by_field) < _MOST_CACHED_FIELDS:
+            self.by_field[field] = codec
         return codec

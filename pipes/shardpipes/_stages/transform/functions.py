@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import numpy as np
+from numpy.random import Generator
 
 from shardpipes._errors import GraphError, SampleError, summary
 from shardpipes._graph import checks
@@ -108,11 +108,9 @@ def map_tuple(
     >>> list(sp.from_iterable([(1, 2, 3)]).map_tuple(None, str))
     [(1, '2', 3)]
     """
-    if info_of(pipe).kind in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
-        raise GraphError(
-            f"it works on tuples, but gets {info_of(pipe).kind.value}. Put .to_tuple(...) before it.",
-            stage="map_tuple",
-        )
+    if (kind := info_of(pipe).kind) in (Kind.SHARDS, Kind.MEMBERS, Kind.SAMPLES):
+        problem = f"it works on tuples, but gets {kind.value}. Put .to_tuple(...) before it."
+        raise GraphError(problem, stage="map_tuple")
     calls = {place: _checked_call("map_tuple", fn) for place, fn in enumerate(fns) if fn is not None}
     return _add_part_calls(pipe, "map_tuple", partial(_map_tuple, calls), calls.values(), on_error, seed)
 
@@ -128,9 +126,7 @@ def _add_part_calls(
     return add_stage(pipe, ItemStage(name, fn, Returns.ITEM, skip_policy(name, on_error), seed, needs_rng))
 
 
-def _map_dict(
-    calls: dict[tuple[str, ...], _Call], sample: Any, rng: np.random.Generator | None = None
-) -> Any:
+def _map_dict(calls: dict[tuple[str, ...], _Call], sample: Any, rng: Generator | None = None) -> Any:
     mapped = dict(sample)
     for names, (fn, wants_rng) in calls.items():
         field = find_field(sample, names)
@@ -141,7 +137,7 @@ def _map_dict(
     return mapped
 
 
-def _map_tuple(calls: dict[int, _Call], item: Any, rng: np.random.Generator | None = None) -> tuple[Any, ...]:
+def _map_tuple(calls: dict[int, _Call], item: Any, rng: Generator | None = None) -> tuple[Any, ...]:
     if not isinstance(item, tuple | list):
         raise SampleError(f"expected a tuple, not {type(item).__name__}. Put .to_tuple(...) before it.")
     mapped = list(item)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 from shardpipes._codecs import audio, video
 from shardpipes._errors import import_extra
@@ -12,7 +11,7 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError
 from shardpipes._model.keyed_random import mix
-from shardpipes._stages.transform.decode import add_field_decoder
+from shardpipes._stages.transform.decode import DecodedField, add_field_decoder
 
 
 @builtin
@@ -34,12 +33,10 @@ def decode_audio(
     """
     name = "decode_audio"
     import_extra("soundfile", "audio")  # here, so that workers inherit it
-    codec = partial(
-        _decode_audio,
-        None if rate is None else checks.whole_number(name, "rate", rate, least=1),
-        checks.flag(name, "mono", mono),
-        None if max_seconds is None else checks.seconds(name, "max_seconds", max_seconds),
-    )
+    rate = None if rate is None else checks.whole_number(name, "rate", rate, least=1)
+    mono = checks.flag(name, "mono", mono)
+    max_seconds = None if max_seconds is None else checks.seconds(name, "max_seconds", max_seconds)
+    codec = partial(_decode_audio, rate, mono, max_seconds)
     return add_field_decoder(pipe, name, field, codec, on_error)
 
 
@@ -64,28 +61,22 @@ def decode_video(
     """
     name = "decode_video"
     import_extra("av", "video")
-    numbers = {"frames": frames, "stride": stride, "size": size}
-    for option, value in numbers.items():
-        numbers[option] = None if value is None else checks.whole_number(name, option, value, least=1)
-    codec = partial(
-        _decode_video,
-        numbers["frames"],
-        numbers["stride"],
-        numbers["size"],
-        checks.flag(name, "random", random),
-    )
+    frames = None if frames is None else checks.whole_number(name, "frames", frames, least=1)
+    stride = None if stride is None else checks.whole_number(name, "stride", stride, least=1)
+    size = None if size is None else checks.whole_number(name, "size", size, least=1)
+    codec = partial(_decode_video, frames, stride, size, checks.flag(name, "random", random))
     return add_field_decoder(pipe, name, field, codec, on_error)
 
 
 def _decode_audio(
     rate: int | None, mono: bool, seconds: float | None, data: bytes, seed: int
-) -> tuple[Any, dict[str, Any]]:
+) -> DecodedField:
     return audio.decode_audio(data, rate, mono, seconds), {}
 
 
 def _decode_video(
     frames: int | None, stride: int | None, size: int | None, random: bool, data: bytes, seed: int
-) -> tuple[Any, dict[str, Any]]:
+) -> DecodedField:
     def fraction(draw: int) -> float:
         return (mix(seed + draw) >> 11) / 2**53 if random else 0.5
 
