@@ -25,7 +25,7 @@ from shardpipes._stages.runtime.node import Node, Operator
 
 @builtin
 def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
-    """Lists of `n` items. The last may be shorter, or is dropped with `drop_last`.
+    """Group items into lists of `n`. The last list may be shorter, unless `drop_last` drops it.
 
     >>> list(sp.from_iterable(range(5)).batch(2))
     [[0, 1], [2, 3], [4]]
@@ -37,7 +37,7 @@ def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
 
 @builtin
 def unbatch(pipe: Pipe) -> Pipe:
-    """The items of each list, or the rows of each array, or of each tuple or dict of columns.
+    """Take each batch apart into its items. A batch is a list, an array, or a tuple or dict of columns.
 
     >>> list(sp.from_iterable([{"__key__": "k", "x": [1, 2]}]).unbatch())
     [{'__key__': 'k', 'x': 1}, {'__key__': 'k', 'x': 2}]
@@ -47,11 +47,12 @@ def unbatch(pipe: Pipe) -> Pipe:
 
 
 def listed(items: list[Item]) -> Item:
+    """Combine items into one item, whose value is the list of their values."""
     return mix(items[0][0]), list(map(itemgetter(1), items)), _ListOfItems, items
 
 
 def _make_batch(members: list[Any]) -> Item:
-    """They are items, tickets, or both."""
+    """Make a batch of items, packed references, or both. If all are packed, they are unpacked only later."""
     kinds = set(map(type, members))
     if kinds == {bytes}:
         origins, items = lazy_batch(members)
@@ -63,6 +64,8 @@ def _make_batch(members: list[Any]) -> Item:
 
 
 class _ListOfItems(Composite):
+    """The form of a batch, which loads as the list of its items' values."""
+
     @staticmethod
     def load(origin: Origin, data: Any) -> list[Any]:
         return load_all(data)
@@ -70,6 +73,8 @@ class _ListOfItems(Composite):
 
 @dataclass(eq=False)
 class _Batch(BatchStage, Operator):
+    """Groups items into lists. Its state is the state of its input after the batch's last item."""
+
     drop_last: bool
     name = "batch"
 
@@ -100,13 +105,17 @@ class _Batch(BatchStage, Operator):
 
 
 def _distinct_rows(columns: Any) -> list[Any]:
-    """A list may hold one object several times, and a later function may edit each."""
+    """Return the rows of a batch.
+
+    If a list holds one object several times, the rows are copied, because a later function may edit each.
+    """
     rows = rows_of(columns)
     repeats = type(columns) is list and len(set(map(id, rows))) < len(rows)
     return list(map(snapshot, rows)) if repeats else rows
 
 
 def rows_of(columns: Any) -> list[Any]:
+    """Split a list, an array, or a tuple or dict of columns into its rows."""
     if isinstance(columns, Mapping):
         # A record that was stored as a batch has one key and one URL for all its rows.
         shared = [name for name, value in columns.items() if str(name)[:2] == "__" and isinstance(value, str)]

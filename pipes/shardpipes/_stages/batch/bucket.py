@@ -1,4 +1,4 @@
-"""The stage that makes batches of items that are alike."""
+"""`bucket`, which makes batches of items that are alike."""
 
 from __future__ import annotations
 
@@ -39,17 +39,20 @@ def bucket(
     boundaries: Sequence[float] | None = None,
     buffer_size: int = 1024,
 ) -> Pipe:
-    """Lists of items for which `key` gives similar numbers, such as lengths or aspect ratios.
+    """Group items for which `key` gives similar numbers, such as lengths or aspect ratios, into lists.
 
-    `key` runs in the planner, so keep it cheap. Before `decode` it gets a read-only mapping, which
-    reads only the fields that it looks at.
+    `key` runs in the planner, so keep it cheap. Before `decode` it gets a read-only mapping, which reads only
+    the fields that `key` asks for.
 
     Args:
-        batch_size: The most items in a list.
-        max_tokens: The most that a list's largest key times its length may be. A larger item comes alone.
-        boundaries: Ascending keys, each the largest of its bucket. A list never mixes buckets. Without them,
-            each `buffer_size` items are sorted, cut into lists, and those shuffled.
-        buffer_size: With `boundaries`, a list that is not full comes after waiting for so many items.
+        batch_size: The largest number of items in a list.
+        max_tokens: A limit on a list's length times its largest key. An item whose key is above the limit
+            gets a list of its own.
+        boundaries: Ascending numbers, each of which is the largest key of one bucket. A list never mixes
+            buckets. Without boundaries, every `buffer_size` items are sorted by key and cut into lists, and
+            those lists are shuffled.
+        buffer_size: With `boundaries`, a list that is not full is given once it has waited for this many
+            items of the input.
 
     >>> list(sp.from_iterable(["a", "bbb", "c", "ddd"]).bucket(len, batch_size=2, boundaries=[2]))
     [['a', 'c'], ['bbb', 'ddd']]
@@ -75,7 +78,10 @@ def bucket(
 
 
 class BucketState(NamedTuple):
-    """The state of a `bucket` with boundaries. Reading on from it, up to `seen`, fills the buckets again."""
+    """The state of a `bucket` with boundaries.
+
+    A resume fills the buckets again by reading the input from position `oldest` up to position `seen`.
+    """
 
     oldest: Count
     """The position in the input of the item that has waited longest."""
@@ -88,16 +94,20 @@ class BucketState(NamedTuple):
 
 
 class _WaitingItem(NamedTuple):
+    """An item in a bucket, with its position in the input and the input's state ahead of it."""
+
     position: int
     before: State
     item: Item
     key: float
     identity: int
-    """Of the item, its position and its bucket."""
+    """A digest of the item, its position and its bucket, which a resume checks."""
 
 
 @dataclass
 class _Bucket(Operator):
+    """Fills buckets if it has boundaries, and otherwise sorts one window of its input at a time."""
+
     key: Callable[[Any], float]
     batch_size: int | None
     max_tokens: float | None
@@ -120,16 +130,18 @@ class _Bucket(Operator):
         return None if (items := node.input.length(context)) is None else -(-items // self.batch_size)
 
     def signature(self) -> dict[str, Any]:
+        """The names of this class's fields are part of saved states, so they must not change."""
         return {name: value for name, value in vars(self).items() if name != "key"}
 
     def _measure(self, value: Any) -> float:
+        """Call the user's `key` on a value, and check that the result is a number."""
         found = self.key(value)
         if isinstance(found, str | bytes) or math.isnan(found := float(found)):
             raise SampleError(f"key must give a number, not {found!r:.40}.")
         return found
 
     def _count_fitting(self, keys: Sequence[float]) -> int:
-        """How many from the start make one list."""
+        """Count how many items, from the first on, fit into one list under `batch_size` and `max_tokens`."""
         keys, largest = keys[: self.batch_size], 0.0
         for count, key in enumerate(keys if self.max_tokens else ()):
             largest = max(largest, key)
@@ -138,6 +150,7 @@ class _Bucket(Operator):
         return len(keys)
 
     def _sort_into_batches(self, salt: int, window: list[tuple[Item, float]]) -> list[Item]:
+        """Sort a window of items by key, cut it into lists, and shuffle those lists."""
         items, keys = zip(*sorted(window, key=lambda pair: pair[1]), strict=True)
         batches, start = [], 0
         while count := self._count_fitting(keys[start:]):
@@ -149,9 +162,7 @@ class _Bucket(Operator):
         return permuted(batches, mix(salt + first_uid))
 
     def _fill_buckets(self, node: Node, context: Context, boundaries: list[float], state: State) -> Stream:
-        """Put each item into the bucket for its key, and give out a bucket when it is full or has waited
-        long.
-        """
+        """Put each item into the bucket for its key, and give a bucket once it is full or overdue."""
         position, before, seen, starts = node.load_state(state, BucketState(0, None, 0, ()))
         first_positions, buckets = dict(starts), dict[int, list[_WaitingItem]]()
         inputs, ended = measured(node, context, before, self._measure), False
@@ -180,6 +191,7 @@ class _Bucket(Operator):
             else:
                 item, key, after = found
                 number = bisect_left(boundaries, key)
+                # While the buckets are rebuilt, this leaves out the items that had already been given.
                 if position >= first_positions.get(number, seen):
                     identity = mix(extend_digest(extend_digest(item_identity(item), position), number))
                     buckets.setdefault(number, []).append(_WaitingItem(position, before, item, key, identity))
@@ -187,7 +199,10 @@ class _Bucket(Operator):
                 position, before = position + 1, after
 
     def _due_bucket(self, buckets: dict[int, list[_WaitingItem]], position: float) -> tuple[int, int] | None:
-        """Of the buckets that are full or have waited long, the oldest, and how many of its items go."""
+        """Find the oldest bucket that is full or has waited too long, if there is one.
+
+        Return its number, and how many of its items make the next list.
+        """
         for number, waiting in sorted(buckets.items(), key=lambda pair: pair[1][0].position):
             count = self._count_fitting([entry.key for entry in waiting]) if self.max_tokens else len(waiting)
             full = count < len(waiting) or count == self.batch_size

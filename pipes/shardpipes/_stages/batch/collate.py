@@ -21,9 +21,10 @@ from shardpipes._stages.transform.functions import label_with_function
 
 @builtin
 def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
-    """Merge each batch with `fn`, or as torch's `default_collate` does.
+    """Merge the items of each batch with `fn`, or by default as torch's `default_collate` does.
 
-    The columns of tuples and lists come as a tuple, so in the result a list always has one entry an item.
+    Items that are tuples or lists become a tuple of columns. A list in the result therefore always has one
+    entry for each item.
 
     >>> sp.from_iterable([(1, "a"), (2, "b")]).batch(2).collate().peek()
     [(tensor([1, 2]), ['a', 'b'])]
@@ -45,6 +46,7 @@ def _collate_batch(items: Any) -> Any:
 
 
 def _collate(values: Sequence[Any], path: str) -> Any:
+    """Merge the values that the items have in one place, which `path` names in errors, as in `item[0]`."""
     first = values[0]
     if isinstance(first, str | bytes) or first is None:
         return list(values)
@@ -76,15 +78,20 @@ def _collate(values: Sequence[Any], path: str) -> Any:
 
 
 def _collate_field(values: Sequence[Any], path: str, name: Any) -> Any:
+    """Collate one key of a list of dicts, and name that field in any error."""
     try:
         return _collate([value[name] for value in values], f"{path}[{name!r}]")
     except BatchItemError as error:
-        if path == "item":  # a dict further down is a field's value
+        if path == "item":  # only the keys of the outermost dict are a sample's fields
             error.field = str(name)
         raise
 
 
 def _stack(values: Sequence[Any], path: str) -> Any:
+    """Stack tensors or arrays into one tensor, in batch memory where possible.
+
+    Arrays that do not hold numbers are returned as a list.
+    """
     first = values[0]
     all_arrays = set(map(type, values)) == {np.ndarray}
     if not all_arrays or len({value.shape for value in values}) > 1:
@@ -98,7 +105,7 @@ def _stack(values: Sequence[Any], path: str) -> Any:
     dtypes = {value.dtype for value in (values if all_arrays else map(np.asarray, values))}
     if any(dtype.kind not in "biufc" for dtype in dtypes):
         return list(values)
-    # As torch promotes: NumPy would make float64 of float32 and int32.
+    # Promote types as torch does. NumPy would turn float32 and int32 into float64.
     floats = {dtype for dtype in dtypes if dtype.kind in "fc"}
     dtype = np.result_type(*(floats or dtypes)).newbyteorder("=")
     out = batch_memory.empty((len(values), *first.shape), torch.from_numpy(np.empty(0, dtype)).dtype)
@@ -110,7 +117,10 @@ def _stack(values: Sequence[Any], path: str) -> Any:
 
 
 def _check_alike(values: Sequence[Any], path: str, aspect: str, measure: Callable[[Any], Any]) -> None:
-    """Of the first two that differ, the one of the rarer kind gets the blame."""
+    """Raise an error if `measure` does not give the same result for all values.
+
+    Of the first two values that differ, the error blames the one whose result is rarer in the batch.
+    """
     measures = list(map(measure, values))
     for index, measured in enumerate(measures):
         if measured != measures[0]:
@@ -124,6 +134,7 @@ def _check_alike(values: Sequence[Any], path: str, aspect: str, measure: Callabl
 
 
 def _describe(measured: Any, value: Any) -> Any:
+    """Return what an error shows of a measurement, or the value's type if it could not be measured."""
     if isinstance(measured, set):
         return sorted(measured, key=str)
     return f"a {type(value).__name__}" if measured is None else measured

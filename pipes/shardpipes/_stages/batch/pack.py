@@ -31,6 +31,7 @@ from shardpipes._stages.transform.fields import find_field
 
 Tokens: TypeAlias = NDArray[np.int64]
 _Chunk: TypeAlias = tuple[int, Origin, Tokens]
+"""A document, or a part of one, that goes into a row: its identity, its origin and its tokens."""
 
 
 @builtin
@@ -43,15 +44,16 @@ def pack(
     pad_id: int = 0,
     window: int = 256,
 ) -> Pipe:
-    """Rows of exactly `length` tokens, from documents of any length. No token is lost.
+    """Pack documents of any length into rows of exactly `length` tokens. No token is lost.
 
     A row is a dict of int64 tensors: `input_ids`; `position_ids`, from 0 in each document; and
     `document_ids`, which count a row's documents from 1 and are 0 for padding.
 
     Args:
         method: `"best_fit"` cuts only documents that are longer than a row, and fits the rest together.
-            `"concat"` keeps their order and cuts wherever a row ends, so that only the last has padding.
-        field: Where the tokens are, if the items are dicts. Otherwise each is a list, array or tensor.
+            `"concat"` keeps their order and cuts wherever a row ends, so only the last row has padding.
+        field: The field that holds the tokens, if the items are dicts. Otherwise each item is a list, an
+            array or a tensor of tokens.
         window: For `"best_fit"`, how many rows' worth of tokens are fitted at a time.
 
     >>> [row["input_ids"].tolist() for row in sp.from_iterable([[1, 2, 3], [4, 5]]).pack(4, method="concat")]
@@ -70,7 +72,7 @@ def pack(
 
 
 class _Row(Deferred):
-    """Its data is the length, the padding token, and the documents' tokens."""
+    """The form of a packed row. Its data is the row's length, the padding token and its documents' tokens."""
 
     @staticmethod
     def load(origin: Origin, data: Any) -> dict[str, torch.Tensor]:
@@ -86,6 +88,8 @@ class _Row(Deferred):
 
 @dataclass
 class _Pack(Operator):
+    """Packs tokens into rows of `size`. `window` is `None` for the method `"concat"`."""
+
     size: int
     window: int | None
     field: str
@@ -105,6 +109,7 @@ class _Pack(Operator):
         return {"length": self.size, "window": self.window, "field": self.field}
 
     def _documents(self, node: Node, context: Context, state: State) -> Iterator[tuple[Item, Tokens, State]]:
+        """Give each input item with its tokens, and report it if no document has any."""
         advice = "Those documents have no tokens. Check the tokenizer and the field that it reads."
         guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
         found_any = False
@@ -118,9 +123,10 @@ class _Pack(Operator):
             guard.report_empty_pass()
 
     def _tokens_of(self, value: Any) -> Tokens:
+        """Return a document's tokens as a one-dimensional array."""
         value = value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
         tokens = np.asarray(value)
-        tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens  # from return_tensors=
+        tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens  # as return_tensors= gives
         if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
             raise SampleError(
                 f"expected one sequence of whole numbers, not a {type(value).__name__} of {tokens.dtype} "
@@ -153,12 +159,15 @@ class _Pack(Operator):
                     chunks, room = [], self.size
             before, start = after, 0
         if start:
-            raise check.failure()  # the document that was cut has gone
+            raise check.failure()  # the input no longer has the document that was cut
         if chunks:
             yield self._make_row(chunks), PartlyGiven(before, 0)
 
     def _best_fit(self, salt: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
-        """Longest first, each into the fullest row that has room. That sorts the rows, hence the shuffle."""
+        """Put each chunk, longest first, into the fullest row that has room for it.
+
+        That leaves the rows sorted by the length of their documents, so they are shuffled afterwards.
+        """
         chunks = [
             (mix(uid) + start, origin, tokens[start : start + self.size])
             for (uid, origin, _, _), tokens in documents

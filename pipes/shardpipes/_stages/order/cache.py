@@ -27,7 +27,8 @@ _MOST_STREAMS = 4
 def in_memory_cache(pipe: Pipe) -> Pipe:
     """Keep this rank's items in memory, with no limit, and give them from there in later epochs.
 
-    The stages ahead of it stay on epoch 0 whether or not it is filled, so shuffle and augment after it.
+    The stages ahead of the cache always run as in epoch 0, whether or not the cache is filled, so shuffle and
+    augment after it.
 
     >>> list(sp.from_iterable("ab").in_memory_cache())
     ['a', 'b']
@@ -39,21 +40,30 @@ def in_memory_cache(pipe: Pipe) -> Pipe:
 
 
 class _CachedValue(Deferred):
+    """The form of a cached item. Each load gives a deep copy of the stored value."""
+
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
-        return copied(data, copy.deepcopy)  # later stages may edit it
+        return copied(data, copy.deepcopy)  # later stages may edit the value
 
 
 @dataclass
 class _CachedStream:
+    """The items that have been read so far from one stream of the cache's input."""
+
     items: list[Item] = field(default_factory=list)
     digests: list[int] = field(default_factory=list)
-    """For each item, a digest of the items up to it."""
+    """For each item, this has a digest of all the items up to and including it."""
     last_state: State = None
+    """The input's state after the last cached item, from which reading goes on."""
     is_complete: bool = False
 
     def add(self, item: Item, after: State, *, is_from_iterator: bool) -> None:
-        """The items of a user's iterator are only numbered, so it takes their state to tell them apart."""
+        """Load an item and keep its value.
+
+        The items of a user's iterator are only numbered, so their digest includes the iterator's state, which
+        tells them apart.
+        """
         self.items.append((*item[:2], _CachedValue, load(item)))
         identity = item_identity(item) + (digest(comparable(after)) if is_from_iterator else 0)
         self.digests.append(extend_digest(self.digests[-1] if self.digests else 0, identity))
@@ -61,6 +71,11 @@ class _CachedStream:
 
 
 class _Cache(Operator):
+    """Gives items from memory, and reads more of its input when it runs out of them.
+
+    Its state is the number of items that it has given. A pickled copy starts empty.
+    """
+
     name = "in_memory_cache"
     behaviour = Behaviour(Effect.WRAPS)
 
@@ -97,8 +112,12 @@ class _Cache(Operator):
             raise check.failure()
 
     def _stream_for(self, context: Context) -> _CachedStream:
+        """Return the cached stream for this context, such as one seed and rank, or start a new one.
+
+        Only the most recently used streams are kept.
+        """
         context = replace(context, run=None)  # type: ignore[arg-type]
-        cached = self._streams[context] = self._streams.pop(context, None) or _CachedStream()
+        cached = self._streams[context] = self._streams.pop(context, _CachedStream())
         if len(self._streams) > _MOST_STREAMS:
             del self._streams[next(iter(self._streams))]
         return cached

@@ -1,4 +1,4 @@
-"""Stages with several inputs."""
+"""Stages that combine several pipes: `concat`, `mux` and `zip`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LONGEST_NESTED_CHAIN = 8
 
 @builtin
 def concat(pipe: Pipe, *others: Pipe) -> Pipe:
-    """This pipe's items, then each other's.
+    """Give this pipe's items, and then the items of each of the other pipes.
 
     >>> list(sp.from_iterable("ab").concat(sp.from_iterable("c")))
     ['a', 'b', 'c']
@@ -39,7 +39,7 @@ def concat(pipe: Pipe, *others: Pipe) -> Pipe:
 
 @builtin
 def mux(pipe: Pipe, *others: Pipe, shortest: bool = False) -> Pipe:
-    """One item from each pipe in turn, until all have ended, or with `shortest` until one has.
+    """Take one item from each pipe in turn, until all have ended, or with `shortest` until one has.
 
     >>> list(sp.from_iterable("abc").mux(sp.from_iterable("X")))
     ['a', 'X', 'b', 'c']
@@ -49,7 +49,7 @@ def mux(pipe: Pipe, *others: Pipe, shortest: bool = False) -> Pipe:
 
 @builtin
 def zip(pipe: Pipe, *others: Pipe, strict: bool = False) -> Pipe:
-    """Tuples of one item from each pipe, until one ends. With `strict` they must all end together.
+    """Make tuples of one item from each pipe, until one ends. With `strict`, all must end together.
 
     >>> list(sp.from_iterable("ab").zip(sp.from_iterable(range(9))))
     [('a', 0), ('b', 1)]
@@ -58,6 +58,7 @@ def zip(pipe: Pipe, *others: Pipe, strict: bool = False) -> Pipe:
 
 
 def _combine(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bool) -> Pipe:
+    """Make a pipe from a stage with several inputs. With `shortest`, it ends as soon as any input does."""
     for other in others:
         if not isinstance(other, Pipe):
             problem = f"expected a pipe, not {type(other).__name__}; see from_iterable."
@@ -80,6 +81,7 @@ def _combine(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bo
 
 
 def _flatten_if_deep(last: Pipe) -> Pipe:
+    """Replace a long chain of `concat` calls with one stage, which needs no deep stack."""
     chain, first = [last], inputs_of(last)[0]
     while type(stage_of(first)) is _Concat:
         chain.insert(0, first)
@@ -97,11 +99,15 @@ def _flatten_if_deep(last: Pipe) -> Pipe:
 
 
 def _run_input(node: Node, index: int, context: Context, state: State) -> Stream:
-    """An input in its own order, but with draws of its own: `p.zip(p)` gives two views of each sample."""
+    """Run one input of a node. It keeps its order, but each input after the first gets other random draws.
+
+    That is why `p.zip(p)` gives two differently augmented views of each sample.
+    """
     return _run_salted(node.inputs[index], digest(node.salt, index) if index else None, context, state)
 
 
 def _run_salted(node: Node, salt: int | None, context: Context, state: State) -> Stream:
+    """Run a node with `salt` mixed into the identities and seeds of its items, unless the salt is `None`."""
     if salt is None:
         return node.run(context, state)
     source = node.run(replace(context, branches=(*context.branches, salt)), state)
@@ -109,11 +115,14 @@ def _run_salted(node: Node, salt: int | None, context: Context, state: State) ->
 
 
 def _input_lengths(node: Node, context: Context) -> list[int] | None:
+    """Return the length of each input, or `None` if any of them is unknown."""
     lengths = [length for source in node.inputs if (length := source.length(context)) is not None]
     return lengths if len(lengths) == len(node.inputs) else None
 
 
 class ConcatState(NamedTuple):
+    """The state of `concat`."""
+
     current: Count
     """The number of the input that is being read."""
     input_state: State
@@ -123,6 +132,8 @@ class ConcatState(NamedTuple):
 
 
 class _Concat(Operator):
+    """One call of `concat`, which reads each input to its end before it starts the next."""
+
     name = "concat"
     behaviour = Behaviour(Effect.RENUMBERS)
 
@@ -138,13 +149,13 @@ class _Concat(Operator):
 
 @dataclass
 class _ConcatChain(_Concat):
-    """Several calls of `concat`, each on the result of the one before.
+    """Several calls of `concat`, each on the result of the one before, run as one stage.
 
     Its state is the two fields of a `ConcatState`, followed by the word "flat".
     """
 
     calls: list[tuple[int, int]]
-    """For each call, the number of inputs that it added, and its salt."""
+    """For each call, this has the number of inputs that the call added, and the call's salt."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         salts = [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
@@ -158,7 +169,7 @@ class _ConcatChain(_Concat):
         return list(accumulate((added for added, _ in self.calls), initial=1))[1:]
 
     def _load_state(self, node: Node, state: State) -> ConcatState:
-        """A state of format version 1 is not flat, but nests a `ConcatState` for each call."""
+        """Load a flat state, or one of format version 1, which nests a `ConcatState` for each call."""
         if state is None or (isinstance(state, list | tuple) and len(state) == 3):
             return node.load_state(state and state[:2], ConcatState(0, None))
         for end, (added, _) in builtins.zip(self.listed_after(0)[::-1], self.calls[::-1], strict=True):
@@ -169,6 +180,8 @@ class _ConcatChain(_Concat):
 
 
 class MuxState(NamedTuple):
+    """The state of `mux`."""
+
     turn: Count
     """The number of the input that gives the next item."""
     ended: tuple[Count, ...]
@@ -181,6 +194,8 @@ class MuxState(NamedTuple):
 
 @dataclass
 class _Mux(Operator):
+    """Takes one item from each input in turn, and passes over the inputs that have ended."""
+
     shortest: bool
     name = "mux"
     behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
@@ -210,13 +225,15 @@ class _Mux(Operator):
 
 
 class ZipState(tuple[State, ...]):
-    """The state of each input."""
+    """The state of `zip`, which is a tuple of the states of its inputs."""
 
     def fits(self, inputs: int) -> bool:
         return len(self) == inputs
 
 
 class _Zipped(Composite):
+    """The form of an item that holds one item of each input, and loads as a tuple of their values."""
+
     @staticmethod
     def load(origin: Origin, data: Any) -> tuple[Any, ...]:
         return tuple([load(item) for item in data])
@@ -224,6 +241,8 @@ class _Zipped(Composite):
 
 @dataclass
 class _Zip(Operator):
+    """Puts one item of each input into a tuple, which has the identity and origin of its first item."""
+
     strict: bool
     name = "zip"
     behaviour = Behaviour(Effect.MERGES, Drops.BY_POSITION)

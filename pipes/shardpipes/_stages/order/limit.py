@@ -21,7 +21,7 @@ from shardpipes._stages.runtime.node import Node, Operator
 
 @builtin
 def header(pipe: Pipe, n: int) -> Pipe:
-    """The first `n` items on each rank.
+    """Keep only the first `n` items on each rank.
 
     >>> list(sp.from_iterable(range(9)).header(2))
     [0, 1]
@@ -31,7 +31,7 @@ def header(pipe: Pipe, n: int) -> Pipe:
 
 @builtin
 def slice(pipe: Pipe, *bounds: int | None) -> Pipe:
-    """`slice(stop)` or `slice(start, stop[, step])` of the stream, as `itertools.islice` takes them.
+    """Keep a part of the stream, as `itertools.islice` does: `slice(stop)` or `slice(start, stop[, step])`.
 
     >>> list(sp.from_iterable(range(9)).slice(1, None, 3))
     [1, 4, 7]
@@ -47,7 +47,7 @@ def slice(pipe: Pipe, *bounds: int | None) -> Pipe:
 
 @builtin
 def with_length(pipe: Pipe, n: int) -> Pipe:
-    """Declare what `len` says. The items do not change.
+    """Declare that `len(pipe)` is `n`. The items do not change.
 
     >>> len(sp.from_iterable(range(9)).filter(bool).with_length(8))
     8
@@ -56,18 +56,21 @@ def with_length(pipe: Pipe, n: int) -> Pipe:
 
 
 def add_slice(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pipe:
+    """Add a slice under the name of the stage that it implements: `header`, `slice` or `with_epoch`."""
     endless = info_of(pipe).endless
     return add_stage(pipe, _Slice(name, start, stop, step, endless), endless=endless and stop is None)
 
 
 @dataclass
 class _Slice(Operator):
+    """Keeps every `step`-th item from position `start` up to position `stop`."""
+
     name: str
     start: int
     stop: int | None
     step: int
     input_is_endless: bool
-    """The input never ends, so the slice is always full."""
+    """An endless input always reaches `stop`, so the slice has a length even though its input has none."""
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
@@ -95,6 +98,8 @@ class _Slice(Operator):
 
 @dataclass
 class _WithLength(Operator):
+    """Passes its input on unchanged, and reports the length that the user has declared."""
+
     declared: int
     name = "with_length"
     behaviour = Behaviour(Effect.NONE)

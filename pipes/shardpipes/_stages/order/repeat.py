@@ -22,10 +22,10 @@ from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_inpu
 
 @builtin
 def resample(pipe: Pipe, n: int | None = None, *, seed: int = 0) -> Pipe:
-    """Draw from the input with replacement, `n` times or for ever.
+    """Draw items from the input with replacement, `n` times or for ever.
 
-    Each rank draws for itself, unless a `sharding_filter` follows: that deals one sequence of draws. Two
-    branches of a graph draw the same places in their inputs, unless each has a `seed` of its own.
+    Each rank makes its own draws. If a `sharding_filter` follows, the ranks share out one sequence of draws
+    instead. Two branches of a graph draw the same positions in their inputs, unless each has its own `seed`.
 
     >>> len(list(sp.from_iterable("ab").resample(5)))
     5
@@ -50,7 +50,7 @@ def cycle(pipe: Pipe, count: int | None = None) -> Pipe:
 
 @builtin
 def with_epoch(pipe: Pipe, n: int) -> Pipe:
-    """Exactly `n` items an epoch on each rank, cycling if there are fewer. Each epoch starts afresh.
+    """Give exactly `n` items per epoch on each rank, cycling if there are fewer. Each epoch starts afresh.
 
     >>> list(sp.from_iterable("ab").with_epoch(3))
     ['a', 'b', 'a']
@@ -62,6 +62,8 @@ def with_epoch(pipe: Pipe, n: int) -> Pipe:
 
 @dataclass
 class _Resample(Operator):
+    """Reads its whole input, and then draws from it. Its state is the number of draws that it has made."""
+
     draws: int | None
     seed: int
     name = "resample"
@@ -89,12 +91,16 @@ class _Resample(Operator):
 
 
 class CycleState(NamedTuple):
+    """The state of a stage that goes through its input several times. Laps are numbered from 0."""
+
     lap: Count
     input_state: State
 
 
 @dataclass
 class Cycle(Operator):
+    """Goes through its input `laps` times, or for ever if that is `None`."""
+
     laps: int | None
     name = "cycle"
     behaviour = Behaviour(Effect.RENUMBERS)
@@ -111,6 +117,7 @@ class Cycle(Operator):
             after = None
 
     def items_of_lap(self, node: Node, context: Context, lap: int) -> list[Item]:
+        """List the items of one lap, without running the laps before it."""
         return [item for item, _ in replace(self, laps=lap + 1).run(node, context, CycleState(lap, None))]
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -137,9 +144,14 @@ def _empty_lap_message(node: Node, context: Context) -> str:
 
 
 def _start_lap(node: Node, context: Context, lap: int) -> tuple[int, Context]:
+    """Return the salt for the identities of a lap's items, and the context in which the input runs.
+
+    The first lap keeps the context as it is, so that it equals a plain pass.
+    """
     salt = digest(node.salt, lap)
     return salt, replace(context, laps=(*context.laps, salt)) if lap else context
 
 
 def _numbers(start: int, stop: int | None) -> itertools.count[int] | range:
+    """Count from `start` up to `stop`, or for ever if `stop` is `None`."""
     return itertools.count(start) if stop is None else range(start, stop)

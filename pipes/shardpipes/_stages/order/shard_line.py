@@ -1,4 +1,4 @@
-"""Laying shards end to end, and cutting that line into an equal stretch for each rank."""
+"""Splitting shards among ranks, by laying them end to end and cutting that line into equal stretches."""
 
 from __future__ import annotations
 
@@ -15,12 +15,17 @@ from shardpipes._model.shard_slice import ShardSlice, carried_slice
 from shardpipes._model.shares import Share, spread_share
 
 _USUAL_WEIGHT = 16
+"""The length on the line of a shard of ordinary size, when shards are not counted."""
 _UNKNOWN_SLICE = ShardSlice(Shard(""))
+"""This stands in for the slice of an item that carries none, such as a name from `from_iterable`."""
 
 
 @collector_paused()
 def make_shard_lines(shards: Stream, counted: bool) -> list[ShardLine]:
-    """One for each lap of each source of a mixture, so that every rank has its share of each."""
+    """Lay the shards out as lines. Shards that do not come from a mixture make a single line.
+
+    A mixture gets a line for each lap of each source, so that every rank has its share of each.
+    """
     groups: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)
     for item, _ in shards:
         shard_slice = carried_slice(item) or _UNKNOWN_SLICE
@@ -31,7 +36,10 @@ def make_shard_lines(shards: Stream, counted: bool) -> list[ShardLine]:
 def share_of_laps(
     items_of_lap: Callable[[int], list[Item]], laps: int, counted: bool, rank: int, world_size: int
 ) -> Iterator[Item]:
-    """A rank's share of the line that these laps of the same shards make. It lists only the laps it needs."""
+    """Give a rank's share of the line that several laps of the same shards make.
+
+    Only the laps that the rank needs are listed.
+    """
     first = ShardLine(items_of_lap(0), counted)
     scale, start, stop = first.stretch(rank, world_size, laps)
     lap_length = max(first.total * scale, 1)
@@ -43,7 +51,7 @@ def share_of_laps(
 
 
 class ShardLine:
-    """Shards laid end to end, each as long as its number of samples or, without those, its weight."""
+    """Shards laid end to end. Each is as long as its number of samples or, without counts, as its weight."""
 
     def __init__(self, items: list[Item], counted: bool) -> None:
         self._items = items
@@ -56,14 +64,18 @@ class ShardLine:
         self.total = self._starts[-1]
 
     def share(self, rank: int, world_size: int) -> Iterator[Item]:
+        """Give the rank's shards and parts of shards, followed by its share of the empty shards."""
         if world_size == 1:
             yield from self._items
             return
         yield from self.cut(rank, world_size)
-        yield from self.empty_shards[rank::world_size]  # somebody must check that they are empty
+        yield from self.empty_shards[rank::world_size]  # some rank must check that they really are empty
 
     def stretch(self, rank: int, world_size: int, laps: int) -> tuple[int, int, int]:
-        """A scale by which to multiply lengths, and where on that scale the rank starts and stops."""
+        """Return `(scale, start, stop)`, which place the rank's stretch on `laps` copies of this line.
+
+        Multiply the lengths of shards by `scale` to compare them with `start` and `stop`.
+        """
         whole = self.total * laps
         if not self._counted:
             return world_size, rank * whole, (rank + 1) * whole
@@ -72,7 +84,7 @@ class ShardLine:
         return 1, start, start + least + (rank < extra)
 
     def cut(self, rank: int, world_size: int, laps: int = 1, lap: int = 0) -> Iterator[Item]:
-        """The rank's shards and parts of shards, where this line is one of several equal laps."""
+        """Give the rank's shards and parts of shards, where this line is one of `laps` equal laps."""
         scale, start, stop = self.stretch(rank, world_size, laps)
         offset = lap * self.total
         start, stop = max(start, offset * scale), min(stop, (offset + self.total) * scale)
@@ -93,6 +105,11 @@ class ShardLine:
 
 
 def _weights(slices: list[ShardSlice]) -> list[int]:
+    """Estimate the relative numbers of samples in the shards from their sizes in bytes.
+
+    Shards within a factor of two of the median get the same weight. So small a difference says more about the
+    sizes of the samples than about their number.
+    """
     sizes = [shard_slice.shard.size for shard_slice in slices]
     median = statistics.median([size or 0 for size in sizes] or [0])
     return [

@@ -24,17 +24,17 @@ from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
 
 _SWEEP_PERIOD = 4
-"""Every fourth step takes the slots in order, so that no item stays for more than four buffers' worth."""
+"""Every fourth step takes the next slot in order, so no item waits more than four times the buffer's size."""
 _COSTLY_BUFFER = 1000
 
 
 @builtin
 def detshuffle(pipe: Pipe, buffer_size: int | None = None, *, seed: int = 0) -> Pipe:
-    """Shuffle through a sliding buffer of `buffer_size` items, or with `None` the whole stream.
+    """Shuffle through a sliding buffer of `buffer_size` items, or shuffle the whole stream if that is `None`.
 
     The order follows from the loader's seed and the epoch. There is one buffer for each rank, whatever
-    the number of workers, and before `decode` it holds references, not bytes. Another `seed` gives
-    another order, for two shuffles of the same pipe.
+    the number of workers, and before `decode` it holds references, not bytes. To shuffle the same pipe in
+    two different orders, give each shuffle its own `seed`.
 
     >>> sorted(sp.from_iterable(range(5)).detshuffle(3))
     [0, 1, 2, 3, 4]
@@ -69,11 +69,13 @@ class ShuffleState(NamedTuple):
     given: Count
     anchor: Anchor
     latest_input_state: State = None
-    """Where filling the buffer must arrive. States of format version 1 do not have it."""
+    """The input's state once the buffer has been rebuilt. States of format version 1 do not have it."""
 
 
 @dataclass
 class _Shuffle(Operator):
+    """Shuffles through a buffer of `size` items, or shuffles its whole input if `size` is `None`."""
+
     size: int | None
     seed: int
     name = "detshuffle"
@@ -92,9 +94,10 @@ class _Shuffle(Operator):
 
 
 def _shuffle_whole(source: Node, context: Context, seed: int, given: int, check: ReplayCheck) -> Stream:
+    """Read the whole input and permute it, leaving out the first `given` items of the result."""
     in_order, contents = read_whole_input(source, context, check)
     items = deque(permuted(in_order, seed)[given:])
-    del in_order  # an item that was kept would keep its bytes in the spool
+    del in_order  # this list would keep the bytes of items that were given in the spool
     for count in range(given + 1, given + len(items) + 1):
         yield items.popleft(), check.record(count, contents)
 
@@ -102,12 +105,12 @@ def _shuffle_whole(source: Node, context: Context, seed: int, given: int, check:
 def _shuffle_sliding(
     source: Node, context: Context, seed: int, size: int, start: ShuffleState, check: ReplayCheck
 ) -> Stream:
-    """Each step gives out the item in one slot and puts the next input there.
+    """Shuffle through a buffer. Each step gives the item in one slot, and puts the next input there.
 
     The slot is a function of the step alone, and any `_SWEEP_PERIOD * size` steps in a row fill every slot.
-    So the state needs no items, but only an anchor that is at least that many steps old. Running on from the
-    anchor, with nothing given out, rebuilds the buffer. If a user's function selects the input, the rebuilt
-    buffer must also have the recorded digest.
+    So the state needs no items, but only an anchor that is at least that many steps old. A resume rebuilds
+    the buffer by running on from the anchor without giving anything. If a user's function selects the input,
+    the rebuilt buffer must also have the recorded digest.
     """
     given, (step, after), saved_input = start
     inputs = source.run(context, after)
@@ -146,7 +149,8 @@ def _shuffle_sliding(
     if given > step:
         verify()
     if given > step + len(buffer) or None in buffer:
-        raise check.failure()  # the input has ended sooner than it did
+        raise check.failure()  # the input is shorter than it was when the state was saved
+    # The input has ended, so give what is left in the buffer.
     rest = deque(permuted(buffer, digest(seed, "drain")))
     buffer.clear()
     for count in range(step + 1, step + len(rest) + 1):
@@ -174,6 +178,7 @@ class _BufferDigest:
 
 
 def _slots(seed: int, size: int, start: int, count: int) -> list[int]:
+    """Return the slot of the buffer that each of `count` steps uses, from step number `start` on."""
     steps = np.arange(start, start + count, dtype=np.uint64)
     choices = np.where(steps % _SWEEP_PERIOD == 0, steps // _SWEEP_PERIOD, draws(seed, start, count))
     return (choices % np.uint64(size)).tolist()  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""The split over ranks."""
+"""`sharding_filter`, which splits a stream among the ranks."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ _CountAll = Callable[[Context], int | None]
 
 @builtin
 def sharding_filter(pipe: Pipe) -> Pipe:
-    """This rank's part of the stream. Workers need no split: they share one stream.
+    """Keep this rank's part of the stream. Workers need no split, because they share one stream.
 
     Before `load_tar` each rank gets an equal stretch of the shards, and ranks that share a shard take
-    different samples of it. Anywhere else, items are dealt in turn.
+    different samples of it. Anywhere else, items are dealt to the ranks in turn.
     """
     info = info_of(pipe)
     if info.split:
@@ -46,6 +46,8 @@ def sharding_filter(pipe: Pipe) -> Pipe:
 
 
 class Split(SplitStage, Operator):
+    """Runs the split in the way that the planner has chosen: by cutting shards or by dealing items."""
+
     name = "sharding_filter"
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
@@ -61,6 +63,10 @@ class Split(SplitStage, Operator):
         return self.count_for_rank(context, "length", node.input.length)
 
     def count_for_rank(self, context: Context, name: str, count: _CountAll) -> int | None:
+        """Return this rank's share of the number that `count` finds for the unsplit stream.
+
+        That number is the same for all ranks, so it is worked out once and remembered under `name`.
+        """
         unsplit = _unsplit(context)
         whole = context.run.once((self, unsplit, name), lambda: count(unsplit))
         return None if whole is None else len(range(context.rank, whole, context.world_size))
@@ -69,6 +75,10 @@ class Split(SplitStage, Operator):
         return node.input.length_varies_by_lap(_unsplit(context))
 
     def _deal_items(self, node: Node, context: Context, state: State) -> Stream:
+        """Deal the items to the ranks in turn.
+
+        `_compat/pipe_iterator.py` looks for this generator on the call stack, so it must keep its name.
+        """
         yield from deal_by_number(
             partial(node.input.run, _unsplit(context)),
             lambda number: number % context.world_size == context.rank,
@@ -79,7 +89,11 @@ class Split(SplitStage, Operator):
         )
 
     def _cut_shards(self, node: Node, context: Context, state: State) -> Stream:
-        """If every rank finds the shards that it has given unchanged, the others are each read once."""
+        """Give this rank's shards. The state is how many have been given, with a digest of them.
+
+        If on resume every rank finds that the shards it has given are unchanged, each of the remaining shards
+        is still read once.
+        """
         check, given = ReplayCheck.of(node, context), node.load_state(state, 0)
         count = so_far = 0
         for count, item in enumerate(self._own_shards(node, context), 1):
@@ -92,6 +106,7 @@ class Split(SplitStage, Operator):
             raise check.failure()
 
     def _own_shards(self, node: Node, context: Context) -> Iterator[Item]:
+        """Give the shards, and the parts of shards, that belong to this rank."""
         shards, unsplit = node.input, _unsplit(context)
         rank, world_size, counted = context.rank, context.world_size, context.counted
         is_lazy = node.uses(LAZY_LISTING)
@@ -109,12 +124,12 @@ class Split(SplitStage, Operator):
 
 
 def _unsplit(context: Context) -> Context:
-    """Ahead of the split all ranks see the same stream."""
+    """Return the context for the stages ahead of the split, where all ranks see the same stream."""
     return replace(context, rank=0, world_size=1)
 
 
 def count_samples(shards: Node, context: Context, stage: str) -> int | None:
-    """How many samples a stream of counted shards holds, without listing them where that can be avoided."""
+    """Count the samples in a stream of counted shards, if possible without listing the shards."""
     if isinstance(shards.stage, Cycle) and shards.stage.laps and not samples_vary_by_lap(shards, context):
         one_lap = count_samples(shards.input, context, stage)
         return None if one_lap is None else one_lap * shards.stage.laps
@@ -128,7 +143,7 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
 
 
 def samples_vary_by_lap(shards: Node, context: Context) -> bool:
-    """Whether their number may depend on the order of the shards, which each lap of a `cycle` draws anew."""
+    """Whether the number of samples may depend on the order of the shards, which differs in each lap."""
     for node in shards.walk():
         if isinstance(node.stage, Split):
             if context.world_size > 1 and not (node.stage.input_is_a_list and context.counted):

@@ -1,4 +1,7 @@
-"""The two stages behind `from_iterable`, which is in `_compat` because it knows other libraries' datasets."""
+"""The two stages behind `from_iterable`.
+
+That function is in `_compat`, because it recognises the datasets of other libraries.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,8 @@ _MOST_ITEMS_IN_DIGEST = 4096
 
 @dataclass
 class SequenceSource(Operator):
+    """Gives the items of a sequence by index, so it resumes without reading the earlier ones."""
+
     items: Any
     name = "from_iterable"
     behaviour = Behaviour(Effect.LISTS)
@@ -44,23 +49,27 @@ class SequenceSource(Operator):
 
     @cached_property
     def _contents(self) -> dict[str, Any]:
-        """An unsorted listing or an unseeded shuffle gives a list of the same length in another order."""
+        """A digest of evenly spaced items of the sequence.
+
+        The length alone is not enough, because an unsorted listing or an unseeded shuffle gives a list of the
+        same length in another order.
+        """
         if not isinstance(self.items, list | tuple | range | str | np.ndarray | torch.Tensor):
-            return {}  # getting an item may be costly
+            return {}  # getting an item of any other dataset may be costly
         sampled = self.items[:: len(self.items) // _MOST_ITEMS_IN_DIGEST + 1]
         return {"digest of the items": f"{sequence_digest(map(value_identity, sampled)):016x}"}
 
 
 @dataclass
 class IterableSource(SequenceSource):
-    """It resumes by iterating again up to the saved position."""
+    """Gives the items of any iterable, and resumes by iterating again up to the saved position."""
 
     start: Callable[[], Iterable[Any]]
-    """It is called at the start of each pass, and gives the items."""
+    """This function is called at the start of each pass, and returns the iterable to read."""
     behaviour: Behaviour = field()
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         return with_snapshots(replay(self.start, UserCode(node, context), state))
 
     def contents(self) -> dict[str, Any]:
-        return {}  # they are checked as they are read again
+        return {}  # `replay` checks the items as it reads them again

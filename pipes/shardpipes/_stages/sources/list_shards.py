@@ -1,4 +1,4 @@
-"""The source that lists shards."""
+"""`list_shards`, the source that gives the names of shards."""
 
 from __future__ import annotations
 
@@ -30,16 +30,16 @@ def list_shards(
     index: bool | str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Pipe:
-    """The names of shards. They are listed here, once, so a missing one is an error now.
+    """Make a pipe of shard names. The shards are listed once, by this call, so a missing one raises now.
 
     Args:
         urls: A path, an fsspec URL, a `pipe:` command, `{000..123}` braces, a glob, a folder, or a list of
             these. A pipe of shards is returned as it is, and a YAML file is read by `mix`, so that a named
             graph can be given either.
-        index: `None` uses an index beside the data if there is one, and `False` none. `True` also scans
-            the shards that have none, once, and keeps the result in the user's cache folder. A path or URL
-            names another place to keep it.
-        storage_options: For the fsspec filesystem.
+        index: `None` uses an index beside the data if there is one, and `False` uses no index. `True` also
+            scans the shards that have no index, once, and keeps the result in the user's cache folder. A
+            path or URL names another place to keep that result.
+        storage_options: Options for the fsspec filesystem.
     """
     stage = _ListShards.name
     if isinstance(urls, Pipe):
@@ -55,6 +55,8 @@ def list_shards(
 
 @dataclass
 class _ListShards(Operator):
+    """Gives one item for each shard. Its state is the number of shards that it has given."""
+
     shards: list[Shard]
     name = "list_shards"
     behaviour = Behaviour(Effect.LISTS)

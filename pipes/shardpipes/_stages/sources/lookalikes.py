@@ -1,4 +1,7 @@
-"""Characters that web pages and word processors put in place of plain ones, and that a reader cannot see."""
+"""Finding the characters that web pages and word processors put in place of plain ones.
+
+A reader cannot see the difference, so errors about a mixture's file name such characters.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,15 @@ _MOST_NAMED = 3
 
 
 def find_lookalike(text: str) -> str | None:
-    """The name of the first such character in the text."""
+    """Describe the first lookalike character in the text, or return `None` if it has none."""
     return next((_describe(char) for char in text if _is_lookalike(char)), None)
 
 
 def lookalike_hint(yaml_text: str) -> str:
-    """Sentences to append to an error about a YAML file, if it has such characters outside its comments."""
+    """Return sentences to append to an error about a YAML file that has lookalikes outside its comments.
+
+    The result is empty if the file has none.
+    """
     first_lines: dict[str, int] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", yaml_text), 1):
         for char in filter(_is_lookalike, _COMMENT.sub("", line)):
@@ -32,10 +38,10 @@ def lookalike_hint(yaml_text: str) -> str:
 def _is_lookalike(char: str) -> bool:
     if char.isascii():
         return False
-    # Spaces, invisible formatting, dashes, and opening and closing quotes.
+    # These categories are spaces, invisible formatting, dashes, and opening and closing quotes.
     if unicodedata.category(char) in ("Zs", "Zl", "Zp", "Cf", "Pd", "Pi", "Pf") or char in "−„‚•′″´":
         return True
-    plain = unicodedata.normalize("NFKC", char)  # such as a full-width colon, or an ellipsis
+    plain = unicodedata.normalize("NFKC", char)  # this turns a full-width colon or an ellipsis into ASCII
     return plain.isascii()
 
 

@@ -1,4 +1,4 @@
-"""The source that mixes datasets."""
+"""`mix`, the source that gives the shards of several datasets in chosen amounts."""
 
 from __future__ import annotations
 
@@ -33,14 +33,15 @@ def mix(
     storage_options: Mapping[str, Any] | None = None,
     allow_commands: bool = False,
 ) -> Pipe:
-    """The shards of several datasets, to stand where `list_shards` stands.
+    """Make a pipe of the shards of several datasets. Use it in place of `list_shards`.
 
     Args:
-        spec: A YAML file with a list of `datasets`, or that list. An entry has a `shard_path`, perhaps a
-            `name` for its samples' `__source__`, and one of `choose` (samples an epoch), `repeat` (times an
-            epoch, perhaps a fraction) and `proportion` (of `epoch_size`).
+        spec: A YAML file with a list of `datasets`, or that list itself. Each entry has a `shard_path`, and
+            may have a `name`, which becomes its samples' `__source__`. Its amount is one of `choose`
+            (samples per epoch), `repeat` (times per epoch, which may be a fraction) and `proportion` (of
+            `epoch_size`).
         index: Where to keep the counts of shards that have no index, as for `list_shards`.
-        allow_commands: Run the `pipe:` commands of a YAML file.
+        allow_commands: Whether to run the `pipe:` commands that a YAML file names.
     """
     if not index:
         raise GraphError("a mixture needs counts, so index must be True, a path or a URL.", stage=_Mix.name)
@@ -61,13 +62,18 @@ def mix(
 
 
 class _Source(NamedTuple):
+    """One dataset of a mixture, with its shards listed and counted."""
+
     name: str
     shards: list[Shard]
     available: int
+    """How many samples its shards hold."""
     wanted: int
+    """How many samples it contributes to an epoch."""
 
 
 def _make_source(entry: Entry, shards: list[Shard], share: int | None) -> _Source:
+    """Work out how many samples an entry gives. `share` is that number if the entry has a proportion."""
     available = sum(shard.samples or 0 for shard in shards)
     amount = entry.amount * available if entry.kind == "repeat" else entry.amount
     wanted = round(amount) if share is None else share
@@ -79,7 +85,7 @@ def _make_source(entry: Entry, shards: list[Shard], share: int | None) -> _Sourc
 
 
 def _apportion(weights: list[Fraction], total: int) -> list[int]:
-    """Whole numbers that add up to `total`: the largest remainders are rounded up."""
+    """Divide `total` into whole numbers in proportion to the weights, rounding up the largest remainders."""
     exact = [weight * total / sum(weights) for weight in weights]
     shares = [int(share) for share in exact]
     for index in sorted(range(len(exact)), key=lambda at: shares[at] - exact[at])[: total - sum(shares)]:
@@ -89,6 +95,8 @@ def _apportion(weights: list[Fraction], total: int) -> list[int]:
 
 @dataclass
 class _Mix(Operator):
+    """Gives the shards of each source in turn. Its state is the number of items that it has given."""
+
     sources: list[_Source]
     name = "mix"
     behaviour = Behaviour(Effect.LISTS)
@@ -107,6 +115,7 @@ class _Mix(Operator):
         return self._signature
 
     def _items(self, seed: int) -> Iterator[Item]:
+        """Give each source's shards once for every whole lap, and then slices of them for any partial lap."""
         for number, source in enumerate(self.sources):
             whole_laps, rest = divmod(source.wanted, source.available or 1)
             for lap in range(whole_laps + bool(rest)):
@@ -119,7 +128,7 @@ class _Mix(Operator):
 
     @cached_property
     def _signature(self) -> dict[str, Any]:
-        """One line a source, so that a difference names it."""
+        """Each source has an entry of its own, so that a mismatch on resume names the source that changed."""
         signature: dict[str, Any] = {"number of entries": len(self.sources)}
         for number, source in enumerate(self.sources, 1):
             shards = f"{digest(identity(source.shards)):016x}"
@@ -128,6 +137,10 @@ class _Mix(Operator):
 
 
 def _partial_lap(slices: Iterable[ShardSlice], wanted: int, total: int, seed: int) -> Iterator[ShardSlice]:
+    """Choose `wanted` of the `total` samples, taking from each shard in proportion to its number of samples.
+
+    The rounding starts from a random offset, so that every sample has the same chance of being chosen.
+    """
     remainder = seed % total
     for ordinal, shard_slice in enumerate(slices):
         share, remainder = divmod(remainder + wanted * (shard_slice.shard.samples or 0), total)

@@ -1,4 +1,4 @@
-"""The description of a mixture, as users type it."""
+"""Reading and checking the description of a mixture, from a YAML file or from Python values."""
 
 from __future__ import annotations
 
@@ -21,11 +21,14 @@ _NOT_UTF8 = "it is not UTF-8 text. Save it as UTF-8."
 
 
 class Entry(NamedTuple):
+    """One dataset of a mixture, as the user described it."""
+
     label: str
-    """For messages."""
+    """How error messages refer to this entry."""
     name: str
     paths: list[Any]
     kind: str
+    """The key that gave the amount: `choose`, `repeat` or `proportion`."""
     amount: Fraction
 
 
@@ -34,6 +37,7 @@ Mixture: TypeAlias = tuple[list[Entry], int | None]
 
 
 def read_mixture(spec: Any, epoch_size: Any, options: urls.Options) -> Mixture:
+    """Parse the `spec` that was passed to `mix`. An `epoch_size` that is not `None` overrides the spec's."""
     if not isinstance(spec, str | os.PathLike):
         return _parse_entries(spec, epoch_size, None, "")
     url = urls.absolute(patterns.with_variables(spec) if isinstance(spec, str) else spec)
@@ -47,6 +51,7 @@ def read_mixture(spec: Any, epoch_size: Any, options: urls.Options) -> Mixture:
 
 
 def _parse_entries(spec: Any, epoch_size: Any, folder: str | None, prefix: str) -> Mixture:
+    """Parse a whole spec. For a file, `folder` is where it lies and `prefix` names it in messages."""
     if isinstance(spec, Mapping):
         _check_keys(spec, ("datasets", "epoch_size"), f"{prefix}the top level")
         epoch_size = spec.get("epoch_size") if epoch_size is None else epoch_size
@@ -89,7 +94,8 @@ def _parse_entry(fields: Any, label: str, folder: str | None) -> Entry:
         raise _spec_error(label, f"{' and '.join(kinds)} contradict each other. Keep one.")
     amount = _parse_number(fields.get(kinds[0], 1), label, kinds[0], whole=kinds[0] == "choose")
     if folder is not None:
-        # Such a path may exist, so the character is only named in the label, which errors start with.
+        # A path with a lookalike character may really exist, so that is no error. The label names the
+        # character, and so does any later error about this entry.
         if lookalike := find_lookalike(name):
             label += f", whose shard_path holds {lookalike}"
         _warn_of_pasted_name(str(fields.get("name", "")), label)
@@ -98,7 +104,7 @@ def _parse_entry(fields: Any, label: str, folder: str | None) -> Entry:
 
 
 def _warn_of_pasted_name(name: str, label: str) -> None:
-    """YAML takes typographic quotes and invisible characters around a name for a part of it."""
+    """Warn of a typographic quote or an invisible character around a name, which YAML keeps as part of it."""
     if lookalike := find_lookalike(name[:1] + name[-1:]):
         warnings.warn(
             f"{label}: the name {name!r} starts or ends with {lookalike}, which its samples' __source__ "
@@ -108,15 +114,17 @@ def _warn_of_pasted_name(name: str, label: str) -> None:
 
 
 def _resolve_path(folder: str, path: str) -> str:
+    """Resolve a relative path against the folder of the YAML file."""
     path = urls.plain(path)
     return path if urls.protocol(path) or os.path.isabs(path) else urls.join(folder, path.removeprefix("./"))
 
 
 def _parse_number(value: Any, label: str, key: str, *, whole: bool) -> Fraction:
+    """Read a number that must not be negative as an exact fraction."""
     try:
         decimal = Decimal(str(float(value) if isinstance(value, Fraction) else value))
         is_valid = decimal.is_finite() and decimal >= 0 and abs(decimal.adjusted()) <= _LARGEST_EXPONENT
-        # To some writers the count 1.000 is a thousand.
+        # Some people write a thousand as 1.000, so that is refused where a whole number is needed.
         if is_valid and not (whole and (decimal != int(decimal) or str(value).endswith(".000"))):
             return Fraction(decimal)
     except InvalidOperation:
@@ -147,7 +155,7 @@ def _parse_yaml(url: str, text: str) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
-        """Scalars stay text, since YAML would read a folder `010` as 8. A repeated key is an error."""
+        """Keeps scalars as text, since YAML would read the folder `010` as 8, and refuses repeated keys."""
 
         yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""What the sources of shards share: listing and counting them, and what a state records of them."""
+"""Helpers for the sources of shards, which list them, count them and describe them in a state."""
 
 from __future__ import annotations
 
@@ -21,6 +21,10 @@ from shardpipes._model.stream_info import Kind, StreamInfo
 def find_shards(
     stage: str, urls: listing.Urls, index: Any, options: Mapping[str, Any] | None, *, commands: bool = True
 ) -> list[Shard]:
+    """List the shards, with their numbers of samples as far as `index` allows. See `list_shards`.
+
+    Errors name `stage`. Unless `commands` is true, a `pipe:` command is an error.
+    """
     if not isinstance(index, bool | str | os.PathLike | None):
         raise GraphError(f"index must be None, True, False, a path or a URL, not {index!r}.", stage=stage)
     if not isinstance(options, Mapping | None):
@@ -33,7 +37,7 @@ def find_shards(
         if index is False:
             return shards
         if not index:
-            with collector_paused():  # not for a scan, which may take hours
+            with collector_paused():  # the collector stays on for the scan below, which may take hours
                 return with_counts(shards, None)
         return with_counts(shards, settings.index_folder() if index is True else absolute(index))
     except ShardError as error:
@@ -42,17 +46,22 @@ def find_shards(
 
 
 def info_of_shards(shards: Sequence[Shard]) -> StreamInfo:
+    """Describe a stream of these shards' names."""
     counted = all(shard.samples is not None for shard in shards)
     return StreamInfo(Kind.SHARDS, counted=counted, remote=any(protocol(shard.url) for shard in shards))
 
 
 def shard_item(uid: int, shard_slice: ShardSlice) -> Item:
+    """Make the item for a shard. Its value is the shard's URL, and its origin carries the slice to read."""
     url = shard_slice.shard.url
     return uid, (url, None, shard_slice), None, url
 
 
 def identity(shards: list[Shard]) -> dict[str, Any]:
-    """Names count from the shards' common folder, so a dataset may move, also to or from a store."""
+    """Return what a state records of these shards, so that a resume notices if they have changed.
+
+    Names are taken relative to the shards' common folder, so a dataset may move, even to or from a store.
+    """
     urls = [shard.url for shard in shards]
     urls = [redact(u) if protocol(u) == "pipe" else without_query(u).replace(os.sep, "/") for u in urls]
     root = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (the prefix is then cut at a slash)

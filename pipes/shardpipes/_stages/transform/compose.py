@@ -1,4 +1,4 @@
-"""Stages of a user's own."""
+"""`compose` and `functional_datapipe`, with which users write stages of their own."""
 
 from __future__ import annotations
 
@@ -34,19 +34,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 def compose(pipe: Pipe, fn: Callable[..., Iterable[Any]], *, seed: bool = True) -> Pipe:
     """Run `fn(items)`, usually a generator, over the whole stream.
 
-    It runs in one place, not on the workers, and resumes by running again from the start of the epoch.
+    The function runs in one place, not on the workers. To resume, it runs again from the start of the epoch.
 
     >>> import itertools
     >>> list(sp.from_iterable([1, 2, 3]).compose(itertools.accumulate))
     [1, 3, 6]
     """
     stage = _Compose(checks.function("compose", fn), seed)
-    # It may well end an endless input; there is no telling.
+    # The function may stop reading an endless input, so the result is not known to be endless.
     return add_stage(pipe, stage, label_with_function("compose", fn), kind=Kind.UNKNOWN, endless=False)
 
 
 @dataclass
 class _Compose(Operator):
+    """Runs a user's function on an iterator over the values of its input."""
+
     fn: Callable[..., Iterable[Any]]
     seeded: bool
     name = "compose"
@@ -56,11 +58,12 @@ class _Compose(Operator):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         user_code = UserCode(node, context)
-        # The function may be filling a large buffer, so it is never taken for hopeless.
+        # The function may be filling a large buffer, so a long wait for an output is never an error.
         advice = "Check what it drops."
         guard = EmptyStreamGuard(context.run, node.label, endless=False, advice=lambda: advice)
 
         def values() -> Iterator[Any]:
+            # The user's function calls this generator, so its code is paused while the generator runs.
             user_code.end()
             for item, _ in with_downloads(node.input, context, None):
                 user_code.origin = item[1]
@@ -124,4 +127,5 @@ def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], items: Any
 
 
 def _call_with_rng(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], items: Any, rng: Any) -> Any:
+    """This differs from `_call` in having an `rng` parameter, for which `compose` looks in the signature."""
     return target(items, *args, **kwargs, rng=rng)

@@ -23,6 +23,7 @@ _IMAGE_FIELDS = "jpg;jpeg;png;webp"
 _ATTEMPTS = 10
 
 Shape: TypeAlias = tuple[int, int]
+"""A height and a width, in that order."""
 Size: TypeAlias = int | Shape | Sequence[Shape]
 
 
@@ -44,13 +45,13 @@ def decode_random_crop(
     Crops are distributed as those of torchvision's `RandomResizedCrop` and `RandomHorizontalFlip`.
 
     Args:
-        size: Of the result: one number, or (height, width). Or a list of such pairs, of which each image
-            gets the nearest in shape; `ratio` is then relative to that shape.
-        scale: The least and most of the image's area that a crop covers.
-        ratio: The least and most of a crop's width over its height.
-        flip: The chance of a mirror image.
+        size: The size of the result, as one number or as (height, width). With a list of such pairs, each
+            image gets the one nearest to its own shape, and `ratio` is relative to that shape.
+        scale: The smallest and largest fraction of the image's area that a crop covers.
+        ratio: The smallest and largest ratio of a crop's width to its height.
+        flip: The probability that the crop is mirrored.
         box_field: A field to receive `(left, top, width, height, flipped)`, in the source's pixels.
-        exif_rotate: First turn the image as its EXIF tag says.
+        exif_rotate: Whether to rotate the image first, as its EXIF tag says.
     """
     name = "decode_random_crop"
     if not isinstance(flip, int | float) or not 0 <= flip <= 1:
@@ -75,8 +76,8 @@ def decode_center_crop(
 ) -> Pipe:
     """Replace an encoded image with its centre, as torchvision's `Resize(resize)` and `CenterCrop(size)` do.
 
-    `resize` is the length of the shorter side before the cut: by default 8/7 of `size`, so 256 for 224.
-    With a list of sizes, the image is scaled until it just covers the nearest.
+    `resize` is the length of the image's shorter side before the crop. By default it is 8/7 of `size`, so 256
+    for 224. With a list of sizes, the image is scaled until it just covers the size that is nearest in shape.
     The other arguments are those of `decode_random_crop`.
     """
     name = "decode_center_crop"
@@ -92,7 +93,7 @@ def decode_center_crop(
 
 
 def _parse_size(stage: str, size: Any) -> tuple[list[Shape], bool]:
-    """And whether they came as a list of pairs."""
+    """Return the shapes that `size` stands for, and whether it was given as a list of pairs."""
     is_list = isinstance(size, tuple | list) and bool(size) and isinstance(size[0], tuple | list)
     sizes = size if is_list else [size]
     pairs = [one if isinstance(one, tuple | list) and len(one) == 2 else (one, one) for one in sizes]
@@ -109,6 +110,8 @@ def _parse_bounds(stage: str, name: str, bounds: Any) -> tuple[float, float]:
 
 @dataclass
 class _Cropper:
+    """The `FieldCodec` of both stages, which decodes the crop that `choose` picks for an image."""
+
     choose: Callable[..., Crop]
     shapes: list[Shape]
     box_field: str | None
@@ -119,6 +122,7 @@ class _Cropper:
         return torch.from_numpy(planes), {} if self.box_field is None else {self.box_field: crop[:5]}
 
     def _choose_crop(self, seed: int, width: int, height: int) -> tuple[Crop, Shape]:
+        """Pick the output shape whose aspect ratio is nearest to the image's, and then the crop for it."""
         shape = min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
         return self.choose(shape, seed, width, height), shape
 
@@ -133,6 +137,10 @@ def _random_crop(
     width: int,
     height: int,
 ) -> Crop:
+    """Draw a box and a flip, distributed as torchvision's are.
+
+    If `ratio_is_relative`, the bounds in `ratio` are multiplied by the aspect ratio of `size`.
+    """
     if ratio_is_relative:
         ratio = ratio[0] * size[1] / size[0], ratio[1] * size[1] / size[0]
     across, down = _two_draws(seed)
@@ -144,23 +152,26 @@ def _random_crop(
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
             return Crop(int(across * (width - w + 1)), int(down * (height - h + 1)), w, h, mirror < flip)
-    # Nothing fitted: take the largest centre whose shape is allowed.
+    # No attempt fitted into the image, so take the largest central box whose shape is allowed.
     w, h = max(1, min(width, round(height * ratio[1]))), max(1, min(height, round(width / ratio[0])))
     return Crop((width - w) // 2, (height - h) // 2, w, h, mirror < flip)
 
 
 def _two_draws(seed: int) -> tuple[float, float]:
+    """Derive two uniform numbers in [0, 1) from a seed."""
     high, low = divmod(mix(seed), 2**32)
     return high / 2**32, low / 2**32
 
 
 def _covering_crop(size: Shape, seed: int, width: int, height: int) -> Crop:
+    """Return the largest central box that has the aspect ratio of `size`."""
     scale = min(height / size[0], width / size[1])
     w, h = min(size[1] * scale, width), min(size[0] * scale, height)
     return Crop((width - w) / 2, (height - h) / 2, w, h, blend_edges=True)
 
 
 def _center_crop(resize: int, size: Shape, seed: int, width: int, height: int) -> Crop:
+    """Return the box, in the source's pixels, that is left by resizing the image and cropping its centre."""
     shorter = min(width, height)
     resized_width, resized_height = resize * width // shorter, resize * height // shorter
     x_scale, y_scale = width / resized_width, height / resized_height

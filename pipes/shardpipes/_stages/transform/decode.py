@@ -1,4 +1,4 @@
-"""The stage that decodes fields."""
+"""`decode` and `register_codec`, and what the stages that decode a single field share."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ def decode(
     Args:
         images: The form of images: `pil`, `rgb8`, `rgb`, `torchrgb8`, `torchrgb`, or the same with `l` or
             `rgba`, or with `native` to keep each file's mode, depth and pages. `None` leaves them encoded.
-        fields: For a field, a function of its bytes or a codec's name: an extension, an image form,
-            `"audio"`, `"video"`, `"pt"` or `"bytes"`. A `.gz` field is unpacked for a named codec, but a
-            function and `"bytes"` get it as it is stored.
+        fields: How to decode particular fields. Each value is a function of the field's bytes, or the name of
+            a codec: an extension, an image form, `"audio"`, `"video"`, `"pt"` or `"bytes"`. A `.gz` field is
+            unpacked for a named codec, but a function and `"bytes"` get it as it is stored.
         only: Decode these fields and no others.
-        encoding: Of text without a byte-order mark.
-        allow_pickle: Load pickles, which can run code.
-        exif_rotate: Turn images as their EXIF tag says.
+        encoding: The encoding of text that has no byte-order mark.
+        allow_pickle: Whether to load pickles, which can run code.
+        exif_rotate: Whether to rotate images as their EXIF tag says.
 
     >>> list(sp.from_iterable([{"json": b"[1]", "label": b"7"}]).decode(fields={"label": "cls"}))
     [{'json': [1], 'label': 7}]
@@ -68,7 +68,8 @@ def decode(
     by_name = table.codecs(images or "pil", **options)
     by_name |= {form: partial(decode_image, form=form, exif_rotate=exif_rotate) for form in FORMS}
     by_name |= {"bytes": bytes, "audio": audio.decode_audio, "video": video.decode_video}
-    by_name.setdefault("pt", by_name["pth"])  # by name only: a field `pt` may also be Portuguese text
+    # "pt" names a codec but is no known extension, because a field `pt` may also be Portuguese text.
+    by_name.setdefault("pt", by_name["pth"])
     chosen = {
         name: _named_codec(name, codec, by_name)
         for names, codec in (fields or {}).items()
@@ -113,10 +114,11 @@ def register_codec(*extensions: str) -> Callable[[F], F]:
 DecodedField: TypeAlias = tuple[Any, dict[str, Any]]
 """The value of a field, and any other fields to add to the sample."""
 FieldCodec: TypeAlias = Callable[[bytes, int], DecodedField]
-"""From a field's bytes and the item's key to its value, and any fields to add."""
+"""A function that decodes one field, given its bytes and the item's seed."""
 
 
 def add_field_decoder(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
+    """Add a stage that decodes one field of each sample. `field` may list alternatives, as in "jpg;png"."""
     checks.needs_samples(name, pipe)
     fn = partial(_decode_field, codec, alternatives(name, field))
     stage = ItemStage(name, fn, skip=skip_policy(name, on_error), takes_seed=True)
@@ -138,12 +140,13 @@ def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, seed: 
 def _decode_error(error: Exception, field: str) -> SampleError:
     failure = SampleError(summary(error), field=field)
     if not isinstance(error, MemoryError | ImportError):
-        # A note shows where the error ends a run, and not in the log of skipped samples.
+        # The advice is a note, so it is shown when the error ends a run but not when a skip is logged.
         failure.add_note('`shardpipes check` lists damaged samples, and on_error="skip" drops them.')
     return failure
 
 
 def _named_codec(field: str, codec: str | table.Codec, by_name: dict[str, table.Codec]) -> table.Codec:
+    """Return the codec that an entry of `decode(fields=...)` stands for."""
     found = table.for_field(codec, by_name) if isinstance(codec, str) else checks.function("decode", codec)
     if found is None:
         raise GraphError(f"no codec is named {codec!r}.{suggestion(str(codec), by_name)}", stage="decode")
@@ -153,6 +156,8 @@ def _named_codec(field: str, codec: str | table.Codec, by_name: dict[str, table.
 
 @dataclass(eq=False)
 class _Decoder:
+    """The function of the `decode` stage, which decodes every `bytes` field of a sample that has a codec."""
+
     by_field: dict[str, table.Codec | None]
     """The codecs that the user has chosen, and those already looked up. `None` leaves a field as it is."""
     by_extension: dict[str, table.Codec] | None
@@ -171,7 +176,10 @@ class _Decoder:
         return decoded
 
     def on_all(self, samples: list[Any]) -> list[dict[str, Any]] | None:
-        """Field by field, for samples that have the same ones."""
+        """Decode many samples at once, field by field, which is quicker than one by one.
+
+        Return `None` if the samples differ in their fields, or if some field cannot be decoded in that way.
+        """
         if set(map(type, samples)) != {dict} or len(set(map(len, samples))) > 1:
             return None
         found = {field: self.by_field.get(field) or self._find_codec(field) for field in samples[0]}
@@ -192,6 +200,7 @@ class _Decoder:
         return decoded
 
     def _find_codec(self, field: str) -> table.Codec | None:
+        """Look up a field's codec by its extension, and remember the answer."""
         if self.by_extension is None or field in self.by_field:
             return None
         codec = table.for_field(str(field), self.by_extension)

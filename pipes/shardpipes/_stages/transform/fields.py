@@ -17,13 +17,14 @@ from shardpipes._model.stream_info import Kind
 
 
 def alternatives(stage: str, names: str) -> tuple[str, ...]:
+    """Split a field name such as "jpg;png" into the names that it allows."""
     if not isinstance(names, str) or not all(name.strip() for name in names.split(";")):
         raise GraphError(f'expected a field name, or several as in "jpg;png", not {names!r}.', stage=stage)
     return tuple(name.strip() for name in names.split(";"))
 
 
 def find_field(sample: Any, names: tuple[str, ...]) -> str:
-    """The first of `names` that the sample has."""
+    """Return the first of `names` that the sample has, or raise an error that lists the sample's fields."""
     if type(sample) is not dict and not isinstance(sample, Mapping):
         raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
     for name in names:
@@ -38,7 +39,7 @@ def find_field(sample: Any, names: tuple[str, ...]) -> str:
 
 @builtin
 def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
-    """Turn each sample into a tuple of these fields. `"jpg;png"` is the first of the two that it has.
+    """Turn each sample into a tuple of these fields. `"jpg;png"` picks the first of those that it has.
 
     >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).to_tuple("jpg;png", "cls"))
     [(b'', 3)]
@@ -46,7 +47,7 @@ def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
     if info_of(pipe).kind is not Kind.MEMBERS:
         checks.needs_samples("to_tuple", pipe)
     if len(fields) == 1 and isinstance(fields[0], str):
-        fields = tuple(fields[0].replace("; ", ";").split())  # webdataset's "jpg;png cls"
+        fields = tuple(fields[0].replace("; ", ";").split())  # webdataset allows "jpg;png cls"
     if not fields:
         raise GraphError("name at least one field.", stage="to_tuple")
     names = [alternatives("to_tuple", field) for field in fields]
@@ -57,7 +58,7 @@ def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
 
 @builtin
 def rename(pipe: Pipe, /, *, keep: bool = True, on_error: OnError = "raise", **fields: str) -> Pipe:
-    """Give fields new names. With `keep=False` the others go, but for `__key__` and `__url__`.
+    """Give fields new names. `keep=False` drops the other fields, except for `__key__` and `__url__`.
 
     >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).rename(image="jpg;png"))
     [{'cls': 3, 'image': b''}]
@@ -72,6 +73,7 @@ def _to_tuple(fields: list[tuple[str, ...]], sample: Any) -> tuple[Any, ...]:
 
 
 def _to_tuples(fields: list[str], samples: list[Any]) -> list[Any] | None:
+    """Make the tuples of many samples at once. Return `None` unless all are dicts that have these fields."""
     if set(map(type, samples)) != {dict}:
         return None
     try:

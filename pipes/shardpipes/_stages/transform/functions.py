@@ -20,9 +20,11 @@ from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.fields import alternatives, find_field
 
 _Call = tuple[Callable[..., Any], bool]
+"""A user's function, and whether it takes an `rng` argument."""
 
 
 def label_with_function(name: str, fn: Callable[..., Any]) -> str:
+    """Return the label by which messages name a stage that runs `fn`, as in "map(resize)"."""
     while isinstance(fn, partial):
         fn = fn.func
     return f"{name}({getattr(fn, '__name__', type(fn).__name__)})"
@@ -31,6 +33,7 @@ def label_with_function(name: str, fn: Callable[..., Any]) -> str:
 def _add_call(
     pipe: Pipe, name: str, fn: Any, returns: Returns, on_error: OnError, seed: bool, **changes: Any
 ) -> Pipe:
+    """Add a stage that calls `fn` on each item. `changes` are passed on to `add_stage`."""
     call = checks.function(name, fn)
     call = partial(_copy_outputs, call) if returns is Returns.ITEMS else call
     stage = ItemStage(name, call, returns, skip_policy(name, on_error), seed, takes_rng(fn))
@@ -38,13 +41,17 @@ def _add_call(
 
 
 def _copy_outputs(fn: Callable[..., Iterable[Any]], item: Any, **options: Any) -> list[Any]:
-    """Outputs may share their parts, or be one object that a generator changes, and each may be edited."""
+    """Call the function of a `flatmap`, and copy each of its outputs.
+
+    The outputs may share parts, or be one object that a generator keeps changing, and later stages may edit
+    each of them.
+    """
     return [snapshot(output) for output in fn(item, **options)]
 
 
 @builtin
 def map(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", seed: bool = True) -> Pipe:
-    """Replace each item with `fn(item)`. `None` is a value like any other: `filter` drops items.
+    """Replace each item with `fn(item)`. Returning `None` does not drop an item; use `filter` for that.
 
     Before each call the global generators are seeded for this item and epoch, unless `seed=False`. A
     function with an `rng` parameter also gets a NumPy generator.
@@ -74,7 +81,7 @@ def flatmap(
 ) -> Pipe:
     """Replace each item with all the items of `fn(item)`.
 
-    After `batch(n)` this makes a block stage, from a list of items to another:
+    After `batch(n)`, the function gets a list of items and may return any number of them:
 
     >>> list(sp.from_iterable([3, 1, 2, 9, 7]).batch(3).flatmap(sorted))
     [1, 2, 3, 7, 9]
@@ -103,7 +110,7 @@ def map_dict(
 def map_tuple(
     pipe: Pipe, *fns: Callable[..., Any] | None, on_error: OnError = "raise", seed: bool = True
 ) -> Pipe:
-    """Apply each function to the element in its place. `None`, or no function, leaves an element alone.
+    """Apply the n-th function to the n-th element of each tuple. `None` or no function leaves it as it is.
 
     >>> list(sp.from_iterable([(1, 2, 3)]).map_tuple(None, str))
     [(1, '2', 3)]
@@ -122,6 +129,7 @@ def _checked_call(name: str, fn: Any) -> _Call:
 def _add_part_calls(
     pipe: Pipe, name: str, fn: Callable[..., Any], calls: Iterable[_Call], on_error: OnError, seed: bool
 ) -> Pipe:
+    """Add a stage whose `fn` applies the user's `calls` to the fields or elements of each item."""
     needs_rng = any(wants_rng for _, wants_rng in calls)
     return add_stage(pipe, ItemStage(name, fn, Returns.ITEM, skip_policy(name, on_error), seed, needs_rng))
 

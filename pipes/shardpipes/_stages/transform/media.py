@@ -27,12 +27,12 @@ def decode_audio(
     """Replace an encoded sound with an `sp.Audio` of its `samples` and their `rate`. Needs the `audio` extra.
 
     Args:
-        rate: Resample to so many samples a second.
-        mono: Give the mean of the channels, with no dimension for them.
-        max_seconds: Decode no more than this from the start.
+        rate: Resample to this many samples per second.
+        mono: Average the channels, and leave out the channel dimension.
+        max_seconds: Decode at most this many seconds from the start.
     """
     name = "decode_audio"
-    import_extra("soundfile", "audio")  # here, so that workers inherit it
+    import_extra("soundfile", "audio")  # import it now, so that workers inherit the module
     rate = None if rate is None else checks.whole_number(name, "rate", rate, least=1)
     mono = checks.flag(name, "mono", mono)
     max_seconds = None if max_seconds is None else checks.seconds(name, "max_seconds", max_seconds)
@@ -54,10 +54,11 @@ def decode_video(
     """Replace an encoded video with some of its frames, a uint8 tensor T×3×H×W. Needs the `video` extra.
 
     Args:
-        frames: How many, or `None` for all. A video that is too short repeats frames.
-        stride: Take a clip, of every `stride`-th frame. Without it, frames are spread over the video.
-        size: Scale the shorter side to this, and take the square centre.
-        random: Draw where the clip starts, or each frame within its part. Otherwise take the middle.
+        frames: How many frames to take, or `None` for all. A video that is too short repeats frames.
+        stride: Take a clip of every `stride`-th frame. Without a stride, frames are spread over the video.
+        size: Scale the shorter side to this many pixels, and crop the central square.
+        random: Start the clip at a random frame or, without a stride, draw each frame from its own part of
+            the video. By default the middle is taken.
     """
     name = "decode_video"
     import_extra("av", "video")
@@ -78,9 +79,11 @@ def _decode_video(
     frames: int | None, stride: int | None, size: int | None, random: bool, data: bytes, seed: int
 ) -> DecodedField:
     def fraction(draw: int) -> float:
+        """Return a number in [0, 1) that says where to choose within a range of frames."""
         return (mix(seed + draw) >> 11) / 2**53 if random else 0.5
 
     def choose_frames(count: int) -> list[int]:
+        """Return the numbers of the frames to decode, from a video that has `count` of them."""
         if frames is None:
             return list(range(0, count, stride or 1))
         if stride is None:
