@@ -89,7 +89,7 @@ def test_groups_grow_from_single_items_when_they_are_quick(records, monkeypatch)
 
 
 def test_a_planner_process_batches_packed_references(records, forbid):
-    forbid(batch, "listed")
+    forbid(batch, "list_item")
     check_embeddings(records, workers=1)
 
 

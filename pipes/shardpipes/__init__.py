@@ -60,5 +60,5 @@ __all__ = [
 ]
 
 # Tracebacks and pickles name these by their public home, so the private modules are free to move.
-for _public in (GraphError, PipeError, SampleError, ShardError, StateError, WorkerError):
+for _public in (GraphError, PipeError, SampleError, ShardError, StateError, WorkerError, Profile, Skip):
     _public.__module__ = __name__

@@ -27,7 +27,7 @@ def test_a_cut_shard(tmp_path, workers):
     assert (error.stage, error.url, error.key) == ("load_tar", str(shard), "00004")
     assert "cut short" in str(error)
     assert "inside member '00004.txt'" in str(error)
-    assert "loading.py" in shown
+    assert "shard_reader.py" in shown
 
 
 def test_a_bad_image(tmp_path, workers):

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from distributed import graphs
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import shardpipes as sp
+from loader.ranks import graphs
 
 data, out = sys.argv[1], Path(sys.argv[2])
 dist.init_process_group("gloo")

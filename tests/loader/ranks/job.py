@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from distributed import graphs
 
 import shardpipes as sp
+from loader.ranks import graphs
 from support import number, samples
 
 RESUMED = ("counted", "uncounted", "mixture", "resample", "skip")

@@ -46,7 +46,7 @@ def unbatch(pipe: Pipe) -> Pipe:
     return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
 
 
-def listed(items: list[Item]) -> Item:
+def list_item(items: list[Item]) -> Item:
     """Combine items into one item, whose value is the list of their values."""
     return mix(items[0][0]), list(map(itemgetter(1), items)), _ListOfItems, items
 
@@ -60,7 +60,7 @@ def _make_batch(members: list[Any]) -> Item:
         return mix(first_uid), origins, _ListOfItems, items
     if bytes in kinds:
         members = [unpack_references(member)[0] if type(member) is bytes else member for member in members]
-    return listed(members)
+    return list_item(members)
 
 
 class _ListOfItems(Composite):

@@ -22,7 +22,7 @@ from shardpipes._model.keyed_random import digest, mix, permuted
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import comparable
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.batch.batch import listed
+from shardpipes._stages.batch.batch import list_item
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
@@ -154,7 +154,7 @@ class _Bucket(Operator):
         items, keys = zip(*sorted(window, key=lambda pair: pair[1]), strict=True)
         batches, start = [], 0
         while count := self._count_fitting(keys[start:]):
-            batches.append(listed(list(items[start : start + count])))
+            batches.append(list_item(list(items[start : start + count])))
             start += count
         # The seed comes from the first item and not from the epoch, so that an input that is not shuffled
         # gives the same batches in the same order in every epoch.
@@ -183,7 +183,7 @@ class _Bucket(Operator):
                 starts = tuple(sorted((number, waiting[0].position) for number, waiting in buckets.items()))
                 contents = digest(waiting_identities, position, comparable(before))
                 state = check.record(BucketState(*oldest, position, starts), contents)
-                yield listed([entry.item for entry in taken]), state
+                yield list_item([entry.item for entry in taken]), state
             elif (found := next(inputs, None)) is None:
                 if is_rebuilding:
                     raise check.failure()

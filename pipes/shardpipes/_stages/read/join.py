@@ -27,7 +27,7 @@ from shardpipes._stages.runtime.context import Context, log
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.list_shards import list_shards
-from shardpipes._stages.sources.shard_lists import identity
+from shardpipes._stages.sources.shard_lists import shards_signature
 
 _SUSPICIOUSLY_MANY_MISSES = 100
 
@@ -167,7 +167,7 @@ class _Join(Operator):
     @cached_property
     def _signature(self) -> dict[str, Any]:
         """The partner shards decide which samples are skipped, so a state depends on them."""
-        partners = identity(list(self.partners.values()))
+        partners = shards_signature(list(self.partners.values()))
         return {"missing": self.missing} | {f"partner {name}": value for name, value in partners.items()}
 
     def _partner_samples(self, node: Node, opener: ShardOpener, url: str) -> dict[str, Item]:

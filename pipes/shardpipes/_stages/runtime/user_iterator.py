@@ -24,7 +24,7 @@ class UserCode:
     """
 
     def __init__(self, node: Node, context: Context) -> None:
-        self.key = context.order_seed(node.salt)
+        self.seed = context.order_seed(node.salt)
         self.label = node.label
         self.origin: Origin = None, None
         """The origin of the input that the user's code took last."""
@@ -40,7 +40,7 @@ class UserCode:
     def begin(self) -> None:
         if self._seeded:
             self._calls += 1
-            seed_globals(mix(self.key + self._calls))
+            seed_globals(mix(self.seed + self._calls))
         self._run.inside = self.label, self.origin
 
     def end(self) -> None:
@@ -63,7 +63,7 @@ def replay(start: Callable[[], Iterable[Any]], user_code: UserCode, state: State
             if count == given:
                 check.verify(so_far)
             elif count > given:
-                yield (user_code.key + count, (None, count - 1), Copied, value), check.record(count, so_far)
+                yield (user_code.seed + count, (None, count - 1), Copied, value), check.record(count, so_far)
             user_code.begin()
     except PipeError:
         raise

@@ -21,7 +21,7 @@ from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.mix import mix
-from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards, shard_item
+from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards, shard_item, shards_signature
 
 
 def list_shards(
@@ -84,4 +84,4 @@ class _ListShards(Operator):
 
     @cached_property
     def _signature(self) -> dict[str, Any]:
-        return identity(self.shards)
+        return shards_signature(self.shards)

@@ -22,7 +22,7 @@ from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.mixture_file import Entry, read_mixture
-from shardpipes._stages.sources.shard_lists import find_shards, identity, info_of_shards, shard_item
+from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards, shard_item, shards_signature
 
 
 def mix(
@@ -131,7 +131,7 @@ class _Mix(Operator):
         """Each source has an entry of its own, so that a mismatch on resume names the source that changed."""
         signature: dict[str, Any] = {"number of entries": len(self.sources)}
         for number, source in enumerate(self.sources, 1):
-            shards = f"{digest(identity(source.shards)):016x}"
+            shards = f"{digest(shards_signature(source.shards)):016x}"
             signature[f"entry {number}"] = f"{source.wanted} of {source.available} samples, shards {shards}"
         return signature
 

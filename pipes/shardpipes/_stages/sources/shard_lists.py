@@ -57,7 +57,7 @@ def shard_item(uid: int, shard_slice: ShardSlice) -> Item:
     return uid, (url, None, shard_slice), None, url
 
 
-def identity(shards: list[Shard]) -> dict[str, Any]:
+def shards_signature(shards: list[Shard]) -> dict[str, Any]:
     """Return what a state records of these shards, so that a resume notices if they have changed.
 
     Names are taken relative to the shards' common folder, so a dataset may move, even to or from a store.

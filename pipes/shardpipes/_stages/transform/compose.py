@@ -75,7 +75,7 @@ class _Compose(Operator):
                 user_code.end()
             user_code.begin()
 
-        options = {"rng": np.random.default_rng(user_code.key)} if takes_rng(self.fn) else {}
+        options = {"rng": np.random.default_rng(user_code.seed)} if takes_rng(self.fn) else {}
 
         def outputs() -> Iterator[Any]:
             for output in self.fn(values(), **options):
