@@ -14,7 +14,7 @@ from torch.utils.data import graph as torch_graph
 from torch.utils.data import graph_settings
 
 from shardpipes._compat.dataloader import DataLoader2
-from shardpipes._compat.torchdata.datapipe_graph import swapped
+from shardpipes._compat.torchdata.datapipe_graph import with_replacements
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.distributed import DistributedReadingService, SequentialReadingService
 from shardpipes._exec.services.in_process import InProcessReadingService
@@ -116,7 +116,7 @@ def replace_dp(graph: DataPipeGraph, old_datapipe: Any, new_datapipe: Any) -> Da
     if isinstance(output, Pipe):
         return traverse_dps(rewritten(output, lambda part: new_datapipe if part is old_datapipe else None))
     for part in list_dps(graph, old_datapipe):
-        vars(part).update(swapped(vars(part), {id(old_datapipe): new_datapipe}))
+        vars(part).update(with_replacements(vars(part), {id(old_datapipe): new_datapipe}))
     return traverse_dps(new_datapipe if output is old_datapipe else output)
 
 

@@ -12,11 +12,11 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardpipes._compat.callers import caller
+from shardpipes._compat.callers import find_caller
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.torchdata.datapipes import identity
 from shardpipes._compat.trainers.accelerate import Lookahead, split_among_models
-from shardpipes._compat.trainers.handle import SKIPPER
+from shardpipes._compat.trainers.handle import ACCELERATE_SKIPPER
 from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
@@ -38,17 +38,17 @@ class ShardTrainerMixin(_Base):
         require_version(transformers, "4.57", needed_by=type(self).__name__)
         super().__init__(*args, **kwargs)
         self._evaluation_loaders: dict[Any, DataLoader2] = {}
-        self._rows: int | None = None
+        self._loss_rows: int | None = None
         self.add_callback(_LoaderPosition())
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Pipe | DataLoader2):
             return super().get_train_dataloader()
-        loader = self._loader(self.train_dataset, self._train_batch_size, self.args.dataloader_drop_last)
-        return _Epochs(self._prepared(loader))
+        loader = self._loader_for(self.train_dataset, self._train_batch_size, self.args.dataloader_drop_last)
+        return _TrainingEpochs(self._prepared(loader))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Epochs):
+        if isinstance(dataloader, _TrainingEpochs):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -62,28 +62,30 @@ class ShardTrainerMixin(_Base):
 
     def num_examples(self, dataloader: Any) -> int:
         """For the log. It takes every batch for full."""
-        if not isinstance(dataloader, _Epochs | DataLoader2):
+        if not isinstance(dataloader, _TrainingEpochs | DataLoader2):
             return int(super().num_examples(dataloader))
-        size = self._train_batch_size if isinstance(dataloader, _Epochs) else self.args.eval_batch_size
+        size = (
+            self._train_batch_size if isinstance(dataloader, _TrainingEpochs) else self.args.eval_batch_size
+        )
         return int(len(dataloader) * size * self.args.world_size // self._ranks_per_model())
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
         if isinstance(self.accelerator.gradient_state.active_dataloader, Lookahead):
-            self._rows = None if loss is None else find_batch_size(inputs)
+            self._loss_rows = None if loss is None else find_batch_size(inputs)
             self.gather_function = self._gather
         return loss, *rest
 
     def _gather(self, data: Any) -> Any:
-        if self._rows is not None:  # the loss comes first, repeated as if the batch were full
-            data, self._rows = data.mean().repeat(self._rows), None
+        if self._loss_rows is not None:  # the loss comes first, repeated as if the batch were full
+            data, self._loss_rows = data.mean().repeat(self._loss_rows), None
         return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
 
     def _for_evaluation(self, dataset: Any) -> DataLoader2 | None:
         if not isinstance(dataset, Pipe | DataLoader2):
             return None
         if dataset not in self._evaluation_loaders:  # so that its workers last
-            self._evaluation_loaders[dataset] = self._loader(dataset, self.args.eval_batch_size, False)
+            self._evaluation_loaders[dataset] = self._loader_for(dataset, self.args.eval_batch_size, False)
         loader = self._evaluation_loaders[dataset]
         loader.set_epoch(0)
         return self._prepared(loader)
@@ -100,7 +102,7 @@ class ShardTrainerMixin(_Base):
             pipeline_stages = getattr(self.model.config.distributed_config, "pp_size", 1)
         return int(self.get_tp_size() * pipeline_stages)
 
-    def _loader(self, dataset: Pipe | DataLoader2, batch_size: int, drop_last: bool) -> DataLoader2:
+    def _loader_for(self, dataset: Pipe | DataLoader2, batch_size: int, drop_last: bool) -> DataLoader2:
         if isinstance(dataset, DataLoader2):
             if dataset._loader.mark_padding:
                 raise GraphError("Leave out mark_padding: the Trainer knows which batches are padding.")
@@ -121,7 +123,7 @@ class ShardTrainer(ShardTrainerMixin, Trainer):
     """A `Trainer` with `ShardTrainerMixin`."""
 
 
-class _Epochs:
+class _TrainingEpochs:
     """It has no `set_epoch`: a resumed Trainer miscounts without a length, and after a resize."""
 
     # From these and `dataset`, Accelerate's `skip_first_batches` builds a loader that changes no batch.
@@ -135,8 +137,8 @@ class _Epochs:
         self._items: Iterator[Any] | None = None
 
     @property
-    def dataset(self) -> _Unskipped:
-        return _Unskipped(self)
+    def dataset(self) -> _DatasetWithPlaceholders:
+        return _DatasetWithPlaceholders(self)
 
     @property
     def exhausted(self) -> bool:
@@ -155,32 +157,32 @@ class _Epochs:
         return self._items
 
 
-class _Unskipped(IterableDataset[Any]):
+class _DatasetWithPlaceholders(IterableDataset[Any]):
     """For a Trainer that has no `get_resumed_dataloader`, and always calls `skip_first_batches` to resume.
 
     The loaded state has already passed over those batches, so this gives placeholders to be dropped instead.
     """
 
-    def __init__(self, epochs: _Epochs) -> None:
+    def __init__(self, epochs: _TrainingEpochs) -> None:
         self._epochs = epochs
 
     def __len__(self) -> int:
         return len(self._epochs)
 
     def __iter__(self) -> Iterator[Any]:
-        skipped = frame.f_locals["self"].skip_batches if (frame := caller(SKIPPER)) else 0
+        skipped = frame.f_locals["self"].skip_batches if (frame := find_caller(ACCELERATE_SKIPPER)) else 0
         return chain(repeat(None, skipped), self._epochs)
 
 
 class _LoaderPosition(TrainerCallback, ExportableState):
     """Keeps the loader's state in the checkpoint's `trainer_state.json`, under the name of this class."""
 
-    _epochs: _Epochs | None = None
+    _epochs: _TrainingEpochs | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
         epochs = kwargs["train_dataloader"]
-        self._epochs = epochs if isinstance(epochs, _Epochs) else None
+        self._epochs = epochs if isinstance(epochs, _TrainingEpochs) else None
         if self._epochs is None or not state.global_step or args.ignore_data_skip:
             return
         if not saved.get("loader"):

@@ -27,7 +27,7 @@ class ExactResume(Callback):
     Lightning reads such a loader a batch ahead, and takes the first before it says which epoch it wants.
     """
 
-    _ready: list[DataLoader2]
+    _prepared_loaders: list[DataLoader2]
 
     def __init__(self) -> None:
         require_version(_lightning, "2.4", needed_by=type(self).__name__)
@@ -42,16 +42,16 @@ class ExactResume(Callback):
             batches.increment_completed()
             batches.reset_on_run()
             loop.epoch_loop.reset_restart_stage()
-        self._ready = []
+        self._prepared_loaders = []
         self.on_train_epoch_start(trainer, pl_module)  # which a resumed epoch does not get
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         loop = trainer.fit_loop
         loaders = [loader for loader in loop._combined_loader.flattened if isinstance(loader, DataLoader2)]
-        if _reads_ahead(loop) and loaders != self._ready:  # they may have been made anew
-            self._ready = loaders
+        if _reads_ahead(loop) and loaders != self._prepared_loaders:  # they may have been made anew
+            self._prepared_loaders = loaders
             for loader in loaders:
-                loader._loader.read_ahead = True
+                loader._loader.trainer_reads_ahead = True
                 loader._handle.set_epoch(loop.epoch_progress.current.processed)
             iter(loop._data_fetcher)
 

@@ -91,9 +91,9 @@ def assert_same(actual: Any, expected: Any, path: str = "value") -> None:
         if len(actual) != len(expected):
             raise AssertionError(f"{path}: {len(actual)} elements are not {len(expected)}")
     elif isinstance(actual, torch.Tensor | np.ndarray):
-        forms = [(str(array.dtype), tuple(array.shape)) for array in (actual, expected)]
-        if forms[0] != forms[1]:
-            raise AssertionError(f"{path}: {forms[0]} is not {forms[1]}")
+        layouts = [(str(array.dtype), tuple(array.shape)) for array in (actual, expected)]
+        if layouts[0] != layouts[1]:
+            raise AssertionError(f"{path}: {layouts[0]} is not {layouts[1]}")
         if count := int((~_equal(actual, expected)).sum()):
             raise AssertionError(f"{path}: {count} of the values differ")
     elif not _equal(actual, expected):

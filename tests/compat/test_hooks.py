@@ -9,25 +9,25 @@ import pytest
 import torch
 
 import shardpipes as sp
-from shardpipes._compat.callers import FABRIC_SETUP, TRAINER
+from shardpipes._compat.callers import FABRIC_SETUP, TRAINER_RUN
 from shardpipes._compat.dataloader import LIGHTNING_SAVER
 from shardpipes._compat.pipe_iterator import SPLITTERS
-from shardpipes._compat.trainers.accelerate import PREPARER
-from shardpipes._compat.trainers.handle import FABRIC, LIGHTNING_RESTORER, SKIPPER
+from shardpipes._compat.trainers.accelerate import ACCELERATE_PREPARER
+from shardpipes._compat.trainers.handle import ACCELERATE_SKIPPER, FABRIC_ITER, LIGHTNING_RESTORER
 from support import run_script, until_error
 
 LOOPS = "lightning.pytorch.loops"
 RELIED_ON = {
     **dict.fromkeys(SPLITTERS, ()),
-    PREPARER: (
+    ACCELERATE_PREPARER: (
         'getattr(data_loader, "_is_accelerate_prepared"',
         "device_placement",
         "self._dataloaders.append",
     ),
-    SKIPPER: ("index >= self.skip_batches",),
-    FABRIC: ("_set_sampler_epoch(",),
+    ACCELERATE_SKIPPER: ("index >= self.skip_batches",),
+    FABRIC_ITER: ("_set_sampler_epoch(",),
     FABRIC_SETUP: ("_auto_add_worker_init_fn(dataloader",),
-    TRAINER: ("self.strategy.setup_environment()",),
+    TRAINER_RUN: ("self.strategy.setup_environment()",),
     "lightning.fabric.utilities.data:_auto_add_worker_init_fn": ('hasattr(dataloader, "worker_init_fn")',),
     "lightning.fabric.strategies.model_parallel:_setup_device_mesh": (
         '("data_parallel", "tensor_parallel")',

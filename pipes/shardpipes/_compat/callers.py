@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-TRAINER = "lightning.pytorch.trainer.trainer:Trainer._run"
+TRAINER_RUN = "lightning.pytorch.trainer.trainer:Trainer._run"
 FABRIC_SETUP = "lightning.fabric.fabric:Fabric._setup_dataloader"
 
 
@@ -26,13 +26,13 @@ def callers() -> Iterator[tuple[str, FrameType]]:
         frame = frame.f_back
 
 
-def caller(name: str) -> FrameType | None:
+def find_caller(name: str) -> FrameType | None:
     return next((frame for found, frame in callers() if found == name), None)
 
 
 def lightning_strategy() -> Any:
     """The strategy of the Lightning `Trainer` or `Fabric` that is calling, if one is."""
-    frame = next((frame for name, frame in callers() if name in (TRAINER, FABRIC_SETUP)), None)
+    frame = next((frame for name, frame in callers() if name in (TRAINER_RUN, FABRIC_SETUP)), None)
     return None if frame is None else frame.f_locals["self"].strategy
 
 

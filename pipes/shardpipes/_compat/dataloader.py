@@ -11,11 +11,11 @@ from typing import Any, Literal, Self
 import torch
 from torch.utils.data import DataLoader
 
-from shardpipes._compat.callers import caller
+from shardpipes._compat.callers import find_caller
 from shardpipes._compat.torchdata.datapipes import identity
-from shardpipes._compat.trainers.accelerate import notice_preparation
-from shardpipes._compat.trainers.handle import Handle
-from shardpipes._compat.trainers.lightning_strategy import FabricHook, follow_strategy
+from shardpipes._compat.trainers.accelerate import apply_accelerator
+from shardpipes._compat.trainers.handle import LoaderHandle
+from shardpipes._compat.trainers.lightning_strategy import FabricHook, follow_lightning_strategy
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface, check_service
@@ -30,7 +30,7 @@ from shardpipes._loader.service_session import ServiceSession, checked_graph
 
 LIGHTNING_SAVER = "lightning.pytorch.loops.fit_loop:_FitLoop.on_save_checkpoint"
 
-_IN_PLACE_OF = {
+_ALTERNATIVES = {
     "num_workers": "reading_service=sp.MultiProcessingReadingService(n)",
     "persistent_workers": "nothing: workers last as long as the loader",
     "batch_size": "the pipe's .batch(n).collate()",
@@ -77,8 +77,8 @@ class DataLoader2(DataLoader[Any]):
         mark_padding: bool = False,
         **rebuilt: Any,
     ) -> None:
-        if not isinstance(handle := rebuilt.get("dataset"), Handle):
-            _refuse(rebuilt)
+        if not isinstance(handle := rebuilt.get("dataset"), LoaderHandle):
+            _refuse_torch_arguments(rebuilt)
             service = InProcessReadingService() if reading_service is None else check_service(reading_service)
             loader = Loader(
                 ServiceSession(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service)),
@@ -86,7 +86,7 @@ class DataLoader2(DataLoader[Any]):
                 Placement(device, pin_memory),
                 flag("DataLoader2", "mark_padding", mark_padding),
             )
-            handle = Handle(loader)
+            handle = LoaderHandle(loader)
         super().__init__(handle, batch_size=None, collate_fn=identity)
         vars(self)["sampler"] = handle  # Lightning names the epoch to nothing else
         self._handle, self._loader = handle, handle.loader
@@ -126,7 +126,7 @@ class DataLoader2(DataLoader[Any]):
         Under a process group it resumes every rank, and waits for none.
         """
         loader = self._loader
-        frame = None if loader.read_ahead else caller(LIGHTNING_SAVER)
+        frame = None if loader.trainer_reads_ahead else find_caller(LIGHTNING_SAVER)
         if frame is not None and frame.f_locals["self"].max_batches == math.inf:
             warnings.warn(
                 "Without a length Lightning reads ahead, so this checkpoint would not resume exactly. "
@@ -149,9 +149,9 @@ class DataLoader2(DataLoader[Any]):
         """
         if on_resize not in ("continue", "restart_epoch"):
             raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
-        follow_strategy(self.reading_service)
+        follow_lightning_strategy(self.reading_service)
         self._loader.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
-        self._handle.notice_loading()
+        self._handle.on_state_loaded()
 
     def stats(self) -> Profile:
         """Where the time of the latest pass has gone, and what limits it: a dict that prints as a table."""
@@ -162,7 +162,7 @@ class DataLoader2(DataLoader[Any]):
         self._loader.shutdown()
 
     def __iter__(self) -> DataLoader2Iterator:  # type: ignore[override]
-        follow_strategy(self.reading_service)
+        follow_lightning_strategy(self.reading_service)
         return self._loader.new_pass()
 
     def __len__(self) -> int:
@@ -171,7 +171,7 @@ class DataLoader2(DataLoader[Any]):
     @property
     def _is_accelerate_prepared(self) -> bool:
         """So that `accelerator.prepare` gives this loader back, instead of one that splits it again."""
-        notice_preparation(self._loader)
+        apply_accelerator(self._loader)
         return True
 
     @_is_accelerate_prepared.setter
@@ -189,7 +189,7 @@ class DataLoader2(DataLoader[Any]):
 
 
 def _adapted(datapipe: Graph, adapters: Change | Iterable[Change] | None) -> Graph:
-    graph = _own_copy(checked_graph(datapipe, "DataLoader2 was given"))
+    graph = _private_copy(checked_graph(datapipe, "DataLoader2 was given"))
     for adapter in filter(None, adapters if isinstance(adapters, Iterable) else [adapters]):
         if not callable(adapter):
             raise GraphError(f"{adapter!r} is no adapter. Pass a service as reading_service=...")
@@ -197,14 +197,14 @@ def _adapted(datapipe: Graph, adapters: Change | Iterable[Change] | None) -> Gra
     return graph
 
 
-def _refuse(options: dict[str, Any]) -> None:
+def _refuse_torch_arguments(options: dict[str, Any]) -> None:
     for name, value in options.items():
         if value is not None or name not in ("sampler", "batch_sampler", "batch_size"):
-            hint = f" In its place use {_IN_PLACE_OF[name]}." if name in _IN_PLACE_OF else ""
+            hint = f" In its place use {_ALTERNATIVES[name]}." if name in _ALTERNATIVES else ""
             raise TypeError(f"DataLoader2 has no argument {name!r}.{hint}")
 
 
-def _own_copy(graph: Graph) -> Graph:
+def _private_copy(graph: Graph) -> Graph:
     """Adapters, sharding and seeding change a torch datapipe in place, and two loaders may share one."""
     try:
         return graph if isinstance(graph, Pipe) else copy.deepcopy(graph)

@@ -45,9 +45,9 @@ def from_iterable(items: Iterable[Any]) -> Pipe:
             stage=SequenceSource.name,
         )
     if isinstance(items, Iterable):
-        return _iterated(items)
+        return _from_reiterable(items)
     if hasattr(items, "__getitem__") and hasattr(items, "__len__"):
-        return _iterated(_ByIndex(items))
+        return _from_reiterable(_ByIndex(items))
     raise GraphError(f"{type(items).__name__} is not iterable.", stage=SequenceSource.name)
 
 
@@ -68,7 +68,7 @@ class _ByIndex:
         return len(self.dataset)
 
 
-def _iterated(items: Iterable[Any]) -> Pipe:
+def _from_reiterable(items: Iterable[Any]) -> Pipe:
     behaviour = Behaviour(
         Effect.ITERATES,
         Drops.BY_RANK if splits_itself_by_rank(items) else Drops.NOTHING,
@@ -81,15 +81,15 @@ def _iterated(items: Iterable[Any]) -> Pipe:
 def _start(items: Any) -> Iterable[Any]:
     if _is_node(items):
         items.reset()
-    return items if get_worker_info() is None else _as_if_alone(items)
+    return items if get_worker_info() is None else _without_worker_info(items)
 
 
-def _as_if_alone(items: Iterable[Any]) -> Iterator[Any]:
+def _without_worker_info(items: Iterable[Any]) -> Iterator[Any]:
     """The copies of a pipe in torch's workers share out one stream, so a dataset must not split it first."""
-    with _no_worker_info():
+    with _worker_info_hidden():
         iterator = iter(items)
     while True:
-        with _no_worker_info():
+        with _worker_info_hidden():
             following = list(islice(iterator, 1))
         if not following:
             return
@@ -97,7 +97,7 @@ def _as_if_alone(items: Iterable[Any]) -> Iterator[Any]:
 
 
 @contextmanager
-def _no_worker_info() -> Iterator[None]:
+def _worker_info_hidden() -> Iterator[None]:
     info, torch_worker._worker_info = get_worker_info(), None  # torch has no public way to withdraw it
     try:
         yield

@@ -75,7 +75,7 @@ class PipeIterator(Iterator[Any]):
             "seed": context.seed,
             "epoch": context.epoch,
             "counted": context.counted,
-            "reader": self._reader,
+            "reader": self._reader_name,
             "graph": self._graph,
             "stream": json.dumps(self._state),
         }
@@ -86,9 +86,9 @@ class PipeIterator(Iterator[Any]):
             raise StateError(f"This is no state of a pipe's iterator in format version 1 or {VERSION}.")
         if changed := difference(json.loads(state["graph"]), json.loads(self._graph)):
             raise StateError(f"The state is from another graph or other data: {changed}.")
-        if state["reader"] != self._reader:
+        if state["reader"] != self._reader_name:
             raise StateError(
-                f"The state is that of {state['reader']}, and this is {self._reader}. Load each rank's own, "
+                f"The state is that of {state['reader']}, and this is {self._reader_name}. Load each rank's own, "
                 "or use sp.DataLoader2, whose state fits any rank and any number of workers."
             )
         self._context = replace(
@@ -101,7 +101,7 @@ class PipeIterator(Iterator[Any]):
         return json.dumps(fingerprint(self._pipe, alone=True))
 
     @property
-    def _reader(self) -> str:
+    def _reader_name(self) -> str:
         return "worker {} of {} on rank {} of {}".format(
             *self._turn, self._context.rank, self._context.world_size
         )

@@ -47,7 +47,7 @@ def dry_run(
         checks.whole_number("dry_run", "steps", steps, least=1)
     if uneven not in ("pad", "drop", "allow"):
         raise GraphError(f'uneven must be "pad", "drop" or "allow", not {uneven!r}.', stage="dry_run")
-    plan, numbers = make_plan(pipe), dict[object, int]()
+    plan, shard_numbers = make_plan(pipe), dict[object, int]()
     root = build(_without_unneeded_programs(plan.root))
     context = Context(
         checks.whole_number("dry_run", "seed", seed),
@@ -57,11 +57,11 @@ def dry_run(
     )
     report_problems(plan.problems, world_size=world_size, is_resized=False)
     for shard in shards_of(pipe):
-        numbers.setdefault(shard.url, len(numbers))
+        shard_numbers.setdefault(shard.url, len(shard_numbers))
     with globals_kept():
         ranks = [
             [
-                [numbers.setdefault(url, len(numbers)) for url in _shards(item[1])]
+                [shard_numbers.setdefault(url, len(shard_numbers)) for url in _shard_urls(item[1])]
                 for item, _ in islice(root.run(replace(context, rank=rank, run=Run())), steps)
             ]
             for rank in range(world_size)
@@ -79,9 +79,9 @@ def _without_unneeded_programs(node: PlanNode) -> PlanNode:
     return replace(node, inputs=tuple(map(_without_unneeded_programs, node.inputs)))
 
 
-def _shards(origin: Origin) -> Iterator[object]:
+def _shard_urls(origin: Origin) -> Iterator[object]:
     if isinstance(origin, list):
         for member in origin:
-            yield from _shards(member)
+            yield from _shard_urls(member)
     else:
         yield origin[0]

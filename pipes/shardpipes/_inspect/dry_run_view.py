@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from shardpipes._inspect.markup import BLUE, Html, page, table, tag, text_table
 from shardpipes._model.keyed_random import draws
 
-_HEAD = "Rank", "Samples", "Steps", "Padding", "Dropped"
-_NUMBERS = 1, 2, 3, 4
+_HEADINGS = "Rank", "Samples", "Steps", "Padding", "Dropped"
+_NUMERIC_COLUMNS = 1, 2, 3, 4
 _LEAST_WINDOW = 32
 _CELLS, _PLOT = (96, 32), (480, 160)
 
@@ -43,15 +43,19 @@ class DryRun:
         together = zip_longest(*(steps[:common] for steps in shards), fillvalue=())
         self._order = np.fromiter(chain.from_iterable(chain.from_iterable(together)), np.int64)
         window = max(sum(len(steps[0]) for steps in shards if steps), _LEAST_WINDOW)
-        self.mixing = _effective(self._order, window)
-        self.best_mixing = _effective(self._order[np.argsort(draws(0, 0, len(self._order)))], window)
+        self.mixing = _effective_shards(self._order, window)
+        self.best_mixing = _effective_shards(self._order[np.argsort(draws(0, 0, len(self._order)))], window)
 
     def __repr__(self) -> str:
-        return f"{text_table(_HEAD, self._rows(), _NUMBERS)}\n\n{self._summary()}"
+        return f"{text_table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS)}\n\n{self._summary()}"
 
     def _repr_html_(self) -> str:
         summary = tag("div", self._summary(), style="margin:8px 0;max-width:560px")
-        return page(table(_HEAD, self._rows(), _NUMBERS), summary, self._plot() if self._order.any() else "")
+        return page(
+            table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS),
+            summary,
+            self._plot() if self._order.any() else "",
+        )
 
     def _rows(self) -> list[list[str]]:
         """Neighbours that are alike share a row."""
@@ -80,14 +84,14 @@ class DryRun:
         counts = np.histogram2d(np.arange(len(order)), order, bins, [(0, len(order)), (0, order.max() + 1)])[
             0
         ]
-        wide, high = width / bins[0], height / bins[1]
+        cell_width, cell_height = width / bins[0], height / bins[1]
         cells = [
             tag(
                 "rect",
-                x=f"{20 + x * wide:.1f}",
-                y=f"{height - (y + 1) * high:.1f}",
-                width=f"{wide:.1f}",
-                height=f"{high:.1f}",
+                x=f"{20 + x * cell_width:.1f}",
+                y=f"{height - (y + 1) * cell_height:.1f}",
+                width=f"{cell_width:.1f}",
+                height=f"{cell_height:.1f}",
                 opacity=f"{(counts[x, y] / counts.max()) ** 0.5:.2f}",
             )
             for x, y in zip(*counts.nonzero(), strict=True)
@@ -107,7 +111,7 @@ class DryRun:
         )
 
 
-def _effective(order: NDArray[np.int64], window: int) -> float:
+def _effective_shards(order: NDArray[np.int64], window: int) -> float:
     entropies = []
     starts = range(0, max(len(order) - window + 1, min(len(order), 1)), window)
     for start in starts[:: len(starts) // 2000 + 1]:

@@ -47,24 +47,24 @@ class Peek(list[Any]):
 
     def _repr_html_(self) -> str:
         if not self.batched:
-            return page(_items(self, _MOST_ITEMS))
-        batches = [_batch(number, batch) for number, batch in enumerate(self[:_MOST_BATCHES])]
-        return page(*batches, _more(len(self) - _MOST_BATCHES, "batches"))
+            return page(_items_html(self, _MOST_ITEMS))
+        batches = [_batch_html(number, batch) for number, batch in enumerate(self[:_MOST_BATCHES])]
+        return page(*batches, _more_note(len(self) - _MOST_BATCHES, "batches"))
 
 
-def _batch(number: int, batch: Any) -> Html:
-    shapes = [f"{name}: {_kind(value)}" for name, value in _fields(batch).items()]
+def _batch_html(number: int, batch: Any) -> Html:
+    shapes = [f"{name}: {_describe_type(value)}" for name, value in _fields(batch).items()]
     try:
         rows = rows_of(batch)
     except SampleError:  # a collate function may give anything
         rows = [batch]
     title = tag("div", tag("b", f"Batch {number}"), "  " + ", ".join(shapes), style="margin:8px 0 4px")
-    return tag("div", title, _items(rows, _MOST_ROWS))
+    return tag("div", title, _items_html(rows, _MOST_ROWS))
 
 
-def _items(items: list[Any], most: int) -> Html:
+def _items_html(items: list[Any], most: int) -> Html:
     rows = [
-        {name: (media(value), _text(name, value)) for name, value in _fields(item).items()}
+        {name: (media(value), _caption(name, value)) for name, value in _fields(item).items()}
         for item in items[:most]
     ]
     if not rows:
@@ -77,7 +77,7 @@ def _items(items: list[Any], most: int) -> Html:
         body = table(
             names, [[tag("div", player or "", tag("div", text)) for player, text in row] for row in cells]
         )
-    return tag("div", body, _more(len(items) - most, "items"))
+    return tag("div", body, _more_note(len(items) - most, "items"))
 
 
 def _card(row: dict[str, tuple[Html | None, str]]) -> Html:
@@ -91,7 +91,7 @@ def _card(row: dict[str, tuple[Html | None, str]]) -> Html:
     )
 
 
-def _more(count: int, what: str) -> Html:
+def _more_note(count: int, what: str) -> Html:
     return tag("div", f"And {count:,} more {what}." if count > 0 else "", style="opacity:.6")
 
 
@@ -99,18 +99,18 @@ def _fields(item: Any) -> dict[str, Any]:
     if isinstance(item, Mapping):
         return {str(name): value for name, value in islice(item.items(), _MOST_FIELDS)}
     if isinstance(item, tuple) and not isinstance(item, Audio):
-        names = getattr(item, "_fields", [f"[{at}]" for at in range(len(item))])
+        names = getattr(item, "_fields", [f"[{index}]" for index in range(len(item))])
         return dict(islice(zip(names, item, strict=True), _MOST_FIELDS))
     return {"value": item}
 
 
-def _kind(value: Any) -> str:
+def _describe_type(value: Any) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{str(value.dtype).removeprefix('torch.')} {'×'.join(map(str, value.shape))}".strip()
     return f"list of {len(value)}" if isinstance(value, list) else type(value).__name__
 
 
-def _text(name: str, value: Any) -> str:
+def _caption(name: str, value: Any) -> str:
     if isinstance(value, str):
         text = shown(value)
         return clipped(text.rpartition("/")[2] if name == "__url__" else text, _LONGEST_TEXT)
@@ -121,7 +121,7 @@ def _text(name: str, value: Any) -> str:
     if isinstance(value, Image.Image):
         return f"PIL {value.mode} {value.width}×{value.height}"
     if isinstance(value, Audio):
-        return f"{_kind(value.samples)} at {value.rate} Hz"
+        return f"{_describe_type(value.samples)} at {value.rate} Hz"
     if hasattr(value, "shape") and hasattr(value, "tolist") and not getattr(value, "is_meta", False):
         if not value.ndim:
             return repr(value.tolist())
@@ -130,5 +130,5 @@ def _text(name: str, value: Any) -> str:
             if value.ndim == 1
             else []
         )
-        return _kind(value) + f" [{', '.join(start)}{', …' * (len(value) > 8)}]" * bool(start)
+        return _describe_type(value) + f" [{', '.join(start)}{', …' * (len(value) > 8)}]" * bool(start)
     return clipped(_brief.repr(value), _LONGEST_TEXT)

@@ -16,45 +16,45 @@ from shardpipes._inspect.diagram import Box, diagram
 from shardpipes._inspect.markup import clipped, page, size
 from shardpipes._model.traversal import fold
 
-_LONGEST = 64
+_LONGEST_ARGUMENTS = 64
 
 
 @attach("__repr__")
 def as_text(pipe: Pipe) -> str:
     lines = _lines(pipe)
     width = max(len(call) for call, _ in lines)
-    return "\n".join(f"{call:{width}}  # {place}" if place else call for call, place in lines)
+    return "\n".join(f"{call:{width}}  # {runs_in}" if runs_in else call for call, runs_in in lines)
 
 
 def _lines(pipe: Pipe) -> list[tuple[str, str]]:
     name, arguments = _call(pipe)
     if not (inputs := given_inputs(pipe)):
-        return [(f"{name}({arguments})", _place(pipe))]
-    others = [(f"    {call}", place) for other in inputs[1:] for call, place in _lines(other)]
+        return [(f"{name}({arguments})", _runs_in(pipe))]
+    others = [(f"    {call}", runs_in) for other in inputs[1:] for call, runs_in in _lines(other)]
     if not others:
-        return [*_lines(inputs[0]), (f"  .{name}({arguments})", _place(pipe))]
-    return [*_lines(inputs[0]), (f"  .{name}(", _place(pipe)), *others, (f"  {arguments})", "")]
+        return [*_lines(inputs[0]), (f"  .{name}({arguments})", _runs_in(pipe))]
+    return [*_lines(inputs[0]), (f"  .{name}(", _runs_in(pipe)), *others, (f"  {arguments})", "")]
 
 
-def _place(pipe: Pipe) -> str:
+def _runs_in(pipe: Pipe) -> str:
     return "workers" if isinstance(stage_of(pipe), ItemStage) else "planner"
 
 
 def _call(pipe: Pipe) -> tuple[str, str]:
     name = label_of(pipe).partition("(")[0]
     if (recipe := recipe_of(pipe)) is None:
-        return name, printable(_source(pipe))
+        return name, printable(_describe_source(pipe))
     arguments = [_argument(value) for value in recipe.args if not isinstance(value, Pipe)]
     arguments += [
         f"{key}={_argument(value)}"
         for key, value in recipe.kwargs.items()
-        if not _usual(recipe.name, key, value)
+        if not _is_default(recipe.name, key, value)
     ]
     name = name if name == recipe.name else f"{name}: {recipe.name}"
-    return name, printable(clipped(", ".join(arguments), _LONGEST))
+    return name, printable(clipped(", ".join(arguments), _LONGEST_ARGUMENTS))
 
 
-def _usual(stage: str, key: str, value: Any) -> bool:
+def _is_default(stage: str, key: str, value: Any) -> bool:
     """Named graphs pass on every option, and the defaults among them would hide the rest."""
     defaults = getattr(Pipe, stage).__wrapped__.__kwdefaults__ or {}
     return key in defaults and type(value) is type(defaults[key]) and value == defaults[key]
@@ -70,7 +70,7 @@ def _argument(value: Any) -> str:
     return repr(shown(os.fspath(value))) if isinstance(value, str | os.PathLike) else reprlib.repr(value)
 
 
-def _source(pipe: Pipe) -> str:
+def _describe_source(pipe: Pipe) -> str:
     if not (shards := stage_of(pipe).shards):
         return type(items).__name__ if (items := getattr(stage_of(pipe), "items", None)) is not None else ""
     first = shown(shards[0].url)
@@ -89,6 +89,6 @@ def _source(pipe: Pipe) -> str:
 def as_html(pipe: Pipe) -> str:
     def box(part: Pipe, inputs: tuple[Box, ...]) -> Box:
         name, arguments = _call(part)
-        return Box(name, f"({arguments})", _place(part), inputs)
+        return Box(name, f"({arguments})", _runs_in(part), inputs)
 
     return page(diagram(fold(pipe, given_inputs, box), "The pipe's graph"))

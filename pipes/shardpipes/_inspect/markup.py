@@ -36,29 +36,32 @@ def page(*children: object) -> str:
     return str(tag("div", *children, **{"class": "shardpipes mathjax_ignore tex2jax_ignore"}, style=FONT))
 
 
-def table(head: Sequence[object], rows: Iterable[Sequence[object]], numbers: Sequence[int] = ()) -> Html:
-    """`numbers` are the columns to align on the right."""
+def table(headings: Sequence[object], rows: Iterable[Sequence[object]], numeric: Sequence[int] = ()) -> Html:
+    """`numeric` are the columns to align on the right."""
 
     def line(kind: str, cells: Sequence[object]) -> Html:
         style = f"padding:3px 10px;border-bottom:{LINE};vertical-align:top;text-align:"
         aligned = [
-            tag(kind, cell, style=style + ("right" if at in numbers else "left"))
-            for at, cell in enumerate(cells)
+            tag(kind, cell, style=style + ("right" if index in numeric else "left"))
+            for index, cell in enumerate(cells)
         ]
         return tag("tr", *aligned, style="background:none")
 
     body = tag("tbody", *(line("td", row) for row in rows))
     return tag(
-        "table", tag("thead", line("th", head)), body, style=f"border-collapse:collapse;color:inherit;{FONT}"
+        "table",
+        tag("thead", line("th", headings)),
+        body,
+        style=f"border-collapse:collapse;color:inherit;{FONT}",
     )
 
 
-def text_table(head: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int] = ()) -> str:
-    lines = [[printable(cell) for cell in row] for row in (head, *rows)]
+def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()) -> str:
+    lines = [[printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(
-            (cell.rjust if at in numbers else cell.ljust)(widths[at]) for at, cell in enumerate(line)
+            (cell.rjust if index in numeric else cell.ljust)(widths[index]) for index, cell in enumerate(line)
         ).rstrip()
         for line in lines
     )

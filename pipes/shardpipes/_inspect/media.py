@@ -18,33 +18,33 @@ from shardpipes._codecs.images import open_image
 from shardpipes._codecs.losses import LossWarning
 from shardpipes._inspect.markup import Html, joined, tag
 
-_THUMBNAIL = 128
+_THUMBNAIL_PIXELS = 128
 _MOST_FRAMES = 8
-_LONGEST_SOUND = 30
-_LARGEST_FILE = 4 << 20
-_IMAGE_MARKS = b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF"
-_SOUND_MARKS = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mpeg", b"\xff\xfb": "mpeg"}
+_LONGEST_SOUND_SECONDS = 30
+_LARGEST_SOUND_BYTES = 4 << 20
+_IMAGE_SIGNATURES = b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF"
+_SOUND_SIGNATURES = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mpeg", b"\xff\xfb": "mpeg"}
 
 
 def media(value: Any) -> Html | None:
     if isinstance(value, Audio):
         return _player(_wav(value), "wav") if _is_array(value.samples) and value.samples.ndim <= 2 else None
     if isinstance(value, bytes):
-        return _encoded(value)
+        return _encoded_media(value)
     if isinstance(value, Image.Image) and min(value.size):
-        return _picture(value if value.mode[0] not in "IF" else _image(np.asarray(value)[..., None]))
+        return _thumbnail(value if value.mode[0] not in "IF" else _to_image(np.asarray(value)[..., None]))
     if not _is_array(value) or value.ndim not in (3, 4) or min(value.shape) == 0:
         return None
     frames = value[None] if value.ndim == 3 else value[:: -(-len(value) // _MOST_FRAMES)]
     frames = frames.detach().cpu().double().numpy() if isinstance(frames, torch.Tensor) else frames
     # Tensors have their channels first as a rule, and arrays last.
-    first, last = (frames.shape[axis] in (1, 3, 4) for axis in (1, 3))
-    if not (first or last):
+    channels_first, channels_last = (frames.shape[axis] in (1, 3, 4) for axis in (1, 3))
+    if not (channels_first or channels_last):
         return None
-    if first and (isinstance(value, torch.Tensor) or not last):
+    if channels_first and (isinstance(value, torch.Tensor) or not channels_last):
         frames = frames.transpose(0, 2, 3, 1)
     eight_bits = str(value.dtype).endswith("uint8")
-    return joined(_picture(_image(frame.astype(np.uint8) if eight_bits else frame)) for frame in frames)
+    return joined(_thumbnail(_to_image(frame.astype(np.uint8) if eight_bits else frame)) for frame in frames)
 
 
 def _is_array(value: Any) -> bool:
@@ -53,19 +53,19 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
-def _encoded(data: bytes) -> Html | None:
-    if data.startswith(_IMAGE_MARKS) and data[8:12] != b"WAVE":
+def _encoded_media(data: bytes) -> Html | None:
+    if data.startswith(_IMAGE_SIGNATURES) and data[8:12] != b"WAVE":
         try:
             with warnings.catch_warnings(action="ignore", category=LossWarning):  # it is only a thumbnail
-                return _picture(open_image(data, "RGB"))
+                return _thumbnail(open_image(data, "RGB"))
         except Exception:  # whoever looks into a dataset wants to see its damaged samples too
             return None
-    kind = next((kind for mark, kind in _SOUND_MARKS.items() if data.startswith(mark)), None)
+    kind = next((kind for signature, kind in _SOUND_SIGNATURES.items() if data.startswith(signature)), None)
     kind = "mp4" if data.startswith(b"ftypM4A", 4) else kind
-    return _player(data, kind) if kind and len(data) <= _LARGEST_FILE else None
+    return _player(data, kind) if kind and len(data) <= _LARGEST_SOUND_BYTES else None
 
 
-def _image(pixels: NDArray[Any]) -> Image.Image:
+def _to_image(pixels: NDArray[Any]) -> Image.Image:
     """Values that are neither bytes nor between 0 and 1, such as normalised ones, are stretched to fit."""
     if pixels.dtype != np.uint8:
         pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
@@ -74,19 +74,19 @@ def _image(pixels: NDArray[Any]) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _picture(image: Image.Image) -> Html:
+def _thumbnail(image: Image.Image) -> Html:
     small, stream = image.convert("RGB"), io.BytesIO()
-    small.thumbnail((2 * _THUMBNAIL, 2 * _THUMBNAIL))
+    small.thumbnail((2 * _THUMBNAIL_PIXELS, 2 * _THUMBNAIL_PIXELS))
     small.save(stream, "JPEG", quality=80)
-    scale = _THUMBNAIL / max(small.size)
+    scale = _THUMBNAIL_PIXELS / max(small.size)
     style = (
         f"width:{max(small.width * scale, 1):.0f}px;display:inline-block;margin:0 2px 0 0;border-radius:4px"
     )
-    return tag("img", src=_address(stream.getvalue(), "image/jpeg"), style=style, alt="")
+    return tag("img", src=_data_url(stream.getvalue(), "image/jpeg"), style=style, alt="")
 
 
 def _wav(audio: Audio) -> bytes:
-    samples = torch.atleast_2d(torch.as_tensor(audio.samples))[:, : _LONGEST_SOUND * audio.rate]
+    samples = torch.atleast_2d(torch.as_tensor(audio.samples))[:, : _LONGEST_SOUND_SECONDS * audio.rate]
     mono = samples.detach().cpu().float().mean(0).nan_to_num().clamp(-1, 1)
     with wave.open(stream := io.BytesIO(), "wb") as file:
         file.setparams((1, 2, audio.rate, len(mono), "NONE", ""))
@@ -95,8 +95,8 @@ def _wav(audio: Audio) -> bytes:
 
 
 def _player(data: bytes, kind: str) -> Html:
-    return tag("audio", controls="", src=_address(data, f"audio/{kind}"), style="height:32px;width:240px")
+    return tag("audio", controls="", src=_data_url(data, f"audio/{kind}"), style="height:32px;width:240px")
 
 
-def _address(data: bytes, kind: str) -> str:
+def _data_url(data: bytes, kind: str) -> str:
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -7,8 +7,8 @@ from typing import Any
 from shardpipes._errors import printable
 from shardpipes._inspect.markup import BLUE, ORANGE, page, size, table, tag, text_table
 
-_HEAD = "Stage", "Runs in", "Items", "Seconds", "Items/s", "Skipped"
-_NUMBERS = 2, 3, 4, 5
+_HEADINGS = "Stage", "Runs in", "Items", "Seconds", "Items/s", "Skipped"
+_NUMERIC_COLUMNS = 2, 3, 4, 5
 
 
 class Profile(dict[str, Any]):
@@ -16,7 +16,12 @@ class Profile(dict[str, Any]):
 
     def __repr__(self) -> str:
         return "\n".join(
-            [text_table(_HEAD, self._rows(), _NUMBERS), "", *self._totals(), printable(self["advice"])]
+            [
+                text_table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS),
+                "",
+                *self._totals(),
+                printable(self["advice"]),
+            ]
         )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -35,7 +40,7 @@ class Profile(dict[str, Any]):
                 ]
             )
         return page(
-            table([*_HEAD, ""], rows, _NUMBERS),
+            table([*_HEADINGS, ""], rows, _NUMERIC_COLUMNS),
             *(tag("div", line, style="opacity:.75;margin-top:4px") for line in self._totals()),
             tag("div", self["advice"], style="font-weight:600;margin-top:6px;max-width:680px"),
         )

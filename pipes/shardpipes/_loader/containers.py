@@ -16,28 +16,28 @@ import torch
 from shardpipes._errors import summary
 
 _HOLD_NO_TENSORS = (str, bytes, int, float, type(None), np.ndarray, np.generic, type)
-_BUILT_IN = (OrderedDict, defaultdict, dict, list, tuple, deque, SimpleNamespace, object)
+_BUILT_IN_BASES = (OrderedDict, defaultdict, dict, list, tuple, deque, SimpleNamespace, object)
 
 
 def map_tensors(
     batch: Any,
     change: Callable[[torch.Tensor], torch.Tensor],
-    method: str,
-    call: Callable[[Callable[..., Any]], Any],
+    method_name: str,
+    call_method: Callable[[Callable[..., Any]], Any],
 ) -> Any:
     """The batch with `change` applied to each tensor. The batch that was passed stays as it is.
 
-    An object whose class has a method named `method` knows best which of its tensors to change, so `call`
-    is given that method, and the object is not looked into.
+    An object whose class has a method named `method_name` knows best which of its tensors to change, so
+    `call_method` is given that method, and the object is not looked into.
     """
-    return _Walk(change, method, call).visit(batch)
+    return _TensorMapper(change, method_name, call_method).visit(batch)
 
 
 @dataclasses.dataclass
-class _Walk:
+class _TensorMapper:
     change: Callable[[torch.Tensor], torch.Tensor]
-    method: str
-    call: Callable[[Callable[..., Any]], Any]
+    method_name: str
+    call_method: Callable[[Callable[..., Any]], Any]
     seen: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     """By `id`, each value with its result, so that what occurs twice is changed once."""
 
@@ -52,38 +52,38 @@ class _Walk:
     def _changed(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self.change(value)
-        if callable(getattr(type(value), self.method, None)):
+        if callable(getattr(type(value), self.method_name, None)):
             try:
                 return self._by_own_method(value)
             except RuntimeError:  # such as a device that is out of memory
                 raise
             except Exception as error:  # the method may mean something else, such as a change of units
                 warnings.warn(
-                    f"{type(value).__name__}.{self.method}() failed with {summary(error)}. The object is "
+                    f"{type(value).__name__}.{self.method_name}() failed with {summary(error)}. The object is "
                     "treated as if it had no such method.",
                     stacklevel=2,
                 )
         if isinstance(value, Mapping | Sequence | SimpleNamespace) or dataclasses.is_dataclass(value):
-            return self._container(value)
+            return self._changed_container(value)
         return value
 
     def _by_own_method(self, value: Any) -> Any:
         """The method is called on a copy, since some change their object, and may then return nothing."""
-        twin = copy.copy(value)
-        result = self.call(getattr(twin, self.method))
-        return twin if result is None else result
+        duplicate = copy.copy(value)
+        result = self.call_method(getattr(duplicate, self.method_name))
+        return duplicate if result is None else result
 
-    def _container(self, value: Any) -> Any:
-        base: Any = next(kind for kind in _BUILT_IN if isinstance(value, kind))
+    def _changed_container(self, value: Any) -> Any:
+        base: Any = next(kind for kind in _BUILT_IN_BASES if isinstance(value, kind))
         attributes = _attributes(value)
         contents = [] if base in (object, SimpleNamespace) else _contents(base, value)
         before = [*attributes.values(), *contents]
         after = [self.visit(part) for part in before]
         if any(new is not old for new, old in zip(after, before, strict=True)):
-            twin = _filled(base, value, after[len(attributes) :])
+            duplicate = _rebuilt(base, value, after[len(attributes) :])
             for name, part in zip(attributes, after, strict=False):
-                object.__setattr__(twin, name, part)
-            return twin
+                object.__setattr__(duplicate, name, part)
+            return duplicate
         if base is object and isinstance(value, Mapping):  # it keeps its values out of sight
             plain = dict(value)
             return value if (changed := self.visit(plain)) is plain else changed
@@ -103,20 +103,20 @@ def _contents(base: Any, value: Any) -> list[Any]:
     return list(base.values(value) if isinstance(value, dict) else base.__iter__(value))
 
 
-def _filled(base: Any, value: Any, contents: list[Any]) -> Any:
+def _rebuilt(base: Any, value: Any, contents: list[Any]) -> Any:
     """Only the built-in base's methods are used: a subclass may take other arguments, or refuse changes."""
     kind = type(value)
     if base is tuple:
         is_struct = hasattr(kind, "n_sequence_fields")  # such as the result of torch.max
         return kind(contents) if is_struct else tuple.__new__(kind, contents)
-    twin = base.__new__(kind)
+    duplicate = base.__new__(kind)
     if isinstance(value, dict):
         for key, part in zip(base.keys(value), contents, strict=True):
-            base.__setitem__(twin, key, part)
+            base.__setitem__(duplicate, key, part)
         if base is defaultdict:
-            defaultdict.__init__(twin, value.default_factory)  # type: ignore[attr-defined]
+            defaultdict.__init__(duplicate, value.default_factory)  # type: ignore[attr-defined]
     elif base is deque:
-        deque.__init__(twin, contents, value.maxlen)
+        deque.__init__(duplicate, contents, value.maxlen)
     elif base is list:
-        list.extend(twin, contents)
-    return twin
+        list.extend(duplicate, contents)
+    return duplicate

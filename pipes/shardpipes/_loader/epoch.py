@@ -27,7 +27,7 @@ from shardpipes._stages.runtime.lengths import lengths_of, why_no_length
 
 T = TypeVar("T")
 
-_MUCH_PADDING = 0.02
+_PADDING_WARNING_SHARE = 0.02
 
 Steps: TypeAlias = Generator[tuple[Any, bool, RankPosition], None, None]
 """Items, each with whether it is padding, and the mark after it, for `advance`."""
@@ -40,8 +40,8 @@ def context_of(pipe: Pipe, ranks: Ranks, position: LoaderPosition) -> Context:
     )
 
 
-def is_evened(pipe: Pipe, ranks: Ranks) -> bool:
-    return ranks.world_size > 1 and ranks.uneven != "allow" and _is_shared(pipe, ranks)
+def needs_equal_steps(pipe: Pipe, ranks: Ranks) -> bool:
+    return ranks.world_size > 1 and ranks.uneven != "allow" and _is_split(pipe, ranks)
 
 
 def common_length(pipe: Pipe, ranks: Ranks, context: Context, *, proven: bool = False) -> int | None:
@@ -54,15 +54,15 @@ def is_datapipe(pipe: Pipe) -> bool:
     return stage_of(pipe).behaviour.effect is Effect.OPAQUE
 
 
-def _is_shared(pipe: Pipe, ranks: Ranks) -> bool:
+def _is_split(pipe: Pipe, ranks: Ranks) -> bool:
     return ranks.named or info_of(pipe).differs_by_rank
 
 
-def _checked_digest(pipe: Pipe, served: Pipe, start: LoaderPosition) -> str:
+def _checked_service_digest(pipe: Pipe, served: Pipe, start: LoaderPosition) -> str:
     """A digest of the stages that the reading service adds, which must be those of the saved position."""
     stages = fingerprint(served)
     found = "" if stages == fingerprint(pipe) else f"{digest(stages):016x}"
-    if start.under_way and start.served not in (None, found):
+    if start.under_way and start.service_digest not in (None, found):
         raise StateError(
             "The state was saved with a reading service that changes the graph in another way than this one "
             "does. Resume with the original service, or call loader.set_epoch with the next epoch."
@@ -72,36 +72,42 @@ def _checked_digest(pipe: Pipe, served: Pipe, start: LoaderPosition) -> str:
 
 class Epoch:
     def __init__(
-        self, pipe: Pipe, served: Pipe, ranks: Ranks, start: LoaderPosition, number: int, run: Run
+        self, pipe: Pipe, served: Pipe, ranks: Ranks, start: LoaderPosition, instance_number: int, run: Run
     ) -> None:
         """`served` is the pipe as the reading service has changed it.
 
-        `number` tells this loader from others in the process that have the same graph.
+        `instance_number` tells this loader from others in the process that have the same graph.
         """
-        start = start.on(ranks.rank, ranks.world_size)
+        start = start.for_rank(ranks.rank, ranks.world_size)
         self.context = replace(context_of(pipe, ranks, start), run=run)
-        self.start = start._replace(counted=self.context.counted, served=_checked_digest(pipe, served, start))
-        self.rank_position = self._before = self._first = start.rank_positions.get(ranks.rank, RankPosition())
+        self.start = start._replace(
+            counted=self.context.counted, service_digest=_checked_service_digest(pipe, served, start)
+        )
+        self.rank_position = self._previous_position = self._first_position = start.rank_positions.get(
+            ranks.rank, RankPosition()
+        )
         self._pipe = pipe
         self._served = served
         self._ranks = ranks
         self._exchange = self._rendezvous = None
         if ranks.group is not None:
-            self._exchange = PositionExchange(ranks, f"{digest(fingerprint(pipe)):016x}.{number}", self.start)
-            is_shared = _is_shared(pipe, ranks) or _is_shared(served, ranks)
-            self._rendezvous = Rendezvous(ranks, self._terms()) if is_shared else None
+            self._exchange = PositionExchange(
+                ranks, f"{digest(fingerprint(pipe)):016x}.{instance_number}", self.start
+            )
+            is_split = _is_split(pipe, ranks) or _is_split(served, ranks)
+            self._rendezvous = Rendezvous(ranks, self._settings()) if is_split else None
         self._most_steps: int | None = None
-        self._pace = self._choose_pace()
+        self._step_policy = self._choose_step_policy()
 
-    def position(self, *, finished: bool = False, behind: bool = False) -> LoaderPosition:
-        """After the last item given, or with `behind` ahead of it."""
-        rank_position = self._before if behind else self.rank_position
+    def position(self, *, finished: bool = False, before_last_item: bool = False) -> LoaderPosition:
+        """After the last item given, or with `before_last_item` ahead of it."""
+        rank_position = self._previous_position if before_last_item else self.rank_position
         rank_positions = (
             self._exchange.collect(rank_position)
             if self._exchange and not finished
             else {self._ranks.rank: rank_position}
         )
-        step = self.start.step + rank_position.steps - self._first.steps
+        step = self.start.step + rank_position.steps - self._first_position.steps
         return self.start._replace(step=step, rank_positions=rank_positions, finished=finished)
 
     def items(self) -> Steps:
@@ -111,21 +117,21 @@ class Epoch:
             with closing(read(self._served, self.context, stream)) as pairs:
                 for _, stream in islice(pairs, steps - taken):  # noqa: B007
                     taken += 1
-                for value, stream in self._pace.own(self._within_length(pairs, steps), steps):
+                for value, stream in self._step_policy.own_items(self._within_length(pairs, steps), steps):
                     steps, taken = steps + 1, taken + 1
                     yield value, False, RankPosition(steps, taken, stream)
-            with closing(self._repeats(taken, steps - taken)) as repeats:
-                while self._pace.pads(steps + 1):
+            with closing(self._padding_items(taken, steps - taken)) as repeats:
+                while self._step_policy.should_pad(steps + 1):
                     steps += 1
                     yield next(repeats), True, RankPosition(steps, taken, stream)
             if self._rendezvous is not None:
                 self._rendezvous.end()
             ended = True
         finally:
-            self._pace.leave(ended=ended)
-        if type(self._pace) is equal_steps.Padding and steps - taken > _MUCH_PADDING * steps:
+            self._step_policy.leave(ended=ended)
+        if type(self._step_policy) is equal_steps.Padding and steps - taken > _PADDING_WARNING_SHARE * steps:
             warnings.warn(
-                f"More than {_MUCH_PADDING:.0%} of this rank's steps were padding, which repeats batches. "
+                f"More than {_PADDING_WARNING_SHARE:.0%} of this rank's steps were padding, which repeats batches. "
                 "With an index (`shardpipes index`), ranks get equal numbers of samples, unless a filter "
                 "drops some.",
                 stacklevel=4,
@@ -133,15 +139,15 @@ class Epoch:
         self.context.run.finish()
 
     def advance(self, rank_position: RankPosition) -> None:
-        self._before, self.rank_position = self.rank_position, rank_position
+        self._previous_position, self.rank_position = self.rank_position, rank_position
         if (
             self._exchange is not None
             and self._exchange.publish(rank_position)
             and self._rendezvous is not None
         ):
-            self._rendezvous.check()
+            self._rendezvous.check_arrivals()
 
-    def _terms(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """What all ranks must agree on, in the order in which a difference is reported."""
         return {
             "graph": fingerprint(self._pipe),
@@ -156,10 +162,10 @@ class Epoch:
             "number of resizes": len(self.start.resizes),
         }
 
-    def _choose_pace(self) -> equal_steps.StepPolicy:
+    def _choose_step_policy(self) -> equal_steps.StepPolicy:
         # A service that was written for torchdata hides the pipe in a datapipe.
         pipe = self._pipe if is_datapipe(self._served) else self._served
-        if not is_evened(pipe, self._ranks) or info_of(pipe).endless:
+        if not needs_equal_steps(pipe, self._ranks) or info_of(pipe).endless:
             return equal_steps.StepPolicy()
         if pipe is self._served or self._rendezvous is None:
             steps = common_length(pipe, self._ranks, self.context, proven=True)
@@ -188,7 +194,7 @@ class Epoch:
                 )
             yield pair
 
-    def _repeats(self, own: int, given: int) -> Generator[Any, None, None]:
+    def _padding_items(self, own: int, given: int) -> Generator[Any, None, None]:
         """The rank's items again, round and round. A rank with none borrows from the whole data."""
         served, again = self._served, replace(self.context, run=Run())
         whole = replace(again, rank=0, world_size=1, resizes=())

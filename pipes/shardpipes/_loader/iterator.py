@@ -11,17 +11,17 @@ from shardpipes._graph.checks import whole_number
 class DataLoader2Iterator(Iterator[Any]):
     """One pass. `limit` and `resume` cut it into parts, each of which ends as an iterator does."""
 
-    def __init__(self, items: Generator[Any, None, None], tell_service: Callable[..., None]) -> None:
+    def __init__(self, items: Generator[Any, None, None], notify_service: Callable[..., None]) -> None:
         self._items = items
-        self._tell_service = tell_service
-        self._ended: str | None = None
+        self._notify_service = notify_service
+        self._end_reason: str | None = None
         self._limit: int | None = None
         self._given = 0
         self._paused = False
 
     def __next__(self) -> Any:
-        if self._ended is not None:
-            raise RuntimeError(f"This iterator has ended: {self._ended}.")
+        if self._end_reason is not None:
+            raise RuntimeError(f"This iterator has ended: {self._end_reason}.")
         if self._paused or self._limit == 0:
             raise StopIteration
         try:
@@ -30,7 +30,9 @@ class DataLoader2Iterator(Iterator[Any]):
             raise
         except BaseException as error:
             # A StopIteration from now on would pass for the end of the epoch.
-            self._ended = f"it raised {type(error).__name__}. To go on from there, load loader.state_dict()"
+            self._end_reason = (
+                f"it raised {type(error).__name__}. To go on from there, load loader.state_dict()"
+            )
             raise
         if self._limit is not None:
             self._given += 1
@@ -42,19 +44,19 @@ class DataLoader2Iterator(Iterator[Any]):
         """From now on pause after every `num_batches` items, until `resume`. `None` lifts the limit."""
         self._limit = None if num_batches is None else whole_number("limit", "num_batches", num_batches)
         self._given = 0
-        self._tell_service("_limit", num_batches)
+        self._notify_service("_limit", num_batches)
 
     def resume(self) -> None:
         """Go on after a pause."""
         if self._paused:
             self._paused = False
-            self._tell_service("_resume")
+            self._notify_service("_resume")
 
     def _pause(self) -> None:
         self._paused, self._given = True, 0
-        self._tell_service("_pause")
+        self._notify_service("_pause")
 
     def _end(self, reason: str) -> None:
         if self._items.gi_frame is not None:  # type: ignore[attr-defined]
-            self._ended = reason
+            self._end_reason = reason
             self._items.close()

@@ -13,7 +13,7 @@ from typing import Any
 from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
 from shardpipes._graph.pipe import Pipe, shared_epoch_of
 from shardpipes._loader import state
-from shardpipes._loader.epoch import Epoch, Steps, common_length, context_of, is_datapipe, is_evened
+from shardpipes._loader.epoch import Epoch, Steps, common_length, context_of, is_datapipe, needs_equal_steps
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
@@ -32,43 +32,49 @@ class Loader:
         self,
         session: ServiceSession,
         schedule: Schedule,
-        place: Placement | None = None,
+        placement: Placement | None = None,
         mark_padding: bool = False,
     ) -> None:
         self.session = session
         self.schedule = schedule
-        self.place = place or Placement(None, pin_memory=False)
+        self.placement = placement or Placement(None, pin_memory=False)
         self.statistics = PassStatistics()
         self.lookahead: Callable[[Steps], Steps] | None = None
         """Goes along with each pass, for a trainer that must be told of its progress."""
-        self.read_ahead = False
+        self.trainer_reads_ahead = False
         """The trainer holds an item that it has not used yet, which a state must therefore leave out."""
         self._pipe = session.pipe
         self.mark_padding = mark_padding
-        self._pass: weakref.ref[DataLoader2Iterator] | None = None
-        self._length: tuple[object, int | None] = None, None
+        self._iterator: weakref.ref[DataLoader2Iterator] | None = None
+        self._cached_length: tuple[object, int | None] = None, None
         graph = digest(fingerprint(self._pipe))
         _loaders_by_graph[graph] += 1
-        self._number = _loaders_by_graph[graph]
+        self._instance_number = _loaders_by_graph[graph]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy starts where this one's next pass would."""
         schedule = copy.copy(self.schedule)
         schedule.current, schedule.running = schedule.upcoming, None
-        return Loader, (self.session, schedule, self.place, self.mark_padding)
+        return Loader, (self.session, schedule, self.placement, self.mark_padding)
 
     def save(self) -> dict[str, Any]:
         current = self.schedule.current
-        position = current if isinstance(current, LoaderPosition) else current(behind=self.read_ahead)
+        position = (
+            current
+            if isinstance(current, LoaderPosition)
+            else current(before_last_item=self.trainer_reads_ahead)
+        )
         ranks = self.session.ranks
-        is_own = ranks.world_size > 1 and (ranks.group is None or self.session.may_keep_position)
+        is_own = ranks.world_size > 1 and (ranks.group is None or self.session.service_may_keep_position)
         return state.save(self.session.with_checkpoint(position), self._pipe, ranks, is_own=is_own)
 
     def load(self, saved: Any, *, restart_on_resize: bool = False) -> None:
         position, ranks = state.restore(saved, self._pipe), self.session.ranks
         if restart_on_resize and position.under_way and position.world_size != ranks.world_size:
             position = LoaderPosition(position.seed, position.epoch)
-        position.on(ranks.rank, ranks.world_size)  # so that a state which lacks this rank is refused now
+        position.for_rank(
+            ranks.rank, ranks.world_size
+        )  # so that a state which lacks this rank is refused now
         self.end_pass("a state has been loaded")
         self.schedule.restore(self.session.without_checkpoint(position))
 
@@ -77,26 +83,26 @@ class Loader:
         ranks, start = self.session.ranks, self.schedule.running or self.schedule.upcoming
         pipe = self.session.pipe_with_added_stages()
         context = context_of(pipe, ranks, start._replace(resizes=()))
-        if self._length[0] != context:
-            evened = is_evened(pipe, ranks) and (
+        if self._cached_length[0] != context:
+            evened = needs_equal_steps(pipe, ranks) and (
                 is_datapipe(pipe) or length_of(pipe, context, proven=True) is not None
             )
-            self._length = (
+            self._cached_length = (
                 context,
                 common_length(pipe, ranks, context) if evened else length_of(pipe, context),
             )
-        return self._length[1]
+        return self._cached_length[1]
 
     def new_pass(self) -> DataLoader2Iterator:
         if not self.session.alive:
             raise RuntimeError("This loader has been shut down.")
         self.end_pass("the loader has made a newer one")
-        iterator = DataLoader2Iterator(self._items(), self.session.tell)
-        self._pass = weakref.ref(iterator)
+        iterator = DataLoader2Iterator(self._items(), self.session.notify)
+        self._iterator = weakref.ref(iterator)
         return iterator
 
     def end_pass(self, reason: str) -> None:
-        if self._pass is not None and (iterator := self._pass()) is not None:
+        if self._iterator is not None and (iterator := self._iterator()) is not None:
             iterator._end(reason)
 
     def shutdown(self) -> None:
@@ -112,10 +118,12 @@ class Loader:
         try:
             if start.finished:
                 return schedule.count_pass(start)
-            epoch = Epoch(self._pipe, served, self.session.ranks, start, self._number, statistics.run)
+            epoch = Epoch(
+                self._pipe, served, self.session.ranks, start, self._instance_number, statistics.run
+            )
             with closing(epoch.items()) as steps, closing(self._with_lookahead(steps)) as items:
                 for value, is_padding, rank_position in items:
-                    value = self.place(value)
+                    value = self.placement(value)
                     if statistics.items:
                         schedule.count_pass(start)
                     epoch.advance(rank_position)

@@ -27,10 +27,10 @@ def as_pipe(graph: Graph) -> Pipe:
     return graph if isinstance(graph, Pipe) else Datapipes.to_pipe(graph)
 
 
-def _members(service: object) -> list[object]:
+def _services_in(service: object) -> list[object]:
     """The services that a sequence is made of, or else the service itself."""
     if isinstance(service, SequentialReadingService):
-        return [one for member in service.reading_services for one in _members(member)]
+        return [one for member in service.reading_services for one in _services_in(member)]
     return [service]
 
 
@@ -67,18 +67,18 @@ class ServiceSession:
 
     def pipe_with_added_stages(self) -> Pipe:
         """The graph whose length is the loader's. Only a service of the user's own can have changed it."""
-        are_built_in = all(isinstance(one, BuiltInService) for one in _members(self.service))
+        are_built_in = all(isinstance(one, BuiltInService) for one in _services_in(self.service))
         return self.pipe if are_built_in else self.pipe_as_served()
 
     def pipe_as_served(self) -> Pipe:
         """The graph as the service changes it. A torchdata service is not asked, as it may start work."""
-        are_ours = all(isinstance(one, ReadingServiceInterface) for one in _members(self.service))
-        if self._served is None and are_ours and isinstance(self.graph, Pipe):
+        are_native = all(isinstance(one, ReadingServiceInterface) for one in _services_in(self.service))
+        if self._served is None and are_native and isinstance(self.graph, Pipe):
             self._served = self._initialize()
-        return self._served if are_ours and isinstance(self._served, Pipe) else self.pipe
+        return self._served if are_native and isinstance(self._served, Pipe) else self.pipe
 
     @property
-    def may_keep_position(self) -> bool:
+    def service_may_keep_position(self) -> bool:
         """The service is a third party's that takes checkpoints of a datapipe."""
         is_given_a_datapipe = not isinstance(self.graph, Pipe) or not isinstance(
             self.service, ReadingServiceInterface
@@ -89,7 +89,7 @@ class ServiceSession:
     def end(self) -> None:
         self.service.finalize_iteration()
 
-    def tell(self, event: str, *arguments: object) -> None:
+    def notify(self, event: str, *arguments: object) -> None:
         """Of `_pause`, `_resume` or `_limit`, if it wants to know."""
         listener = None if self._served is None else getattr(self.service, event, None)
         if listener is not None and (change := listener(*arguments)) is not None:
@@ -123,7 +123,8 @@ class ServiceSession:
             self.service.finalize()
         self._served, self._checkpoint = None, base64.b64decode(rank_position.stream["service"])
         return position._replace(
-            rank_positions={**position.rank_positions, rank: rank_position._replace(stream=None)}, served=None
+            rank_positions={**position.rank_positions, rank: rank_position._replace(stream=None)},
+            service_digest=None,
         )
 
     def _initialize(self) -> Graph:

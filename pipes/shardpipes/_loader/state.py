@@ -2,7 +2,7 @@
 
 A state is a flat dict. `torch.distributed.checkpoint` stores each key once, taking it from whichever rank it
 likes. So all that may differ between ranks is one value, the *place*, which carries its own checksum. Under a
-process group any rank's place resumes all ranks, and its key is `"places"`. A place that is one rank's own
+process group any rank's place resumes all ranks, and its key is `"records"`. A place that is one rank's own
 has that rank in its key.
 
 Format version 1 had a plain place, a checksum of it under a key of its own, and no notes in its streams'
@@ -26,7 +26,7 @@ from shardpipes._plan.fingerprint import between_epochs, difference, fingerprint
 FORMAT = "shardpipes"
 VERSION = 2
 
-_SHARED_PLACE, _OWN_PLACE = "places", "places of rank "
+_SHARED_KEY, _OWN_KEY_PREFIX = "places", "places of rank "
 
 
 class LoaderPosition(NamedTuple):
@@ -41,14 +41,14 @@ class LoaderPosition(NamedTuple):
     rank_positions: Mapping[int, RankPosition] = {}
     """By rank, for those whose place is known."""
     resizes: tuple[ResizeRecord, ...] = ()
-    served: str | None = None
+    service_digest: str | None = None
     """A digest of the graph as the reading service has changed it. `None` where that is not recorded."""
 
     @property
     def under_way(self) -> bool:
         return self.counted is not None and not self.finished
 
-    def on(self, rank: int, world_size: int) -> LoaderPosition:
+    def for_rank(self, rank: int, world_size: int) -> LoaderPosition:
         """The same position, for a rank that is about to go on from it."""
         if not self.under_way:
             return self._replace(world_size=world_size)
@@ -73,30 +73,32 @@ def save(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, is_own: bool) ->
         "step": position.step,
         "finished": position.finished,
         "world_size": position.world_size,
-        "split": _SPLITS[position.counted],
+        "split": _SPLIT_NAMES[position.counted],
     }
     rank_positions = sorted(position.rank_positions.items())
     # Text, so that checkpoint libraries which flatten or convert nested values leave them alone.
-    place = _text({**progress, "marks": rank_positions, "eras": position.resizes, "served": position.served})
-    graph = _text(fingerprint(pipe, alone=ranks.world_size == 1))
+    record = _to_json(
+        {**progress, "marks": rank_positions, "eras": position.resizes, "served": position.service_digest}
+    )
+    graph = _to_json(fingerprint(pipe, alone=ranks.world_size == 1))
     return {
         "format": FORMAT,
         "version": VERSION,
         **progress,
         "graph": graph,
-        f"{_OWN_PLACE}{ranks.rank}" if is_own else _SHARED_PLACE: f"{_checksum(place)} {place}",
+        f"{_OWN_KEY_PREFIX}{ranks.rank}" if is_own else _SHARED_KEY: f"{_checksum(record)} {record}",
         "checksum": _checksum(graph),
     }
 
 
-_SPLITS = {None: "not yet", False: "by size", True: "by count"}
+_SPLIT_NAMES = {None: "not yet", False: "by size", True: "by count"}
 
 
 def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) -> LoaderPosition:
     """From one state, or from those of several ranks."""
     states = saved if isinstance(saved, list | tuple) and saved else [saved]
-    positions = [position for state in states for position in _restore(state, pipe)]
-    if len({_text((p.seed, p.epoch, p.counted, p.world_size, p.resizes)) for p in positions}) > 1:
+    positions = [position for state in states for position in _positions_in(state, pipe)]
+    if len({_to_json((p.seed, p.epoch, p.counted, p.world_size, p.resizes)) for p in positions}) > 1:
         raise StateError("The states differ in seed, epoch, world size or split. Save all at the same step.")
     # With uneven="allow", some ranks may have finished.
     unfinished = [position for position in positions if not position.finished] or positions
@@ -109,7 +111,7 @@ def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) 
     )
 
 
-def _restore(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
+def _positions_in(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
     if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
         raise StateError("This is not a shardpipes state. Pass what loader.state_dict() returned.")
     if saved.get("version") not in (1, VERSION):
@@ -118,9 +120,11 @@ def _restore(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
             f"to {VERSION}. Upgrade shardpipes."
         )
     try:
-        _position({**saved, "marks": [], "eras": []})  # only to check the values that stand outside a place
+        _parse_record(
+            {**saved, "marks": [], "eras": []}
+        )  # only to check the values that stand outside a place
         positions = list(
-            map(_position, _places_of_version_1(saved) if saved["version"] == 1 else _places(saved))
+            map(_parse_record, _records_of_version_1(saved) if saved["version"] == 1 else _records(saved))
         )
         stages = fingerprint(pipe, alone=True)
         stages = stages if any(position.under_way for position in positions) else between_epochs(stages)
@@ -142,45 +146,47 @@ def _restore(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
     return positions
 
 
-def _places(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _records(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
     """There are several if the states of several ranks have been merged into one dict."""
     if saved["checksum"] != _checksum(saved["graph"]):
         raise ValueError("its graph does not match its checksum")
-    places = []
-    for key in [key for key in saved if str(key).startswith(_OWN_PLACE)] or [_SHARED_PLACE]:
+    records = []
+    for key in [key for key in saved if str(key).startswith(_OWN_KEY_PREFIX)] or [_SHARED_KEY]:
         checksum, _, text = saved[key].partition(" ")
         if checksum != _checksum(text):
             raise ValueError("its position does not match its checksum")
         # Ranks that share a place agree on these two, so a difference is the user's own edit.
-        chosen = {"seed": saved["seed"], "epoch": saved["epoch"]} if key == _SHARED_PLACE else {}
-        places.append(json.loads(text) | chosen)
-    return places
+        overrides = {"seed": saved["seed"], "epoch": saved["epoch"]} if key == _SHARED_KEY else {}
+        records.append(json.loads(text) | overrides)
+    return records
 
 
-def _places_of_version_1(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
-    if saved["checksum"] != _checksum(saved[_SHARED_PLACE]):
+def _records_of_version_1(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if saved["checksum"] != _checksum(saved[_SHARED_KEY]):
         raise ValueError("its position does not match its checksum")
-    return [{**saved, **json.loads(saved[_SHARED_PLACE])}]
+    return [{**saved, **json.loads(saved[_SHARED_KEY])}]
 
 
-def _position(place: Mapping[str, Any]) -> LoaderPosition:
+def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
     seed, epoch, step, world_size = numbers = [
-        place[name] for name in ("seed", "epoch", "step", "world_size")
+        record[name] for name in ("seed", "epoch", "step", "world_size")
     ]
     if any(type(number) is not int or number < 0 for number in numbers):
         raise ValueError("seed, epoch, step and world_size must be whole numbers")
-    counted = list(_SPLITS)[list(_SPLITS.values()).index(place["split"])]
-    rank_positions = {rank: RankPosition(*rank_position) for rank, rank_position in place["marks"]}
+    counted = list(_SPLIT_NAMES)[list(_SPLIT_NAMES.values()).index(record["split"])]
+    rank_positions = {rank: RankPosition(*rank_position) for rank, rank_position in record["marks"]}
     resizes = tuple(
-        tuple(RankPosition(*rank_position) for rank_position in resize) for resize in place["eras"]
+        tuple(RankPosition(*rank_position) for rank_position in resize) for resize in record["eras"]
     )
-    finished, served = bool(place["finished"]), place.get("served")
-    return LoaderPosition(seed, epoch, step, finished, counted, world_size, rank_positions, resizes, served)
+    finished, service_digest = bool(record["finished"]), record.get("served")
+    return LoaderPosition(
+        seed, epoch, step, finished, counted, world_size, rank_positions, resizes, service_digest
+    )
 
 
 def _checksum(text: str) -> str:
     return f"{digest(text):016x}"
 
 
-def _text(value: Any) -> str:
+def _to_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))

@@ -10,8 +10,8 @@ from typing import Any
 from shardpipes._stages.runtime.context import Run
 from shardpipes._stages.runtime.meter import DISPATCHING, READING, Meter, Readings, Row
 
-_LITTLE_WAITING = 0.1
-_SLOW_READ = 100e-6
+_SMALL_WAIT_SHARE = 0.1
+_SLOW_READ_SECONDS = 100e-6
 """A sample that is read in less than this came from memory."""
 
 
@@ -23,20 +23,24 @@ class PassStatistics:
     waited: float = 0
     first_wait: float = 0
     started: float = field(default_factory=perf_counter)
-    latest: float = 0
+    last_item_at: float = 0
 
-    def count(self, is_padding: bool, asked: float) -> None:
-        """For an item that was `asked` for at that time."""
-        self.latest = now = perf_counter()
-        self.waited += now - asked
+    def count(self, is_padding: bool, requested_at: float) -> None:
+        """For an item that was `requested_at` for at that time."""
+        self.last_item_at = now = perf_counter()
+        self.waited += now - requested_at
         self.first_wait = self.first_wait or self.waited
         self.items += 1
         self.padding += is_padding
 
     def summary(self) -> dict[str, Any]:
         readings = (self.run.meter or Meter()).readings()
-        seconds, traffic, skipped = max(self.latest - self.started, 0), readings.traffic, self.run.skipped
-        bottleneck, advice = self._verdict(readings, seconds)
+        seconds, traffic, skipped = (
+            max(self.last_item_at - self.started, 0),
+            readings.traffic,
+            self.run.skipped,
+        )
+        bottleneck, advice = self._bottleneck(readings, seconds)
         return dict(  # noqa: C408
             items=self.items,
             padding=self.padding,
@@ -55,11 +59,11 @@ class PassStatistics:
             advice=advice,
         )
 
-    def _verdict(self, readings: Readings, seconds: float) -> tuple[str | None, str]:
+    def _bottleneck(self, readings: Readings, seconds: float) -> tuple[str | None, str]:
         if self.items < 2 or not readings.rows:
             return None, "Too little has been read to tell what limits the speed."
         share = (self.waited - self.first_wait) / max(seconds - self.first_wait, 1e-9)
-        if share < _LITTLE_WAITING and seconds - self.waited > _LITTLE_WAITING * self.first_wait:
+        if share < _SMALL_WAIT_SHARE and seconds - self.waited > _SMALL_WAIT_SHARE * self.first_wait:
             return "consumer", (
                 f"The consumer is the bottleneck: after the first item it waited {share:.0%} of the time. "
                 "A faster loader would gain nothing."
@@ -73,13 +77,15 @@ class PassStatistics:
         whose = "the" if not workers else "the workers'" if worst.parallel else "the planner's"
         part = f"{worst.seconds / max(sum(row.seconds for row in rows), 1e-9):.0%} of {whose} time"
         if worst.label == _STORE or (worst.label == READING and readings.traffic.read and _is_slow(worst)):
-            cure = _FOR_REMOTE if readings.traffic.downloaded else _FOR_LOCAL[worst.parallel]
-            return "store", f"The store is the bottleneck: getting bytes from it takes {part}. {cure}"
-        return worst.label, f"{worst.label} is the bottleneck: it takes {part}. {_cure(worst, workers)}"
+            advice = _REMOTE_STORE_ADVICE if readings.traffic.downloaded else _FOR_LOCAL[worst.parallel]
+            return "store", f"The store is the bottleneck: getting bytes from it takes {part}. {advice}"
+        return worst.label, f"{worst.label} is the bottleneck: it takes {part}. {_advice(worst, workers)}"
 
 
 _STORE = "(store)"
-_FOR_REMOTE = "Raise load_tar's interleave to download more shards at once, or keep them with its cache_dir."
+_REMOTE_STORE_ADVICE = (
+    "Raise load_tar's interleave to download more shards at once, or keep them with its cache_dir."
+)
 _FOR_LOCAL = (
     "Shards open fastest with an index (`shardpipes index`), and few large ones faster than many small.",
     "Use more workers, whose reads overlap, or a faster disk.",
@@ -87,10 +93,10 @@ _FOR_LOCAL = (
 
 
 def _is_slow(reading: Row) -> bool:
-    return reading.seconds > _SLOW_READ * reading.items
+    return reading.seconds > _SLOW_READ_SECONDS * reading.items
 
 
-def _cure(worst: Row, workers: int) -> str:
+def _advice(worst: Row, workers: int) -> str:
     if worst.label == DISPATCHING:
         return "The items are too cheap for workers. Make larger batches, as early as can be, or use none."
     if worst.label == READING:
@@ -107,7 +113,7 @@ def _cure(worst: Row, workers: int) -> str:
 
 
 def _stages(readings: Readings, skipped: Counter[str]) -> list[dict[str, object]]:
-    left = Counter(skipped)  # namesakes share a count, which the first one shows
+    unreported = Counter(skipped)  # namesakes share a count, which the first one shows
     return [
         {
             "stage": row.label,
@@ -115,7 +121,7 @@ def _stages(readings: Readings, skipped: Counter[str]) -> list[dict[str, object]
             "items": row.items,
             "seconds": row.seconds,
             "items_per_second": row.items / row.seconds if row.seconds and row.items else None,
-            "skipped": left.pop(row.label, 0) + left.pop(row.label.partition(", ")[0], 0),
+            "skipped": unreported.pop(row.label, 0) + unreported.pop(row.label.partition(", ")[0], 0),
         }
         for row in readings.rows
     ]

@@ -22,7 +22,7 @@ from shardpipes._loader.service_session import ServiceSession, as_pipe, checked_
 from shardpipes._loader.state import LoaderPosition
 
 
-class _Hosted(ServiceSession):
+class _HostedSession(ServiceSession):
     """The other loader calls the service's public methods."""
 
     def begin(self, start: object) -> Pipe:
@@ -46,7 +46,7 @@ class TorchdataAdapter:
             raise GraphError(
                 "Combine shardpipes' services with sp.SequentialReadingService, not torchdata's."
             )
-        session = _Hosted(checked_graph(graph, "The reading service was given"), service)
+        session = _HostedSession(checked_graph(graph, "The reading service was given"), service)
         self._loader = Loader(session, Schedule(0))
         self._resuming = False
         session.begin(None)

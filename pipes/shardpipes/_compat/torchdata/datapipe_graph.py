@@ -12,12 +12,12 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph import DataPipeGraph, traverse_dps
 
 from shardpipes._compat.callers import splits_itself_by_rank
-from shardpipes._compat.torchdata.exported import Exported
+from shardpipes._compat.torchdata.exported import ExportedPipe
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.interface import WorkerInfo
 
 _RANKS, _WORKERS = SHARDING_PRIORITIES.DISTRIBUTED, SHARDING_PRIORITIES.MULTIPROCESSING
-_ALONE = WorkerInfo(1, 0)
+_ONLY_WORKER = WorkerInfo(1, 0)
 _DISPATCHER = "ShardingRoundRobinDispatcherIterDataPipe"  # torchdata 0.9's sharding_round_robin_dispatch
 
 
@@ -30,18 +30,18 @@ def sharding_points(datapipe: Any) -> list[Any]:
     return [part for part in parts_of(datapipe) if hasattr(part, "apply_sharding")]
 
 
-def swapped(value: Any, replacements: Mapping[int, Any]) -> Any:
+def with_replacements(value: Any, replacements: Mapping[int, Any]) -> Any:
     """The value with objects replaced by their `id`. Containers that hold none stay the same objects."""
     if type(value) not in (dict, list, tuple, set):
         return replacements.get(id(value), value)
     before = list(value.values() if isinstance(value, dict) else value)
-    after = [swapped(part, replacements) for part in before]
+    after = [with_replacements(part, replacements) for part in before]
     if all(one is other for one, other in zip(before, after, strict=True)):
         return value
     return dict(zip(value, after, strict=True)) if isinstance(value, dict) else type(value)(after)
 
 
-def apply_shares(datapipe: Any, rank: int, world_size: int, worker: WorkerInfo = _ALONE) -> None:
+def apply_shares(datapipe: Any, rank: int, world_size: int, worker: WorkerInfo = _ONLY_WORKER) -> None:
     """Tell every sharding point which rank and worker it is in."""
     graph_settings.apply_sharding(datapipe, world_size, rank, _RANKS)
     for point in sharding_points(datapipe):
@@ -69,7 +69,7 @@ def length_on_rank(datapipe: Any, rank: int, world_size: int) -> int:
 def check_split_among_ranks(datapipe: Any) -> None:
     points = sharding_points(datapipe)
     for point in points:
-        if _shards(point, _RANKS) and any(map(_wraps_split_by_node, parts_of(point))):
+        if _splits_among(point, _RANKS) and any(map(_wraps_split_by_node, parts_of(point))):
             raise GraphError(
                 "the webdataset in this graph splits itself among ranks with split_by_node, and "
                 "sharding_filter would split it again, which loses data. Pass nodesplitter=None to it, or "
@@ -78,7 +78,7 @@ def check_split_among_ranks(datapipe: Any) -> None:
             )
     if points:  # the loader itself warns of a graph that has none
         _warn_of_unsplit_sources(
-            datapipe, "rank", lambda part: _shards(part, _RANKS) or _wraps_split_by_node(part)
+            datapipe, "rank", lambda part: _splits_among(part, _RANKS) or _wraps_split_by_node(part)
         )
 
 
@@ -90,7 +90,7 @@ class Layout(NamedTuple):
     workers: int
     tail: Any = None
     """The part that runs once, in the trainer's process, if there is one."""
-    inlet: WorkerOutput | None = None
+    worker_output: WorkerOutput | None = None
     """What the tail reads in place of the head."""
 
 
@@ -114,15 +114,15 @@ def lay_out(datapipe: Any, workers: int) -> Layout:
         return Layout(datapipe, 0)
     [(_, inputs)] = traverse_dps(datapipe).values()
     heads: dict[int, Any] = {}
-    uncopied: dict[int, Any] = {}
-    if _sort_parts(datapipe, inputs, heads, uncopied):
+    tail_parts: dict[int, Any] = {}
+    if _classify_parts(datapipe, inputs, heads, tail_parts):
         return Layout(datapipe, _usable_workers(datapipe, workers))
     if len(heads) == 1 and isinstance(head := next(iter(heads.values())), IterDataPipe):
-        inlet = WorkerOutput(head)
-        tail = _rewired(uncopied, {id(head): inlet})[id(datapipe)]
+        worker_output = WorkerOutput(head)
+        tail = _rewired(tail_parts, {id(head): worker_output})[id(datapipe)]
         if all(part is not head for part in parts_of(tail)):  # else a container of an unknown type holds it
-            return Layout(head, _usable_workers(head, workers), tail, inlet)
-    name = next(type(part).__name__ for part in uncopied.values() if not _is_replicable(part))
+            return Layout(head, _usable_workers(head, workers), tail, worker_output)
+    name = next(type(part).__name__ for part in tail_parts.values() if not _is_replicable(part))
     warnings.warn(
         f"The datapipe {name} is not replicable, and workers can only run a single branch that leads up to "
         "it. This graph has no such branch, so all of it runs in this process, without workers.",
@@ -135,22 +135,26 @@ def _is_replicable(part: Any) -> bool:
     return not hasattr(part, "is_replicable") or bool(part.is_replicable())
 
 
-def _sort_parts(part: Any, inputs: DataPipeGraph, heads: dict[int, Any], uncopied: dict[int, Any]) -> bool:
+def _classify_parts(
+    part: Any, inputs: DataPipeGraph, heads: dict[int, Any], tail_parts: dict[int, Any]
+) -> bool:
     """Whether this part may be copied with all its inputs. If not, its inputs that may be are `heads`."""
-    copied = {key: one for key, (one, more) in inputs.items() if _sort_parts(one, more, heads, uncopied)}
-    if len(copied) == len(inputs) and _is_replicable(part):
+    replicable = {
+        key: one for key, (one, more) in inputs.items() if _classify_parts(one, more, heads, tail_parts)
+    }
+    if len(replicable) == len(inputs) and _is_replicable(part):
         return True
-    heads.update(copied)
-    uncopied[id(part)] = part
+    heads.update(replicable)
+    tail_parts[id(part)] = part
     return False
 
 
 def _rewired(parts: Mapping[int, Any], replacements: Mapping[int, Any]) -> dict[int, Any]:
     """Shallow copies of these parts, which read from each other and from the replacements."""
-    twins = {key: object.__new__(type(part)) for key, part in parts.items()}
-    for key, twin in twins.items():
-        vars(twin).update(swapped(vars(parts[key]), {**twins, **replacements}))
-    return twins
+    copies = {key: object.__new__(type(part)) for key, part in parts.items()}
+    for key, duplicate in copies.items():
+        vars(duplicate).update(with_replacements(vars(parts[key]), {**copies, **replacements}))
+    return copies
 
 
 def _usable_workers(head: Any, workers: int) -> int:
@@ -160,10 +164,10 @@ def _usable_workers(head: Any, workers: int) -> int:
     parts = parts_of(head)
     if any(kind.__name__ == _DISPATCHER for part in parts for kind in type(part).__mro__):
         problem = "What leads up to sharding_round_robin_dispatch must run only once"
-    elif not any(_shards(part, _WORKERS) for part in parts):
+    elif not any(_splits_among(part, _WORKERS) for part in parts):
         problem = "The datapipe has no sharding_filter that splits it among workers"
     else:
-        _warn_of_unsplit_sources(head, "worker", lambda part: _shards(part, _WORKERS))
+        _warn_of_unsplit_sources(head, "worker", lambda part: _splits_among(part, _WORKERS))
         return workers
     warnings.warn(
         f"{problem}, so one worker runs all of the graph. To use {workers} workers, split it with "
@@ -173,10 +177,10 @@ def _usable_workers(head: Any, workers: int) -> int:
     return 1
 
 
-def _shards(part: Any, group: SHARDING_PRIORITIES) -> bool:
+def _splits_among(part: Any, group: SHARDING_PRIORITIES) -> bool:
     if not hasattr(part, "apply_sharding"):
         return False
-    is_exported = isinstance(getattr(part, "source_datapipe", None), Exported)
+    is_exported = isinstance(getattr(part, "source_datapipe", None), ExportedPipe)
     return is_exported or getattr(part, "sharding_group_filter", None) in (None, group)
 
 

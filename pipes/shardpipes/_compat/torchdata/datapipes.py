@@ -33,7 +33,7 @@ from shardpipes._compat.torchdata.datapipe_graph import (
     parts_of,
     sharding_points,
 )
-from shardpipes._compat.torchdata.exported import Exported
+from shardpipes._compat.torchdata.exported import ExportedPipe
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.interface import Graph, Hooks, WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
@@ -54,12 +54,12 @@ def datapipe_as_pipe(
     datapipe: IterDataPipe[Any],
     hooks: Hooks = _NO_HOOKS,
     workers: int = 0,
-    method: str | None = None,
+    start_method: str | None = None,
     timeout: float = math.inf,
 ) -> Pipe:
     sources = [getattr(point, "source_datapipe", None) for point in sharding_points(datapipe)]
-    split = any(not isinstance(one, Exported) or info_of(one.pipe).differs_by_rank for one in sources)
-    return Pipe(DatapipeGraph(datapipe, hooks, workers, method, timeout), (), StreamInfo(split=split))
+    split = any(not isinstance(one, ExportedPipe) or info_of(one.pipe).differs_by_rank for one in sources)
+    return Pipe(DatapipeGraph(datapipe, hooks, workers, start_method, timeout), (), StreamInfo(split=split))
 
 
 def shard_by_rank(datapipe: IterDataPipe[Any], rank: int, world_size: int) -> None:
@@ -85,30 +85,38 @@ class DatapipeGraph(Operator):
     behaviour = Behaviour(Effect.OPAQUE, seeds_globals=True, can_run_twice=False)
 
     def __init__(
-        self, datapipe: IterDataPipe[Any], hooks: Hooks, workers: int, method: str | None, timeout: float
+        self,
+        datapipe: IterDataPipe[Any],
+        hooks: Hooks,
+        workers: int,
+        start_method: str | None,
+        timeout: float,
     ) -> None:
         self._datapipe = datapipe
         self._layout = layout = lay_out(datapipe, workers)
-        self._head = _Copy(layout.head, hooks)
-        self._tail = None if layout.tail is None else _Copy(layout.tail, _NO_HOOKS)
-        self._options: dict[str, Any] = {"multiprocessing_context": method, "timeout": min(timeout, 1e6)}
+        self._head = _Replica(layout.head, hooks)
+        self._tail = None if layout.tail is None else _Replica(layout.tail, _NO_HOOKS)
+        self._options: dict[str, Any] = {
+            "multiprocessing_context": start_method,
+            "timeout": min(timeout, 1e6),
+        }
         self._loader: DataLoader[Any] | None = None
         self._names = [type(part).__name__ for part in parts_of(datapipe)]
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        now = self._layout.workers if self._tail is None else -self._layout.workers
-        given, workers = node.load_state(state, DatapipeState(0, now))
+        current_workers = self._layout.workers if self._tail is None else -self._layout.workers
+        given, workers = node.load_state(state, DatapipeState(0, current_workers))
         if workers > 1 and not sharding_points(self._datapipe):
             workers = 1  # older states name all the workers, which gave the order that one gives
-        if context.resizes or (workers or 1) != (now or 1):
+        if context.resizes or (workers or 1) != (current_workers or 1):
             raise StateError(
                 "a torch datapipe's order depends on the numbers of ranks and workers, and on which of its "
                 "parts run in workers. One of these has changed. Resume on the same numbers, or load no "
                 "state and call set_epoch.",
                 stage=self.name,
             )
-        turn = UserCode(node, context)
-        for item, count in replay(lambda: self._start(context, turn, workers), turn, given):
+        user_code = UserCode(node, context)
+        for item, count in replay(lambda: self._start(context, user_code, workers), user_code, given):
             yield (*item[:2], None, item[3]), DatapipeState(count, workers)
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -126,10 +134,10 @@ class DatapipeGraph(Operator):
 
     def stop(self) -> None:
         self._loader = None
-        if self._layout.inlet is not None:
-            self._layout.inlet.items = ()  # the workers end with the last reference to their loader
+        if self._layout.worker_output is not None:
+            self._layout.worker_output.items = ()  # the workers end with the last reference to their loader
 
-    def _start(self, context: Context, turn: UserCode, began_on: int) -> Iterator[Any]:
+    def _start(self, context: Context, user_code: UserCode, initial_workers: int) -> Iterator[Any]:
         """An epoch may move between this process and one worker. It keeps the seeding that it began with.
 
         The global generators are seeded for each item in this process, and once for each pass in a worker.
@@ -137,8 +145,8 @@ class DatapipeGraph(Operator):
         layout = self._layout
         if not layout.workers:
             items = self._head.items(context, WorkerInfo(1, 0))
-            return _seeded_once(items, _worker_seed(context, 0)) if began_on else items
-        self._head.announce(context, None if began_on else turn.key)
+            return _seeded_once(items, _worker_seed(context, 0)) if initial_workers else items
+        self._head.announce(context, None if initial_workers else user_code.key)
         if self._loader is None:
             self._loader = DataLoader(
                 self._head,
@@ -149,26 +157,26 @@ class DatapipeGraph(Operator):
                 generator=torch.Generator(),  # or it draws from the trainer's
                 **self._options,
             )
-        if self._tail is None or layout.inlet is None:
+        if self._tail is None or layout.worker_output is None:
             return iter(self._loader)
-        layout.inlet.items = self._loader
+        layout.worker_output.items = self._loader
         # With the head's seed, a shuffle in the tail would repeat the draws of one in the head.
         return self._tail.items(replace(context, seed=digest("tail", context.seed)), WorkerInfo(1, 0))
 
 
-class _Copy(IterableDataset[Any]):
+class _Replica(IterableDataset[Any]):
     def __init__(self, datapipe: IterDataPipe[Any], hooks: Hooks) -> None:
         self.datapipe = datapipe
         self._hooks = hooks
         self._started = self._sharded = False
         self._worker: WorkerInfo | None = None
-        self._notice = torch.zeros(7, dtype=torch.uint64)
+        self._announcement = torch.zeros(7, dtype=torch.uint64)
 
     def announce(self, context: Context, item_seed: int | None) -> None:
         """Tell the workers which pass comes next. With `item_seed` they seed each item from that key."""
         numbers = [context.seed % 2**64, context.epoch, context.rank, context.world_size, context.counted]
         numbers += [item_seed is not None, item_seed or 0]
-        self._notice.share_memory_().copy_(torch.tensor(numbers, dtype=torch.uint64))
+        self._announcement.share_memory_().copy_(torch.tensor(numbers, dtype=torch.uint64))
 
     def __iter__(self) -> Iterator[Any]:
         if self._worker is None:
@@ -178,7 +186,7 @@ class _Copy(IterableDataset[Any]):
             # torchdata's workers have no worker info. A dataset that saw it would split itself, and the
             # graph's sharding_filter would then split it again. torch has no public way to withdraw it.
             torch_worker._worker_info = None
-        *numbers, seeds_each_item, item_seed = self._notice.tolist()
+        *numbers, seeds_each_item, item_seed = self._announcement.tolist()
         context = Context(*numbers)
         items = self.items(context, self._worker)
         if seeds_each_item:
@@ -199,7 +207,7 @@ class _Copy(IterableDataset[Any]):
         points = sharding_points(self.datapipe)
         shared = {id(part) for point in points or [self.datapipe] for part in parts_of(point)}
         for part in parts_of(self.datapipe):
-            if isinstance(part, Exported):
+            if isinstance(part, ExportedPipe):
                 part.context = replace(context, run=Run())
             elif hasattr(part, "set_seed"):
                 part.set_seed(seeds.generate_shared_seed() if id(part) in shared else seeds.generate_seed())

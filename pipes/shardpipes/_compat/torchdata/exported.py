@@ -23,13 +23,13 @@ def exported(pipe: Pipe) -> IterDataPipe[Any]:
 
     torch then refuses a second one, and torchdata gives all copies of the source the same seed.
     """
-    source = Exported(pipe)
+    source = ExportedPipe(pipe)
     point = ShardingFilterIterDataPipe(source, sharding_group_filter=_NO_GROUP)
     source.splits = point.groups
     return point
 
 
-class Exported(IterDataPipe[Any]):
+class ExportedPipe(IterDataPipe[Any]):
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
         self.context: Context | None = None
@@ -38,7 +38,7 @@ class Exported(IterDataPipe[Any]):
         """For each sharding group, the number of shares and this one's."""
         self._seed = 0
 
-    def set_seed(self, seed: int) -> Exported:
+    def set_seed(self, seed: int) -> ExportedPipe:
         self._seed = seed % 2**64
         return self
 

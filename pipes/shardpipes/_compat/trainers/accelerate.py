@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 
-from shardpipes._compat.callers import caller
+from shardpipes._compat.callers import find_caller
 from shardpipes._errors import GraphError, PipeError
 from shardpipes._exec.services.distributed import share_batches
 from shardpipes._loader.epoch import Steps
 from shardpipes._loader.loader import Loader
 
-PREPARER = "accelerate.accelerator:Accelerator.prepare_data_loader"
+ACCELERATE_PREPARER = "accelerate.accelerator:Accelerator.prepare_data_loader"
 
 
-def notice_preparation(loader: Loader) -> None:
-    if (frame := caller(PREPARER)) is None:
+def apply_accelerator(loader: Loader) -> None:
+    if (frame := find_caller(ACCELERATE_PREPARER)) is None:
         return
     accelerator, placement = frame.f_locals["self"], frame.f_locals["device_placement"]
     config = getattr(accelerator, "parallelism_config", None)
@@ -30,8 +30,8 @@ def notice_preparation(loader: Loader) -> None:
             "Under DeepSpeed's sequence parallelism, the loader cannot tell which ranks need the same "
             "batches. Give it DistributedReadingService(group=the ranks that read different data)."
         )
-    if loader.place.device is None and (accelerator.device_placement if placement is None else placement):
-        loader.place.device = accelerator.device
+    if loader.placement.device is None and (accelerator.device_placement if placement is None else placement):
+        loader.placement.device = accelerator.device
     loader.lookahead = Lookahead(accelerator.gradient_state)
     split_among_models(loader, accelerator)
     if "gather_for_metrics" not in vars(accelerator):
@@ -56,7 +56,7 @@ def split_among_models(loader: Loader, accelerator: Any, ranks_per_model: int = 
     share_batches(loader.session.service, sharing)
     if isinstance(loader.lookahead, Lookahead):
         shared = loader.session.ranks.world_size * sharing <= accelerator.num_processes
-        loader.lookahead.is_copy = shared and accelerator.process_index % sharing > 0
+        loader.lookahead.is_duplicate = shared and accelerator.process_index % sharing > 0
 
 
 class Lookahead:
@@ -66,7 +66,7 @@ class Lookahead:
 
     def __init__(self, gradient_state: Any) -> None:
         self.end_of_dataloader = self.is_padding = False
-        self.is_copy = False
+        self.is_duplicate = False
         """Whether a lower rank gets the same batches as this one."""
         self._gradient_state = gradient_state
 
@@ -101,7 +101,7 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
         recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
     except TypeError:
         use_gather_object = True
-    left_out = lookahead.is_padding or lookahead.is_copy
+    left_out = lookahead.is_padding or lookahead.is_duplicate
     if use_gather_object:
         return gather_object([] if left_out else input_data)
     if accelerator.num_processes == 1:

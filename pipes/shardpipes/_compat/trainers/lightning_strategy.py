@@ -16,7 +16,7 @@ from shardpipes._exec.services.distributed import share_batches
 from shardpipes._exec.services.interface import ReadingServiceInterface
 
 
-def follow_strategy(service: ReadingServiceInterface) -> None:
+def follow_lightning_strategy(service: ReadingServiceInterface) -> None:
     """If Lightning is calling, split among its data-parallel ranks, and share cores among its local ones."""
     if not (dist.is_available() and dist.is_initialized()):
         return
@@ -34,7 +34,7 @@ class FabricHook:
     def __get__(self, loader: Any, owner: type | None = None) -> Any:
         if loader is None:
             return self
-        follow_strategy(loader.reading_service)
+        follow_lightning_strategy(loader.reading_service)
         return vars(loader)["worker_init_fn"]
 
     def __set__(self, loader: Any, function: Any) -> None:

@@ -33,7 +33,7 @@ class Handshake:
         self._store = store
         self._rank, self._world_size = rank, world_size
         self._on_join = on_join
-        self._ticket = 0
+        self._serial = 0
         self._attempt: int | None = None
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="shardpipes-handshake", daemon=True)
@@ -63,14 +63,14 @@ class Handshake:
 
     def _exchange(self, store: Any) -> bool:
         """Announce or listen once. Returns whether this rank's part is done."""
-        self._ticket = self._ticket or store.add("tickets", 1)
+        self._serial = self._serial or store.add("serial", 1)
         if self._rank == 0:
-            self._join(store, self._ticket)
-            store.set("announcement", json.dumps([self._ticket, store.add("tickets", 0)]))
-            return bool(store.add(f"{self._ticket}/joined", 0) >= self._world_size)
+            self._join(store, self._serial)
+            store.set("announcement", json.dumps([self._serial, store.add("serial", 0)]))
+            return bool(store.add(f"{self._serial}/joined", 0) >= self._world_size)
         if self._attempt is None and store.check(["announcement"]):
-            attempt, latest_ticket = json.loads(store.get("announcement"))
-            if latest_ticket >= self._ticket:
+            attempt, latest_serial = json.loads(store.get("announcement"))
+            if latest_serial >= self._serial:
                 self._join(store, attempt)
         return self._attempt is not None
 

@@ -13,45 +13,47 @@ from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
 
-_KEPT = 3  # another rank may be a step or two ahead of the one that saves
-_LEAST_INTERVAL, _INTERVAL_A_RANK = 0.02, 0.001
+_POSITIONS_KEPT = 3  # another rank may be a step or two ahead of the one that saves
+_LEAST_INTERVAL, _INTERVAL_PER_RANK = 0.02, 0.001
 
 
 class PositionExchange:
     """A mark that is some steps old will do, since a resumed rank passes over the items in between."""
 
-    def __init__(self, ranks: Ranks, loader: str, start: LoaderPosition) -> None:
+    def __init__(self, ranks: Ranks, loader_name: str, start: LoaderPosition) -> None:
         self._ranks = ranks
         self._rank_store = rank_store_of(ranks)
-        self._prefix = f"marks/{loader}/{start.epoch % 2}"  # a rank may be in the next epoch already
-        self._pass = digest(start.seed, start.epoch, start.counted, start.resizes)
-        self._inherited = start.rank_positions
-        self._recent: deque[RankPosition] = deque(maxlen=_KEPT)
-        self._interval = max(_LEAST_INTERVAL, _INTERVAL_A_RANK * ranks.world_size)
-        self._due = 0.0
+        self._prefix = f"positions/{loader_name}/{start.epoch % 2}"  # a rank may be in the next epoch already
+        self._pass_digest = digest(start.seed, start.epoch, start.counted, start.resizes)
+        self._start_positions = start.rank_positions
+        self._recent: deque[RankPosition] = deque(maxlen=_POSITIONS_KEPT)
+        self._interval = max(_LEAST_INTERVAL, _INTERVAL_PER_RANK * ranks.world_size)
+        self._next_publication = 0.0
 
     def publish(self, rank_position: RankPosition) -> bool:
         """False if it is too soon after the last."""
-        if time.monotonic() < self._due:
+        if time.monotonic() < self._next_publication:
             return False
-        self._due = time.monotonic() + self._interval
+        self._next_publication = time.monotonic() + self._interval
         self._recent.append(rank_position)
         with contextlib.suppress(WorkerError):  # if rank 0 has ended, reading can go on without it
-            self._rank_store.put(f"{self._prefix}/{self._ranks.rank}", [self._pass, list(self._recent)])
+            self._rank_store.put(
+                f"{self._prefix}/{self._ranks.rank}", [self._pass_digest, list(self._recent)]
+            )
         return True
 
     def collect(self, own: RankPosition) -> dict[int, RankPosition]:
         """Marks that bring every rank to this one's step."""
         published = {}
         with contextlib.suppress(WorkerError):  # a checkpoint after a failure is slower to resume, but exact
-            published = self._rank_store.of_ranks(self._prefix, self._ranks.world_size)
+            published = self._rank_store.values_by_rank(self._prefix, self._ranks.world_size)
         rank_positions = {}
         for rank in range(self._ranks.world_size):
             name, recent = published.get(rank, (None, ()))
             known = [
                 RankPosition(),
-                self._inherited.get(rank, RankPosition()),
-                *(RankPosition(*rank_position) for rank_position in recent if name == self._pass),
+                self._start_positions.get(rank, RankPosition()),
+                *(RankPosition(*rank_position) for rank_position in recent if name == self._pass_digest),
             ]
             latest = max(
                 (rank_position for rank_position in known if rank_position.taken <= own.steps),

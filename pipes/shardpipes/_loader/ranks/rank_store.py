@@ -21,7 +21,7 @@ _rank_stores: weakref.WeakKeyDictionary[Any, dict[int, RankStore]] = weakref.Wea
 
 
 @dataclass
-class _Unsent:
+class _UnsentWrites:
     """What a rank has written while it did not know the attempt's prefix."""
 
     sums: Counter[str] = field(default_factory=Counter)
@@ -48,10 +48,10 @@ class RankStore:
         members = dist.get_process_group_ranks(ranks.group)[first :: ranks.stride]
         self._group_store = _prefixed(f"shardpipes/{digest(members):016x}", _store_of(ranks.group))
         self._store: Any = None
-        self._unsent = _Unsent()
+        self._unsent = _UnsentWrites()
         self._handshake = Handshake(self._group_store, ranks.rank, ranks.world_size, self._unsent.send)
         weakref.finalize(self, self._handshake.stop)
-        self.memory: Counter[str] = Counter()
+        self.local_counts: Counter[str] = Counter()
         """What this process has done, which the store must not be told twice."""
 
     @property
@@ -91,7 +91,7 @@ class RankStore:
         with self._access() as store:
             store.delete_key(key)
 
-    def of_ranks(self, prefix: str, world_size: int) -> dict[int, Any]:
+    def values_by_rank(self, prefix: str, world_size: int) -> dict[int, Any]:
         """What each rank has put. These keys are never removed, or getting one could wait."""
         keys = {rank: f"{prefix}/{rank}" for rank in range(world_size)}
         with self._access() as store:
@@ -112,10 +112,10 @@ class RankStore:
 
 
 def rank_store_of(ranks: Ranks) -> RankStore:
-    boards = _rank_stores.setdefault(ranks.group, {})
-    if ranks.stride not in boards:
-        boards[ranks.stride] = RankStore(ranks)
-    return boards[ranks.stride]
+    by_stride = _rank_stores.setdefault(ranks.group, {})
+    if ranks.stride not in by_stride:
+        by_stride[ranks.stride] = RankStore(ranks)
+    return by_stride[ranks.stride]
 
 
 def _raise_to(store: Any, key: str, least: int) -> int:
