@@ -103,11 +103,9 @@ def list_dps(graph: DataPipeGraph, exclude_dps: Any = None) -> list[Any]:
 
 def find_dps(graph: DataPipeGraph, dp_type: type | str) -> list[Any]:
     """The datapipes of exactly this class, or the pipes whose stage has this name."""
-    return [
-        part
-        for part in list_dps(graph)
-        if type(part) is dp_type or (isinstance(part, Pipe) and stage_of(part).name == dp_type)
-    ]
+    if isinstance(dp_type, str):
+        return [part for part in list_dps(graph) if isinstance(part, Pipe) and stage_of(part).name == dp_type]
+    return [part for part in list_dps(graph) if type(part) is dp_type]
 
 
 def replace_dp(graph: DataPipeGraph, old_datapipe: Any, new_datapipe: Any) -> DataPipeGraph:
@@ -125,4 +123,5 @@ def remove_dp(graph: DataPipeGraph, datapipe: Any) -> DataPipeGraph:
     [(_, inputs)] = traverse_dps(datapipe).values()
     if len(inputs) != 1:
         raise GraphError(f"only a datapipe with one input can be removed, and this one has {len(inputs)}.")
-    return replace_dp(graph, datapipe, next(iter(inputs.values()))[0])
+    [(source, _)] = inputs.values()
+    return replace_dp(graph, datapipe, source)

@@ -12,11 +12,10 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardpipes._compat.callers import find_caller
+from shardpipes._compat.callers import batches_to_skip
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.torchdata.datapipes import identity
 from shardpipes._compat.trainers.accelerate import Lookahead, split_among_models
-from shardpipes._compat.trainers.handle import ACCELERATE_SKIPPER
 from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
@@ -45,10 +44,10 @@ class ShardTrainerMixin(_Base):
         if not isinstance(self.train_dataset, Pipe | DataLoader2):
             return super().get_train_dataloader()
         loader = self._loader_for(self.train_dataset, self._train_batch_size, self.args.dataloader_drop_last)
-        return _TrainingEpochs(self._prepared(loader))
+        return _EpochLoader(self._prepared(loader))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _TrainingEpochs):
+        if isinstance(dataloader, _EpochLoader):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -62,11 +61,9 @@ class ShardTrainerMixin(_Base):
 
     def num_examples(self, dataloader: Any) -> int:
         """For the log. It takes every batch for full."""
-        if not isinstance(dataloader, _TrainingEpochs | DataLoader2):
+        if not isinstance(dataloader, _EpochLoader | DataLoader2):
             return int(super().num_examples(dataloader))
-        size = (
-            self._train_batch_size if isinstance(dataloader, _TrainingEpochs) else self.args.eval_batch_size
-        )
+        size = self._train_batch_size if isinstance(dataloader, _EpochLoader) else self.args.eval_batch_size
         return int(len(dataloader) * size * self.args.world_size // self._ranks_per_model())
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +120,7 @@ class ShardTrainer(ShardTrainerMixin, Trainer):
     """A `Trainer` with `ShardTrainerMixin`."""
 
 
-class _TrainingEpochs:
+class _EpochLoader:
     """It has no `set_epoch`: a resumed Trainer miscounts without a length, and after a resize."""
 
     # From these and `dataset`, Accelerate's `skip_first_batches` builds a loader that changes no batch.
@@ -163,26 +160,25 @@ class _DatasetWithPlaceholders(IterableDataset[Any]):
     The loaded state has already passed over those batches, so this gives placeholders to be dropped instead.
     """
 
-    def __init__(self, epochs: _TrainingEpochs) -> None:
+    def __init__(self, epochs: _EpochLoader) -> None:
         self._epochs = epochs
 
     def __len__(self) -> int:
         return len(self._epochs)
 
     def __iter__(self) -> Iterator[Any]:
-        skipped = frame.f_locals["self"].skip_batches if (frame := find_caller(ACCELERATE_SKIPPER)) else 0
-        return chain(repeat(None, skipped), self._epochs)
+        return chain(repeat(None, batches_to_skip()), self._epochs)
 
 
 class _LoaderPosition(TrainerCallback, ExportableState):
     """Keeps the loader's state in the checkpoint's `trainer_state.json`, under the name of this class."""
 
-    _epochs: _TrainingEpochs | None = None
+    _epochs: _EpochLoader | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
         epochs = kwargs["train_dataloader"]
-        self._epochs = epochs if isinstance(epochs, _TrainingEpochs) else None
+        self._epochs = epochs if isinstance(epochs, _EpochLoader) else None
         if self._epochs is None or not state.global_step or args.ignore_data_skip:
             return
         if not saved.get("loader"):

@@ -48,13 +48,11 @@ def assert_resumable(
                 passes = [runs[epoch][start + 1 :]] if start < len(runs[epoch]) - 1 else []
                 for number, expected in enumerate([*passes, runs[epoch + 1][1:]]):
                     where = f"Restored in epoch {epoch} at step {state['step']}, pass {number}"
-                    found = list(islice(_steps(loader), 1, len(expected) + 2))
-                    assert_same(
-                        [item for item, _ in found[:-1]],
-                        [item for item, _ in expected[:-1]],
-                        f"{where}: items",
-                    )
-                    assert_same([now for _, now in found], [then for _, then in expected], f"{where}: states")
+                    found = islice(_steps(loader), 1, len(expected) + 2)
+                    found_items, found_states = zip(*found, strict=True)
+                    expected_items, expected_states = zip(*expected, strict=True)
+                    assert_same(found_items[:-1], expected_items[:-1], f"{where}: items")
+                    assert_same(found_states, expected_states, f"{where}: states")
 
 
 def _steps(loader: DataLoader2) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -91,9 +89,9 @@ def assert_same(actual: Any, expected: Any, path: str = "value") -> None:
         if len(actual) != len(expected):
             raise AssertionError(f"{path}: {len(actual)} elements are not {len(expected)}")
     elif isinstance(actual, torch.Tensor | np.ndarray):
-        layouts = [(str(array.dtype), tuple(array.shape)) for array in (actual, expected)]
-        if layouts[0] != layouts[1]:
-            raise AssertionError(f"{path}: {layouts[0]} is not {layouts[1]}")
+        layout, expected_layout = ((str(array.dtype), tuple(array.shape)) for array in (actual, expected))
+        if layout != expected_layout:
+            raise AssertionError(f"{path}: {layout} is not {expected_layout}")
         if count := int((~_equal(actual, expected)).sum()):
             raise AssertionError(f"{path}: {count} of the values differ")
     elif not _equal(actual, expected):

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import shardpipes as sp
-from shardpipes._compat.callers import FABRIC_SETUP, TRAINER_RUN
+from shardpipes._compat.callers import ACCELERATE_SKIPPER, FABRIC_SETUP, TRAINER_RUN
 from shardpipes._compat.dataloader import LIGHTNING_SAVER
 from shardpipes._compat.pipe_iterator import SPLITTERS
 from shardpipes._compat.trainers.accelerate import ACCELERATE_PREPARER
-from shardpipes._compat.trainers.handle import ACCELERATE_SKIPPER, FABRIC_ITER, LIGHTNING_RESTORER
+from shardpipes._compat.trainers.handle import FABRIC_ITER, LIGHTNING_RESTORER
 from support import run_script, until_error
 
 LOOPS = "lightning.pytorch.loops"

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+ACCELERATE_SKIPPER = "accelerate.data_loader:SkipDataLoader.__iter__"
 TRAINER_RUN = "lightning.pytorch.trainer.trainer:Trainer._run"
 FABRIC_SETUP = "lightning.fabric.fabric:Fabric._setup_dataloader"
 
@@ -26,13 +27,18 @@ def callers() -> Iterator[tuple[str, FrameType]]:
         frame = frame.f_back
 
 
-def find_caller(name: str) -> FrameType | None:
-    return next((frame for found, frame in callers() if found == name), None)
+def find_caller(*names: str) -> FrameType | None:
+    return next((frame for name, frame in callers() if name in names), None)
+
+
+def batches_to_skip() -> int:
+    frame = find_caller(ACCELERATE_SKIPPER)
+    return 0 if frame is None else frame.f_locals["self"].skip_batches
 
 
 def lightning_strategy() -> Any:
     """The strategy of the Lightning `Trainer` or `Fabric` that is calling, if one is."""
-    frame = next((frame for name, frame in callers() if name in (TRAINER_RUN, FABRIC_SETUP)), None)
+    frame = find_caller(TRAINER_RUN, FABRIC_SETUP)
     return None if frame is None else frame.f_locals["self"].strategy
 
 
@@ -46,8 +52,6 @@ def ranks_per_model(strategy: Any) -> int:
 def splits_itself_by_rank(dataset: object) -> bool:
     """Whether it is a webdataset pipeline with `split_by_node`."""
     pipeline = getattr(dataset, "pipeline", None)
-    return isinstance(pipeline, list) and any(
-        (getattr(step, "__module__", None), getattr(step, "__name__", None))
-        == ("webdataset.shardlists", "split_by_node")
-        for step in pipeline
-    )
+    steps = pipeline if isinstance(pipeline, list) else []
+    names = [(getattr(step, "__module__", None), getattr(step, "__name__", None)) for step in steps]
+    return ("webdataset.shardlists", "split_by_node") in names

@@ -80,13 +80,11 @@ class DataLoader2(DataLoader[Any]):
         if not isinstance(handle := rebuilt.get("dataset"), LoaderHandle):
             _refuse_torch_arguments(rebuilt)
             service = InProcessReadingService() if reading_service is None else check_service(reading_service)
-            loader = Loader(
-                ServiceSession(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service)),
-                Schedule(whole_number("DataLoader2", "seed", seed)),
-                Placement(device, pin_memory),
-                flag("DataLoader2", "mark_padding", mark_padding),
-            )
-            handle = LoaderHandle(loader)
+            session = ServiceSession(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service))
+            schedule = Schedule(whole_number("DataLoader2", "seed", seed))
+            placement = Placement(device, pin_memory)
+            mark_padding = flag("DataLoader2", "mark_padding", mark_padding)
+            handle = LoaderHandle(Loader(session, schedule, placement, mark_padding))
         super().__init__(handle, batch_size=None, collate_fn=identity)
         vars(self)["sampler"] = handle  # Lightning names the epoch to nothing else
         self._handle, self._loader = handle, handle.loader

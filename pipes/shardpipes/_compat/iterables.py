@@ -34,21 +34,20 @@ def from_iterable(items: Iterable[Any]) -> Pipe:
         return items
     if isinstance(items, Sequence | np.ndarray | torch.Tensor):
         return Pipe(SequenceSource(items), (), StreamInfo())
+    stage = SequenceSource.name
     if isinstance(items, set | frozenset):
-        raise GraphError(
-            "a set's order differs between interpreters. Pass sorted(items).", stage=SequenceSource.name
-        )
+        raise GraphError("a set's order differs between interpreters. Pass sorted(items).", stage=stage)
     if isinstance(items, Iterator) and not _is_node(items):
         raise GraphError(
             "an iterator can be read only once, and a pipe is read every epoch. Pass a list, or an object "
             "whose __iter__ starts afresh.",
-            stage=SequenceSource.name,
+            stage=stage,
         )
     if isinstance(items, Iterable):
         return _from_reiterable(items)
     if hasattr(items, "__getitem__") and hasattr(items, "__len__"):
         return _from_reiterable(_ByIndex(items))
-    raise GraphError(f"{type(items).__name__} is not iterable.", stage=SequenceSource.name)
+    raise GraphError(f"{type(items).__name__} is not iterable.", stage=stage)
 
 
 def _is_node(items: object) -> bool:
@@ -69,12 +68,9 @@ class _ByIndex:
 
 
 def _from_reiterable(items: Iterable[Any]) -> Pipe:
-    behaviour = Behaviour(
-        Effect.ITERATES,
-        Drops.BY_RANK if splits_itself_by_rank(items) else Drops.NOTHING,
-        seeds_globals=True,
-        can_run_twice=not _is_node(items) and not isinstance(items, IterDataPipe),
-    )
+    drops = Drops.BY_RANK if splits_itself_by_rank(items) else Drops.NOTHING
+    can_run_twice = not _is_node(items) and not isinstance(items, IterDataPipe)
+    behaviour = Behaviour(Effect.ITERATES, drops, seeds_globals=True, can_run_twice=can_run_twice)
     return Pipe(IterableSource(items, partial(_start, items), behaviour), (), StreamInfo())
 
 

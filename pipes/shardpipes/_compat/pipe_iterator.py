@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from shardpipes._compat.callers import callers, lightning_strategy, ranks_per_model
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.read import read
@@ -31,9 +33,9 @@ SPLITTERS = {
 _COUNTED_BY_RANK = {"header", "slice", "with_epoch", "with_length", "resample", "zip", "mux", "concat"}
 
 
-def refuse_second_split(*, ranks: bool, workers: bool = False) -> None:
-    """For a stream that is already split among these."""
-    splits = {name for name, split in (("ranks", ranks), ("workers", workers)) if split}
+def refuse_second_split(pipe: Pipe, world_size: int, num_workers: int = 1) -> None:
+    is_split_among = {"ranks": info_of(pipe).split and world_size > 1, "workers": num_workers > 1}
+    splits = {readers for readers, is_split in is_split_among.items() if is_split}
     for name, frame in callers() if splits else ():
         twice = splits & SPLITTERS.get(name, set())
         if twice and getattr(frame.f_locals.get("self"), "num_of_instances", None) != 1:
@@ -51,10 +53,11 @@ class PipeIterator(Iterator[Any]):
     then download all of the rank's shards, they split the shards instead.
     """
 
-    def __init__(self, pipe: Pipe, context: Context, turn: tuple[int, int]) -> None:
+    def __init__(self, pipe: Pipe, context: Context, turn: tuple[int, int] = (0, 1)) -> None:
+        worker = get_worker_info()
         self._pipe = pipe
         self._context = context
-        self._turn = turn
+        self._turn = (worker.id, worker.num_workers) if worker else turn
         self._state: State = None
         self._pairs: Iterator[tuple[Any, State]] | None = None
 
@@ -88,12 +91,11 @@ class PipeIterator(Iterator[Any]):
             raise StateError(f"The state is from another graph or other data: {changed}.")
         if state["reader"] != self._reader_name:
             raise StateError(
-                f"The state is that of {state['reader']}, and this is {self._reader_name}. Load each rank's own, "
-                "or use sp.DataLoader2, whose state fits any rank and any number of workers."
+                f"The state is that of {state['reader']}, and this is {self._reader_name}. Load each rank's "
+                "own, or use sp.DataLoader2, whose state fits any rank and any number of workers."
             )
-        self._context = replace(
-            self._context, seed=state["seed"], epoch=state["epoch"], counted=state["counted"]
-        )
+        seed, epoch, counted = state["seed"], state["epoch"], state["counted"]
+        self._context = replace(self._context, seed=seed, epoch=epoch, counted=counted)
         self._state, self._pairs = json.loads(state["stream"]), None
 
     @cached_property
@@ -102,30 +104,25 @@ class PipeIterator(Iterator[Any]):
 
     @property
     def _reader_name(self) -> str:
-        return "worker {} of {} on rank {} of {}".format(
-            *self._turn, self._context.rank, self._context.world_size
-        )
+        worker, num_workers = self._turn
+        return f"worker {worker} of {num_workers} on rank {self._context.rank} of {self._context.world_size}"
 
     def _read(self) -> Iterator[tuple[Any, State]]:
-        pipe, context, (index, count) = self._pipe, self._context, self._turn
-        refuse_second_split(ranks=info_of(pipe).split and context.world_size > 1, workers=count > 1)
-        is_split_among_all = (
-            info_of(pipe).differs_by_rank and context.world_size == shared_epoch_of(pipe).place[1] > 1
-        )
+        pipe, context, info = self._pipe, self._context, info_of(self._pipe)
+        worker, num_workers = self._turn
+        refuse_second_split(pipe, context.world_size, num_workers)
+        _, all_ranks = shared_epoch_of(pipe).place
+        is_split_among_all = info.differs_by_rank and context.world_size == all_ranks > 1
         if is_split_among_all and ranks_per_model(lightning_strategy()) > 1:
             raise GraphError(
                 "Ranks that share a model need the same batches, and a bare pipe gives each rank its own. "
                 "Give Lightning sp.DataLoader2(pipe), which splits among the data-parallel ranks alone."
             )
-        if count == 1:
+        if num_workers == 1:
             return read(pipe, context, self._state)
-        names = {stage_of(part).name for part in pipes_in(pipe)}
-        if (
-            info_of(pipe).split
-            and info_of(pipe).remote
-            and not context.counted
-            and not names & _COUNTED_BY_RANK
-        ):
-            finer = replace(context, rank=context.rank * count + index, world_size=context.world_size * count)
-            return read(pipe, finer, self._state)
+        counts_by_rank = any(stage_of(part).name in _COUNTED_BY_RANK for part in pipes_in(pipe))
+        if info.split and info.remote and not context.counted and not counts_by_rank:
+            # Each worker acts as a rank of its own, so that it downloads only its share of the shards.
+            rank, world_size = context.rank * num_workers + worker, context.world_size * num_workers
+            return read(pipe, replace(context, rank=rank, world_size=world_size), self._state)
         return read(pipe, replace(context, turn=self._turn), self._state)

@@ -20,7 +20,7 @@ from shardpipes._plan.nodes import PlanNode
 from shardpipes._plan.planner import make_plan
 from shardpipes._plan.validate import report_problems
 from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._stages.runtime.context import Context
 
 
 @builtin
@@ -47,25 +47,24 @@ def dry_run(
         checks.whole_number("dry_run", "steps", steps, least=1)
     if uneven not in ("pad", "drop", "allow"):
         raise GraphError(f'uneven must be "pad", "drop" or "allow", not {uneven!r}.', stage="dry_run")
-    plan, shard_numbers = make_plan(pipe), dict[object, int]()
+    seed = checks.whole_number("dry_run", "seed", seed)
+    epoch = checks.whole_number("dry_run", "epoch", epoch)
+    world_size = checks.whole_number("dry_run", "world_size", world_size, least=1)
+    plan = make_plan(pipe)
     root = build(_without_unneeded_programs(plan.root))
-    context = Context(
-        checks.whole_number("dry_run", "seed", seed),
-        checks.whole_number("dry_run", "epoch", epoch),
-        world_size=checks.whole_number("dry_run", "world_size", world_size, least=1),
-        counted=info_of(pipe).counted,
-    )
     report_problems(plan.problems, world_size=world_size, is_resized=False)
-    for shard in shards_of(pipe):
-        shard_numbers.setdefault(shard.url, len(shard_numbers))
+    shard_numbers: dict[object, int] = {}
+
+    def number_of(url: object) -> int:
+        return shard_numbers.setdefault(url, len(shard_numbers))
+
+    for shard in shards_of(pipe):  # so that shards are numbered in the order of the listing
+        number_of(shard.url)
+    ranks = []
     with globals_kept():
-        ranks = [
-            [
-                [shard_numbers.setdefault(url, len(shard_numbers)) for url in _shard_urls(item[1])]
-                for item, _ in islice(root.run(replace(context, rank=rank, run=Run())), steps)
-            ]
-            for rank in range(world_size)
-        ]
+        for rank in range(world_size):
+            stream = islice(root.run(Context(seed, epoch, rank, world_size, info_of(pipe).counted)), steps)
+            ranks.append([list(map(number_of, _shard_urls(origin))) for (_, origin, _, _), _ in stream])
     return DryRun(ranks, uneven)
 
 

@@ -13,7 +13,8 @@ from shardpipes._model.keyed_random import draws
 _HEADINGS = "Rank", "Samples", "Steps", "Padding", "Dropped"
 _NUMERIC_COLUMNS = 1, 2, 3, 4
 _LEAST_WINDOW = 32
-_CELLS, _PLOT = (96, 32), (480, 160)
+_MOST_COLUMNS, _MOST_ROWS = 96, 32
+_PLOT_SIZE = 480, 160
 
 
 class DryRun:
@@ -32,39 +33,31 @@ class DryRun:
         self.ranks = []
         for steps in shards:
             taken = len(steps) if common is None else common
-            self.ranks.append(
-                {
-                    "samples": sum(map(len, steps[:taken])),
-                    "steps": taken,
-                    "padding": max(taken - len(steps), 0),
-                    "dropped": max(len(steps) - taken, 0),
-                }
-            )
+            samples = sum(map(len, steps[:taken]))
+            padding, dropped = max(taken - len(steps), 0), max(len(steps) - taken, 0)
+            self.ranks.append({"samples": samples, "steps": taken, "padding": padding, "dropped": dropped})
         together = zip_longest(*(steps[:common] for steps in shards), fillvalue=())
         self._order = np.fromiter(chain.from_iterable(chain.from_iterable(together)), np.int64)
         window = max(sum(len(steps[0]) for steps in shards if steps), _LEAST_WINDOW)
         self.mixing = _effective_shards(self._order, window)
-        self.best_mixing = _effective_shards(self._order[np.argsort(draws(0, 0, len(self._order)))], window)
+        shuffled = self._order[np.argsort(draws(0, 0, len(self._order)))]
+        self.best_mixing = _effective_shards(shuffled, window)
 
     def __repr__(self) -> str:
         return f"{text_table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS)}\n\n{self._summary()}"
 
     def _repr_html_(self) -> str:
         summary = tag("div", self._summary(), style="margin:8px 0;max-width:560px")
-        return page(
-            table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS),
-            summary,
-            self._plot() if self._order.any() else "",
-        )
+        plot = self._plot() if self._order.any() else ""
+        return page(table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS), summary, plot)
 
     def _rows(self) -> list[list[str]]:
         """Neighbours that are alike share a row."""
         rows, first = [], 0
         for figures, alike in groupby(self.ranks):
             last = first + len(list(alike)) - 1
-            rows.append(
-                [f"{first} to {last}" if last > first else f"{first}", *map("{:,}".format, figures.values())]
-            )
+            label = f"{first} to {last}" if last > first else f"{first}"
+            rows.append([label, *(f"{figure:,}" for figure in figures.values())])
             first = last + 1
         return rows
 
@@ -72,19 +65,19 @@ class DryRun:
         total = f"{len(self._order):,} samples in all."
         if not self._order.any():
             return total
-        cure = " To mix more, raise load_tar's interleave and the shuffle buffer."
+        advice = " To mix more, raise load_tar's interleave and the shuffle buffer."
         return (
             f"{total} A global batch draws on {self.mixing:.1f} shards in effect, and after a uniform "
-            f"shuffle it would draw on {self.best_mixing:.1f}.{cure * (self.mixing < 0.8 * self.best_mixing)}"
-        )
+            f"shuffle it would draw on {self.best_mixing:.1f}."
+        ) + (advice if self.mixing < 0.8 * self.best_mixing else "")
 
     def _plot(self) -> Html:
-        order, (width, height) = self._order, _PLOT
-        bins = min(_CELLS[0], len(order)), min(_CELLS[1], int(order.max()) + 1)
-        counts = np.histogram2d(np.arange(len(order)), order, bins, [(0, len(order)), (0, order.max() + 1)])[
-            0
-        ]
-        cell_width, cell_height = width / bins[0], height / bins[1]
+        samples, shards = len(self._order), int(self._order.max()) + 1
+        columns, rows = min(_MOST_COLUMNS, samples), min(_MOST_ROWS, shards)
+        extent = [(0, samples), (0, shards)]
+        counts, _, _ = np.histogram2d(np.arange(samples), self._order, (columns, rows), extent)
+        width, height = _PLOT_SIZE
+        cell_width, cell_height = width / columns, height / rows
         cells = [
             tag(
                 "rect",
@@ -115,6 +108,7 @@ def _effective_shards(order: NDArray[np.int64], window: int) -> float:
     entropies = []
     starts = range(0, max(len(order) - window + 1, min(len(order), 1)), window)
     for start in starts[:: len(starts) // 2000 + 1]:
-        shares = np.unique(order[start : start + window], return_counts=True)[1] / min(window, len(order))
+        _, counts = np.unique(order[start : start + window], return_counts=True)
+        shares = counts / min(window, len(order))
         entropies.append(-(shares * np.log(shares)).sum())
     return float(np.exp(entropies).mean()) if entropies else 0.0

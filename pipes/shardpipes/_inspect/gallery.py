@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from PIL import Image
 
@@ -22,6 +22,9 @@ from shardpipes._stages.batch.batch import rows_of
 _MOST_ITEMS, _MOST_BATCHES, _MOST_ROWS, _MOST_FIELDS = 100, 8, 16, 24
 _LONGEST_TEXT = 300
 _LONG_BYTES = re.compile(r"""\b(b(['"])(?:\\.|(?!\2)[^\\]){80})(?:\\.|(?!\2)[^\\])++\2""")
+
+_Cells: TypeAlias = dict[str, tuple[Html | None, str]]
+"""For each field of an item, its picture or audio player if it has one, and its caption."""
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -63,10 +66,7 @@ def _batch_html(number: int, batch: Any) -> Html:
 
 
 def _items_html(items: list[Any], most: int) -> Html:
-    rows = [
-        {name: (media(value), _caption(name, value)) for name, value in _fields(item).items()}
-        for item in items[:most]
-    ]
+    rows = [_cells(item) for item in items[:most]]
     if not rows:
         return tag("div", "No items.")
     if any((picture or "").startswith("<img") for row in rows for picture, _ in row.values()):
@@ -74,21 +74,21 @@ def _items_html(items: list[Any], most: int) -> Html:
     else:
         names = list({name: None for row in rows for name in row})
         cells = [[row.get(name, (None, "")) for name in names] for row in rows]
-        body = table(
-            names, [[tag("div", player or "", tag("div", text)) for player, text in row] for row in cells]
-        )
+        lines = [[tag("div", player or "", tag("div", text)) for player, text in row] for row in cells]
+        body = table(names, lines)
     return tag("div", body, _more_note(len(items) - most, "items"))
 
 
-def _card(row: dict[str, tuple[Html | None, str]]) -> Html:
-    shown_first = [tag("div", element) for element, _ in row.values() if element]
+def _cells(item: Any) -> _Cells:
+    return {name: (media(value), _caption(name, value)) for name, value in _fields(item).items()}
+
+
+def _card(row: _Cells) -> Html:
+    pictures = [tag("div", element) for element, _ in row.values() if element]
     lines = [tag("div", tag("span", f"{name} ", style="opacity:.6"), text) for name, (_, text) in row.items()]
-    texts = tag(
-        "div", *lines, style="font-size:11px;overflow-wrap:anywhere;width:0;min-width:max(100%,128px)"
-    )
-    return tag(
-        "div", *shown_first, texts, style=f"border:{LINE};border-radius:6px;padding:6px;min-width:128px"
-    )
+    text_style = "font-size:11px;overflow-wrap:anywhere;width:0;min-width:max(100%,128px)"
+    card_style = f"border:{LINE};border-radius:6px;padding:6px;min-width:128px"
+    return tag("div", *pictures, tag("div", *lines, style=text_style), style=card_style)
 
 
 def _more_note(count: int, what: str) -> Html:
@@ -125,10 +125,8 @@ def _caption(name: str, value: Any) -> str:
     if hasattr(value, "shape") and hasattr(value, "tolist") and not getattr(value, "is_meta", False):
         if not value.ndim:
             return repr(value.tolist())
-        start = (
-            [f"{x:.3g}" if isinstance(x, float) else repr(x) for x in value[:8].tolist()]
-            if value.ndim == 1
-            else []
-        )
-        return _describe_type(value) + f" [{', '.join(start)}{', …' * (len(value) > 8)}]" * bool(start)
+        if value.ndim > 1 or not len(value):
+            return _describe_type(value)
+        start = ", ".join(f"{x:.3g}" if isinstance(x, float) else repr(x) for x in value[:8].tolist())
+        return f"{_describe_type(value)} [{start}{', …' if len(value) > 8 else ''}]"
     return clipped(_brief.repr(value), _LONGEST_TEXT)

@@ -45,11 +45,9 @@ def _call(pipe: Pipe) -> tuple[str, str]:
     if (recipe := recipe_of(pipe)) is None:
         return name, printable(_describe_source(pipe))
     arguments = [_argument(value) for value in recipe.args if not isinstance(value, Pipe)]
-    arguments += [
-        f"{key}={_argument(value)}"
-        for key, value in recipe.kwargs.items()
-        if not _is_default(recipe.name, key, value)
-    ]
+    for key, value in recipe.kwargs.items():
+        if not _is_default(recipe.name, key, value):
+            arguments.append(f"{key}={_argument(value)}")
     name = name if name == recipe.name else f"{name}: {recipe.name}"
     return name, printable(clipped(", ".join(arguments), _LONGEST_ARGUMENTS))
 
@@ -74,10 +72,8 @@ def _describe_source(pipe: Pipe) -> str:
     if not (shards := stage_of(pipe).shards):
         return type(items).__name__ if (items := getattr(stage_of(pipe), "items", None)) is not None else ""
     first = shown(shards[0].url)
-    facts = [
-        repr(first if len(first) <= 30 else "…" + first[-29:])
-        + f" and {len(shards) - 1:,} more" * (len(shards) > 1)
-    ]
+    more = f" and {len(shards) - 1:,} more" if len(shards) > 1 else ""
+    facts = [repr(first if len(first) <= 30 else "…" + first[-29:]) + more]
     if all(shard.size is not None for shard in shards):
         facts.append(size(sum(shard.size or 0 for shard in shards)))
     if info_of(pipe).counted:

@@ -17,18 +17,13 @@ class Html(str):
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
-    named = "".join(
-        f' {key.replace("_", "-")}="{html.escape(str(value))}"' for key, value in attributes.items()
-    )
+    named = "".join(f' {k.replace("_", "-")}="{html.escape(str(v))}"' for k, v in attributes.items())
     return Html(f"<{name}{named}>" if name == "img" else f"<{name}{named}>{joined(children)}</{name}>")
 
 
 def joined(children: Iterable[object]) -> Html:
-    return Html("".join(child if isinstance(child, Html) else _escaped(str(child)) for child in children))
-
-
-def _escaped(text: str) -> str:
-    return html.escape(printable(text))
+    parts = (child if isinstance(child, Html) else html.escape(printable(str(child))) for child in children)
+    return Html("".join(parts))
 
 
 def page(*children: object) -> str:
@@ -41,30 +36,23 @@ def table(headings: Sequence[object], rows: Iterable[Sequence[object]], numeric:
 
     def line(kind: str, cells: Sequence[object]) -> Html:
         style = f"padding:3px 10px;border-bottom:{LINE};vertical-align:top;text-align:"
-        aligned = [
-            tag(kind, cell, style=style + ("right" if index in numeric else "left"))
-            for index, cell in enumerate(cells)
-        ]
+        sides = ["right" if column in numeric else "left" for column in range(len(cells))]
+        aligned = [tag(kind, cell, style=style + side) for cell, side in zip(cells, sides, strict=True)]
         return tag("tr", *aligned, style="background:none")
 
+    head = tag("thead", line("th", headings))
     body = tag("tbody", *(line("td", row) for row in rows))
-    return tag(
-        "table",
-        tag("thead", line("th", headings)),
-        body,
-        style=f"border-collapse:collapse;color:inherit;{FONT}",
-    )
+    return tag("table", head, body, style=f"border-collapse:collapse;color:inherit;{FONT}")
 
 
 def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()) -> str:
     lines = [[printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(
-            (cell.rjust if index in numeric else cell.ljust)(widths[index]) for index, cell in enumerate(line)
-        ).rstrip()
-        for line in lines
-    )
+
+    def padded(cell: str, column: int) -> str:
+        return cell.rjust(widths[column]) if column in numeric else cell.ljust(widths[column])
+
+    return "\n".join("  ".join(map(padded, line, range(len(line)))).rstrip() for line in lines)
 
 
 def size(count: float) -> str:

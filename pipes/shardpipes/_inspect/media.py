@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 import warnings
 import wave
 from typing import Any
@@ -20,10 +21,10 @@ from shardpipes._inspect.markup import Html, joined, tag
 
 _THUMBNAIL_PIXELS = 128
 _MOST_FRAMES = 8
-_LONGEST_SOUND_SECONDS = 30
+_MOST_SECONDS = 30
 _LARGEST_SOUND_BYTES = 4 << 20
 _IMAGE_SIGNATURES = b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF"
-_SOUND_SIGNATURES = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mpeg", b"\xff\xfb": "mpeg"}
+_SOUND_TYPES = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mpeg", b"\xff\xfb": "mpeg"}
 
 
 def media(value: Any) -> Html | None:
@@ -35,7 +36,7 @@ def media(value: Any) -> Html | None:
         return _thumbnail(value if value.mode[0] not in "IF" else _to_image(np.asarray(value)[..., None]))
     if not _is_array(value) or value.ndim not in (3, 4) or min(value.shape) == 0:
         return None
-    frames = value[None] if value.ndim == 3 else value[:: -(-len(value) // _MOST_FRAMES)]
+    frames = value[None] if value.ndim == 3 else value[:: math.ceil(len(value) / _MOST_FRAMES)]
     frames = frames.detach().cpu().double().numpy() if isinstance(frames, torch.Tensor) else frames
     # Tensors have their channels first as a rule, and arrays last.
     channels_first, channels_last = (frames.shape[axis] in (1, 3, 4) for axis in (1, 3))
@@ -60,7 +61,7 @@ def _encoded_media(data: bytes) -> Html | None:
                 return _thumbnail(open_image(data, "RGB"))
         except Exception:  # whoever looks into a dataset wants to see its damaged samples too
             return None
-    kind = next((kind for signature, kind in _SOUND_SIGNATURES.items() if data.startswith(signature)), None)
+    kind = next((kind for signature, kind in _SOUND_TYPES.items() if data.startswith(signature)), None)
     kind = "mp4" if data.startswith(b"ftypM4A", 4) else kind
     return _player(data, kind) if kind and len(data) <= _LARGEST_SOUND_BYTES else None
 
@@ -78,15 +79,13 @@ def _thumbnail(image: Image.Image) -> Html:
     small, stream = image.convert("RGB"), io.BytesIO()
     small.thumbnail((2 * _THUMBNAIL_PIXELS, 2 * _THUMBNAIL_PIXELS))
     small.save(stream, "JPEG", quality=80)
-    scale = _THUMBNAIL_PIXELS / max(small.size)
-    style = (
-        f"width:{max(small.width * scale, 1):.0f}px;display:inline-block;margin:0 2px 0 0;border-radius:4px"
-    )
+    width = max(small.width * (_THUMBNAIL_PIXELS / max(small.size)), 1)
+    style = f"width:{width:.0f}px;display:inline-block;margin:0 2px 0 0;border-radius:4px"
     return tag("img", src=_data_url(stream.getvalue(), "image/jpeg"), style=style, alt="")
 
 
 def _wav(audio: Audio) -> bytes:
-    samples = torch.atleast_2d(torch.as_tensor(audio.samples))[:, : _LONGEST_SOUND_SECONDS * audio.rate]
+    samples = torch.atleast_2d(torch.as_tensor(audio.samples))[:, : _MOST_SECONDS * audio.rate]
     mono = samples.detach().cpu().float().mean(0).nan_to_num().clamp(-1, 1)
     with wave.open(stream := io.BytesIO(), "wb") as file:
         file.setparams((1, 2, audio.rate, len(mono), "NONE", ""))

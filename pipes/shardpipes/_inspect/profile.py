@@ -27,9 +27,11 @@ def profile(
     """
     if n is None:
         checks.needs_an_end("profile", pipe, "Give it an n.")
+    else:
+        n = checks.whole_number("profile", "n", n)
     rank, world_size = shared_epoch_of(pipe).place
     alone = DistributedReadingService(rank=rank, world_size=world_size, uneven="allow")
     service = SequentialReadingService(alone, reading_service or InProcessReadingService())
     with temporary_loader(pipe, service) as loader:
-        deque(islice(loader.new_pass(), None if n is None else checks.whole_number("profile", "n", n)), 0)
+        deque(islice(loader.new_pass(), n), maxlen=0)
         return Profile(loader.statistics.summary())

@@ -15,14 +15,8 @@ class Profile(dict[str, Any]):
     """What `loader.stats()` gives: a dict of plain values, which prints and displays as a table."""
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [
-                text_table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS),
-                "",
-                *self._totals(),
-                printable(self["advice"]),
-            ]
-        )
+        stages = text_table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS)
+        return "\n".join([stages, "", *self._totals(), printable(self["advice"])])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
@@ -33,12 +27,8 @@ class Profile(dict[str, Any]):
         for stage, row in zip(self["stages"], self._rows(), strict=True):
             colour = ORANGE if stage["runs_in"] == "workers" else BLUE
             width = 140 * stage["seconds"] / longest
-            rows.append(
-                [
-                    *row,
-                    tag("div", style=f"margin-top:4px;height:10px;width:{width:.0f}px;background:{colour}"),
-                ]
-            )
+            bar = tag("div", style=f"margin-top:4px;height:10px;width:{width:.0f}px;background:{colour}")
+            rows.append([*row, bar])
         return page(
             table([*_HEADINGS, ""], rows, _NUMERIC_COLUMNS),
             *(tag("div", line, style="opacity:.75;margin-top:4px") for line in self._totals()),

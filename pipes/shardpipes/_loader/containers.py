@@ -59,8 +59,8 @@ class _TensorMapper:
                 raise
             except Exception as error:  # the method may mean something else, such as a change of units
                 warnings.warn(
-                    f"{type(value).__name__}.{self.method_name}() failed with {summary(error)}. The object is "
-                    "treated as if it had no such method.",
+                    f"{type(value).__name__}.{self.method_name}() failed with {summary(error)}. The object "
+                    "is treated as if it had no such method.",
                     stacklevel=2,
                 )
         if isinstance(value, Mapping | Sequence | SimpleNamespace) or dataclasses.is_dataclass(value):

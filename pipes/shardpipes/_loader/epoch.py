@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from shardpipes._errors import GraphError, SampleError, StateError
 from shardpipes._exec.read import read
@@ -23,21 +23,24 @@ from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
 from shardpipes._plan.fingerprint import fingerprint
 from shardpipes._stages.runtime.context import Context, Run
-from shardpipes._stages.runtime.lengths import lengths_of, why_no_length
+from shardpipes._stages.runtime.lengths import length_of, lengths_of, why_no_length
 
-T = TypeVar("T")
-
-_PADDING_WARNING_SHARE = 0.02
+_MUCH_PADDING = 0.02
 
 Steps: TypeAlias = Generator[tuple[Any, bool, RankPosition], None, None]
 """Items, each with whether it is padding, and the mark after it, for `advance`."""
 
 
-def context_of(pipe: Pipe, ranks: Ranks, position: LoaderPosition) -> Context:
-    counted = info_of(pipe).counted and position.counted is not False
-    return Context(
-        position.seed, position.epoch, ranks.rank, ranks.world_size, counted, resizes=position.resizes
-    )
+def context_of(pipe: Pipe, ranks: Ranks, start: LoaderPosition) -> Context:
+    counted = info_of(pipe).counted and start.counted is not False
+    return Context(start.seed, start.epoch, ranks.rank, ranks.world_size, counted, resizes=start.resizes)
+
+
+def epoch_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
+    is_evened = needs_equal_steps(pipe, ranks)
+    if is_evened and (is_datapipe(pipe) or length_of(pipe, context, proven=True) is not None):
+        return common_length(pipe, ranks, context)
+    return length_of(pipe, context)
 
 
 def needs_equal_steps(pipe: Pipe, ranks: Ranks) -> bool:
@@ -80,44 +83,35 @@ class Epoch:
         """
         start = start.for_rank(ranks.rank, ranks.world_size)
         self.context = replace(context_of(pipe, ranks, start), run=run)
-        self.start = start._replace(
-            counted=self.context.counted, service_digest=_checked_service_digest(pipe, served, start)
-        )
-        self.rank_position = self._previous_position = self._first_position = start.rank_positions.get(
-            ranks.rank, RankPosition()
-        )
+        service_digest = _checked_service_digest(pipe, served, start)
+        self.start = start._replace(counted=self.context.counted, service_digest=service_digest)
+        self._first_position = start.rank_positions.get(ranks.rank, RankPosition())
+        self._position = self._previous_position = self._first_position
         self._pipe = pipe
         self._served = served
         self._ranks = ranks
         self._exchange = self._rendezvous = None
         if ranks.group is not None:
-            self._exchange = PositionExchange(
-                ranks, f"{digest(fingerprint(pipe)):016x}.{instance_number}", self.start
-            )
-            is_split = _is_split(pipe, ranks) or _is_split(served, ranks)
-            self._rendezvous = Rendezvous(ranks, self._settings()) if is_split else None
-        self._most_steps: int | None = None
+            loader_name = f"{digest(fingerprint(pipe)):016x}.{instance_number}"
+            self._exchange = PositionExchange(ranks, loader_name, self.start)
+            if _is_split(pipe, ranks) or _is_split(served, ranks):
+                self._rendezvous = Rendezvous(ranks, self._settings())
         self._step_policy = self._choose_step_policy()
 
     def position(self, *, finished: bool = False, before_last_item: bool = False) -> LoaderPosition:
-        """After the last item given, or with `before_last_item` ahead of it."""
-        rank_position = self._previous_position if before_last_item else self.rank_position
-        rank_positions = (
-            self._exchange.collect(rank_position)
-            if self._exchange and not finished
-            else {self._ranks.rank: rank_position}
-        )
-        step = self.start.step + rank_position.steps - self._first_position.steps
-        return self.start._replace(step=step, rank_positions=rank_positions, finished=finished)
+        own = self._previous_position if before_last_item else self._position
+        by_rank = self._exchange.collect(own) if self._exchange and not finished else {self._ranks.rank: own}
+        step = self.start.step + own.steps - self._first_position.steps
+        return self.start._replace(step=step, rank_positions=by_rank, finished=finished)
 
     def items(self) -> Steps:
-        steps, taken, stream = self.rank_position
+        steps, taken, stream = self._position
         ended = False
         try:
             with closing(read(self._served, self.context, stream)) as pairs:
                 for _, stream in islice(pairs, steps - taken):  # noqa: B007
                     taken += 1
-                for value, stream in self._step_policy.own_items(self._within_length(pairs, steps), steps):
+                for value, stream in self._step_policy.own_items(pairs, steps):
                     steps, taken = steps + 1, taken + 1
                     yield value, False, RankPosition(steps, taken, stream)
             with closing(self._padding_items(taken, steps - taken)) as repeats:
@@ -129,26 +123,23 @@ class Epoch:
             ended = True
         finally:
             self._step_policy.leave(ended=ended)
-        if type(self._step_policy) is equal_steps.Padding and steps - taken > _PADDING_WARNING_SHARE * steps:
+        if type(self._step_policy) is equal_steps.Padding and steps - taken > _MUCH_PADDING * steps:
             warnings.warn(
-                f"More than {_PADDING_WARNING_SHARE:.0%} of this rank's steps were padding, which repeats batches. "
+                f"More than {_MUCH_PADDING:.0%} of this rank's steps were padding, which repeats batches. "
                 "With an index (`shardpipes index`), ranks get equal numbers of samples, unless a filter "
                 "drops some.",
                 stacklevel=4,
             )
         self.context.run.finish()
 
-    def advance(self, rank_position: RankPosition) -> None:
-        self._previous_position, self.rank_position = self.rank_position, rank_position
-        if (
-            self._exchange is not None
-            and self._exchange.publish(rank_position)
-            and self._rendezvous is not None
-        ):
+    def advance(self, position: RankPosition) -> None:
+        self._previous_position, self._position = self._position, position
+        if self._exchange and self._exchange.publish(position) and self._rendezvous:
             self._rendezvous.check_arrivals()
 
     def _settings(self) -> dict[str, Any]:
         """What all ranks must agree on, in the order in which a difference is reported."""
+        filters = [label_of(part) for part in pipes_in(self._pipe) if stage_of(part).name == "filter"]
         return {
             "graph": fingerprint(self._pipe),
             "seed": self.start.seed,
@@ -156,9 +147,7 @@ class Epoch:
             "first step (from a loaded state)": self.start.step if self._ranks.uneven != "allow" else None,
             "use of an index": self.start.counted,
             "uneven": self._ranks.uneven,
-            "list of filters": [
-                label_of(part) for part in pipes_in(self._pipe) if stage_of(part).name == "filter"
-            ],
+            "list of filters": filters,
             "number of resizes": len(self.start.resizes),
         }
 
@@ -170,37 +159,25 @@ class Epoch:
         if pipe is self._served or self._rendezvous is None:
             steps = common_length(pipe, self._ranks, self.context, proven=True)
             if steps is not None:
-                self._most_steps = steps if self._ranks.uneven == "pad" else None
-                return equal_steps.Fixed(steps)
+                return equal_steps.Fixed(steps, may_drop=self._ranks.uneven == "drop")
         if self._rendezvous is None:
             raise GraphError(
                 "Ranks with no process group can even out their steps only if the length is known. "
                 f'{why_no_length(self._pipe)} You can add .with_epoch(n), or pass uneven="allow".'
             )
-        return (equal_steps.Padding if self._ranks.uneven == "pad" else equal_steps.Dropping)(
-            self._rendezvous
-        )
+        policy = equal_steps.Padding if self._ranks.uneven == "pad" else equal_steps.Dropping
+        return policy(self._rendezvous)
 
-    def _within_length(self, pairs: Iterator[T], steps: int) -> Iterator[T]:
-        """Ranks that have agreed on a number of steps would drop any further items."""
-        if self._most_steps is None:
-            yield from pairs
-            return
-        for step, pair in enumerate(pairs, steps + 1):
-            if step > self._most_steps:
-                raise GraphError(
-                    f"This rank has more than the {self._most_steps} items that the graph's length promised. "
-                    'If a reading service adds items, add them in the graph instead, or pass uneven="allow".'
-                )
-            yield pair
-
-    def _padding_items(self, own: int, given: int) -> Generator[Any, None, None]:
+    def _padding_items(self, own_count: int, padding_given: int) -> Generator[Any, None, None]:
         """The rank's items again, round and round. A rank with none borrows from the whole data."""
-        served, again = self._served, replace(self.context, run=Run())
-        whole = replace(again, rank=0, world_size=1, resizes=())
-        # A filter that looks at the rank would drop everything here too.
-        sources = [(served, again)] if own else [(served, whole), (without(self._pipe, "filter"), whole)]
-        skip = given % own if own else given
+        this_rank = replace(self.context, run=Run())
+        if own_count:
+            sources, skip = [(self._served, this_rank)], padding_given % own_count
+        else:
+            all_data = replace(this_rank, rank=0, world_size=1, resizes=())
+            # The last resort has no filters, since one that looks at the rank would drop everything here too.
+            sources = [(self._served, all_data), (without(self._pipe, "filter"), all_data)]
+            skip = padding_given
         for pipe, context in sources:
             found = True
             while found:

@@ -14,14 +14,14 @@ class DataLoader2Iterator(Iterator[Any]):
     def __init__(self, items: Generator[Any, None, None], notify_service: Callable[..., None]) -> None:
         self._items = items
         self._notify_service = notify_service
-        self._end_reason: str | None = None
+        self._why_ended: str | None = None
         self._limit: int | None = None
         self._given = 0
         self._paused = False
 
     def __next__(self) -> Any:
-        if self._end_reason is not None:
-            raise RuntimeError(f"This iterator has ended: {self._end_reason}.")
+        if self._why_ended is not None:
+            raise RuntimeError(f"This iterator has ended: {self._why_ended}.")
         if self._paused or self._limit == 0:
             raise StopIteration
         try:
@@ -30,9 +30,8 @@ class DataLoader2Iterator(Iterator[Any]):
             raise
         except BaseException as error:
             # A StopIteration from now on would pass for the end of the epoch.
-            self._end_reason = (
-                f"it raised {type(error).__name__}. To go on from there, load loader.state_dict()"
-            )
+            name = type(error).__name__
+            self._why_ended = f"it raised {name}. To go on from there, load loader.state_dict()"
             raise
         if self._limit is not None:
             self._given += 1
@@ -58,5 +57,5 @@ class DataLoader2Iterator(Iterator[Any]):
 
     def _end(self, reason: str) -> None:
         if self._items.gi_frame is not None:  # type: ignore[attr-defined]
-            self._end_reason = reason
+            self._why_ended = reason
             self._items.close()

@@ -18,6 +18,8 @@ from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
 
+_FROM_SERVICE = "The reading service returned"
+
 
 def checked_graph(graph: Any, source: str) -> Graph:
     return graph if isinstance(graph, Pipe) else Datapipes.checked(graph, source)
@@ -55,15 +57,10 @@ class ServiceSession:
         return self._finalize.alive
 
     def begin(self, start: LoaderPosition) -> Pipe:
-        """The pipe to read in this pass."""
         if self._served is None:
             self._served = self._initialize()
         change = self.service.initialize_iteration(SeedGenerator(digest(start.seed, start.epoch)))
-        return as_pipe(
-            self._served
-            if change is None
-            else checked_graph(change(self._served), "The reading service returned")
-        )
+        return as_pipe(self._served if change is None else checked_graph(change(self._served), _FROM_SERVICE))
 
     def pipe_with_added_stages(self) -> Pipe:
         """The graph whose length is the loader's. Only a service of the user's own can have changed it."""
@@ -80,11 +77,8 @@ class ServiceSession:
     @property
     def service_may_keep_position(self) -> bool:
         """The service is a third party's that takes checkpoints of a datapipe."""
-        is_given_a_datapipe = not isinstance(self.graph, Pipe) or not isinstance(
-            self.service, ReadingServiceInterface
-        )
-        is_built_in = isinstance(self.service, BuiltInService)
-        return is_given_a_datapipe and not is_built_in and hasattr(self.service, "checkpoint")
+        gets_a_pipe = isinstance(self.graph, Pipe) and isinstance(self.service, ReadingServiceInterface)
+        return not gets_a_pipe and self._is_third_party_with("checkpoint")
 
     def end(self) -> None:
         self.service.finalize_iteration()
@@ -100,11 +94,9 @@ class ServiceSession:
 
     def with_checkpoint(self, position: LoaderPosition) -> LoaderPosition:
         """Where a third party's service keeps the position, it is this rank's alone."""
+        if not self._is_third_party_with("checkpoint") or isinstance(self._served, Pipe | None):
+            return position
         service: Any = self.service
-        if isinstance(service, BuiltInService) or not hasattr(service, "checkpoint"):
-            return position
-        if isinstance(self._served, Pipe | None):
-            return position
         rank = self.ranks.rank
         steps = position.rank_positions.get(rank, RankPosition()).steps
         stream = {"service": base64.b64encode(service.checkpoint()).decode()}
@@ -112,20 +104,21 @@ class ServiceSession:
 
     def without_checkpoint(self, position: LoaderPosition) -> LoaderPosition:
         rank = self.ranks.rank
-        rank_position = position.rank_positions.get(rank, RankPosition())
-        if not isinstance(rank_position.stream, dict) or "service" not in rank_position.stream:
+        own = position.rank_positions.get(rank, RankPosition())
+        if not isinstance(own.stream, dict) or "service" not in own.stream:
             return position
-        if isinstance(self.service, BuiltInService) or not hasattr(self.service, "restore"):
+        if not self._is_third_party_with("restore"):
             raise StateError(
                 "The state holds the position of a reading service, and this one cannot restore it."
             )
         if self._served is not None:
             self.service.finalize()
-        self._served, self._checkpoint = None, base64.b64decode(rank_position.stream["service"])
-        return position._replace(
-            rank_positions={**position.rank_positions, rank: rank_position._replace(stream=None)},
-            service_digest=None,
-        )
+        self._served, self._checkpoint = None, base64.b64decode(own.stream["service"])
+        rank_positions = {**position.rank_positions, rank: own._replace(stream=None)}
+        return position._replace(rank_positions=rank_positions, service_digest=None)
+
+    def _is_third_party_with(self, method: str) -> bool:
+        return not isinstance(self.service, BuiltInService) and hasattr(self.service, method)
 
     def _initialize(self) -> Graph:
         ranks, service = self.ranks, self.service
@@ -133,11 +126,10 @@ class ServiceSession:
             warnings.warn("The graph has no sharding_filter, so every rank reads all data.", stacklevel=5)
         graph = graph_for(service, self.graph)
         if ranks.world_size > 1 and not isinstance(graph, Pipe):
-            Datapipes.shard_by_rank(
-                graph, ranks.rank, ranks.world_size
-            )  # before the service makes copies of it
+            # This must come before the service makes copies of the datapipe.
+            Datapipes.shard_by_rank(graph, ranks.rank, ranks.world_size)
         with at_home():
-            return checked_graph(self._serve(graph), "The reading service returned")
+            return checked_graph(self._serve(graph), _FROM_SERVICE)
 
     def _serve(self, graph: Graph) -> Graph:
         if self._checkpoint is None:

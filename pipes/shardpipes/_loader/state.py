@@ -26,7 +26,9 @@ from shardpipes._plan.fingerprint import between_epochs, difference, fingerprint
 FORMAT = "shardpipes"
 VERSION = 2
 
+# The keys under which a position record is saved. They are part of the format.
 _SHARED_KEY, _OWN_KEY_PREFIX = "places", "places of rank "
+_SPLIT_NAMES = {None: "not yet", False: "by size", True: "by count"}
 
 
 class LoaderPosition(NamedTuple):
@@ -75,11 +77,10 @@ def save(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, is_own: bool) ->
         "world_size": position.world_size,
         "split": _SPLIT_NAMES[position.counted],
     }
-    rank_positions = sorted(position.rank_positions.items())
-    # Text, so that checkpoint libraries which flatten or convert nested values leave them alone.
-    record = _to_json(
-        {**progress, "marks": rank_positions, "eras": position.resizes, "served": position.service_digest}
-    )
+    # These two keys are part of the format: "marks" holds the rank positions, and "eras" the resize records.
+    by_rank = {"marks": sorted(position.rank_positions.items()), "eras": position.resizes}
+    # Nested values are saved as text, so that checkpoint libraries cannot flatten or convert them.
+    record = _to_json({**progress, **by_rank, "served": position.service_digest})
     graph = _to_json(fingerprint(pipe, alone=ranks.world_size == 1))
     return {
         "format": FORMAT,
@@ -91,9 +92,6 @@ def save(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, is_own: bool) ->
     }
 
 
-_SPLIT_NAMES = {None: "not yet", False: "by size", True: "by count"}
-
-
 def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) -> LoaderPosition:
     """From one state, or from those of several ranks."""
     states = saved if isinstance(saved, list | tuple) and saved else [saved]
@@ -102,13 +100,11 @@ def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) 
         raise StateError("The states differ in seed, epoch, world size or split. Save all at the same step.")
     # With uneven="allow", some ranks may have finished.
     unfinished = [position for position in positions if not position.finished] or positions
-    # A state that has the marks of all ranks is consistent in itself, so it is used alone.
-    whole = next(
-        (position for position in unfinished if len(position.rank_positions) == position.world_size), None
-    )
-    return whole or unfinished[0]._replace(
-        rank_positions={r: rank_position for p in positions for r, rank_position in p.rank_positions.items()}
-    )
+    for position in unfinished:
+        if len(position.rank_positions) == position.world_size:
+            return position  # it covers all ranks and is consistent in itself, so it is used alone
+    merged = {rank: at for position in positions for rank, at in position.rank_positions.items()}
+    return unfinished[0]._replace(rank_positions=merged)
 
 
 def _positions_in(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
@@ -120,12 +116,9 @@ def _positions_in(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
             f"to {VERSION}. Upgrade shardpipes."
         )
     try:
-        _parse_record(
-            {**saved, "marks": [], "eras": []}
-        )  # only to check the values that stand outside a place
-        positions = list(
-            map(_parse_record, _records_of_version_1(saved) if saved["version"] == 1 else _records(saved))
-        )
+        _parse_record({**saved, "marks": [], "eras": []})  # this checks the values outside the records
+        records = _records_of_version_1(saved) if saved["version"] == 1 else _records(saved)
+        positions = [_parse_record(record) for record in records]
         stages = fingerprint(pipe, alone=True)
         stages = stages if any(position.under_way for position in positions) else between_epochs(stages)
         changed = difference(json.loads(saved["graph"]), stages)
@@ -168,19 +161,16 @@ def _records_of_version_1(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
-    seed, epoch, step, world_size = numbers = [
-        record[name] for name in ("seed", "epoch", "step", "world_size")
-    ]
-    if any(type(number) is not int or number < 0 for number in numbers):
+    numbers = {name: record[name] for name in ("seed", "epoch", "step", "world_size")}
+    if any(type(number) is not int or number < 0 for number in numbers.values()):
         raise ValueError("seed, epoch, step and world_size must be whole numbers")
-    counted = list(_SPLIT_NAMES)[list(_SPLIT_NAMES.values()).index(record["split"])]
-    rank_positions = {rank: RankPosition(*rank_position) for rank, rank_position in record["marks"]}
-    resizes = tuple(
-        tuple(RankPosition(*rank_position) for rank_position in resize) for resize in record["eras"]
-    )
-    finished, service_digest = bool(record["finished"]), record.get("served")
     return LoaderPosition(
-        seed, epoch, step, finished, counted, world_size, rank_positions, resizes, service_digest
+        **numbers,
+        counted=list(_SPLIT_NAMES)[list(_SPLIT_NAMES.values()).index(record["split"])],
+        rank_positions={rank: RankPosition(*fields) for rank, fields in record["marks"]},
+        resizes=tuple(tuple(RankPosition(*fields) for fields in resize) for resize in record["eras"]),
+        finished=bool(record["finished"]),
+        service_digest=record.get("served"),
     )
 
 

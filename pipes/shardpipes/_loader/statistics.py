@@ -14,6 +14,16 @@ _SMALL_WAIT_SHARE = 0.1
 _SLOW_READ_SECONDS = 100e-6
 """A sample that is read in less than this came from memory."""
 
+_STORE = "(store)"
+"""The label of the time spent waiting for shards."""
+
+# Advice for the three ways in which a store can be the bottleneck.
+_FOR_REMOTE = "Raise load_tar's interleave to download more shards at once, or keep them with its cache_dir."
+_FOR_OPENING = (
+    "Shards open fastest with an index (`shardpipes index`), and few large ones faster than many small."
+)
+_FOR_READS = "Use more workers, whose reads overlap, or a faster disk."
+
 
 @dataclass
 class PassStatistics:
@@ -35,11 +45,8 @@ class PassStatistics:
 
     def summary(self) -> dict[str, Any]:
         readings = (self.run.meter or Meter()).readings()
-        seconds, traffic, skipped = (
-            max(self.last_item_at - self.started, 0),
-            readings.traffic,
-            self.run.skipped,
-        )
+        traffic, skipped = readings.traffic, self.run.skipped
+        seconds = max(self.last_item_at - self.started, 0)
         bottleneck, advice = self._bottleneck(readings, seconds)
         return dict(  # noqa: C408
             items=self.items,
@@ -68,32 +75,24 @@ class PassStatistics:
                 f"The consumer is the bottleneck: after the first item it waited {share:.0%} of the time. "
                 "A faster loader would gain nothing."
             )
-        rows, workers = [*readings.rows, Row(_STORE, 0, readings.traffic.waited, False)], readings.workers
-        # The planner and the workers run side by side, so the busier of the two sets the pace.
-        sides = [[row for row in rows if row.parallel is parallel] for parallel in (False, True)]
-        loads = [sum(row.seconds for row in side) for side in sides]
-        rows = sides[loads[1] / workers > loads[0]] if workers else rows
+        workers, traffic = readings.workers, readings.traffic
+        rows = [*readings.rows, Row(_STORE, 0, traffic.waited, parallel=False)]
+        if workers:  # the planner and the workers run side by side, so the busier side limits the speed
+            in_planner = [row for row in rows if not row.parallel]
+            in_workers = [row for row in rows if row.parallel]
+            rows = in_workers if _seconds(in_workers) / workers > _seconds(in_planner) else in_planner
         worst = max(rows, key=lambda row: row.seconds)
         whose = "the" if not workers else "the workers'" if worst.parallel else "the planner's"
-        part = f"{worst.seconds / max(sum(row.seconds for row in rows), 1e-9):.0%} of {whose} time"
-        if worst.label == _STORE or (worst.label == READING and readings.traffic.read and _is_slow(worst)):
-            advice = _REMOTE_STORE_ADVICE if readings.traffic.downloaded else _FOR_LOCAL[worst.parallel]
+        part = f"{worst.seconds / max(_seconds(rows), 1e-9):.0%} of {whose} time"
+        is_slow_read = worst.label == READING and worst.seconds > _SLOW_READ_SECONDS * worst.items
+        if worst.label == _STORE or (is_slow_read and traffic.read):
+            advice = _FOR_REMOTE if traffic.downloaded else _FOR_READS if worst.parallel else _FOR_OPENING
             return "store", f"The store is the bottleneck: getting bytes from it takes {part}. {advice}"
         return worst.label, f"{worst.label} is the bottleneck: it takes {part}. {_advice(worst, workers)}"
 
 
-_STORE = "(store)"
-_REMOTE_STORE_ADVICE = (
-    "Raise load_tar's interleave to download more shards at once, or keep them with its cache_dir."
-)
-_FOR_LOCAL = (
-    "Shards open fastest with an index (`shardpipes index`), and few large ones faster than many small.",
-    "Use more workers, whose reads overlap, or a faster disk.",
-)
-
-
-def _is_slow(reading: Row) -> bool:
-    return reading.seconds > _SLOW_READ_SECONDS * reading.items
+def _seconds(rows: list[Row]) -> float:
+    return sum(row.seconds for row in rows)
 
 
 def _advice(worst: Row, workers: int) -> str:
@@ -104,7 +103,7 @@ def _advice(worst: Row, workers: int) -> str:
             "That is getting each item, from its shard or an earlier stage. Shuffle ahead of decode and map."
         )
     if worst.label.startswith("load_tar"):
-        return _FOR_LOCAL[0]
+        return _FOR_OPENING
     if not worst.parallel:
         return "It runs in one place, so more workers will not help. Move its work into a map or a filter."
     if not workers:

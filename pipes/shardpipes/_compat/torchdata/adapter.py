@@ -8,7 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardpipes._compat.torchdata.datapipes import checked_datapipe, datapipe_as_pipe, shard_by_rank
+from shardpipes._compat.torchdata.datapipe_graph import checked_datapipe, shard_by_rank
+from shardpipes._compat.torchdata.datapipes import datapipe_as_pipe
 from shardpipes._compat.torchdata.exported import exported
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.base import BuiltInService

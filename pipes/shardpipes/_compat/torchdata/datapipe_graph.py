@@ -7,18 +7,27 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterDataPipe, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph import DataPipeGraph, traverse_dps
 
 from shardpipes._compat.callers import splits_itself_by_rank
 from shardpipes._compat.torchdata.exported import ExportedPipe
 from shardpipes._errors import GraphError
-from shardpipes._exec.services.interface import WorkerInfo
+from shardpipes._exec.services.interface import Graph, WorkerInfo
 
 _RANKS, _WORKERS = SHARDING_PRIORITIES.DISTRIBUTED, SHARDING_PRIORITIES.MULTIPROCESSING
 _ONLY_WORKER = WorkerInfo(1, 0)
 _DISPATCHER = "ShardingRoundRobinDispatcherIterDataPipe"  # torchdata 0.9's sharding_round_robin_dispatch
+
+
+def checked_datapipe(graph: Any, source: str) -> Graph:
+    if isinstance(graph, MapDataPipe):
+        return IterableWrapper(range(len(graph))).map(graph.__getitem__)
+    if not isinstance(graph, IterDataPipe):
+        raise GraphError(f"{source} {type(graph).__name__}, not a pipe. Wrap it in sp.from_iterable(...).")
+    return graph
 
 
 def parts_of(datapipe: Any) -> list[Any]:
@@ -48,9 +57,8 @@ def apply_shares(datapipe: Any, rank: int, world_size: int, worker: WorkerInfo =
         point._shardpipes_rank = rank, world_size
         if len(inspect.signature(point.apply_sharding).parameters) < 3:
             # It knows no sharding groups and keeps only its latest share, so it needs both in one call.
-            point.apply_sharding(
-                world_size * worker.num_workers, rank * worker.num_workers + worker.worker_id
-            )
+            share = rank * worker.num_workers + worker.worker_id
+            point.apply_sharding(world_size * worker.num_workers, share)
 
 
 def length_on_rank(datapipe: Any, rank: int, world_size: int) -> int:
@@ -66,7 +74,12 @@ def length_on_rank(datapipe: Any, rank: int, world_size: int) -> int:
             apply_shares(datapipe, *before)
 
 
-def check_split_among_ranks(datapipe: Any) -> None:
+def shard_by_rank(datapipe: IterDataPipe[Any], rank: int, world_size: int) -> None:
+    _check_split_among_ranks(datapipe)
+    apply_shares(datapipe, rank, world_size)
+
+
+def _check_split_among_ranks(datapipe: Any) -> None:
     points = sharding_points(datapipe)
     for point in points:
         if _splits_among(point, _RANKS) and any(map(_wraps_split_by_node, parts_of(point))):
@@ -77,9 +90,7 @@ def check_split_among_ranks(datapipe: Any) -> None:
                 stage="datapipe",
             )
     if points:  # the loader itself warns of a graph that has none
-        _warn_of_unsplit_sources(
-            datapipe, "rank", lambda part: _splits_among(part, _RANKS) or _wraps_split_by_node(part)
-        )
+        _warn_of_unsplit_sources(datapipe, "rank", _splits_among_ranks)
 
 
 class Layout(NamedTuple):
@@ -135,17 +146,12 @@ def _is_replicable(part: Any) -> bool:
     return not hasattr(part, "is_replicable") or bool(part.is_replicable())
 
 
-def _classify_parts(
-    part: Any, inputs: DataPipeGraph, heads: dict[int, Any], tail_parts: dict[int, Any]
-) -> bool:
-    """Whether this part may be copied with all its inputs. If not, its inputs that may be are `heads`."""
-    replicable = {
-        key: one for key, (one, more) in inputs.items() if _classify_parts(one, more, heads, tail_parts)
-    }
+def _classify_parts(part: Any, inputs: DataPipeGraph, heads: dict[int, Any], tail: dict[int, Any]) -> bool:
+    replicable = {key: one for key, (one, more) in inputs.items() if _classify_parts(one, more, heads, tail)}
     if len(replicable) == len(inputs) and _is_replicable(part):
         return True
     heads.update(replicable)
-    tail_parts[id(part)] = part
+    tail[id(part)] = part
     return False
 
 
@@ -182,6 +188,10 @@ def _splits_among(part: Any, group: SHARDING_PRIORITIES) -> bool:
         return False
     is_exported = isinstance(getattr(part, "source_datapipe", None), ExportedPipe)
     return is_exported or getattr(part, "sharding_group_filter", None) in (None, group)
+
+
+def _splits_among_ranks(part: Any) -> bool:
+    return _splits_among(part, _RANKS) or _wraps_split_by_node(part)
 
 
 def _wraps_split_by_node(part: Any) -> bool:

@@ -13,29 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    DataLoader,
-    IterableDataset,
-    IterDataPipe,
-    MapDataPipe,
-    get_worker_info,
-    graph_settings,
-)
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info, graph_settings
 from torch.utils.data._utils import worker as torch_worker
-from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from shardpipes._compat.torchdata.datapipe_graph import (
     apply_shares,
-    check_split_among_ranks,
     lay_out,
     length_on_rank,
     parts_of,
     sharding_points,
 )
 from shardpipes._compat.torchdata.exported import ExportedPipe
-from shardpipes._errors import GraphError, StateError
-from shardpipes._exec.services.interface import Graph, Hooks, WorkerInfo
+from shardpipes._errors import StateError
+from shardpipes._exec.services.interface import Hooks, WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.stage import Behaviour, Effect
@@ -60,11 +51,6 @@ def datapipe_as_pipe(
     sources = [getattr(point, "source_datapipe", None) for point in sharding_points(datapipe)]
     split = any(not isinstance(one, ExportedPipe) or info_of(one.pipe).differs_by_rank for one in sources)
     return Pipe(DatapipeGraph(datapipe, hooks, workers, start_method, timeout), (), StreamInfo(split=split))
-
-
-def shard_by_rank(datapipe: IterDataPipe[Any], rank: int, world_size: int) -> None:
-    check_split_among_ranks(datapipe)
-    apply_shares(datapipe, rank, world_size)
 
 
 def identity(item: Any) -> Any:
@@ -96,10 +82,8 @@ class DatapipeGraph(Operator):
         self._layout = layout = lay_out(datapipe, workers)
         self._head = _Replica(layout.head, hooks)
         self._tail = None if layout.tail is None else _Replica(layout.tail, _NO_HOOKS)
-        self._options: dict[str, Any] = {
-            "multiprocessing_context": start_method,
-            "timeout": min(timeout, 1e6),
-        }
+        self._start_method = start_method
+        self._timeout = min(timeout, 1e6)
         self._loader: DataLoader[Any] | None = None
         self._names = [type(part).__name__ for part in parts_of(datapipe)]
 
@@ -116,8 +100,9 @@ class DatapipeGraph(Operator):
                 stage=self.name,
             )
         user_code = UserCode(node, context)
-        for item, count in replay(lambda: self._start(context, user_code, workers), user_code, given):
-            yield (*item[:2], None, item[3]), DatapipeState(count, workers)
+        stream = replay(lambda: self._start(context, user_code, workers), user_code, given)
+        for (uid, origin, _, value), count in stream:
+            yield (uid, origin, None, value), DatapipeState(count, workers)
 
     def length(self, node: Node, context: Context) -> int | None:
         try:
@@ -155,7 +140,8 @@ class DatapipeGraph(Operator):
                 num_workers=layout.workers,
                 persistent_workers=True,
                 generator=torch.Generator(),  # or it draws from the trainer's
-                **self._options,
+                multiprocessing_context=self._start_method,
+                timeout=self._timeout,
             )
         if self._tail is None or layout.worker_output is None:
             return iter(self._loader)
@@ -236,11 +222,3 @@ def _seeded_once(items: Iterator[Any], seed: int) -> Iterator[Any]:
             random.setstate(python)
             np.random.set_state(numpy)
             torch.set_rng_state(cpu)
-
-
-def checked_datapipe(graph: Any, source: str) -> Graph:
-    if isinstance(graph, MapDataPipe):
-        return IterableWrapper(range(len(graph))).map(graph.__getitem__)
-    if not isinstance(graph, IterDataPipe):
-        raise GraphError(f"{source} {type(graph).__name__}, not a pipe. Wrap it in sp.from_iterable(...).")
-    return graph

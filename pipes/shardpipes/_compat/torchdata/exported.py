@@ -43,11 +43,8 @@ class ExportedPipe(IterDataPipe[Any]):
         return self
 
     def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        turn = self.splits.get(SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0))[::-1]
-        yield from PipeIterator(
-            self.pipe, self._context(), (worker.id, worker.num_workers) if worker else turn
-        )
+        num_workers, worker = self.splits.get(SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0))
+        yield from PipeIterator(self.pipe, self._context(), turn=(worker, num_workers))
 
     def __len__(self) -> int:
         return known_length(self.pipe, length_of(self.pipe, self._context()))
@@ -58,5 +55,6 @@ class ExportedPipe(IterDataPipe[Any]):
         context = replace(bare_context(self.pipe), seed=self._seed)
         # In its workers, torch's loader merges ranks and workers in the default group.
         default = None if get_worker_info() else self.splits.get(SHARDING_PRIORITIES.DEFAULT)
-        ranks = self.splits.get(SHARDING_PRIORITIES.DISTRIBUTED, default)
-        return context if ranks is None else replace(context, rank=ranks[1], world_size=ranks[0])
+        shares = self.splits.get(SHARDING_PRIORITIES.DISTRIBUTED, default)
+        world_size, rank = shares or (context.world_size, context.rank)
+        return replace(context, rank=rank, world_size=world_size)

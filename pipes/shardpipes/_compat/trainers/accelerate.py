@@ -30,7 +30,8 @@ def apply_accelerator(loader: Loader) -> None:
             "Under DeepSpeed's sequence parallelism, the loader cannot tell which ranks need the same "
             "batches. Give it DistributedReadingService(group=the ranks that read different data)."
         )
-    if loader.placement.device is None and (accelerator.device_placement if placement is None else placement):
+    moves_batches = accelerator.device_placement if placement is None else placement
+    if loader.placement.device is None and moves_batches:
         loader.placement.device = accelerator.device
     loader.lookahead = Lookahead(accelerator.gradient_state)
     split_among_models(loader, accelerator)
@@ -80,7 +81,8 @@ class Lookahead:
                     following, error = next(steps, None), None
                 except PipeError as failure:
                     following, error = None, failure
-                self.end_of_dataloader, self.is_padding = following is None and error is None, step[1]
+                self.end_of_dataloader = following is None and error is None
+                _, self.is_padding, _ = step
                 yield step
                 if error is not None:
                     raise error

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from shardpipes._errors import PipeError, WorkerError
+from shardpipes._errors import GraphError, PipeError, WorkerError
 from shardpipes._loader.ranks.rendezvous import Rendezvous
+from shardpipes._model.item import State
 
-T = TypeVar("T")
+Items: TypeAlias = Iterator[tuple[Any, State]]
+"""The values that a rank reads, each with the state of the stream after it."""
 
 _LINGER_SECONDS = 10
 
@@ -18,7 +21,7 @@ _LINGER_SECONDS = 10
 class StepPolicy:
     """This one lets each rank take as many steps as it has items."""
 
-    def own_items(self, items: Iterator[T], steps: int) -> Iterator[T]:
+    def own_items(self, items: Items, steps: int) -> Items:
         """Those of a rank's items to give, after the `steps` that it has taken."""
         return items
 
@@ -30,20 +33,25 @@ class StepPolicy:
         pass
 
 
+@dataclass
 class Fixed(StepPolicy):
-    """All ranks' lengths are known, so nothing is communicated."""
+    steps: int
+    may_drop: bool
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-
-    def own_items(self, items: Iterator[T], steps: int) -> Iterator[T]:
+    def own_items(self, items: Items, steps: int) -> Items:
         for step, item in enumerate(items, steps + 1):
-            if step > self._steps:
+            if step <= self.steps:
+                yield item
+            elif self.may_drop:
                 return
-            yield item
+            else:
+                raise GraphError(
+                    f"This rank has more than the {self.steps} items that the graph's length promised. "
+                    'If a reading service adds items, add them in the graph instead, or pass uneven="allow".'
+                )
 
     def should_pad(self, step: int) -> bool:
-        return step <= self._steps
+        return step <= self.steps
 
 
 class Padding(StepPolicy):
@@ -51,15 +59,13 @@ class Padding(StepPolicy):
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
-        self._rank_store, self._name, self._world_size = (
-            rendezvous.rank_store,
-            rendezvous.name,
-            rendezvous.ranks.world_size,
-        )
+        self._store = rendezvous.rank_store
+        self._name = rendezvous.name
+        self._world_size = rendezvous.ranks.world_size
         self._most_steps = 0
         self._ran_out = self._all_ran_out = False
 
-    def own_items(self, items: Iterator[T], steps: int) -> Iterator[T]:
+    def own_items(self, items: Items, steps: int) -> Items:
         for step, item in enumerate(items, steps + 1):
             self._report_step(step)
             yield item
@@ -67,32 +73,32 @@ class Padding(StepPolicy):
     def should_pad(self, step: int) -> bool:
         if not self._ran_out:
             self._ran_out = True
-            self._rank_store.add(f"{self._name}/ran_out", 1)
+            self._store.add(f"{self._name}/ran_out", 1)
         self._rendezvous.wait(lambda: self._is_decided(step))
         return step <= self._most_steps
 
     def leave(self, *, ended: bool) -> None:
         with contextlib.suppress(WorkerError):
             if not ended:
-                self._rank_store.add(f"{self._name}/ran_out", -self._ran_out)
+                # The pass may be run again, so take back any report that this rank has run out.
+                self._store.add(f"{self._name}/ran_out", -1 if self._ran_out else 0)
                 return
-            # The store may live in rank 0's process, which may be about to exit.
-            left, deadline = self._rank_store.add(f"{self._name}/left", 1), time.monotonic() + _LINGER_SECONDS
-            while (
-                self._rendezvous.ranks.rank == 0 and left < self._world_size and time.monotonic() < deadline
-            ):
+            # Rank 0 waits a little for the others to leave, since the store may end with its process.
+            left = self._store.add(f"{self._name}/left", 1)
+            deadline = time.monotonic() + (_LINGER_SECONDS if self._rendezvous.ranks.rank == 0 else 0)
+            while left < self._world_size and time.monotonic() < deadline:
                 time.sleep(0.002)
-                left = self._rank_store.add(f"{self._name}/left")
+                left = self._store.add(f"{self._name}/left")
 
     def _report_step(self, step: int) -> None:
         if step > self._most_steps:
-            self._most_steps = self._rank_store.raise_to(f"{self._name}/most_steps", step)
+            self._most_steps = self._store.raise_to(f"{self._name}/most_steps", step)
 
     def _is_decided(self, step: int) -> bool:
         if step > self._most_steps and not self._all_ran_out:
             # In this order: once all are dry, the number is final.
-            self._all_ran_out = self._rank_store.add(f"{self._name}/ran_out") >= self._world_size
-            self._most_steps = self._rank_store.raise_to(f"{self._name}/most_steps")
+            self._all_ran_out = self._store.add(f"{self._name}/ran_out") >= self._world_size
+            self._most_steps = self._store.raise_to(f"{self._name}/most_steps")
         return step <= self._most_steps or self._all_ran_out
 
 
@@ -102,24 +108,24 @@ class Dropping(Padding):
     An epoch's first step is padded instead, so that one rank can look at a batch alone.
     """
 
-    def own_items(self, items: Iterator[T], steps: int) -> Iterator[T]:
-        held: list[T] = []
-        step = steps
+    def own_items(self, items: Items, steps: int) -> Items:
+        held, step = None, steps  # `held` is the item for `step`
         while True:
             try:
-                following, error = [next(items)], None
-            except (StopIteration, PipeError) as end:
-                following, error = [], end if isinstance(end, PipeError) else None
-            if following:
+                following, error = next(items, None), None
+            except PipeError as failure:  # it is raised once the item before it has been given
+                following, error = None, failure
+            if following is not None:
                 self._report_item(step + 1)
             elif error is None:
-                self._rank_store.put(f"{self._name}/lacks/{max(step + 1, 2)}", True)
-            if held and step > 1 and not self._all_have_item(step):
-                return
-            yield from held
+                self._store.put(f"{self._name}/lacks/{max(step + 1, 2)}", True)
+            if held is not None:
+                if step > 1 and not self._all_have_item(step):
+                    return
+                yield held
             if error is not None:
                 raise error
-            if not following:
+            if following is None:
                 return
             held, step = following, step + 1
 
@@ -129,21 +135,19 @@ class Dropping(Padding):
     def _report_item(self, step: int) -> None:
         if step == 1:
             self._report_step(step)
-        elif step > self._rank_store.local_counts[offered := f"{self._name}/offered"]:
-            self._rank_store.local_counts[offered] = step
-            if self._rank_store.add(f"{self._name}/has/{step}", 1) == self._world_size:
-                self._rank_store.remove(f"{self._name}/has/{step - 2}")  # every rank has taken that one
+        elif step > self._store.local_counts[offered := f"{self._name}/offered"]:
+            self._store.local_counts[offered] = step
+            if self._store.add(f"{self._name}/has/{step}", 1) == self._world_size:
+                self._store.remove(f"{self._name}/has/{step - 2}")  # every rank has taken that one
 
     def _all_have_item(self, step: int) -> bool:
-        rank_store, name, agreed = self._rank_store, self._name, f"{self._name}/agreed"
+        store, name = self._store, self._name
+        agreed = f"{name}/agreed"  # the last step for which this rank knows that all ranks have an item
 
         def is_decided() -> bool:
-            if (
-                step > rank_store.local_counts[agreed]
-                and rank_store.add(f"{name}/has/{step}") >= self._world_size
-            ):
-                rank_store.local_counts[agreed] = step
-            return step <= rank_store.local_counts[agreed] or rank_store.has(f"{name}/lacks/{step}")
+            if step > store.local_counts[agreed] and store.add(f"{name}/has/{step}") >= self._world_size:
+                store.local_counts[agreed] = step
+            return step <= store.local_counts[agreed] or store.has(f"{name}/lacks/{step}")
 
         self._rendezvous.wait(is_decided)
-        return step <= rank_store.local_counts[agreed]
+        return step <= store.local_counts[agreed]

@@ -22,7 +22,7 @@ class PositionExchange:
 
     def __init__(self, ranks: Ranks, loader_name: str, start: LoaderPosition) -> None:
         self._ranks = ranks
-        self._rank_store = rank_store_of(ranks)
+        self._store = rank_store_of(ranks)
         self._prefix = f"positions/{loader_name}/{start.epoch % 2}"  # a rank may be in the next epoch already
         self._pass_digest = digest(start.seed, start.epoch, start.counted, start.resizes)
         self._start_positions = start.rank_positions
@@ -30,34 +30,27 @@ class PositionExchange:
         self._interval = max(_LEAST_INTERVAL, _INTERVAL_PER_RANK * ranks.world_size)
         self._next_publication = 0.0
 
-    def publish(self, rank_position: RankPosition) -> bool:
+    def publish(self, position: RankPosition) -> bool:
         """False if it is too soon after the last."""
         if time.monotonic() < self._next_publication:
             return False
         self._next_publication = time.monotonic() + self._interval
-        self._recent.append(rank_position)
+        self._recent.append(position)
         with contextlib.suppress(WorkerError):  # if rank 0 has ended, reading can go on without it
-            self._rank_store.put(
-                f"{self._prefix}/{self._ranks.rank}", [self._pass_digest, list(self._recent)]
-            )
+            self._store.put(f"{self._prefix}/{self._ranks.rank}", [self._pass_digest, list(self._recent)])
         return True
 
     def collect(self, own: RankPosition) -> dict[int, RankPosition]:
         """Marks that bring every rank to this one's step."""
         published = {}
         with contextlib.suppress(WorkerError):  # a checkpoint after a failure is slower to resume, but exact
-            published = self._rank_store.values_by_rank(self._prefix, self._ranks.world_size)
-        rank_positions = {}
+            published = self._store.values_by_rank(self._prefix, self._ranks.world_size)
+        positions = {}
         for rank in range(self._ranks.world_size):
-            name, recent = published.get(rank, (None, ()))
-            known = [
-                RankPosition(),
-                self._start_positions.get(rank, RankPosition()),
-                *(RankPosition(*rank_position) for rank_position in recent if name == self._pass_digest),
-            ]
-            latest = max(
-                (rank_position for rank_position in known if rank_position.taken <= own.steps),
-                key=lambda rank_position: rank_position.taken,
-            )
-            rank_positions[rank] = latest._replace(steps=own.steps)
-        return rank_positions | {self._ranks.rank: own}
+            known = [RankPosition(), self._start_positions.get(rank, RankPosition())]
+            pass_digest, recent = published.get(rank, (None, ()))
+            if pass_digest == self._pass_digest:
+                known += [RankPosition(*fields) for fields in recent]
+            not_ahead = [position for position in known if position.taken <= own.steps]
+            positions[rank] = max(not_ahead, key=lambda position: position.taken)._replace(steps=own.steps)
+        return positions | {self._ranks.rank: own}

@@ -105,10 +105,15 @@ class RankStore:
     @contextlib.contextmanager
     def _access(self) -> Iterator[Any]:
         """Gives this attempt's part of the store, or `None` while the notes have to be kept."""
-        with self._handshake.lock, _reaching():
-            if self._store is None and (attempt := self._handshake.attempt()) is not None:
-                self._store = _prefixed(attempt, self._group_store)
-            yield self._store
+        try:
+            with self._handshake.lock:
+                if self._store is None and (attempt := self._handshake.attempt()) is not None:
+                    self._store = _prefixed(attempt, self._group_store)
+                yield self._store
+        except RuntimeError as error:
+            raise WorkerError(
+                f"The process group's store cannot be reached, so rank 0 has probably ended: {summary(error)}"
+            ) from error
 
 
 def rank_store_of(ranks: Ranks) -> RankStore:
@@ -135,13 +140,3 @@ def _store_of(group: Any) -> Any:
     if hasattr(group, "get_group_store"):
         return group.get_group_store()
     return dist.distributed_c10d._get_process_group_store(group)  # before torch had that method
-
-
-@contextlib.contextmanager
-def _reaching() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise WorkerError(
-            f"The process group's store cannot be reached, so rank 0 has probably ended: {summary(error)}"
-        ) from error

@@ -20,9 +20,7 @@ from shardpipes._stages.runtime.context import log
 
 _POLL_SECONDS = 1
 _WARN_SECONDS = 30
-_READ_ALONE_HINT = (
-    "To read on one rank alone, give its loader DistributedReadingService(rank=0, world_size=1)."
-)
+_ALONE_HINT = "To read on one rank alone, give its loader DistributedReadingService(rank=0, world_size=1)."
 
 
 class Rendezvous:
@@ -31,25 +29,19 @@ class Rendezvous:
         self.rank_store = rank_store_of(ranks)
         self._settings = settings
         self._settings_digest = f"{digest(settings):016x}"
-        # All ranks end a pass together, so they agree on this count. The same pass may be run again.
-        self.name = f"{self._settings_digest}.{self.rank_store.local_counts[self._settings_digest]}"
+        counts = self.rank_store.local_counts
+        # The same pass may be run again, so its name includes how often it has ended before. All ranks end a
+        # pass together, so they agree on that count.
+        self.name = f"{self._settings_digest}.{counts[self._settings_digest]}"
         self._all_arrived = False
         self._started = time.monotonic()
-        self._publish_status(waiting=False)
-        if self.first_time("came"):
-            self.rank_store.add(f"{self.name}/arrived", 1)
-
-    def first_time(self, event: str) -> bool:
-        self.rank_store.local_counts[f"{self.name}/{event}"] += 1
-        return self.rank_store.local_counts[f"{self.name}/{event}"] == 1
+        self._publish_status()
+        if not counts[arrived := f"{self.name}/arrived"]:  # a rank that starts the pass again counts once
+            counts[arrived] = 1
+            self.rank_store.add(arrived, 1)
 
     def check_arrivals(self) -> None:
-        """For a pass that may never end, and so never wait."""
-        if (
-            not self._all_arrived
-            and time.monotonic() - self._started > self.ranks.timeout
-            and not self._have_all_arrived()
-        ):
+        if time.monotonic() - self._started > self.ranks.timeout and not self._have_all_arrived():
             raise self._diagnosis(self._other_statuses())
 
     def end(self) -> None:
@@ -57,19 +49,21 @@ class Rendezvous:
         self.rank_store.local_counts[self._settings_digest] += 1
 
     def wait(self, done: Callable[[], bool]) -> None:
-        started, polls, stuck = time.monotonic(), 0, None
+        started, polls = time.monotonic(), 0
+        blocked = None  # the others' statuses at the last poll, if all of those ranks were waiting
         try:
             while not done():
                 waited = time.monotonic() - started
                 if waited > min((polls + 1) * _POLL_SECONDS, self.ranks.timeout):
                     polls += 1
-                    self._publish_status(waiting=started)
+                    self._publish_status(waiting_since=started)
                     others = self._other_statuses()
-                    # If all have been in the same waits for a whole look, none of them can end.
-                    is_deadlock = others == stuck and any(o["name"] != self.name for o in others.values())
+                    # If every rank is still in the same wait as at the last poll, and some are in another
+                    # pass, then none of the waits can end.
+                    is_deadlock = others == blocked and any(o["name"] != self.name for o in others.values())
                     if (is_deadlock or waited > self.ranks.timeout) and not done():
                         raise self._diagnosis(others)
-                    stuck = others if all(other["waiting"] for other in others.values()) else None
+                    blocked = others if all(other["waiting"] for other in others.values()) else None
                     if polls * _POLL_SECONDS == _WARN_SECONDS:
                         log.warning("Still waiting. %s", self._diagnosis(others))
                 time.sleep(min(0.0002 + waited / 10, 0.05))
@@ -78,7 +72,7 @@ class Rendezvous:
             raise
         finally:
             if polls:
-                self._publish_status(waiting=False)
+                self._publish_status()
 
     def _have_all_arrived(self) -> bool:
         if not self._all_arrived:
@@ -87,37 +81,34 @@ class Rendezvous:
                 self._all_arrived = self.rank_store.add(f"{self.name}/arrived") >= self.ranks.world_size
         return self._all_arrived
 
-    def _publish_status(self, waiting: float) -> None:
-        self.rank_store.put(
-            f"status/{self.ranks.rank}", {"name": self.name, "waiting": waiting, **self._settings}
-        )
+    def _publish_status(self, waiting_since: float | None = None) -> None:
+        status = {"name": self.name, "waiting": waiting_since, **self._settings}
+        self.rank_store.put(f"status/{self.ranks.rank}", status)
 
     def _other_statuses(self) -> dict[int, dict[str, Any]]:
-        silent = {"name": None, "waiting": False}
+        silent = {"name": None, "waiting": None}
         if not self.rank_store.joined:  # without rank 0, nothing is known of the others
             return {0: silent}
         statuses = self.rank_store.values_by_rank("status", self.ranks.world_size)
-        return {
-            rank: statuses.get(rank, silent)
-            for rank in range(self.ranks.world_size)
-            if rank != self.ranks.rank
-        }
+        others = [rank for rank in range(self.ranks.world_size) if rank != self.ranks.rank]
+        return {rank: statuses.get(rank, silent) for rank in others}
 
     def _diagnosis(self, others: dict[int, dict[str, Any]]) -> PipeError:
         here = f"Rank {self.ranks.rank} is in epoch {self._settings['epoch']}"
         absent = {rank: other for rank, other in others.items() if other["name"] != self.name}
+        not_started = f"{here}, which {_list_ranks(absent)} did not start."
         for rank, other in absent.items():
             if other["name"] is not None and (how := _disagreement(other, self._settings)):
                 return StateError(
-                    f"{here}, which {_list_ranks(absent)} did not start. The latest pass of rank {rank} differs: "
-                    f"{how}. All ranks need the same graph, data, seed, epoch and state. {_READ_ALONE_HINT}"
+                    f"{not_started} The latest pass of rank {rank} differs: {how}. All ranks need the same "
+                    f"graph, data, seed, epoch and state. {_ALONE_HINT}"
                 )
         if absent:
-            return WorkerError(f"{here}, which {_list_ranks(absent)} did not start. {_READ_ALONE_HINT}")
+            return WorkerError(f"{not_started} {_ALONE_HINT}")
         busy = [rank for rank, other in others.items() if not other["waiting"]] or list(others)
         return WorkerError(
-            f"{here}, and {_list_ranks(busy)} neither took a step nor reached its end. A rank may have died, be "
-            f"stuck, or have left the loop alone. The timeout is {self.ranks.timeout:g} s."
+            f"{here}, and {_list_ranks(busy)} neither took a step nor reached its end. A rank may have died, "
+            f"be stuck, or have left the loop alone. The timeout is {self.ranks.timeout:g} s."
         )
 
 
@@ -132,5 +123,6 @@ def _disagreement(theirs: dict[str, Any], ours: dict[str, Any]) -> str | None:
 
 def _list_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
-    more = f" and {len(numbers) - 16} more" * (len(numbers) > 16)
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers[:16])}{more}"
+    noun = "ranks" if len(numbers) > 1 else "rank"
+    more = f" and {len(numbers) - 16} more" if len(numbers) > 16 else ""
+    return f"{noun} {', '.join(numbers[:16])}{more}"
