@@ -1,6 +1,6 @@
-"""torchdata 0.9's `dataloader2` package, with its `adapter`, `graph` and `random` modules, in one place.
+"""The names of torchdata 0.9's `dataloader2` package and of its `adapter`, `graph` and `random` modules.
 
-The graph functions take torch datapipes, which they change in place, and pipes, which they make anew.
+The graph functions take both torch datapipes and pipes. They change datapipes in place, and return new pipes.
 """
 
 from __future__ import annotations
@@ -51,11 +51,11 @@ __all__ = [
 ]
 
 DataPipeGraph: TypeAlias = "dict[int, tuple[Any, DataPipeGraph]]"
-"""By `id`, each datapipe with the graph of its inputs."""
+"""Maps the `id` of each datapipe to that datapipe and the graph of its inputs."""
 
 
 class Adapter(abc.ABC):
-    """A change to a graph, for `datapipe_adapter_fn`. Any function will do as well."""
+    """The base class of changes to a graph, for `datapipe_adapter_fn`, which also takes plain functions."""
 
     @abc.abstractmethod
     def __call__(self, datapipe: Any) -> Any: ...
@@ -80,7 +80,7 @@ class Shuffle(Adapter):
 
 
 def traverse_dps(datapipe: Any) -> DataPipeGraph:
-    """The graph that ends in this datapipe."""
+    """Return the graph that ends in this datapipe."""
     if not isinstance(datapipe, Pipe):
         return torch_graph.traverse_dps(datapipe)
     inputs = {key: entry for part in given_inputs(datapipe) for key, entry in traverse_dps(part).items()}
@@ -88,7 +88,10 @@ def traverse_dps(datapipe: Any) -> DataPipeGraph:
 
 
 def list_dps(graph: DataPipeGraph, exclude_dps: Any = None) -> list[Any]:
-    """Breadth first from the output, less `exclude_dps` (one or a list) and all that feeds those."""
+    """List a graph's datapipes breadth first from the output, without `exclude_dps` and all that feeds them.
+
+    `exclude_dps` is one datapipe or a list of them.
+    """
     excluded: Iterable[Any] = exclude_dps if isinstance(exclude_dps, list | tuple) else [exclude_dps]
     seen = {id(part) for one in excluded if one is not None for part in list_dps(traverse_dps(one))}
     found, waiting = [], deque(graph.values())
@@ -102,14 +105,14 @@ def list_dps(graph: DataPipeGraph, exclude_dps: Any = None) -> list[Any]:
 
 
 def find_dps(graph: DataPipeGraph, dp_type: type | str) -> list[Any]:
-    """The datapipes of exactly this class, or the pipes whose stage has this name."""
+    """Return the datapipes of exactly this class, or the pipes whose stage has this name."""
     if isinstance(dp_type, str):
         return [part for part in list_dps(graph) if isinstance(part, Pipe) and stage_of(part).name == dp_type]
     return [part for part in list_dps(graph) if type(part) is dp_type]
 
 
 def replace_dp(graph: DataPipeGraph, old_datapipe: Any, new_datapipe: Any) -> DataPipeGraph:
-    """The graph with one datapipe in place of another."""
+    """Return the graph with `new_datapipe` in place of `old_datapipe`."""
     [(output, _)] = graph.values()
     if isinstance(output, Pipe):
         return traverse_dps(rewritten(output, lambda part: new_datapipe if part is old_datapipe else None))
@@ -119,7 +122,7 @@ def replace_dp(graph: DataPipeGraph, old_datapipe: Any, new_datapipe: Any) -> Da
 
 
 def remove_dp(graph: DataPipeGraph, datapipe: Any) -> DataPipeGraph:
-    """The graph without this datapipe, which must have one input."""
+    """Return the graph without this datapipe, which must have exactly one input."""
     [(_, inputs)] = traverse_dps(datapipe).values()
     if len(inputs) != 1:
         raise GraphError(f"only a datapipe with one input can be removed, and this one has {len(inputs)}.")

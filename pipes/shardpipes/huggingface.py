@@ -1,4 +1,4 @@
-"""For Hugging Face's `Trainer`."""
+"""A Hugging Face `Trainer` that takes pipes and loaders as its datasets."""
 
 from __future__ import annotations
 
@@ -27,10 +27,11 @@ _Base: Any = object
 
 
 class ShardTrainerMixin(_Base):
-    """Lets a `Trainer` take pipes and loaders for its datasets, and resume them exactly. Put it first.
+    """Lets a `Trainer` take pipes and loaders as its datasets, and resume them exactly.
 
-    A `DataLoader2` is used as it is. A pipe gets the Trainer's seed and number of workers, and unless it
-    makes batches itself, the Trainer's batch size and collator.
+    List it before the `Trainer` among the base classes. A `DataLoader2` is used as it is. A pipe gets the
+    Trainer's seed and number of workers. Unless the pipe makes batches itself, it also gets the Trainer's
+    batch size and collator.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +61,7 @@ class ShardTrainerMixin(_Base):
         return self._for_evaluation(test_dataset) or super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> int:
-        """For the log. It takes every batch for full."""
+        """Estimate the number of examples for the Trainer's log, assuming that every batch is full."""
         if not isinstance(dataloader, _EpochLoader | DataLoader2):
             return int(super().num_examples(dataloader))
         size = self._train_batch_size if isinstance(dataloader, _EpochLoader) else self.args.eval_batch_size
@@ -74,14 +75,16 @@ class ShardTrainerMixin(_Base):
         return loss, *rest
 
     def _gather(self, data: Any) -> Any:
+        """Gather evaluation results from all ranks, with one copy of the loss for each row of the batch."""
         if self._loss_rows is not None:  # the loss comes first, repeated as if the batch were full
             data, self._loss_rows = data.mean().repeat(self._loss_rows), None
         return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
 
     def _for_evaluation(self, dataset: Any) -> DataLoader2 | None:
+        """Return the loader for a pipe or a loader, set to epoch 0, or `None` for any other dataset."""
         if not isinstance(dataset, Pipe | DataLoader2):
             return None
-        if dataset not in self._evaluation_loaders:  # so that its workers last
+        if dataset not in self._evaluation_loaders:  # loaders are kept so that their workers are reused
             self._evaluation_loaders[dataset] = self._loader_for(dataset, self.args.eval_batch_size, False)
         loader = self._evaluation_loaders[dataset]
         loader.set_epoch(0)
@@ -93,7 +96,10 @@ class ShardTrainerMixin(_Base):
         return loader
 
     def _ranks_per_model(self) -> int:
-        """A model that was split when it was loaded is not always made known to Accelerate."""
+        """Return how many ranks hold one model between them.
+
+        Accelerate is not always told of a model that was split when it was loaded.
+        """
         pipeline_stages = 1
         if getattr(self, "is_distributed_loading_by_transformers", False):
             pipeline_stages = getattr(self.model.config.distributed_config, "pp_size", 1)
@@ -121,7 +127,11 @@ class ShardTrainer(ShardTrainerMixin, Trainer):
 
 
 class _EpochLoader:
-    """It has no `set_epoch`: a resumed Trainer miscounts without a length, and after a resize."""
+    """The training loader as the Trainer sees it, which counts its own epochs.
+
+    It has no `set_epoch`, because a resumed Trainer miscounts the epochs if the loader has no length, and
+    after the number of ranks has changed.
+    """
 
     # From these and `dataset`, Accelerate's `skip_first_batches` builds a loader that changes no batch.
     batch_size = prefetch_factor = None
@@ -139,6 +149,7 @@ class _EpochLoader:
 
     @property
     def exhausted(self) -> bool:
+        """Whether the latest pass has given its last batch."""
         lookahead = self.loader._loader.lookahead
         return isinstance(lookahead, Lookahead) and lookahead.end_of_dataloader
 
@@ -146,7 +157,7 @@ class _EpochLoader:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        """If the Trainer has left a pass early, its next epoch is the rest of that."""
+        """Start the next epoch, or continue the latest pass if the Trainer has left it early."""
         if self._items is None or self.exhausted:
             self.loader.set_epoch(self.epoch)
             self._items = iter(self.loader)
@@ -155,7 +166,7 @@ class _EpochLoader:
 
 
 class _DatasetWithPlaceholders(IterableDataset[Any]):
-    """For a Trainer that has no `get_resumed_dataloader`, and always calls `skip_first_batches` to resume.
+    """The dataset for a Trainer that lacks `get_resumed_dataloader` and resumes with `skip_first_batches`.
 
     The loaded state has already passed over those batches, so this gives placeholders to be dropped instead.
     """
@@ -171,7 +182,10 @@ class _DatasetWithPlaceholders(IterableDataset[Any]):
 
 
 class _LoaderPosition(TrainerCallback, ExportableState):
-    """Keeps the loader's state in the checkpoint's `trainer_state.json`, under the name of this class."""
+    """Keeps the loader's state in the checkpoint's `trainer_state.json`.
+
+    The state is saved under the name of this class, so that name must not change.
+    """
 
     _epochs: _EpochLoader | None = None
 

@@ -31,8 +31,8 @@ def assert_resumable(
     """Run `epochs` epochs, then restore the state of every step and compare the rest with that run.
 
     The rest is what remains of the step's epoch, and the epoch after it. The first run is on
-    `reading_service`, and the restored ones on `resume_service`, by default the same. The work grows with
-    the square of the length, so use a small pipe.
+    `reading_service`, and the restored runs are on `resume_service`, which by default is the same service.
+    The work grows with the square of the length, so use a small pipe.
 
     >>> sp.testing.assert_resumable(sp.from_iterable(range(9)).detshuffle(4).batch(2))
     """
@@ -56,7 +56,10 @@ def assert_resumable(
 
 
 def _steps(loader: DataLoader2) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """One pass: the state at its start, each item with the state after it, and the state at its end."""
+    """Give each item of a pass with the state after it, between the states at its start and at its end.
+
+    Those two states come with `None` in place of an item.
+    """
     loader.set_epoch(loader.epoch)
     yield None, loader.state_dict()
     for item in loader:

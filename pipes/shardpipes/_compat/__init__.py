@@ -1,1 +1,1 @@
-"""Everything that exists for another library. Only this folder looks at the call stack."""
+"""Everything that exists for another library, which includes all code that looks at the call stack."""

@@ -1,4 +1,4 @@
-"""The methods by which a pipe with no `DataLoader2` is a dataset, for a `for` loop or for another loader."""
+"""The methods that make a bare pipe, one with no `DataLoader2`, a dataset for a loop or another loader."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def length(pipe: Pipe) -> int:
 
 @builtin
 def set_epoch(pipe: Pipe, epoch: int) -> None:
-    """Choose the epoch that iterating this bare pipe gives. A `DataLoader2` has an epoch of its own."""
+    """Choose the epoch that this pipe gives when it is iterated directly.
+
+    A `DataLoader2` has an epoch of its own.
+    """
     # Accelerate calls this on every rank, but iterates on only one, so only here can all ranks raise.
     refuse_second_split(pipe, bare_context(pipe).world_size)
     shared_epoch_of(pipe).epoch = whole_number("set_epoch", "epoch", epoch)
@@ -40,5 +43,6 @@ def _reduce(pipe: Pipe) -> tuple[Any, ...]:
 
 
 def bare_context(pipe: Pipe) -> Context:
+    """Return the context in which a bare pipe runs: seed 0, the pipe's epoch, and this process's rank."""
     shared = shared_epoch_of(pipe)
     return Context(0, shared.epoch, *shared.place, counted=info_of(pipe).counted)

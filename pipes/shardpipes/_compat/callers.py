@@ -1,7 +1,7 @@
-"""Seeing which library is reading a pipe or a loader.
+"""Finding out from the call stack which library is reading a pipe or a loader.
 
-Some trainers neither ask nor tell before they split a dataset again, skip its batches or reset its epoch.
-The call stack is the only sign of it. `tests/compat/test_hooks.py` pins each name that is looked for.
+Some trainers give no notice before they split a dataset again, skip its batches or reset its epoch, so the
+call stack is the only sign of it. `tests/compat/test_hooks.py` checks each name that is looked for.
 """
 
 from __future__ import annotations
@@ -17,40 +17,45 @@ FABRIC_SETUP = "lightning.fabric.fabric:Fabric._setup_dataloader"
 
 
 def callers() -> Iterator[tuple[str, FrameType]]:
-    """Each one's `module:qualified name`, from the innermost. A forked worker still has its parent's."""
+    """Give each calling frame with its `module:qualified name`, starting from the innermost.
+
+    A forked worker still has the frames of its parent.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        # Lightning is also published as two packages.
+        # Lightning is also published as the packages pytorch_lightning and lightning_fabric.
         module = module.replace("pytorch_lightning", "lightning.pytorch").replace("lightning_", "lightning.")
         yield f"{module}:{frame.f_code.co_qualname}", frame
         frame = frame.f_back
 
 
 def find_caller(*names: str) -> FrameType | None:
+    """Return the innermost calling frame that has one of these names, if there is any."""
     return next((frame for name, frame in callers() if name in names), None)
 
 
 def batches_to_skip() -> int:
+    """Return how many batches Accelerate's `skip_first_batches` is about to drop, if it is the caller."""
     frame = find_caller(ACCELERATE_SKIPPER)
     return 0 if frame is None else frame.f_locals["self"].skip_batches
 
 
 def lightning_strategy() -> Any:
-    """The strategy of the Lightning `Trainer` or `Fabric` that is calling, if one is."""
+    """Return the strategy of the Lightning `Trainer` or `Fabric` that is calling, if one is."""
     frame = find_caller(TRAINER_RUN, FABRIC_SETUP)
     return None if frame is None else frame.f_locals["self"].strategy
 
 
 def ranks_per_model(strategy: Any) -> int:
-    """How many neighbouring ranks hold one model between them under a Lightning strategy."""
+    """Return how many neighbouring ranks hold one model between them under a Lightning strategy."""
     mesh: Any = getattr(strategy, "_device_mesh", None)
     dimensions = getattr(mesh, "mesh_dim_names", None) or ()
     return int(mesh["tensor_parallel"].size()) if "tensor_parallel" in dimensions else 1
 
 
 def splits_itself_by_rank(dataset: object) -> bool:
-    """Whether it is a webdataset pipeline with `split_by_node`."""
+    """Return whether the dataset is a webdataset pipeline that contains `split_by_node`."""
     pipeline = getattr(dataset, "pipeline", None)
     steps = pipeline if isinstance(pipeline, list) else []
     names = [(getattr(step, "__module__", None), getattr(step, "__name__", None)) for step in steps]

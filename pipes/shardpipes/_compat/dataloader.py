@@ -1,4 +1,4 @@
-"""The loader."""
+"""`DataLoader2`, the public loader, which subclasses torch's `DataLoader` so that trainers accept it."""
 
 from __future__ import annotations
 
@@ -39,21 +39,23 @@ _ALTERNATIVES = {
     "shuffle": "the pipe's .detshuffle(n)",
     "sampler": "the pipe's .sharding_filter()",
 }
+"""What to use in place of each argument of torch's `DataLoader`."""
 
 
 class DataLoader2(DataLoader[Any]):
     """Runs a pipe on a reading service, and owns its seed, its epoch and its position.
 
-    Each pass is the next epoch, unless `set_epoch` names one. A look at the first item alone is no pass.
+    Each pass over the loader is the next epoch, unless `set_epoch` chooses another. Taking only the first
+    item, as `next(iter(loader))` does, does not use up an epoch.
 
     Args:
         datapipe: A pipe, or a torch `IterDataPipe` or `MapDataPipe`.
-        datapipe_adapter_fn: A function from a pipe to a pipe, or several, applied first.
-        reading_service: Where the work runs; by default in the calling thread.
+        datapipe_adapter_fn: A function from a pipe to a pipe, or several of them, to apply to the graph.
+        reading_service: Where the work runs. By default it runs in the calling thread.
         device: Where to put the tensors of each batch.
-        pin_memory: Pin them first, so that the copy to an accelerator does not block.
+        pin_memory: Pin the tensors first, so that the copy to an accelerator does not block.
         mark_padding: Give `(item, is_padding)`. A rank pads with repeated items while others have more.
-        rebuilt: For Lightning, which makes a loader anew with the arguments of torch's.
+        rebuilt: Only for Lightning, which rebuilds a loader from the arguments of torch's `DataLoader`.
 
     >>> loader = sp.DataLoader2(sp.from_iterable(range(4)).detshuffle(), seed=1)
     >>> first = next(iter(loader))
@@ -86,7 +88,7 @@ class DataLoader2(DataLoader[Any]):
             mark_padding = flag("DataLoader2", "mark_padding", mark_padding)
             handle = LoaderHandle(Loader(session, schedule, placement, mark_padding))
         super().__init__(handle, batch_size=None, collate_fn=identity)
-        vars(self)["sampler"] = handle  # Lightning names the epoch to nothing else
+        vars(self)["sampler"] = handle  # Lightning calls set_epoch only on a sampler
         self._handle, self._loader = handle, handle.loader
         self.datapipe = self._loader.session.graph
         self.reading_service = self._loader.session.service
@@ -98,7 +100,10 @@ class DataLoader2(DataLoader[Any]):
         reading_service: ReadingServiceInterface | None = None,
         datapipe: Graph = None,
     ) -> Self:
-        """A loader that continues from a state. Unlike torchdata's, the state does not hold the graph."""
+        """Make a loader that continues from a state.
+
+        Unlike torchdata's states, ours do not hold the graph, so pass it as `datapipe`.
+        """
         if datapipe is None:
             raise StateError("A state holds no graph. Pass it: from_state(state, reading_service, datapipe).")
         loader = cls(datapipe, reading_service=reading_service)
@@ -111,17 +116,17 @@ class DataLoader2(DataLoader[Any]):
         return self._loader.schedule.upcoming.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Naming the epoch of a loaded state keeps its position."""
+        """Choose the epoch of the next pass, keeping the position of a loaded state that is in that epoch."""
         self._loader.schedule.set_epoch(whole_number("set_epoch", "epoch", epoch))
 
     def seed(self, seed: int) -> None:
-        """Start over at epoch 0 of this seed. Naming the seed of a loaded state keeps its position."""
+        """Start over at epoch 0 of this seed, unless it is that of a loaded state, whose position is kept."""
         self._loader.schedule.set_seed(whole_number("seed", "seed", seed))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last item given: a small, flat dict that is safe for JSON.
+        """Return the position after the last item given, as a small, flat dict that is safe for JSON.
 
-        Under a process group it resumes every rank, and waits for none.
+        Under a process group, any one rank's state resumes all ranks, and this call waits for no other rank.
         """
         loader = self._loader
         frame = None if loader.trainer_reads_ahead else find_caller(LIGHTNING_SAVER)
@@ -142,8 +147,9 @@ class DataLoader2(DataLoader[Any]):
         """Make the next pass continue from a state, with its seed and epoch, on any service and world size.
 
         Args:
-            state_dict: Any rank's, or a list of all of them if they were saved with no process group.
-            on_resize: On another world size, deal the rest of the epoch anew, or start the epoch again.
+            state_dict: Any rank's state, or a list of all ranks' states if they had no process group.
+            on_resize: If the world size has changed, `"continue"` divides the rest of the epoch among the new
+                ranks, and `"restart_epoch"` starts the epoch again.
         """
         if on_resize not in ("continue", "restart_epoch"):
             raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
@@ -152,11 +158,14 @@ class DataLoader2(DataLoader[Any]):
         self._handle.on_state_loaded()
 
     def stats(self) -> Profile:
-        """Where the time of the latest pass has gone, and what limits it: a dict that prints as a table."""
+        """Return where the latest pass's time went and what limits it, in a dict that prints as a table."""
         return Profile(self._loader.statistics.summary())
 
     def shutdown(self) -> None:
-        """End the workers. Batches stay valid. It also happens when the loader is collected, and at exit."""
+        """End the workers, which also happens when the loader is collected and at exit.
+
+        Batches that have been given stay valid.
+        """
         self._loader.shutdown()
 
     def __iter__(self) -> DataLoader2Iterator:  # type: ignore[override]
@@ -168,7 +177,11 @@ class DataLoader2(DataLoader[Any]):
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """So that `accelerator.prepare` gives this loader back, instead of one that splits it again."""
+        """Claim to be prepared, so that `accelerator.prepare` does not wrap this loader and split it again.
+
+        Reading this property is also the only sign that `prepare` has been called, so it applies the
+        accelerator's settings.
+        """
         apply_accelerator(self._loader)
         return True
 
@@ -187,15 +200,17 @@ class DataLoader2(DataLoader[Any]):
 
 
 def _adapted(datapipe: Graph, adapters: Change | Iterable[Change] | None) -> Graph:
+    """Check the graph, and return it with the adapters applied in turn."""
     graph = _private_copy(checked_graph(datapipe, "DataLoader2 was given"))
     for adapter in filter(None, adapters if isinstance(adapters, Iterable) else [adapters]):
         if not callable(adapter):
-            raise GraphError(f"{adapter!r} is no adapter. Pass a service as reading_service=...")
+            raise GraphError(f"{adapter!r} is not an adapter. Pass a service as reading_service=...")
         graph = checked_graph(adapter(graph), "An adapter returned")
     return graph
 
 
 def _refuse_torch_arguments(options: dict[str, Any]) -> None:
+    """Raise for any unknown argument, except for those that Lightning passes as `None`."""
     for name, value in options.items():
         if value is not None or name not in ("sampler", "batch_sampler", "batch_size"):
             hint = f" In its place use {_ALTERNATIVES[name]}." if name in _ALTERNATIVES else ""
@@ -203,8 +218,11 @@ def _refuse_torch_arguments(options: dict[str, Any]) -> None:
 
 
 def _private_copy(graph: Graph) -> Graph:
-    """Adapters, sharding and seeding change a torch datapipe in place, and two loaders may share one."""
+    """Copy a torch datapipe if possible, since a loader changes it in place and two may share one.
+
+    Adapters, sharding and seeding all change a datapipe. A pipe is immutable, so it needs no copy.
+    """
     try:
         return graph if isinstance(graph, Pipe) else copy.deepcopy(graph)
-    except TypeError:  # it holds a lock or the like
+    except TypeError:  # the datapipe holds something that cannot be copied, such as a lock
         return graph

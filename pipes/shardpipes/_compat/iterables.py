@@ -23,9 +23,9 @@ from shardpipes._stages.sources.iterables import IterableSource, SequenceSource
 
 
 def from_iterable(items: Iterable[Any]) -> Pipe:
-    """The items of anything that can be iterated again, a torch `IterDataPipe` or a `torchdata.nodes` node.
+    """Make a pipe from anything that can be iterated again, a torch `IterDataPipe` or a torchdata node.
 
-    A sequence or array resumes at once; anything else is read again up to the saved position.
+    A sequence or array resumes at once. Anything else is read again up to the saved position.
 
     >>> list(sp.from_iterable("abc"))
     ['a', 'b', 'c']
@@ -51,12 +51,13 @@ def from_iterable(items: Iterable[Any]) -> Pipe:
 
 
 def _is_node(items: object) -> bool:
+    """Return whether the object has the methods of a `torchdata.nodes` node."""
     return hasattr(items, "reset") and hasattr(items, "get_state")
 
 
 @dataclass
 class _ByIndex:
-    """A map-style dataset, which need not raise `IndexError` at its end."""
+    """Iterates a map-style dataset by its length, since it need not raise `IndexError` at its end."""
 
     dataset: Any
 
@@ -68,6 +69,7 @@ class _ByIndex:
 
 
 def _from_reiterable(items: Iterable[Any]) -> Pipe:
+    """Return a pipe that iterates the object afresh in each pass, and again to resume."""
     drops = Drops.BY_RANK if splits_itself_by_rank(items) else Drops.NOTHING
     can_run_twice = not _is_node(items) and not isinstance(items, IterDataPipe)
     behaviour = Behaviour(Effect.ITERATES, drops, seeds_globals=True, can_run_twice=can_run_twice)
@@ -75,13 +77,18 @@ def _from_reiterable(items: Iterable[Any]) -> Pipe:
 
 
 def _start(items: Any) -> Iterable[Any]:
+    """Return the items for one pass."""
     if _is_node(items):
         items.reset()
     return items if get_worker_info() is None else _without_worker_info(items)
 
 
 def _without_worker_info(items: Iterable[Any]) -> Iterator[Any]:
-    """The copies of a pipe in torch's workers share out one stream, so a dataset must not split it first."""
+    """Iterate a dataset in one of torch's workers, while hiding from it that it is in a worker.
+
+    The copies of a pipe in those workers divide one stream among themselves, so the dataset must not split it
+    first.
+    """
     with _worker_info_hidden():
         iterator = iter(items)
     while True:
@@ -94,7 +101,7 @@ def _without_worker_info(items: Iterable[Any]) -> Iterator[Any]:
 
 @contextmanager
 def _worker_info_hidden() -> Iterator[None]:
-    info, torch_worker._worker_info = get_worker_info(), None  # torch has no public way to withdraw it
+    info, torch_worker._worker_info = get_worker_info(), None  # torch has no public way to hide it
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Iterating a pipe with no `DataLoader2`: alone, or as one of the copies in another loader's workers."""
+"""Iterating a pipe with no `DataLoader2`, alone or as one of the copies in another loader's workers."""
 
 from __future__ import annotations
 
@@ -30,10 +30,13 @@ SPLITTERS = {
     "torch.utils.data.datapipes.iter.sharding:ShardingFilterIterDataPipe.__iter__": {"ranks", "workers"},
     "shardpipes._stages.order.split:Split._deal_items": {"ranks"},
 }
+"""The functions that split a dataset which they iterate, each with the readers that it splits among."""
 _COUNTED_BY_RANK = {"header", "slice", "with_epoch", "with_length", "resample", "zip", "mux", "concat"}
+"""Stages that count a rank's items, and so would give other results if each worker acted as a rank."""
 
 
 def refuse_second_split(pipe: Pipe, world_size: int, num_workers: int = 1) -> None:
+    """Raise if the pipe is split among ranks or workers, and a caller would split it among them again."""
     is_split_among = {"ranks": info_of(pipe).split and world_size > 1, "workers": num_workers > 1}
     splits = {readers for readers, is_split in is_split_among.items() if is_split}
     for name, frame in callers() if splits else ():
@@ -47,10 +50,14 @@ def refuse_second_split(pipe: Pipe, world_size: int, num_workers: int = 1) -> No
 
 
 class PipeIterator(Iterator[Any]):
-    """Its state, which is that of one worker of one rank, is for torchdata's `StatefulDataLoader`.
+    """The iterator of a bare pipe, with a state for torchdata's `StatefulDataLoader`.
 
-    Copies take turns at the items of one stream, so that order and counts are the rank's. Where each would
-    then download all of the rank's shards, they split the shards instead.
+    The state is that of one worker of one rank. The copies in a rank's workers take turns at the items of one
+    stream, so that the order and the counts are those of the rank. Where each copy would then download all of
+    the rank's shards, the copies split the shards instead.
+
+    `turn` is the number of this copy and the number of copies. In torch's workers, torch's own numbers take
+    precedence.
     """
 
     def __init__(self, pipe: Pipe, context: Context, turn: tuple[int, int] = (0, 1)) -> None:
@@ -86,7 +93,7 @@ class PipeIterator(Iterator[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         is_ours = isinstance(state, Mapping) and state.get("format") == FORMAT
         if not is_ours or state.get("version") not in (1, VERSION):
-            raise StateError(f"This is no state of a pipe's iterator in format version 1 or {VERSION}.")
+            raise StateError(f"This is not a pipe iterator's state in format version 1 or {VERSION}.")
         if changed := difference(json.loads(state["graph"]), json.loads(self._graph)):
             raise StateError(f"The state is from another graph or other data: {changed}.")
         if state["reader"] != self._reader_name:

@@ -33,10 +33,10 @@ def dry_run(
     uneven: Literal["pad", "drop", "allow"] = "pad",
     steps: int | None = None,
 ) -> DryRun:
-    """Each rank's samples, steps and padding in one epoch, and how well its batches mix the shards.
+    """Work out each rank's samples, steps and padding in an epoch, and how well the batches mix the shards.
 
-    It plans the epoch of every rank here, or its first `steps`. It decodes nothing unless a stage, such as a
-    filter, needs the values, and so takes for granted that no sample is skipped.
+    This plans every rank's epoch in this process, or only the first `steps` steps of it. Nothing is decoded
+    unless a stage, such as a filter, needs the values. So the result assumes that no sample is skipped.
 
     >>> sp.from_iterable(range(5)).sharding_filter().batch(2).dry_run(2).ranks[1]
     {'samples': 2, 'steps': 2, 'padding': 1, 'dropped': 0}
@@ -69,7 +69,7 @@ def dry_run(
 
 
 def _without_unneeded_programs(node: PlanNode) -> PlanNode:
-    """Without the programs whose results no later stage looks at."""
+    """Return the plan without the programs whose results no later stage looks at."""
     program = node.program
     if program is not None and all(step.stage.returns is Returns.ITEM for step in program.steps):
         return _without_unneeded_programs(node.input)
@@ -79,6 +79,7 @@ def _without_unneeded_programs(node: PlanNode) -> PlanNode:
 
 
 def _shard_urls(origin: Origin) -> Iterator[object]:
+    """Give the URL of the shard of each sample in an item, which may be a batch."""
     if isinstance(origin, list):
         for member in origin:
             yield from _shard_urls(member)

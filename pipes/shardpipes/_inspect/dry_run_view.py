@@ -18,16 +18,17 @@ _PLOT_SIZE = 480, 160
 
 
 class DryRun:
-    """What `pipe.dry_run` gives. It prints as a table, and a notebook also plots the mixing.
+    """The result of `pipe.dry_run`, which prints as a table, and in a notebook also plots the mixing.
 
     Attributes:
-        ranks: For each its `samples`, its `steps` with the `padding` among them, and the steps `dropped`.
+        ranks: For each rank, a dict of its `samples`, its `steps`, how many of those are `padding`, and how
+            many further steps were `dropped`.
         mixing: The effective number of shards, exp(entropy), in a global batch of at least 32 samples.
-        best_mixing: The same after a uniform shuffle of the epoch.
+        best_mixing: What `mixing` would be after a uniform shuffle of the epoch.
     """
 
     def __init__(self, shards: list[list[list[int]]], uneven: str) -> None:
-        """`shards` has for each rank and step the shard of each sample, by its place in the listing."""
+        """Summarise `shards[rank][step]`, which holds each sample's shard as its index in the listing."""
         lengths = [len(steps) for steps in shards]
         common = {"pad": max(lengths), "drop": min(lengths)}.get(uneven)
         self.ranks = []
@@ -52,7 +53,7 @@ class DryRun:
         return page(table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS), summary, plot)
 
     def _rows(self) -> list[list[str]]:
-        """Neighbours that are alike share a row."""
+        """Return the rows of the table, in which neighbouring ranks with the same figures share a row."""
         rows, first = [], 0
         for figures, alike in groupby(self.ranks):
             last = first + len(list(alike)) - 1
@@ -72,6 +73,7 @@ class DryRun:
         ) + (advice if self.mixing < 0.8 * self.best_mixing else "")
 
     def _plot(self) -> Html:
+        """Draw a heat map of when in the epoch each shard's samples come."""
         samples, shards = len(self._order), int(self._order.max()) + 1
         columns, rows = min(_MOST_COLUMNS, samples), min(_MOST_ROWS, shards)
         extent = [(0, samples), (0, shards)]
@@ -105,6 +107,7 @@ class DryRun:
 
 
 def _effective_shards(order: NDArray[np.int64], window: int) -> float:
+    """Return the mean of exp(entropy) of the shards in a window of samples, over at most 2,000 windows."""
     entropies = []
     starts = range(0, max(len(order) - window + 1, min(len(order), 1)), window)
     for start in starts[:: len(starts) // 2000 + 1]:

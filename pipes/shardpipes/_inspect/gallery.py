@@ -1,4 +1,4 @@
-"""A pipe's first items, as a gallery or a table."""
+"""Showing a pipe's first items as a gallery or a table."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from shardpipes._stages.batch.batch import rows_of
 _MOST_ITEMS, _MOST_BATCHES, _MOST_ROWS, _MOST_FIELDS = 100, 8, 16, 24
 _LONGEST_TEXT = 300
 _LONG_BYTES = re.compile(r"""\b(b(['"])(?:\\.|(?!\2)[^\\]){80})(?:\\.|(?!\2)[^\\])++\2""")
+"""Matches a bytes literal of more than 80 characters, and captures its start and its quote."""
 
 _Cells: TypeAlias = dict[str, tuple[Html | None, str]]
 """For each field of an item, its picture or audio player if it has one, and its caption."""
@@ -33,19 +34,22 @@ _brief.maxdict = _brief.maxlist = 8
 
 @builtin
 def peek(pipe: Pipe, n: int = 1) -> list[Any]:
-    """The first `n` items, in a list that a notebook shows as a gallery or a table."""
+    """Return the first `n` items, in a list that a notebook shows as a gallery or a table."""
     items = Peek(islice(pipe, whole_number("peek", "n", n)))
     items.batched = info_of(pipe).batched
     return items
 
 
 class Peek(list[Any]):
+    """The result of `pipe.peek`, which is a list that shortens long bytes in print and displays as HTML."""
+
     batched = False
 
     def __repr__(self) -> str:
         return _LONG_BYTES.sub(r"\1…\2", super().__repr__())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Make IPython use `repr`, where it would otherwise print a plain list."""
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
@@ -56,6 +60,7 @@ class Peek(list[Any]):
 
 
 def _batch_html(number: int, batch: Any) -> Html:
+    """Show a batch as a title with the types and shapes of its fields, followed by its first rows."""
     shapes = [f"{name}: {_describe_type(value)}" for name, value in _fields(batch).items()]
     try:
         rows = rows_of(batch)
@@ -66,6 +71,7 @@ def _batch_html(number: int, batch: Any) -> Html:
 
 
 def _items_html(items: list[Any], most: int) -> Html:
+    """Show at most `most` items, as cards if any has a picture, and otherwise as a table."""
     rows = [_cells(item) for item in items[:most]]
     if not rows:
         return tag("div", "No items.")
@@ -92,10 +98,12 @@ def _card(row: _Cells) -> Html:
 
 
 def _more_note(count: int, what: str) -> Html:
+    """Say how many items or batches are not shown, if there are any."""
     return tag("div", f"And {count:,} more {what}." if count > 0 else "", style="opacity:.6")
 
 
 def _fields(item: Any) -> dict[str, Any]:
+    """Return the first fields of a mapping or a tuple by name, and any other item as a single field."""
     if isinstance(item, Mapping):
         return {str(name): value for name, value in islice(item.items(), _MOST_FIELDS)}
     if isinstance(item, tuple) and not isinstance(item, Audio):
@@ -111,6 +119,7 @@ def _describe_type(value: Any) -> str:
 
 
 def _caption(name: str, value: Any) -> str:
+    """Return a short text for the value of the field `name`."""
     if isinstance(value, str):
         text = shown(value)
         return clipped(text.rpartition("/")[2] if name == "__url__" else text, _LONGEST_TEXT)

@@ -1,4 +1,4 @@
-"""A graph as text and as a drawing."""
+"""Showing a pipe's graph as text and as a drawing."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ _LONGEST_ARGUMENTS = 64
 
 @attach("__repr__")
 def as_text(pipe: Pipe) -> str:
+    """Return the graph as a chain of calls, with a comment on each that says where the stage runs."""
     lines = _lines(pipe)
     width = max(len(call) for call, _ in lines)
     return "\n".join(f"{call:{width}}  # {runs_in}" if runs_in else call for call, runs_in in lines)
 
 
 def _lines(pipe: Pipe) -> list[tuple[str, str]]:
+    """Return each line of the text as a call and where it runs, with further inputs indented as arguments."""
     name, arguments = _call(pipe)
     if not (inputs := given_inputs(pipe)):
         return [(f"{name}({arguments})", _runs_in(pipe))]
@@ -41,6 +43,7 @@ def _runs_in(pipe: Pipe) -> str:
 
 
 def _call(pipe: Pipe) -> tuple[str, str]:
+    """Return the name and the arguments of the call that made the pipe's last stage, as text."""
     name = label_of(pipe).partition("(")[0]
     if (recipe := recipe_of(pipe)) is None:
         return name, printable(_describe_source(pipe))
@@ -53,12 +56,17 @@ def _call(pipe: Pipe) -> tuple[str, str]:
 
 
 def _is_default(stage: str, key: str, value: Any) -> bool:
-    """Named graphs pass on every option, and the defaults among them would hide the rest."""
+    """Return whether a keyword argument of a stage has its default value.
+
+    Such arguments are not shown, because named graphs pass on every option, and the defaults would hide the
+    rest.
+    """
     defaults = getattr(Pipe, stage).__wrapped__.__kwdefaults__ or {}
     return key in defaults and type(value) is type(defaults[key]) and value == defaults[key]
 
 
 def _argument(value: Any) -> str:
+    """Return a short text for an argument, which names a function and hides the secrets in a URL."""
     while isinstance(value, partial):
         value = value.func
     if callable(value):
@@ -69,6 +77,7 @@ def _argument(value: Any) -> str:
 
 
 def _describe_source(pipe: Pipe) -> str:
+    """Describe a source by its first shard and its totals, or by the type of its items."""
     if not (shards := stage_of(pipe).shards):
         return type(items).__name__ if (items := getattr(stage_of(pipe), "items", None)) is not None else ""
     first = shown(shards[0].url)
@@ -83,6 +92,8 @@ def _describe_source(pipe: Pipe) -> str:
 
 @attach("_repr_html_")
 def as_html(pipe: Pipe) -> str:
+    """Return the graph as a drawing, for notebooks."""
+
     def box(part: Pipe, inputs: tuple[Box, ...]) -> Box:
         name, arguments = _call(part)
         return Box(name, f"({arguments})", _runs_in(part), inputs)

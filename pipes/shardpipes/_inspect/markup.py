@@ -1,4 +1,7 @@
-"""HTML in which text stays text. It has no script or style sheet, and suits any theme."""
+"""Building HTML in which all text is escaped, and tables of plain text.
+
+The HTML has no script or style sheet, and suits any notebook theme.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +16,31 @@ FONT = "font:13px/1.4 system-ui,sans-serif"
 
 
 class Html(str):
-    """Markup. Any other string is escaped wherever it is put."""
+    """A string that is already markup, unlike any other string, which is escaped wherever it is put."""
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
+    """Return an HTML element, with hyphens in place of the underscores in its attributes' names."""
     named = "".join(f' {k.replace("_", "-")}="{html.escape(str(v))}"' for k, v in attributes.items())
     return Html(f"<{name}{named}>" if name == "img" else f"<{name}{named}>{joined(children)}</{name}>")
 
 
 def joined(children: Iterable[object]) -> Html:
+    """Concatenate the children, escaping those that are not `Html`."""
     parts = (child if isinstance(child, Html) else html.escape(printable(str(child))) for child in children)
     return Html("".join(parts))
 
 
 def page(*children: object) -> str:
-    """The classes keep notebooks from typesetting what stands between dollar signs."""
+    """Wrap the children in the outermost element of a notebook's output.
+
+    Its classes keep notebooks from typesetting the text between dollar signs as mathematics.
+    """
     return str(tag("div", *children, **{"class": "shardpipes mathjax_ignore tex2jax_ignore"}, style=FONT))
 
 
 def table(headings: Sequence[object], rows: Iterable[Sequence[object]], numeric: Sequence[int] = ()) -> Html:
-    """`numeric` are the columns to align on the right."""
+    """Return an HTML table, in which the columns whose indexes are in `numeric` are aligned on the right."""
 
     def line(kind: str, cells: Sequence[object]) -> Html:
         style = f"padding:3px 10px;border-bottom:{LINE};vertical-align:top;text-align:"
@@ -46,6 +54,7 @@ def table(headings: Sequence[object], rows: Iterable[Sequence[object]], numeric:
 
 
 def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()) -> str:
+    """Return a table as text, with the columns whose indexes are in `numeric` aligned on the right."""
     lines = [[printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
 
@@ -56,6 +65,7 @@ def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
 
 
 def size(count: float) -> str:
+    """Return a number of bytes as text, in decimal units."""
     for unit in ("bytes", "KB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -64,4 +74,5 @@ def size(count: float) -> str:
 
 
 def clipped(text: str, most: int) -> str:
+    """Shorten the text to at most `most` characters, ending in an ellipsis if it was cut."""
     return text if len(text) <= most else text[: most - 1] + "…"

@@ -1,4 +1,4 @@
-"""Pictures and sounds among a sample's values, as elements that hold their own data."""
+"""Showing the pictures and sounds among a sample's values, as HTML elements that embed their data."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ from shardpipes._inspect.markup import Html, joined, tag
 _THUMBNAIL_PIXELS = 128
 _MOST_FRAMES = 8
 _MOST_SECONDS = 30
+"""Decoded audio is cut off after this many seconds."""
 _LARGEST_SOUND_BYTES = 4 << 20
 _IMAGE_SIGNATURES = b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF"
 _SOUND_TYPES = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mpeg", b"\xff\xfb": "mpeg"}
+"""The MIME subtype of a sound file, by its first bytes."""
 
 
 def media(value: Any) -> Html | None:
+    """Return thumbnails or an audio player for a value, or `None` if it is neither a picture nor a sound."""
     if isinstance(value, Audio):
         return _player(_wav(value), "wav") if _is_array(value.samples) and value.samples.ndim <= 2 else None
     if isinstance(value, bytes):
@@ -49,12 +52,14 @@ def media(value: Any) -> Html | None:
 
 
 def _is_array(value: Any) -> bool:
+    """Return whether the value is a dense tensor or array of real numbers that can be read."""
     if isinstance(value, torch.Tensor):
         return not (value.is_meta or value.is_complex() or value.is_sparse or value.is_nested)
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def _encoded_media(data: bytes) -> Html | None:
+    """Return a thumbnail or an audio player for the bytes of a file, if its format is recognised."""
     if data.startswith(_IMAGE_SIGNATURES) and data[8:12] != b"WAVE":
         try:
             with warnings.catch_warnings(action="ignore", category=LossWarning):  # it is only a thumbnail
@@ -67,7 +72,10 @@ def _encoded_media(data: bytes) -> Html | None:
 
 
 def _to_image(pixels: NDArray[Any]) -> Image.Image:
-    """Values that are neither bytes nor between 0 and 1, such as normalised ones, are stretched to fit."""
+    """Turn an array with its channels last into an image.
+
+    Values that are neither bytes nor between 0 and 1, such as normalised ones, are stretched to fit.
+    """
     if pixels.dtype != np.uint8:
         pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
         least, most = min(pixels.min(), 0), max(pixels.max(), 1)
@@ -85,6 +93,7 @@ def _thumbnail(image: Image.Image) -> Html:
 
 
 def _wav(audio: Audio) -> bytes:
+    """Return the start of the audio as a 16-bit mono WAV file."""
     samples = torch.atleast_2d(torch.as_tensor(audio.samples))[:, : _MOST_SECONDS * audio.rate]
     mono = samples.detach().cpu().float().mean(0).nan_to_num().clamp(-1, 1)
     with wave.open(stream := io.BytesIO(), "wb") as file:

@@ -1,4 +1,4 @@
-"""Trying a pipe out for its speed."""
+"""Measuring how fast a pipe can be read, and what limits its speed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ from shardpipes._loader.loader import temporary_loader
 def profile(
     pipe: Pipe, n: int | None = 100, *, reading_service: ReadingServiceInterface | None = None
 ) -> Profile:
-    """Read the first `n` items, or with `None` an epoch, as fast as they come, and give `loader.stats()`.
+    """Read the first `n` items at full speed, or a whole epoch if `n` is `None`, and return the statistics.
+
+    The result is what `loader.stats()` would give.
 
     >>> import time
     >>> sp.from_iterable(range(3)).map(lambda n: time.sleep(0.2)).profile()["bottleneck"]

@@ -12,13 +12,14 @@ _NUMERIC_COLUMNS = 2, 3, 4, 5
 
 
 class Profile(dict[str, Any]):
-    """What `loader.stats()` gives: a dict of plain values, which prints and displays as a table."""
+    """The result of `loader.stats()`, which is a dict of plain values that prints and displays as a table."""
 
     def __repr__(self) -> str:
         stages = text_table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS)
         return "\n".join([stages, "", *self._totals(), printable(self["advice"])])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Make IPython print the table, where it would otherwise print a dict."""
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:

@@ -1,1 +1,1 @@
-"""The loader's own work: epochs, saved states, statistics and devices."""
+"""The parts of a loader: its epochs, saved states, statistics and device placement."""

@@ -25,27 +25,29 @@ def map_tensors(
     method_name: str,
     call_method: Callable[[Callable[..., Any]], Any],
 ) -> Any:
-    """The batch with `change` applied to each tensor. The batch that was passed stays as it is.
+    """Return the batch with `change` applied to each tensor, and leave the original as it is.
 
-    An object whose class has a method named `method_name` knows best which of its tensors to change, so
-    `call_method` is given that method, and the object is not looked into.
+    An object whose class has a method named `method_name` knows best which of its tensors to change. Such an
+    object is not searched for tensors. Instead, `call_method` is called with that method.
     """
     return _TensorMapper(change, method_name, call_method).visit(batch)
 
 
 @dataclasses.dataclass
 class _TensorMapper:
+    """The walk over one batch that `map_tensors` makes."""
+
     change: Callable[[torch.Tensor], torch.Tensor]
     method_name: str
     call_method: Callable[[Callable[..., Any]], Any]
     seen: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    """By `id`, each value with its result, so that what occurs twice is changed once."""
+    """Each visited value and its result, by `id`, so that a value that occurs twice is changed once."""
 
     def visit(self, value: Any) -> Any:
         if isinstance(value, _HOLD_NO_TENSORS):
             return value
         if id(value) not in self.seen:
-            self.seen[id(value)] = value, value  # which ends the walk if the value refers to itself
+            self.seen[id(value)] = value, value  # this ends the walk if the value refers to itself
             self.seen[id(value)] = value, self._changed(value)
         return self.seen[id(value)][1]
 
@@ -68,12 +70,13 @@ class _TensorMapper:
         return value
 
     def _by_own_method(self, value: Any) -> Any:
-        """The method is called on a copy, since some change their object, and may then return nothing."""
+        """Call the method on a copy of the value, since some methods work in place and return nothing."""
         duplicate = copy.copy(value)
         result = self.call_method(getattr(duplicate, self.method_name))
         return duplicate if result is None else result
 
     def _changed_container(self, value: Any) -> Any:
+        """Return a copy of the container with its parts changed, or the container itself if none changes."""
         base: Any = next(kind for kind in _BUILT_IN_BASES if isinstance(value, kind))
         attributes = _attributes(value)
         contents = [] if base in (object, SimpleNamespace) else _contents(base, value)
@@ -84,14 +87,14 @@ class _TensorMapper:
             for name, part in zip(attributes, after, strict=False):
                 object.__setattr__(duplicate, name, part)
             return duplicate
-        if base is object and isinstance(value, Mapping):  # it keeps its values out of sight
+        if base is object and isinstance(value, Mapping):  # its values may not be among its attributes
             plain = dict(value)
             return value if (changed := self.visit(plain)) is plain else changed
         return value
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and those in its slots."""
+    """Return an object's attributes, from both its `__dict__` and its slots."""
     if type(value) in (dict, list, tuple):
         return {}
     state: Any = object.__getstate__(value)
@@ -104,7 +107,11 @@ def _contents(base: Any, value: Any) -> list[Any]:
 
 
 def _rebuilt(base: Any, value: Any, contents: list[Any]) -> Any:
-    """Only the built-in base's methods are used: a subclass may take other arguments, or refuse changes."""
+    """Return a new container of the type of `value` that holds `contents`.
+
+    Only the methods of the built-in `base` are used, since a subclass may take other arguments or refuse
+    changes.
+    """
     kind = type(value)
     if base is tuple:
         is_struct = hasattr(kind, "n_sequence_fields")  # such as the result of torch.max

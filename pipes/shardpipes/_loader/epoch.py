@@ -1,4 +1,4 @@
-"""One rank's pass over an epoch: its own items, and then any padding."""
+"""One rank's pass over an epoch, which gives the rank's own items and then any padding."""
 
 from __future__ import annotations
 
@@ -26,17 +26,20 @@ from shardpipes._stages.runtime.context import Context, Run
 from shardpipes._stages.runtime.lengths import length_of, lengths_of, why_no_length
 
 _MUCH_PADDING = 0.02
+"""A rank warns if more than this share of its steps were padding."""
 
 Steps: TypeAlias = Generator[tuple[Any, bool, RankPosition], None, None]
-"""Items, each with whether it is padding, and the mark after it, for `advance`."""
+"""Each step is a value, whether it is padding, and the position after it, for `Epoch.advance`."""
 
 
 def context_of(pipe: Pipe, ranks: Ranks, start: LoaderPosition) -> Context:
+    """Return the context in which this rank runs the epoch of `start`."""
     counted = info_of(pipe).counted and start.counted is not False
     return Context(start.seed, start.epoch, ranks.rank, ranks.world_size, counted, resizes=start.resizes)
 
 
 def epoch_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
+    """Return this rank's number of steps, with any padding or dropping that is known in advance."""
     is_evened = needs_equal_steps(pipe, ranks)
     if is_evened and (is_datapipe(pipe) or length_of(pipe, context, proven=True) is not None):
         return common_length(pipe, ranks, context)
@@ -44,25 +47,31 @@ def epoch_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
 
 
 def needs_equal_steps(pipe: Pipe, ranks: Ranks) -> bool:
+    """Return whether the ranks must pad or drop items so that all take the same number of steps."""
     return ranks.world_size > 1 and ranks.uneven != "allow" and _is_split(pipe, ranks)
 
 
 def common_length(pipe: Pipe, ranks: Ranks, context: Context, *, proven: bool = False) -> int | None:
+    """Return the number of steps of every rank after padding or dropping, if all lengths are known."""
     lengths = lengths_of(pipe, context, range(ranks.world_size), proven=proven)
     return None if lengths is None else max(lengths) if ranks.uneven == "pad" else min(lengths)
 
 
 def is_datapipe(pipe: Pipe) -> bool:
-    """Whether it is a graph of torch datapipes, whose length is no more than a declaration."""
+    """Return whether the pipe runs a graph of torch datapipes, whose length is only a declaration."""
     return stage_of(pipe).behaviour.effect is Effect.OPAQUE
 
 
 def _is_split(pipe: Pipe, ranks: Ranks) -> bool:
+    """Return whether ranks get different items, or the user has named a `DistributedReadingService`."""
     return ranks.named or info_of(pipe).differs_by_rank
 
 
 def _checked_service_digest(pipe: Pipe, served: Pipe, start: LoaderPosition) -> str:
-    """A digest of the stages that the reading service adds, which must be those of the saved position."""
+    """Return a digest of the graph as the service has changed it, or "" if it has not.
+
+    An epoch that is under way must continue with the digest that was saved, or this raises a `StateError`.
+    """
     stages = fingerprint(served)
     found = "" if stages == fingerprint(pipe) else f"{digest(stages):016x}"
     if start.under_way and start.service_digest not in (None, found):
@@ -74,13 +83,15 @@ def _checked_service_digest(pipe: Pipe, served: Pipe, start: LoaderPosition) -> 
 
 
 class Epoch:
+    """One rank's pass over an epoch, from a start position that may lie in the middle of it.
+
+    `served` is the pipe as the reading service has changed it. `instance_number` tells this loader from
+    others in the process that have the same graph.
+    """
+
     def __init__(
         self, pipe: Pipe, served: Pipe, ranks: Ranks, start: LoaderPosition, instance_number: int, run: Run
     ) -> None:
-        """`served` is the pipe as the reading service has changed it.
-
-        `instance_number` tells this loader from others in the process that have the same graph.
-        """
         start = start.for_rank(ranks.rank, ranks.world_size)
         self.context = replace(context_of(pipe, ranks, start), run=run)
         service_digest = _checked_service_digest(pipe, served, start)
@@ -99,16 +110,19 @@ class Epoch:
         self._step_policy = self._choose_step_policy()
 
     def position(self, *, finished: bool = False, before_last_item: bool = False) -> LoaderPosition:
+        """Return the loader's position after the last item that it gave, or before that item."""
         own = self._previous_position if before_last_item else self._position
         by_rank = self._exchange.collect(own) if self._exchange and not finished else {self._ranks.rank: own}
         step = self.start.step + own.steps - self._first_position.steps
         return self.start._replace(step=step, rank_positions=by_rank, finished=finished)
 
     def items(self) -> Steps:
+        """Give the rank's own items, and then padding for as long as the step policy asks for it."""
         steps, taken, stream = self._position
         ended = False
         try:
             with closing(read(self._served, self.context, stream)) as pairs:
+                # A position that another rank saved may be some steps old, so catch up first.
                 for _, stream in islice(pairs, steps - taken):  # noqa: B007
                     taken += 1
                 for value, stream in self._step_policy.own_items(pairs, steps):
@@ -133,12 +147,13 @@ class Epoch:
         self.context.run.finish()
 
     def advance(self, position: RankPosition) -> None:
+        """Record that the loader has given the step that ends at `position`, and tell the other ranks."""
         self._previous_position, self._position = self._position, position
         if self._exchange and self._exchange.publish(position) and self._rendezvous:
             self._rendezvous.check_arrivals()
 
     def _settings(self) -> dict[str, Any]:
-        """What all ranks must agree on, in the order in which a difference is reported."""
+        """Return what all ranks must agree on, in the order in which a difference is reported."""
         filters = [label_of(part) for part in pipes_in(self._pipe) if stage_of(part).name == "filter"]
         return {
             "graph": fingerprint(self._pipe),
@@ -169,7 +184,11 @@ class Epoch:
         return policy(self._rendezvous)
 
     def _padding_items(self, own_count: int, padding_given: int) -> Generator[Any, None, None]:
-        """The rank's items again, round and round. A rank with none borrows from the whole data."""
+        """Repeat the rank's items without end, or those of the whole data if the rank has none.
+
+        `own_count` is the number of the rank's own items, and `padding_given` that of its padding steps so
+        far.
+        """
         this_rank = replace(self.context, run=Run())
         if own_count:
             sources, skip = [(self._served, this_rank)], padding_given % own_count

@@ -9,7 +9,10 @@ from shardpipes._graph.checks import whole_number
 
 
 class DataLoader2Iterator(Iterator[Any]):
-    """One pass. `limit` and `resume` cut it into parts, each of which ends as an iterator does."""
+    """The iterator of one pass, which `limit` and `resume` can cut into parts.
+
+    Each part ends with `StopIteration`, as a whole pass does.
+    """
 
     def __init__(self, items: Generator[Any, None, None], notify_service: Callable[..., None]) -> None:
         self._items = items
@@ -29,7 +32,7 @@ class DataLoader2Iterator(Iterator[Any]):
         except StopIteration:
             raise
         except BaseException as error:
-            # A StopIteration from now on would pass for the end of the epoch.
+            # Later calls must raise too, since a StopIteration would be taken for the end of the epoch.
             name = type(error).__name__
             self._why_ended = f"it raised {name}. To go on from there, load loader.state_dict()"
             raise
@@ -40,13 +43,13 @@ class DataLoader2Iterator(Iterator[Any]):
         return item
 
     def limit(self, num_batches: int | None) -> None:
-        """From now on pause after every `num_batches` items, until `resume`. `None` lifts the limit."""
+        """From now on, pause after every `num_batches` items until `resume` is called, or never if `None`."""
         self._limit = None if num_batches is None else whole_number("limit", "num_batches", num_batches)
         self._given = 0
         self._notify_service("_limit", num_batches)
 
     def resume(self) -> None:
-        """Go on after a pause."""
+        """Continue after a pause."""
         if self._paused:
             self._paused = False
             self._notify_service("_resume")
@@ -56,6 +59,7 @@ class DataLoader2Iterator(Iterator[Any]):
         self._notify_service("_pause")
 
     def _end(self, reason: str) -> None:
+        """Close the pass if it has not finished, so that `next` raises an error that gives this reason."""
         if self._items.gi_frame is not None:  # type: ignore[attr-defined]
             self._why_ended = reason
             self._items.close()

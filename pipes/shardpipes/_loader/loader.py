@@ -1,4 +1,7 @@
-"""What a loader and its iterator share. Neither is referred to from here, so both go promptly."""
+"""The core of a loader, which `DataLoader2` and its iterator share.
+
+Nothing here holds a strong reference to either of them, so each is collected as soon as the user drops it.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +28,12 @@ from shardpipes._plan.fingerprint import fingerprint
 from shardpipes._stages.runtime.context import Context
 
 _loaders_by_graph: Counter[int] = Counter()
+"""How many loaders this process has made for each graph, by the digest of its fingerprint."""
 
 
 class Loader:
+    """Runs passes over a pipe on a reading service, and saves and loads its position."""
+
     def __init__(
         self,
         session: ServiceSession,
@@ -40,9 +46,9 @@ class Loader:
         self.placement = placement or Placement(None, pin_memory=False)
         self.statistics = PassStatistics()
         self.lookahead: Callable[[Steps], Steps] | None = None
-        """Goes along with each pass, for a trainer that must be told of its progress."""
+        """If set, this wraps the steps of each pass, for a trainer that must be told of its progress."""
         self.trainer_reads_ahead = False
-        """The trainer holds an item that it has not used yet, which a state must therefore leave out."""
+        """Whether the trainer holds an item that it has not used yet, which a state must leave out."""
         self.mark_padding = mark_padding
         self._iterator: weakref.ref[DataLoader2Iterator] | None = None
         self._length: int | None = None
@@ -52,12 +58,13 @@ class Loader:
         self._instance_number = _loaders_by_graph[graph]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The copy starts where this one's next pass would."""
+        """Pickle the loader so that the copy starts where this loader's next pass would."""
         schedule = copy.copy(self.schedule)
         schedule.current, schedule.running = schedule.upcoming, None
         return Loader, (self.session, schedule, self.placement, self.mark_padding)
 
     def save(self) -> dict[str, Any]:
+        """Return the state after the last item that the trainer has used."""
         session, ranks, position = self.session, self.session.ranks, self.schedule.current
         if not isinstance(position, LoaderPosition):
             position = position(before_last_item=self.trainer_reads_ahead)
@@ -65,6 +72,7 @@ class Loader:
         return state.save(session.with_checkpoint(position), session.pipe, ranks, is_own=is_own)
 
     def load(self, saved: Any, *, restart_on_resize: bool = False) -> None:
+        """End any running pass, and make the next one continue from a state or a list of states."""
         position, ranks = state.restore(saved, self.session.pipe), self.session.ranks
         if restart_on_resize and position.under_way and position.world_size != ranks.world_size:
             position = LoaderPosition(position.seed, position.epoch)
@@ -73,7 +81,10 @@ class Loader:
         self.schedule.restore(self.session.without_checkpoint(position))
 
     def length(self) -> int | None:
-        """Of the whole epoch that is under way or comes next. Trainers ask often, so it is kept."""
+        """Return the length of the whole epoch that is running or comes next, if it is known.
+
+        The result is cached, because trainers ask for it often.
+        """
         ranks, start = self.session.ranks, self.schedule.running or self.schedule.upcoming
         pipe = self.session.pipe_with_added_stages()
         context = context_of(pipe, ranks, start._replace(resizes=()))
@@ -82,6 +93,7 @@ class Loader:
         return self._length
 
     def new_pass(self) -> DataLoader2Iterator:
+        """End any running pass, and return the iterator of a new one."""
         if not self.session.alive:
             raise RuntimeError("This loader has been shut down.")
         self.end_pass("the loader has made a newer one")
@@ -90,6 +102,7 @@ class Loader:
         return iterator
 
     def end_pass(self, reason: str) -> None:
+        """End the running pass, if any, so that its iterator raises an error that gives this reason."""
         if self._iterator is not None and (iterator := self._iterator()) is not None:
             iterator._end(reason)
 
@@ -98,7 +111,10 @@ class Loader:
         self.session.shutdown()
 
     def _items(self) -> Generator[Any, None, None]:
-        """The epoch is bound at the first `next()`: some trainers name it after `iter()`."""
+        """Give the items of one pass.
+
+        The epoch is chosen at the first `next()`, because some trainers call `set_epoch` after `iter()`.
+        """
         schedule, session = self.schedule, self.session
         requested_at = time.perf_counter()
         start = schedule.begin()
@@ -112,7 +128,7 @@ class Loader:
             with closing(steps), closing(self.lookahead(steps) if self.lookahead else steps) as items:
                 for value, is_padding, rank_position in items:
                     value = self.placement(value)
-                    if statistics.items:
+                    if statistics.items:  # a peek at the first item does not use up the epoch
                         schedule.count_pass(start)
                     epoch.advance(rank_position)
                     schedule.current = epoch.position
@@ -128,7 +144,7 @@ class Loader:
 
 @contextmanager
 def temporary_loader(pipe: Pipe, service: ReadingServiceInterface, seed: int = 0) -> Iterator[Loader]:
-    """A loader for a tool that reads a pipe once, in the epoch that the pipe is set to."""
+    """Make a loader for a tool that reads a pipe once, in the epoch that the pipe is set to."""
     loader = Loader(ServiceSession(pipe, copy.copy(check_service(service))), Schedule(seed))
     loader.schedule.set_epoch(shared_epoch_of(pipe).epoch)
     try:

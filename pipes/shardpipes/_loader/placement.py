@@ -14,6 +14,8 @@ from shardpipes._loader.containers import map_tensors
 
 
 class Placement:
+    """A function that pins a batch's tensors and moves them to a device, as far as either is asked for."""
+
     def __init__(self, device: torch.device | str | int | None, pin_memory: bool) -> None:
         try:
             self.device = None if device is None else torch.device(device)
@@ -31,11 +33,12 @@ class Placement:
         return batch
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        # Only from pinned memory: shared memory may be reused as soon as the source tensor is gone.
+        # A copy that does not block is safe only from pinned memory, because shared memory may be reused as
+        # soon as the source tensor is gone.
         return tensor.to(self.device, non_blocking=self.pin and tensor.is_pinned())
 
     def _call_to(self, to: Callable[..., Any]) -> Any:
-        """An object's own method may know nothing but the device."""
+        """Call an object's own `to` method, which may not accept `non_blocking`."""
         if self.pin and self.device != torch.device("cpu") and _takes_non_blocking(to):
             return to(self.device, non_blocking=True)
         return to(self.device)

@@ -1,4 +1,4 @@
-"""A loader's dealings with its reading service."""
+"""The calls that a loader makes to its reading service, which may have been written for torchdata."""
 
 from __future__ import annotations
 
@@ -22,26 +22,31 @@ _FROM_SERVICE = "The reading service returned"
 
 
 def checked_graph(graph: Any, source: str) -> Graph:
+    """Return a pipe or an iterable datapipe, or raise an error whose message starts with `source`."""
     return graph if isinstance(graph, Pipe) else Datapipes.checked(graph, source)
 
 
 def as_pipe(graph: Graph) -> Pipe:
+    """Return a pipe as it is, and wrap a torch datapipe in a pipe that runs it."""
     return graph if isinstance(graph, Pipe) else Datapipes.to_pipe(graph)
 
 
 def _services_in(service: object) -> list[object]:
-    """The services that a sequence is made of, or else the service itself."""
+    """Return the members of a `SequentialReadingService`, at any depth, or else the service itself."""
     if isinstance(service, SequentialReadingService):
         return [one for member in service.reading_services for one in _services_in(member)]
     return [service]
 
 
 class ServiceSession:
+    """A graph with its reading service, which is initialized when first needed and finalized once."""
+
     def __init__(self, graph: Graph, service: ReadingServiceInterface) -> None:
         self.graph = graph
         self.pipe = as_pipe(graph)
         self.service = service
         self._served: Graph = None
+        """The graph that the service has returned, or `None` until the service is initialized."""
         self._checkpoint: bytes | None = None
         self._finalize = weakref.finalize(self, service.finalize)
 
@@ -57,18 +62,26 @@ class ServiceSession:
         return self._finalize.alive
 
     def begin(self, start: LoaderPosition) -> Pipe:
+        """Tell the service that a pass begins, and return the pipe to read in that pass."""
         if self._served is None:
             self._served = self._initialize()
         change = self.service.initialize_iteration(SeedGenerator(digest(start.seed, start.epoch)))
         return as_pipe(self._served if change is None else checked_graph(change(self._served), _FROM_SERVICE))
 
     def pipe_with_added_stages(self) -> Pipe:
-        """The graph whose length is the loader's. Only a service of the user's own can have changed it."""
+        """Return the pipe whose length is the loader's.
+
+        Built-in services do not change the length, so they are not initialized for this.
+        """
         are_built_in = all(isinstance(one, BuiltInService) for one in _services_in(self.service))
         return self.pipe if are_built_in else self.pipe_as_served()
 
     def pipe_as_served(self) -> Pipe:
-        """The graph as the service changes it. A torchdata service is not asked, as it may start work."""
+        """Return the pipe as the service changes it.
+
+        A service that was written for torchdata may start work when it is initialized, so it is not asked,
+        and the pipe is returned unchanged.
+        """
         are_native = all(isinstance(one, ReadingServiceInterface) for one in _services_in(self.service))
         if self._served is None and are_native and isinstance(self.graph, Pipe):
             self._served = self._initialize()
@@ -76,15 +89,16 @@ class ServiceSession:
 
     @property
     def service_may_keep_position(self) -> bool:
-        """The service is a third party's that takes checkpoints of a datapipe."""
+        """Whether the service is a third party's that is given a datapipe and takes checkpoints of it."""
         gets_a_pipe = isinstance(self.graph, Pipe) and isinstance(self.service, ReadingServiceInterface)
         return not gets_a_pipe and self._is_third_party_with("checkpoint")
 
     def end(self) -> None:
+        """Tell the service that the pass has ended."""
         self.service.finalize_iteration()
 
     def notify(self, event: str, *arguments: object) -> None:
-        """Of `_pause`, `_resume` or `_limit`, if it wants to know."""
+        """Call the service's `_pause`, `_resume` or `_limit`, if it has that method and is initialized."""
         listener = None if self._served is None else getattr(self.service, event, None)
         if listener is not None and (change := listener(*arguments)) is not None:
             self._served = change(self._served, *arguments)
@@ -93,7 +107,10 @@ class ServiceSession:
         self._finalize()
 
     def with_checkpoint(self, position: LoaderPosition) -> LoaderPosition:
-        """Where a third party's service keeps the position, it is this rank's alone."""
+        """Put the checkpoint of a third party's service into the position, if the service keeps one.
+
+        Such a checkpoint is valid for this rank alone, so the other ranks' positions are left out.
+        """
         if not self._is_third_party_with("checkpoint") or isinstance(self._served, Pipe | None):
             return position
         service: Any = self.service
@@ -103,6 +120,7 @@ class ServiceSession:
         return position._replace(rank_positions={rank: RankPosition(steps, steps, stream)})
 
     def without_checkpoint(self, position: LoaderPosition) -> LoaderPosition:
+        """Take any checkpoint of the service out of a position, and keep it for the next pass to restore."""
         rank = self.ranks.rank
         own = position.rank_positions.get(rank, RankPosition())
         if not isinstance(own.stream, dict) or "service" not in own.stream:
@@ -121,6 +139,7 @@ class ServiceSession:
         return not isinstance(self.service, BuiltInService) and hasattr(self.service, method)
 
     def _initialize(self) -> Graph:
+        """Start the service on the graph, and return the graph that it gives back."""
         ranks, service = self.ranks, self.service
         if ranks.world_size > 1 and not info_of(self.pipe).differs_by_rank:
             warnings.warn("The graph has no sharding_filter, so every rank reads all data.", stacklevel=5)

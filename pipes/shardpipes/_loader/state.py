@@ -1,13 +1,13 @@
-"""A loader's position, and its saved form.
+"""A loader's position, and the state in which it is saved.
 
-A state is a flat dict. `torch.distributed.checkpoint` stores each key once, taking it from whichever rank it
-likes. So all that may differ between ranks is one value, the *place*, which carries its own checksum. Under a
-process group any rank's place resumes all ranks, and its key is `"records"`. A place that is one rank's own
-has that rank in its key.
+A state is a flat dict. `torch.distributed.checkpoint` stores each key once, and takes its value from any one
+of the ranks. So everything that may differ between ranks is in a single value, the *position record*, which
+carries its own checksum. Under a process group, any rank's record resumes all ranks, and its key is
+`"places"`. A record that resumes only one rank has that rank's number in its key.
 
-Format version 1 had a plain place, a checksum of it under a key of its own, and no notes in its streams'
-states. Version 2 adds no key that every state must have, because a distributed checkpoint can only be loaded
-into a state that has no keys but its own.
+In format version 1, the record's checksum had a key of its own, and the states of streams had no notes.
+Version 2 adds no key that every state must have, because a distributed checkpoint can only be loaded into a
+state whose keys are all in the checkpoint.
 """
 
 from __future__ import annotations
@@ -32,26 +32,32 @@ _SPLIT_NAMES = {None: "not yet", False: "by size", True: "by count"}
 
 
 class LoaderPosition(NamedTuple):
+    """Where a loader stands: its seed and epoch, and how far each rank has got in that epoch."""
+
     seed: int
     epoch: int
     step: int = 0
     """How many items of the epoch have been given."""
     finished: bool = False
     counted: bool | None = None
-    """How the shards were split. `None` until the epoch has begun."""
+    """Whether shards are split by their numbers of samples, or `None` until the epoch has begun."""
     world_size: int = 1
     rank_positions: Mapping[int, RankPosition] = {}
-    """By rank, for those whose place is known."""
+    """The position of each rank, as far as it is known."""
     resizes: tuple[ResizeRecord, ...] = ()
+    """The earlier parts of this epoch, which ran on other numbers of ranks."""
     service_digest: str | None = None
-    """A digest of the graph as the reading service has changed it. `None` where that is not recorded."""
+    """A digest of the graph as the reading service has changed it, or `None` if that is not recorded."""
 
     @property
     def under_way(self) -> bool:
         return self.counted is not None and not self.finished
 
     def for_rank(self, rank: int, world_size: int) -> LoaderPosition:
-        """The same position, for a rank that is about to go on from it."""
+        """Return the position from which this rank continues, or raise if the state lacks what it needs.
+
+        If the world size has changed within an epoch, the old ranks' positions become a resize record.
+        """
         if not self.under_way:
             return self._replace(world_size=world_size)
         needed = [rank] if world_size == self.world_size else range(self.world_size)
@@ -68,7 +74,7 @@ class LoaderPosition(NamedTuple):
 
 
 def save(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
-    """`is_own` says that the position is of no use to another rank."""
+    """Return the state for a position, where `is_own` says that it is of no use to another rank."""
     progress = {
         "seed": position.seed,
         "epoch": position.epoch,
@@ -93,7 +99,7 @@ def save(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, is_own: bool) ->
 
 
 def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) -> LoaderPosition:
-    """From one state, or from those of several ranks."""
+    """Return the position that one state holds, or that the states of several ranks hold together."""
     states = saved if isinstance(saved, list | tuple) and saved else [saved]
     positions = [position for state in states for position in _positions_in(state, pipe)]
     if len({_to_json((p.seed, p.epoch, p.counted, p.world_size, p.resizes)) for p in positions}) > 1:
@@ -108,6 +114,7 @@ def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) 
 
 
 def _positions_in(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
+    """Check that a state is intact and fits the pipe, and return the position in each of its records."""
     if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
         raise StateError("This is not a shardpipes state. Pass what loader.state_dict() returned.")
     if saved.get("version") not in (1, VERSION):
@@ -140,7 +147,10 @@ def _positions_in(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
 
 
 def _records(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """There are several if the states of several ranks have been merged into one dict."""
+    """Return the position records of a state, after verifying their checksums.
+
+    There are several records if the states of several ranks have been merged into one dict.
+    """
     if saved["checksum"] != _checksum(saved["graph"]):
         raise ValueError("its graph does not match its checksum")
     records = []
@@ -148,7 +158,8 @@ def _records(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
         checksum, _, text = saved[key].partition(" ")
         if checksum != _checksum(text):
             raise ValueError("its position does not match its checksum")
-        # Ranks that share a place agree on these two, so a difference is the user's own edit.
+        # Ranks that share a record agree on the seed and the epoch. If the values outside the record differ
+        # from those in it, the user has edited them, so they take precedence.
         overrides = {"seed": saved["seed"], "epoch": saved["epoch"]} if key == _SHARED_KEY else {}
         records.append(json.loads(text) | overrides)
     return records

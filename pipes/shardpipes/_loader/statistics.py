@@ -1,4 +1,4 @@
-"""A pass's statistics, and the conclusion that they allow."""
+"""The statistics of a pass, and the bottleneck that they point to."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from shardpipes._stages.runtime.context import Run
 from shardpipes._stages.runtime.meter import DISPATCHING, READING, Meter, Readings, Row
 
 _SMALL_WAIT_SHARE = 0.1
+"""A consumer that waits for less than this share of the time is itself the bottleneck."""
 _SLOW_READ_SECONDS = 100e-6
-"""A sample that is read in less than this came from memory."""
+"""A sample that is read in less time than this is taken to have come from memory."""
 
 _STORE = "(store)"
 """The label of the time spent waiting for shards."""
@@ -27,16 +28,19 @@ _FOR_READS = "Use more workers, whose reads overlap, or a faster disk."
 
 @dataclass
 class PassStatistics:
+    """The counts and times of one pass, in seconds, from which `loader.stats()` is made."""
+
     run: Run = field(default_factory=lambda: Run(meter=Meter()))
     items: int = 0
     padding: int = 0
     waited: float = 0
+    """How long the consumer has waited for items in all."""
     first_wait: float = 0
     started: float = field(default_factory=perf_counter)
     last_item_at: float = 0
 
     def count(self, is_padding: bool, requested_at: float) -> None:
-        """For an item that was `requested_at` for at that time."""
+        """Count an item that is given now, and for which the consumer asked at `requested_at`."""
         self.last_item_at = now = perf_counter()
         self.waited += now - requested_at
         self.first_wait = self.first_wait or self.waited
@@ -67,6 +71,7 @@ class PassStatistics:
         )
 
     def _bottleneck(self, readings: Readings, seconds: float) -> tuple[str | None, str]:
+        """Return the name of what limits the speed, or `None` if it is too early to tell, and advice."""
         if self.items < 2 or not readings.rows:
             return None, "Too little has been read to tell what limits the speed."
         share = (self.waited - self.first_wait) / max(seconds - self.first_wait, 1e-9)
@@ -96,6 +101,7 @@ def _seconds(rows: list[Row]) -> float:
 
 
 def _advice(worst: Row, workers: int) -> str:
+    """Return what to do about the row that takes the most time."""
     if worst.label == DISPATCHING:
         return "The items are too cheap for workers. Make larger batches, as early as can be, or use none."
     if worst.label == READING:
@@ -112,7 +118,7 @@ def _advice(worst: Row, workers: int) -> str:
 
 
 def _stages(readings: Readings, skipped: Counter[str]) -> list[dict[str, object]]:
-    unreported = Counter(skipped)  # namesakes share a count, which the first one shows
+    unreported = Counter(skipped)  # stages with the same label share a count, which the first one shows
     return [
         {
             "stage": row.label,

@@ -1,4 +1,7 @@
-"""Our services under torchdata's own `DataLoader2`, which knows nothing of epochs, ranks or positions."""
+"""Running the built-in services under torchdata's `DataLoader2`, which knows no epochs, ranks or positions.
+
+Importing this module also fills in `Datapipes`, through which the lower layers handle torch datapipes.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from shardpipes._loader.state import LoaderPosition
 
 
 class _HostedSession(ServiceSession):
-    """The other loader calls the service's public methods."""
+    """A session that leaves the service's public methods alone, because torchdata's loader calls them."""
 
     def begin(self, start: object) -> Pipe:
         if self._served is None:
@@ -40,7 +43,10 @@ class _HostedSession(ServiceSession):
 
 
 class TorchdataAdapter:
-    """Each pass is epoch 0 of a seed that the other loader's generator gives."""
+    """What a built-in service gives torchdata's loader to iterate, with a loader of ours inside.
+
+    Each pass is epoch 0 of a seed that is drawn from the seed generator of torchdata's loader.
+    """
 
     def __init__(self, service: BuiltInService, graph: Graph) -> None:
         if isinstance(graph, TorchdataAdapter):
@@ -53,6 +59,7 @@ class TorchdataAdapter:
         session.begin(None)
 
     def begin(self, seed_generator: SeedGenerator) -> None:
+        """Choose the seed of the next pass, unless that pass continues from a restored state."""
         schedule, ranks = self._loader.schedule, self._loader.session.ranks
         self._loader.end_pass("the loader has made a newer one")
         if self._resuming:  # the generator has been restored too, and has drawn this pass's seed

@@ -1,4 +1,4 @@
-"""Reading a graph of torch datapipes: where it is sharded, and which part of it workers may copy."""
+"""Analysing a graph of torch datapipes: where it is sharded, and which part of it workers may copy."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _DISPATCHER = "ShardingRoundRobinDispatcherIterDataPipe"  # torchdata 0.9's shar
 
 
 def checked_datapipe(graph: Any, source: str) -> Graph:
+    """Return the graph as an iterable datapipe, or raise an error whose message starts with `source`."""
     if isinstance(graph, MapDataPipe):
         return IterableWrapper(range(len(graph))).map(graph.__getitem__)
     if not isinstance(graph, IterDataPipe):
@@ -31,16 +32,20 @@ def checked_datapipe(graph: Any, source: str) -> Graph:
 
 
 def parts_of(datapipe: Any) -> list[Any]:
-    """This datapipe and all that feed it."""
+    """Return this datapipe and all the datapipes that feed it."""
     return graph_settings.get_all_graph_pipes(traverse_dps(datapipe))
 
 
 def sharding_points(datapipe: Any) -> list[Any]:
+    """Return the datapipes of the graph that can be told to take a share, as `sharding_filter` can."""
     return [part for part in parts_of(datapipe) if hasattr(part, "apply_sharding")]
 
 
 def with_replacements(value: Any, replacements: Mapping[int, Any]) -> Any:
-    """The value with objects replaced by their `id`. Containers that hold none stay the same objects."""
+    """Return the value with objects in it replaced, where `replacements` is keyed by their `id`.
+
+    A container that holds none of those objects is not copied.
+    """
     if type(value) not in (dict, list, tuple, set):
         return replacements.get(id(value), value)
     before = list(value.values() if isinstance(value, dict) else value)
@@ -56,13 +61,17 @@ def apply_shares(datapipe: Any, rank: int, world_size: int, worker: WorkerInfo =
     for point in sharding_points(datapipe):
         point._shardpipes_rank = rank, world_size
         if len(inspect.signature(point.apply_sharding).parameters) < 3:
-            # It knows no sharding groups and keeps only its latest share, so it needs both in one call.
+            # This point knows no sharding groups and keeps only its latest share, so it must be told of the
+            # rank and the worker in one call.
             share = rank * worker.num_workers + worker.worker_id
             point.apply_sharding(world_size * worker.num_workers, share)
 
 
 def length_on_rank(datapipe: Any, rank: int, world_size: int) -> int:
-    """The datapipe may be running on another rank's share at this moment, so that share is put back."""
+    """Return the length of the datapipe when it is sharded for this rank.
+
+    The datapipe may be running on another rank's share at this moment, so that share is restored afterwards.
+    """
     if world_size == 1:
         return len(datapipe)
     before = next((vars(point).get("_shardpipes_rank") for point in sharding_points(datapipe)), None)
@@ -75,11 +84,13 @@ def length_on_rank(datapipe: Any, rank: int, world_size: int) -> int:
 
 
 def shard_by_rank(datapipe: IterDataPipe[Any], rank: int, world_size: int) -> None:
+    """Check how the graph splits among ranks, and give it this rank's share."""
     _check_split_among_ranks(datapipe)
     apply_shares(datapipe, rank, world_size)
 
 
 def _check_split_among_ranks(datapipe: Any) -> None:
+    """Raise if the graph would be split among ranks twice, and warn of any branch that is not split."""
     points = sharding_points(datapipe)
     for point in points:
         if _splits_among(point, _RANKS) and any(map(_wraps_split_by_node, parts_of(point))):
@@ -120,7 +131,11 @@ class WorkerOutput(IterDataPipe[Any]):
 
 
 def lay_out(datapipe: Any, workers: int) -> Layout:
-    """As in torchdata, a datapipe that is not replicable runs after the workers, with all that follows it."""
+    """Decide which part of the graph runs in workers, and in how many.
+
+    As in torchdata, a datapipe that is not replicable runs after the workers, and so does all that follows
+    it.
+    """
     if not workers:
         return Layout(datapipe, 0)
     [(_, inputs)] = traverse_dps(datapipe).values()
@@ -131,7 +146,7 @@ def lay_out(datapipe: Any, workers: int) -> Layout:
     if len(heads) == 1 and isinstance(head := next(iter(heads.values())), IterDataPipe):
         worker_output = WorkerOutput(head)
         tail = _rewired(tail_parts, {id(head): worker_output})[id(datapipe)]
-        if all(part is not head for part in parts_of(tail)):  # else a container of an unknown type holds it
+        if all(part is not head for part in parts_of(tail)):  # else an unknown container holds the head
             return Layout(head, _usable_workers(head, workers), tail, worker_output)
     name = next(type(part).__name__ for part in tail_parts.values() if not _is_replicable(part))
     warnings.warn(
@@ -147,6 +162,11 @@ def _is_replicable(part: Any) -> bool:
 
 
 def _classify_parts(part: Any, inputs: DataPipeGraph, heads: dict[int, Any], tail: dict[int, Any]) -> bool:
+    """Return whether workers may copy this part together with all that feeds it.
+
+    If they may not, the part is added to `tail`, and those of its inputs that they may copy are added to
+    `heads`.
+    """
     replicable = {key: one for key, (one, more) in inputs.items() if _classify_parts(one, more, heads, tail)}
     if len(replicable) == len(inputs) and _is_replicable(part):
         return True
@@ -156,7 +176,7 @@ def _classify_parts(part: Any, inputs: DataPipeGraph, heads: dict[int, Any], tai
 
 
 def _rewired(parts: Mapping[int, Any], replacements: Mapping[int, Any]) -> dict[int, Any]:
-    """Shallow copies of these parts, which read from each other and from the replacements."""
+    """Return shallow copies of these parts, which read from each other and from the replacements."""
     copies = {key: object.__new__(type(part)) for key, part in parts.items()}
     for key, duplicate in copies.items():
         vars(duplicate).update(with_replacements(vars(parts[key]), {**copies, **replacements}))
@@ -164,7 +184,10 @@ def _rewired(parts: Mapping[int, Any], replacements: Mapping[int, Any]) -> dict[
 
 
 def _usable_workers(head: Any, workers: int) -> int:
-    """Copies of a graph that is not sharded need not agree on its order, so they cannot share its items."""
+    """Return how many workers can share the head, which is one unless it is sharded among workers.
+
+    Copies of a graph that is not sharded need not agree on its order, so they cannot share its items.
+    """
     if workers == 1:
         return 1
     parts = parts_of(head)
@@ -184,6 +207,7 @@ def _usable_workers(head: Any, workers: int) -> int:
 
 
 def _splits_among(part: Any, group: SHARDING_PRIORITIES) -> bool:
+    """Return whether the part is a sharding point that splits among the ranks or workers of `group`."""
     if not hasattr(part, "apply_sharding"):
         return False
     is_exported = isinstance(getattr(part, "source_datapipe", None), ExportedPipe)
@@ -199,7 +223,10 @@ def _wraps_split_by_node(part: Any) -> bool:
 
 
 def _warn_of_unsplit_sources(datapipe: Any, reader: str, splits: Callable[[Any], bool]) -> None:
-    """It is no error, because such a branch may be meant, as a constant to zip with the samples is."""
+    """Warn of each source whose items reach the output without passing a part that `splits` them.
+
+    This is not an error, because such a branch may be intended, as a constant to zip with the samples is.
+    """
 
     def unsplit(graph: DataPipeGraph) -> Iterator[str]:
         for part, inputs in graph.values():

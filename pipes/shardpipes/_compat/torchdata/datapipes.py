@@ -1,6 +1,7 @@
-"""Running a graph of torch datapipes as torchdata did: a copy in each worker, sharded and seeded.
+"""Running a graph of torch datapipes as torchdata did, with a sharded and seeded copy in each worker.
 
-Such a graph is opaque, so its order depends on the number of workers, and it resumes by running again.
+The planner cannot see into such a graph. So its order depends on the number of workers, and it resumes by
+running again up to the saved position.
 """
 
 from __future__ import annotations
@@ -48,20 +49,27 @@ def datapipe_as_pipe(
     start_method: str | None = None,
     timeout: float = math.inf,
 ) -> Pipe:
+    """Return a pipe that runs the datapipe, in the calling thread or as a copy in each worker."""
     sources = [getattr(point, "source_datapipe", None) for point in sharding_points(datapipe)]
     split = any(not isinstance(one, ExportedPipe) or info_of(one.pipe).differs_by_rank for one in sources)
     return Pipe(DatapipeGraph(datapipe, hooks, workers, start_method, timeout), (), StreamInfo(split=split))
 
 
 def identity(item: Any) -> Any:
+    """Return the item as it is, as a `collate_fn` that keeps torch's loader from converting it."""
     return item
 
 
 class DatapipeState(NamedTuple):
+    """The state of a graph of torch datapipes."""
+
     given: State
     """How many items have been given, with the notes of `replay`."""
     workers: int
-    """How many workers made them. It is negative if a part of the graph ran after them, in another order."""
+    """How many workers made the items.
+
+    The number is negated if a part of the graph ran after the workers, since that gives another order.
+    """
 
 
 class DatapipeGraph(Operator):
@@ -91,7 +99,7 @@ class DatapipeGraph(Operator):
         current_workers = self._layout.workers if self._tail is None else -self._layout.workers
         given, workers = node.load_state(state, DatapipeState(0, current_workers))
         if workers > 1 and not sharding_points(self._datapipe):
-            workers = 1  # older states name all the workers, which gave the order that one gives
+            workers = 1  # older states record all the workers, although the order was that of one
         if context.resizes or (workers or 1) != (current_workers or 1):
             raise StateError(
                 "a torch datapipe's order depends on the numbers of ranks and workers, and on which of its "
@@ -111,7 +119,7 @@ class DatapipeGraph(Operator):
             return None
 
     def without_guessed_length(self, node: Node) -> Node:
-        """A datapipe's own length is no more than a declaration."""
+        """Withdraw the length, because a datapipe's own length is only a declaration."""
         return replace(node, has_length=False)
 
     def signature(self) -> dict[str, Any]:
@@ -123,9 +131,11 @@ class DatapipeGraph(Operator):
             self._layout.worker_output.items = ()  # the workers end with the last reference to their loader
 
     def _start(self, context: Context, user_code: UserCode, initial_workers: int) -> Iterator[Any]:
-        """An epoch may move between this process and one worker. It keeps the seeding that it began with.
+        """Start a pass over the graph, in an epoch that began with `initial_workers` workers.
 
-        The global generators are seeded for each item in this process, and once for each pass in a worker.
+        The global generators are seeded for each item in this process, but once for each pass in a worker. An
+        epoch may move between this process and a single worker, and then keeps the seeding that it began
+        with.
         """
         layout = self._layout
         if not layout.workers:
@@ -139,7 +149,7 @@ class DatapipeGraph(Operator):
                 collate_fn=identity,
                 num_workers=layout.workers,
                 persistent_workers=True,
-                generator=torch.Generator(),  # or it draws from the trainer's
+                generator=torch.Generator(),  # otherwise the loader draws from the global generator
                 multiprocessing_context=self._start_method,
                 timeout=self._timeout,
             )
@@ -151,6 +161,11 @@ class DatapipeGraph(Operator):
 
 
 class _Replica(IterableDataset[Any]):
+    """A part of the graph, which shards and seeds itself for the process that it runs in.
+
+    Each of torch's workers iterates a copy of this dataset. The trainer's process calls `items` directly.
+    """
+
     def __init__(self, datapipe: IterDataPipe[Any], hooks: Hooks) -> None:
         self.datapipe = datapipe
         self._hooks = hooks
@@ -159,7 +174,10 @@ class _Replica(IterableDataset[Any]):
         self._announcement = torch.zeros(7, dtype=torch.uint64)
 
     def announce(self, context: Context, item_seed: int | None) -> None:
-        """Tell the workers which pass comes next. With `item_seed` they seed each item from that key."""
+        """Tell the workers, through shared memory, which pass comes next.
+
+        If `item_seed` is given, they seed the global generators for each item from that key.
+        """
         numbers = [context.seed % 2**64, context.epoch, context.rank, context.world_size, context.counted]
         numbers += [item_seed is not None, item_seed or 0]
         self._announcement.share_memory_().copy_(torch.tensor(numbers, dtype=torch.uint64))
@@ -170,7 +188,7 @@ class _Replica(IterableDataset[Any]):
             assert info is not None
             self._worker = WorkerInfo(info.num_workers, info.id)
             # torchdata's workers have no worker info. A dataset that saw it would split itself, and the
-            # graph's sharding_filter would then split it again. torch has no public way to withdraw it.
+            # graph's sharding_filter would then split it again. torch has no public way to hide the info.
             torch_worker._worker_info = None
         *numbers, seeds_each_item, item_seed = self._announcement.tolist()
         context = Context(*numbers)
@@ -181,16 +199,19 @@ class _Replica(IterableDataset[Any]):
         return items
 
     def items(self, context: Context, worker: WorkerInfo) -> Iterator[Any]:
+        """Shard and seed the datapipe for this pass, run the user's hooks, and give the datapipe's items."""
         if not self._started and worker.num_workers > 1:
             group = SHARDING_PRIORITIES.MULTIPROCESSING
             graph_settings.apply_sharding(self.datapipe, worker.num_workers, worker.worker_id, group)
         self._sharded |= context.world_size > 1
-        if self._sharded:  # else a third party's service stays free to use torch's default group
+        # On a single rank nothing is applied, so that a third party's service can use torch's default group.
+        if self._sharded:
             apply_shares(self.datapipe, context.rank, context.world_size, worker)
         if not self._started:
             self.datapipe, self._started = self._hooks.start(self.datapipe, worker), True
         seeds = SeedGenerator(digest(context.seed, context.epoch)).spawn(context.rank).spawn(worker.worker_id)
         points = sharding_points(self.datapipe)
+        # Up to a sharding point, all copies must give the same order, so those parts get the same seeds.
         shared = {id(part) for point in points or [self.datapipe] for part in parts_of(point)}
         for part in parts_of(self.datapipe):
             if isinstance(part, ExportedPipe):
@@ -205,7 +226,7 @@ def _worker_seed(context: Context, worker_id: int) -> int:
 
 
 def _seeded_for_each_item(items: Iterator[Any], key: int) -> Iterator[Any]:
-    """In a worker, the draws that `replay` gives in the trainer's process."""
+    """Seed the global generators before each item, so that a worker draws what `replay` would draw."""
     seed_globals(mix(key + 1))
     for step, item in enumerate(items, 2):
         yield item
@@ -213,7 +234,10 @@ def _seeded_for_each_item(items: Iterator[Any], key: int) -> Iterator[Any]:
 
 
 def _seeded_once(items: Iterator[Any], seed: int) -> Iterator[Any]:
-    """In the trainer's process, the draws of a worker, whose generators nothing else touches."""
+    """Keep the global generators from one item to the next, so that this process draws as a worker would.
+
+    In a worker nothing else touches those generators, but here they may be used between two items.
+    """
     seed_globals(seed)
     for item in items:
         python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()

@@ -19,9 +19,11 @@ _NO_GROUP: Any = 0
 
 
 def exported(pipe: Pipe) -> IterDataPipe[Any]:
-    """It ends in a real sharding filter, which passes everything but notes how it was told to split.
+    """Return the pipe as a torch datapipe that ends in a real sharding filter.
 
-    torch then refuses a second one, and torchdata gives all copies of the source the same seed.
+    That filter lets every item through, but records how it was told to split, and the pipe then splits itself
+    that way. Because the filter is there, torch refuses a second one, and torchdata gives all copies of the
+    source the same seed.
     """
     source = ExportedPipe(pipe)
     point = ShardingFilterIterDataPipe(source, sharding_group_filter=_NO_GROUP)
@@ -30,12 +32,14 @@ def exported(pipe: Pipe) -> IterDataPipe[Any]:
 
 
 class ExportedPipe(IterDataPipe[Any]):
+    """The source of an exported datapipe, which iterates the pipe with the seed and share it is given."""
+
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
         self.context: Context | None = None
-        """Set by our own loader, so that a service in between changes nothing."""
+        """Our own loader sets this, so that a third party's service in between cannot change the stream."""
         self.splits: dict[int, tuple[int, int]] = {}
-        """For each sharding group, the number of shares and this one's."""
+        """For each sharding group, the number of shares and the index of this copy's share."""
         self._seed = 0
 
     def set_seed(self, seed: int) -> ExportedPipe:

@@ -1,4 +1,4 @@
-"""A pipe in the forms that torch and torchdata compose."""
+"""The methods that turn a pipe into a torch datapipe or a `torchdata.nodes` node."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from shardpipes._graph.registry import builtin
 
 @builtin
 def to_datapipe(pipe: Pipe) -> IterDataPipe[Any]:
-    """A torch `IterDataPipe`, which loaders seed anew each epoch. It splits itself: add no `sharding_filter`.
+    """Return the pipe as a torch `IterDataPipe`, which splits itself, so add no `sharding_filter` to it.
+
+    Loaders give it a new seed in each epoch.
 
     >>> list(sp.from_iterable("ab").to_datapipe().map(str.upper))
     ['A', 'B']
@@ -26,13 +28,17 @@ def to_datapipe(pipe: Pipe) -> IterDataPipe[Any]:
 
 @builtin
 def to_node(pipe: Pipe, reading_service: ReadingServiceInterface | None = None, *, seed: int = 0) -> Any:
-    """A `torchdata.nodes` node with a `DataLoader2` within, and its state. A reset is the next epoch."""
+    """Return a `torchdata.nodes` node that reads the pipe with a `DataLoader2`, and has that loader's state.
+
+    Resetting the node starts the next epoch.
+    """
     return _node_class()(DataLoader2(pipe, reading_service=reading_service, seed=seed))
 
 
 @functools.cache
 def _node_class() -> Any:
-    from torchdata.nodes import BaseNode  # here, so that programs without nodes do not wait for the import
+    """Define the node's class on first use, so that programs without nodes do not wait for the import."""
+    from torchdata.nodes import BaseNode
 
     class PipeNode(BaseNode):
         def __init__(self, loader: DataLoader2) -> None:

@@ -1,4 +1,7 @@
-"""What `accelerator.prepare` does to a loader. Accelerate is imported only once it has been called."""
+"""What `accelerator.prepare` does to a loader.
+
+Accelerate itself is imported only after it has called into this module.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,11 @@ ACCELERATE_PREPARER = "accelerate.accelerator:Accelerator.prepare_data_loader"
 
 
 def apply_accelerator(loader: Loader) -> None:
+    """If `accelerator.prepare` is the caller, set up the loader and the accelerator to work together.
+
+    The loader gets the accelerator's device, its split among ranks and a lookahead. The accelerator gets a
+    `gather_for_metrics` that leaves out padding, and hooks that save and load the states of its loaders.
+    """
     if (frame := find_caller(ACCELERATE_PREPARER)) is None:
         return
     accelerator, placement = frame.f_locals["self"], frame.f_locals["device_placement"]
@@ -37,13 +45,14 @@ def apply_accelerator(loader: Loader) -> None:
     split_among_models(loader, accelerator)
     if "gather_for_metrics" not in vars(accelerator):
         accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
-        # Not its flag for stateful loaders: with that all ranks write one file at once, which can tear it.
+        # Accelerate's flag for stateful loaders is not used, because with it all ranks write one file at
+        # once, which can corrupt the file.
         accelerator.register_save_state_pre_hook(partial(_save, accelerator))
         accelerator.register_load_state_pre_hook(partial(_load, accelerator))
 
 
 def split_among_models(loader: Loader, accelerator: Any, ranks_per_model: int = 1) -> None:
-    """Ranks that hold parts of one model get the same batches, which must count once in metrics.
+    """Give the same batches to ranks that hold parts of one model, and count those batches once in metrics.
 
     `ranks_per_model` is for a caller that knows of parallelism of which Accelerate has not been told.
     """
@@ -61,9 +70,10 @@ def split_among_models(loader: Loader, accelerator: Any, ranks_per_model: int = 
 
 
 class Lookahead:
-    """Accelerate's "active dataloader" during a pass. It reads an item ahead, to announce the last."""
+    """Acts as Accelerate's "active dataloader" in a pass, and reads an item ahead to announce the last."""
 
     remainder = -1
+    """Accelerate reads this, and -1 tells it that the last batch needs no trimming."""
 
     def __init__(self, gradient_state: Any) -> None:
         self.end_of_dataloader = self.is_padding = False
@@ -93,7 +103,11 @@ class Lookahead:
 
 
 def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Accelerate's own needs batches of one size, and can only trim the end of an epoch's last."""
+    """Gather data from all ranks, leaving out padding and the duplicates of ranks that share a model.
+
+    This replaces Accelerate's method, which needs batches of one size and can only trim an epoch's last
+    batch.
+    """
     from accelerate.utils import gather_object, recursively_apply
 
     lookahead = accelerator.gradient_state.active_dataloader
@@ -110,6 +124,7 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
         return input_data
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
+        """Ranks may have different numbers of rows, so fill all up to the longest and trim afterwards."""
         rows = torch.atleast_1d(tensor)
         own = torch.tensor([0 if left_out else len(rows)], device=accelerator.device)
         counts = accelerator.gather(own).tolist()
@@ -127,6 +142,10 @@ def _loaders(accelerator: Any) -> list[Loader]:
 
 
 def _save(accelerator: Any, models: object, weights: object, folder: str) -> None:
+    """Write the state of each prepared loader into the folder of `accelerator.save_state`.
+
+    Under a process group any rank's state resumes all ranks, so only one rank of each node writes it.
+    """
     for number, loader in enumerate(_loaders(accelerator)):
         ranks = loader.session.ranks
         if ranks.group is not None and not accelerator.is_local_main_process:
@@ -138,6 +157,7 @@ def _save(accelerator: Any, models: object, weights: object, folder: str) -> Non
 
 
 def _load(accelerator: Any, models: object, folder: str) -> None:
+    """Give each prepared loader the states that `_save` wrote for it."""
     for number, loader in enumerate(_loaders(accelerator)):
         if paths := sorted(Path(folder).glob(f"shardpipes-{number}-*.json")):
             loader.load([json.loads(path.read_text()) for path in paths])

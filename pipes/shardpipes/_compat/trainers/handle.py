@@ -1,4 +1,4 @@
-"""A loader's `dataset` and `sampler`, through which trainers reach it."""
+"""The object that is both the `dataset` and the `sampler` of a `DataLoader2`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ LIGHTNING_RESTORER = "lightning.pytorch.loops.fit_loop:_FitLoop._load_combined_l
 
 
 class LoaderHandle(IterableDataset[Any]):
+    """Lets a trainer reach the same loader when it rebuilds a `DataLoader` or sets a sampler's epoch."""
+
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         self._resumed_epoch = 0
@@ -29,6 +31,11 @@ class LoaderHandle(IterableDataset[Any]):
         """What to add to Lightning's epoch numbers to get the loader's."""
 
     def on_state_loaded(self) -> None:
+        """If Lightning has loaded the state, note how its epoch numbers differ from the loader's.
+
+        Lightning counts an epoch in which `max_steps` stopped it as done, yet continues with the rest of that
+        epoch.
+        """
         self._resumed_epoch = self._epoch_offset = 0
         if (frame := find_caller(LIGHTNING_RESTORER)) is not None:
             self._resumed_epoch = frame.f_locals["self"].epoch_progress.current.processed

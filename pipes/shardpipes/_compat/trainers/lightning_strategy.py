@@ -26,9 +26,10 @@ def follow_lightning_strategy(service: ReadingServiceInterface) -> None:
 
 
 class FabricHook:
-    """A loader's `worker_init_fn`, which Fabric always reads in `setup_dataloaders`.
+    """A descriptor for a loader's `worker_init_fn`, which follows Fabric's strategy when it is read.
 
-    That is the only time when Fabric is on the call stack: later, the user's own loop iterates the loader.
+    Fabric always reads that attribute in `setup_dataloaders`. That is the only time when Fabric is on the
+    call stack, since later the user's own loop iterates the loader.
     """
 
     def __get__(self, loader: Any, owner: type | None = None) -> Any:

@@ -2,12 +2,12 @@
 
 torchrun's store can outlive a restart, and nothing that torchrun tells a rank identifies the attempt: each
 node counts restarts by itself, and a restart for a node that joins or leaves is not counted at all. Nor can a
-rank tell from the store whether a key was written by a live rank or a dead one. So it asks:
+rank tell from the store whether a key was written by a live rank or a dead one. So the ranks shake hands:
 
-1. Every rank draws a ticket from a counter in the store. Rank 0's ticket is the number of the attempt.
-2. Rank 0 keeps announcing that number, with the latest ticket drawn, until all ranks have joined.
-3. Another rank believes an announcement that includes its own ticket, since rank 0 must have been alive after
-   that ticket was drawn.
+1. Every rank draws a serial number from a counter in the store. Rank 0's is the number of the attempt.
+2. Rank 0 keeps announcing that number, with the latest serial number drawn, until all ranks have joined.
+3. Another rank believes an announcement whose latest serial number is at least its own, since rank 0 must
+   have been alive after that rank drew its number.
 
 A thread does the announcing and the listening, because a rank may be inside a collective at the time, waiting
 for the very rank that needs to hear from it.
@@ -26,7 +26,10 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
 
 
 class Handshake:
-    """One rank's side of the agreement. `on_join(store, attempt)` is called once, with `lock` held."""
+    """One rank's side of the agreement on the number of the attempt.
+
+    When the rank learns that number, `on_join(store, attempt)` is called once, with `lock` held.
+    """
 
     def __init__(self, store: Any, rank: int, world_size: int, on_join: Callable[[Any, int], None]) -> None:
         self.lock = threading.RLock()
@@ -43,7 +46,7 @@ class Handshake:
                 self._thread.start()
 
     def attempt(self) -> int | None:
-        """The number of this attempt, or `None` if rank 0 has not answered yet. It does not wait."""
+        """Return the number of this attempt without waiting, or `None` if rank 0 has not answered yet."""
         if self._attempt is None:
             self._exchange(self._store)
         return self._attempt
@@ -62,7 +65,7 @@ class Handshake:
                 time.sleep(min(_SHORTEST_PAUSE + (time.monotonic() - started) / 10, _LONGEST_PAUSE))
 
     def _exchange(self, store: Any) -> bool:
-        """Announce or listen once. Returns whether this rank's part is done."""
+        """Announce or listen once, and return whether this rank's part is done."""
         self._serial = self._serial or store.add("serial", 1)
         if self._rank == 0:
             self._join(store, self._serial)
@@ -83,7 +86,10 @@ class Handshake:
 
 
 def _own_connection(store: Any) -> Any:
-    """A backend that connects lazily occupies the rank's connection while it waits for the other ranks."""
+    """Return a second connection to the store for the thread, if the store can make one.
+
+    A backend that connects lazily occupies the rank's own connection while it waits for the other ranks.
+    """
     try:
         return store.clone()
     except (AttributeError, RuntimeError):  # older versions of torch and custom stores cannot clone

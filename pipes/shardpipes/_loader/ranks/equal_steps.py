@@ -1,4 +1,4 @@
-"""How many steps an epoch has, so that every rank takes the same number."""
+"""The policies by which ranks pad or drop items, so that all take the same number of steps in an epoch."""
 
 from __future__ import annotations
 
@@ -16,27 +16,31 @@ Items: TypeAlias = Iterator[tuple[Any, State]]
 """The values that a rank reads, each with the state of the stream after it."""
 
 _LINGER_SECONDS = 10
+"""How long rank 0 waits at the end of an epoch for the other ranks to finish with the store."""
 
 
 class StepPolicy:
-    """This one lets each rank take as many steps as it has items."""
+    """Decides which steps a rank takes, and in this base class lets it take one for each of its items."""
 
     def own_items(self, items: Items, steps: int) -> Items:
-        """Those of a rank's items to give, after the `steps` that it has taken."""
+        """Give those of the rank's remaining items that it should use, having taken `steps` steps so far."""
         return items
 
     def should_pad(self, step: int) -> bool:
-        """Whether a rank that has run out takes this step too."""
+        """Return whether a rank that has run out of items takes this step too, counting from 1."""
         return False
 
     def leave(self, *, ended: bool) -> None:
-        pass
+        """Clean up after a pass, which has either `ended` or been abandoned."""
 
 
 @dataclass
 class Fixed(StepPolicy):
+    """The policy for when all ranks' lengths are known, so that the ranks need not communicate."""
+
     steps: int
     may_drop: bool
+    """Whether items beyond `steps` are dropped, as opposed to being an error."""
 
     def own_items(self, items: Items, steps: int) -> Items:
         for step, item in enumerate(items, steps + 1):
@@ -55,7 +59,11 @@ class Fixed(StepPolicy):
 
 
 class Padding(StepPolicy):
-    """Ranks raise a shared number to each step that they have an item for. Only a dry one waits."""
+    """The policy that pads up to the longest rank when the lengths are not known.
+
+    Each rank raises a shared number in the rank store to every step for which it has an item. A rank that has
+    run out pads for as long as that number is ahead of it. Only such a rank ever waits.
+    """
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
@@ -91,21 +99,24 @@ class Padding(StepPolicy):
                 left = self._store.add(f"{self._name}/left")
 
     def _report_step(self, step: int) -> None:
+        """Tell the other ranks that this one has an item for the step, unless some rank is known to have."""
         if step > self._most_steps:
             self._most_steps = self._store.raise_to(f"{self._name}/most_steps", step)
 
     def _is_decided(self, step: int) -> bool:
+        """Return whether it is known yet that some rank has an item for the step, or that none has."""
         if step > self._most_steps and not self._all_ran_out:
-            # In this order: once all are dry, the number is final.
+            # The order of these reads matters: once all ranks have run out, the number of steps is final.
             self._all_ran_out = self._store.add(f"{self._name}/ran_out") >= self._world_size
             self._most_steps = self._store.raise_to(f"{self._name}/most_steps")
         return step <= self._most_steps or self._all_ran_out
 
 
 class Dropping(Padding):
-    """A step is taken once all ranks have an item for it. Each looks one ahead, so it seldom waits.
+    """The policy that stops with the shortest rank when the lengths are not known.
 
-    An epoch's first step is padded instead, so that one rank can look at a batch alone.
+    A step is taken once all ranks have an item for it. Each rank reads one item ahead, so it seldom waits.
+    The first step of an epoch is padded instead, so that one rank can peek at a batch without the others.
     """
 
     def own_items(self, items: Items, steps: int) -> Items:
@@ -133,14 +144,16 @@ class Dropping(Padding):
         return step == 1 and super().should_pad(step)
 
     def _report_item(self, step: int) -> None:
+        """Tell the other ranks that this one has an item for the step, once even if the pass is repeated."""
         if step == 1:
             self._report_step(step)
         elif step > self._store.local_counts[offered := f"{self._name}/offered"]:
             self._store.local_counts[offered] = step
             if self._store.add(f"{self._name}/has/{step}", 1) == self._world_size:
-                self._store.remove(f"{self._name}/has/{step - 2}")  # every rank has taken that one
+                self._store.remove(f"{self._name}/has/{step - 2}")  # every rank has taken that step
 
     def _all_have_item(self, step: int) -> bool:
+        """Wait until all ranks have an item for the step or some rank lacks one, and return which it is."""
         store, name = self._store, self._name
         agreed = f"{name}/agreed"  # the last step for which this rank knows that all ranks have an item
 

@@ -18,12 +18,16 @@ _LEAST_INTERVAL, _INTERVAL_PER_RANK = 0.02, 0.001
 
 
 class PositionExchange:
-    """A mark that is some steps old will do, since a resumed rank passes over the items in between."""
+    """Publishes this rank's positions in the rank store, and collects those of the other ranks.
+
+    A position that is some steps old is good enough, since a resumed rank passes over the items in between.
+    """
 
     def __init__(self, ranks: Ranks, loader_name: str, start: LoaderPosition) -> None:
         self._ranks = ranks
         self._store = rank_store_of(ranks)
-        self._prefix = f"positions/{loader_name}/{start.epoch % 2}"  # a rank may be in the next epoch already
+        # Neighbouring epochs have separate keys, since another rank may be in the next epoch already.
+        self._prefix = f"positions/{loader_name}/{start.epoch % 2}"
         self._pass_digest = digest(start.seed, start.epoch, start.counted, start.resizes)
         self._start_positions = start.rank_positions
         self._recent: deque[RankPosition] = deque(maxlen=_POSITIONS_KEPT)
@@ -31,7 +35,7 @@ class PositionExchange:
         self._next_publication = 0.0
 
     def publish(self, position: RankPosition) -> bool:
-        """False if it is too soon after the last."""
+        """Publish the position unless it is too soon after the last one, and return whether it was time."""
         if time.monotonic() < self._next_publication:
             return False
         self._next_publication = time.monotonic() + self._interval
@@ -41,9 +45,10 @@ class PositionExchange:
         return True
 
     def collect(self, own: RankPosition) -> dict[int, RankPosition]:
-        """Marks that bring every rank to this one's step."""
+        """Return for every rank a position from which it can resume at this rank's step."""
         published = {}
-        with contextlib.suppress(WorkerError):  # a checkpoint after a failure is slower to resume, but exact
+        # If the store has gone, older positions are used. The state is then slower to resume, but exact.
+        with contextlib.suppress(WorkerError):
             published = self._store.values_by_rank(self._prefix, self._ranks.world_size)
         positions = {}
         for rank in range(self._ranks.world_size):

@@ -1,4 +1,7 @@
-"""The process group's store, as a board on which ranks leave notes. No call here waits for another rank."""
+"""The rank store, in which ranks leave values for each other, kept within the process group's store.
+
+No call here waits for another rank.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ _rank_stores: weakref.WeakKeyDictionary[Any, dict[int, RankStore]] = weakref.Wea
 
 @dataclass
 class _UnsentWrites:
-    """What a rank has written while it did not know the attempt's prefix."""
+    """What a rank has written before it knew the number of the attempt, which is the prefix of the keys."""
 
     sums: Counter[str] = field(default_factory=Counter)
     maxima: Counter[str] = field(default_factory=Counter)
@@ -40,7 +43,11 @@ class _UnsentWrites:
 
 
 class RankStore:
-    """Until rank 0 has said which attempt this is, a rank keeps its notes, and sees nobody else's."""
+    """The keys that a set of ranks shares in this attempt at the job.
+
+    Until rank 0 has said which attempt this is, a rank keeps its writes to itself and sees those of no other
+    rank.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         # On torch 2.6 to 2.9, the groups that `split_group` makes share one store and one prefix.
@@ -52,14 +59,16 @@ class RankStore:
         self._handshake = Handshake(self._group_store, ranks.rank, ranks.world_size, self._unsent.send)
         weakref.finalize(self, self._handshake.stop)
         self.local_counts: Counter[str] = Counter()
-        """What this process has done, which the store must not be told twice."""
+        """This process's own record of what it has done, so that the store is not told anything twice."""
 
     @property
     def joined(self) -> bool:
+        """Whether this rank knows the number of the attempt, and so can see what other ranks write."""
         with self._access() as store:
             return store is not None
 
     def add(self, key: str, amount: int = 0) -> int:
+        """Add to a shared sum and return the result, so that the default amount only reads it."""
         with self._access() as store:
             if store is not None:
                 return int(store.add(key, amount))
@@ -67,7 +76,7 @@ class RankStore:
             return self._unsent.sums[key]
 
     def raise_to(self, key: str, least: int = 0) -> int:
-        """A number that only grows. Returns it."""
+        """Raise a shared number to at least `least`, and return its value."""
         with self._access() as store:
             if store is not None:
                 return _raise_to(store, key, least)
@@ -87,12 +96,15 @@ class RankStore:
             return key in self._unsent.values if store is None else bool(store.check([key]))
 
     def remove(self, key: str) -> None:
-        """For a sum to which all ranks have added, so this rank has joined."""
+        """Delete a sum to which all ranks have added, which implies that this rank has joined."""
         with self._access() as store:
             store.delete_key(key)
 
     def values_by_rank(self, prefix: str, world_size: int) -> dict[int, Any]:
-        """What each rank has put. These keys are never removed, or getting one could wait."""
+        """Return the value under `prefix/rank` for each rank that has put one.
+
+        These keys must never be removed, because getting a missing key would wait for it.
+        """
         keys = {rank: f"{prefix}/{rank}" for rank in range(world_size)}
         with self._access() as store:
             if store is None:
@@ -104,7 +116,7 @@ class RankStore:
 
     @contextlib.contextmanager
     def _access(self) -> Iterator[Any]:
-        """Gives this attempt's part of the store, or `None` while the notes have to be kept."""
+        """Give this attempt's part of the store, or `None` if the attempt is not known yet."""
         try:
             with self._handshake.lock:
                 if self._store is None and (attempt := self._handshake.attempt()) is not None:
@@ -117,6 +129,7 @@ class RankStore:
 
 
 def rank_store_of(ranks: Ranks) -> RankStore:
+    """Return the one rank store that all loaders of this process share for these ranks."""
     by_stride = _rank_stores.setdefault(ranks.group, {})
     if ranks.stride not in by_stride:
         by_stride[ranks.stride] = RankStore(ranks)
@@ -124,12 +137,13 @@ def rank_store_of(ranks: Ranks) -> RankStore:
 
 
 def _raise_to(store: Any, key: str, least: int) -> int:
+    """Raise a number in a torch store by compare-and-set, starting with the guess that it is one less."""
     seen = str(least - 1) if least > 1 else ""
     while True:
         found = store.compare_set(key, seen, str(least)).decode()
         if int(found) >= least:
             return int(found)
-        seen = "" if found == seen else found  # for a missing key, the answer is what was expected
+        seen = "" if found == seen else found  # for a missing key, the store returns the expected value
 
 
 def _prefixed(prefix: object, store: Any) -> Any:
@@ -139,4 +153,4 @@ def _prefixed(prefix: object, store: Any) -> Any:
 def _store_of(group: Any) -> Any:
     if hasattr(group, "get_group_store"):
         return group.get_group_store()
-    return dist.distributed_c10d._get_process_group_store(group)  # before torch had that method
+    return dist.distributed_c10d._get_process_group_store(group)  # older versions of torch lack that method

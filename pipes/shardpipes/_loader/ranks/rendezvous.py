@@ -1,7 +1,8 @@
-"""One pass, as all ranks see it.
+"""How ranks find each other in a pass, wait for each other, and explain a wait that cannot end.
 
-A pass goes by a digest of its graph, seed and epoch, not by a count, so one rank may look at some batches
-alone. Ranks that disagree on any of these never meet, and the error says how they differ.
+A pass is identified by a digest of its settings, such as the graph, seed and epoch, and not by a count of
+passes. So one rank may peek at some batches without the others. Ranks that disagree on a setting never find
+each other, and the error says how they differ.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ _ALONE_HINT = "To read on one rank alone, give its loader DistributedReadingServ
 
 
 class Rendezvous:
+    """One rank's part in a pass that all ranks make together, whose keys in the store start with `name`."""
+
     def __init__(self, ranks: Ranks, settings: dict[str, Any]) -> None:
         self.ranks = ranks
         self.rank_store = rank_store_of(ranks)
@@ -41,14 +44,20 @@ class Rendezvous:
             self.rank_store.add(arrived, 1)
 
     def check_arrivals(self) -> None:
+        """Raise if some rank has not started this pass within the timeout.
+
+        An endless pass never waits for the other ranks, so it would not notice that otherwise.
+        """
         if time.monotonic() - self._started > self.ranks.timeout and not self._have_all_arrived():
             raise self._diagnosis(self._other_statuses())
 
     def end(self) -> None:
+        """Wait until all ranks have at least started this pass, and count it as ended."""
         self.wait(self._have_all_arrived)
         self.rank_store.local_counts[self._settings_digest] += 1
 
     def wait(self, done: Callable[[], bool]) -> None:
+        """Poll until `done()` is true, and raise if the ranks are deadlocked or the timeout is over."""
         started, polls = time.monotonic(), 0
         blocked = None  # the others' statuses at the last poll, if all of those ranks were waiting
         try:
@@ -68,7 +77,7 @@ class Rendezvous:
                         log.warning("Still waiting. %s", self._diagnosis(others))
                 time.sleep(min(0.0002 + waited / 10, 0.05))
         except (StateError, WorkerError):
-            polls = 0  # the note stays, for the other ranks' errors
+            polls = 0  # the status stays "waiting", so that the other ranks can explain their own errors
             raise
         finally:
             if polls:
@@ -82,10 +91,12 @@ class Rendezvous:
         return self._all_arrived
 
     def _publish_status(self, waiting_since: float | None = None) -> None:
+        """Tell the other ranks which pass this one is in, and whether it is waiting."""
         status = {"name": self.name, "waiting": waiting_since, **self._settings}
         self.rank_store.put(f"status/{self.ranks.rank}", status)
 
     def _other_statuses(self) -> dict[int, dict[str, Any]]:
+        """Return the latest status of each other rank, whose name is `None` if it has published none."""
         silent = {"name": None, "waiting": None}
         if not self.rank_store.joined:  # without rank 0, nothing is known of the others
             return {0: silent}
@@ -94,6 +105,7 @@ class Rendezvous:
         return {rank: statuses.get(rank, silent) for rank in others}
 
     def _diagnosis(self, others: dict[int, dict[str, Any]]) -> PipeError:
+        """Return the error that best explains why this rank is still waiting."""
         here = f"Rank {self.ranks.rank} is in epoch {self._settings['epoch']}"
         absent = {rank: other for rank, other in others.items() if other["name"] != self.name}
         not_started = f"{here}, which {_list_ranks(absent)} did not start."
@@ -113,6 +125,7 @@ class Rendezvous:
 
 
 def _disagreement(theirs: dict[str, Any], ours: dict[str, Any]) -> str | None:
+    """Describe the first setting in which another rank differs from this one, if there is any."""
     for setting, value in ours.items():
         if setting == "graph" and (changed := difference(theirs[setting], value)):
             return f"from there to here, {changed}"
