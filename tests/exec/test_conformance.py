@@ -127,14 +127,14 @@ def test_500_short_epochs_with_early_exits_leave_everything_flat(service, number
     def usage():
         gc.collect()
         eventually(lambda: threading.active_count() <= earlier[1] and not list(spool.glob("*/*/*.part")))
-        family = [psutil.Process(), *set(psutil.Process().children(recursive=True)) - earlier[0]]
-        eventually(lambda: all(process.num_threads() == 1 for process in family[1:]))
-        links = [f"/proc/{family[-1].pid}/fd/{fd}" for fd in os.listdir(f"/proc/{family[-1].pid}/fd")]
+        processes = [psutil.Process(), *set(psutil.Process().children(recursive=True)) - earlier[0]]
+        eventually(lambda: all(process.num_threads() == 1 for process in processes[1:]))
+        links = [f"/proc/{processes[-1].pid}/fd/{fd}" for fd in os.listdir(f"/proc/{processes[-1].pid}/fd")]
         shared = [
             os.stat(link).st_blocks for link in links if os.path.exists(link) and "memfd" in os.readlink(link)
         ]
-        memory = sum(process.memory_info().rss for process in family) + 512 * max(shared, default=0)
-        return len(family), sum(process.num_fds() for process in family), memory
+        memory = sum(process.memory_info().rss for process in processes) + 512 * max(shared, default=0)
+        return len(processes), sum(process.num_fds() for process in processes), memory
 
     shards = sp.list_shards([numbered / "000.tar", f"pipe:cat {numbered}/003.tar"]).detshuffle()
     pipe = (

@@ -41,8 +41,8 @@ def test_removing_a_node_changes_nothing(cluster, tmp_path, caplog):
         return torch.full((20_000,), n + random.random())
 
     source = sp.from_iterable(range(60)).detshuffle(9)
-    with on_ray(source.map(work).batch(2).collate()) as loader, ThreadPoolExecutor(1) as crew:
-        removal = crew.submit(
+    with on_ray(source.map(work).batch(2).collate()) as loader, ThreadPoolExecutor(1) as thread_pool:
+        removal = thread_pool.submit(
             lambda: eventually(hold.exists) or cluster.remove_node(node, allow_graceful=False)
         )
         seen = [list(loader), list(loader)]

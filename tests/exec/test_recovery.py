@@ -26,10 +26,10 @@ PIPE = (
 )
 
 
-def family(before):
-    """The nursery, and its children in the order of their birth."""
-    [nursery] = set(psutil.Process().children()) - before
-    return nursery, sorted(nursery.children(), key=lambda child: child.pid)
+def process_tree(before):
+    """The supervisor, and its children in the order of their birth."""
+    [supervisor] = set(psutil.Process().children()) - before
+    return supervisor, sorted(supervisor.children(), key=lambda child: child.pid)
 
 
 def shared_bytes():
@@ -47,11 +47,11 @@ def test_killing_workers_and_planners_at_random_changes_nothing(context, caplog)
         for batches in seen:
             for batch in running:
                 batches.append(batch)
-                nursery, children = family(before)
+                supervisor, children = process_tree(before)
                 if len(batches) % 4 == 0 and children:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         rng.choice(children).kill()
-        assert nursery == family(before)[0]
+        assert supervisor == process_tree(before)[0]
     sp.testing.assert_same(seen, epochs(PIPE))
     assert "It has been replaced" in caplog.text
 
@@ -70,7 +70,7 @@ def test_a_dead_worker_is_replaced(caplog):
     assert caplog.text.count("and its work is done again") == 2
 
 
-@pytest.mark.parametrize("victim", ["planner", "nursery"])
+@pytest.mark.parametrize("victim", ["planner", "supervisor"])
 def test_a_dead_planner_is_replaced(victim, caplog):
     killed = multiprocessing.RawArray("b", 99)
 
@@ -78,7 +78,7 @@ def test_a_dead_planner_is_replaced(victim, caplog):
         for position, item in enumerate(items):
             if position in (15, 40) and not killed[position]:
                 killed[position] = 1
-                os.kill(os.getppid() if victim == "nursery" else os.getpid(), signal.SIGKILL)
+                os.kill(os.getppid() if victim == "supervisor" else os.getpid(), signal.SIGKILL)
                 time.sleep(9999)
             yield item
 
@@ -132,7 +132,7 @@ def test_a_stall_in_the_planner_names_the_stage_and_the_sample(numbered, deaf, m
             yield time.sleep(9999) if number(sample) == 9 else number(sample)
 
     if deaf:
-        monkeypatch.setattr("shardpipes._exec.processes.watchdog._LOOKS_TO_GIVE_UP", 1)
+        monkeypatch.setattr("shardpipes._exec.processes.watchdog._CHECKS_BEFORE_GIVING_UP", 1)
     service = sp.MultiProcessingReadingService(1, stall_timeout=2)
     with sp.DataLoader2(samples(numbered).compose(sticky).map(int), reading_service=service) as running:
         items, error = until_error(running, sp.WorkerError)

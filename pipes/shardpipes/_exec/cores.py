@@ -83,20 +83,20 @@ def chosen_cpus(stage: str, affinity: Affinity) -> set[int]:
     return chosen
 
 
-def spread(cpus: set[int], workers: int) -> list[set[int]]:
+def one_cpu_per_worker(cpus: set[int], workers: int) -> list[set[int]]:
     """One CPU for each worker, after those that the lower ranks of this machine take."""
     order, first = sorted(cpus), local_ranks().rank * workers
     return [{order[(first + number) % len(order)]} for number in range(workers)]
 
 
-def run_on(cpus: set[int]) -> None:
+def set_affinity(cpus: set[int]) -> None:
     """Move the calling thread, and so the threads and processes that it starts."""
     if hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):  # the job's CPUs have been taken away since
             os.sched_setaffinity(0, cpus)
 
 
-def be_polite() -> None:
+def use_batch_scheduling() -> None:
     """Keep the full share of CPU time, but never take a core from the trainer on being woken by it."""
     if hasattr(os, "SCHED_BATCH"):
         with contextlib.suppress(OSError):
@@ -104,7 +104,7 @@ def be_polite() -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def one_thread_each() -> None:
+def limit_library_threads() -> None:
     os.environ.update(dict.fromkeys(_THREAD_SETTINGS, "1"))  # for libraries that load later
     threadpoolctl.threadpool_limits(1)
     torch.set_num_threads(1)
@@ -116,7 +116,9 @@ def _current_cpus() -> set[int]:
 
 def _bindable_cpus() -> set[int]:
     """All that this process could be bound to. The kernel leaves out those beyond its container's cpuset."""
-    with ThreadPoolExecutor(1, initializer=run_on, initargs=(set(range(os.cpu_count() or 1)),)) as thread:
+    with ThreadPoolExecutor(
+        1, initializer=set_affinity, initargs=(set(range(os.cpu_count() or 1)),)
+    ) as thread:
         return thread.submit(_current_cpus).result()
 
 

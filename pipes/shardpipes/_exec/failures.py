@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from shardpipes._errors import PipeError, Unfetched, WorkerError, summary
 
-MOST_DEATHS = 3
+MAX_DEATHS = 3
 """In one place, before it is taken for the cause and not for chance."""
 
-_TRACE = "\nIn "
+_TRACEBACK_PREFIX = "\nIn "
 
 
 class Failure(NamedTuple):
@@ -33,17 +33,17 @@ def capture(error: BaseException, process: str) -> Failure:
         return Failure(error, None)
     original = error.__cause__ if isinstance(error, PipeError) else error
     sent = error if isinstance(error, PipeError) else WorkerError(f"{process} failed: {summary(error)}")
-    passes_through = any(note.startswith(_TRACE) for note in getattr(sent, "__notes__", ()))
-    if not passes_through:
+    has_traceback = any(note.startswith(_TRACEBACK_PREFIX) for note in getattr(sent, "__notes__", ()))
+    if not has_traceback:
         lines = traceback.format_exception(original or error)
-        sent.add_note(f"{_TRACE}{process} (pid {os.getpid()}):\n{''.join(lines).rstrip()}")
+        sent.add_note(f"{_TRACEBACK_PREFIX}{process} (pid {os.getpid()}):\n{''.join(lines).rstrip()}")
     try:
         return Failure(sent, None if original is None else pickle.dumps(original))
     except Exception:
         return Failure(sent, None)
 
 
-def how_it_ended(exit_code: int | None) -> str:
+def describe_exit(exit_code: int | None) -> str:
     if exit_code is None:
         return "died"
     if exit_code >= 0:

@@ -25,77 +25,84 @@ class ItemResult(NamedTuple):
 
 
 class TaskResult(NamedTuple):
-    outcomes: list[ItemResult]
+    item_results: list[ItemResult]
     """One for each item, up to the first error."""
     seconds: float
     clock: Clock
     traffic: Traffic
 
 
-def work(
-    name: str, program: Program, key: int, items: Iterable[Item], pack: Callable[[Any], Any]
+def run_items(
+    process: str, program: Program, seed: int, items: Iterable[Item], pack: Callable[[Any], Any]
 ) -> TaskResult:
-    started, outcomes, clock = time.perf_counter(), [], Clock(program)
+    started, item_results, clock = time.perf_counter(), [], Clock(program)
     traffic.set(counts := Traffic())
     try:
-        results = _results(program, key, items, clock)
+        results = _until_error(program, seed, items, clock)
         # Packing between slow items takes several times as long, since its code has left the CPU's cache.
         for item, result in list(results) if program.feeds_a_batch else results:
-            outcomes.append(_outcome(name, program, item, result, pack))
-            if outcomes[-1].failure is not None:
+            item_results.append(_pack_result(process, program, item, result, pack))
+            if item_results[-1].failure is not None:
                 break
     except Exception as error:
-        outcomes.append(ItemResult([], [], capture(error, name)))
-    return TaskResult(outcomes, time.perf_counter() - started, clock, counts)
+        item_results.append(ItemResult([], [], capture(error, process)))
+    return TaskResult(item_results, time.perf_counter() - started, clock, counts)
 
 
-def settle(
+def finish_task(
     task: Task,
-    answer: TaskResult,
+    result: TaskResult,
     form: type[Deferred] | None,
     hold: Callable[[Any], Any],
-    last: WorkerError | None,
+    final_error: WorkerError | None,
 ) -> None:
-    """Finish the task. `hold` turns a packed value into data of this `form`, and `last` follows the items."""
-    task.seconds, task.clock, task.traffic, task.outcomes = answer.seconds, answer.clock, answer.traffic, []
-    for item, (sent, attempts, failure) in zip(task.items, answer.outcomes, strict=False):
+    """Finish the task. `hold` turns a packed value into data of this `form`, and `final_error` follows the
+    items.
+    """
+    task.seconds, task.clock, task.traffic, task.item_results = (
+        result.seconds,
+        result.clock,
+        result.traffic,
+        [],
+    )
+    for item, (sent, attempts, failure) in zip(task.items, result.item_results, strict=False):
         outputs = [item if packed is None else (uid, item[1], form, hold(packed)) for uid, packed in sent]
         tried: list[Any] = [(step, skipped and skipped.rebuild()) for step, skipped in attempts]
-        task.outcomes.append((outputs, tried, None if failure is None else failure.rebuild()))
-    if last is not None:
-        task.outcomes.append(([], [], last))
+        task.item_results.append((outputs, tried, None if failure is None else failure.rebuild()))
+    if final_error is not None:
+        task.item_results.append(([], [], final_error))
     task.items = []  # their bytes may leave the spool
 
 
-def _results(
-    program: Program, key: int, items: Iterable[Item], clock: Clock
+def _until_error(
+    program: Program, seed: int, items: Iterable[Item], clock: Clock
 ) -> Iterator[tuple[Item, Result]]:
     for item in items:
-        yield item, (result := run_program(program, key, item, clock))
+        yield item, (result := run_program(program, seed, item, clock))
         if result[2] is not None:
             return
 
 
-def _outcome(
-    name: str, program: Program, item: Item, result: Result, pack: Callable[[Any], Any]
+def _pack_result(
+    process: str, program: Program, item: Item, result: Result, pack: Callable[[Any], Any]
 ) -> ItemResult:
     outputs, attempts, error = result
     sent = []
     try:
         for uid, _, _, value in outputs:
             sent.append((uid, None if program.only_filters else pack(value)))
-    except WorkerError as refusal:
-        error = locate(refusal, program.label, _culprit(item[1], value))
-    tried = [(step, None if failure is None else capture(failure, name)) for step, failure in attempts]
-    return ItemResult(sent, tried, None if error is None else capture(error, name))
+    except WorkerError as pack_error:
+        error = locate(pack_error, program.label, _unpicklable_member(item[1], value))
+    tried = [(step, None if failure is None else capture(failure, process)) for step, failure in attempts]
+    return ItemResult(sent, tried, None if error is None else capture(error, process))
 
 
-def _culprit(origin: Origin, value: Any) -> Origin:
+def _unpicklable_member(origin: Origin, value: Any) -> Origin:
     """The member of a batch that cannot be pickled."""
     if isinstance(origin, list) and isinstance(value, list) and len(origin) == len(value):
-        for place, member in zip(origin, value, strict=True):
+        for member_origin, member in zip(origin, value, strict=True):
             try:
                 dump(member)
             except WorkerError:
-                return place
+                return member_origin
     return origin

@@ -17,7 +17,7 @@ from shardpipes._traffic import Traffic
 
 _TASK_SECONDS = 0.05
 """How much work makes a task worth its cost."""
-_GATHER_SECONDS = 0.01
+_FILL_SECONDS = 0.01
 _TASK_BYTES = 4 << 20
 _TASK_ITEMS = 1024
 _TOP_UP_SECONDS = 0.002
@@ -26,11 +26,11 @@ _TOP_UP_SECONDS = 0.002
 @dataclass(eq=False)
 class Task:
     program: Program
-    key: int
+    seed: int
     items: list[Item] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     cancelled: bool = False
-    outcomes: list[Result] | None = None
+    item_results: list[Result] | None = None
     """Once it is done, one for each item up to the first error."""
     seconds: float = 0
     size: int = 0
@@ -39,7 +39,7 @@ class Task:
     """Of a worker in another process."""
 
     def fail(self, error: PipeError) -> None:
-        self.outcomes = [([], [], locate(error, self.program.label, self.items[0][1]))]
+        self.item_results = [([], [], locate(error, self.program.label, self.items[0][1]))]
 
 
 class Executor(Protocol):
@@ -53,58 +53,58 @@ class Executor(Protocol):
 
 
 @dataclass
-class _Pace:
+class _Sizing:
     """How many items a task of one program should have, and how many tasks may be under way."""
 
     items: int
-    window: int
+    max_pending: int
 
 
 class OrderedPool:
     """Sizes follow measurements. That is safe, because neither items nor states depend on them."""
 
-    def __init__(self, executor: Executor, workers: int, tasks_each: int, budget: int) -> None:
+    def __init__(self, executor: Executor, workers: int, tasks_per_worker: int, budget: int) -> None:
         self._executor = executor
         self._workers = workers
-        self._most_tasks = workers * tasks_each
+        self._max_tasks = workers * tasks_per_worker
         self._budget = budget
-        self._paces: dict[Program, _Pace] = {}
+        self._sizings: dict[Program, _Sizing] = {}
 
-    def results(self, program: Program, key: int, source: Stream, meter: Meter) -> Results:
+    def results(self, program: Program, seed: int, source: Stream, meter: Meter) -> Results:
         meter.workers, meter.idle[program] = self._workers, meter.idle.get(program, 0)
-        pace = self._paces.setdefault(program, _Pace(1, min(2 * self._workers, self._most_tasks)))
+        sizing = self._sizings.setdefault(program, _Sizing(1, min(2 * self._workers, self._max_tasks)))
         pending: deque[Task] = deque()
-        more, error = True, None
+        has_more, error = True, None
         try:
             while True:
                 deadline = time.perf_counter() + _TOP_UP_SECONDS
-                while more and len(pending) < pace.window:
+                while has_more and len(pending) < sizing.max_pending:
                     # A filter's results are references, which keep their segments until they are given.
                     if program.only_filters and pending and spool.is_crowded():
                         break
-                    task = Task(program, key)
+                    task = Task(program, seed)
                     try:
-                        more = _gather(task, source, pace.items)
+                        has_more = _fill(task, source, sizing.items)
                     except PipeError as upstream:
-                        more, error = False, upstream
+                        has_more, error = False, upstream
                     if task.states:
                         self._submit(task)
                         pending.append(task)
                     # A slow source must not hold back what is ready.
-                    if pending and pending[0].outcomes is not None and time.perf_counter() > deadline:
+                    if pending and pending[0].item_results is not None and time.perf_counter() > deadline:
                         break
                 if not pending:
                     break
                 started = time.perf_counter()
-                while pending[0].outcomes is None:
+                while pending[0].item_results is None:
                     self._executor.step()
                 meter.idle[program] += time.perf_counter() - started
                 task = pending.popleft()
                 meter.clock(program).add(task.clock or Clock(program))
                 meter.traffic.add(task.traffic or Traffic())
-                self._learn(pace, task)
-                for outcome, state in zip(task.outcomes or (), task.states, strict=False):
-                    yield *outcome, state
+                self._adjust(sizing, task)
+                for result, state in zip(task.item_results or (), task.states, strict=False):
+                    yield *result, state
         finally:
             for task in pending:
                 task.cancelled = True
@@ -120,16 +120,16 @@ class OrderedPool:
         except PipeError as error:
             task.fail(error)
 
-    def _learn(self, pace: _Pace, task: Task) -> None:
-        room = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
-        pace.items = max(1, min(int(len(task.states) * room), _TASK_ITEMS))
-        size = max(task.size, 1) * pace.items // len(task.states)
-        pace.window = max(self._workers, min(self._budget // max(size, 1), self._most_tasks))
+    def _adjust(self, sizing: _Sizing, task: Task) -> None:
+        growth = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
+        sizing.items = max(1, min(int(len(task.states) * growth), _TASK_ITEMS))
+        size = max(task.size, 1) * sizing.items // len(task.states)
+        sizing.max_pending = max(self._workers, min(self._budget // max(size, 1), self._max_tasks))
 
 
-def _gather(task: Task, source: Stream, count: int) -> bool:
+def _fill(task: Task, source: Stream, count: int) -> bool:
     """Fill the task. False if the source has ended."""
-    deadline = time.perf_counter() + _GATHER_SECONDS
+    deadline = time.perf_counter() + _FILL_SECONDS
     for item, state in source:
         task.items.append(item)
         task.states.append(state)

@@ -22,7 +22,7 @@ Block: TypeAlias = tuple[int, int]
 """An offset and a size."""
 
 _FIRST_SIZE = 256 << 20  # address space only: a page takes memory once it is written
-_MOST_IDLE = 256 << 20
+_MAX_IDLE_BYTES = 256 << 20
 _PAGE = mmap.PAGESIZE
 
 
@@ -44,7 +44,7 @@ class Arena:
         self._map = mmap.mmap(fd, 0)
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._idle_bytes = 0
-        self._emptied: defaultdict[int, list[int]] = defaultdict(list)
+        self._freed: defaultdict[int, list[int]] = defaultdict(list)
         self._allocated: dict[int, tuple[int, weakref.ref[NDArray[np.uint8]]]] = {}
         self._exported: dict[int, NDArray[np.uint8]] = {}
 
@@ -54,13 +54,13 @@ class Arena:
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         """The block is free again once the array is gone and any export of it has been released."""
-        grain = max(_PAGE, 1 << max(size.bit_length() - 3, 0))
-        capacity = -(-size // grain) * grain
+        granularity = max(_PAGE, 1 << max(size.bit_length() - 3, 0))
+        capacity = -(-size // granularity) * granularity
         if self._idle[capacity]:
             offset = self._idle[capacity].pop()
             self._idle_bytes -= capacity
         else:
-            offset = self._emptied[capacity].pop() if self._emptied[capacity] else self._claim(capacity)
+            offset = self._freed[capacity].pop() if self._freed[capacity] else self._claim(capacity)
         array = self.view((offset, size))
         address = _address(array)
         self._allocated[address] = offset, weakref.ref(array, lambda _: self._recycle(address, capacity))
@@ -85,13 +85,13 @@ class Arena:
     def abandon(self, blocks: Iterable[Block]) -> None:
         """Give back the memory of blocks whose process has died."""
         for offset, size in blocks:
-            self._empty(offset, -(-size // _PAGE) * _PAGE)
+            self._free_pages(offset, -(-size // _PAGE) * _PAGE)
 
     def close(self, keep: Iterable[Block]) -> None:
         """Give back all memory but these blocks, whose views keep the file itself alive."""
         start, end = 0, os.fstat(self._fd).st_size
         for offset, size in [*sorted(keep), (end, 0)]:
-            self._empty(start, offset - start)
+            self._free_pages(start, offset - start)
             start = max(start, -(-(offset + size) // _PAGE) * _PAGE)
         os.close(self._fd)
         del self._map
@@ -115,14 +115,14 @@ class Arena:
 
     def _recycle(self, address: int, capacity: int) -> None:
         offset, _ = self._allocated.pop(address)
-        if self._idle_bytes < _MOST_IDLE:
+        if self._idle_bytes < _MAX_IDLE_BYTES:
             self._idle[capacity].append(offset)
             self._idle_bytes += capacity
         else:
-            self._empty(offset, capacity)
-            self._emptied[capacity].append(offset)
+            self._free_pages(offset, capacity)
+            self._freed[capacity].append(offset)
 
-    def _empty(self, offset: int, size: int) -> None:
+    def _free_pages(self, offset: int, size: int) -> None:
         if size > 0 and hasattr(mmap, "MADV_REMOVE"):
             with contextlib.suppress(OSError):
                 self._mapped(offset + size).madvise(mmap.MADV_REMOVE, offset, size)

@@ -10,7 +10,7 @@ from array import array
 from collections import deque
 from typing import Any, Self
 
-_LENGTH = 8
+_HEADER_BYTES = 8
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # a trainer may have restored SIGPIPE's default, which kills
 
 
@@ -34,7 +34,7 @@ class Channel:
         return cls(one), cls(other)
 
     @classmethod
-    def of(cls, fd: int) -> Self:
+    def from_fd(cls, fd: int) -> Self:
         return cls(socket.socket(fileno=fd))
 
     def fileno(self) -> int:
@@ -46,7 +46,7 @@ class Channel:
     def send(self, message: Any, *, wait: bool = True) -> None:
         """Without `wait`, what does not fit stays in `unsent` for a later `flush`."""
         data = pickle.dumps(message, 5)
-        self.unsent += len(data).to_bytes(_LENGTH) + data
+        self.unsent += len(data).to_bytes(_HEADER_BYTES) + data
         self.flush(wait=wait)
 
     def flush(self, *, wait: bool) -> None:
@@ -79,8 +79,8 @@ class Channel:
             raise EOFError
         incoming = self._incoming
         incoming += data
-        while len(incoming) >= (end := _LENGTH + int.from_bytes(incoming[:_LENGTH])):
-            self.inbox.append(pickle.loads(incoming[_LENGTH:end]))
+        while len(incoming) >= (end := _HEADER_BYTES + int.from_bytes(incoming[:_HEADER_BYTES])):
+            self.inbox.append(pickle.loads(incoming[_HEADER_BYTES:end]))
             del incoming[:end]
 
     def _read(self) -> bytes:
@@ -98,7 +98,7 @@ class Channel:
         return happened
 
 
-class Control(Channel):
+class FileChannel(Channel):
     """A channel that can also pass open files."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -106,10 +106,10 @@ class Control(Channel):
         self.files: deque[int] = deque()
         """Those that have come with the messages so far."""
 
-    def send_with(self, message: Any, files: list[int]) -> None:
+    def send_with_files(self, message: Any, files: list[int]) -> None:
         self.flush(wait=True)
         data = pickle.dumps(message, 5)
-        data = len(data).to_bytes(_LENGTH) + data
+        data = len(data).to_bytes(_HEADER_BYTES) + data
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", files)
         sent = 0
         while not sent:

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes._errors import PipeError, WorkerError
-from shardpipes._exec.failures import MOST_DEATHS, how_it_ended
+from shardpipes._exec.failures import MAX_DEATHS, describe_exit
 from shardpipes._exec.processes.arena import Arena, Block, create_file
 from shardpipes._exec.processes.channel import Channel
-from shardpipes._exec.processes.job import IN_PROCESSES, Job, PassOrder
+from shardpipes._exec.processes.job import IN_PROCESSES, Job, PassRequest
 from shardpipes._exec.processes.launch import Supervisor
 from shardpipes._exec.processes.planner import ResultMessage
 from shardpipes._exec.processes.shared_values import unpack
@@ -37,55 +37,55 @@ class RunInProcesses(StandIn):
         self._job = job
         self._fork = fork
         self._supervisor: Supervisor | None = None
-        self._link: _Link | None = None
-        self._stops: list[weakref.finalize[[], RunInProcesses]] = []
+        self._connection: _Connection | None = None
+        self._finalizers: list[weakref.finalize[[], RunInProcesses]] = []
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         """A planner that dies is replaced by one that goes on from the last state given."""
         deaths = 0
         while True:
             try:
-                with contextlib.closing(self._linked().read(context, state, node.needs_origins)) as pairs:
+                with contextlib.closing(self._connect().read(context, state, node.needs_origins)) as pairs:
                     for item, state in pairs:
                         deaths = 0
                         yield item, state
                 return
             except _PlannerDeath as death:
                 deaths += 1
-                if deaths == MOST_DEATHS:
+                if deaths == MAX_DEATHS:
                     raise WorkerError(
                         f"{deaths} planner processes have ended at one place. The last {death}."
                     ) from None
                 log.warning("The planner process %s. It has been replaced.", death)
 
     def stop(self) -> None:
-        while self._stops:
-            self._stops.pop()()
+        while self._finalizers:
+            self._finalizers.pop()()
 
-    def _linked(self) -> _Link:
-        if self._link is None or not self._link.usable:
+    def _connect(self) -> _Connection:
+        if self._connection is None or not self._connection.usable:
             if self._supervisor is None or not self._supervisor.usable:
                 self.stop()
                 self._supervisor = Supervisor(self._job, self._fork)
-                self._stops.append(weakref.finalize(self, self._supervisor.close))
-            while len(self._stops) > 1:
-                self._stops.pop()()
-            self._link = _Link(self._supervisor)
-            self._stops.append(weakref.finalize(self, self._link.close))
-        return self._link
+                self._finalizers.append(weakref.finalize(self, self._supervisor.close))
+            while len(self._finalizers) > 1:
+                self._finalizers.pop()()
+            self._connection = _Connection(self._supervisor)
+            self._finalizers.append(weakref.finalize(self, self._connection.close))
+        return self._connection
 
 
 class _PlannerDeath(WorkerError):
     pass
 
 
-class _Link:
+class _Connection:
     """One planner and its workers, and the blocks of their memory that the trainer holds."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._owner = os.getpid()
-        self._pass = 0
+        self._owner_pid = os.getpid()
+        self._pass_number = 0
         self._held: Counter[Block] = Counter()
         self._dropped: deque[Block] = deque()
         fd = create_file()
@@ -96,14 +96,14 @@ class _Link:
 
     @property
     def usable(self) -> bool:
-        return self._owner == os.getpid()
+        return self._owner_pid == os.getpid()
 
     def read(
         self, context: Context, state: State, needs_origins: bool
     ) -> Generator[tuple[Item, State], None, None]:
-        self._pass += 1
-        number = self._pass
-        self._tell(False, PassOrder(number, replace(context, run=Run()), state, needs_origins))
+        self._pass_number += 1
+        number = self._pass_number
+        self._send(False, PassRequest(number, replace(context, run=Run()), state, needs_origins))
         try:
             while True:
                 message, buffers = self._next_message(number)
@@ -120,17 +120,17 @@ class _Link:
                     raise message.failure.rebuild()
                 if message.last:
                     return
-                self._tell(True, None)
+                self._send(True, None)
         finally:
-            if self.usable and self._pass == number:
+            if self.usable and self._pass_number == number:
                 with contextlib.suppress(PipeError):
-                    self._tell(False, PassOrder(number))
+                    self._send(False, PassRequest(number))
 
     def close(self) -> int | None:
         """Returns the planner's exit code."""
         if not self.usable:
             return None
-        self._owner = 0
+        self._owner_pid = 0
         try:
             return self._supervisor.stop()
         finally:
@@ -165,10 +165,10 @@ class _Link:
                 del self._held[block]
         return [offset for offset, _ in blocks]
 
-    def _tell(self, consumed: bool, order: PassOrder | None) -> None:
+    def _send(self, consumed: bool, request: PassRequest | None) -> None:
         # If the planner has gone, its last words are still to be read.
         with self._closing_on_failure(), contextlib.suppress(EOFError):
-            self._planner.send((self._take_dropped(), consumed, order))
+            self._planner.send((self._take_dropped(), consumed, request))
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Any:
@@ -178,7 +178,7 @@ class _Link:
         try:
             yield
         except EOFError:
-            raise _PlannerDeath(how_it_ended(self.close())) from None
+            raise _PlannerDeath(describe_exit(self.close())) from None
         except BaseException:
             self.close()
             raise

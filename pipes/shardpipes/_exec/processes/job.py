@@ -28,7 +28,7 @@ class Job:
     hooks: Hooks
 
 
-class PassOrder(NamedTuple):
+class PassRequest(NamedTuple):
     """The trainer's request that the planner start a pass or, with no context, end the present one."""
 
     number: int
@@ -37,7 +37,7 @@ class PassOrder(NamedTuple):
     needs_origins: bool = False
 
 
-class PassName(NamedTuple):
+class PassInfo(NamedTuple):
     """What a worker knows of the pass that a task belongs to."""
 
     number: int

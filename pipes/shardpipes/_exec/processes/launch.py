@@ -13,7 +13,7 @@ import cloudpickle
 
 from shardpipes._errors import WorkerError, summary
 from shardpipes._exec.processes import supervisor
-from shardpipes._exec.processes.channel import Channel, Control
+from shardpipes._exec.processes.channel import Channel, FileChannel
 from shardpipes._exec.processes.job import Job
 
 _BOOTSTRAP = """\
@@ -30,20 +30,20 @@ class Supervisor:
 
     def __init__(self, job: Job, fork: bool) -> None:
         payload = None if fork else _pickled(job)
-        self._lifeline, theirs = Control.pair()
-        self._owner = os.getpid()
+        self._channel, child_end = FileChannel.pair()
+        self._owner_pid = os.getpid()
         self._pid: int | None = None
         # Children inherit the mask, so Ctrl-C cannot reach one before it has set its own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             try:
-                self._pid = _fork(job, theirs, self._lifeline) if fork else _spawn(theirs)
+                self._pid = _fork(job, child_end, self._channel) if fork else _spawn(child_end)
             finally:
-                theirs.close()
+                child_end.close()
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             if payload is not None:
                 with contextlib.suppress(EOFError):
-                    self._lifeline.send(payload)
+                    self._channel.send(payload)
         except BaseException:
             self.close()
             raise
@@ -51,18 +51,18 @@ class Supervisor:
     @property
     def usable(self) -> bool:
         """A fork of the trainer has a copy of this object, but the processes are not its own."""
-        return self._owner == os.getpid()
+        return self._owner_pid == os.getpid()
 
     def start(self, planner: Channel, arena_fd: int) -> None:
         with contextlib.suppress(EOFError):  # it shows as the planner's death
-            self._lifeline.send_with(supervisor.START, [planner.fileno(), arena_fd])
+            self._channel.send_with_files(supervisor.START, [planner.fileno(), arena_fd])
 
     def stop(self) -> int | None:
         """End the planner and the workers. Returns the planner's exit code."""
         try:
             if self.usable:
-                self._lifeline.send(supervisor.STOP)
-                return self._lifeline.receive()  # type: ignore[no-any-return]
+                self._channel.send(supervisor.STOP)
+                return self._channel.receive()  # type: ignore[no-any-return]
         except BaseException as error:
             self.close()
             if not isinstance(error, EOFError):
@@ -72,10 +72,10 @@ class Supervisor:
     def close(self) -> None:
         if not self.usable:
             return
-        self._owner = 0
+        self._owner_pid = 0
         with contextlib.suppress(EOFError):
-            self._lifeline.send(None, wait=False)
-        self._lifeline.close()
+            self._channel.send(None, wait=False)
+        self._channel.close()
         if self._pid is not None:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(self._pid, 0)
@@ -91,7 +91,7 @@ def _pickled(job: Job) -> bytes:
         ) from error
 
 
-def _fork(job: Job, lifeline: Control, ours: Control) -> int:
+def _fork(job: Job, channel: FileChannel, trainer_end: FileChannel) -> int:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # or the children would print it again
@@ -99,16 +99,16 @@ def _fork(job: Job, lifeline: Control, ours: Control) -> int:
     if pid := os.fork():
         return pid
     try:
-        ours.close()
-        supervisor.main(lambda: job, lifeline, parent)
+        trainer_end.close()
+        supervisor.main(lambda: job, channel, parent)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
 
 
-def _spawn(lifeline: Control) -> int:
+def _spawn(channel: FileChannel) -> int:
     """The trainer's main module is not imported again: the job arrives by value, on the lifeline."""
-    settings = json.dumps([[os.fspath(path) for path in sys.path], [lifeline.fileno(), os.getpid()]])
-    os.set_inheritable(lifeline.fileno(), True)
+    settings = json.dumps([[os.fspath(path) for path in sys.path], [channel.fileno(), os.getpid()]])
+    os.set_inheritable(channel.fileno(), True)
     return os.posix_spawn(sys.executable, [sys.executable, "-P", "-c", _BOOTSTRAP, settings], os.environ)

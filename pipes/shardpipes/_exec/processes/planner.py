@@ -1,7 +1,7 @@
 """The planner: runs the cheap, ordered part of a graph and feeds the trainer.
 
-From the trainer it gets `(released offsets, bundles consumed, order)`, where an order is `None` or
-a `PassOrder`. To the trainer it sends bundles.
+From the trainer it gets `(released offsets, bundles consumed, request)`, where an order is `None` or
+a `PassRequest`. To the trainer it sends bundles.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from shardpipes._errors import PipeError, WorkerError
 from shardpipes._exec.failures import Failure, capture
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel
-from shardpipes._exec.processes.job import Job, PassName, PassOrder
+from shardpipes._exec.processes.job import Job, PassInfo, PassRequest
 from shardpipes._exec.processes.shared_values import (
     InSharedMemory,
     SerialisedValue,
@@ -25,7 +25,7 @@ from shardpipes._exec.processes.shared_values import (
     size_of,
 )
 from shardpipes._exec.processes.watchdog import Watchdog
-from shardpipes._exec.processes.worker_pool import Halt, Workers
+from shardpipes._exec.processes.worker_pool import PassInterrupted, WorkerPool
 from shardpipes._exec.tasks import OrderedPool
 from shardpipes._graph.stage import Effect
 from shardpipes._model.item import Item, Origin, State, load, locate
@@ -66,7 +66,7 @@ class _ReportingRun(Run):
 
 
 class Planner:
-    def __init__(self, job: Job, plan: Plan, workers: Workers, trainer: Channel, arena: Arena) -> None:
+    def __init__(self, job: Job, plan: Plan, workers: WorkerPool, trainer: Channel, arena: Arena) -> None:
         self._job = job
         self._root = build(plan.root)
         self._workers = workers
@@ -75,16 +75,16 @@ class Planner:
         # The trainer's queue and each program's tasks share the budget.
         self._budget = max(1, job.prefetch_bytes // (1 + len(plan.programs)))
         self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
-        self._order: PassOrder | None = None
+        self._request: PassRequest | None = None
         self._lent: dict[int, list[SharedValue]] = {}
-        self._unconsumed: deque[int] = deque()
+        self._unconsumed_sizes: deque[int] = deque()
         self.message = ResultMessage(0)
         self._message_bytes = 0
         self._sent_at = self._measured_at = 0.0
         self._meter = Meter()
         self._watchdog = Watchdog(job.stall_timeout, self._give_up)
         workers.before_waiting = self._send
-        workers.on_trainer_messages = self._hear
+        workers.on_trainer_messages = self._read_requests
         workers.warn = lambda text: self.message.warnings.append(text)
 
     def serve(self) -> None:
@@ -94,27 +94,29 @@ class Planner:
             self._watchdog.start()
         while True:
             try:
-                order, self._order = self._order, None
-                self._workers.forget_queue()
-                self._unconsumed.clear()
-                if order is not None and order.context is not None:
-                    self._run(order, order.context)
+                request, self._request = self._request, None
+                self._workers.clear_queue()
+                self._unconsumed_sizes.clear()
+                if request is not None and request.context is not None:
+                    self._run(request, request.context)
                 while True:
                     self._workers.return_blocks()
                     self._workers.step()
-            except Halt:
+            except PassInterrupted:
                 self._send()  # the trainer drops it, and so releases its blocks
 
-    def _run(self, order: PassOrder, context: Context) -> None:
+    def _run(self, request: PassRequest, context: Context) -> None:
         self._meter, self._measured_at = Meter(), 0.0
         traffic.set(self._meter.traffic)
         run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter)
         run.planner = self
-        self.message = ResultMessage(order.number)
-        self._workers.current = PassName(order.number, digest(context.seed, context.epoch), context.rank)
+        self.message = ResultMessage(request.number)
+        self._workers.current_pass = PassInfo(
+            request.number, digest(context.seed, context.epoch), context.rank
+        )
         try:
-            for item, after in self._root.run(replace(context, run=run), order.state):
-                self._add(item, item[1] if order.needs_origins else (None, None), after)
+            for item, after in self._root.run(replace(context, run=run), request.state):
+                self._add(item, item[1] if request.needs_origins else (None, None), after)
         except Exception as error:
             self.message.failure = capture(error, "the planner")
         self.message.last = True
@@ -141,7 +143,10 @@ class Planner:
         if self._message_bytes >= _MESSAGE_BYTES or time.perf_counter() - self._sent_at > _MESSAGE_SECONDS:
             self._send()
             self._workers.step(wait=False)
-        while len(self._unconsumed) >= self._job.main_prefetch or sum(self._unconsumed) >= self._budget:
+        while (
+            len(self._unconsumed_sizes) >= self._job.main_prefetch
+            or sum(self._unconsumed_sizes) >= self._budget
+        ):
             self._workers.step()
 
     def _send(self) -> None:
@@ -150,22 +155,22 @@ class Planner:
             if message.last or time.perf_counter() - self._measured_at > _READINGS_SECONDS:
                 message.readings, self._measured_at = self._meter.readings(), time.perf_counter()
             self._trainer.send(message, wait=False)
-            self._unconsumed.append(self._message_bytes)
+            self._unconsumed_sizes.append(self._message_bytes)
             self.message, self._message_bytes, self._sent_at = (
                 ResultMessage(message.number),
                 0,
                 time.perf_counter(),
             )
 
-    def _hear(self) -> None:
+    def _read_requests(self) -> None:
         while self._trainer.inbox:
-            released, consumed, order = self._trainer.inbox.popleft()
+            released, consumed, request = self._trainer.inbox.popleft()
             for offset in released:
                 self._lent[offset].pop()
                 if not self._lent[offset]:
                     del self._lent[offset]
-            if consumed and self._unconsumed:
-                self._unconsumed.popleft()
-            self._order = order or self._order
-        if self._order is not None:
-            raise Halt
+            if consumed and self._unconsumed_sizes:
+                self._unconsumed_sizes.popleft()
+            self._request = request or self._request
+        if self._request is not None:
+            raise PassInterrupted

@@ -25,12 +25,12 @@ from shardpipes._exec import cores
 from shardpipes._exec.failures import capture
 from shardpipes._exec.processes import worker
 from shardpipes._exec.processes.arena import Arena
-from shardpipes._exec.processes.channel import Channel, Control
+from shardpipes._exec.processes.channel import Channel, FileChannel
 from shardpipes._exec.processes.job import IN_PROCESSES, Job
 from shardpipes._exec.processes.planner import Planner, ResultMessage
 from shardpipes._exec.processes.shared_values import InSharedMemory
 from shardpipes._exec.processes.worker_activity import WorkerActivity
-from shardpipes._exec.processes.worker_pool import Workers
+from shardpipes._exec.processes.worker_pool import WorkerPool
 from shardpipes._io.disk.spool import clear_abandoned
 from shardpipes._plan.planner import make_plan
 
@@ -40,40 +40,40 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def spawned(lifeline_fd: int, trainer_pid: int) -> None:
+def spawned(control_fd: int, trainer_pid: int) -> None:
     """The entry point in a fresh interpreter, which is sent its job."""
-    os.set_inheritable(lifeline_fd, False)
-    lifeline = Control.of(lifeline_fd)
+    os.set_inheritable(control_fd, False)
+    control = FileChannel.from_fd(control_fd)
     with contextlib.suppress(EOFError):
-        main(partial(cloudpickle.loads, lifeline.receive()), lifeline, trainer_pid)
+        main(partial(cloudpickle.loads, control.receive()), control, trainer_pid)
 
 
-def main(get_job: Callable[[], Job], lifeline: Control, trainer_pid: int) -> None:
+def main(get_job: Callable[[], Job], control: FileChannel, trainer_pid: int) -> None:
     """Returns once the trainer says so or dies."""
     _prepare_process()
-    family = _Family(lifeline)
+    children = _Children(control)
     try:
         # Another child of the trainer may hold the lifeline open, hence the look at the parent's pid.
         while os.getppid() == trainer_pid:
-            ready = wait([lifeline.fileno(), *family.watched()], timeout=0.5)
-            if lifeline.inbox or lifeline.fileno() in ready:
-                if (order := lifeline.receive()) is None:
+            ready = wait([control.fileno(), *children.request_fds()], timeout=0.5)
+            if control.inbox or control.fileno() in ready:
+                if (command := control.receive()) is None:
                     return
-                family.stop()
-                if order == START:
-                    family.start(get_job, Channel.of(lifeline.files.popleft()), lifeline.files.popleft())
+                children.stop()
+                if command == START:
+                    children.start(get_job, Channel.from_fd(control.files.popleft()), control.files.popleft())
             elif ready:
-                family.attend()
+                children.replace_worker()
     except EOFError:
         pass
     finally:
         with contextlib.suppress(EOFError):
-            family.stop()
+            children.stop()
 
 
-class _Family:
-    def __init__(self, lifeline: Control) -> None:
-        self._lifeline = lifeline
+class _Children:
+    def __init__(self, control: FileChannel) -> None:
+        self._control = control
         self._workers: dict[int, BaseProcess] = {}
         self._planner: BaseProcess | None = None
 
@@ -83,60 +83,60 @@ class _Family:
                 self._job = job = get_job()
                 plan = make_plan(job.pipe, IN_PROCESSES)
                 self._programs = plan.programs
-                cores.one_thread_each()  # after the job, which may have imported libraries
+                cores.limit_library_threads()  # after the job, which may have imported libraries
             except Exception as error:
                 os.close(arena_fd)
                 trainer.send(ResultMessage(None, failure=capture(error, "starting the workers")))
-                self._lifeline.send(None)
+                self._control.send(None)
                 return
-            self._arena_fd, self._watch = arena_fd, WorkerActivity(job.workers)
-            self._requests, supervisor = Control.pair()
-            ends: list[Channel] = []
+            self._arena_fd, self._activity = arena_fd, WorkerActivity(job.workers)
+            self._requests, supervisor = FileChannel.pair()
+            channels: list[Channel] = []
             for number in range(job.workers):
-                ends.append(self._start_worker(number, closing=[trainer, supervisor, *ends]))
+                channels.append(self._start_worker(number, closing=[trainer, supervisor, *channels]))
 
             def run_planner(arena: Arena) -> None:
                 _tune_malloc(_M_ARENA_MAX, 1)  # or each thread that opens shards keeps its own heap
-                workers = Workers(
-                    self._programs, ends, supervisor, trainer, arena, self._watch, job.stall_timeout
+                workers = WorkerPool(
+                    self._programs, channels, supervisor, trainer, arena, self._activity, job.stall_timeout
                 )
                 Planner(job, plan, workers, trainer, arena).serve()
 
             self._planner = _fork(
-                "planner", run_planner, arena_fd, job.planner_cpus, [self._lifeline, self._requests]
+                "planner", run_planner, arena_fd, job.planner_cpus, [self._control, self._requests]
             )
-            for channel in (*ends, supervisor):
+            for channel in (*channels, supervisor):
                 channel.close()
 
-    def watched(self) -> list[int]:
+    def request_fds(self) -> list[int]:
         return [] if self._planner is None else [self._requests.fileno()]
 
-    def attend(self) -> None:
+    def replace_worker(self) -> None:
         try:
             number = self._requests.receive()
-            exit_code = _end(self._workers[number])
+            exit_code = _kill(self._workers[number])
             with contextlib.closing(self._start_worker(number, closing=[])) as channel:
-                self._requests.send_with(exit_code, [channel.fileno()])
+                self._requests.send_with_files(exit_code, [channel.fileno()])
         except EOFError:
             self.stop()
 
     def stop(self) -> None:
         planner, self._planner = self._planner, None
-        exit_code = planner and _end(planner)  # first, or it would ask for the workers to be replaced
+        exit_code = planner and _kill(planner)  # first, or it would ask for the workers to be replaced
         for child in self._workers.values():
             child.kill()
         while self._workers:
-            _end(self._workers.popitem()[1])
+            _kill(self._workers.popitem()[1])
         if planner is not None:
             self._requests.close()
             os.close(self._arena_fd)
             clear_abandoned()
-            self._lifeline.send(exit_code)
+            self._control.send(exit_code)
 
     def _start_worker(self, number: int, closing: list[Channel]) -> Channel:
         ours, theirs = Channel.pair()
-        work = partial(worker.serve, number, self._job, self._programs, theirs, self._watch)
-        closing = [self._lifeline, self._requests, ours, *closing]
+        work = partial(worker.serve, number, self._job, self._programs, theirs, self._activity)
+        closing = [self._control, self._requests, ours, *closing]
         self._workers[number] = _fork(
             f"worker {number}", work, self._arena_fd, self._job.worker_cpus[number], closing
         )
@@ -144,7 +144,7 @@ class _Family:
         return ours
 
 
-def _end(child: BaseProcess) -> int | None:
+def _kill(child: BaseProcess) -> int | None:
     child.kill()  # one that is already exiting keeps its own code
     child.join()
     exit_code = child.exitcode
@@ -182,8 +182,8 @@ def _fork(
     def run() -> None:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        cores.run_on(cpus)
-        cores.be_polite()
+        cores.set_affinity(cpus)
+        cores.use_batch_scheduling()
         for channel in closing:
             channel.close()
         if os.getppid() == parent:

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 
 from shardpipes._errors import PipeError, WorkerError
-from shardpipes._exec.calls import stalled
+from shardpipes._exec.calls import stall_message
 from shardpipes._model.item import locate
 from shardpipes._stages.runtime.context import Run
 
-_LOOK_SECONDS = 0.25
-_LOOKS_TO_GIVE_UP = 40
+_CHECK_SECONDS = 0.25
+_CHECKS_BEFORE_GIVING_UP = 40
 _SIGNAL = signal.SIGURG if hasattr(signal, "SIGURG") else signal.SIGINT  # one that nobody else sends
 
 
@@ -27,23 +27,23 @@ class Watchdog:
         self.run = Run()
         self._timeout = timeout
         self._give_up = give_up
-        self._culprit: object = None
+        self._overdue_call: object = None
 
     def start(self) -> None:
         signal.signal(_SIGNAL, self._interrupt)
         threading.Thread(target=self._watch, name="shardpipes watchdog", daemon=True).start()
 
     def _watch(self) -> None:
-        seen, looks = None, 0  # counted, so that time spent suspended is not
+        seen, checks = None, 0  # counted, so that time spent suspended is not
         while True:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_CHECK_SECONDS)
             inside = self.run.inside
-            seen, looks = inside, looks + 1 if inside is seen and inside is not None else 0
-            overdue = looks - self._timeout / _LOOK_SECONDS
-            if overdue > _LOOKS_TO_GIVE_UP and (error := self._error()):
+            seen, checks = inside, checks + 1 if inside is seen and inside is not None else 0
+            overdue = checks - self._timeout / _CHECK_SECONDS
+            if overdue > _CHECKS_BEFORE_GIVING_UP and (error := self._error()):
                 return self._give_up(error)
             if overdue > 0:
-                self._culprit = inside
+                self._overdue_call = inside
                 signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
     def _interrupt(self, number: int, frame: object) -> None:
@@ -52,6 +52,6 @@ class Watchdog:
 
     def _error(self) -> PipeError | None:
         inside = self.run.inside
-        if inside is None or inside is not self._culprit:
+        if inside is None or inside is not self._overdue_call:
             return None
-        return locate(WorkerError(stalled(self._timeout)), *inside)
+        return locate(WorkerError(stall_message(self._timeout)), *inside)

@@ -8,32 +8,34 @@ from functools import partial
 
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel
-from shardpipes._exec.processes.job import Job, PassName
+from shardpipes._exec.processes.job import Job, PassInfo
 from shardpipes._exec.processes.shared_values import InSharedMemory, SerialisedValue, pack
 from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.services.interface import WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
-from shardpipes._exec.task_results import work
+from shardpipes._exec.task_results import run_items
 from shardpipes._model import batch_memory
 from shardpipes._model.item import Item
 from shardpipes._plan.program import Program
 
 
 def serve(
-    number: int, job: Job, programs: list[Program], planner: Channel, watch: WorkerActivity, arena: Arena
+    number: int, job: Job, programs: list[Program], planner: Channel, activity: WorkerActivity, arena: Arena
 ) -> None:
-    info, latest = WorkerInfo(job.workers, number), None
+    info, last_pass = WorkerInfo(job.workers, number), None
 
-    def watched(packed: SerialisedValue, current: PassName) -> Iterator[Item]:
-        nonlocal latest
-        watch.begin(number, 0)
-        if latest is None:
+    def tracked_items(packed: SerialisedValue, current_pass: PassInfo) -> Iterator[Item]:
+        nonlocal last_pass
+        activity.begin(number, 0)
+        if last_pass is None:
             job.hooks.start(job.pipe, info)
-        if latest != current:
-            job.hooks.restart(job.pipe, info, SeedGenerator(current.seed).spawn(current.rank).spawn(number))
-            latest = current
+        if last_pass != current_pass:
+            job.hooks.restart(
+                job.pipe, info, SeedGenerator(current_pass.seed).spawn(current_pass.rank).spawn(number)
+            )
+            last_pass = current_pass
         for position, item in enumerate(InSharedMemory.load(None, packed)):
-            watch.begin(number, position)
+            activity.begin(number, position)
             yield item
 
     batch_memory.allocator.set(arena.allocate)
@@ -41,12 +43,12 @@ def serve(
         released, task = planner.receive()
         arena.release(released)
         if task is not None:
-            index, key, packed, current = task
+            index, seed, packed, current_pass = task
             InSharedMemory.copies = not programs[index].only_reads
-            items = watched(packed, current)
-            answer = work(f"worker {number}", programs[index], key, items, partial(pack, arena=arena))
+            items = tracked_items(packed, current_pass)
+            result = run_items(f"worker {number}", programs[index], seed, items, partial(pack, arena=arena))
             _flush_output()
-            planner.send(answer)
+            planner.send(result)
 
 
 def _flush_output() -> None:

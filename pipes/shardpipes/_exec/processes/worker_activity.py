@@ -16,9 +16,9 @@ class WorkerActivity:
     def __init__(self, workers: int) -> None:
         self._words = memoryview(mmap.mmap(-1, workers * _WORDS * 8)).cast("Q")
 
-    def begin(self, worker: int, index: int) -> None:
+    def begin(self, worker: int, position: int) -> None:
         CurrentCall.call = own = self._words[worker * _WORDS : (worker + 1) * _WORDS]
-        own[0], own[1], own[2], own[3] = 0, 0, index, own[3] + 1
+        own[0], own[1], own[2], own[3] = 0, 0, position, own[3] + 1
 
     def call(self, worker: int) -> Call:
         return Call(*self._words[worker * _WORDS : worker * _WORDS + 4])

@@ -11,10 +11,10 @@ from typing import Any
 
 from shardpipes._errors import WorkerError
 from shardpipes._exec import calls
-from shardpipes._exec.failures import MOST_DEATHS, how_it_ended
+from shardpipes._exec.failures import MAX_DEATHS, describe_exit
 from shardpipes._exec.processes.arena import Arena
-from shardpipes._exec.processes.channel import Channel, Control
-from shardpipes._exec.processes.job import PassName
+from shardpipes._exec.processes.channel import Channel, FileChannel
+from shardpipes._exec.processes.job import PassInfo
 from shardpipes._exec.processes.shared_values import (
     InSharedMemory,
     SerialisedValue,
@@ -23,22 +23,22 @@ from shardpipes._exec.processes.shared_values import (
     size_of,
 )
 from shardpipes._exec.processes.worker_activity import WorkerActivity
-from shardpipes._exec.task_results import TaskResult, settle
+from shardpipes._exec.task_results import TaskResult, finish_task
 from shardpipes._exec.tasks import Task
 from shardpipes._plan.program import Program
 
-_DEPTH = 2  # one task to run and one at hand, so a worker never waits for the planner
-_LOOK_SECONDS = 0.25
+_TASKS_PER_WORKER = 2  # one task to run and one at hand, so a worker never waits for the planner
+_CHECK_SECONDS = 0.25
 
 
-class Halt(BaseException):
+class PassInterrupted(BaseException):
     """Unwinds the graph from wherever the planner was waiting. No stage or user's function catches it."""
 
 
 @dataclass
-class _Order:
+class _PendingTask:
     task: Task
-    shared: SharedValue
+    inputs: SharedValue
     deaths: Counter[object] = field(default_factory=Counter)
     """By the call that the worker was in."""
     error: WorkerError | None = None
@@ -49,34 +49,34 @@ class _Order:
 class _Worker:
     channel: Channel
     arena: Arena
-    running: deque[_Order] = field(default_factory=deque)
+    running: deque[_PendingTask] = field(default_factory=deque)
     released: list[int] = field(default_factory=list)
-    blocks: dict[int, int] = field(default_factory=dict)
+    block_sizes: dict[int, int] = field(default_factory=dict)
     """The sizes of those that it has sent, by offset."""
     lent: set[int] = field(default_factory=set)
     dead: bool = False
     call: calls.Call | None = None
-    since: float = 0
+    call_seen_at: float = 0
 
     def release(self, offsets: list[int]) -> None:
         self.lent.difference_update(offsets)
         if self.dead:
-            self.arena.abandon((offset, self.blocks[offset]) for offset in offsets)
+            self.arena.abandon((offset, self.block_sizes[offset]) for offset in offsets)
         else:
             self.released += offsets
 
 
-class Workers:
+class WorkerPool:
     """The planner has one thread, so whatever it waits for, it waits in `step`."""
 
     def __init__(
         self,
         programs: list[Program],
         workers: list[Channel],
-        supervisor: Control,
+        supervisor: FileChannel,
         trainer: Channel,
         arena: Arena,
-        watch: WorkerActivity,
+        activity: WorkerActivity,
         stall_timeout: float,
     ) -> None:
         self._index = {program: index for index, program in enumerate(programs)}
@@ -84,17 +84,17 @@ class Workers:
         self._supervisor = supervisor
         self._trainer = trainer
         self._arena = arena
-        self._watch = watch
+        self._activity = activity
         self._stall_timeout = stall_timeout
-        self._looked = 0.0
-        self._queue: deque[_Order] = deque()
-        self.current = PassName(0, 0, 0)
+        self._checked_at = 0.0
+        self._queue: deque[_PendingTask] = deque()
+        self.current_pass = PassInfo(0, 0, 0)
         self.before_waiting: Callable[[], None] = lambda: None
         self.on_trainer_messages: Callable[[], None] = lambda: None
         self.warn: Callable[[str], None] = lambda message: None
 
     def submit(self, task: Task) -> None:
-        self._queue.append(_Order(task, self._packed(task)))
+        self._queue.append(_PendingTask(task, self._packed(task)))
         self.step(wait=False)
 
     def tick(self) -> bool:
@@ -102,7 +102,7 @@ class Workers:
         self.step(wait=False)
         return any(worker.running for worker in self._workers)
 
-    def forget_queue(self) -> None:
+    def clear_queue(self) -> None:
         self._queue.clear()
 
     def return_blocks(self) -> None:
@@ -121,7 +121,7 @@ class Workers:
         for channel in channels:
             poll.register(channel, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
         busy = any(worker.running for worker in self._workers)
-        events = dict(poll.poll(0 if not wait else 1000 * _LOOK_SECONDS if busy else None))
+        events = dict(poll.poll(0 if not wait else 1000 * _CHECK_SECONDS if busy else None))
         for number, worker in enumerate(self._workers):
             try:
                 _exchange(worker.channel, events)
@@ -129,7 +129,7 @@ class Workers:
                 self._replace(number, stalled=False)
             while worker.channel.inbox:
                 _finish(worker, worker.channel.inbox.popleft())
-        self._look_for_stalls()
+        self._check_for_stalls()
         self._dispatch()
         _exchange(self._trainer, events)
         if self._trainer.inbox:
@@ -142,46 +142,51 @@ class Workers:
         while self._queue:
             worker = min(self._workers, key=lambda worker: len(worker.running))
             # An epoch's last tasks go to whoever is free first.
-            if len(worker.running) >= (_DEPTH if len(self._queue) >= len(self._workers) else 1):
+            if len(worker.running) >= (_TASKS_PER_WORKER if len(self._queue) >= len(self._workers) else 1):
                 return
-            order = self._queue.popleft()
-            if not order.task.cancelled:
-                worker.running.append(order)
+            pending = self._queue.popleft()
+            if not pending.task.cancelled:
+                worker.running.append(pending)
                 _send(
                     worker,
-                    (self._index[order.task.program], order.task.key, order.shared.packed, self.current),
+                    (
+                        self._index[pending.task.program],
+                        pending.task.seed,
+                        pending.inputs.packed,
+                        self.current_pass,
+                    ),
                 )
 
-    def _look_for_stalls(self) -> None:
+    def _check_for_stalls(self) -> None:
         now = time.monotonic()
-        if now - self._looked < _LOOK_SECONDS:
+        if now - self._checked_at < _CHECK_SECONDS:
             return
         # After a long gap the whole job may have been suspended, or an answer may be waiting to be read.
-        fresh, self._looked = now - self._looked > 8 * _LOOK_SECONDS, now
+        after_gap, self._checked_at = now - self._checked_at > 8 * _CHECK_SECONDS, now
         for number, worker in enumerate(self._workers):
-            call = self._watch.call(number) if worker.running else None
-            if fresh or call is None or call != worker.call:
-                worker.call, worker.since = call, now
-            elif now - worker.since > self._stall_timeout:
+            call = self._activity.call(number) if worker.running else None
+            if after_gap or call is None or call != worker.call:
+                worker.call, worker.call_seen_at = call, now
+            elif now - worker.call_seen_at > self._stall_timeout:
                 self._replace(number, stalled=True)
 
     def _replace(self, number: int, *, stalled: bool) -> None:
-        old, call = self._workers[number], self._watch.call(number)
+        old, call = self._workers[number], self._activity.call(number)
         self._supervisor.send(number)
-        ending = f"worker {number} {how_it_ended(self._supervisor.receive())}"
-        self._workers[number] = _Worker(Channel.of(self._supervisor.files.popleft()), self._arena)
+        death = f"worker {number} {describe_exit(self._supervisor.receive())}"
+        self._workers[number] = _Worker(Channel.from_fd(self._supervisor.files.popleft()), self._arena)
         old.channel.close()
         old.dead = True
-        self._arena.abandon(block for block in list(old.blocks.items()) if block[0] not in old.lent)
+        self._arena.abandon(block for block in list(old.block_sizes.items()) if block[0] not in old.lent)
         if not stalled:
-            self.warn(f"{ending}. It has been replaced, and its work is done again.")
+            self.warn(f"{death}. It has been replaced, and its work is done again.")
         if old.running:
-            order = old.running[0]
-            order.deaths[call.position, call.key] += 1
-            if stalled or order.deaths[call.position, call.key] >= MOST_DEATHS:
-                problem = calls.stalled(self._stall_timeout) if stalled else calls.deadly(ending)
-                order.error = call.blame(order.task, problem)
-                order.shared = self._packed(order.task)
+            pending = old.running[0]
+            pending.deaths[call.position, call.seed] += 1
+            if stalled or pending.deaths[call.position, call.seed] >= MAX_DEATHS:
+                problem = calls.stall_message(self._stall_timeout) if stalled else calls.crash_message(death)
+                pending.error = call.blame(pending.task, problem)
+                pending.inputs = self._packed(pending.task)
         self._queue.extendleft(reversed(old.running))
         old.running.clear()
 
@@ -203,14 +208,14 @@ def _exchange(channel: Channel, events: dict[int, int]) -> None:
         channel.flush(wait=False)
 
 
-def _finish(worker: _Worker, answer: TaskResult) -> None:
-    order = worker.running.popleft()
+def _finish(worker: _Worker, result: TaskResult) -> None:
+    pending = worker.running.popleft()
 
     def hold(packed: SerialisedValue) -> SharedValue:
-        order.task.size += size_of(packed)
+        pending.task.size += size_of(packed)
         for offset, size in packed[1]:
-            worker.blocks[offset] = max(size, worker.blocks.get(offset, 0))
+            worker.block_sizes[offset] = max(size, worker.block_sizes.get(offset, 0))
             worker.lent.add(offset)
         return SharedValue(packed, worker.release)
 
-    settle(order.task, answer, InSharedMemory, hold, order.error)
+    finish_task(pending.task, result, InSharedMemory, hold, pending.error)

@@ -19,19 +19,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardpipes._errors import GraphError, Unfetched, WorkerError, summary
 from shardpipes._exec import calls
-from shardpipes._exec.failures import MOST_DEATHS
+from shardpipes._exec.failures import MAX_DEATHS
 from shardpipes._exec.ray import worker
-from shardpipes._exec.task_results import TaskResult, settle
+from shardpipes._exec.task_results import TaskResult, finish_task
 from shardpipes._exec.tasks import Task
 from shardpipes._io.shipment import Shipment
 from shardpipes._model.item import detached
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.context import log
 
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 _START_SECONDS = 60
 """What a new worker process may need, besides `stall_timeout`."""
-_MOST_LOSSES = 20
+_MAX_LOSSES = 20
 """Of one task, for any reason. Machines that come and go may cause a few."""
 _run_task: Any = ray.remote(worker.run_task)
 _Witness = worker.witness_class()
@@ -59,16 +59,16 @@ class Deployment:
             name for name, amount in self.resources.items() if amount > ray.cluster_resources().get(name, 0)
         ]:
             log.warning("No Ray node has the resource %r yet. Tasks wait until one does.", absent[0])
-        self._job = _job()
+        self._job_id = _job_id()
         self.index = {program: index for index, program in enumerate(programs)}
         self.programs = ray.put(pickled)
-        self.reading = {program for program in programs if not program.only_filters}
+        self.needs_bytes = {program for program in programs if not program.only_filters}
         """Those that are sent their samples' bytes. A filter joins them when it first asks for some."""
 
     @property
     def usable(self) -> bool:
         """False once the user has shut Ray down."""
-        return ray.is_initialized() and self._job == _job()
+        return ray.is_initialized() and self._job_id == _job_id()
 
 
 def _connect(address: str | None) -> None:
@@ -81,13 +81,13 @@ def _connect(address: str | None) -> None:
         raise WorkerError(f"Ray cannot be reached at {address!r}: {summary(error)}") from error
 
 
-def _job() -> tuple[str, str]:
+def _job_id() -> tuple[str, str]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
 
 
 @dataclass
-class _Order:
+class _PendingTask:
     task: Task
     losses: int = 0
     deaths: int = 0
@@ -99,34 +99,36 @@ class _Order:
     error: WorkerError | None = None
 
 
-class RayTasks:
+class RayExecutor:
     """A task that was lost or is overdue runs again under a witness, which costs a message for each call."""
 
     def __init__(self, deployment: Deployment, stall_timeout: float) -> None:
         self._deployment = deployment
         self._stall_timeout = stall_timeout
-        self._orders: dict[Any, _Order] = {}
+        self._pending: dict[Any, _PendingTask] = {}
 
     def submit(self, task: Task) -> None:
-        self._start(_Order(task))
+        self._start(_PendingTask(task))
 
     def step(self) -> None:
         started = time.monotonic()
-        if not self._collect(_LOOK_SECONDS):
+        if not self._collect(_CHECK_SECONDS):
             # Ray starts tasks in order, so one that is merely queued is not the oldest.
-            reference, order = next(iter(self._orders.items()))
-            order.waited += min(time.monotonic() - started, 8 * _LOOK_SECONDS)  # we may have been suspended
-            self._look_at(reference, order)
+            reference, pending = next(iter(self._pending.items()))
+            pending.waited += min(
+                time.monotonic() - started, 8 * _CHECK_SECONDS
+            )  # we may have been suspended
+            self._check_for_stall(reference, pending)
 
     def tick(self) -> bool:
         self._collect(0)
-        return bool(self._orders)
+        return bool(self._pending)
 
     def close(self) -> None:
-        orders, self._orders = self._orders, {}
+        abandoned, self._pending = self._pending, {}
         if self._deployment.usable:
-            for reference, order in orders.items():
-                if order.witness is not None:
+            for reference, pending in abandoned.items():
+                if pending.witness is not None:
                     ray.cancel(reference, force=True)
         # The others are left to finish: cancelling would interrupt users' functions.
 
@@ -134,94 +136,94 @@ class RayTasks:
         if not self._deployment.usable:  # any call would start a new cluster
             raise WorkerError("Ray has been shut down in mid-pass. To go on, load loader.state_dict().")
 
-    def _start(self, order: _Order) -> None:
+    def _start(self, pending: _PendingTask) -> None:
         self._check_connection()
-        task, deployment = order.task, self._deployment
-        shipment = Shipment(carry=task.program in deployment.reading)
+        task, deployment = pending.task, self._deployment
+        shipment = Shipment(carry=task.program in deployment.needs_bytes)
         items = worker.pack([detached(item, shipment.add) for item in task.items])
-        task.size, order.waited = shipment.size, 0
-        arguments = [deployment.programs], deployment.index[task.program], task.key, items, order.witness
-        self._orders[deployment.run_task.remote(*arguments)] = order
+        task.size, pending.waited = shipment.size, 0
+        arguments = [deployment.programs], deployment.index[task.program], task.seed, items, pending.witness
+        self._pending[deployment.run_task.remote(*arguments)] = pending
 
     def _collect(self, timeout: float) -> bool:
         self._check_connection()
-        ready = ray.wait(list(self._orders), timeout=timeout)[0] if self._orders else []
+        ready = ray.wait(list(self._pending), timeout=timeout)[0] if self._pending else []
         for reference in ready:
-            order = self._orders.pop(reference)
+            pending = self._pending.pop(reference)
             try:
-                answer = ray.get(reference)
+                result = ray.get(reference)
             except exceptions.RayTaskError as error:
                 if not isinstance(error.cause, exceptions.RayError):
                     raise WorkerError(
                         f"a Ray worker cannot run the graph: {summary(error.cause)}. It needs the same "
                         "shardpipes as the trainer, and the modules of your functions."
                     ) from error
-                self._lose(order, error.cause)
+                self._handle_loss(pending, error.cause)
             except exceptions.RayError as error:
-                self._lose(order, error)
+                self._handle_loss(pending, error)
             else:
-                self._finish(order, answer)
+                self._finish(pending, result)
         return bool(ready)
 
-    def _finish(self, order: _Order, answer: TaskResult) -> None:
-        task, failure = order.task, answer.outcomes[-1].failure if answer.outcomes else None
+    def _finish(self, pending: _PendingTask, result: TaskResult) -> None:
+        task, failure = pending.task, result.item_results[-1].failure if result.item_results else None
         if failure is not None and isinstance(failure.error, Unfetched):
-            self._deployment.reading.add(task.program)
-            return self._start(order)
+            self._deployment.needs_bytes.add(task.program)
+            return self._start(pending)
 
         def hold(serialised: worker.SerialisedValue) -> Any:
             task.size += len(serialised[0]) + sum(map(len, serialised[1]))
             return worker.unpack(serialised)
 
         try:
-            settle(task, answer, None, hold, order.error)
+            finish_task(task, result, None, hold, pending.error)
         except WorkerError as error:
             task.fail(error)
 
-    def _lose(self, order: _Order, error: BaseException) -> None:
-        order.losses += 1
-        ending = f"Ray reported {type(error).__name__}"
-        hopeless = isinstance(error, exceptions.RuntimeEnvSetupError | exceptions.TaskUnschedulableError)
-        if hopeless or order.losses == _MOST_LOSSES:
+    def _handle_loss(self, pending: _PendingTask, error: BaseException) -> None:
+        pending.losses += 1
+        cause = f"Ray reported {type(error).__name__}"
+        is_permanent = isinstance(error, exceptions.RuntimeEnvSetupError | exceptions.TaskUnschedulableError)
+        if is_permanent or pending.losses == _MAX_LOSSES:
             raise WorkerError(f"Ray cannot run a task: {summary(error)}")
-        call = self._last_call(order)
+        call = self._last_call(pending)
         # The first death had no witness.
-        order.deaths = order.deaths + 1 if call == order.call or order.losses == 2 else 1
-        order.call = call
-        if call is not None and order.deaths >= MOST_DEATHS:
-            order.error = call.blame(order.task, calls.deadly(ending))
-        log.warning("A task was lost (%s). It is run again.", ending)
-        self._repeat(order)
+        pending.deaths = pending.deaths + 1 if call == pending.call or pending.losses == 2 else 1
+        pending.call = call
+        if call is not None and pending.deaths >= MAX_DEATHS:
+            pending.error = call.blame(pending.task, calls.crash_message(cause))
+        log.warning("A task was lost (%s). It is run again.", cause)
+        self._retry(pending)
 
-    def _look_at(self, reference: Any, order: _Order) -> None:
-        if (call := self._last_call(order)) != order.call and call is not None:
-            order.call, order.waited = call, 0
-        if order.waited <= self._stall_timeout + _START_SECONDS * (
-            order.witness is not None and call is None
+    def _check_for_stall(self, reference: Any, pending: _PendingTask) -> None:
+        if (call := self._last_call(pending)) != pending.call and call is not None:
+            pending.call, pending.waited = call, 0
+        if pending.waited <= self._stall_timeout + _START_SECONDS * (
+            pending.witness is not None and call is None
         ):
             return
         ray.cancel(reference, force=True)
-        del self._orders[reference]
-        if order.witness is not None:
+        del self._pending[reference]
+        if pending.witness is not None:
             if call is None:
                 raise WorkerError(
-                    f"Ray has not started a task in {order.waited:.0f} seconds. It needs "
+                    f"Ray has not started a task in {pending.waited:.0f} seconds. It needs "
                     f"{self._deployment.resources}, and the cluster has {ray.available_resources()} free."
                 )
-            order.error = call.blame(order.task, calls.stalled(self._stall_timeout))
-        self._repeat(order)
+            pending.error = call.blame(pending.task, calls.stall_message(self._stall_timeout))
+        self._retry(pending)
 
-    def _repeat(self, order: _Order) -> None:
-        if order.task.cancelled:
+    def _retry(self, pending: _PendingTask) -> None:
+        if pending.task.cancelled:
             return
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        order.witness = _Witness.options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
-        self._start(order)
+        pending.witness = _Witness.options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
+        self._start(pending)
 
-    def _last_call(self, order: _Order) -> calls.Call | None:
+    def _last_call(self, pending: _PendingTask) -> calls.Call | None:
         with contextlib.suppress(exceptions.RayError):
-            if order.witness is not None and (
-                call := ray.get(order.witness.last.remote(), timeout=_START_SECONDS)
+            if pending.witness is not None and (
+                call := ray.get(pending.witness.last.remote(), timeout=_START_SECONDS)
             ):
                 return calls.Call(*call)
         return None

@@ -19,7 +19,7 @@ from shardpipes._plan.planner import Plan
 if TYPE_CHECKING:
     from shardpipes._exec.ray.executor import Deployment
 
-_OURS = {"max_retries", "retry_exceptions", "num_returns"}
+_RESERVED_OPTIONS = {"max_retries", "retry_exceptions", "num_returns"}
 
 
 class RayReadingService(BuiltInService):
@@ -57,7 +57,7 @@ class RayReadingService(BuiltInService):
         if not isinstance(address, str | None) or not isinstance(task_options, Mapping | None):
             raise GraphError("address must be text, and task_options a dict.", stage=name)
         self._options = dict(task_options or {})
-        if taken := sorted(_OURS & self._options.keys()):
+        if taken := sorted(_RESERVED_OPTIONS & self._options.keys()):
             raise GraphError(f"task_options cannot set {taken[0]}: the service retries tasks.", stage=name)
         self._stall_timeout = time_limit(name, "stall_timeout", stall_timeout)
 
@@ -72,7 +72,9 @@ class RayReadingService(BuiltInService):
             if deployment is None or not deployment.usable:
                 deployment = executor.Deployment(plan.programs, self._address, self._options)
             budget = self._prefetch_bytes // max(len(plan.programs), 1)
-            with closing(executor.RayTasks(deployment, self._stall_timeout)) as tasks:
+            with closing(executor.RayExecutor(deployment, self._stall_timeout)) as tasks:
                 yield OrderedPool(tasks, self.num_workers, self._prefetch, budget)
 
-        return Pipe(RunOnPool("ray", self._pipe(graph), pool, workers_download=True), (), info_of(graph))
+        return Pipe(
+            RunOnPool("ray", self._require_pipe(graph), pool, workers_download=True), (), info_of(graph)
+        )

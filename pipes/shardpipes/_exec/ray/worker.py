@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardpipes._exec import cores
 from shardpipes._exec.serialisation import dump, rebuild
-from shardpipes._exec.task_results import TaskResult, work
+from shardpipes._exec.task_results import TaskResult, run_items
 from shardpipes._model.item import Item
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.program_calls import CurrentCall
@@ -50,7 +50,7 @@ def witness_class() -> Any:
     return ray.remote(Witness)
 
 
-class _Testimony(list[int]):
+class _ReportedCall(list[int]):
     """Stands in for `CurrentCall.call`, and tells the witness of each call before it begins."""
 
     def __init__(self, witness: Any) -> None:
@@ -64,12 +64,12 @@ class _Testimony(list[int]):
                 ray.get(self._witness.note.remote(tuple(self)))
 
 
-def run_task(programs: list[Any], index: int, key: int, items: SerialisedValue, witness: Any) -> TaskResult:
+def run_task(programs: list[Any], index: int, seed: int, items: SerialisedValue, witness: Any) -> TaskResult:
     """`programs` is a reference in a list, so that Ray does not fetch it for every task."""
     usual = CurrentCall.call
-    call: Any = usual if witness is None else _Testimony(witness)
+    call: Any = usual if witness is None else _ReportedCall(witness)
 
-    def watched() -> Iterator[Item]:
+    def tracked_items() -> Iterator[Item]:
         for position, item in enumerate(unpack(items)):
             if witness is not None:
                 call[0], call[2], call[1] = 0, position, 0
@@ -77,13 +77,13 @@ def run_task(programs: list[Any], index: int, key: int, items: SerialisedValue, 
 
     CurrentCall.call = call
     try:
-        return work("a Ray worker", _loaded(programs[0])[index], key, watched(), pack)
+        return run_items("a Ray worker", _load_programs(programs[0])[index], seed, tracked_items(), pack)
     finally:
         CurrentCall.call = usual
 
 
 @functools.lru_cache(maxsize=8)
-def _loaded(programs: Any) -> list[Program]:
+def _load_programs(programs: Any) -> list[Program]:
     loaded: list[Program] = cloudpickle.loads(ray.get(programs))
-    cores.one_thread_each()
+    cores.limit_library_threads()
     return loaded

@@ -15,17 +15,17 @@ from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInt
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
 
-_at_home: ContextVar[bool] = ContextVar("at_home", default=False)
+_own_loader_calls: ContextVar[bool] = ContextVar("own_loader_calls", default=False)
 
 
 @contextlib.contextmanager
 def at_home() -> Iterator[None]:
     """Within this, the caller of `initialize` takes care of epochs, ranks and states."""
-    token = _at_home.set(True)
+    token = _own_loader_calls.set(True)
     try:
         yield
     finally:
-        _at_home.reset(token)
+        _own_loader_calls.reset(token)
 
 
 class BuiltInService(ReadingServiceInterface):
@@ -36,7 +36,7 @@ class BuiltInService(ReadingServiceInterface):
     @abc.abstractmethod
     def _serve(self, graph: Graph) -> Graph: ...
 
-    def _pipe(self, graph: Graph) -> Pipe:
+    def _require_pipe(self, graph: Graph) -> Pipe:
         if not isinstance(graph, Pipe):
             raise GraphError(
                 "it cannot divide the work of a torch datapipe. Use MultiProcessingReadingService, or put "
@@ -46,7 +46,7 @@ class BuiltInService(ReadingServiceInterface):
         return graph
 
     def initialize(self, datapipe: Graph) -> Graph:
-        if _at_home.get():
+        if _own_loader_calls.get():
             return self._serve(datapipe)
         self._adapter = Datapipes.make_adapter(self, datapipe)
         return self._adapter

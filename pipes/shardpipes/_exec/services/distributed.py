@@ -56,13 +56,13 @@ class DistributedReadingService(BuiltInService):
         name = type(self).__name__
         if uneven not in ("pad", "drop", "allow"):
             raise GraphError(f'uneven must be "pad", "drop" or "allow", not {uneven!r}.', stage=name)
-        self._place: tuple[int, int] | None = None
+        self._rank_and_size: tuple[int, int] | None = None
         if rank is not None or world_size is not None:
-            self._place = (
+            self._rank_and_size = (
                 whole_number(name, "rank", rank),
                 whole_number(name, "world_size", world_size, least=1),
             )
-            if self._place[0] >= self._place[1] or group is not None:
+            if self._rank_and_size[0] >= self._rank_and_size[1] or group is not None:
                 raise GraphError("pass either a group, or a rank that is below its world_size.", stage=name)
         if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise GraphError(
@@ -76,8 +76,8 @@ class DistributedReadingService(BuiltInService):
         return graph
 
     def _ranks(self, named: bool, ranks_per_model: int) -> Ranks:
-        if self._place is not None or not (dist.is_available() and dist.is_initialized()):
-            return Ranks(*(self._place or (0, 1)), None, self._uneven, self._timeout, named)
+        if self._rank_and_size is not None or not (dist.is_available() and dist.is_initialized()):
+            return Ranks(*(self._rank_and_size or (0, 1)), None, self._uneven, self._timeout, named)
         group = dist.group.WORLD if self._group is None else self._group
         stride = ranks_per_model if self._group is None else 1
         rank, size = dist.get_rank(group) // stride, dist.get_world_size(group) // stride
@@ -89,7 +89,7 @@ class SequentialReadingService(BuiltInService):
 
     def __init__(self, *services: ReadingServiceInterface) -> None:
         self.reading_services = [check_service(service) for service in services]
-        if len(_distributed(self)) > 1:
+        if len(_distributed_services(self)) > 1:
             raise GraphError("only one service can say which rank this is.", stage=type(self).__name__)
         if (
             sum(isinstance(one, BuiltInService) and bool(getattr(one, "num_workers", 0)) for one in services)
@@ -123,7 +123,7 @@ class SequentialReadingService(BuiltInService):
 
 def ranks_of(service: ReadingServiceInterface) -> Ranks:
     """Looked up at each use, since a loader may be made before its process group."""
-    named = _distributed(service)
+    named = _distributed_services(service)
     ranks_per_model = getattr(service, "_ranks_per_model", 1)
     return (named[0] if named else DistributedReadingService())._ranks(bool(named), ranks_per_model)
 
@@ -136,7 +136,7 @@ def share_batches(service: ReadingServiceInterface, ranks_per_model: int) -> Non
     vars(service)["_ranks_per_model"] = ranks_per_model
 
 
-def _distributed(service: ReadingServiceInterface) -> list[DistributedReadingService]:
+def _distributed_services(service: ReadingServiceInterface) -> list[DistributedReadingService]:
     if isinstance(service, SequentialReadingService):
-        return [found for inner in service.reading_services for found in _distributed(inner)]
+        return [found for inner in service.reading_services for found in _distributed_services(inner)]
     return [service] if isinstance(service, DistributedReadingService) else []

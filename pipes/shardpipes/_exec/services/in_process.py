@@ -8,7 +8,7 @@ from shardpipes._exec.services.interface import Change, Graph, Hooks, InitFn, Re
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
 
-_ALONE = WorkerInfo(1, 0)
+_ONLY_WORKER = WorkerInfo(1, 0)
 
 
 class InProcessReadingService(BuiltInService):
@@ -22,19 +22,19 @@ class InProcessReadingService(BuiltInService):
         self, prefetch_cnt: int = 0, init_fn: InitFn | None = None, reset_fn: ResetFn | None = None
     ) -> None:
         self._hooks = Hooks(init_fn, reset_fn)
-        self._here: Pipe | None = None
+        self._hooked_pipe: Pipe | None = None
 
     def _serve(self, graph: Graph) -> Graph:
         if not any(self._hooks):
             return graph
         if not isinstance(graph, Pipe):
             return Datapipes.to_pipe(graph, self._hooks)
-        self._here = graph
-        return self._hooks.start(graph, _ALONE)
+        self._hooked_pipe = graph
+        return self._hooks.start(graph, _ONLY_WORKER)
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
     ) -> Change | None:
-        if self._here is not None:
-            self._hooks.restart(self._here, _ALONE, seed_generator)
+        if self._hooked_pipe is not None:
+            self._hooks.restart(self._hooked_pipe, _ONLY_WORKER, seed_generator)
         return super().initialize_iteration(seed_generator, iter_reset_fn)

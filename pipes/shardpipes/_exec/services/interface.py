@@ -67,13 +67,13 @@ class Hooks(NamedTuple):
     reset: ResetFn | None = None
 
     def start(self, graph: Graph, worker: WorkerInfo) -> Graph:
-        return graph if self.init is None else _result(self.init(graph, worker), graph)
+        return graph if self.init is None else _checked_result(self.init(graph, worker), graph)
 
     def restart(self, graph: Graph, worker: WorkerInfo, seeds: SeedGenerator) -> Graph:
-        return graph if self.reset is None else _result(self.reset(graph, worker, seeds), graph)
+        return graph if self.reset is None else _checked_result(self.reset(graph, worker, seeds), graph)
 
 
-def _result(returned: Graph, given: Graph) -> Graph:
+def _checked_result(returned: Graph, given: Graph) -> Graph:
     if isinstance(given, Pipe) and returned is not None and returned is not given:
         raise GraphError(
             "a worker's init or reset function has returned another pipe, but workers share one stream. Add "

@@ -86,7 +86,7 @@ class MultiProcessingReadingService(InProcessReadingService):
                 self._prefetch_bytes,
                 self._stall_timeout,
                 self._cpus,
-                cores.spread(self._cpus, workers) if self._spread else [self._cpus] * workers,
+                cores.one_cpu_per_worker(self._cpus, workers) if self._spread else [self._cpus] * workers,
                 self._hooks,
             )
             served = Pipe(RunInProcesses(job, fork=self._method == "fork"), (), info_of(graph))

@@ -44,14 +44,14 @@ class ThreadedReadingService(BuiltInService):
     def _serve(self, graph: Graph) -> Graph:
         if not self.num_workers:
             return graph
-        return Pipe(RunOnPool("threads", self._pipe(graph), self._pool), (), info_of(graph))
+        return Pipe(RunOnPool("threads", self._require_pipe(graph), self._pool), (), info_of(graph))
 
     def _pool(self, plan: Plan) -> nullcontext[OrderedPool]:
         workers = self.num_workers
-        return nullcontext(OrderedPool(_Threads(workers), workers, self._prefetch, _NO_BUDGET))
+        return nullcontext(OrderedPool(_ThreadExecutor(workers), workers, self._prefetch, _NO_BUDGET))
 
 
-class _Threads:
+class _ThreadExecutor:
     def __init__(self, workers: int) -> None:
         self._threads = ThreadPool(workers)
         self._cpus = cores.launch_cpus()
@@ -63,8 +63,8 @@ class _Threads:
         self._threads.submit(partial(self._work, task))
 
     def step(self) -> None:
-        task, outcomes = self._done.get()
-        task.outcomes, task.items = outcomes, []  # the items' bytes may leave the spool
+        task, item_results = self._done.get()
+        task.item_results, task.items = item_results, []  # the items' bytes may leave the spool
         self._under_way -= 1
 
     def tick(self) -> bool:
@@ -74,15 +74,15 @@ class _Threads:
 
     def _work(self, task: Task) -> None:
         may_seed.set(False)
-        cores.run_on(self._cpus)
+        cores.set_affinity(self._cpus)
         task.clock = Clock(task.program)
-        started, outcomes = time.perf_counter(), list[Any]()
+        started, item_results = time.perf_counter(), list[Any]()
         try:
             for item in task.items:
-                if task.cancelled or (outcomes and outcomes[-1][2] is not None):
+                if task.cancelled or (item_results and item_results[-1][2] is not None):
                     break
-                outcomes.append(run_program(task.program, task.key, item, task.clock))
+                item_results.append(run_program(task.program, task.seed, item, task.clock))
         except BaseException as error:
-            outcomes.append(([], [], error))
+            item_results.append(([], [], error))
         task.seconds = time.perf_counter() - started
-        self._done.put((task, outcomes))
+        self._done.put((task, item_results))
