@@ -25,11 +25,10 @@ class Call(NamedTuple):
         """Cut the task short ahead of this call's item. The error names the sample, even one of a batch."""
         index = min(self.position, len(task.items) - 1)
         label = next((step.label for step in _all_steps(task.program) if step.salt == self.salt), "load_tar")
-        parts = (
-            part for part in _item_and_members(task.items[index]) if task.seed + part[0] & MASK == self.seed
-        )
+        parts = _item_and_members(task.items[index])
+        origins = (origin for uid, origin, _, _ in parts if task.seed + uid & MASK == self.seed)
         error = WorkerError(problem)
-        locate(error, label, next(parts, task.items[index])[1])
+        locate(error, label, next(origins, task.items[index][1]))
         del task.items[index:]
         return error
 
@@ -39,7 +38,7 @@ def stall_message(seconds: float) -> str:
 
 
 def crash_message(last_death: str) -> str:
-    return f"it has ended {MAX_DEATHS} workers, and the last time {last_death}."
+    return f"{MAX_DEATHS} workers have died on this item. The last time, {last_death}."
 
 
 def _all_steps(program: Program) -> list[Step]:

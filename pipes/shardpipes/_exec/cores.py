@@ -76,17 +76,15 @@ def chosen_cpus(stage: str, affinity: Affinity) -> set[int]:
         return _current_cpus()
     chosen = set(affinity) if isinstance(affinity, Iterable) else set()
     if not chosen or not chosen <= cpus:
-        raise GraphError(
-            f'affinity must be None, "inherit", "spread" or some of {sorted(cpus)}, not {affinity!r}.',
-            stage=stage,
-        )
+        choices = f'None, "inherit", "spread" or some of {sorted(cpus)}'
+        raise GraphError(f"affinity must be {choices}, not {affinity!r}.", stage=stage)
     return chosen
 
 
 def one_cpu_per_worker(cpus: set[int], workers: int) -> list[set[int]]:
     """One CPU for each worker, after those that the lower ranks of this machine take."""
-    order, first = sorted(cpus), local_ranks().rank * workers
-    return [{order[(first + number) % len(order)]} for number in range(workers)]
+    ordered, first = sorted(cpus), local_ranks().rank * workers
+    return [{ordered[(first + number) % len(ordered)]} for number in range(workers)]
 
 
 def set_affinity(cpus: set[int]) -> None:
@@ -116,9 +114,8 @@ def _current_cpus() -> set[int]:
 
 def _bindable_cpus() -> set[int]:
     """All that this process could be bound to. The kernel leaves out those beyond its container's cpuset."""
-    with ThreadPoolExecutor(
-        1, initializer=set_affinity, initargs=(set(range(os.cpu_count() or 1)),)
-    ) as thread:
+    all_cpus = set(range(os.cpu_count() or 1))
+    with ThreadPoolExecutor(1, initializer=set_affinity, initargs=(all_cpus,)) as thread:
         return thread.submit(_current_cpus).result()
 
 
@@ -145,9 +142,9 @@ def _cpu_quota() -> int:
                 own = Path(name.lstrip("/"))
                 for folder in (_CGROUPS / controllers / group for group in (own, *own.parents)):
                     files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-                    with contextlib.suppress(OSError, ValueError):
-                        quota, period = map(
-                            int, " ".join((folder / file).read_text() for file in files).split()
-                        )
-                        limits += [math.ceil(quota / period)] * (quota > 0)
+                    with contextlib.suppress(OSError, ValueError):  # cgroup v2 writes no limit as "max"
+                        text = " ".join((folder / file).read_text() for file in files)
+                        quota, period = map(int, text.split())
+                        if quota > 0:  # cgroup v1 writes no limit as -1
+                            limits.append(math.ceil(quota / period))
     return min(limits)

@@ -48,5 +48,6 @@ def describe_exit(exit_code: int | None) -> str:
         return "died"
     if exit_code >= 0:
         return f"exited with status {exit_code}"
-    hint = ", which is how the kernel ends a process when memory runs out" * (exit_code == -signal.SIGKILL)
+    is_sigkill = exit_code == -signal.SIGKILL
+    hint = ", which is how the kernel ends a process when memory runs out" if is_sigkill else ""
     return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"

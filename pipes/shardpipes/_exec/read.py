@@ -22,9 +22,8 @@ def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[A
     """Give the pipe's values, each with the state after it."""
     plan = make_plan(pipe, Target(takes_turns=context.turn[1] > 1))
     report_problems(plan.problems, world_size=context.world_size, is_resized=bool(context.resizes))
-    guard = (
-        globals_kept if any(part.stage.behaviour.seeds_globals for part in plan.root.walk()) else nullcontext
-    )
+    seeds_globals = any(node.stage.behaviour.seeds_globals for node in plan.root.walk())
+    guard = globals_kept if seeds_globals else nullcontext
     stream = with_downloads(build(plan.root), context, state)
     counts = traffic.get() if context.run.meter is None else context.run.meter.traffic
     while True:

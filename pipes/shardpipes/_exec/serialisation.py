@@ -33,6 +33,14 @@ def rebuild(data: bytes | memoryview, buffers: Iterable[Any]) -> Any:
         raise WorkerError(f"a value from another process cannot be rebuilt: {summary(error)}") from error
 
 
+def dump_graph(graph: Any, destination: str, more_advice: str = "") -> bytes:
+    try:
+        return cloudpickle.dumps(graph)  # type: ignore[no-any-return]
+    except Exception as error:
+        advice = f"Make that object inside the function that uses it{more_advice}."
+        raise WorkerError(f"the graph cannot be sent to {destination}: {summary(error)}. {advice}") from error
+
+
 def _dump(value: Any, pickler: type[pickle.Pickler]) -> tuple[bytes, list[memoryview]]:
     buffers = []
 
@@ -68,12 +76,8 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if not tensor.is_contiguous():
         tensor = tensor.clone()  # which keeps a dense layout such as channels_last
     flat = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    return _rebuild_tensor, (
-        pickle.PickleBuffer(flat.numpy().data),
-        tensor.dtype,
-        tuple(tensor.shape),
-        tensor.stride(),
-    )
+    buffer = pickle.PickleBuffer(flat.numpy().data)
+    return _rebuild_tensor, (buffer, tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
 def _rebuild_tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

@@ -10,7 +10,7 @@ from shardpipes._errors import WorkerError
 from shardpipes._exec.failures import Failure, capture
 from shardpipes._exec.serialisation import dump
 from shardpipes._exec.tasks import Task
-from shardpipes._model.item import Deferred, Item, Origin, locate
+from shardpipes._model.item import Form, Item, Origin, locate
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Clock
 from shardpipes._stages.runtime.program_calls import Result, run_program
@@ -37,10 +37,16 @@ def run_items(
 ) -> TaskResult:
     started, item_results, clock = time.perf_counter(), [], Clock(program)
     traffic.set(counts := Traffic())
+
+    def results() -> Iterator[tuple[Item, Result]]:
+        for item in items:
+            yield item, (result := run_program(program, seed, item, clock))
+            if result[2] is not None:  # the item has failed
+                return
+
     try:
-        results = _until_error(program, seed, items, clock)
         # Packing between slow items takes several times as long, since its code has left the CPU's cache.
-        for item, result in list(results) if program.feeds_a_batch else results:
+        for item, result in list(results()) if program.feeds_a_batch else results():
             item_results.append(_pack_result(process, program, item, result, pack))
             if item_results[-1].failure is not None:
                 break
@@ -50,37 +56,20 @@ def run_items(
 
 
 def finish_task(
-    task: Task,
-    result: TaskResult,
-    form: type[Deferred] | None,
-    hold: Callable[[Any], Any],
-    final_error: WorkerError | None,
+    task: Task, result: TaskResult, form: Form | None, hold: Callable[[Any], Any], error: WorkerError | None
 ) -> None:
     """Finish the task. `hold` turns a packed value into data of this `form`, and `final_error` follows the
     items.
     """
-    task.seconds, task.clock, task.traffic, task.item_results = (
-        result.seconds,
-        result.clock,
-        result.traffic,
-        [],
-    )
+    task.seconds, task.clock, task.traffic = result.seconds, result.clock, result.traffic
+    task.item_results = []
     for item, (sent, attempts, failure) in zip(task.items, result.item_results, strict=False):
         outputs = [item if packed is None else (uid, item[1], form, hold(packed)) for uid, packed in sent]
         tried: list[Any] = [(step, skipped and skipped.rebuild()) for step, skipped in attempts]
         task.item_results.append((outputs, tried, None if failure is None else failure.rebuild()))
-    if final_error is not None:
-        task.item_results.append(([], [], final_error))
+    if error is not None:
+        task.item_results.append(([], [], error))
     task.items = []  # their bytes may leave the spool
-
-
-def _until_error(
-    program: Program, seed: int, items: Iterable[Item], clock: Clock
-) -> Iterator[tuple[Item, Result]]:
-    for item in items:
-        yield item, (result := run_program(program, seed, item, clock))
-        if result[2] is not None:
-            return
 
 
 def _pack_result(

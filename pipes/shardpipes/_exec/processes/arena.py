@@ -55,7 +55,7 @@ class Arena:
     def allocate(self, size: int) -> NDArray[np.uint8]:
         """The block is free again once the array is gone and any export of it has been released."""
         granularity = max(_PAGE, 1 << max(size.bit_length() - 3, 0))
-        capacity = -(-size // granularity) * granularity
+        capacity = _round_up(size, granularity)
         if self._idle[capacity]:
             offset = self._idle[capacity].pop()
             self._idle_bytes -= capacity
@@ -85,14 +85,14 @@ class Arena:
     def abandon(self, blocks: Iterable[Block]) -> None:
         """Give back the memory of blocks whose process has died."""
         for offset, size in blocks:
-            self._free_pages(offset, -(-size // _PAGE) * _PAGE)
+            self._free_pages(offset, _round_up(size, _PAGE))
 
     def close(self, keep: Iterable[Block]) -> None:
         """Give back all memory but these blocks, whose views keep the file itself alive."""
         start, end = 0, os.fstat(self._fd).st_size
         for offset, size in [*sorted(keep), (end, 0)]:
             self._free_pages(start, offset - start)
-            start = max(start, -(-(offset + size) // _PAGE) * _PAGE)
+            start = max(start, _round_up(offset + size, _PAGE))
         os.close(self._fd)
         del self._map
 
@@ -108,7 +108,7 @@ class Arena:
             offset = int.from_bytes(self._map[:8]) or _PAGE
             self._map[:8] = (offset + capacity).to_bytes(8)
             if offset + capacity > os.fstat(self._fd).st_size:
-                os.ftruncate(self._fd, -(-2 * (offset + capacity) // _PAGE) * _PAGE)
+                os.ftruncate(self._fd, _round_up(2 * (offset + capacity), _PAGE))
         finally:
             os.lockf(self._fd, os.F_ULOCK, 0)
         return offset
@@ -126,6 +126,10 @@ class Arena:
         if size > 0 and hasattr(mmap, "MADV_REMOVE"):
             with contextlib.suppress(OSError):
                 self._mapped(offset + size).madvise(mmap.MADV_REMOVE, offset, size)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def _address(array: NDArray[np.uint8]) -> int:

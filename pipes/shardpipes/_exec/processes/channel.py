@@ -45,8 +45,7 @@ class Channel:
 
     def send(self, message: Any, *, wait: bool = True) -> None:
         """Without `wait`, what does not fit stays in `unsent` for a later `flush`."""
-        data = pickle.dumps(message, 5)
-        self.unsent += len(data).to_bytes(_HEADER_BYTES) + data
+        self.unsent += _framed(message)
         self.flush(wait=wait)
 
     def flush(self, *, wait: bool) -> None:
@@ -108,8 +107,7 @@ class FileChannel(Channel):
 
     def send_with_files(self, message: Any, files: list[int]) -> None:
         self.flush(wait=True)
-        data = pickle.dumps(message, 5)
-        data = len(data).to_bytes(_HEADER_BYTES) + data
+        data = _framed(message)
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", files)
         sent = 0
         while not sent:
@@ -128,3 +126,8 @@ class FileChannel(Channel):
             os.set_inheritable(fd, False)
         self.files += files
         return data
+
+
+def _framed(message: Any) -> bytes:
+    data = pickle.dumps(message, 5)
+    return len(data).to_bytes(_HEADER_BYTES) + data

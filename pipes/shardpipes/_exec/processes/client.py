@@ -6,9 +6,8 @@ import contextlib
 import os
 import weakref
 from collections import Counter, deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,9 +52,8 @@ class RunInProcesses(StandIn):
             except _PlannerDeath as death:
                 deaths += 1
                 if deaths == MAX_DEATHS:
-                    raise WorkerError(
-                        f"{deaths} planner processes have ended at one place. The last {death}."
-                    ) from None
+                    problem = f"{deaths} planner processes have died at the same place. The last one {death}."
+                    raise WorkerError(problem) from None
                 log.warning("The planner process %s. It has been replaced.", death)
 
     def stop(self) -> None:
@@ -76,7 +74,7 @@ class RunInProcesses(StandIn):
 
 
 class _PlannerDeath(WorkerError):
-    pass
+    """The planner has died. The message says how."""
 
 
 class _Connection:
@@ -103,7 +101,7 @@ class _Connection:
     ) -> Generator[tuple[Item, State], None, None]:
         self._pass_number += 1
         number = self._pass_number
-        self._send(False, PassRequest(number, replace(context, run=Run()), state, needs_origins))
+        self._send(PassRequest(number, replace(context, run=Run()), state, needs_origins))
         try:
             while True:
                 message, buffers = self._next_message(number)
@@ -120,11 +118,11 @@ class _Connection:
                     raise message.failure.rebuild()
                 if message.last:
                     return
-                self._send(True, None)
+                self._send(None, consumed=True)
         finally:
             if self.usable and self._pass_number == number:
                 with contextlib.suppress(PipeError):
-                    self._send(False, PassRequest(number))
+                    self._send(PassRequest(number))
 
     def close(self) -> int | None:
         """Returns the planner's exit code."""
@@ -142,12 +140,12 @@ class _Connection:
         while True:
             with self._closing_on_failure():
                 message: ResultMessage = self._planner.receive()
-                if message.number is None and message.failure is not None:
+                if message.pass_number is None and message.failure is not None:
                     raise message.failure.rebuild()
                 buffers = deque([self._hold(block) for block in blocks] for (_, blocks), *_ in message.items)
             for text in message.warnings:
                 log.warning("%s", text)
-            if message.number == number:
+            if message.pass_number == number:
                 return message, buffers
 
     def _hold(self, block: Block) -> NDArray[np.uint8]:
@@ -165,13 +163,13 @@ class _Connection:
                 del self._held[block]
         return [offset for offset, _ in blocks]
 
-    def _send(self, consumed: bool, request: PassRequest | None) -> None:
+    def _send(self, request: PassRequest | None, *, consumed: bool = False) -> None:
         # If the planner has gone, its last words are still to be read.
         with self._closing_on_failure(), contextlib.suppress(EOFError):
             self._planner.send((self._take_dropped(), consumed, request))
 
     @contextlib.contextmanager
-    def _closing_on_failure(self) -> Any:
+    def _closing_on_failure(self) -> Iterator[None]:
         """After Ctrl-C a message may be half sent or half read, so the next pass starts new processes."""
         if not self.usable:
             raise WorkerError("the workers have been shut down, or belong to another process.")

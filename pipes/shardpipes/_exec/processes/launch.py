@@ -9,12 +9,11 @@ import signal
 import sys
 import traceback
 
-import cloudpickle
-
-from shardpipes._errors import WorkerError, summary
 from shardpipes._exec.processes import supervisor
 from shardpipes._exec.processes.channel import Channel, FileChannel
 from shardpipes._exec.processes.job import Job
+from shardpipes._exec.processes.worker import flush_output
+from shardpipes._exec.serialisation import dump_graph
 
 _BOOTSTRAP = """\
 import json, os, sys
@@ -29,7 +28,8 @@ class Supervisor:
     """The trainer's hold on it. It is made once, before the trainer has many threads."""
 
     def __init__(self, job: Job, fork: bool) -> None:
-        payload = None if fork else _pickled(job)
+        advice = ', or use multiprocessing_context="fork"'
+        payload = None if fork else dump_graph(job, "spawned workers", advice)
         self._channel, child_end = FileChannel.pair()
         self._owner_pid = os.getpid()
         self._pid: int | None = None
@@ -81,34 +81,22 @@ class Supervisor:
                 os.waitpid(self._pid, 0)
 
 
-def _pickled(job: Job) -> bytes:
-    try:
-        return cloudpickle.dumps(job)  # type: ignore[no-any-return]
-    except Exception as error:
-        raise WorkerError(
-            f"the graph cannot be sent to spawned workers: {summary(error)}. Make that object inside the "
-            'function that uses it, or use multiprocessing_context="fork".'
-        ) from error
-
-
-def _fork(job: Job, channel: FileChannel, trainer_end: FileChannel) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()  # or the children would print it again
+def _fork(job: Job, child_end: FileChannel, trainer_end: FileChannel) -> int:
+    flush_output()  # or the children would print the buffered text again
     parent = os.getpid()
     if pid := os.fork():
         return pid
     try:
         trainer_end.close()
-        supervisor.main(lambda: job, channel, parent)
+        supervisor.main(lambda: job, child_end, parent)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
 
 
-def _spawn(channel: FileChannel) -> int:
+def _spawn(child_end: FileChannel) -> int:
     """The trainer's main module is not imported again: the job arrives by value, on the lifeline."""
-    settings = json.dumps([[os.fspath(path) for path in sys.path], [channel.fileno(), os.getpid()]])
-    os.set_inheritable(channel.fileno(), True)
+    settings = json.dumps([[os.fspath(path) for path in sys.path], [child_end.fileno(), os.getpid()]])
+    os.set_inheritable(child_end.fileno(), True)
     return os.posix_spawn(sys.executable, [sys.executable, "-P", "-c", _BOOTSTRAP, settings], os.environ)

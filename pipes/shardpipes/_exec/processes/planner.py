@@ -17,13 +17,7 @@ from shardpipes._exec.failures import Failure, capture
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel
 from shardpipes._exec.processes.job import Job, PassInfo, PassRequest
-from shardpipes._exec.processes.shared_values import (
-    InSharedMemory,
-    SerialisedValue,
-    SharedValue,
-    pack,
-    size_of,
-)
+from shardpipes._exec.processes.shared_values import InSharedMemory, SerialisedValue, SharedValue, size_of
 from shardpipes._exec.processes.watchdog import Watchdog
 from shardpipes._exec.processes.worker_pool import PassInterrupted, WorkerPool
 from shardpipes._exec.tasks import OrderedPool
@@ -43,7 +37,7 @@ _READINGS_SECONDS = 0.05
 
 @dataclass
 class ResultMessage:
-    number: int | None
+    pass_number: int | None
     """The pass that it belongs to. `None` if the processes have failed, whatever the pass."""
     items: list[tuple[SerialisedValue, int, Origin, State]] = field(default_factory=list)
     """Each item's value, its uid, where it came from, and the state after it."""
@@ -77,7 +71,7 @@ class Planner:
         self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
         self._request: PassRequest | None = None
         self._lent: dict[int, list[SharedValue]] = {}
-        self._unconsumed_sizes: deque[int] = deque()
+        self._unconsumed: deque[int] = deque()  # the size of each message that the trainer has yet to finish
         self.message = ResultMessage(0)
         self._message_bytes = 0
         self._sent_at = self._measured_at = 0.0
@@ -96,7 +90,7 @@ class Planner:
             try:
                 request, self._request = self._request, None
                 self._workers.clear_queue()
-                self._unconsumed_sizes.clear()
+                self._unconsumed.clear()
                 if request is not None and request.context is not None:
                     self._run(request, request.context)
                 while True:
@@ -111,9 +105,8 @@ class Planner:
         run = self._watchdog.run = _ReportingRun(self._pool, meter=self._meter)
         run.planner = self
         self.message = ResultMessage(request.number)
-        self._workers.current_pass = PassInfo(
-            request.number, digest(context.seed, context.epoch), context.rank
-        )
+        seed = digest(context.seed, context.epoch)
+        self._workers.current_pass = PassInfo(request.number, seed, context.rank)
         try:
             for item, after in self._root.run(replace(context, run=run), request.state):
                 self._add(item, item[1] if request.needs_origins else (None, None), after)
@@ -127,26 +120,20 @@ class Planner:
         self._trainer.send(ResultMessage(None, failure=capture(error, "the planner")))
 
     def _add(self, item: Item, origin: Origin, state: State) -> None:
+        uid, item_origin, form, data = item
         try:
-            shared = (
-                item[3]
-                if item[2] is InSharedMemory
-                else SharedValue(pack(load(item), self._arena), self._arena.release)
-            )
+            shared = data if form is InSharedMemory else SharedValue.create(load(item), self._arena)
         except WorkerError as error:
-            locate(error, self._root.label, item[1])
+            locate(error, self._root.label, item_origin)
             raise
         for offset, _ in shared.packed[1]:
             self._lent.setdefault(offset, []).append(shared)
-        self.message.items.append((shared.packed, item[0], origin, state))
+        self.message.items.append((shared.packed, uid, origin, state))
         self._message_bytes += size_of(shared.packed)
         if self._message_bytes >= _MESSAGE_BYTES or time.perf_counter() - self._sent_at > _MESSAGE_SECONDS:
             self._send()
             self._workers.step(wait=False)
-        while (
-            len(self._unconsumed_sizes) >= self._job.main_prefetch
-            or sum(self._unconsumed_sizes) >= self._budget
-        ):
+        while len(self._unconsumed) >= self._job.main_prefetch or sum(self._unconsumed) >= self._budget:
             self._workers.step()
 
     def _send(self) -> None:
@@ -155,12 +142,9 @@ class Planner:
             if message.last or time.perf_counter() - self._measured_at > _READINGS_SECONDS:
                 message.readings, self._measured_at = self._meter.readings(), time.perf_counter()
             self._trainer.send(message, wait=False)
-            self._unconsumed_sizes.append(self._message_bytes)
-            self.message, self._message_bytes, self._sent_at = (
-                ResultMessage(message.number),
-                0,
-                time.perf_counter(),
-            )
+            self._unconsumed.append(self._message_bytes)
+            self.message, self._message_bytes = ResultMessage(message.pass_number), 0
+            self._sent_at = time.perf_counter()
 
     def _read_requests(self) -> None:
         while self._trainer.inbox:
@@ -169,8 +153,8 @@ class Planner:
                 self._lent[offset].pop()
                 if not self._lent[offset]:
                     del self._lent[offset]
-            if consumed and self._unconsumed_sizes:
-                self._unconsumed_sizes.popleft()
+            if consumed and self._unconsumed:
+                self._unconsumed.popleft()
             self._request = request or self._request
         if self._request is not None:
             raise PassInterrupted

@@ -42,6 +42,10 @@ class SharedValue:
         self.packed = packed
         self._release = release
 
+    @classmethod
+    def create(cls, value: Any, arena: Arena) -> SharedValue:
+        return cls(pack(value, arena), arena.release)
+
     def __del__(self) -> None:
         if self.packed[1]:
             self._release([offset for offset, _ in self.packed[1]])
@@ -60,6 +64,6 @@ class InSharedMemory(Deferred):
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
-        stream, blocks = data.packed if isinstance(data, SharedValue) else data
+        pickled, blocks = data.packed if isinstance(data, SharedValue) else data
         views = [InSharedMemory.arena.view(block) for block in blocks]
-        return unpack(stream, [view.copy() for view in views] if InSharedMemory.copies else views)
+        return unpack(pickled, [view.copy() for view in views] if InSharedMemory.copies else views)

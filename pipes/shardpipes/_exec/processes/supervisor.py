@@ -97,14 +97,10 @@ class _Children:
 
             def run_planner(arena: Arena) -> None:
                 _tune_malloc(_M_ARENA_MAX, 1)  # or each thread that opens shards keeps its own heap
-                workers = WorkerPool(
-                    self._programs, channels, supervisor, trainer, arena, self._activity, job.stall_timeout
-                )
+                workers = WorkerPool(job, plan, channels, supervisor, trainer, arena, self._activity)
                 Planner(job, plan, workers, trainer, arena).serve()
 
-            self._planner = _fork(
-                "planner", run_planner, arena_fd, job.planner_cpus, [self._control, self._requests]
-            )
+            self._planner = self._fork("planner", run_planner, job.planner_cpus, closing=[])
             for channel in (*channels, supervisor):
                 channel.close()
 
@@ -136,12 +132,32 @@ class _Children:
     def _start_worker(self, number: int, closing: list[Channel]) -> Channel:
         ours, theirs = Channel.pair()
         work = partial(worker.serve, number, self._job, self._programs, theirs, self._activity)
-        closing = [self._control, self._requests, ours, *closing]
-        self._workers[number] = _fork(
-            f"worker {number}", work, self._arena_fd, self._job.worker_cpus[number], closing
-        )
+        cpus = self._job.worker_cpus[number]
+        self._workers[number] = self._fork(f"worker {number}", work, cpus, closing=[ours, *closing])
         theirs.close()
         return ours
+
+    def _fork(
+        self, name: str, target: Callable[[Arena], None], cpus: set[int], closing: list[Channel]
+    ) -> BaseProcess:
+        parent = os.getpid()
+
+        def run() -> None:
+            if sys.platform == "linux":
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+            cores.set_affinity(cpus)
+            cores.use_batch_scheduling()
+            for channel in (self._control, self._requests, *closing):
+                channel.close()
+            if os.getppid() == parent:
+                InSharedMemory.arena = Arena(self._arena_fd)
+                with contextlib.suppress(EOFError):
+                    target(InSharedMemory.arena)
+
+        # Not a bare fork: users' queues, locks and manager proxies rely on multiprocessing's hooks.
+        process = multiprocessing.get_context("fork").Process(target=run, name=f"shardpipes {name}")
+        process.start()
+        return process
 
 
 def _kill(child: BaseProcess) -> int | None:
@@ -172,26 +188,3 @@ def _prepare_process() -> None:
 def _tune_malloc(option: int, value: int) -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(option, value)
-
-
-def _fork(
-    name: str, target: Callable[[Arena], None], arena_fd: int, cpus: set[int], closing: list[Channel]
-) -> BaseProcess:
-    parent = os.getpid()
-
-    def run() -> None:
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        cores.set_affinity(cpus)
-        cores.use_batch_scheduling()
-        for channel in closing:
-            channel.close()
-        if os.getppid() == parent:
-            InSharedMemory.arena = Arena(arena_fd)
-            with contextlib.suppress(EOFError):
-                target(InSharedMemory.arena)
-
-    # Not a bare fork: users' queues, locks and manager proxies rely on multiprocessing's hooks.
-    process = multiprocessing.get_context("fork").Process(target=run, name=f"shardpipes {name}")
-    process.start()
-    return process

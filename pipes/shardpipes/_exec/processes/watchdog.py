@@ -38,7 +38,8 @@ class Watchdog:
         while True:
             time.sleep(_CHECK_SECONDS)
             inside = self.run.inside
-            seen, checks = inside, checks + 1 if inside is seen and inside is not None else 0
+            checks = checks + 1 if inside is seen and inside is not None else 0
+            seen = inside
             overdue = checks - self._timeout / _CHECK_SECONDS
             if overdue > _CHECKS_BEFORE_GIVING_UP and (error := self._error()):
                 return self._give_up(error)

@@ -30,9 +30,8 @@ def serve(
         if last_pass is None:
             job.hooks.start(job.pipe, info)
         if last_pass != current_pass:
-            job.hooks.restart(
-                job.pipe, info, SeedGenerator(current_pass.seed).spawn(current_pass.rank).spawn(number)
-            )
+            seeds = SeedGenerator(current_pass.seed).spawn(current_pass.rank).spawn(number)
+            job.hooks.restart(job.pipe, info, seeds)
             last_pass = current_pass
         for position, item in enumerate(InSharedMemory.load(None, packed)):
             activity.begin(number, position)
@@ -47,11 +46,11 @@ def serve(
             InSharedMemory.copies = not programs[index].only_reads
             items = tracked_items(packed, current_pass)
             result = run_items(f"worker {number}", programs[index], seed, items, partial(pack, arena=arena))
-            _flush_output()
+            flush_output()
             planner.send(result)
 
 
-def _flush_output() -> None:
+def flush_output() -> None:
     """Workers end by a signal, which would lose what a user's function has printed."""
     for stream in (sys.stdout, sys.stderr):
         try:  # noqa: SIM105

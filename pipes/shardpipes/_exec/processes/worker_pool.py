@@ -14,18 +14,12 @@ from shardpipes._exec import calls
 from shardpipes._exec.failures import MAX_DEATHS, describe_exit
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel, FileChannel
-from shardpipes._exec.processes.job import PassInfo
-from shardpipes._exec.processes.shared_values import (
-    InSharedMemory,
-    SerialisedValue,
-    SharedValue,
-    pack,
-    size_of,
-)
+from shardpipes._exec.processes.job import Job, PassInfo
+from shardpipes._exec.processes.shared_values import InSharedMemory, SerialisedValue, SharedValue, size_of
 from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.task_results import TaskResult, finish_task
 from shardpipes._exec.tasks import Task
-from shardpipes._plan.program import Program
+from shardpipes._plan.planner import Plan
 
 _TASKS_PER_WORKER = 2  # one task to run and one at hand, so a worker never waits for the planner
 _CHECK_SECONDS = 0.25
@@ -71,21 +65,21 @@ class WorkerPool:
 
     def __init__(
         self,
-        programs: list[Program],
+        job: Job,
+        plan: Plan,
         workers: list[Channel],
         supervisor: FileChannel,
         trainer: Channel,
         arena: Arena,
         activity: WorkerActivity,
-        stall_timeout: float,
     ) -> None:
-        self._index = {program: index for index, program in enumerate(programs)}
+        self._program_index = {program: index for index, program in enumerate(plan.programs)}
         self._workers = [_Worker(channel, arena) for channel in workers]
         self._supervisor = supervisor
         self._trainer = trainer
         self._arena = arena
         self._activity = activity
-        self._stall_timeout = stall_timeout
+        self._stall_timeout = job.stall_timeout
         self._checked_at = 0.0
         self._queue: deque[_PendingTask] = deque()
         self.current_pass = PassInfo(0, 0, 0)
@@ -94,7 +88,7 @@ class WorkerPool:
         self.warn: Callable[[str], None] = lambda message: None
 
     def submit(self, task: Task) -> None:
-        self._queue.append(_PendingTask(task, self._packed(task)))
+        self._queue.append(_PendingTask(task, SharedValue.create(task.items, self._arena)))
         self.step(wait=False)
 
     def tick(self) -> bool:
@@ -121,7 +115,8 @@ class WorkerPool:
         for channel in channels:
             poll.register(channel, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
         busy = any(worker.running for worker in self._workers)
-        events = dict(poll.poll(0 if not wait else 1000 * _CHECK_SECONDS if busy else None))
+        longest_wait_ms = 1000 * _CHECK_SECONDS if busy else None
+        events = dict(poll.poll(longest_wait_ms if wait else 0))
         for number, worker in enumerate(self._workers):
             try:
                 _exchange(worker.channel, events)
@@ -135,9 +130,6 @@ class WorkerPool:
         if self._trainer.inbox:
             self.on_trainer_messages()
 
-    def _packed(self, task: Task) -> SharedValue:
-        return SharedValue(pack(task.items, self._arena), self._arena.release)
-
     def _dispatch(self) -> None:
         while self._queue:
             worker = min(self._workers, key=lambda worker: len(worker.running))
@@ -147,22 +139,16 @@ class WorkerPool:
             pending = self._queue.popleft()
             if not pending.task.cancelled:
                 worker.running.append(pending)
-                _send(
-                    worker,
-                    (
-                        self._index[pending.task.program],
-                        pending.task.seed,
-                        pending.inputs.packed,
-                        self.current_pass,
-                    ),
-                )
+                index = self._program_index[pending.task.program]
+                _send(worker, (index, pending.task.seed, pending.inputs.packed, self.current_pass))
 
     def _check_for_stalls(self) -> None:
         now = time.monotonic()
         if now - self._checked_at < _CHECK_SECONDS:
             return
         # After a long gap the whole job may have been suspended, or an answer may be waiting to be read.
-        after_gap, self._checked_at = now - self._checked_at > 8 * _CHECK_SECONDS, now
+        after_gap = now - self._checked_at > 8 * _CHECK_SECONDS
+        self._checked_at = now
         for number, worker in enumerate(self._workers):
             call = self._activity.call(number) if worker.running else None
             if after_gap or call is None or call != worker.call:
@@ -186,7 +172,7 @@ class WorkerPool:
             if stalled or pending.deaths[call.position, call.seed] >= MAX_DEATHS:
                 problem = calls.stall_message(self._stall_timeout) if stalled else calls.crash_message(death)
                 pending.error = call.blame(pending.task, problem)
-                pending.inputs = self._packed(pending.task)
+                pending.inputs = SharedValue.create(pending.task.items, self._arena)
         self._queue.extendleft(reversed(old.running))
         old.running.clear()
 

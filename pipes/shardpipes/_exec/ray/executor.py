@@ -12,7 +12,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -21,6 +20,7 @@ from shardpipes._errors import GraphError, Unfetched, WorkerError, summary
 from shardpipes._exec import calls
 from shardpipes._exec.failures import MAX_DEATHS
 from shardpipes._exec.ray import worker
+from shardpipes._exec.serialisation import dump_graph
 from shardpipes._exec.task_results import TaskResult, finish_task
 from shardpipes._exec.tasks import Task
 from shardpipes._io.shipment import Shipment
@@ -45,19 +45,12 @@ class Deployment:
             self.run_task = _run_task.options(**{"name": "shardpipes", **options, "max_retries": 0})
         except (TypeError, ValueError) as error:
             raise GraphError(f"task_options: {error}", stage="RayReadingService") from None
-        try:
-            pickled = cloudpickle.dumps(programs)
-        except Exception as error:
-            raise WorkerError(
-                f"the graph cannot be sent to Ray: {summary(error)}. Make that object inside the function "
-                "that uses it."
-            ) from error
+        pickled = dump_graph(programs, "Ray")
         if not ray.is_initialized():
             _connect(address)
         self.resources = {"CPU": options.get("num_cpus", 1), **options.get("resources", {})}
-        if absent := [
-            name for name, amount in self.resources.items() if amount > ray.cluster_resources().get(name, 0)
-        ]:
+        available = ray.cluster_resources()
+        if absent := [name for name, amount in self.resources.items() if amount > available.get(name, 0)]:
             log.warning("No Ray node has the resource %r yet. Tasks wait until one does.", absent[0])
         self._job_id = _job_id()
         self.index = {program: index for index, program in enumerate(programs)}
@@ -74,8 +67,8 @@ class Deployment:
 def _connect(address: str | None) -> None:
     try:
         # Ray itself keeps trying for minutes.
-        if place := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address or ""):
-            socket.create_connection((place[1], int(place[2])), _START_SECONDS).close()
+        if match := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address or ""):
+            socket.create_connection((match[1], int(match[2])), _START_SECONDS).close()
         ray.init(address, include_dashboard=False)
     except (OSError, ValueError, OverflowError, exceptions.RayError) as error:
         raise WorkerError(f"Ray cannot be reached at {address!r}: {summary(error)}") from error
@@ -115,9 +108,8 @@ class RayExecutor:
         if not self._collect(_CHECK_SECONDS):
             # Ray starts tasks in order, so one that is merely queued is not the oldest.
             reference, pending = next(iter(self._pending.items()))
-            pending.waited += min(
-                time.monotonic() - started, 8 * _CHECK_SECONDS
-            )  # we may have been suspended
+            # A much longer wait means that this process was suspended, which must not count.
+            pending.waited += min(time.monotonic() - started, 8 * _CHECK_SECONDS)
             self._check_for_stall(reference, pending)
 
     def tick(self) -> bool:
@@ -166,7 +158,8 @@ class RayExecutor:
         return bool(ready)
 
     def _finish(self, pending: _PendingTask, result: TaskResult) -> None:
-        task, failure = pending.task, result.item_results[-1].failure if result.item_results else None
+        task = pending.task
+        failure = result.item_results[-1].failure if result.item_results else None
         if failure is not None and isinstance(failure.error, Unfetched):
             self._deployment.needs_bytes.add(task.program)
             return self._start(pending)
@@ -198,9 +191,8 @@ class RayExecutor:
     def _check_for_stall(self, reference: Any, pending: _PendingTask) -> None:
         if (call := self._last_call(pending)) != pending.call and call is not None:
             pending.call, pending.waited = call, 0
-        if pending.waited <= self._stall_timeout + _START_SECONDS * (
-            pending.witness is not None and call is None
-        ):
+        may_be_starting = pending.witness is not None and call is None
+        if pending.waited <= self._stall_timeout + (_START_SECONDS if may_be_starting else 0):
             return
         ray.cancel(reference, force=True)
         del self._pending[reference]
@@ -221,9 +213,8 @@ class RayExecutor:
         self._start(pending)
 
     def _last_call(self, pending: _PendingTask) -> calls.Call | None:
-        with contextlib.suppress(exceptions.RayError):
-            if pending.witness is not None and (
-                call := ray.get(pending.witness.last.remote(), timeout=_START_SECONDS)
-            ):
-                return calls.Call(*call)
+        if pending.witness is not None:
+            with contextlib.suppress(exceptions.RayError):
+                if call := ray.get(pending.witness.last.remote(), timeout=_START_SECONDS):
+                    return calls.Call(*call)
         return None

@@ -75,6 +75,5 @@ class RayReadingService(BuiltInService):
             with closing(executor.RayExecutor(deployment, self._stall_timeout)) as tasks:
                 yield OrderedPool(tasks, self.num_workers, self._prefetch, budget)
 
-        return Pipe(
-            RunOnPool("ray", self._require_pipe(graph), pool, workers_download=True), (), info_of(graph)
-        )
+        stage = RunOnPool("ray", self._require_pipe(graph), pool, workers_download=True)
+        return Pipe(stage, (), info_of(graph))

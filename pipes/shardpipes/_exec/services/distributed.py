@@ -58,16 +58,13 @@ class DistributedReadingService(BuiltInService):
             raise GraphError(f'uneven must be "pad", "drop" or "allow", not {uneven!r}.', stage=name)
         self._rank_and_size: tuple[int, int] | None = None
         if rank is not None or world_size is not None:
-            self._rank_and_size = (
-                whole_number(name, "rank", rank),
-                whole_number(name, "world_size", world_size, least=1),
-            )
-            if self._rank_and_size[0] >= self._rank_and_size[1] or group is not None:
+            rank = whole_number(name, "rank", rank)
+            world_size = whole_number(name, "world_size", world_size, least=1)
+            if rank >= world_size or group is not None:
                 raise GraphError("pass either a group, or a rank that is below its world_size.", stage=name)
+            self._rank_and_size = rank, world_size
         if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-            raise GraphError(
-                f"group must be a process group that this rank is in, not {group!r}.", stage=name
-            )
+            raise GraphError(f"group must be one of this rank's process groups, not {group!r}.", stage=name)
         self._group = group
         self._uneven = uneven
         self._timeout = seconds(name, "timeout", timeout)
@@ -91,10 +88,8 @@ class SequentialReadingService(BuiltInService):
         self.reading_services = [check_service(service) for service in services]
         if len(_distributed_services(self)) > 1:
             raise GraphError("only one service can say which rank this is.", stage=type(self).__name__)
-        if (
-            sum(isinstance(one, BuiltInService) and bool(getattr(one, "num_workers", 0)) for one in services)
-            > 1
-        ):
+        built_in = [service for service in services if isinstance(service, BuiltInService)]
+        if sum(bool(getattr(service, "num_workers", 0)) for service in built_in) > 1:
             raise GraphError("only one service can have workers.", stage=type(self).__name__)
 
     def __copy__(self) -> SequentialReadingService:

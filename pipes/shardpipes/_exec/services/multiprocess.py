@@ -61,9 +61,8 @@ class MultiProcessingReadingService(InProcessReadingService):
         method = multiprocessing_context or ("fork" if sys.platform == "linux" else "spawn")
         method = method.get_start_method() if isinstance(method, BaseContext) else method
         if method not in ("fork", "spawn", "forkserver"):
-            raise GraphError(
-                f'multiprocessing_context must be "fork" or "spawn", not {method!r}.', stage=name
-            )
+            problem = f'multiprocessing_context must be "fork" or "spawn", not {method!r}.'
+            raise GraphError(problem, stage=name)
         if self.num_workers and sys.platform == "win32":
             raise GraphError("worker processes need Linux or macOS. Use num_workers=0.", stage=name)
         self._method = method

@@ -76,7 +76,8 @@ class _ThreadExecutor:
         may_seed.set(False)
         cores.set_affinity(self._cpus)
         task.clock = Clock(task.program)
-        started, item_results = time.perf_counter(), list[Any]()
+        started = time.perf_counter()
+        item_results: list[Any] = []
         try:
             for item in task.items:
                 if task.cancelled or (item_results and item_results[-1][2] is not None):
