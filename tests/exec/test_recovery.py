@@ -27,7 +27,7 @@ PIPE = (
 
 
 def process_tree(before):
-    """The supervisor, and its children in the order of their birth."""
+    """Return the supervisor, and its children in the order in which they were started."""
     [supervisor] = set(psutil.Process().children()) - before
     return supervisor, sorted(supervisor.children(), key=lambda child: child.pid)
 

@@ -1,4 +1,4 @@
-"""Naming the sample that a worker was at when it died or stalled."""
+"""Finds the sample that a worker was working on when it died or stalled, so that the error can name it."""
 
 from __future__ import annotations
 
@@ -14,15 +14,22 @@ from shardpipes._plan.program import Program, Step
 
 
 class Call(NamedTuple):
+    """The call of a stage's function that a worker began most recently."""
+
     seed: int
+    """The item's seed, which is the task's seed plus the item's uid."""
     salt: int
+    """The salt of the step, which is 0 while the item is being loaded."""
     position: int
-    """Of the item in its task."""
+    """The position of the item in its task."""
     items_begun: int
-    """How many items the worker has begun."""
+    """How many items the worker has begun. It tells a new call from an equal one that has stalled."""
 
     def blame(self, task: Task, problem: str) -> WorkerError:
-        """Cut the task short ahead of this call's item. The error names the sample, even one of a batch."""
+        """Remove this call's item and all later ones from the task, and return the error to raise for it.
+
+        The error names the stage and the sample, even if that sample is a member of a batch.
+        """
         index = min(self.position, len(task.items) - 1)
         label = next((step.label for step in _all_steps(task.program) if step.salt == self.salt), "load_tar")
         parts = _item_and_members(task.items[index])

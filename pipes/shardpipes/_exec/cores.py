@@ -1,4 +1,4 @@
-"""The cores that a job may use, and which of them its workers get."""
+"""Works out which cores a job may use, and which of them its workers get."""
 
 from __future__ import annotations
 
@@ -31,18 +31,19 @@ _THREAD_SETTINGS = (
 
 
 def launch_cpus() -> set[int]:
-    """This thread's CPUs, or if OpenMP has pinned it, those that it had before."""
+    """Return this thread's CPUs or, if OpenMP has pinned the thread, the CPUs that it had before."""
     current, places = _current_cpus(), _openmp_places()
-    # OpenMP makes its places of the launch's CPUs, and binds the main thread to the first.
+    # OpenMP divides the CPUs that the job started with into "places", and binds the main thread to the first.
     return set().union(*places) if places and current == places[0] else current
 
 
 def usable_cores() -> int:
+    """Return how many cores this process can keep busy, given its affinity and its cgroup's quota."""
     return max(1, min(len(launch_cpus()), _cpu_quota()))
 
 
 def cores_of_this_rank() -> int:
-    """This rank's share of the cores that the job may use on this machine."""
+    """Return this rank's share of the cores that the job may use on this machine."""
     own, ranks = len(launch_cpus()), local_ranks()
     # srun and mpirun may have bound the rank to its share already, which must not be divided again.
     shared = (slurm_cpus() or len(_bindable_cpus())) if ranks.may_be_bound else own
@@ -50,9 +51,10 @@ def cores_of_this_rank() -> int:
 
 
 class WorkerCount:
-    """A service's `num_workers`. `"auto"` is worked out when it is read, and not when the service is built.
+    """The descriptor for a service's `num_workers`, which turns `"auto"` into a number when it is read.
 
-    Under Lightning's launcher, a script builds its loaders before the other ranks exist.
+    The number cannot be worked out when the service is built, because under Lightning's launcher a script
+    builds its loaders before the other ranks exist.
     """
 
     def __get__(self, service: object, owner: type | None = None) -> int:
@@ -68,7 +70,7 @@ class WorkerCount:
 
 
 def chosen_cpus(stage: str, affinity: Affinity) -> set[int]:
-    """The CPUs of the planner, and of all workers together."""
+    """Check the `affinity` option, and return the CPUs that the planner and the workers may use."""
     cpus = launch_cpus()
     if affinity is None or affinity == "spread":
         return cpus
@@ -82,20 +84,23 @@ def chosen_cpus(stage: str, affinity: Affinity) -> set[int]:
 
 
 def one_cpu_per_worker(cpus: set[int], workers: int) -> list[set[int]]:
-    """One CPU for each worker, after those that the lower ranks of this machine take."""
+    """Give each worker one CPU, starting after the CPUs that this machine's lower ranks take."""
     ordered, first = sorted(cpus), local_ranks().rank * workers
     return [{ordered[(first + number) % len(ordered)]} for number in range(workers)]
 
 
 def set_affinity(cpus: set[int]) -> None:
-    """Move the calling thread, and so the threads and processes that it starts."""
+    """Move the calling thread to these CPUs. Threads and processes that it starts inherit them."""
     if hasattr(os, "sched_setaffinity"):
-        with contextlib.suppress(OSError):  # the job's CPUs have been taken away since
+        with contextlib.suppress(OSError):  # the job may have lost these CPUs since they were chosen
             os.sched_setaffinity(0, cpus)
 
 
 def use_batch_scheduling() -> None:
-    """Keep the full share of CPU time, but never take a core from the trainer on being woken by it."""
+    """Keep this process from preempting the trainer when the trainer wakes it.
+
+    Under Linux's `SCHED_BATCH` policy, the process still gets its full share of CPU time.
+    """
     if hasattr(os, "SCHED_BATCH"):
         with contextlib.suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -103,6 +108,7 @@ def use_batch_scheduling() -> None:
 
 
 def limit_library_threads() -> None:
+    """Limit torch and the other native libraries of this process to one thread each."""
     os.environ.update(dict.fromkeys(_THREAD_SETTINGS, "1"))  # for libraries that load later
     threadpoolctl.threadpool_limits(1)
     torch.set_num_threads(1)
@@ -113,16 +119,19 @@ def _current_cpus() -> set[int]:
 
 
 def _bindable_cpus() -> set[int]:
-    """All that this process could be bound to. The kernel leaves out those beyond its container's cpuset."""
+    """Return all the CPUs that this process could be bound to.
+
+    A temporary thread asks for every CPU, and the kernel leaves out those beyond the container's cpuset.
+    """
     all_cpus = set(range(os.cpu_count() or 1))
     with ThreadPoolExecutor(1, initializer=set_affinity, initargs=(all_cpus,)) as thread:
         return thread.submit(_current_cpus).result()
 
 
 def _openmp_places() -> list[set[int]]:
-    """None unless binding is on."""
+    """Return the sets of CPUs to which OpenMP binds its threads, or an empty list if binding is off."""
     try:
-        openmp, places = ctypes.CDLL(None), []  # torch has loaded it for all to see
+        openmp, places = ctypes.CDLL(None), []  # torch has made OpenMP's symbols global
         for place in range(openmp.omp_get_num_places() if openmp.omp_get_proc_bind() else 0):
             cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
             openmp.omp_get_place_proc_ids(place, cpus)
@@ -133,7 +142,7 @@ def _openmp_places() -> list[set[int]]:
 
 
 def _cpu_quota() -> int:
-    """The tightest limit of this process's cgroup and those above it, rounded up."""
+    """Return the tightest CPU limit of this process's cgroup and its ancestors, rounded up to whole cores."""
     limits = [os.cpu_count() or 1]
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

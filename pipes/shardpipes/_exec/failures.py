@@ -1,4 +1,4 @@
-"""Errors between processes. Pickle alone would lose their cause and their traceback."""
+"""Sends errors between processes with their cause and their traceback, which pickle alone would lose."""
 
 from __future__ import annotations
 
@@ -12,16 +12,20 @@ from typing import NamedTuple
 from shardpipes._errors import PipeError, Unfetched, WorkerError, summary
 
 MAX_DEATHS = 3
-"""In one place, before it is taken for the cause and not for chance."""
+"""Once this many processes have died at the same place in a stream, that is an error and not chance."""
 
 _TRACEBACK_PREFIX = "\nIn "
 
 
 class Failure(NamedTuple):
+    """An error in a form that can be sent to another process. Its traceback is in a note on the error."""
+
     error: PipeError | Unfetched
     cause: bytes | None
+    """The pickle of the error's cause, if it has a cause that can be pickled."""
 
     def rebuild(self) -> PipeError | Unfetched:
+        """Return the error, with its cause attached if that can be unpickled."""
         if self.cause is not None:
             with contextlib.suppress(Exception):  # many exception classes do not unpickle; the note remains
                 self.error.__cause__ = pickle.loads(self.cause)
@@ -29,6 +33,10 @@ class Failure(NamedTuple):
 
 
 def capture(error: BaseException, process: str) -> Failure:
+    """Prepare an error to be sent. `process` is how the message and the traceback name this process.
+
+    An error that has come from yet another process keeps the traceback that it got there.
+    """
     if isinstance(error, Unfetched):
         return Failure(error, None)
     original = error.__cause__ if isinstance(error, PipeError) else error
@@ -44,6 +52,7 @@ def capture(error: BaseException, process: str) -> Failure:
 
 
 def describe_exit(exit_code: int | None) -> str:
+    """Return the words that complete a sentence such as "worker 2 ..."."""
     if exit_code is None:
         return "died"
     if exit_code >= 0:

@@ -1,4 +1,4 @@
-"""How many ranks of the job run on this machine. Every launcher has its own way to say so."""
+"""Finds out how many ranks of the job run on this machine. Every launcher has its own way to say so."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-# The variables for a process's rank on its machine, and for the number of ranks there.
+# Each pair names the variables for a process's rank on its machine, and for the number of ranks there.
 _MPI_VARIABLES = (
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),  # Open MPI
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
@@ -19,6 +19,8 @@ _trainer_ranks = 0
 
 
 class LocalRanks(NamedTuple):
+    """This process's rank among the ranks of its machine, and the number of those ranks."""
+
     rank: int
     size: int
     may_be_bound: bool
@@ -26,7 +28,10 @@ class LocalRanks(NamedTuple):
 
 
 def local_ranks() -> LocalRanks:
-    """Launchers nest, as when srun starts one torchrun on each node. The innermost one counts."""
+    """Read the launcher's environment variables.
+
+    Launchers can be nested, as when srun starts one torchrun on each node. The innermost one counts.
+    """
     rank, size = _mpi_tasks() or _slurm_tasks() or (0, 1)
     declared = _number("LOCAL_WORLD_SIZE")  # torchrun sets it, and so may a script that srun has started
     if size > 1 and declared in (0, size):
@@ -36,17 +41,18 @@ def local_ranks() -> LocalRanks:
 
 
 def note_trainer(ranks_per_machine: int) -> None:
-    """Lightning's own launchers put this number in no variable, so the loader passes it on."""
+    """Record the number of ranks on this machine, which Lightning's launchers put in no variable."""
     global _trainer_ranks
     _trainer_ranks = ranks_per_machine
 
 
 def slurm_cpus() -> int:
-    """How many CPUs Slurm has given to all the ranks of this machine together, or 0 outside Slurm."""
+    """Return how many CPUs Slurm has given to all the ranks of this machine together, or 0 outside Slurm."""
     return _number("SLURM_CPUS_ON_NODE")
 
 
 def _mpi_tasks() -> tuple[int, int] | None:
+    """Return the local rank and the number of local ranks, if an MPI launcher started this process."""
     for rank, size in _MPI_VARIABLES:
         if _number(size):
             return _number(rank), _number(size)
@@ -54,7 +60,11 @@ def _mpi_tasks() -> tuple[int, int] | None:
 
 
 def _slurm_tasks() -> tuple[int, int] | None:
-    """Only srun sets this variable. Those without STEP also reach a batch script, which is one process."""
+    """Return the local rank and the number of local ranks, if srun started this process.
+
+    Only srun sets `SLURM_STEP_TASKS_PER_NODE`. The variables without `STEP` in their names also reach a batch
+    script, which is a single process.
+    """
     # "2(x3),1" means two tasks on each of the first three nodes, and one on the fourth.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
@@ -63,7 +73,10 @@ def _slurm_tasks() -> tuple[int, int] | None:
 
 
 def _ranks_on_loopback() -> int:
-    """Ranks that meet at a loopback address are all on this machine, whatever has started them."""
+    """Return the world size if the ranks meet at a loopback address, and otherwise 0.
+
+    Such ranks are all on this machine, whatever has started them.
+    """
     address = os.environ.get("MASTER_ADDR", "")
     if address not in ("localhost", "::1") and not address.startswith("127."):
         return 0

@@ -1,4 +1,4 @@
-"""Planning inside `next()`, for services whose workers need no planner process."""
+"""Runs the ordered part of a plan inside `next()`, for services whose workers need no planner process."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ PoolFactory: TypeAlias = Callable[[Plan], AbstractContextManager[Pool]]
 
 
 class RunOnPool(StandIn):
-    """Stands in for a whole graph, whose programs run on a pool that is made for each pass."""
+    """A stage that stands in for a whole graph, and runs its programs on a new pool in each pass."""
 
     def __init__(self, name: str, pipe: Pipe, pool: PoolFactory, *, workers_download: bool = False) -> None:
         super().__init__(pipe, Target(Site.TRAINER, Site.WORKER, workers_download))

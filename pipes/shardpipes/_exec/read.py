@@ -1,4 +1,4 @@
-"""Reading a graph in the calling thread. A service that has workers appears in it as a single stage."""
+"""Reads a graph in the calling thread. A service that has workers appears in the graph as a single stage."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from shardpipes._traffic import traffic
 
 
 def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[Any, State], None, None]:
-    """Give the pipe's values, each with the state after it."""
+    """Yield each of the pipe's values together with the state that continues after it."""
     plan = make_plan(pipe, Target(takes_turns=context.turn[1] > 1))
     report_problems(plan.problems, world_size=context.world_size, is_resized=bool(context.resizes))
     seeds_globals = any(node.stage.behaviour.seeds_globals for node in plan.root.walk())
@@ -27,7 +27,7 @@ def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[A
     stream = with_downloads(build(plan.root), context, state)
     counts = traffic.get() if context.run.meter is None else context.run.meter.traffic
     while True:
-        token = traffic.set(counts)  # for this item alone: another loader may be read in between
+        token = traffic.set(counts)  # set for each item, as another loader may be read between two items
         try:
             with guard():
                 pair = next(stream, None)

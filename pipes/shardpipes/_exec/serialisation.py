@@ -1,4 +1,4 @@
-"""Values on their way to another process: a pickle, with its large buffers kept apart."""
+"""Serialises a value for another process as a pickle, with its large buffers kept apart to save copies."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from shardpipes._model.batch_memory import LARGE
 
 
 def dump(value: Any) -> tuple[bytes, list[memoryview]]:
+    """Return the value's pickle, and the large buffers that were left out of it."""
     try:
         return _dump(value, _Pickler)
     except Exception:
-        try:  # slower, but it takes lambdas and local classes
+        try:  # cloudpickle is slower, but it takes lambdas and local classes
             return _dump(value, _CloudPickler)
         except Exception as error:
             raise WorkerError(f"a value cannot be sent to another process: {summary(error)}") from error
 
 
 def rebuild(data: bytes | memoryview, buffers: Iterable[Any]) -> Any:
-    """Arrays and tensors in the result are views of `buffers`."""
+    """Reverse `dump`. Large arrays and tensors in the result are views of `buffers`."""
     try:
         return pickle.loads(data, buffers=buffers)
     except Exception as error:
@@ -34,6 +35,7 @@ def rebuild(data: bytes | memoryview, buffers: Iterable[Any]) -> Any:
 
 
 def dump_graph(graph: Any, destination: str, more_advice: str = "") -> bytes:
+    """Pickle an object that holds the user's functions. The other arguments are for the error message."""
     try:
         return cloudpickle.dumps(graph)  # type: ignore[no-any-return]
     except Exception as error:
@@ -56,6 +58,8 @@ def _dump(value: Any, pickler: type[pickle.Pickler]) -> tuple[bytes, list[memory
 
 
 class _Pickler(pickle.Pickler):
+    """The standard pickler, except that it sends tensors as `_reduce_tensor` does."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # A table is looked up in C. `reducer_override` would be called for every class and function.
         self.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
@@ -63,6 +67,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's pickler, except that it sends tensors as `_reduce_tensor` does."""
+
     def reducer_override(self, obj: Any) -> Any:
         return _reduce_tensor(obj) if type(obj) is torch.Tensor else super().reducer_override(obj)
 
@@ -74,7 +80,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         return tensor.__reduce_ex__(5)
     tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_contiguous():
-        tensor = tensor.clone()  # which keeps a dense layout such as channels_last
+        tensor = tensor.clone()  # a clone keeps a dense layout such as channels_last
     flat = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     buffer = pickle.PickleBuffer(flat.numpy().data)
     return _rebuild_tensor, (buffer, tensor.dtype, tuple(tensor.shape), tensor.stride())

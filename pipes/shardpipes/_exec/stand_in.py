@@ -13,7 +13,10 @@ from shardpipes._stages.runtime.node import Node, Operator
 
 
 class StandIn(Operator):
-    """It gives the graph's own items and states, so a later service can add stages as if to the graph."""
+    """A stage that stands in for a whole graph, and yields that graph's own items and states.
+
+    A later service can therefore add stages to it as if to the graph itself.
+    """
 
     def __init__(self, pipe: Pipe, target: Target) -> None:
         self.stands_for = pipe

@@ -1,4 +1,4 @@
-"""Running a task in another process, and what comes back from there."""
+"""Runs a task in another process, and turns what that process sends back into the task's results."""
 
 from __future__ import annotations
 
@@ -18,15 +18,21 @@ from shardpipes._traffic import Traffic, traffic
 
 
 class ItemResult(NamedTuple):
+    """What a program made of one item, in a form that can be sent to another process."""
+
     outputs: list[tuple[int, Any]]
-    """Each one's uid and packed value, which is `None` for the input itself."""
+    """The uid and the packed value of each output. The value is `None` if it is the input itself."""
     attempts: list[tuple[int, Failure | None]]
+    """Each call of a step that may skip items: the step's index, and its failure if it failed."""
     failure: Failure | None
+    """The error that ends the stream after these outputs, if there is one."""
 
 
 class TaskResult(NamedTuple):
+    """What a worker sends back for one task: the results, and measurements of the work."""
+
     item_results: list[ItemResult]
-    """One for each item, up to the first error."""
+    """There is one result for each item, up to and including the first that failed."""
     seconds: float
     clock: Clock
     traffic: Traffic
@@ -35,6 +41,10 @@ class TaskResult(NamedTuple):
 def run_items(
     process: str, program: Program, seed: int, items: Iterable[Item], pack: Callable[[Any], Any]
 ) -> TaskResult:
+    """Run a program on a task's items in a worker, and serialise each output with `pack`.
+
+    `process` is how error messages name the worker.
+    """
     started, item_results, clock = time.perf_counter(), [], Clock(program)
     traffic.set(counts := Traffic())
 
@@ -45,7 +55,8 @@ def run_items(
                 return
 
     try:
-        # Packing between slow items takes several times as long, since its code has left the CPU's cache.
+        # Where it is allowed, all items run before any is packed. Packing between slow items takes several
+        # times as long, since its code has left the CPU's cache.
         for item, result in list(results()) if program.feeds_a_batch else results():
             item_results.append(_pack_result(process, program, item, result, pack))
             if item_results[-1].failure is not None:
@@ -58,8 +69,10 @@ def run_items(
 def finish_task(
     task: Task, result: TaskResult, form: Form | None, hold: Callable[[Any], Any], error: WorkerError | None
 ) -> None:
-    """Finish the task. `hold` turns a packed value into data of this `form`, and `final_error` follows the
-    items.
+    """Fill in a task from the result that a worker has sent.
+
+    `hold` turns each packed value into the data of an item of this `form`. If `error` is given, it is raised
+    after the task's items.
     """
     task.seconds, task.clock, task.traffic = result.seconds, result.clock, result.traffic
     task.item_results = []
@@ -69,7 +82,7 @@ def finish_task(
         task.item_results.append((outputs, tried, None if failure is None else failure.rebuild()))
     if error is not None:
         task.item_results.append(([], [], error))
-    task.items = []  # their bytes may leave the spool
+    task.items = []  # this lets the spool drop the items' bytes
 
 
 def _pack_result(
@@ -87,7 +100,7 @@ def _pack_result(
 
 
 def _unpicklable_member(origin: Origin, value: Any) -> Origin:
-    """The member of a batch that cannot be pickled."""
+    """Return the origin of the batch member that cannot be pickled, or else `origin` itself."""
     if isinstance(origin, list) and isinstance(value, list) and len(origin) == len(value):
         for member_origin, member in zip(origin, value, strict=True):
             try:

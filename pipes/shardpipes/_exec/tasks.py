@@ -1,4 +1,4 @@
-"""Cutting a stream into tasks and putting their results back in order, for any kind of worker."""
+"""Cuts a stream into tasks and puts their results back in order, for any kind of worker."""
 
 from __future__ import annotations
 
@@ -16,40 +16,49 @@ from shardpipes._stages.runtime.program_calls import Result, Results
 from shardpipes._traffic import Traffic
 
 _TASK_SECONDS = 0.05
-"""How much work makes a task worth its cost."""
+"""A task should hold about this much work, which makes the cost of sending it worthwhile."""
 _FILL_SECONDS = 0.01
+"""After this long a task is submitted with the items that it has, even if it could take more."""
 _TASK_BYTES = 4 << 20
 _TASK_ITEMS = 1024
 _TOP_UP_SECONDS = 0.002
+"""After this long spent submitting new tasks, a finished task is yielded before any more are."""
 
 
 @dataclass(eq=False)
 class Task:
+    """Consecutive items of a stream, on which one worker runs one program."""
+
     program: Program
     seed: int
     items: list[Item] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    """For each item, the state of the stream after it."""
     cancelled: bool = False
     item_results: list[Result] | None = None
-    """Once it is done, one for each item up to the first error."""
+    """This is `None` until the task is done, and then has a result for each item up to the first error."""
     seconds: float = 0
     size: int = 0
+    """The number of bytes that the executor has counted for the task, by which prefetching is limited."""
     clock: Clock | None = None
     traffic: Traffic | None = None
-    """Of a worker in another process."""
+    """The worker's traffic, if the worker is in another process."""
 
     def fail(self, error: PipeError) -> None:
+        """Finish the task with an error that is blamed on its first item."""
         self.item_results = [([], [], locate(error, self.program.label, self.items[0][1]))]
 
 
 class Executor(Protocol):
+    """Something that runs tasks, in any order, and sets the `item_results` of each when it is done."""
+
     def submit(self, task: Task) -> None: ...
 
     def step(self) -> None:
         """Wait until something has happened, such as a task being done."""
 
     def tick(self) -> bool:
-        """Handle what has happened, without waiting. False if no task is under way."""
+        """Handle what has happened, without waiting. Return whether any task is still under way."""
 
 
 @dataclass
@@ -61,7 +70,12 @@ class _Sizing:
 
 
 class OrderedPool:
-    """Sizes follow measurements. That is safe, because neither items nor states depend on them."""
+    """Runs programs on an executor, and yields their results in the order of their input.
+
+    The size of a task and the number of tasks under way follow measurements of earlier tasks. That is safe,
+    because neither items nor states depend on them. `budget` is about how many bytes the pending tasks of one
+    program may hold.
+    """
 
     def __init__(self, executor: Executor, workers: int, tasks_per_worker: int, budget: int) -> None:
         self._executor = executor
@@ -79,7 +93,7 @@ class OrderedPool:
             while True:
                 deadline = time.perf_counter() + _TOP_UP_SECONDS
                 while has_more and len(pending) < sizing.max_pending:
-                    # A filter's results are references, which keep their segments until they are given.
+                    # A filter's results are references, which hold spool space until they are yielded.
                     if program.only_filters and pending and spool.is_crowded():
                         break
                     task = Task(program, seed)
@@ -121,6 +135,7 @@ class OrderedPool:
             task.fail(error)
 
     def _adjust(self, sizing: _Sizing, task: Task) -> None:
+        """Size the next tasks from the time and the bytes that this finished task took."""
         growth = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
         sizing.items = max(1, min(int(len(task.states) * growth), _TASK_ITEMS))
         size = max(task.size, 1) * sizing.items // len(task.states)
@@ -128,7 +143,7 @@ class OrderedPool:
 
 
 def _fill(task: Task, source: Stream, count: int) -> bool:
-    """Fill the task. False if the source has ended."""
+    """Move up to `count` items from the source into the task. Return false if the source has ended."""
     deadline = time.perf_counter() + _FILL_SECONDS
     for item, state in source:
         task.items.append(item)

@@ -1,4 +1,4 @@
-"""Messages over a socket."""
+"""Sends pickled messages between processes over a socket."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # a trainer may have restored S
 
 
 class Channel:
-    """Pickled messages in order. Every method raises `EOFError` once the other end has gone.
+    """One end of a connection that carries pickled messages in order.
 
-    The socket never blocks, and all waiting is done in `poll`. A blocking socket with `MSG_DONTWAIT` would
-    not do: macOS ignores that flag for sends, so two ends that both send would wait for each other.
+    Sending and receiving raise `EOFError` once the other end has gone. The socket never blocks, and all
+    waiting is done in `poll`. A blocking socket with `MSG_DONTWAIT` would not do: macOS ignores that flag for
+    sends, so two ends that both send would wait for each other.
     """
 
     def __init__(self, connection: socket.socket) -> None:
@@ -44,7 +45,7 @@ class Channel:
         self._socket.close()
 
     def send(self, message: Any, *, wait: bool = True) -> None:
-        """Without `wait`, what does not fit stays in `unsent` for a later `flush`."""
+        """Send a message. Without `wait`, the bytes that do not fit stay in `unsent` for a later `flush`."""
         self.unsent += _framed(message)
         self.flush(wait=wait)
 
@@ -86,7 +87,10 @@ class Channel:
         return self._socket.recv(1 << 16)
 
     def _wait_for_room(self) -> None:
-        """Messages that arrive meanwhile go to the inbox, since the other end may be waiting to send too."""
+        """Wait until the socket can take more bytes, or has some to read.
+
+        Messages that arrive meanwhile go to the inbox, since the other end may be waiting to send too.
+        """
         if self._wait(select.POLLIN | select.POLLOUT) & select.POLLIN:
             self.fill()
 
@@ -103,9 +107,10 @@ class FileChannel(Channel):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
         self.files: deque[int] = deque()
-        """Those that have come with the messages so far."""
+        """The file descriptors that have arrived with messages and have not been taken yet."""
 
     def send_with_files(self, message: Any, files: list[int]) -> None:
+        """Send a message with file descriptors, which the other end finds in its `files`."""
         self.flush(wait=True)
         data = _framed(message)
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", files)
@@ -129,5 +134,6 @@ class FileChannel(Channel):
 
 
 def _framed(message: Any) -> bytes:
+    """Return the message's pickle, after a header that gives its length."""
     data = pickle.dumps(message, 5)
     return len(data).to_bytes(_HEADER_BYTES) + data

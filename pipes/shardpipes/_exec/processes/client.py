@@ -1,4 +1,4 @@
-"""The trainer's side: a stage whose items come from the planner."""
+"""The trainer's side of the processes: a stage whose items come from the planner process."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from shardpipes._stages.runtime.node import Node
 
 
 class RunInProcesses(StandIn):
-    """Stands in for a whole graph, with the same items and states. Processes start when first needed."""
+    """A stage that stands in for a whole graph, and runs it in processes that start on first use."""
 
     name = "workers"
 
@@ -40,7 +40,7 @@ class RunInProcesses(StandIn):
         self._finalizers: list[weakref.finalize[[], RunInProcesses]] = []
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        """A planner that dies is replaced by one that goes on from the last state given."""
+        """Yield the planner's items. If it dies, a new planner goes on from the last state yielded."""
         deaths = 0
         while True:
             try:
@@ -57,16 +57,18 @@ class RunInProcesses(StandIn):
                 log.warning("The planner process %s. It has been replaced.", death)
 
     def stop(self) -> None:
+        """End the planner and the workers, and then the supervisor."""
         while self._finalizers:
             self._finalizers.pop()()
 
     def _connect(self) -> _Connection:
+        """Return the connection to the planner, after starting any processes that are missing."""
         if self._connection is None or not self._connection.usable:
             if self._supervisor is None or not self._supervisor.usable:
                 self.stop()
                 self._supervisor = Supervisor(self._job, self._fork)
                 self._finalizers.append(weakref.finalize(self, self._supervisor.close))
-            while len(self._finalizers) > 1:
+            while len(self._finalizers) > 1:  # the first finalizer is the supervisor's
                 self._finalizers.pop()()
             self._connection = _Connection(self._supervisor)
             self._finalizers.append(weakref.finalize(self, self._connection.close))
@@ -78,7 +80,7 @@ class _PlannerDeath(WorkerError):
 
 
 class _Connection:
-    """One planner and its workers, and the blocks of their memory that the trainer holds."""
+    """The trainer's connection to one planner and its workers, with the shared blocks that it holds."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
@@ -94,11 +96,13 @@ class _Connection:
 
     @property
     def usable(self) -> bool:
+        """Whether the connection is still open, and was made by this process and not by its parent."""
         return self._owner_pid == os.getpid()
 
     def read(
         self, context: Context, state: State, needs_origins: bool
     ) -> Generator[tuple[Item, State], None, None]:
+        """Ask the planner for one pass from `state`, and yield its items with their states."""
         self._pass_number += 1
         number = self._pass_number
         self._send(PassRequest(number, replace(context, run=Run()), state, needs_origins))
@@ -125,7 +129,7 @@ class _Connection:
                     self._send(PassRequest(number))
 
     def close(self) -> int | None:
-        """Returns the planner's exit code."""
+        """End the planner and the workers, and return the planner's exit code."""
         if not self.usable:
             return None
         self._owner_pid = 0
@@ -137,6 +141,10 @@ class _Connection:
             self._arena.close(keep=self._held)
 
     def _next_message(self, number: int) -> tuple[ResultMessage, deque[list[NDArray[np.uint8]]]]:
+        """Return the next message of this pass, with the buffers of each of its items.
+
+        Messages of earlier passes are dropped, which releases their blocks.
+        """
         while True:
             with self._closing_on_failure():
                 message: ResultMessage = self._planner.receive()
@@ -149,13 +157,14 @@ class _Connection:
                 return message, buffers
 
     def _hold(self, block: Block) -> NDArray[np.uint8]:
-        """The block goes back to its worker when the last tensor on it is gone."""
+        """Return a view of the block, which goes back to its worker when the last tensor on it is gone."""
         array = self._arena.view(block)
         self._held[block] += 1
         weakref.finalize(array, self._dropped.append, block).atexit = False
         return array
 
     def _take_dropped(self) -> list[int]:
+        """Stop holding the blocks whose views are gone, and return their offsets."""
         blocks = [self._dropped.popleft() for _ in range(len(self._dropped))]
         for block in blocks:
             self._held[block] -= 1
@@ -164,13 +173,17 @@ class _Connection:
         return [offset for offset, _ in blocks]
 
     def _send(self, request: PassRequest | None, *, consumed: bool = False) -> None:
-        # If the planner has gone, its last words are still to be read.
+        """Send the planner the released blocks, any request, and whether a message has been consumed."""
+        # If the planner has gone, that is reported later, once its last messages have been read.
         with self._closing_on_failure(), contextlib.suppress(EOFError):
             self._planner.send((self._take_dropped(), consumed, request))
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
-        """After Ctrl-C a message may be half sent or half read, so the next pass starts new processes."""
+        """Close the connection on any exception, so that the next pass starts new processes.
+
+        After Ctrl-C, for example, a message may be half sent or half read.
+        """
         if not self.usable:
             raise WorkerError("the workers have been shut down, or belong to another process.")
         try:

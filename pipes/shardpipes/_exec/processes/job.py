@@ -1,4 +1,4 @@
-"""What a service's processes are started with."""
+"""The settings that a service's processes start with, and the descriptions of a pass that they are sent."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ IN_PROCESSES = Target(Site.PLANNER, Site.WORKER)
 
 @dataclass(frozen=True)
 class Job:
+    """The graph, and the checked options of the `MultiProcessingReadingService` that runs it."""
+
     pipe: Pipe
     workers: int
     worker_prefetch: int
@@ -29,7 +31,7 @@ class Job:
 
 
 class PassRequest(NamedTuple):
-    """The trainer's request that the planner start a pass or, with no context, end the present one."""
+    """The trainer's request to start a pass or, if it has no context, to end the present one."""
 
     number: int
     context: Context | None = None
@@ -38,7 +40,7 @@ class PassRequest(NamedTuple):
 
 
 class PassInfo(NamedTuple):
-    """What a worker knows of the pass that a task belongs to."""
+    """What a worker is told about the pass that a task belongs to."""
 
     number: int
     seed: int

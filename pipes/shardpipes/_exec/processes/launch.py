@@ -1,4 +1,4 @@
-"""Starting the nursery, as a fork of the trainer or as a fresh interpreter."""
+"""Starts the supervisor process, as a fork of the trainer or as a fresh interpreter."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ os._exit(0)
 
 
 class Supervisor:
-    """The trainer's hold on it. It is made once, before the trainer has many threads."""
+    """The trainer's handle on the supervisor, which starts once, before the trainer has many threads."""
 
     def __init__(self, job: Job, fork: bool) -> None:
         advice = ', or use multiprocessing_context="fork"'
@@ -50,15 +50,19 @@ class Supervisor:
 
     @property
     def usable(self) -> bool:
-        """A fork of the trainer has a copy of this object, but the processes are not its own."""
+        """Whether the supervisor has not been closed, and belongs to this process.
+
+        A fork of the trainer has a copy of this object, but the processes are not its own.
+        """
         return self._owner_pid == os.getpid()
 
     def start(self, planner: Channel, arena_fd: int) -> None:
-        with contextlib.suppress(EOFError):  # it shows as the planner's death
+        """Start a planner and its workers. The planner talks to the trainer over the given channel."""
+        with contextlib.suppress(EOFError):  # the caller will see a dead supervisor as a dead planner
             self._channel.send_with_files(supervisor.START, [planner.fileno(), arena_fd])
 
     def stop(self) -> int | None:
-        """End the planner and the workers. Returns the planner's exit code."""
+        """End the planner and the workers, and return the planner's exit code."""
         try:
             if self.usable:
                 self._channel.send(supervisor.STOP)
@@ -70,6 +74,7 @@ class Supervisor:
         return None
 
     def close(self) -> None:
+        """End the supervisor itself, and wait for it to exit."""
         if not self.usable:
             return
         self._owner_pid = 0
@@ -82,6 +87,7 @@ class Supervisor:
 
 
 def _fork(job: Job, child_end: FileChannel, trainer_end: FileChannel) -> int:
+    """Fork the supervisor, which inherits the job, and return its pid."""
     flush_output()  # or the children would print the buffered text again
     parent = os.getpid()
     if pid := os.fork():
@@ -96,7 +102,10 @@ def _fork(job: Job, child_end: FileChannel, trainer_end: FileChannel) -> int:
 
 
 def _spawn(child_end: FileChannel) -> int:
-    """The trainer's main module is not imported again: the job arrives by value, on the lifeline."""
+    """Start the supervisor in a fresh interpreter, and return its pid.
+
+    The trainer's main module is not imported again, because the job is sent by value over the channel.
+    """
     settings = json.dumps([[os.fspath(path) for path in sys.path], [child_end.fileno(), os.getpid()]])
     os.set_inheritable(child_end.fileno(), True)
     return os.posix_spawn(sys.executable, [sys.executable, "-P", "-c", _BOOTSTRAP, settings], os.environ)

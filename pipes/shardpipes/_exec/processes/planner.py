@@ -1,7 +1,7 @@
-"""The planner: runs the cheap, ordered part of a graph and feeds the trainer.
+"""The planner process, which runs the cheap, ordered part of a graph and feeds the trainer.
 
-From the trainer it gets `(released offsets, bundles consumed, request)`, where an order is `None` or
-a `PassRequest`. To the trainer it sends bundles.
+The planner sends the trainer `ResultMessage`s. The trainer sends tuples of three: the offsets of the blocks
+that it has released, whether it has consumed another message, and a `PassRequest` or `None`.
 """
 
 from __future__ import annotations
@@ -37,20 +37,23 @@ _READINGS_SECONDS = 0.05
 
 @dataclass
 class ResultMessage:
+    """Consecutive items of a pass, with everything else that the trainer should learn along with them."""
+
     pass_number: int | None
-    """The pass that it belongs to. `None` if the processes have failed, whatever the pass."""
+    """This is `None` if the processes themselves have failed, which concerns every pass."""
     items: list[tuple[SerialisedValue, int, Origin, State]] = field(default_factory=list)
     """Each item's value, its uid, where it came from, and the state after it."""
     reports: list[tuple[int, Report]] = field(default_factory=list)
-    """Each with how many of `items` come before it."""
+    """Each report comes with the number of `items` that precede it."""
     warnings: list[str] = field(default_factory=list)
     readings: Readings | None = None
     last: bool = False
+    """Whether the pass ends with this message."""
     failure: Failure | None = None
 
 
 class _ReportingRun(Run):
-    """Reports are counted and logged by the trainer, whose logging is the one that the user has set up."""
+    """A run that forwards its reports to the trainer, whose logging is the one that the user set up."""
 
     planner: Planner
 
@@ -60,6 +63,8 @@ class _ReportingRun(Run):
 
 
 class Planner:
+    """Runs the passes that the trainer asks for, and stays a limited number of messages ahead of it."""
+
     def __init__(self, job: Job, plan: Plan, workers: WorkerPool, trainer: Channel, arena: Arena) -> None:
         self._job = job
         self._root = build(plan.root)
@@ -70,6 +75,7 @@ class Planner:
         self._budget = max(1, job.prefetch_bytes // (1 + len(plan.programs)))
         self._pool = OrderedPool(workers, job.workers, job.worker_prefetch, self._budget)
         self._request: PassRequest | None = None
+        # The values whose blocks the trainer still holds, by the offset of each block.
         self._lent: dict[int, list[SharedValue]] = {}
         self._unconsumed: deque[int] = deque()  # the size of each message that the trainer has yet to finish
         self.message = ResultMessage(0)
@@ -82,7 +88,8 @@ class Planner:
         workers.warn = lambda text: self.message.warnings.append(text)
 
     def serve(self) -> None:
-        gc.set_threshold(50_000)  # references are many and hold no cycles, so looking often is wasted
+        """Run passes until the process is ended. A new request interrupts the present pass."""
+        gc.set_threshold(50_000)  # references are many and hold no cycles, so frequent collection is wasted
         sys.setswitchinterval(0.0005)  # download threads need the GIL briefly, for every chunk
         if any(node.effect in (Effect.ITERATES, Effect.OPAQUE) for node in self._root.walk()):
             self._watchdog.start()
@@ -97,7 +104,7 @@ class Planner:
                     self._workers.return_blocks()
                     self._workers.step()
             except PassInterrupted:
-                self._send()  # the trainer drops it, and so releases its blocks
+                self._send()  # the trainer drops this message, and so releases its blocks
 
     def _run(self, request: PassRequest, context: Context) -> None:
         self._meter, self._measured_at = Meter(), 0.0
@@ -116,10 +123,11 @@ class Planner:
         self._send()
 
     def _give_up(self, error: PipeError) -> None:
-        """The trainer then ends these processes."""
+        """Report a stall that could not be interrupted. The trainer then ends these processes."""
         self._trainer.send(ResultMessage(None, failure=capture(error, "the planner")))
 
     def _add(self, item: Item, origin: Origin, state: State) -> None:
+        """Add an item to the next message, send that if it is due, and wait while the trainer is behind."""
         uid, item_origin, form, data = item
         try:
             shared = data if form is InSharedMemory else SharedValue.create(load(item), self._arena)
@@ -137,6 +145,7 @@ class Planner:
             self._workers.step()
 
     def _send(self) -> None:
+        """Send the message that has been collected, unless it is empty, and start a new one."""
         message = self.message
         if message.items or message.reports or message.warnings or message.last:
             if message.last or time.perf_counter() - self._measured_at > _READINGS_SECONDS:
@@ -147,6 +156,7 @@ class Planner:
             self._sent_at = time.perf_counter()
 
     def _read_requests(self) -> None:
+        """Handle the trainer's messages, and raise `PassInterrupted` if any has a request."""
         while self._trainer.inbox:
             released, consumed, request = self._trainer.inbox.popleft()
             for offset in released:

@@ -1,4 +1,4 @@
-"""Values between processes: a small pickle, with its large buffers in the arena."""
+"""Passes a value between processes as a small pickle, with its large buffers in the arena."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shardpipes._model.batch_memory import LARGE
 from shardpipes._model.item import Deferred, Origin
 
 SerialisedValue: TypeAlias = tuple[bytes | None, tuple[Block, ...]]
-"""A pickle and its buffers. A pickle that is large itself is `None` here, and is the last block."""
+"""A pickle and the blocks of its buffers. A large pickle is `None` here, and is in the last block."""
 
 
 def pack(value: Any, arena: Arena) -> SerialisedValue:
@@ -34,7 +34,11 @@ def size_of(packed: SerialisedValue) -> int:
 
 
 class SharedValue:
-    """The planner's hold on a packed value: when it goes, the blocks go back to whoever made them."""
+    """The planner's handle on a serialised value, which keeps the value's blocks from being reused.
+
+    When the handle is deleted, the blocks go back to the process that made them. It is pickled as a plain
+    `SerialisedValue`.
+    """
 
     __slots__ = ("_release", "packed")
 
@@ -44,6 +48,7 @@ class SharedValue:
 
     @classmethod
     def create(cls, value: Any, arena: Arena) -> SharedValue:
+        """Serialise a value of the planner's own."""
         return cls(pack(value, arena), arena.release)
 
     def __del__(self) -> None:
@@ -55,12 +60,15 @@ class SharedValue:
 
 
 class InSharedMemory(Deferred):
-    """The form of an item that a worker has made. Its data is a `SharedValue`, or that serialised."""
+    """The form of an item that a worker has made. Its data is a `SharedValue` or a `SerialisedValue`."""
 
     arena: ClassVar[Arena]
-    """Set in the planner and in each worker, which serve one loader alone."""
+    """The planner and each worker set this for their process, which serves only one loader."""
     copies = True
-    """A user's function may change its input or keep it. A worker that is to run none turns this off."""
+    """Whether `load` copies the buffers, since a user's function may change its input or keep it.
+
+    A worker turns this off for a program that only reads its input.
+    """
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:

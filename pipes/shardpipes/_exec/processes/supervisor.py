@@ -1,7 +1,9 @@
-"""The parent of the planner and the workers. It has no threads, so forking it is safe, and it cleans up.
+"""The supervisor process, which starts the planner and the workers, replaces them, and cleans up.
 
-The trainer sends `START` with a socket and an arena for a set of processes, `STOP` to end them, and `None` to
-end the nursery. It is told each planner's exit code. The planner sends the number of a worker to replace.
+It has no threads, so it can fork safely. Over the control channel, the trainer sends `START` with a socket
+and an arena to start a planner and its workers, `STOP` to end them, and `None` to end the supervisor. The
+trainer is sent each planner's exit code. The planner sends the number of a worker to replace, and gets that
+worker's exit code with a socket to the new one.
 """
 
 from __future__ import annotations
@@ -41,7 +43,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def spawned(control_fd: int, trainer_pid: int) -> None:
-    """The entry point in a fresh interpreter, which is sent its job."""
+    """Run the supervisor in a fresh interpreter, which gets its job over the control channel."""
     os.set_inheritable(control_fd, False)
     control = FileChannel.from_fd(control_fd)
     with contextlib.suppress(EOFError):
@@ -49,11 +51,11 @@ def spawned(control_fd: int, trainer_pid: int) -> None:
 
 
 def main(get_job: Callable[[], Job], control: FileChannel, trainer_pid: int) -> None:
-    """Returns once the trainer says so or dies."""
+    """Serve the trainer and the planner until the trainer sends `None` or dies."""
     _prepare_process()
     children = _Children(control)
     try:
-        # Another child of the trainer may hold the lifeline open, hence the look at the parent's pid.
+        # Another child of the trainer may hold the control channel open, so the parent's pid is checked too.
         while os.getppid() == trainer_pid:
             ready = wait([control.fileno(), *children.request_fds()], timeout=0.5)
             if control.inbox or control.fileno() in ready:
@@ -72,12 +74,15 @@ def main(get_job: Callable[[], Job], control: FileChannel, trainer_pid: int) -> 
 
 
 class _Children:
+    """The supervisor's child processes: one planner and its workers, or none."""
+
     def __init__(self, control: FileChannel) -> None:
         self._control = control
         self._workers: dict[int, BaseProcess] = {}
         self._planner: BaseProcess | None = None
 
     def start(self, get_job: Callable[[], Job], trainer: Channel, arena_fd: int) -> None:
+        """Fork the workers and the planner. If the job cannot be loaded, send the trainer the error."""
         with contextlib.closing(trainer):
             try:
                 self._job = job = get_job()
@@ -105,9 +110,11 @@ class _Children:
                 channel.close()
 
     def request_fds(self) -> list[int]:
+        """Return the descriptor on which the planner's requests arrive, if there is a planner."""
         return [] if self._planner is None else [self._requests.fileno()]
 
     def replace_worker(self) -> None:
+        """Replace the worker that the planner names, or stop everything if the planner has gone."""
         try:
             number = self._requests.receive()
             exit_code = _kill(self._workers[number])
@@ -117,8 +124,9 @@ class _Children:
             self.stop()
 
     def stop(self) -> None:
+        """Kill all children, remove their spool files, and send the trainer the planner's exit code."""
         planner, self._planner = self._planner, None
-        exit_code = planner and _kill(planner)  # first, or it would ask for the workers to be replaced
+        exit_code = planner and _kill(planner)  # first, or it would ask for new workers
         for child in self._workers.values():
             child.kill()
         while self._workers:
@@ -130,6 +138,7 @@ class _Children:
             self._control.send(exit_code)
 
     def _start_worker(self, number: int, closing: list[Channel]) -> Channel:
+        """Fork a worker, and return the planner's end of the channel to it."""
         ours, theirs = Channel.pair()
         work = partial(worker.serve, number, self._job, self._programs, theirs, self._activity)
         cpus = self._job.worker_cpus[number]
@@ -140,6 +149,7 @@ class _Children:
     def _fork(
         self, name: str, target: Callable[[Arena], None], cpus: set[int], closing: list[Channel]
     ) -> BaseProcess:
+        """Run `target` in a child, which first closes the supervisor's channels and those in `closing`."""
         parent = os.getpid()
 
         def run() -> None:
@@ -154,14 +164,15 @@ class _Children:
                 with contextlib.suppress(EOFError):
                     target(InSharedMemory.arena)
 
-        # Not a bare fork: users' queues, locks and manager proxies rely on multiprocessing's hooks.
+        # `os.fork` would not do, as users' queues, locks and manager proxies rely on multiprocessing's hooks.
         process = multiprocessing.get_context("fork").Process(target=run, name=f"shardpipes {name}")
         process.start()
         return process
 
 
 def _kill(child: BaseProcess) -> int | None:
-    child.kill()  # one that is already exiting keeps its own code
+    """Kill a child, wait for it, and return its exit code."""
+    child.kill()  # a child that is already exiting keeps its own exit code
     child.join()
     exit_code = child.exitcode
     child.close()
@@ -169,10 +180,11 @@ def _kill(child: BaseProcess) -> int | None:
 
 
 def _prepare_process() -> None:
+    """Set up the garbage collector, the signal handlers and malloc, which the children inherit."""
     gc.freeze()  # the trainer's objects are not ours to collect, and visiting them would copy their pages
     torch.set_num_threads(1)
-    multiprocessing.current_process().daemon = False  # or it may have no children
-    # Signals for the whole job are the trainer's to act on. If it dies of one, we follow.
+    multiprocessing.current_process().daemon = False  # a daemon process may not have children
+    # Only the trainer acts on signals that are sent to the whole job. If it dies, the supervisor exits.
     signal.set_wakeup_fd(-1)
     handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
     for number in (*handled, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):

@@ -1,4 +1,4 @@
-"""Noticing a user's iterator that has stalled in the planner."""
+"""Notices when a user's iterator has stalled in the planner process."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from shardpipes._stages.runtime.context import Run
 
 _CHECK_SECONDS = 0.25
 _CHECKS_BEFORE_GIVING_UP = 40
-_SIGNAL = signal.SIGURG if hasattr(signal, "SIGURG") else signal.SIGINT  # one that nobody else sends
+_SIGNAL = signal.SIGURG if hasattr(signal, "SIGURG") else signal.SIGINT  # a signal that nobody else sends
 
 
 class Watchdog:
-    """Raises inside the iterator, so that the error comes in its place and shows the line that waits.
+    """A thread that interrupts a stalled iterator with a signal, whose handler raises the error.
 
-    If the iterator is deaf to that, as C code may be, `give_up` is called from another thread.
+    The error then comes at its place in the stream, and its traceback shows the line that was waiting. If the
+    iterator does not react to the signal, as C code may not, the thread calls `give_up`.
     """
 
     def __init__(self, timeout: float, give_up: Callable[[PipeError], None]) -> None:
@@ -34,7 +35,7 @@ class Watchdog:
         threading.Thread(target=self._watch, name="shardpipes watchdog", daemon=True).start()
 
     def _watch(self) -> None:
-        seen, checks = None, 0  # counted, so that time spent suspended is not
+        seen, checks = None, 0  # counting checks, and not seconds, leaves out time spent suspended
         while True:
             time.sleep(_CHECK_SECONDS)
             inside = self.run.inside
@@ -52,6 +53,7 @@ class Watchdog:
             raise error
 
     def _error(self) -> PipeError | None:
+        """Return the error for the overdue call, or `None` if the iterator has moved on meanwhile."""
         inside = self.run.inside
         if inside is None or inside is not self._overdue_call:
             return None

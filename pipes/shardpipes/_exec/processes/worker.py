@@ -1,4 +1,4 @@
-"""A worker: runs programs on the items that it is sent, and keeps no state."""
+"""A worker process, which runs programs on the items that it is sent and keeps no state."""
 
 from __future__ import annotations
 
@@ -22,9 +22,14 @@ from shardpipes._plan.program import Program
 def serve(
     number: int, job: Job, programs: list[Program], planner: Channel, activity: WorkerActivity, arena: Arena
 ) -> None:
+    """Run the planner's tasks until the process is ended.
+
+    Each message has the offsets of the blocks that may be reused, and a task or `None`.
+    """
     info, last_pass = WorkerInfo(job.workers, number), None
 
     def tracked_items(packed: SerialisedValue, current_pass: PassInfo) -> Iterator[Item]:
+        """Call the user's hooks if they are due, then yield the items and record each as it begins."""
         nonlocal last_pass
         activity.begin(number, 0)
         if last_pass is None:
@@ -51,7 +56,11 @@ def serve(
 
 
 def flush_output() -> None:
-    """Workers end by a signal, which would lose what a user's function has printed."""
+    """Flush the standard streams.
+
+    A worker does this after each task, because it ends by a signal, which would lose what a user's function
+    has printed.
+    """
     for stream in (sys.stdout, sys.stderr):
         try:  # noqa: SIM105
             stream.flush()

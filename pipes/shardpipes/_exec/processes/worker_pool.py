@@ -1,4 +1,4 @@
-"""The planner's side of the workers: hands out tasks, takes in their results, and replaces the dead."""
+"""The planner's side of the workers, which hands out tasks, collects results and replaces dead workers."""
 
 from __future__ import annotations
 
@@ -26,33 +26,44 @@ _CHECK_SECONDS = 0.25
 
 
 class PassInterrupted(BaseException):
-    """Unwinds the graph from wherever the planner was waiting. No stage or user's function catches it."""
+    """Raised wherever the planner is waiting, to unwind the graph when the trainer has a new request.
+
+    It is not an `Exception`, so no stage or user's function catches it.
+    """
 
 
 @dataclass
 class _PendingTask:
+    """A task that is queued or running, with its serialised items."""
+
     task: Task
     inputs: SharedValue
     deaths: Counter[object] = field(default_factory=Counter)
-    """By the call that the worker was in."""
+    """How many workers have died on this task, by the call that they were in."""
     error: WorkerError | None = None
-    """Follows the task's items, of which the culprit and those after it have been removed."""
+    """If the task was cut short at a bad item, this error is raised after the items that remain."""
 
 
 @dataclass
 class _Worker:
+    """What the planner knows about one worker process."""
+
     channel: Channel
     arena: Arena
     running: deque[_PendingTask] = field(default_factory=deque)
     released: list[int] = field(default_factory=list)
+    """The offsets of the blocks that the worker may reuse, and has not been told of yet."""
     block_sizes: dict[int, int] = field(default_factory=dict)
-    """The sizes of those that it has sent, by offset."""
+    """The size of each block that the worker has sent, by offset."""
     lent: set[int] = field(default_factory=set)
+    """The offsets of the worker's blocks that are still in use."""
     dead: bool = False
     call: calls.Call | None = None
+    """The call that the worker was in at the last check for stalls."""
     call_seen_at: float = 0
 
     def release(self, offsets: list[int]) -> None:
+        """Let the worker reuse these blocks or, if it has died, free their memory."""
         self.lent.difference_update(offsets)
         if self.dead:
             self.arena.abandon((offset, self.block_sizes[offset]) for offset in offsets)
@@ -61,7 +72,11 @@ class _Worker:
 
 
 class WorkerPool:
-    """The planner has one thread, so whatever it waits for, it waits in `step`."""
+    """The executor that runs tasks in worker processes.
+
+    The planner has one thread, so it waits for everything in `step`, which also serves the trainer's channel.
+    The planner sets the three callbacks.
+    """
 
     def __init__(
         self,
@@ -100,7 +115,7 @@ class WorkerPool:
         self._queue.clear()
 
     def return_blocks(self) -> None:
-        """Tell idle workers what they may reuse. Busy ones hear it with their next task."""
+        """Tell idle workers which blocks they may reuse. Busy workers are told with their next task."""
         for worker in self._workers:
             if worker.released and not worker.running:
                 _send(worker, None)
@@ -131,9 +146,10 @@ class WorkerPool:
             self.on_trainer_messages()
 
     def _dispatch(self) -> None:
+        """Send queued tasks to the workers that have the fewest."""
         while self._queue:
             worker = min(self._workers, key=lambda worker: len(worker.running))
-            # An epoch's last tasks go to whoever is free first.
+            # When few tasks are queued, as at an epoch's end, each goes to the first worker that is free.
             if len(worker.running) >= (_TASKS_PER_WORKER if len(self._queue) >= len(self._workers) else 1):
                 return
             pending = self._queue.popleft()
@@ -143,10 +159,11 @@ class WorkerPool:
                 _send(worker, (index, pending.task.seed, pending.inputs.packed, self.current_pass))
 
     def _check_for_stalls(self) -> None:
+        """Replace each worker that has been in the same call for longer than the stall timeout."""
         now = time.monotonic()
         if now - self._checked_at < _CHECK_SECONDS:
             return
-        # After a long gap the whole job may have been suspended, or an answer may be waiting to be read.
+        # After a long gap the whole job may have been suspended, or a result may be waiting to be read.
         after_gap = now - self._checked_at > 8 * _CHECK_SECONDS
         self._checked_at = now
         for number, worker in enumerate(self._workers):
@@ -157,6 +174,11 @@ class WorkerPool:
                 self._replace(number, stalled=True)
 
     def _replace(self, number: int, *, stalled: bool) -> None:
+        """Have the supervisor replace a worker, and queue that worker's tasks again.
+
+        If an item has stalled or has killed too many workers, its task is cut short there and ends in an
+        error.
+        """
         old, call = self._workers[number], self._activity.call(number)
         self._supervisor.send(number)
         death = f"worker {number} {describe_exit(self._supervisor.receive())}"
@@ -178,6 +200,7 @@ class WorkerPool:
 
 
 def _send(worker: _Worker, task: Any) -> None:
+    """Send the worker its released blocks, and a task or `None`, without waiting."""
     released = worker.released[:]
     del worker.released[: len(released)]
     try:
@@ -187,6 +210,7 @@ def _send(worker: _Worker, task: Any) -> None:
 
 
 def _exchange(channel: Channel, events: dict[int, int]) -> None:
+    """Read from the channel and write to it, as far as the poll's events allow."""
     event = events.get(channel.fileno(), 0)
     if event & ~select.POLLOUT:
         channel.fill()
@@ -195,6 +219,7 @@ def _exchange(channel: Channel, events: dict[int, int]) -> None:
 
 
 def _finish(worker: _Worker, result: TaskResult) -> None:
+    """Complete the worker's oldest task with this result."""
     pending = worker.running.popleft()
 
     def hold(packed: SerialisedValue) -> SharedValue:

@@ -1,6 +1,7 @@
-"""The trainer's side of a Ray cluster: hands out tasks, takes in their results, and repeats the lost.
+"""The trainer's side of a Ray cluster, which hands out tasks, collects results and repeats lost tasks.
 
-Tasks, not actors: they hold no CPU while the trainer is busy, so loaders and ranks can share a small cluster.
+The work runs as Ray tasks and not in actors. Tasks hold no CPU while the trainer is busy, so loaders and
+ranks can share a small cluster.
 """
 
 from __future__ import annotations
@@ -30,15 +31,15 @@ from shardpipes._stages.runtime.context import log
 
 _CHECK_SECONDS = 0.25
 _START_SECONDS = 60
-"""What a new worker process may need, besides `stall_timeout`."""
+"""How long a new worker process may take to start, in addition to `stall_timeout`."""
 _MAX_LOSSES = 20
-"""Of one task, for any reason. Machines that come and go may cause a few."""
+"""How often one task may be lost, for any reason. Machines that come and go may cause a few losses."""
 _run_task: Any = ray.remote(worker.run_task)
 _Witness = worker.witness_class()
 
 
 class Deployment:
-    """A graph's programs, in the cluster's object store."""
+    """A graph's programs in the cluster's object store, with the remote function that runs them."""
 
     def __init__(self, programs: list[Program], address: str | None, options: dict[str, Any]) -> None:
         try:
@@ -56,17 +57,17 @@ class Deployment:
         self.index = {program: index for index, program in enumerate(programs)}
         self.programs = ray.put(pickled)
         self.needs_bytes = {program for program in programs if not program.only_filters}
-        """Those that are sent their samples' bytes. A filter joins them when it first asks for some."""
+        """The programs that are sent their samples' bytes. A filter is added when it first asks for some."""
 
     @property
     def usable(self) -> bool:
-        """False once the user has shut Ray down."""
+        """Whether the connection to Ray is still the same. It is not once the user has shut Ray down."""
         return ray.is_initialized() and self._job_id == _job_id()
 
 
 def _connect(address: str | None) -> None:
     try:
-        # Ray itself keeps trying for minutes.
+        # Try the address first, because Ray itself would keep trying for minutes.
         if match := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address or ""):
             socket.create_connection((match[1], int(match[2])), _START_SECONDS).close()
         ray.init(address, include_dashboard=False)
@@ -75,25 +76,34 @@ def _connect(address: str | None) -> None:
 
 
 def _job_id() -> tuple[str, str]:
+    """Return a value that identifies the present connection to Ray."""
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
 
 
 @dataclass
 class _PendingTask:
+    """A task that has been submitted to Ray, with the record of its attempts."""
+
     task: Task
     losses: int = 0
     deaths: int = 0
-    """In a row, in the same call."""
+    """How many workers in a row have died in the same call."""
     witness: Any = None
+    """The actor that watches the present attempt. A first attempt has none."""
     call: calls.Call | None = None
     waited: float = 0
-    """For this try, or under a witness for its latest call, while the trainer was waiting too."""
+    """Seconds that the trainer has waited for this attempt or, under a witness, for its latest call."""
     error: WorkerError | None = None
+    """If the task was cut short at a bad item, this error is raised after the items that remain."""
 
 
 class RayExecutor:
-    """A task that was lost or is overdue runs again under a witness, which costs a message for each call."""
+    """The executor that runs tasks on Ray.
+
+    A task that was lost or is overdue runs again under a witness: an actor that is told of each call before
+    it begins, so that the error can name the sample. That costs a message for each call.
+    """
 
     def __init__(self, deployment: Deployment, stall_timeout: float) -> None:
         self._deployment = deployment
@@ -106,7 +116,7 @@ class RayExecutor:
     def step(self) -> None:
         started = time.monotonic()
         if not self._collect(_CHECK_SECONDS):
-            # Ray starts tasks in order, so one that is merely queued is not the oldest.
+            # Ray starts tasks in order, so only the oldest is checked. The others may merely be queued.
             reference, pending = next(iter(self._pending.items()))
             # A much longer wait means that this process was suspended, which must not count.
             pending.waited += min(time.monotonic() - started, 8 * _CHECK_SECONDS)
@@ -117,15 +127,18 @@ class RayExecutor:
         return bool(self._pending)
 
     def close(self) -> None:
+        """Cancel the tasks that run under a witness.
+
+        The others are left to finish, because cancelling them would interrupt users' functions.
+        """
         abandoned, self._pending = self._pending, {}
         if self._deployment.usable:
             for reference, pending in abandoned.items():
                 if pending.witness is not None:
                     ray.cancel(reference, force=True)
-        # The others are left to finish: cancelling would interrupt users' functions.
 
     def _check_connection(self) -> None:
-        if not self._deployment.usable:  # any call would start a new cluster
+        if not self._deployment.usable:  # any call to Ray would now start a new cluster
             raise WorkerError("Ray has been shut down in mid-pass. To go on, load loader.state_dict().")
 
     def _start(self, pending: _PendingTask) -> None:
@@ -138,6 +151,7 @@ class RayExecutor:
         self._pending[deployment.run_task.remote(*arguments)] = pending
 
     def _collect(self, timeout: float) -> bool:
+        """Handle a task that has ended or ends within the timeout. Return whether there was one."""
         self._check_connection()
         ready = ray.wait(list(self._pending), timeout=timeout)[0] if self._pending else []
         for reference in ready:
@@ -158,6 +172,7 @@ class RayExecutor:
         return bool(ready)
 
     def _finish(self, pending: _PendingTask, result: TaskResult) -> None:
+        """Complete the task, or start it again with its samples' bytes if a filter has asked for them."""
         task = pending.task
         failure = result.item_results[-1].failure if result.item_results else None
         if failure is not None and isinstance(failure.error, Unfetched):
@@ -174,13 +189,14 @@ class RayExecutor:
             task.fail(error)
 
     def _handle_loss(self, pending: _PendingTask, error: BaseException) -> None:
+        """Run a lost task again, without its later items if one call keeps killing workers."""
         pending.losses += 1
         cause = f"Ray reported {type(error).__name__}"
         is_permanent = isinstance(error, exceptions.RuntimeEnvSetupError | exceptions.TaskUnschedulableError)
         if is_permanent or pending.losses == _MAX_LOSSES:
             raise WorkerError(f"Ray cannot run a task: {summary(error)}")
         call = self._last_call(pending)
-        # The first death had no witness.
+        # The first attempt had no witness, so its death is taken to have been in the same call.
         pending.deaths = pending.deaths + 1 if call == pending.call or pending.losses == 2 else 1
         pending.call = call
         if call is not None and pending.deaths >= MAX_DEATHS:
@@ -189,6 +205,10 @@ class RayExecutor:
         self._retry(pending)
 
     def _check_for_stall(self, reference: Any, pending: _PendingTask) -> None:
+        """Cancel the task if it is overdue, and run it again.
+
+        If it already had a witness, it is first cut short at the call that stalled.
+        """
         if (call := self._last_call(pending)) != pending.call and call is not None:
             pending.call, pending.waited = call, 0
         may_be_starting = pending.witness is not None and call is None
@@ -206,6 +226,7 @@ class RayExecutor:
         self._retry(pending)
 
     def _retry(self, pending: _PendingTask) -> None:
+        """Start the task again under a new witness, which runs on the trainer's node if it can."""
         if pending.task.cancelled:
             return
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
@@ -213,6 +234,7 @@ class RayExecutor:
         self._start(pending)
 
     def _last_call(self, pending: _PendingTask) -> calls.Call | None:
+        """Return the call that the task began most recently, if a witness can tell."""
         if pending.witness is not None:
             with contextlib.suppress(exceptions.RayError):
                 if call := ray.get(pending.witness.last.remote(), timeout=_START_SECONDS):

@@ -1,4 +1,4 @@
-"""What runs on the cluster."""
+"""The code that runs on the machines of a Ray cluster."""
 
 from __future__ import annotations
 
@@ -29,15 +29,18 @@ def pack(value: Any) -> SerialisedValue:
 
 
 def unpack(serialised: SerialisedValue) -> Any:
-    """A copy, since Ray's memory is read-only and scarce."""
+    """Rebuild a value from copies of its buffers, since Ray's memory is read-only and scarce."""
     return rebuild(serialised[0], [buffer.copy() for buffer in serialised[1]])
 
 
 def witness_class() -> Any:
-    """It is local, and so travels by value: its process need not import torch."""
+    """Return the actor class that watches a task.
+
+    The class is local so that it is pickled by value, and the actor's process need not import torch.
+    """
 
     class Witness:
-        """Knows the last call of the task that it watches, even if that task's worker dies."""
+        """Remembers the last call of the task that it watches, even if that task's worker dies."""
 
         call: tuple[int, ...] | None = None
 
@@ -51,7 +54,10 @@ def witness_class() -> Any:
 
 
 class _ReportedCall(list[int]):
-    """Stands in for `CurrentCall.call`, and tells the witness of each call before it begins."""
+    """A replacement for `CurrentCall.call` that tells the witness of each call before it begins.
+
+    It holds the fields of a `Call`, and reports them whenever the salt, at index 1, is written.
+    """
 
     def __init__(self, witness: Any) -> None:
         super().__init__([0, 0, 0, 0])
@@ -65,14 +71,17 @@ class _ReportedCall(list[int]):
 
 
 def run_task(programs: list[Any], index: int, seed: int, items: SerialisedValue, witness: Any) -> TaskResult:
-    """`programs` is a reference in a list, so that Ray does not fetch it for every task."""
+    """Run one task as a Ray task.
+
+    `programs` holds a single object reference. It is in a list so that Ray does not fetch it for every task.
+    """
     usual = CurrentCall.call
     call: Any = usual if witness is None else _ReportedCall(witness)
 
     def tracked_items() -> Iterator[Item]:
         for position, item in enumerate(unpack(items)):
             if witness is not None:
-                call[0], call[2], call[1] = 0, position, 0
+                call[0], call[2], call[1] = 0, position, 0  # the salt is written last
             yield item
 
     CurrentCall.call = call
@@ -84,6 +93,7 @@ def run_task(programs: list[Any], index: int, seed: int, items: SerialisedValue,
 
 @functools.lru_cache(maxsize=8)
 def _load_programs(programs: Any) -> list[Program]:
+    """Fetch a graph's programs, which each worker process then keeps for later tasks."""
     loaded: list[Program] = cloudpickle.loads(ray.get(programs))
     cores.limit_library_threads()
     return loaded

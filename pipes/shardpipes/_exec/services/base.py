@@ -20,7 +20,10 @@ _own_loader_calls: ContextVar[bool] = ContextVar("own_loader_calls", default=Fal
 
 @contextlib.contextmanager
 def at_home() -> Iterator[None]:
-    """Within this, the caller of `initialize` takes care of epochs, ranks and states."""
+    """Mark the calls of `initialize` within this block as coming from shardpipes' own loader.
+
+    That loader takes care of epochs, ranks and states. Any other caller gets an adapter that does so.
+    """
     token = _own_loader_calls.set(True)
     try:
         yield
@@ -29,12 +32,15 @@ def at_home() -> Iterator[None]:
 
 
 class BuiltInService(ReadingServiceInterface):
+    """A reading service of this library. A subclass implements `_serve`."""
+
     _adapter: ForeignLoaderAdapter | None = None
     _running: Any = None
-    """What `_serve` has started."""
+    """The stage whose processes `_serve` has set up, and `finalize` must stop."""
 
     @abc.abstractmethod
-    def _serve(self, graph: Graph) -> Graph: ...
+    def _serve(self, graph: Graph) -> Graph:
+        """Return the graph that the loader should read in place of this one."""
 
     def _require_pipe(self, graph: Graph) -> Pipe:
         if not isinstance(graph, Pipe):
@@ -64,7 +70,7 @@ class BuiltInService(ReadingServiceInterface):
             running.stop()
 
     def checkpoint(self) -> bytes:
-        """For torchdata's loader. Ours has `state_dict`."""
+        """Return the position for torchdata's loader. shardpipes' loader has `state_dict` instead."""
         return b"" if self._adapter is None else self._adapter.checkpoint()
 
     def restore(self, datapipe: Graph, serialized_state: bytes) -> Graph:
@@ -74,7 +80,10 @@ class BuiltInService(ReadingServiceInterface):
         return graph
 
     def _pause(self, *arguments: object) -> None:
-        """torchdata's loader looks for these three. Prefetching is bounded, and no part of a state."""
+        """Do nothing. torchdata's loader looks for this method, `_resume` and `_limit`.
+
+        They have nothing to do, because prefetching is bounded and is no part of a state.
+        """
 
     _resume = _limit = _pause
 

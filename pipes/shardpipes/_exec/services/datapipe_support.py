@@ -14,7 +14,7 @@ from shardpipes._graph.pipe import Pipe
 
 
 class ForeignLoaderAdapter(Protocol):
-    """Takes care of those under another loader, which only iterates it."""
+    """Takes care of epochs, ranks and states under another loader, which only iterates it."""
 
     def begin(self, seed_generator: SeedGenerator) -> None: ...
 
@@ -24,8 +24,10 @@ class ForeignLoaderAdapter(Protocol):
 
 
 class Datapipes:
+    """The functions for torch datapipes, which `_compat/torchdata` sets when it is imported."""
+
     checked: ClassVar[Callable[[Any, str], Graph]]
-    """It gives an iterable datapipe, or raises an error that starts with the given words."""
+    """It returns an iterable datapipe, or raises an error that starts with the given words."""
     to_pipe: ClassVar[Callable[..., Pipe]]
     """It makes a pipe that runs a datapipe, in the calling thread or as a copy in each worker."""
     from_pipe: ClassVar[Callable[[Pipe], Graph]]
@@ -34,6 +36,6 @@ class Datapipes:
 
 
 def graph_for(service: object, graph: Graph) -> Graph:
-    """A service that was written for torchdata expects a datapipe."""
+    """Return the graph to give this service. One that was written for torchdata expects a datapipe."""
     foreign = isinstance(graph, Pipe) and not isinstance(service, ReadingServiceInterface)
     return Datapipes.from_pipe(graph) if foreign else graph

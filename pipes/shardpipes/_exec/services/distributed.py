@@ -1,4 +1,4 @@
-"""The reading services that say who reads what."""
+"""The reading service that says which rank this is, and the one that combines several services."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ from shardpipes._graph.checks import seconds, whole_number
 
 
 class Ranks(NamedTuple):
+    """This process's place among the ranks that share a graph, and how they even out their lengths."""
+
     rank: int
     world_size: int
     group: Any
-    """The process group through whose store they talk, if they do."""
+    """The process group through whose store the ranks talk, or `None` if they do not talk."""
     uneven: str
     timeout: float
     named: bool
-    """The user has asked for the split, by naming the service."""
+    """Whether the user has asked for the split by passing a `DistributedReadingService`."""
     stride: int = 1
     """Every `stride`-th rank of the group takes part. The ranks in between hold parts of the same model."""
 
@@ -36,8 +38,8 @@ class DistributedReadingService(BuiltInService):
 
     Args:
         timeout: How many seconds a rank that has run out waits for the others.
-        rank: With `world_size`, in place of a process group. Ranks then do not talk, so evening out needs
-            a known length, and a state is one rank's own.
+        rank: Pass this and `world_size` to do without a process group. Ranks then do not talk, so evening
+            out needs a known length, and a state is one rank's own.
         group: The data-parallel group, if that is not the whole world. Under the tensor or context
             parallelism of Lightning, Accelerate or Hugging Face's Trainer, the loader finds it by itself.
         uneven: `"pad"` repeats items up to the longest rank's number, `"drop"` stops at the shortest's, and
@@ -117,7 +119,10 @@ class SequentialReadingService(BuiltInService):
 
 
 def ranks_of(service: ReadingServiceInterface) -> Ranks:
-    """Looked up at each use, since a loader may be made before its process group."""
+    """Return the ranks as they are now.
+
+    They are looked up at each use, since a loader may be made before its process group.
+    """
     named = _distributed_services(service)
     ranks_per_model = getattr(service, "_ranks_per_model", 1)
     return (named[0] if named else DistributedReadingService())._ranks(bool(named), ranks_per_model)
@@ -132,6 +137,7 @@ def share_batches(service: ReadingServiceInterface, ranks_per_model: int) -> Non
 
 
 def _distributed_services(service: ReadingServiceInterface) -> list[DistributedReadingService]:
+    """Return every `DistributedReadingService` that this service is or contains."""
     if isinstance(service, SequentialReadingService):
         return [found for inner in service.reading_services for found in _distributed_services(inner)]
     return [service] if isinstance(service, DistributedReadingService) else []

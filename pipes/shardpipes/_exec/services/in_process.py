@@ -12,7 +12,7 @@ _ONLY_WORKER = WorkerInfo(1, 0)
 
 
 class InProcessReadingService(BuiltInService):
-    """Runs the graph inside `next()`, in the calling thread. The default, and the one for a debugger.
+    """Runs the graph inside `next()`, in the calling thread. It is the default, and suits a debugger.
 
     The arguments are torchdata's. `prefetch_cnt` has no effect. The functions are like the `worker_init_fn`
     and `worker_reset_fn` of `MultiProcessingReadingService`.

@@ -37,11 +37,11 @@ class ReadingServiceInterface(abc.ABC):
 
 
 class CheckpointableReadingServiceInterface(ReadingServiceInterface):
-    """For a service that keeps the position of an `IterDataPipe` itself."""
+    """The interface of a service that keeps the position of an `IterDataPipe` itself."""
 
     @abc.abstractmethod
     def checkpoint(self) -> bytes:
-        """Its position."""
+        """Return the service's position."""
 
     @abc.abstractmethod
     def restore(self, datapipe: Graph, serialized_state: bytes) -> Graph:
@@ -61,7 +61,7 @@ ResetFn: TypeAlias = Callable[[Graph, WorkerInfo, SeedGenerator], Graph]
 
 
 class Hooks(NamedTuple):
-    """Users' functions for the start of a worker, and for the start of each pass in it."""
+    """The user's functions for the start of a worker, and for the start of each pass in that worker."""
 
     init: InitFn | None = None
     reset: ResetFn | None = None
@@ -74,6 +74,7 @@ class Hooks(NamedTuple):
 
 
 def _checked_result(returned: Graph, given: Graph) -> Graph:
+    """Return the graph to use after a hook has run. A hook may replace a datapipe, but not a pipe."""
     if isinstance(given, Pipe) and returned is not None and returned is not given:
         raise GraphError(
             "a worker's init or reset function has returned another pipe, but workers share one stream. Add "

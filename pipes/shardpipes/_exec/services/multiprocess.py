@@ -24,16 +24,17 @@ class MultiProcessingReadingService(InProcessReadingService):
         num_workers: With 0 the graph runs in the calling thread. `"auto"` shares the usable cores among
             the ranks of this machine. The items are the same for any number.
         multiprocessing_context: `"fork"` (the default on Linux), `"spawn"`, `"forkserver"`, or a context
-            of that kind. Lambdas work with all, and none needs a `__main__` guard.
+            of that kind. Lambdas work with all of them, and none needs a `__main__` guard.
         worker_prefetch_cnt: The most tasks under way for each worker. A task is a batch, or about 50 ms
             of smaller items.
-        main_prefetch_cnt: The most batches, or bundles of smaller items, that wait for the trainer.
+        main_prefetch_cnt: The most batches, or groups of smaller items, that wait for the trainer.
         worker_init_fn: Called in each worker before its first task, with `(datapipe, WorkerInfo)`.
-        worker_reset_fn: Called before its first task of each pass, with a `SeedGenerator` as well. Both may
-            return a changed torch datapipe, but no other pipe than the one that they got.
+        worker_reset_fn: Called before a worker's first task of each pass, with a `SeedGenerator` as well.
+            Both functions may return a changed torch datapipe, but no other pipe than the one that they got.
         prefetch_bytes: Lowers both counts when items are large, down to one task a worker.
-        affinity: The workers' CPUs. By default those that the job was launched with, even if OpenMP has
-            pinned this thread since. `"inherit"` is this thread's, `"spread"` one each; or a list.
+        affinity: The workers' CPUs. By default they are those that the job was launched with, even if
+            OpenMP has pinned this thread since. `"inherit"` uses this thread's CPUs, `"spread"` gives each
+            worker one CPU, and a list names the CPUs.
         stall_timeout: Seconds that a stage may spend on one item before it is an error. `None` is no limit.
     """
 

@@ -1,4 +1,4 @@
-"""torchdata's seed generator."""
+"""A seed generator with the interface of torchdata's."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from shardpipes._model.keyed_random import digest
 
 
 class SeedGenerator:
-    """Seeds for a service's own use, a function of the loader's seed and epoch. Stages need none."""
+    """Gives a service seeds that depend on the loader's seed and epoch. Stages do not need it."""
 
     def __init__(self, seed: int | None = None) -> None:
         self.seed(seed)
@@ -19,17 +19,17 @@ class SeedGenerator:
         self._own = digest("own", self._shared)
 
     def generate_shared_seed(self) -> int:
-        """The next of a sequence that all generators spawned from this one share."""
+        """Return the next seed of a sequence that all generators spawned from this one share."""
         self._shared = digest(self._shared)
         return self._shared
 
     def generate_seed(self) -> int:
-        """The next of a sequence that differs for each spawned generator."""
+        """Return the next seed of a sequence that differs for each spawned generator."""
         self._own = digest(self._own)
         return self._own
 
     def spawn(self, worker_id: int, inplace: bool = False) -> SeedGenerator:
-        """A generator for one worker."""
+        """Return a generator for one worker."""
         child = self if inplace else SeedGenerator(0)
         child._shared, child._own = self._shared, digest(self._own, worker_id)
         return child

@@ -52,6 +52,8 @@ class ThreadedReadingService(BuiltInService):
 
 
 class _ThreadExecutor:
+    """The executor that runs tasks on threads of this process."""
+
     def __init__(self, workers: int) -> None:
         self._threads = ThreadPool(workers)
         self._cpus = cores.launch_cpus()
@@ -64,7 +66,7 @@ class _ThreadExecutor:
 
     def step(self) -> None:
         task, item_results = self._done.get()
-        task.item_results, task.items = item_results, []  # the items' bytes may leave the spool
+        task.item_results, task.items = item_results, []  # this lets the spool drop the items' bytes
         self._under_way -= 1
 
     def tick(self) -> bool:
