@@ -229,3 +229,10 @@ def test_the_arguments_of_torchs_loader_say_what_to_use():
         sp.DataLoader2(PIPE, num_workers=2)
     with pytest.raises(TypeError, match="no argument 'sead'"):
         sp.DataLoader2(PIPE, sead=2)
+
+
+def test_a_copy_of_a_service_that_another_loader_has_started_is_not_started():
+    service = sp.InProcessReadingService()
+    service.initialize(sp.from_iterable(range(3)))
+    assert json.loads(service.checkpoint())["step"] == 0
+    assert pickle.loads(pickle.dumps(service)).checkpoint() == b""

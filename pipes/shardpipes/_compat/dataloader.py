@@ -18,7 +18,7 @@ from shardpipes._compat.trainers.handle import LoaderHandle
 from shardpipes._compat.trainers.lightning_strategy import FabricHook, follow_lightning_strategy
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.in_process import InProcessReadingService
-from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface, check_service
+from shardpipes._exec.services.interface import Graph, GraphTransform, ReadingServiceInterface, check_service
 from shardpipes._graph.checks import flag, whole_number
 from shardpipes._graph.pipe import Pipe
 from shardpipes._inspect.profile_view import Profile
@@ -70,7 +70,7 @@ class DataLoader2(DataLoader[Any]):
     def __init__(
         self,
         datapipe: Graph,
-        datapipe_adapter_fn: Change | Iterable[Change] | None = None,
+        datapipe_adapter_fn: GraphTransform | Iterable[GraphTransform] | None = None,
         reading_service: ReadingServiceInterface | None = None,
         *,
         seed: int = 0,
@@ -199,7 +199,7 @@ class DataLoader2(DataLoader[Any]):
         self.shutdown()
 
 
-def _adapted(datapipe: Graph, adapters: Change | Iterable[Change] | None) -> Graph:
+def _adapted(datapipe: Graph, adapters: GraphTransform | Iterable[GraphTransform] | None) -> Graph:
     """Check the graph, and return it with the adapters applied in turn."""
     graph = _private_copy(checked_graph(datapipe, "DataLoader2 was given"))
     for adapter in filter(None, adapters if isinstance(adapters, Iterable) else [adapters]):

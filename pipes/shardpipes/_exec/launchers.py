@@ -40,7 +40,7 @@ def local_ranks() -> LocalRanks:
     return LocalRanks(_number("LOCAL_RANK"), size, may_be_bound=False)
 
 
-def note_trainer(ranks_per_machine: int) -> None:
+def set_ranks_per_machine(ranks_per_machine: int) -> None:
     """Record the number of ranks on this machine, which Lightning's launchers put in no variable."""
     global _trainer_ranks
     _trainer_ranks = ranks_per_machine

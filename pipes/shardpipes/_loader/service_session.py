@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from shardpipes._errors import StateError
-from shardpipes._exec.services.base import BuiltInService, at_home
+from shardpipes._exec.services.base import BuiltInService, under_own_loader
 from shardpipes._exec.services.datapipe_support import Datapipes, graph_for
 from shardpipes._exec.services.distributed import Ranks, SequentialReadingService, ranks_of
 from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
@@ -147,7 +147,7 @@ class ServiceSession:
         if ranks.world_size > 1 and not isinstance(graph, Pipe):
             # This must come before the service makes copies of the datapipe.
             Datapipes.shard_by_rank(graph, ranks.rank, ranks.world_size)
-        with at_home():
+        with under_own_loader():
             return checked_graph(self._serve(graph), _FROM_SERVICE)
 
     def _serve(self, graph: Graph) -> Graph:

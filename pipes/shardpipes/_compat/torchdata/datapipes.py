@@ -141,7 +141,7 @@ class DatapipeGraph(Operator):
         if not layout.workers:
             items = self._head.items(context, WorkerInfo(1, 0))
             return _seeded_once(items, _worker_seed(context, 0)) if initial_workers else items
-        self._head.announce(context, None if initial_workers else user_code.key)
+        self._head.announce(context, None if initial_workers else user_code.seed)
         if self._loader is None:
             self._loader = DataLoader(
                 self._head,

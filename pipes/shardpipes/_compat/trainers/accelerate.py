@@ -16,7 +16,7 @@ import torch
 
 from shardpipes._compat.callers import find_caller
 from shardpipes._errors import GraphError, PipeError
-from shardpipes._exec.services.distributed import share_batches
+from shardpipes._exec.services.distributed import set_ranks_per_model
 from shardpipes._loader.epoch import Steps
 from shardpipes._loader.loader import Loader
 
@@ -63,7 +63,7 @@ def split_among_models(loader: Loader, accelerator: Any, ranks_per_model: int = 
         1 if config is None else config.tp_size * config.cp_size,
         1 if deepspeed_mesh is None else deepspeed_mesh["tp"].size(),
     )
-    share_batches(loader.session.service, sharing)
+    set_ranks_per_model(loader.session.service, sharing)
     if isinstance(loader.lookahead, Lookahead):
         shared = loader.session.ranks.world_size * sharing <= accelerator.num_processes
         loader.lookahead.is_duplicate = shared and accelerator.process_index % sharing > 0

@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from shardpipes._compat.callers import lightning_strategy, ranks_per_model
-from shardpipes._exec.launchers import note_trainer
-from shardpipes._exec.services.distributed import share_batches
+from shardpipes._exec.launchers import set_ranks_per_machine
+from shardpipes._exec.services.distributed import set_ranks_per_model
 from shardpipes._exec.services.interface import ReadingServiceInterface
 
 
@@ -21,8 +21,8 @@ def follow_lightning_strategy(service: ReadingServiceInterface) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         return
     if (strategy := lightning_strategy()) is not None:
-        note_trainer(getattr(strategy, "num_processes", 1))
-        share_batches(service, ranks_per_model(strategy))
+        set_ranks_per_machine(getattr(strategy, "num_processes", 1))
+        set_ranks_per_model(service, ranks_per_model(strategy))
 
 
 class FabricHook:

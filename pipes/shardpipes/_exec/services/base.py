@@ -11,7 +11,7 @@ from typing import Any
 
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.datapipe_support import Datapipes, ForeignLoaderAdapter
-from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface
+from shardpipes._exec.services.interface import Graph, GraphTransform, ReadingServiceInterface
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
 
@@ -19,7 +19,7 @@ _own_loader_calls: ContextVar[bool] = ContextVar("own_loader_calls", default=Fal
 
 
 @contextlib.contextmanager
-def at_home() -> Iterator[None]:
+def under_own_loader() -> Iterator[None]:
     """Mark the calls of `initialize` within this block as coming from shardpipes' own loader.
 
     That loader takes care of epochs, ranks and states. Any other caller gets an adapter that does so.
@@ -58,8 +58,8 @@ class BuiltInService(ReadingServiceInterface):
         return self._adapter
 
     def initialize_iteration(
-        self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
-    ) -> Change | None:
+        self, seed_generator: SeedGenerator, iter_reset_fn: GraphTransform | None = None
+    ) -> GraphTransform | None:
         if self._adapter is not None:
             self._adapter.begin(seed_generator)
         return iter_reset_fn
@@ -88,7 +88,7 @@ class BuiltInService(ReadingServiceInterface):
     _resume = _limit = _pause
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_guest": None, "_running": None}
+        return {**vars(self), "_adapter": None, "_running": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.datapipe_support import graph_for
-from shardpipes._exec.services.interface import Change, Graph, ReadingServiceInterface, check_service
+from shardpipes._exec.services.interface import Graph, GraphTransform, ReadingServiceInterface, check_service
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.checks import seconds, whole_number
 
@@ -103,8 +103,8 @@ class SequentialReadingService(BuiltInService):
         return graph
 
     def initialize_iteration(
-        self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
-    ) -> Change | None:
+        self, seed_generator: SeedGenerator, iter_reset_fn: GraphTransform | None = None
+    ) -> GraphTransform | None:
         for service in self.reading_services:
             iter_reset_fn = service.initialize_iteration(seed_generator, iter_reset_fn) or iter_reset_fn
         return super().initialize_iteration(seed_generator, iter_reset_fn)
@@ -128,7 +128,7 @@ def ranks_of(service: ReadingServiceInterface) -> Ranks:
     return (named[0] if named else DistributedReadingService())._ranks(bool(named), ranks_per_model)
 
 
-def share_batches(service: ReadingServiceInterface, ranks_per_model: int) -> None:
+def set_ranks_per_model(service: ReadingServiceInterface, ranks_per_model: int) -> None:
     """Give the same batches to each run of this many neighbouring ranks, which hold one model between them.
 
     `service` is a loader's own copy. A group or a rank that the user has named still takes precedence.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.datapipe_support import Datapipes
-from shardpipes._exec.services.interface import Change, Graph, Hooks, InitFn, ResetFn, WorkerInfo
+from shardpipes._exec.services.interface import Graph, GraphTransform, Hooks, InitFn, ResetFn, WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
 
@@ -33,8 +33,8 @@ class InProcessReadingService(BuiltInService):
         return self._hooks.start(graph, _ONLY_WORKER)
 
     def initialize_iteration(
-        self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
-    ) -> Change | None:
+        self, seed_generator: SeedGenerator, iter_reset_fn: GraphTransform | None = None
+    ) -> GraphTransform | None:
         if self._hooked_pipe is not None:
             self._hooks.restart(self._hooked_pipe, _ONLY_WORKER, seed_generator)
         return super().initialize_iteration(seed_generator, iter_reset_fn)

@@ -13,7 +13,7 @@ from shardpipes._graph.pipe import Pipe
 
 Graph: TypeAlias = Any
 """A pipe, or a torch `IterDataPipe`."""
-Change: TypeAlias = Callable[[Graph], Graph]
+GraphTransform: TypeAlias = Callable[[Graph], Graph]
 
 
 class ReadingServiceInterface(abc.ABC):
@@ -24,8 +24,8 @@ class ReadingServiceInterface(abc.ABC):
         """Called once, before the first item. Returns the pipe that the loader will read instead."""
 
     def initialize_iteration(
-        self, seed_generator: SeedGenerator, iter_reset_fn: Change | None = None
-    ) -> Change | None:
+        self, seed_generator: SeedGenerator, iter_reset_fn: GraphTransform | None = None
+    ) -> GraphTransform | None:
         """Called before each pass. May return a function that changes the pipe for that pass."""
         return iter_reset_fn
 

@@ -58,7 +58,7 @@ def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
 
 @builtin
 def rename(pipe: Pipe, /, *, keep: bool = True, on_error: OnError = "raise", **fields: str) -> Pipe:
-    """Give fields new names. `keep=False` drops the other fields, except for `__key__` and `__url__`.
+    """Give fields new names. `keep=False` drops the other fields, except for those such as `__key__`.
 
     >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).rename(image="jpg;png"))
     [{'cls': 3, 'image': b''}]
