@@ -57,7 +57,7 @@ SHARD_STEPS = ("detshuffle", "detshuffle whole", "map", "filter", "cycle", "resa
 STEPS = (
     *("detshuffle", "detshuffle", "detshuffle whole", "filter", "filter", "flatmap", "map", "skipping map"),
     *("decode", "map_dict", "rename", "tuples", "batch", "bucket", "binned bucket", "pack", "pack concat"),
-    *("compose", "concat", "mux", "zip", "cycle", "in_memory_cache", "with_length"),
+    *("compose", "concat", "mux", "zip", "cycle", "in_memory_cache", "with_length", "map_batches"),
     *("header", "slice", "resample", "with_epoch"),
 )
 COUNTING = {"header", "slice", "resample", "with_epoch"}
@@ -204,6 +204,7 @@ def add_step(pipe, step, skip, is_split):
         "map": lambda: pipe.map(lambda sample, rng: {**sample, "drawn": int(rng.integers(10**6))}),
         "skipping map": lambda: pipe.map(functools.partial(fail_on_some, step), on_error=skip),
         "decode": lambda: pipe.decode(None, on_error=skip if step.b % 2 else "raise"),
+        "map_batches": lambda: pipe.map_batches(lambda samples: list(map(dict, samples)), step.a),
         "map_dict": lambda: pipe.map_dict(cls=int),
         "rename": lambda: pipe.rename(label="cls").rename(cls="label", keep=False),
         "tuples": lambda: (

@@ -1,6 +1,7 @@
 """Usual data takes each fast path. Every test here breaks the plain code that its fast path replaces."""
 
 import io
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -11,9 +12,8 @@ from shardpipes._codecs import crops, text
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._formats import local_scanner
 from shardpipes._formats.tar import tar_format, vectorised_scan
-from shardpipes._model import references
-from shardpipes._stages.batch import batch
-from shardpipes._stages.runtime import program_calls
+from shardpipes._model import columns, lists, references
+from shardpipes._stages.runtime import group_calls, program_calls
 from shardpipes._stages.transform import decode, fields
 from support import epochs, number, samples
 
@@ -36,8 +36,8 @@ def forbid(monkeypatch):
 @pytest.fixture
 def whole_batches(monkeypatch):
     """A program sizes its groups by the clock, and starts with single items. Here they are always large."""
-    monkeypatch.setattr(program_calls, "_FIRST_GROUP", 256)
-    monkeypatch.setattr(program_calls, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(group_calls, "_FIRST_GROUP", 256)
+    monkeypatch.setattr(group_calls, "perf_counter", lambda: 0.0)
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +49,8 @@ def records(tmp_path_factory):
     return folder
 
 
-def check_embeddings(shards, workers=0):
-    [batches] = epochs(sp.graph("embeddings", shards, batch_size=100), 1, workers)
+def check_embeddings(shards, workers=0, **options):
+    [batches] = epochs(sp.graph("embeddings", shards, batch_size=100, **options), 1, workers)
     features, labels = map(torch.cat, zip(*batches, strict=True))
     assert sorted(labels.tolist()) == list(range(COUNT))
     assert torch.equal(features, labels[:, None].expand(-1, 4).float())
@@ -80,16 +80,40 @@ def test_a_batch_is_decoded_and_made_into_tuples_column_by_column(records, forbi
     check_embeddings(records)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_small_samples_never_become_dicts_or_tuples(records, forbid, whole_batches, on_error, workers):
+    forbid(columns.Columns, "__iter__")
+    forbid(references.PackedSample, "load")
+    forbid(decode._Decoder, "__call__")
+    if workers:
+        forbid(lists, "list_item")
+    check_embeddings(records, workers, on_error=on_error)
+
+
+def test_the_survivors_of_a_skip_go_to_no_worker_again(pictures, monkeypatch):
+    planner_only = program_calls.load_input
+
+    def load_input(program, *arguments):
+        assert "planner" in multiprocessing.current_process().name, f"a worker has run {program.label}"
+        return planner_only(program, *arguments)
+
+    pipe = sp.graph("image_classification", pictures, batch_size=7, image_size=128, on_error="skip")
+    expected = list(pipe)
+    monkeypatch.setattr(program_calls, "load_input", load_input)  # which only chunks do without
+    sp.testing.assert_same(epochs(pipe, 1, workers=2), [expected])
+
+
 def test_groups_grow_from_single_items_when_they_are_quick(records, monkeypatch):
-    sizes, load_all = [], program_calls.load_all
-    monkeypatch.setattr(program_calls, "perf_counter", lambda: 0.0)
-    monkeypatch.setattr(program_calls, "load_all", lambda items: sizes.append(len(items)) or load_all(items))
+    sizes, load_all = [], group_calls.load_all
+    monkeypatch.setattr(group_calls, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(group_calls, "load_all", lambda items: sizes.append(len(items)) or load_all(items))
     check_embeddings(records)
     assert (sizes[:3], sizes[-1]) == ([1, 2, 4], 100)
 
 
 def test_a_planner_process_batches_packed_references(records, forbid):
-    forbid(batch, "list_item")
+    forbid(lists, "list_item")
     check_embeddings(records, workers=1)
 
 

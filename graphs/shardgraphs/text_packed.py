@@ -10,11 +10,13 @@ import numpy as np
 
 import shardpipes as sp
 
+_TEXTS_A_CALL = 64
+
 
 def text_packed(
     urls: Any,
     *,
-    tokenizer: Callable[[str], Any] | None = None,
+    tokenizer: Any = None,
     length: int = 2048,
     batch_size: int = 8,
     train: bool = True,
@@ -30,30 +32,71 @@ def text_packed(
     """Batches of packed rows: a dict of int64 `input_ids`, `position_ids` and `document_ids`, N×length.
 
     Args:
-        tokenizer: A function from a text to its tokens, or to a result with `input_ids` or `ids`. By
-            default the tokens are the text's UTF-8 bytes.
+        tokenizer: A function from a text to its tokens, or to a result with `input_ids` or `ids`. A
+            `tokenizers.Tokenizer`, or a fast tokenizer of transformers, is given many texts at a time, which
+            is quicker. By default the tokens are the text's UTF-8 bytes.
         method: How documents are fitted into rows, as for the `pack` stage.
         eos_id: A token to end each document with.
         json_key: Decode the text field as JSON, and take the text from this key.
         **reading: Any other option goes to the `samples` graph.
     """
-    if tokenizer is not None and not callable(tokenizer):
+    tokenize_many = _batch_call(tokenizer)
+    if tokenizer is not None and tokenize_many is None and not callable(tokenizer):
         raise sp.GraphError(f"tokenizer must be a function, such as a tokenizer's encode: {tokenizer!r:.40}")
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     codec = "txt" if json_key is None else "json"
     pipe = pipe.decode(fields={text_field: codec}, only=text_field, on_error=on_error)
     pipe = pipe.to_tuple(text_field, on_error=on_error)
-    pipe = pipe.map(partial(_tokenize, tokenizer, json_key, eos_id), on_error=on_error)
+    if tokenize_many is None:
+        pipe = pipe.map(partial(_tokenize, tokenizer, json_key, eos_id), on_error=on_error)
+    else:
+        pipe = pipe.map(partial(_text, json_key), on_error=on_error, seed=False)
+        pipe = pipe.map_batches(
+            partial(_tokenize_many, tokenize_many, eos_id), _TEXTS_A_CALL, on_error=on_error
+        )
     return pipe.pack(length, method=method, pad_id=pad_id).batch(batch_size, drop_last).collate()
+
+
+def _batch_call(tokenizer: Any) -> Callable[[list[str]], Any] | None:
+    """The tokenizer's function for a list of texts, if it has one that gives each text its usual tokens."""
+    if hasattr(tokenizer, "encode_batch_fast"):  # this call does not work out the offsets of the tokens
+        if tokenizer.padding is not None:
+            raise sp.GraphError("the tokenizer pads, and packed rows need none. Call its no_padding() first.")
+        return partial(_encodings, tokenizer)
+    return (
+        partial(_input_ids, tokenizer)
+        if getattr(tokenizer, "is_fast", False) and callable(tokenizer)
+        else None
+    )
+
+
+def _encodings(tokenizer: Any, texts: list[str]) -> Any:
+    return tokenizer.encode_batch_fast(texts)
+
+
+def _input_ids(tokenizer: Any, texts: list[str]) -> Any:
+    return tokenizer(texts)["input_ids"]
 
 
 def _tokenize(
     tokenizer: Callable[[str], Any] | None, json_key: str | None, eos_id: int | None, fields: tuple[Any]
 ) -> Any:
+    text = _text(json_key, fields)
+    return _tokens(np.frombuffer(text.encode(), np.uint8) if tokenizer is None else tokenizer(text), eos_id)
+
+
+def _tokenize_many(tokenize: Callable[[list[str]], Any], eos_id: int | None, texts: list[str]) -> list[Any]:
+    return [_tokens(found, eos_id) for found in tokenize(texts)]
+
+
+def _text(json_key: str | None, fields: tuple[Any]) -> str:
     text = fields[0] if json_key is None else fields[0][json_key]
     if not isinstance(text, str):
         raise TypeError(f"{json_key!r} holds {text!r:.40}, which is not text")
-    found = np.frombuffer(text.encode(), np.uint8) if tokenizer is None else tokenizer(text)
+    return text
+
+
+def _tokens(found: Any, eos_id: int | None) -> Any:
     tokens = np.asarray(found["input_ids"] if isinstance(found, Mapping) else getattr(found, "ids", found))
     if tokens.size and tokens.dtype.kind not in "iu":
         raise TypeError(f"the tokenizer must give whole numbers, not {found!r:.60}")

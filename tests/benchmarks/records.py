@@ -26,10 +26,13 @@ def data():
     return harness.dataset("records", write_shards)
 
 
-def graph(folder, index=None, on_error="raise"):
+def graph(folder, index=None, on_error="raise", **filter_options):
     shards = sp.list_shards(folder, index=index).detshuffle().sharding_filter()
     samples = shards.load_tar().group_by_key().detshuffle(peers.BUFFER)
-    return samples.decode(on_error=on_error).to_tuple("npy", "cls").batch(BATCH).collate()
+    decoded = samples.decode(on_error=on_error)
+    if filter_options:
+        decoded = decoded.filter(lambda sample: sample["cls"] % 10, **filter_options)
+    return decoded.to_tuple("npy", "cls").batch(BATCH).collate()
 
 
 def shardpipes(workers, **options):
@@ -72,24 +75,30 @@ def count(loader):
     for vectors, labels in loader:
         assert (vectors.dtype, vectors.shape[1], labels.dtype) == (torch.float16, 256, torch.int64)
         total += len(vectors)
-    assert total in (SHARDS * PER_SHARD, FEW * PER_SHARD)
+    assert total in (SHARDS * PER_SHARD, FEW * PER_SHARD, SHARDS * PER_SHARD * 9 // 10)
     return total
 
 
 def main():
     sides = {side.__name__: side for side in (floor, webdataset, energon, shardpipes, litdata)}
     sides["shardpipes_unindexed"] = partial(shardpipes, index=False)
-    sides["shardpipes_skip"] = partial(shardpipes, on_error="skip")
+    on_two_workers = {
+        "two_workers": shardpipes,
+        "skip": partial(shardpipes, on_error="skip"),
+        "filter": partial(shardpipes, seed=True),
+        "filter_unseeded": partial(shardpipes, seed=False),
+    }
     data()
-    rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [0, 1, 2])
+    fixed = {"floor", *on_two_workers}
+    rates = harness.contest(sides | on_two_workers, count, lambda name: [2] if name in fixed else [0, 1, 2])
     harness.describe_machine("torch", "webdataset", "litdata", "megatron-energon")
     met = [
         harness.compare(rates, ours, theirs, target)
         for ours in ("shardpipes", "shardpipes_unindexed")
-        for theirs, target in {"webdataset": 12, "litdata": 1.2, "energon": None, "floor": None}.items()
+        for theirs, target in {"webdataset": 15, "litdata": 2, "energon": None, "floor": None}.items()
     ]
-    for theirs in ("webdataset", "litdata"):
-        harness.compare(rates, "shardpipes_skip", theirs)
+    for ours, target in {"skip": 0.9, "filter": 0.6, "filter_unseeded": 0.6}.items():
+        met.append(harness.compare(rates, ours, "two_workers", target))
     sys.exit(not all(met))
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import cache
+from itertools import chain
 from pydoc_data.topics import topics
 
 import harness
@@ -42,7 +43,7 @@ def tokenize(text):
 
 def shardpipes(workers, method="concat"):
     options = {"length": LENGTH, "batch_size": BATCH, "shuffle_buffer": peers.BUFFER, "method": method}
-    return peers.ours(sp.graph("text_packed", data(), tokenizer=tokenize, **options), workers)
+    return peers.ours(sp.graph("text_packed", data(), tokenizer=tokenizer(), eos_id=0, **options), workers)
 
 
 def shardpipes_best_fit(workers):
@@ -68,9 +69,24 @@ def webdataset(workers):
     return peers.torch_loader(samples.map(prepare).compose(rows), BATCH, workers)
 
 
+def tokenize_many(samples):
+    return [
+        np.array([*one.ids, 0]) for one in tokenizer().encode_batch_fast([s["txt"].decode() for s in samples])
+    ]
+
+
+def webdataset_batched(workers):
+    """The same batch call that shardpipes makes, which a user of webdataset can also write."""
+    samples = peers.webdataset_samples(peers.shards(data()), workers)
+    documents = samples.batched(64, collation_fn=None).compose(
+        lambda lists: chain.from_iterable(map(tokenize_many, lists))
+    )
+    return peers.torch_loader(documents.compose(rows), BATCH, workers)
+
+
 def floor(workers):
     return peers.Floor(
-        lambda samples: sum(len(prepare(one)) for one in samples), peers.in_memory(data()), workers
+        lambda samples: sum(map(len, tokenize_many(samples))), peers.in_memory(data()), workers
     )
 
 
@@ -83,10 +99,14 @@ def count(loader):
 def main():
     data()
     torch.set_num_threads(1)
-    sides = {side.__name__: side for side in (floor, shardpipes, webdataset, shardpipes_best_fit)}
+    sides = {
+        side.__name__: side
+        for side in (floor, shardpipes, webdataset, webdataset_batched, shardpipes_best_fit)
+    }
     rates = harness.contest(sides, count, lambda name: [2] if name == "floor" else [2, 3])
     harness.describe_machine("torch", "tokenizers", "webdataset")
-    met = [harness.compare(rates, ours, "webdataset", 1) for ours in ("shardpipes", "shardpipes_best_fit")]
+    met = [harness.compare(rates, ours, "webdataset", 1.3) for ours in ("shardpipes", "shardpipes_best_fit")]
+    harness.compare(rates, "shardpipes", "webdataset_batched")
     harness.compare(rates, "shardpipes", "floor")
     sys.exit(not all(met))
 

@@ -208,3 +208,35 @@ def test_gzipped_fields_give_the_same_batches(shards, tmp_path, case, fields, op
         list(graph(case, tmp_path, train=False, **gzipped, **options)),
         list(graph(case, tmp_path, train=False, **fields, **options)),
     )
+
+
+@pytest.mark.parametrize("library", ["tokenizers", "transformers"])
+def test_text_packed_uses_a_batch_call_and_keeps_its_rows_states_and_later_draws(shards, library):
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.train_from_iterator(
+        [f"number {n}" for n in range(5)], tokenizers.trainers.BpeTrainer(show_progress=False)
+    )
+    in_batches = tokenizer if library == "tokenizers" else PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    one_by_one, batched = (
+        sp.graph("text_packed", shards, tokenizer=given, length=4, batch_size=2, eos_id=99).map(
+            lambda batch, rng: (batch, rng.random())
+        )
+        for given in (tokenizer.encode, in_batches)
+    )
+    assert "map_batches" in batched.explain()
+    first, second = (
+        sp.DataLoader2(one_by_one),
+        sp.DataLoader2(batched, reading_service=sp.MultiProcessingReadingService(1)),
+    )
+    start = next(iter(first))
+    second.load_state_dict(first.state_dict())
+    sp.testing.assert_same([start, *second], list(one_by_one))
+
+
+def test_text_packed_refuses_a_tokenizer_that_pads(shards):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.enable_padding()
+    with pytest.raises(sp.GraphError, match="no_padding"):
+        sp.graph("text_packed", shards, tokenizer=tokenizer)

@@ -93,3 +93,8 @@ def test_the_command_prints_the_profile(pictures):
     text = command("run", "image_classification", pictures, "--batch-size", 4, "--profile").stdout
     assert "decode_random_crop  " in text
     assert "is the bottleneck" in text
+
+
+def test_a_profile_of_one_of_several_ranks():
+    service = sp.DistributedReadingService(rank=1, world_size=3)
+    assert sp.from_iterable(range(12)).sharding_filter().profile(None, reading_service=service)["items"] == 4

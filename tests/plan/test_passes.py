@@ -109,8 +109,10 @@ def test_copies_in_another_loaders_workers_take_turns_ahead_of_the_work():
         (NUMBERS.map(abs).map(str), ["map(abs) > map(str)"]),
         (NUMBERS.map(abs).batch(2).collate(), ["batch", "map(abs) > batch > collate"]),
         (NUMBERS.filter(bool).filter(abs).map(str), ["filter(bool) > filter(abs)", "map(str)"]),
-        (NUMBERS.map(abs).filter(bool).batch(2), ["map(abs) > filter(bool)", "batch"]),
-        (NUMBERS.map(abs, on_error="skip").batch(2).collate(), ["map(abs)", "batch", "collate"]),
+        (NUMBERS.map(abs).filter(bool).batch(2), ["map(abs) > filter(bool), batch"]),
+        (NUMBERS.map(abs, on_error="skip").batch(2).collate(), ["map(abs), batch", "collate"]),
+        (NUMBERS.flatmap(range).batch(2), ["flatmap(range)", "batch"]),
+        (NUMBERS.map_batches(list, 4).flatmap(range), ["map_batches(list)", "flatmap(range)"]),
         (NUMBERS.map(abs).header(2).map(str), ["map(abs)", "header", "map(str)"]),
     ],
 )
@@ -138,6 +140,14 @@ def test_the_reader_is_fused_with_a_grouping_that_follows_it_directly(numbered):
 def test_programs_go_to_the_workers_and_all_else_stays_in_order(target, ordering, programs):
     sites = [node.site for node in nodes(NUMBERS.map(abs).detshuffle(2).map(str), target)]
     assert sites == [ordering, programs, ordering, ordering, programs]
+
+
+def test_chunks_are_joined_by_the_planner_unless_more_work_follows():
+    collated = NUMBERS.map(abs, on_error="skip").batch(2).collate()
+    assert [step(pipe, "collate").site for pipe in (collated, collated.map(len))] == [
+        Site.PLANNER,
+        Site.WORKER,
+    ]
 
 
 def test_workers_also_load_the_references_that_reach_the_output(numbered):
@@ -170,12 +180,13 @@ def test_workers_say_where_items_came_from_only_if_a_service_adds_stages():
     [
         (lambda pipe: pipe.detshuffle(4).header(9).with_length(9).decode().batch(2).collate(), None),
         (lambda pipe: pipe.sharding_filter().batch(2), None),
+        (lambda pipe: pipe.decode(on_error="skip").filter(bool).batch(2), None),
         (lambda pipe: pipe.detshuffle(4), "no batch follows"),
         (
             lambda pipe: pipe.filter(bool).batch(2),
-            "filter(bool) handles each sample before any batch is made",
+            "filter(bool) needs each sample as an item, ahead of the batch",
         ),
-        (lambda pipe: pipe.cycle(2).batch(2), "cycle handles each sample before any batch is made"),
+        (lambda pipe: pipe.cycle(2).batch(2), "cycle needs each sample as an item, ahead of the batch"),
     ],
 )
 def test_references_are_packed_if_they_reach_a_batch_untouched(numbered, later, obstacle):
@@ -195,7 +206,7 @@ def test_an_index_and_the_vectorised_scan_need_the_usual_grouping(numbered):
         reader = step(sp.list_shards(numbered, index=index).load_tar().group_by_key(key), "load_tar,")
         return reader.uses(choose.INDEXED), reader.uses("vectorised header scan")
 
-    assert chosen(True, "first_dot") == (True, True)
+    assert chosen(True, "first_dot") == (True, False)
     assert chosen(False, "first_dot") == (False, True)
     assert chosen(True, "last_dot") == (False, False)
 
@@ -206,7 +217,8 @@ def test_the_stage_that_keeps_a_batch_from_being_one_task_is_named(numbered):
 
     decoded = samples(numbered).decode()
     assert obstacle(decoded.map(len).batch(2)) is None
-    assert obstacle(decoded.map(len, on_error="skip").batch(2)).startswith("map(len) may change the number")
+    assert obstacle(decoded.map(len, on_error="skip").batch(2)) is None
+    assert obstacle(decoded.flatmap(list).batch(2)) == "flatmap(list) may give several items for one"
     assert obstacle(decoded.detshuffle(2).batch(2)) == "batch does not follow directly"
 
 

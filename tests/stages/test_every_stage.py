@@ -35,6 +35,8 @@ VALUES = {
         ["x", "y"],
     ),
     "map": (N.map(lambda x: x or None), [None, 1, 2, 3, 4, 5, 6]),
+    "map_batches": (N.map_batches(lambda xs: [-x for x in xs], 3), [0, -1, -2, -3, -4, -5, -6]),
+    "filter and batch": (N.map(abs).filter(lambda x: x % 3).batch(3), [[1, 2, 4], [5]]),
     "filter": (N.filter(lambda x: x % 3), [1, 2, 4, 5]),
     "flatmap": (N.header(4).flatmap(range), [0, 0, 1, 0, 1, 2]),
     "flatmap twice": (N.header(4).flatmap(range).flatmap(lambda x: [x, -x][x:]), [0, 0, 0, 0, -1, 0, 0, -1]),

@@ -42,7 +42,7 @@ def decode_npy(data: bytes, allow_pickle: bool = False) -> NDArray[Any]:
     return flat.reshape(shape, order="F" if fortran_order else "C")
 
 
-def decode_npys(column: list[bytes]) -> list[NDArray[Any]] | None:
+def decode_npys(column: list[bytes]) -> NDArray[Any] | None:
     """Decode many small npy files with identical headers at once, or return `None` for any others.
 
     The results are the rows of one array.
@@ -58,7 +58,7 @@ def decode_npys(column: list[bytes]) -> list[NDArray[Any]] | None:
     rows = np.frombuffer(b"".join(column), np.uint8).reshape(-1, size)
     if (rows[:, :start] != rows[0, :start]).any():
         return None
-    return list(rows[:, start:].copy().view(first.dtype).reshape(-1, *first.shape))
+    return rows[:, start:].copy().view(first.dtype).reshape(-1, *first.shape)
 
 
 @functools.lru_cache(maxsize=1024)

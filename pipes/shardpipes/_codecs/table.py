@@ -74,7 +74,7 @@ def _unpack_and_decode(field: str, codec: Codec, data: bytes) -> Any:
     return codec(gunzipped(field, data))
 
 
-def for_columns(codec: Codec) -> Callable[[list[bytes]], list[Any] | None] | None:
+def for_columns(codec: Codec) -> Callable[[list[bytes]], Any] | None:
     """Return a quicker function that decodes a list of values as this codec would, if there is one.
 
     That function returns `None` if the values are unusual, and they must then be decoded one by one.

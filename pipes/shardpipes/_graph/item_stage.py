@@ -10,6 +10,7 @@ from typing import Any
 from shardpipes._errors import SampleError
 from shardpipes._graph.skip_policy import Skip
 from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
+from shardpipes._model.columns import Values
 
 
 class Returns(enum.Enum):
@@ -34,11 +35,15 @@ class ItemStage(Stage):
     """The function is also given a NumPy generator, as `rng`."""
     takes_seed: bool = False
     """The function is also given a number to `mix` its draws from, which is far cheaper than a generator."""
-    on_all: Callable[[list[Any]], list[Any] | None] | None = None
+    on_all: Callable[[Values], Values | None] | None = None
     """A quicker way to call `fn` on each of many values. It gives `None` for values that it cannot handle.
 
     It may raise only where `fn` would raise too.
     """
+    list_size: int = 0
+    """If this is set, `on_all` is a user's function, which should be given so many values at a time."""
+    takes_columns: bool = False
+    """It works on batches, and can be given one as `Columns` in place of a list."""
     named_fields: tuple[tuple[str, ...], ...] = ()
     """Fields that the user has named and that a sample may lack, each as a tuple of alternatives."""
     only_reads: bool = False

@@ -56,6 +56,7 @@ class PipeMethods:
     join = _join.join
     load_tar = _load_tar.load_tar
     map = _functions.map
+    map_batches = _functions.map_batches
     map_dict = _functions.map_dict
     map_tuple = _functions.map_tuple
     mux = _combine.mux

@@ -14,16 +14,19 @@ if TYPE_CHECKING:
 
 
 class Effect(enum.Enum):
-    """What a stage does to its items."""
+    """What a stage does to its items. The planner relies on it, so a wrong one can give a wrong length."""
 
     LISTS = enum.auto()
     """It has no input, and gives the entries of a list, as `list_shards` does."""
     NONE = enum.auto()
     """It leaves both the items and the state of its input as they are, as `with_length` does."""
     PASSES = enum.auto()
-    """It passes items on without looking at any part of them, perhaps in another order, as a shuffle does."""
+    """It gives each item at most once, perhaps in another order, as a shuffle does.
+
+    It must not look at an item or take it apart, because the planner may send it packed references instead.
+    """
     RENUMBERS = enum.auto()
-    """It passes values on unread, but takes items apart to give them new identities, as `cycle` does."""
+    """It gives items new identities without loading them, and may repeat them, as `cycle` does."""
     READS = enum.auto()
     """It turns the names of shards into references to their samples, as `load_tar` does."""
     WRAPS = enum.auto()
@@ -33,7 +36,7 @@ class Effect(enum.Enum):
     REGROUPS = enum.auto()
     """It puts several items into one, and goes by their values to choose which, as `pack` does."""
     COMPUTES = enum.auto()
-    """It makes new values from the values of its input, as `map` does."""
+    """It loads its input and gives new values, as `map` does. It may give several for one item."""
     ITERATES = enum.auto()
     """It runs an iterator of the user's, and resumes by running that again, as `compose` does."""
     DELEGATES = enum.auto()
@@ -101,6 +104,7 @@ class BatchStage(Stage):
     """A stage that makes lists of `size` items. The planner may move it ahead of the work on those items."""
 
     size: int
+    drop_last: bool
     behaviour = Behaviour(Effect.MERGES)
 
 

@@ -70,6 +70,7 @@ def dry_run(
 
 def _without_unneeded_programs(node: PlanNode) -> PlanNode:
     """Return the plan without the programs whose results no later stage looks at."""
+    node = node.fused[-1] if node.program and node.fused else node  # a batch of chunks, as it was written
     program = node.program
     if program is not None and all(step.stage.returns is Returns.ITEM for step in program.steps):
         return _without_unneeded_programs(node.input)

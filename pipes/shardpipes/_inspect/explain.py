@@ -5,20 +5,22 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
-from shardpipes._errors import printable
+from shardpipes._errors import plural, printable, shown
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._exec.stand_in import StandIn
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._inspect.diagram import Box, diagram
-from shardpipes._inspect.markup import page, tag
+from shardpipes._inspect.markup import clipped, page, tag
+from shardpipes._io import urls
 from shardpipes._loader.loader import temporary_loader
 from shardpipes._model.stream_info import Kind
 from shardpipes._model.traversal import fold, inputs_first
 from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
 from shardpipes._plan.planner import make_plan
 from shardpipes._plan.split import ResizeStage
+from shardpipes._stages.runtime.meter import READING
 
 _NOTE_WIDTH = 88
 
@@ -31,12 +33,12 @@ def explain(pipe: Pipe, reading_service: ReadingServiceInterface | None = None) 
     how the ranks divide the data, which stages are fused, and which fast paths apply or why they do not.
 
     >>> print(sp.from_iterable(range(9)).sharding_filter().map(str).batch(2).explain())
-    1. trainer  from_iterable
+    1. trainer  from_iterable(length=9)
     2. trainer  sharding_filter
                   Split: every rank goes through all items, and they take one each in turn.
-    3. trainer  batch
+    3. trainer  batch(n=2)
     4. trainer  map(str) > batch
-                  Fused: these stages run as one task.
+                  Fused: the batch was made in the step before, and one task runs all these stages on it.
                   Fast path: whole batches in one task.
     5. trainer  your loop
     """
@@ -61,7 +63,10 @@ class Explanation(str):
         return str(self)
 
     def _repr_html_(self) -> str:
-        remarks = [tag("div", remark, style="margin-top:6px;max-width:680px") for remark in self.remarks]
+        remarks = [
+            tag("div", remark, style="margin-top:6px;max-width:680px;font-weight:600")
+            for remark in self.remarks
+        ]
         return page(diagram(self.root, "The pipe's plan"), *remarks)
 
 
@@ -73,21 +78,39 @@ def _boxes(root: PlanNode) -> Box:
             return inputs[0]
         notes = [line for note in _notes(node) for line in textwrap.wrap(note, _NOTE_WIDTH)]
         only_loads = node.program is not None and node.program.only_loads
-        return Box("(loading the items)" if only_loads else node.title, "", node.site.value, inputs, notes)
+        return Box(READING if only_loads else node.title, _options(node), node.site.value, inputs, notes)
 
     return fold(root, lambda node: node.inputs, box)
+
+
+def _options(node: PlanNode) -> str:
+    """Enough of a stage's options to tell it from another of the same name."""
+    if shards := node.stage.shards:
+        return f"({plural(len(shards), 'shard')} from {clipped(urls.split(shown(shards[0].url))[1], 40)!r})"
+    options = (node.batch or node.stage).signature() or {}
+    numbers = [f"{name}={value}" for name, value in options.items() if type(value) is int and value]
+    return f"({', '.join(numbers)})" if numbers else ""
 
 
 def _notes(node: PlanNode) -> Iterator[str]:
     if node.split is SplitMethod.DEAL_ITEMS:
         yield "Split: every rank goes through all items, and they take one each in turn."
+        if node.info.decoded:
+            yield "Every rank therefore decodes all of the data. Move the split ahead of the decoding."
     elif node.split is SplitMethod.CUT_SHARDS:
         is_counted = node.info.counted and node.info.kind is Kind.SHARDS
         measure = "their numbers of samples" if is_counted else "their sizes"
         yield f"Split: the shards are laid end to end by {measure}, and each rank reads an equal stretch."
-    if node.fused:
+    if node.program is not None and node.program.chunk_size:
+        cut = ", and the items that remain are cut into batches" if node.batch else ""
+        yield f"Fused: these stages run on chunks of {node.program.chunk_size:,} items{cut}."
+    elif node.program is not None and node.program.only_joins:
+        yield "The workers have stacked the items, so this only joins the rows of each batch."
+    elif node.fused:
         yield "Fused: the reader gives whole samples, and makes no item of each member."
-    elif node.program is not None and (node.program.each is not None or len(node.program.steps) > 1):
+    elif node.program is not None and node.program.each is not None:
+        yield "Fused: the batch was made in the step before, and one task runs all these stages on it."
+    elif node.program is not None and len(node.program.steps) > 1:
         yield "Fused: these stages run as one task."
     if node.download is not None:
         yield f"Download: indexed remote samples are fetched {node.download.value}."
@@ -100,6 +123,6 @@ def _as_text(root: Box) -> str:
     lines, digits = [], len(str(len(numbers)))
     for box, number in numbers.items():
         sources = f" of steps {', '.join(str(numbers[one]) for one in box.inputs)}" if box.inputs[1:] else ""
-        lines.append(f"{number:{digits}}. {box.site}  {box.name}{sources}")
+        lines.append(f"{number:{digits}}. {box.site}  {box.name}{box.detail}{sources}")
         lines += [" " * (digits + 13) + note for note in box.notes]
     return "\n".join(lines)

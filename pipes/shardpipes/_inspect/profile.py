@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections import deque
 from itertools import islice
 
-from shardpipes._exec.services.distributed import DistributedReadingService, SequentialReadingService
+from shardpipes._exec.services.distributed import (
+    DistributedReadingService,
+    SequentialReadingService,
+    ranks_of,
+)
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._graph import checks
@@ -31,9 +35,11 @@ def profile(
         checks.needs_an_end("profile", pipe, "Give it an n.")
     else:
         n = checks.whole_number("profile", "n", n)
-    rank, world_size = shared_epoch_of(pipe).place
-    alone = DistributedReadingService(rank=rank, world_size=world_size, uneven="allow")
-    service = SequentialReadingService(alone, reading_service or InProcessReadingService())
+    service = reading_service or InProcessReadingService()
+    if not ranks_of(service).named:  # this rank must not wait for the others
+        rank, world_size = shared_epoch_of(pipe).place
+        alone = DistributedReadingService(rank=rank, world_size=world_size, uneven="allow")
+        service = SequentialReadingService(alone, service)
     with temporary_loader(pipe, service) as loader:
         deque(islice(loader.new_pass(), n), maxlen=0)
         return Profile(loader.statistics.summary())

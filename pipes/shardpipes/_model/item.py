@@ -21,6 +21,7 @@ import torch
 from PIL import Image
 
 from shardpipes._errors import PipeError
+from shardpipes._model.columns import Values
 
 Origin: TypeAlias = Any
 Item: TypeAlias = "tuple[int, Origin, Form | None, Any]"
@@ -52,15 +53,14 @@ class Form(Protocol):
 
     def load(self, origin: Origin, data: Any) -> Any: ...
 
-    def load_all(self, items: list[Item]) -> list[Any]:
+    def load_all(self, items: list[Item]) -> Values:
         """The values of several items, of which at least the first has this form."""
 
     def view(self, origin: Origin, data: Any) -> Any:
         """The value for a filter, which may read only the parts that the filter looks at."""
 
+    def downloads(self, origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
         """The downloads that must finish before the item can be loaded."""
-
-    def downloads(self, origin: Origin, data: Any) -> list[tuple[Download, Origin]]: ...
 
     def detached(self, data: Any, move: Move) -> tuple[Form, Any]:
         """The form and the data after `move` has been applied to each store that the data points at."""
@@ -77,8 +77,13 @@ class Deferred:
         raise NotImplementedError
 
     @staticmethod
-    def load_all(items: list[Item]) -> list[Any]:
+    def load_all(items: list[Item]) -> Values:
         return list(map(load, items))
+
+    @classmethod
+    def borrow(cls, origin: Origin, data: Any) -> Any:
+        """The value, for a caller that only copies out of it, and is done before it lets go of the item."""
+        return cls.load(origin, data)
 
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Any:
@@ -148,7 +153,7 @@ def load(item: Item) -> Any:
     return data if form is None else form.load(origin, data)
 
 
-def load_all(items: list[Item]) -> list[Any]:
+def load_all(items: list[Item]) -> Values:
     return (items[0][2] or Deferred).load_all(items)
 
 

@@ -81,3 +81,8 @@ class _LazyList(UserList[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._make, (self._argument,)
+
+
+def as_item(member: Any) -> Item:
+    """The item itself, or the one that a packed reference stands for."""
+    return unpack_references(member)[0] if type(member) is bytes else member

@@ -16,6 +16,7 @@ from shardpipes._formats.catalog import FieldNames, unpack_record
 from shardpipes._formats.registry import format_of
 from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import Store, read_small
+from shardpipes._model.columns import Columns, Values
 from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin, locate
 
 _FEW = 7
@@ -69,25 +70,23 @@ class PackedSample:
     def load(self, origin: Origin, data: Any) -> dict[str, Any]:
         return StoredSample.load(origin, (self.store, unpack_record(self.names, data)))
 
-    def load_all(self, items: list[Item]) -> list[Any]:
+    def load_all(self, items: list[Item]) -> Values:
         return (self._load_alike(items) if len(items) > _FEW else None) or Deferred.load_all(items)
 
-    def _load_alike(self, items: list[Item]) -> list[Any] | None:
+    def _load_alike(self, items: list[Item]) -> Columns | None:
         """Read small samples that have the same fields with one call each, or give `None` for any others."""
         _, origins, forms, records = zip(*items, strict=True)
         distinct = set(forms)
         if not all(type(form) is PackedSample and form.names == self.names for form in distinct):
             return None
-        if len(set(map(len, records))) > 1:  # an index's are longer
+        # The records of an index are longer than others, and so are the origins of a mixture.
+        if len(set(map(len, records))) > 1 or len(set(map(len, origins))) > 1:
             return None
         places = np.frombuffer(b"".join(records), "<i8").reshape(len(items), len(self.names), -1)
         if (columns := read_small({form: form.store for form in distinct}, forms, places)) is None:
             return None
-        samples = list(map(labels, origins))
-        for name, column in zip(self.names, columns, strict=True):
-            for sample, value in zip(samples, column, strict=True):
-                sample[name] = value
-        return samples
+        fields = labels(list(map(list, zip(*origins, strict=True))))  # the same as for one, but of columns
+        return Columns(fields | dict(zip(self.names, columns, strict=True)))
 
     def view(self, origin: Origin, data: Any) -> Mapping[str, Any]:
         return StoredSample.view(origin, (self.store, unpack_record(self.names, data)))

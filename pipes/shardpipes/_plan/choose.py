@@ -7,9 +7,10 @@ or a very large sample, which it then leaves to the plain code.
 from __future__ import annotations
 
 from shardpipes._graph.item_stage import Returns
-from shardpipes._graph.stage import BatchStage, Drops, Effect
+from shardpipes._graph.stage import Drops, Effect
 from shardpipes._model.stream_info import Kind
 from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
+from shardpipes._plan.place import Target
 from shardpipes._plan.program import Program
 
 INDEXED = "offsets from an index"
@@ -19,14 +20,14 @@ WHOLE_BATCHES = "whole batches in one task"
 FILTERED_REFERENCES = "filtering of unread samples"
 
 
-def choose_fast_paths(root: PlanNode) -> PlanNode:
+def choose_fast_paths(root: PlanNode, target: Target) -> PlanNode:
     decisions = {}
     # Going from the output to the sources, this has what keeps each node's items from being packed.
     obstacles: dict[PlanNode, str | None] = {root: "no batch follows"}
     for node in reversed(list(root.walk())):
         obstacles |= dict.fromkeys(node.inputs, _obstacle_to_packing(node, obstacles[node]))
         if node.effect is Effect.READS:
-            decisions[node] = {"fast_paths": _for_reader(node, obstacles[node])}
+            decisions[node] = {"fast_paths": _for_reader(node, obstacles[node], target)}
         elif node.program is not None:
             decisions[node] = {"fast_paths": _for_program(node, node.program)}
         elif node.split is SplitMethod.CUT_SHARDS:
@@ -35,25 +36,26 @@ def choose_fast_paths(root: PlanNode) -> PlanNode:
 
 
 def _obstacle_to_packing(node: PlanNode, later_obstacle: str | None) -> str | None:
-    """Packed references must reach a batch untouched, and they pay only where that batch is pickled."""
-    if isinstance(node.stage, BatchStage):
-        return None if node.site is Site.PLANNER else "they help only a planner that has its own process"
+    """Packed references must reach a batch or a chunk with nobody looking at them on the way."""
+    if node.batch is not None or (node.program and node.program.chunk_size):
+        return None
     if node.effect in (Effect.NONE, Effect.PASSES) or (node.program and node.program.only_loads):
         return later_obstacle
-    return f"{node.label} handles each sample before any batch is made"
+    return f"{node.label} needs each sample as an item, ahead of the batch"
 
 
-def _for_reader(reader: PlanNode, obstacle_to_packing: str | None) -> dict[str, str | None]:
+def _for_reader(reader: PlanNode, obstacle_to_packing: str | None, target: Target) -> dict[str, str | None]:
     assert reader.info.shard_format is not None
     offsets = [shard.offsets for node in reader.walk() for shard in node.stage.shards]
-    unindexed = None if offsets and all(offsets) else "`shardpipes index` has not covered every shard"
+    unindexed = None if offsets and all(offsets) else "no index has the offsets of every shard"
+    fast_paths = {INDEXED: reader.info.shard_format.obstacle_to_index() or unindexed}
+    if fast_paths[INDEXED] is not None:  # the shards must be scanned
+        fast_paths |= reader.info.shard_format.fast_paths()
     if reader.info.kind is not Kind.SAMPLES or Drops.BY_FUNCTION in reader.drops:
         obstacle_to_packing = "the samples are not grouped by a built-in rule as they are read"
-    return {
-        INDEXED: reader.info.shard_format.obstacle_to_index() or unindexed,
-        **reader.info.shard_format.fast_paths(),
-        PACKED_REFERENCES: obstacle_to_packing,
-    }
+    if target.ordering is Site.PLANNER:  # packing pays only where batches are pickled
+        fast_paths[PACKED_REFERENCES] = obstacle_to_packing
+    return fast_paths
 
 
 def _for_program(node: PlanNode, program: Program) -> dict[str, str | None]:
@@ -61,12 +63,12 @@ def _for_program(node: PlanNode, program: Program) -> dict[str, str | None]:
     if any(step.stage.returns is Returns.VERDICT for step in program.steps):
         is_unread = program.only_filters and node.input.gives_references
         fast_paths[FILTERED_REFERENCES] = None if is_unread else "its input has been loaded already"
-    if program.each is not None:
+    if program.each is not None or node.batch is not None:
         fast_paths[WHOLE_BATCHES] = None
     elif program.feeds_a_batch and not program.only_filters:
-        culprit = next(step.label for step in program.steps if step.stage.behaviour.drops)
-        fast_paths[WHOLE_BATCHES] = f"{culprit} may change the number of items ahead of the batch"
-    elif program.steps and not program.only_filters and not node.info.batched:
+        culprit = next(step.label for step in program.steps if step.stage.returns is Returns.ITEMS)
+        fast_paths[WHOLE_BATCHES] = f"{culprit} may give several items for one"
+    elif program.steps and not program.only_filters and not node.info.batched and not program.chunk_size:
         fast_paths[WHOLE_BATCHES] = "batch does not follow directly"
     return fast_paths
 

@@ -20,19 +20,49 @@ def then_run(source: PlanNode, program: Program) -> PlanNode:
 
 
 def _fused_with_input(node: PlanNode) -> PlanNode:
-    if not node.inputs:
-        return node
-    stage, source, earlier = node.stage, node.input, node.input.program
-    if isinstance(stage, ItemStage):
-        step = Step(stage, node.salt, node.label)
-        # Leading filters stay apart, so that what passes them is still a reference.
-        if earlier is None or (earlier.only_filters and stage.returns is not Returns.VERDICT):
-            return then_run(source, Program((step,)))
-        return then_run(source.input, replace(earlier, steps=(*earlier.steps, step)))
-    if isinstance(stage, BatchStage) and earlier is not None:
-        if earlier.drops:  # which items make a batch is known only once the program has run
-            return replace(node, inputs=(then_run(source.input, replace(earlier, feeds_a_batch=True)),))
-        return then_run(replace(node, inputs=source.inputs), Program(each=earlier))
-    if (both := stage.fused_with(source.stage)) is not None:
-        return replace(source, stage=both, info=node.info, fused=(source, node))
+    if isinstance(node.stage, ItemStage):
+        return _with_step(node.input, Step(node.stage, node.salt, node.label))
+    if isinstance(node.stage, BatchStage) and (program := _open_program(node.input)) is not None:
+        return _batched(node, node.stage, program)
+    if node.inputs and (both := node.stage.fused_with(node.input.stage)) is not None:
+        return replace(node.input, stage=both, info=node.info, fused=(node.input, node))
     return node
+
+
+def _open_program(node: PlanNode) -> Program | None:
+    """The node's program, if more stages may still be fused with it."""
+    return node.program if node.batch is None else None
+
+
+def _with_step(source: PlanNode, step: Step) -> PlanNode:
+    earlier = _open_program(source)
+    if earlier is not None and _may_follow(earlier, step.stage):
+        return then_run(source.input, _with_chunks_for_lists(replace(earlier, steps=(*earlier.steps, step))))
+    if source.program is not None and source.batch is not None and step.stage.takes_columns:
+        stacking = FusedStages(replace(source.program, stacks_results=True), source.batch)
+        return then_run(replace(source, stage=stacking), Program((step,), joins_chunks=True))
+    return then_run(source, _with_chunks_for_lists(Program((step,))))
+
+
+def _may_follow(earlier: Program, stage: ItemStage) -> bool:
+    if earlier.only_filters:  # leading filters stay apart, so that what passes them is still a reference
+        return stage.returns is Returns.VERDICT
+    # A chunk gives at most one value for each item.
+    return not (earlier.list_size and stage.returns is Returns.ITEMS) and not (
+        earlier.fans_out and stage.list_size
+    )
+
+
+def _with_chunks_for_lists(program: Program) -> Program:
+    return replace(program, chunk_size=program.list_size)
+
+
+def _batched(node: PlanNode, batch: BatchStage, program: Program) -> PlanNode:
+    source = node.input.input
+    if not program.drops:  # the members of each batch are known, so the batch can be made first
+        return then_run(replace(node, inputs=(source,)), Program(each=replace(program, chunk_size=0)))
+    if program.only_filters or program.fans_out:
+        return replace(node, inputs=(then_run(source, replace(program, feeds_a_batch=True)),))
+    # Workers get chunks of the size of a batch, and the planner cuts what they keep into the real batches.
+    stage = FusedStages(replace(program, chunk_size=max(batch.size, program.list_size)), batch)
+    return PlanNode(stage, (source,), node.info, label=program.label, fused=(node.input, node))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from shardpipes._graph.pipe import Pipe, info_of, inputs_of, label_of, salt_of, stage_of
-from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
+from shardpipes._graph.stage import BatchStage, Behaviour, Drops, Effect, Stage
 from shardpipes._model.stream_info import StreamInfo
 from shardpipes._model.traversal import fold, inputs_first
 from shardpipes._plan.program import Program
@@ -45,6 +45,8 @@ class FusedStages(Stage):
     """The stage that stands for a program."""
 
     program: Program
+    batch: BatchStage | None = None
+    """A program that runs on chunks may also cut the items that it keeps into the batches of this stage."""
     name = "program"
 
     def __post_init__(self) -> None:
@@ -65,7 +67,7 @@ class PlanNode:
 
     split: SplitMethod | None = None
     fused: tuple[PlanNode, ...] = ()
-    """The nodes that were merged into this one by `Stage.fused_with`."""
+    """The two nodes that were merged into this one, if it is a reader or makes batches of chunks."""
     site: Site = Site.TRAINER
     download: DownloadMode | None = None
     needs_origins: bool = False
@@ -82,6 +84,7 @@ class PlanNode:
         effect, drops = self.stage.behaviour[:2]
         hands_on = self.program.only_filters if self.program else effect in _HAND_ON_REFERENCES
         references = effect in _GIVE_REFERENCES or (hands_on and any(n.gives_references for n in self.inputs))
+        references = references or self.batch is not None
         selected = drops & (Drops.BY_FUNCTION | Drops.BAD_ITEMS) or any(
             n.depends_on_functions for n in self.inputs
         )
@@ -104,6 +107,12 @@ class PlanNode:
     @property
     def program(self) -> Program | None:
         return self.stage.program if isinstance(self.stage, FusedStages) else None
+
+    @property
+    def batch(self) -> BatchStage | None:
+        """The stage whose batches this node gives, if it is that stage or has been fused with it."""
+        stage = self.stage.batch if isinstance(self.stage, FusedStages) else self.stage
+        return stage if isinstance(stage, BatchStage) else None
 
     @property
     def title(self) -> str:

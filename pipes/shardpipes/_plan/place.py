@@ -31,7 +31,7 @@ def place(root: PlanNode, target: Target) -> PlanNode:
     has_later_stages = bool(root.inputs)
 
     def placed(node: PlanNode) -> PlanNode:
-        if node.program is not None:
+        if node.program is not None and not node.program.only_joins:
             return replace(node, site=target.programs, download=_download_mode(node, node.program, target))
         return replace(node, site=target.ordering, needs_origins=node.is_whole_graph and has_later_stages)
 

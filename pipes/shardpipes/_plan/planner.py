@@ -33,5 +33,5 @@ def make_plan(pipe: Pipe, target: Target = IN_PROCESS) -> Plan:
     root = fuse(root)
     root = add_later_splits(root, takes_turns=target.takes_turns)
     root = place(root, target)
-    root = choose_fast_paths(root)
+    root = choose_fast_paths(root, target)
     return Plan(root, target, problems)

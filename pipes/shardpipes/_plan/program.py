@@ -30,6 +30,23 @@ class Program:
     feeds_a_batch: bool = False
     """Its results wait for a batch, so a function cannot expect one to be used before its next call."""
 
+    chunk_size: int = 0
+    """If this is set, the program is sent chunks, which are lists of so many items, and not single items."""
+    stacks_results: bool = False
+    """The values of a chunk are stacked into columns, because `collate` will join them."""
+    joins_chunks: bool = False
+    """Its first step is that `collate`."""
+
+    @property
+    def only_joins(self) -> bool:
+        """Joining stacked columns is a plain copy, which is not worth a trip to a worker."""
+        return self.joins_chunks and len(self.steps) == 1
+
+    @cached_property
+    def list_size(self) -> int:
+        """The most items that any of its steps should be given at a time, or 0 if none takes lists."""
+        return max((step.stage.list_size for step in self.steps), default=0)
+
     @cached_property
     def drops(self) -> Drops:
         return functools.reduce(or_, [step.stage.behaviour.drops for step in self.steps], Drops.NOTHING)

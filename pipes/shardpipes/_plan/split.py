@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardpipes._graph.stage import BatchStage, Behaviour, Drops, Effect, SplitStage, Stage
+from shardpipes._graph.stage import Behaviour, Drops, Effect, SplitStage, Stage
 from shardpipes._plan.nodes import PlanNode, SplitMethod
 
 
@@ -60,14 +60,14 @@ def add_later_splits(root: PlanNode, *, takes_turns: bool) -> PlanNode:
 
 def _with_resize(node: PlanNode, items_per_step: int) -> PlanNode:
     """Deal ahead of the last stages that have no state, so that references are dealt and batched anew."""
-    if isinstance(node.stage, BatchStage):
-        items_per_step *= node.stage.size
+    if node.batch is not None:
+        items_per_step *= node.batch.size
     elif node.effect is not Effect.NONE and (node.program is None or node.program.fans_out):
         return PlanNode(ResizeStage(items_per_step), (node,), node.info)
     return replace(node, inputs=(_with_resize(node.input, items_per_step),))
 
 
 def _with_turns(node: PlanNode) -> PlanNode:
-    if node.program is None:
+    if node.program is None or node.batch is not None:
         return PlanNode(TurnsStage(), (node,), node.info)
     return replace(node, inputs=(_with_turns(node.input),))

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
+from shardpipes._stages.batch import bucket
 
 
 def length(item):
@@ -53,3 +54,11 @@ def test_a_key_that_is_no_number_is_named():
 def test_limits_that_cannot_be_right(options):
     with pytest.raises(sp.GraphError, match="stage bucket"):
         sp.from_iterable([1]).bucket(abs, **options)
+
+
+def test_the_work_for_an_item_does_not_grow_with_the_number_that_wait(monkeypatch):
+    offers, offer = [], bucket._NextList.offer
+    monkeypatch.setattr(bucket._NextList, "offer", lambda *arguments: offers.append(1) or offer(*arguments))
+    pipe = sp.from_iterable([3, 9] * 2000).bucket(float, max_tokens=3000, boundaries=[5], buffer_size=4096)
+    assert sorted(map(len, pipe)) == [2, *[333] * 6, 1000, 1000]
+    assert 4000 <= len(offers) < 4100

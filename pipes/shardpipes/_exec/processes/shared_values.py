@@ -72,6 +72,14 @@ class InSharedMemory(Deferred):
 
     @staticmethod
     def load(origin: Origin, data: Any) -> Any:
+        return InSharedMemory._unpack(data, copy=InSharedMemory.copies)
+
+    @classmethod
+    def borrow(cls, origin: Origin, data: Any) -> Any:
+        return cls._unpack(data, copy=False)
+
+    @classmethod
+    def _unpack(cls, data: Any, *, copy: bool) -> Any:
         pickled, blocks = data.packed if isinstance(data, SharedValue) else data
-        views = [InSharedMemory.arena.view(block) for block in blocks]
-        return unpack(pickled, [view.copy() for view in views] if InSharedMemory.copies else views)
+        views = [cls.arena.view(block) for block in blocks]
+        return unpack(pickled, [view.copy() for view in views] if copy else views)

@@ -17,7 +17,7 @@ from shardpipes._exec.serialisation import dump, rebuild
 from shardpipes._exec.task_results import TaskResult, run_items
 from shardpipes._model.item import Item
 from shardpipes._plan.program import Program
-from shardpipes._stages.runtime.program_calls import CurrentCall
+from shardpipes._stages.runtime.step_calls import CurrentCall
 
 SerialisedValue: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
 """A pickle and its large buffers, which Ray moves as arrays without pickling them again."""

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import filterfalse, islice
 from operator import itemgetter
 from typing import Any
 
-from shardpipes._errors import SampleError, plural
+from shardpipes._errors import SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import BatchStage
-from shardpipes._model.item import Composite, Item, Origin, State, Stream, load_all, snapshot
-from shardpipes._model.keyed_random import mix
-from shardpipes._model.packed_references import lazy_batch, unpack_references
+from shardpipes._model.item import Item, State, Stream, snapshot
+from shardpipes._model.lists import make_batch
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.empty_stream_guard import report_no_batch
 from shardpipes._stages.runtime.node import Node, Operator
 
 
@@ -46,36 +45,9 @@ def unbatch(pipe: Pipe) -> Pipe:
     return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
 
 
-def list_item(items: list[Item]) -> Item:
-    """Combine items into one item, whose value is the list of their values."""
-    return mix(items[0][0]), list(map(itemgetter(1), items)), _ListOfItems, items
-
-
-def _make_batch(members: list[Any]) -> Item:
-    """Make a batch of items, packed references, or both. If all are packed, they are unpacked only later."""
-    kinds = set(map(type, members))
-    if kinds == {bytes}:
-        origins, items = lazy_batch(members)
-        first_uid, _, _, _ = unpack_references(members[0])[0]
-        return mix(first_uid), origins, _ListOfItems, items
-    if bytes in kinds:
-        members = [unpack_references(member)[0] if type(member) is bytes else member for member in members]
-    return list_item(members)
-
-
-class _ListOfItems(Composite):
-    """The form of a batch, which loads as the list of its items' values."""
-
-    @staticmethod
-    def load(origin: Origin, data: Any) -> list[Any]:
-        return load_all(data)
-
-
-@dataclass(eq=False)
 class _Batch(BatchStage, Operator):
     """Groups items into lists. Its state is the state of its input after the batch's last item."""
 
-    drop_last: bool
     name = "batch"
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
@@ -86,14 +58,10 @@ class _Batch(BatchStage, Operator):
         while members := list(islice(items, self.size)):
             if self.drop_last and len(members) < self.size:
                 if state is None:
-                    context.run.report_at_end(
-                        node.label,
-                        f"it was given {plural(len(members), 'item')} in this epoch, too few for one batch "
-                        f"of {self.size}, so nothing passed. Use a smaller batch, or drop_last=False.",
-                    )
+                    report_no_batch(context.run, node.label, len(members), self.size)
                 return
             state = latest.pop()[1]
-            yield _make_batch(members), state
+            yield make_batch(members), state
 
     def length(self, node: Node, context: Context) -> int | None:
         if (items := node.input.length(context)) is None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -19,10 +20,10 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest, mix, permuted
+from shardpipes._model.lists import list_item
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import comparable
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.batch.batch import list_item
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
@@ -104,6 +105,25 @@ class _WaitingItem(NamedTuple):
     """A digest of the item, its position and its bucket, which a resume checks."""
 
 
+class _NextList:
+    """It counts how many items, in the order in which they are offered, fit into one list."""
+
+    def __init__(self, batch_size: int | None, max_tokens: float | None) -> None:
+        self.count = 0
+        self.is_full = False
+        self._batch_size = batch_size
+        self._max_tokens = max_tokens
+        self._largest = 0.0
+
+    def offer(self, key: float) -> None:
+        self._largest = max(self._largest, key)
+        if self.count and self._max_tokens and self._largest * (self.count + 1) > self._max_tokens:
+            self.is_full = True
+        elif not self.is_full:
+            self.count += 1
+            self.is_full = self.count == self._batch_size
+
+
 @dataclass
 class _Bucket(Operator):
     """Fills buckets if it has boundaries, and otherwise sorts one window of its input at a time."""
@@ -140,20 +160,20 @@ class _Bucket(Operator):
             raise SampleError(f"key must give a number, not {found!r:.40}.")
         return found
 
-    def _count_fitting(self, keys: Sequence[float]) -> int:
-        """Count how many items, from the first on, fit into one list under `batch_size` and `max_tokens`."""
-        keys, largest = keys[: self.batch_size], 0.0
-        for count, key in enumerate(keys if self.max_tokens else ()):
-            largest = max(largest, key)
-            if count and largest * (count + 1) > (self.max_tokens or 0):
-                return count
-        return len(keys)
+    def _next_list(self, keys: Iterable[float] = ()) -> _NextList:
+        """Offer keys to a new list until it is full."""
+        next_list = _NextList(self.batch_size, self.max_tokens)
+        for key in keys:
+            next_list.offer(key)
+            if next_list.is_full:
+                break
+        return next_list
 
     def _sort_into_batches(self, salt: int, window: list[tuple[Item, float]]) -> list[Item]:
         """Sort a window of items by key, cut it into lists, and shuffle those lists."""
         items, keys = zip(*sorted(window, key=lambda pair: pair[1]), strict=True)
         batches, start = [], 0
-        while count := self._count_fitting(keys[start:]):
+        while count := self._next_list(map(keys.__getitem__, range(start, len(keys)))).count:
             batches.append(list_item(list(items[start : start + count])))
             start += count
         # The seed comes from the first item and not from the epoch, so that an input that is not shuffled
@@ -167,14 +187,21 @@ class _Bucket(Operator):
         first_positions, buckets = dict(starts), dict[int, list[_WaitingItem]]()
         inputs, ended = measured(node, context, before, self._measure), False
         check, is_rebuilding = ReplayCheck.of(node, context), position < seen
-        waiting_identities = 0
+        next_lists: defaultdict[int, _NextList] = defaultdict(self._next_list)
+        waiting_identities, next_due = 0, 0  # no bucket can be due before the position `next_due`
         while buckets or not ended:
             if is_rebuilding and position >= seen:
                 check.verify(digest(waiting_identities, position, comparable(before)))
                 is_rebuilding = False
-            if not is_rebuilding and (due := self._due_bucket(buckets, math.inf if ended else position)):
-                number, count = due
+            due = None
+            if not is_rebuilding and (ended or position >= next_due):
+                due = self._due_bucket(buckets, next_lists, math.inf if ended else position)
+                oldest_position = min([waiting[0].position for waiting in buckets.values()], default=position)
+                next_due = oldest_position + self.buffer_size if due is None else position
+            if due is not None:
+                number, count = due, next_lists[due].count
                 taken, buckets[number] = buckets[number][:count], buckets[number][count:]
+                next_lists[number] = self._next_list(entry.key for entry in buckets[number])
                 if not buckets[number]:
                     del buckets[number]
                 waiting_identities -= sum(entry.identity for entry in taken)
@@ -196,16 +223,15 @@ class _Bucket(Operator):
                     identity = mix(extend_digest(extend_digest(item_identity(item), position), number))
                     buckets.setdefault(number, []).append(_WaitingItem(position, before, item, key, identity))
                     waiting_identities += identity
+                    next_lists[number].offer(key)
+                    next_due = position if next_lists[number].is_full else next_due
                 position, before = position + 1, after
 
-    def _due_bucket(self, buckets: dict[int, list[_WaitingItem]], position: float) -> tuple[int, int] | None:
-        """Find the oldest bucket that is full or has waited too long, if there is one.
-
-        Return its number, and how many of its items make the next list.
-        """
+    def _due_bucket(
+        self, buckets: dict[int, list[_WaitingItem]], next_lists: dict[int, _NextList], position: float
+    ) -> int | None:
+        """The number of the oldest bucket that is full or has waited too long, if there is one."""
         for number, waiting in sorted(buckets.items(), key=lambda pair: pair[1][0].position):
-            count = self._count_fitting([entry.key for entry in waiting]) if self.max_tokens else len(waiting)
-            full = count < len(waiting) or count == self.batch_size
-            if full or position - waiting[0].position >= self.buffer_size:
-                return number, count
+            if next_lists[number].is_full or position - waiting[0].position >= self.buffer_size:
+                return number
         return None

@@ -14,6 +14,7 @@ from shardpipes._graph.item_stage import BatchItemError, ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._model import batch_memory
+from shardpipes._model.columns import Columns
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.functions import label_with_function
@@ -33,16 +34,33 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
         problem = f"it works on batches, but gets {kind.value}. Put .batch(n) before it."
         raise GraphError(problem, stage="collate")
     if fn is None:
-        stage = ItemStage("collate", _collate_batch, only_reads=True)
+        stage = ItemStage("collate", _collate_batch, only_reads=True, takes_columns=True)
         return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=True)
     stage = ItemStage("collate", checks.function("collate", fn), seeded=True, takes_rng=takes_rng(fn))
     return add_stage(pipe, stage, label_with_function("collate", fn), kind=Kind.UNKNOWN, batched=True)
 
 
 def _collate_batch(items: Any) -> Any:
+    if isinstance(items, Columns):
+        return _collate_columns(items)
     if not isinstance(items, list) or not items:
         raise SampleError(f"expected a list of items, not {type(items).__name__}. Put .batch(n) before it.")
     return _collate(items, "item")
+
+
+def _collate_columns(batch: Columns) -> Any:
+    """Collate a result of `join_columns`, whose arrays are stacked already."""
+    collated = {}
+    for name, column in batch.fields.items():
+        try:
+            collated[name] = _collate(column, "") if type(column) is list else _as_tensor(column)
+        except BatchItemError:
+            return _collate(list(batch), "item")  # this raises the error again, with the field's name
+    return tuple(collated.values()) if batch.are_tuples else collated
+
+
+def _as_tensor(stacked: Any) -> torch.Tensor:
+    return stacked if isinstance(stacked, torch.Tensor) else torch.from_numpy(stacked)
 
 
 def _collate(values: Sequence[Any], path: str) -> Any:

@@ -12,6 +12,7 @@ from shardpipes._plan.split import ResizeStage, TurnsStage
 from shardpipes._stages.runtime.deal import TakeTurns
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.resize import Resize
+from shardpipes._stages.runtime.run_in_chunks import RunInChunks
 from shardpipes._stages.runtime.run_program import RunProgram
 
 
@@ -31,7 +32,9 @@ def build(root: PlanNode) -> Node:
 def _operator_for(stage: Stage) -> Any:
     """The planner only describes the stages that it adds. All the others are operators already."""
     if isinstance(stage, FusedStages):
-        return RunProgram(stage.program)
+        return (
+            RunInChunks(stage.program, stage.batch) if stage.program.chunk_size else RunProgram(stage.program)
+        )
     if isinstance(stage, ResizeStage):
         return Resize(stage.items_per_step)
     return TakeTurns() if isinstance(stage, TurnsStage) else stage

@@ -26,10 +26,10 @@ class _Entry(NamedTuple):
 def with_downloads(node: Node, context: Context, state: State) -> Stream:
     """Run a node, and give each item only once its bytes have arrived, so that it can be loaded."""
     stream = node.run(context, state)
-    return _downloading_ahead(stream) if node.info.remote and node.gives_references else stream
+    return downloading_ahead(stream) if node.info.remote and node.gives_references else stream
 
 
-def _downloading_ahead(source: Stream) -> Stream:
+def downloading_ahead(source: Stream) -> Stream:
     """Look ahead in a stream, and request the bytes of its items before they are needed.
 
     An item waits among the `seen` for a horizon's worth of bytes, and then among the `requested` for another.

@@ -58,3 +58,12 @@ class EmptyStreamGuard:
                 f"it was given {plural(self._inputs_missed, 'item')} in this epoch, and nothing passed. "
                 f"{self._advice()}",
             )
+
+
+def report_no_batch(run: Run, stage: str, items: int, size: int) -> None:
+    """Warn at the end of an epoch in which `drop_last` has dropped the only batch."""
+    run.report_at_end(
+        stage,
+        f"it was given {plural(items, 'item')} in this epoch, too few for one batch of {size}, so nothing "
+        "passed. Use a smaller batch, or drop_last=False.",
+    )

@@ -104,6 +104,9 @@ class ErrorBudget:
                 raise self._exceeded(error)
             self._context.run.report_skip(error.stage or "", str(error))
         self.note = self._tried, self._failed, self._counted_from_start
+        self.end_trial_if_due()
+
+    def end_trial_if_due(self) -> None:
         if self._last_try is not None and self._tried >= self._last_try:
             raise _TrialIsOver
 

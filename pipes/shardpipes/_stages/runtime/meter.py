@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from shardpipes._graph.stage import Effect
+from shardpipes._model.columns import Columns
 from shardpipes._model.item import Stream
 from shardpipes._plan.nodes import PlanNode
 from shardpipes._plan.program import Program
@@ -58,6 +59,8 @@ class Clock:
     def look_for_fields(self, index: int, samples: Iterable[Any]) -> None:
         """Take note of the samples that a step is about to get."""
         wanted = [names for step, names in self.unseen_fields if step == index]
+        if isinstance(samples, Columns):  # they all have the same fields
+            samples = [] if samples.are_tuples else [samples.fields]
         for sample in samples if wanted else ():
             if isinstance(sample, Mapping):
                 found = [names for names in wanted if any(name in sample for name in names)]
@@ -79,7 +82,9 @@ class Clock:
 
     def rows(self, program: Program) -> list[Row]:
         labels = [READING, *(step.label for step in program.steps)]
-        rows = [Row(*row, True) for row in zip(labels, self.calls, self.seconds, strict=True)]
+        rows = [
+            Row(*row, not program.only_joins) for row in zip(labels, self.calls, self.seconds, strict=True)
+        ]
         return rows if self.each is None or program.each is None else self.each.rows(program.each) + rows[1:]
 
 
@@ -173,7 +178,7 @@ class Meter:
                 rows.append(Row(node.title, gauge.items, own, False))
             else:
                 rows += self.clock(program).rows(program)
-                dispatching += max(own - self.idle.get(program, 0), 0)
+                dispatching += 0 if program.only_joins else max(own - self.idle.get(program, 0), 0)
         if self.workers and self.idle:
             rows.append(Row(DISPATCHING, 0, dispatching, False))
         traffic.add(earlier.traffic)

@@ -23,8 +23,9 @@ class Operator(Stage):
         raise NotImplementedError
 
     def length(self, node: Node, context: Context) -> int | None:
-        """How many items a whole epoch has, or `None` if that is not known. By default its input's number."""
-        return None if node.drops or len(node.inputs) != 1 else node.input.length(context)
+        """How many items a whole epoch has, or `None` if that is not known."""
+        gives_each_once = node.effect in (Effect.NONE, Effect.PASSES, Effect.WRAPS) and not node.drops
+        return node.input.length(context) if gives_each_once else None
 
     def length_varies_by_lap(self, node: Node, context: Context) -> bool:
         """Whether two laps of a `cycle` downstream may differ in length."""

@@ -2,37 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from shardpipes._errors import PipeError, SampleError, ShardError, Unfetched, summary
-from shardpipes._graph.item_stage import BatchItemError, Returns
-from shardpipes._model.global_generators import seed_globals
-from shardpipes._model.item import Item, Origin, State, Stream, load, load_all, locate, view
-from shardpipes._model.keyed_random import MASK, mix
-from shardpipes._plan.program import Program, Step
+from shardpipes._errors import PipeError, SampleError, Unfetched
+from shardpipes._graph.item_stage import Returns
+from shardpipes._model.columns import join_columns, join_rows, owns_its_arrays
+from shardpipes._model.item import Item, Origin, State, Stream
+from shardpipes._model.keyed_random import mix
+from shardpipes._plan.program import Program
+from shardpipes._stages.runtime.group_calls import load_input, run_on_members
 from shardpipes._stages.runtime.meter import Clock
-
-_GROUP_SECONDS = 0.01
-_FIRST_GROUP, _LARGEST_GROUP = 1, 256
-_group_sizes: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
-"""How many items of a batch go through each step together, as this process has last measured it."""
-
-
-class CurrentCall:
-    """What this process is working on, so that a planner can name the sample if its worker dies."""
-
-    call = memoryview(bytearray(16)).cast("Q")
-    """The item's seed, and its step's salt or 0 while it loads. Workers keep it in shared memory."""
-
-
-class FastPathError(PipeError):
-    """A stage's `on_all` has raised where its `fn` does not."""
-
+from shardpipes._stages.runtime.step_calls import call_step, may_skip
 
 Attempts: TypeAlias = "list[tuple[int, PipeError | None]]"
 """For each call of a step that may skip: the step's index, and its error if it failed."""
@@ -40,6 +22,19 @@ Attempts: TypeAlias = "list[tuple[int, PipeError | None]]"
 Result: TypeAlias = "tuple[list[Item], Attempts, BaseException | None]"
 Results: TypeAlias = "Iterator[tuple[list[Item], Attempts, BaseException | None, State]]"
 """For each input: its outputs, its attempts, the error that follows the outputs, and the state after it."""
+
+
+class ChunkSummary(NamedTuple):
+    """What has become of the items of a chunk. A position is an item's number within the chunk."""
+
+    finished: int
+    """How many items are done with. It is all of them, unless an error has stopped the chunk."""
+    kept: list[int]
+    """The positions of the items that have given a value."""
+    drops: list[tuple[int, int, bool]]
+    """For each other item: its position, the index of the step that dropped it, and whether that failed."""
+    is_stacked: bool
+    """Whether the values are `Columns` that have no arrays but stacked ones."""
 
 
 def run_here(program: Program, seed: int, source: Stream, clock: Clock) -> Results:
@@ -50,11 +45,13 @@ def run_here(program: Program, seed: int, source: Stream, clock: Clock) -> Resul
 
 def run_program(program: Program, seed: int, item: Item, clock: Clock) -> Result:
     """Run a program on one item. An error is returned, to be raised at its place in the stream."""
+    if program.chunk_size:
+        return _run_on_chunk(program, seed, item, clock)
     outputs: list[Item] = []
     attempts: Attempts = []
     try:
         started = perf_counter()
-        value = _load_input(program, seed, item, clock)
+        value = load_input(program, seed, item, clock)
         loaded = perf_counter()
         clock.calls[0] += 1
         clock.seconds[0] += loaded - started
@@ -64,51 +61,19 @@ def run_program(program: Program, seed: int, item: Item, clock: Clock) -> Result
     return [item] if outputs and program.only_filters else outputs, attempts, None
 
 
-def _load_input(program: Program, seed: int, item: Item, clock: Clock) -> Any:
-    if program.each is not None and clock.each is not None:
-        return _run_on_members(program.each, seed, item[3], clock.each)
-    return view(item) if program.only_filters else load(item)
-
-
-def _run_on_members(program: Program, seed: int, items: list[Item], clock: Clock) -> list[Any]:
-    """Run a program that drops nothing on all the members of a batch.
-
-    Quick items go through each step in groups, which saves calls. Slow ones go through all steps one at a
-    time, and so stay in the CPU's cache.
-    """
-    values: list[Any] = []
-    size = _group_sizes.get(program, _FIRST_GROUP)
-    while group := items[len(values) : len(values) + size]:
-        started = perf_counter()
-        try:
-            values += _run_on_group(program, seed, group, clock)
-        except PipeError:
-            # Run the items again one by one, so that which error comes does not depend on timing.
-            for item in group if len(group) > 1 else ():
-                _run_on_group(program, seed, [item], clock)
-            raise
-        room = int(len(group) * _GROUP_SECONDS / max(perf_counter() - started, 1e-9))
-        _group_sizes[program] = size = max(1, min(room, 2 * size, _LARGEST_GROUP))
-    return values
-
-
-def _run_on_group(program: Program, seed: int, items: list[Item], clock: Clock) -> list[Any]:
-    started = perf_counter()
-    CurrentCall.call[0], CurrentCall.call[1] = seed + items[0][0] & MASK, 0
-    if program.each is None:
-        values = load_all(items)
-    else:
-        values = [_load_input(program, seed, item, clock) for item in items]
-    for index, step in enumerate((None, *program.steps)):
-        if step is not None:
-            if clock.unseen_fields:
-                clock.look_for_fields(index - 1, values)
-            values = _call_on_all(step, seed, items, values)
-        now = perf_counter()
-        clock.calls[index] += len(items)
-        clock.seconds[index] += now - started
-        started = now
-    return values
+def _run_on_chunk(program: Program, seed: int, chunk: Item, clock: Clock) -> Result:
+    """The two outputs are a `ChunkSummary`, which the planner reads, and the values, which it passes on."""
+    uid, origin, _, members = chunk
+    outcome = run_on_members(program, seed, members, clock)
+    values = join_columns(outcome.parts) if program.stacks_results else None
+    is_stacked = values is not None and owns_its_arrays(values)
+    drops = [(position, step, error is not None) for position, step, error in outcome.drops]
+    summary = ChunkSummary(outcome.finished, outcome.kept, drops, is_stacked)
+    outputs: list[Item] = [
+        (uid, origin, None, summary),
+        (uid, origin, None, values if is_stacked else join_rows(outcome.parts)),
+    ]
+    return outputs, [(step, error) for _, step, error in outcome.drops if error is not None], outcome.error
 
 
 def _run_steps(
@@ -129,10 +94,10 @@ def _run_steps(
         if clock.unseen_fields:
             clock.look_for_fields(index, [value])
         try:
-            result = _call(step, seed + uid, origin, value)
+            result = call_step(step, seed + uid, origin, value)
         except SampleError as error:
-            if step.stage.skip is None or isinstance(error.__cause__, MemoryError | ImportError):
-                raise  # the machine's faults are no reason to drop a sample
+            if not may_skip(step, error):
+                raise
             attempts.append((index, error))
             return
         finally:
@@ -162,52 +127,3 @@ def _run_steps(
         elif not result:
             return
     outputs.append((uid, origin, None, value))
-
-
-def _call(step: Step, seed: int, origin: Origin, value: Any) -> Any:
-    """Call a step's function with its random generators seeded. An error names the stage and the sample."""
-    stage = step.stage
-    CurrentCall.call[0], CurrentCall.call[1] = seed & MASK, step.salt
-    try:
-        if stage.seeded:
-            seed_globals(mix(seed + step.salt))
-        if stage.takes_rng:
-            result = stage.fn(value, rng=np.random.default_rng(mix(seed + step.salt)))
-        elif stage.takes_seed:
-            result = stage.fn(value, mix(seed + step.salt))
-        else:
-            result = stage.fn(value)
-        if stage.returns is Returns.ITEM:
-            return result
-        return bool(result) if stage.returns is Returns.VERDICT else list(result)
-    except BatchItemError as error:
-        known = isinstance(origin, list) and len(origin) == len(value)
-        blamed = origin[error.index] if known else origin
-        raise locate(SampleError(error.args[0], field=error.field), step.label, blamed) from None
-    except (SampleError, ShardError) as error:
-        locate(error, step.label, origin, value)
-        raise
-    except Exception as error:
-        raise locate(SampleError(summary(error)), step.label, origin, value) from error
-
-
-def _call_on_all(step: Step, seed: int, items: list[Item], values: list[Any]) -> list[Any]:
-    """Call a step on many values, through its fast path if it has one that can handle them."""
-    fast_path_error = None
-    if step.stage.on_all is not None and len(values) > 1:
-        try:
-            if (results := step.stage.on_all(values)) is not None:
-                return results
-        except (MemoryError, RecursionError):
-            pass  # one value at a time may fit
-        except Exception as error:
-            fast_path_error = error
-    # If a value is bad, this raises the error that names it.
-    results = [_call(step, seed + item[0], item[1], value) for item, value in zip(items, values, strict=True)]
-    if fast_path_error is not None:
-        raise FastPathError(
-            f"its fast path failed on items that are in order ({summary(fast_path_error)}). That is a "
-            'bug in shardpipes: please report it. With on_error="skip" the stage takes its plain path.',
-            stage=step.label,
-        ) from fast_path_error
-    return results

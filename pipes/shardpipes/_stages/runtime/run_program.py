@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -11,9 +11,10 @@ from shardpipes._graph.item_stage import Returns
 from shardpipes._graph.stage import Drops
 from shardpipes._model.digests import extend_digest, origin_identity
 from shardpipes._model.item import Item, State, Stream, view
+from shardpipes._model.packed_references import as_item
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.state_notes import POSITION, is_same_position
-from shardpipes._plan.nodes import DownloadMode, FusedStages
+from shardpipes._plan.nodes import DownloadMode, FusedStages, Site
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, Run, Trial
@@ -35,10 +36,13 @@ class RunProgram(FusedStages, Operator):
         stream = self._outputs(node, context, state)
         return compacted(node, stream) if self.program.only_filters else stream
 
+    def length(self, node: Node, context: Context) -> int | None:
+        return None if node.drops else node.input.length(context)
+
     def _outputs(self, node: Node, context: Context, state: State) -> Stream:
         program = self.program
         before, given = node.load_state(state, PartlyGiven(None, 0)) if program.fans_out else (state, 0)
-        budgets = self._budgets(node, context, resumed=state is not None)
+        budgets = self._budgets(node, context, node.run, resumed=state is not None)
         counts = {budget.name: budget.note for budget in budgets.values()}
         advice = partial(self._advice_on_dropping, node, context)
         guard = EmptyStreamGuard(context.run, program.label, endless=node.info.endless, advice=advice)
@@ -76,12 +80,14 @@ class RunProgram(FusedStages, Operator):
         if state is None and not gave_any:
             guard.report_empty_pass()
 
-    def _budgets(self, node: Node, context: Context, *, resumed: bool) -> dict[int, ErrorBudget]:
-        """The error budget of each step that may skip, by the step's index."""
+    def _budgets(
+        self, node: Node, context: Context, run: Callable[[Context], Stream], *, resumed: bool
+    ) -> dict[int, ErrorBudget]:
+        """The error budget of each step that may skip, by the step's index. A trial calls `run`."""
         skipping = [(index, step) for index, step in enumerate(self.program.steps) if step.stage.skip]
         if not skipping:
             return {}
-        single_rank = SingleRank(node, context, node.run)
+        single_rank = SingleRank(node, context, run)
         return {
             index: ErrorBudget(step.stage.skip, step.salt, context, single_rank, resumed=resumed)
             for index, step in skipping
@@ -105,7 +111,7 @@ class RunProgram(FusedStages, Operator):
     ) -> Results:
         run, seed = context.run, context.item_seed()
         source = with_downloads(node.input, context, state) if fetch else node.input.run(context, state)
-        if run.pool is None:
+        if run.pool is None or node.site is not Site.WORKER:
             return run_here(self.program, seed, source, meter.clock(self.program))
         on_workers = partial(run.pool.results, self.program, seed, meter=meter)
         if any(Drops.BAD_ITEMS in part.drops for part in node.input.walk()):
@@ -128,7 +134,8 @@ class RunProgram(FusedStages, Operator):
         if self.program.only_filters and node.info.shard_format is not None and not node.info.decoded:
             advice += " Ahead of decode, the values of a sample's fields are still bytes."
         if node.info.endless and can_run_twice(node):
-            first = view(next(node.input.run(replace(context, run=Run(trial=Trial("", 0)))))[0])
+            item, _ = next(node.input.run(replace(context, run=Run(trial=Trial("", 0)))))
+            first = view(as_item(item))
             advice += f" The first item has the fields {list(first)}." if isinstance(first, Mapping) else ""
         return advice
 

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any, TypeAlias, TypeVar
 
 from shardpipes._codecs import audio, table, video
@@ -18,6 +17,7 @@ from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
+from shardpipes._model.columns import Columns, Values, as_columns
 from shardpipes._stages.transform.fields import alternatives, find_field
 
 F = TypeVar("F", bound=table.Codec)
@@ -175,29 +175,24 @@ class _Decoder:
                     raise _decode_error(error, field) from error
         return decoded
 
-    def on_all(self, samples: list[Any]) -> list[dict[str, Any]] | None:
+    def on_all(self, samples: Values) -> Columns | None:
         """Decode many samples at once, field by field, which is quicker than one by one.
 
         Return `None` if the samples differ in their fields, or if some field cannot be decoded in that way.
         """
-        if set(map(type, samples)) != {dict} or len(set(map(len, samples))) > 1:
+        if (columns := as_columns(samples)) is None or columns.are_tuples:
             return None
-        found = {field: self.by_field.get(field) or self._find_codec(field) for field in samples[0]}
-        column_codecs = {field: table.for_columns(codec) for field, codec in found.items() if codec}
-        if None in column_codecs.values():
+        found = {field: self.by_field.get(field) or self._find_codec(field) for field in columns.fields}
+        decoded = dict(columns.fields)
+        converters = {field: table.for_columns(codec) for field, codec in found.items() if codec}
+        if None in converters.values():
             return None
-        decoded = list(map(dict.copy, samples))
-        for field in found:
-            try:
-                column = list(map(itemgetter(field), samples))
-            except KeyError:
+        for field, convert in converters.items():
+            assert convert is not None
+            if set(map(type, decoded[field])) != {bytes} or (values := convert(decoded[field])) is None:
                 return None
-            if convert := column_codecs.get(field):
-                if set(map(type, column)) != {bytes} or (values := convert(column)) is None:
-                    return None
-                for sample, value in zip(decoded, values, strict=True):
-                    sample[field] = value
-        return decoded
+            decoded[field] = values
+        return Columns(decoded)
 
     def _find_codec(self, field: str) -> table.Codec | None:
         """Look up a field's codec by its extension, and remember the answer."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 from shardpipes._errors import GraphError, SampleError
@@ -13,6 +12,7 @@ from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
+from shardpipes._model.columns import Columns, Values, as_columns
 from shardpipes._model.stream_info import Kind
 
 
@@ -51,7 +51,7 @@ def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
     if not fields:
         raise GraphError("name at least one field.", stage="to_tuple")
     names = [alternatives("to_tuple", field) for field in fields]
-    fn, on_all = partial(_to_tuple, names), partial(_to_tuples, [choices[0] for choices in names])
+    fn, on_all = partial(_to_tuple, names), partial(_to_tuples, names)
     stage = ItemStage("to_tuple", fn, skip=skip_policy("to_tuple", on_error), on_all=on_all)
     return add_stage(pipe, stage, kind=Kind.UNKNOWN)
 
@@ -72,14 +72,15 @@ def _to_tuple(fields: list[tuple[str, ...]], sample: Any) -> tuple[Any, ...]:
     return tuple([sample[find_field(sample, names)] for names in fields])
 
 
-def _to_tuples(fields: list[str], samples: list[Any]) -> list[Any] | None:
+def _to_tuples(fields: list[tuple[str, ...]], samples: Values) -> Columns | None:
     """Make the tuples of many samples at once. Return `None` unless all are dicts that have these fields."""
-    if set(map(type, samples)) != {dict}:
+    if (columns := as_columns(samples)) is None or columns.are_tuples:
         return None
     try:
-        return list(zip(*[map(itemgetter(field), samples) for field in fields], strict=True))
-    except KeyError:
-        return None  # a sample may have another of the alternatives
+        chosen = [columns.fields[find_field(columns.fields, names)] for names in fields]
+    except SampleError:
+        return None  # the plain code names the sample
+    return Columns(dict(enumerate(chosen)), are_tuples=True)
 
 
 def _rename(fields: dict[str, tuple[str, ...]], keep: bool, sample: Any) -> dict[str, Any]:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from numpy.random import Generator
 
-from shardpipes._errors import GraphError, SampleError, summary
+from shardpipes._errors import GraphError, SampleError, plural, summary
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
+from shardpipes._model.columns import Values
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import snapshot
 from shardpipes._model.stream_info import Kind
@@ -61,6 +62,50 @@ def map(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", seed
     """
     kind = Kind.MEMBERS if info_of(pipe).kind is Kind.MEMBERS else Kind.UNKNOWN
     return _add_call(pipe, "map", fn, Returns.ITEM, on_error, seed, kind=kind)
+
+
+@builtin
+def map_batches(
+    pipe: Pipe, fn: Callable[[list[Any]], Iterable[Any]], n: int, *, on_error: OnError = "raise"
+) -> Pipe:
+    """Replace items as `map` does, but call `fn` on lists of up to `n` items. It returns as many values.
+
+    Use it where one call for many items is quicker, as with a tokenizer. Which items share a list depends on
+    the reading service, so an item's result must not depend on the others, nor on random numbers. If `fn`
+    raises, it is called again on each item alone, to find the one that is at fault.
+
+    >>> list(sp.from_iterable("abc").map_batches(lambda texts: [text.upper() for text in texts], 2))
+    ['A', 'B', 'C']
+    """
+    label, size = label_with_function("map_batches", fn), checks.whole_number("map_batches", "n", n, least=1)
+    on_all = partial(_map_lists, checks.function("map_batches", fn), size, label)
+    skip = skip_policy("map_batches", on_error)
+    stage = ItemStage("map_batches", partial(_map_alone, on_all), skip=skip, on_all=on_all, list_size=size)
+    return add_stage(pipe, stage, label, kind=Kind.UNKNOWN)
+
+
+def _map_lists(fn: Callable[[list[Any]], Any], size: int, label: str, values: Values) -> list[Any]:
+    items, results = list(values), list[Any]()
+    for start in range(0, len(items), size):
+        count, returned = min(size, len(items) - start), fn(items[start : start + size])
+        is_sequence = isinstance(returned, Iterable) and not isinstance(returned, Mapping | str | bytes)
+        if not is_sequence or len(returned := list(returned)) != count:
+            found = (
+                plural(len(returned), "value")
+                if is_sequence
+                else f"an object of type {type(returned).__name__}"
+            )
+            raise GraphError(
+                f"its function must return a list with a value for each item, but it has returned {found} "
+                f"for {plural(count, 'item')}. To change the number of items, use .batch(n).flatmap(fn).",
+                stage=label,
+            )
+        results += returned
+    return results
+
+
+def _map_alone(on_all: Callable[[Values], list[Any]], value: Any) -> Any:
+    return on_all([value])[0]
 
 
 @builtin

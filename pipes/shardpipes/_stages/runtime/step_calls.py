@@ -1,0 +1,86 @@
+"""Calling the function of one step, on one value or on many."""
+
+from __future__ import annotations
+
+from collections import UserList
+from typing import Any
+
+import numpy as np
+
+from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, summary
+from shardpipes._graph.item_stage import BatchItemError, Returns
+from shardpipes._model.columns import Values
+from shardpipes._model.global_generators import seed_globals
+from shardpipes._model.item import Origin, locate
+from shardpipes._model.keyed_random import MASK, mix
+from shardpipes._plan.program import Step
+
+
+class CurrentCall:
+    """What this process is working on, so that a planner can name the sample if its worker dies."""
+
+    call = memoryview(bytearray(16)).cast("Q")
+    """The item's seed, and its step's salt or 0 while it loads. Workers keep it in shared memory."""
+
+
+class FastPathError(PipeError):
+    """A stage's `on_all` has raised where its `fn` does not."""
+
+
+def call_step(step: Step, seed: int, origin: Origin, value: Any) -> Any:
+    """Call a step's function with its random generators seeded. An error names the stage and the sample."""
+    stage = step.stage
+    CurrentCall.call[0], CurrentCall.call[1] = seed & MASK, step.salt
+    try:
+        if stage.seeded:
+            seed_globals(mix(seed + step.salt))
+        if stage.takes_rng:
+            result = stage.fn(value, rng=np.random.default_rng(mix(seed + step.salt)))
+        elif stage.takes_seed:
+            result = stage.fn(value, mix(seed + step.salt))
+        else:
+            result = stage.fn(value)
+        if stage.returns is Returns.ITEM:
+            return result
+        return bool(result) if stage.returns is Returns.VERDICT else list(result)
+    except BatchItemError as error:
+        known = isinstance(origin, list | UserList) and len(origin) == len(value)
+        blamed = origin[error.index] if known else origin
+        raise locate(SampleError(error.args[0], field=error.field), step.label, blamed) from None
+    except (SampleError, ShardError) as error:
+        locate(error, step.label, origin, value)
+        raise
+    except Exception as error:
+        if stage.list_size and isinstance(error, GraphError):
+            raise  # the function has broken its contract, which is no fault of this item
+        raise locate(SampleError(summary(error)), step.label, origin, value) from error
+
+
+def may_skip(step: Step, error: PipeError) -> bool:
+    """Whether the step drops the item on which it has failed. The machine's faults are no reason to."""
+    is_machines_fault = isinstance(error.__cause__, MemoryError | ImportError)
+    return step.stage.skip is not None and isinstance(error, SampleError) and not is_machines_fault
+
+
+def call_on_all(step: Step, values: Values) -> tuple[Values | None, PipeError | None]:
+    """Call the step's `on_all`, and return its results, or `None` if the values must go one by one.
+
+    If it has raised, the second result is the error to raise should none of the values turn out to be bad.
+    """
+    stage = step.stage
+    if stage.on_all is None or len(values) < 2:
+        return None, None
+    try:
+        return stage.on_all(values), None
+    except (MemoryError, RecursionError):
+        return None, None  # one value at a time may fit
+    except Exception as error:
+        if stage.list_size:
+            return None, error if isinstance(error, GraphError) else None
+        bug = FastPathError(
+            f"its fast path failed on items that are in order ({summary(error)}). That is a bug in "
+            "shardpipes: please report it. With batch(1) the stage takes its plain path.",
+            stage=step.label,
+        )
+        bug.__cause__ = error
+        return None, bug
