@@ -52,9 +52,12 @@ $(VENV)/oldest-trainers: | $(BIN)/python
 		lightning==2.4.0 transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.2
 
 # The other loaders and what they need. This environment sees the main one, so all sides use the same torch.
-$(VENV)/peers/.installed: $(VENV)/.installed-dev
+# MosaicML Streaming would bring an older NumPy for all of them, so its dependencies are named here instead.
+$(VENV)/peers/.installed: $(VENV)/.installed-dev Makefile
 	$(BIN)/python -m venv $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
-	$(@D)/bin/python -m pip install litdata==0.2.76 megatron-energon==7.4.1
+	$(@D)/bin/python -m pip install litdata==0.2.76 megatron-energon==7.4.1 spdl==0.8.0 \
+		Brotli catalogue python-snappy xxhash zstd
+	$(@D)/bin/python -m pip install --no-deps mosaicml-streaming==0.13.0
 	touch $@

@@ -102,7 +102,14 @@ def contest(sides, count, counts):
                     side.close()
             found = {side.workers: round(statistics.mean(rates)) for side, rates in pilots.items() if rates}
             print(f"{name}: {best[name].workers} workers {found or ''}", flush=True)
-        return _rounds(options.only, options.rounds, lambda name: best[name].rate())
+        rates = _rounds(options.only, options.rounds, lambda name: best[name].rate())
+    rates_file(Path(sys.argv[0]).stem).write_text(json.dumps(rates))
+    return rates
+
+
+def rates_file(benchmark):
+    """Where the latest rates of a contest are kept, for `chart.py`."""
+    return DATA / f"{benchmark}-rates.json"
 
 
 def compare(rates, ours, theirs, target=None):

@@ -117,6 +117,14 @@ def energon_tuned(workers):
     return peers.energon_loader("jpeg", peers.shards(data()), tuned, BATCH, workers)
 
 
+def mosaic_tuned(workers):
+    return peers.mosaic_loader(data(), {"jpg": "bytes", "cls": "int"}, encoded, tuned, BATCH, workers)
+
+
+def spdl_tuned(threads):
+    return peers.SpdlLoader(peers.shards(data()), tuned, torch.utils.data.default_collate, BATCH, threads)
+
+
 def decode_and_resize(samples):
     """With shardpipes' own decoder, which is the fastest here, and no batches."""
     choose = partial(_random_crop, (0.08, 1), (3 / 4, 4 / 3), False, 0.5, (224, 224))
@@ -143,13 +151,13 @@ def count(loader):
 
 
 def main():
-    peer_sides = webdataset_tuned, litdata_tuned, energon_tuned
+    peer_sides = webdataset_tuned, litdata_tuned, energon_tuned, mosaic_tuned, spdl_tuned
     sides = shardpipes_skip, floor, shardpipes, *peer_sides, webdataset_pil, shardpipes_pil
     data()
     rates = harness.contest(
         {side.__name__: side for side in sides}, count, lambda name: [2] if name == "floor" else [2, 3]
     )
-    harness.describe_machine("torch", "torchvision", "pillow", "webdataset", "litdata", "megatron-energon")
+    harness.describe_machine("torch", "torchvision", "pillow", *peers.PACKAGES)
     met = [
         harness.compare(rates, "shardpipes", "webdataset_pil", 2),
         *(harness.compare(rates, "shardpipes", side.__name__, 1.5) for side in peer_sides),

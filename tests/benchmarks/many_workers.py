@@ -50,10 +50,8 @@ def main():
     harness.describe_machine("torch")
     for seconds in (0.16, 0.08, 0.04, 0.02, 0.01):
         rate, planner, trainer = measure(seconds)
-        print(
-            f"workers could give {WORKERS * BATCH / seconds:,.0f}/s, and the loader gives {rate:,.0f}/s. On a core "
-            f"of its own the planner would saturate at {planner:,.0f}/s, and the trainer's process at {trainer:,.0f}/s."
-        )
+        print(f"Workers could give {WORKERS * BATCH / seconds:,.0f}/s, and the loader gives {rate:,.0f}/s.")
+        print(f"  For each CPU second, the planner handles {planner:,.0f}, and the trainer {trainer:,.0f}.")
 
 
 if __name__ == "__main__":

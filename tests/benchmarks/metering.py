@@ -6,6 +6,7 @@ import ast
 import inspect
 import statistics
 import sys
+import textwrap
 import time
 from collections import deque
 
@@ -20,11 +21,6 @@ ROUNDS = 300
 
 
 class _NoClocks(ast.NodeTransformer):
-    def visit_FunctionDef(self, node):
-        return (
-            node if node.name == "_run_on_members" else self.generic_visit(node)
-        )  # its clock sizes the groups
-
     def visit_AugAssign(self, node):
         return ast.Pass() if ast.unparse(node.target).startswith("clock.") else node
 
@@ -34,13 +30,18 @@ class _NoClocks(ast.NodeTransformer):
 
 def replacements():
     found = []
-    for name in ("run_program", "_run_on_group", "_run_steps"):
-        tree, made = _NoClocks().visit(ast.parse(inspect.getsource(getattr(program_calls, name)))), {}
-        code = compile(
-            ast.fix_missing_locations(tree), "<no clocks>", "exec", __future__.annotations.compiler_flag
-        )
-        exec(code, vars(program_calls), made)
-        found.append((program_calls, name, made[name]))
+    timed = {program_calls: ["run_program", "_run_steps", "load_input"], group_calls._Group: ["run"]}
+    for owner, names in timed.items():
+        for name in names:
+            function, made = getattr(owner, name), {}
+            tree = _NoClocks().visit(ast.parse(textwrap.dedent(inspect.getsource(function))))
+            flags = __future__.annotations.compiler_flag
+            exec(
+                compile(ast.fix_missing_locations(tree), "<no clocks>", "exec", flags),
+                function.__globals__,
+                made,
+            )
+            found.append((owner, name, made[name]))
     return [*found, (meter.Meter, "gauged", lambda self, node, stream: stream)]
 
 

@@ -1,8 +1,12 @@
 """The other loaders, set up as their documentation advises. Converting the data for them is not timed."""
 
+import atexit
 import multiprocessing
 import os
+import random
 import shutil
+import tempfile
+from itertools import groupby, islice
 
 import harness
 import torch
@@ -12,6 +16,7 @@ import shardpipes as sp
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 BUFFER = 2000
+PACKAGES = "webdataset", "litdata", "megatron-energon", "mosaicml-streaming", "spdl"
 
 
 def shards(folder):
@@ -91,6 +96,59 @@ def energon_loader(name, urls, prepare, batch, workers):
         repeat=False,
     )
     return energon.get_loader(dataset, watchdog_timeout_seconds=None)
+
+
+def mosaic_loader(folder, columns, convert, prepare, batch, workers):
+    """MosaicML Streaming on its own format, which has these `columns`. `prepare` is given each sample."""
+    import streaming
+
+    def write(target):
+        with streaming.MDSWriter(out=str(target), columns=columns, size_limit="64mb") as writer:
+            for sample in sp.list_shards(folder).load_tar().group_by_key():
+                writer.write(convert(sample))
+
+    class Prepared(streaming.StreamingDataset):
+        def __getitem__(self, index):
+            return prepare(super().__getitem__(index))
+
+    # Two datasets may not share a local folder, so each process links the shards into a folder of its own.
+    path, local = harness.dataset(f"{folder.name}-mosaic", write), tempfile.mkdtemp(dir=harness.DATA)
+    shutil.copytree(path, local, copy_function=os.link, dirs_exist_ok=True)
+    atexit.register(shutil.rmtree, local)
+    dataset = Prepared(local=local, shuffle=True, shuffle_block_size=BUFFER, batch_size=batch)
+    return torch_loader(dataset, batch, workers)
+
+
+class SpdlLoader:
+    """A pipeline of threads, as SPDL advises: read the tars, shuffle, prepare concurrently, and stack."""
+
+    def __init__(self, urls, prepare, stack, batch, threads):
+        torch.set_num_threads(1)
+        self._urls, self._prepare, self._stack = urls, prepare, stack
+        self._batch, self._threads = batch, threads
+
+    def __iter__(self):
+        from spdl.pipeline import PipelineBuilder
+
+        samples = wds.filters._shuffle(self._samples(), BUFFER, BUFFER)
+        batches = iter(lambda: list(islice(samples, self._batch)), [])
+        builder = PipelineBuilder().add_source(batches).pipe(self._make_batch, concurrency=self._threads)
+        pipeline = builder.add_sink(2 * self._threads).build(num_threads=self._threads)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    def _make_batch(self, samples):
+        """A task is a whole batch, since a task for each sample would cost more in the event loop."""
+        return self._stack(list(map(self._prepare, samples)))
+
+    def _samples(self):
+        import spdl.io
+
+        for url in random.sample(self._urls, len(self._urls)):
+            with open(url, "rb") as file:
+                members = spdl.io.iter_tarfile(file)
+                for _, group in groupby(members, lambda member: member[0].partition(".")[0]):
+                    yield {name.partition(".")[2]: data for name, data in group}
 
 
 class Floor:

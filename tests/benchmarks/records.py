@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from operator import itemgetter
 
 import harness
 import numpy as np
@@ -57,10 +58,26 @@ def energon(workers):
     return peers.energon_loader("records", peers.shards(data())[:FEW], record, BATCH, workers)
 
 
+def mosaic(workers):
+    def convert(sample):
+        return dict(zip(("npy", "cls"), record(sample), strict=True))
+
+    columns = {"npy": "ndarray:float16:256", "cls": "int"}
+    return peers.mosaic_loader(data(), columns, convert, itemgetter("npy", "cls"), BATCH, workers)
+
+
+def collate(records):
+    vectors, labels = zip(*records, strict=True)
+    return torch.from_numpy(np.stack(vectors)), torch.tensor(labels)
+
+
+def spdl(threads):
+    return peers.SpdlLoader(peers.shards(data()), record, collate, BATCH, max(threads, 1))
+
+
 def stack(samples):
     for start in range(0, len(samples), BATCH):
-        vectors, labels = zip(*map(record, samples[start : start + BATCH]), strict=True)
-        torch.from_numpy(np.stack(vectors)), torch.tensor(labels)
+        collate(list(map(record, samples[start : start + BATCH])))
     return len(samples)
 
 
@@ -80,7 +97,7 @@ def count(loader):
 
 
 def main():
-    sides = {side.__name__: side for side in (floor, webdataset, energon, shardpipes, litdata)}
+    sides = {side.__name__: side for side in (floor, webdataset, energon, shardpipes, litdata, mosaic, spdl)}
     sides["shardpipes_unindexed"] = partial(shardpipes, index=False)
     on_two_workers = {
         "two_workers": shardpipes,
@@ -91,11 +108,18 @@ def main():
     data()
     fixed = {"floor", *on_two_workers}
     rates = harness.contest(sides | on_two_workers, count, lambda name: [2] if name in fixed else [0, 1, 2])
-    harness.describe_machine("torch", "webdataset", "litdata", "megatron-energon")
+    harness.describe_machine("torch", *peers.PACKAGES)
     met = [
         harness.compare(rates, ours, theirs, target)
         for ours in ("shardpipes", "shardpipes_unindexed")
-        for theirs, target in {"webdataset": 15, "litdata": 2, "energon": None, "floor": None}.items()
+        for theirs, target in {
+            "webdataset": 15,
+            "litdata": 2,
+            "energon": None,
+            "mosaic": None,
+            "spdl": None,
+            "floor": None,
+        }.items()
     ]
     for ours, target in {"skip": 0.9, "filter": 0.6, "filter_unseeded": 0.6}.items():
         met.append(harness.compare(rates, ours, "two_workers", target))

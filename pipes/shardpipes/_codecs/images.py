@@ -42,12 +42,12 @@ _FORMATS = (
 )
 
 FORMS: dict[str, tuple[str, str, bool]] = {"pil": ("pil", "RGB", False), "torch": ("torch", "RGB", True)}
+"""Each form has a container, a Pillow mode (empty to keep the file's), and whether values are floats."""
 FORMS |= {
     "pilnative": ("pil", "", False),
     "native": ("numpy", "", False),
     "torchnative": ("torch", "", False),
 }
-"""Each form has a container, a Pillow mode (empty to keep the file's), and whether values are floats."""
 for _mode in ("l", "rgb", "rgba"):
     FORMS[f"pil{_mode}"] = "pil", _mode.upper(), False
     for _prefix in ("", "torch"):

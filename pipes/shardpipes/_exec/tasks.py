@@ -21,6 +21,8 @@ _FILL_SECONDS = 0.01
 """After this long a task is submitted with the items that it has, even if it could take more."""
 _TASK_BYTES = 4 << 20
 _TASK_ITEMS = 1024
+_TASK_CHUNK_ITEMS = 2048
+"""The most items in all the chunks of a task, since the planner keeps a state for each of them."""
 _TOP_UP_SECONDS = 0.002
 """After this long spent submitting new tasks, a finished task is yielded before any more are."""
 
@@ -136,8 +138,10 @@ class OrderedPool:
 
     def _adjust(self, sizing: _Sizing, task: Task) -> None:
         """Size the next tasks from the time and the bytes that this finished task took."""
+        chunk_size = task.program.chunk_size
+        most_items = _TASK_CHUNK_ITEMS // chunk_size if chunk_size else _TASK_ITEMS
         growth = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
-        sizing.items = max(1, min(int(len(task.states) * growth), _TASK_ITEMS))
+        sizing.items = max(1, min(int(len(task.states) * growth), most_items))
         size = max(task.size, 1) * sizing.items // len(task.states)
         sizing.max_pending = max(self._workers, min(self._budget // max(size, 1), self._max_tasks))
 

@@ -86,3 +86,14 @@ class _LazyList(UserList[Any]):
 def as_item(member: Any) -> Item:
     """The item itself, or the one that a packed reference stands for."""
     return unpack_references(member)[0] if type(member) is bytes else member
+
+
+def chosen_origins(choices: list[tuple[Sequence[Origin], list[int]]]) -> Sequence[Origin]:
+    """The origins at these positions of these batches. Packed ones stay packed, if the batches are few."""
+    if len(choices) <= 3 and all(isinstance(origins, _LazyList) for origins, _ in choices):
+        return _LazyList(_choose, choices, sum(len(positions) for _, positions in choices))
+    return _choose(choices)
+
+
+def _choose(choices: list[tuple[Sequence[Origin], list[int]]]) -> list[Origin]:
+    return [origins[position] for origins, positions in choices for position in positions]

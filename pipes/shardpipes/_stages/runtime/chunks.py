@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from shardpipes._errors import PipeError
-from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.item import Item, Origin, State, Stream
 from shardpipes._model.lists import make_batch
 from shardpipes._model.state_notes import POSITION
 from shardpipes._stages.runtime.context import Report, Run
@@ -19,8 +19,7 @@ from shardpipes._stages.runtime.program_calls import Attempts, ChunkSummary
 class Chunk(NamedTuple):
     """What the planner remembers of a chunk while a worker runs it. It travels in the place of a state."""
 
-    members: Sequence[Any]
-    """Its packed references, or else its items without their data, so that the spool may drop that."""
+    origins: Sequence[Origin]
     states: Sequence[State]
     reports: deque[tuple[int, Report]]
     """What the stages upstream have reported, each with the position of the item that they were making."""
@@ -62,12 +61,11 @@ def chunks_of(source: Stream, size: int, run: Run, last_reports: list[Report]) -
 
 
 def _chunk(pairs: list[Any], reports: deque[tuple[int, Report]]) -> tuple[Item, Chunk]:
+    """Empty `pairs`, so that nothing but the chunk's item keeps the samples' bytes in the spool."""
     members, states = zip(*pairs, strict=True)
     pairs.clear()
     item = make_batch(list(members))
-    if set(map(type, members)) != {bytes}:
-        members = tuple([(uid, origin, None, None) for uid, origin, _, _ in item[3]])
-    return item, Chunk(members, states, reports)
+    return item, Chunk(item[1], states, reports)
 
 
 class ChunkLedger:

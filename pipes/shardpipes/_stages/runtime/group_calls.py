@@ -6,6 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -37,6 +38,7 @@ class Outcome:
     finished: int = 0
     """How many items are done with. If there is an error, it concerns the next one."""
     kept: list[int] = field(default_factory=list)
+    uids: list[int] = field(default_factory=list)
     parts: list[Values] = field(default_factory=list)
     """The values of the kept items, with a part for each group."""
     drops: list[Drop] = field(default_factory=list)
@@ -102,6 +104,7 @@ class _Group:
             clock.seconds[index] += now - started
             started = now
         outcome.kept += self._positions[: len(values)]
+        outcome.uids += map(itemgetter(0), self._items[: len(values)])
         outcome.parts.append(values)
         outcome.drops += sorted(drop for drop in self._drops if drop[0] < self._end)
         outcome.finished, outcome.error = self._end, self._error

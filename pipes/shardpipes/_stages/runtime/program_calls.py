@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from shardpipes._errors import PipeError, SampleError, Unfetched
 from shardpipes._graph.item_stage import Returns
+from shardpipes._graph.stage import Drops
 from shardpipes._model.columns import join_columns, join_rows, owns_its_arrays
 from shardpipes._model.item import Item, Origin, State, Stream
 from shardpipes._model.keyed_random import mix
@@ -31,6 +32,8 @@ class ChunkSummary(NamedTuple):
     """How many items are done with. It is all of them, unless an error has stopped the chunk."""
     kept: list[int]
     """The positions of the items that have given a value."""
+    uids: list[int]
+    """The uids of those items, which the planner could not read from packed references."""
     drops: list[tuple[int, int, bool]]
     """For each other item: its position, the index of the step that dropped it, and whether that failed."""
     is_stacked: bool
@@ -68,7 +71,8 @@ def _run_on_chunk(program: Program, seed: int, chunk: Item, clock: Clock) -> Res
     values = join_columns(outcome.parts) if program.stacks_results else None
     is_stacked = values is not None and owns_its_arrays(values)
     drops = [(position, step, error is not None) for position, step, error in outcome.drops]
-    summary = ChunkSummary(outcome.finished, outcome.kept, drops, is_stacked)
+    drops = drops if Drops.BAD_ITEMS in program.drops else []  # only the error budgets need them
+    summary = ChunkSummary(outcome.finished, outcome.kept, outcome.uids, drops, is_stacked)
     outputs: list[Item] = [
         (uid, origin, None, summary),
         (uid, origin, None, values if is_stacked else join_rows(outcome.parts)),

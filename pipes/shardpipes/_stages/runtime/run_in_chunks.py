@@ -8,15 +8,16 @@ give.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from shardpipes._errors import PipeError
 from shardpipes._graph.stage import BatchStage
-from shardpipes._model.item import Item, State, Stream, load
-from shardpipes._model.lists import ColumnsOfChunks, RowsOfChunks, make_batch
-from shardpipes._model.packed_references import as_item
+from shardpipes._model.item import Item, Origin, State, Stream, load
+from shardpipes._model.keyed_random import mix
+from shardpipes._model.lists import ColumnsOfChunks, RowsOfChunks
+from shardpipes._model.packed_references import chosen_origins
 from shardpipes._plan.nodes import DownloadMode
 from shardpipes._stages.runtime.chunks import ChunkLedger, chunks_of
 from shardpipes._stages.runtime.context import Context, Report, Run
@@ -32,7 +33,10 @@ from shardpipes._stages.runtime.unseen_fields import warning_of_unseen_fields
 class _Survivors(NamedTuple):
     """Neighbours among the items that a chunk has kept."""
 
-    members: list[Any]
+    origins: Sequence[Origin]
+    """The origins of all the items of the chunk."""
+    positions: list[int]
+    first_uid: int
     values: Item
     """The item whose value is the values of all that the chunk has kept."""
     rows: slice
@@ -49,18 +53,17 @@ class RunInChunks(RunProgram):
         )
 
     def _items(self, node: Node, context: Context, state: State = None) -> Stream:
-        rows: Iterator[Any] = iter(())
-        for [member], values, row, _, after in self._survivors(node, context, state, 1):
-            rows = iter(load(values)) if row.start == 0 else rows
-            uid, origin, _, _ = as_item(member)
-            yield (uid, origin, None, next(rows)), after
+        values: Iterator[Any] = iter(())
+        for one in self._survivors(node, context, state, 1):
+            values = iter(load(one.values)) if one.rows.start == 0 else values
+            yield (one.first_uid, one.origins[one.positions[0]], None, next(values)), one.state
 
     def _batches(self, node: Node, context: Context, state: State, batch: BatchStage) -> Stream:
         parts: list[_Survivors] = []
         count = 0
         for part in self._survivors(node, context, state, batch.size):
             parts.append(part)
-            count += len(part.members)
+            count += len(part.positions)
             if count % batch.size == 0:
                 yield _batch_of(parts), part.state
                 parts = []
@@ -82,11 +85,9 @@ class RunInChunks(RunProgram):
             summary: ChunkSummary = load(outputs[0])
             ledger, start = ChunkLedger(chunk, summary, failures, budgets, context.run), 0
             while kept := summary.kept[start : start + size - given % size]:
-                members, rows = (
-                    [chunk.members[position] for position in kept],
-                    slice(start, start + len(kept)),
-                )
-                yield _Survivors(members, outputs[1], rows, summary.is_stacked, ledger.state_after(kept[-1]))
+                rows, after = slice(start, start + len(kept)), ledger.state_after(kept[-1])
+                uid = summary.uids[start]
+                yield _Survivors(chunk.origins, kept, uid, outputs[1], rows, summary.is_stacked, after)
                 start, given, guard.misses = rows.stop, given + len(kept), 0
             ledger.count_up_to(summary.finished)
             if error is not None:
@@ -126,6 +127,6 @@ def _report_all(run: Run, reports: list[Report]) -> None:
 
 
 def _batch_of(parts: list[_Survivors]) -> Item:
-    uid, origins, _, _ = make_batch([member for part in parts for member in part.members])
+    uid, origins = mix(parts[0].first_uid), chosen_origins([part[:2] for part in parts])
     form = ColumnsOfChunks if all(part.is_stacked for part in parts) else RowsOfChunks
     return uid, origins, form, [(uid, part.rows, *part.values[2:]) for part in parts]
