@@ -47,8 +47,9 @@ def panel(left, benchmark, title, labels):
 
 def main():
     size = f'width="{PANEL_WIDTH * len(PANELS)}" height="{40 + ROW_HEIGHT * max(map(len, PANELS.values()))}"'
+    font = 'font-family="sans-serif" font-size="12" fill="#222"'
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>',
         "<title>Rates of shardpipes and its peers</title>",
         f'<rect {size} fill="#fff"/>',
     ]

@@ -15,7 +15,7 @@ import jpeg
 import records
 
 import shardpipes as sp
-from shardpipes._stages.runtime import meter, program_calls
+from shardpipes._stages.runtime import group_calls, meter, program_calls
 
 ROUNDS = 300
 
@@ -71,7 +71,7 @@ def main():
     pipes = {
         "JPEGs": sp.graph("image_classification", jpeg.data() / "000.tar", batch_size=16).header(1),
         "small records": records.graph(small),
-        "small records, one by one": sp.graph("embeddings", small, on_error="skip", batch_size=256).header(8),
+        "small records with skip": sp.graph("embeddings", small, on_error="skip", batch_size=256).header(8),
     }
     off = replacements()
     met = [
