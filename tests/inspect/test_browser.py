@@ -105,9 +105,8 @@ def test_the_plan_is_a_picture_whose_notes_stay_within_their_boxes(show, marked)
     pipe = marked.sharding_filter().zip(marked).map(named, on_error="skip").batch(2)
     page = show(pipe.explain(sp.MultiProcessingReadingService(1)))
     texts = page.locator("svg text").all_text_contents()
-    assert {f"map({MARKUP})", "planner", "workers", "trainer", "Fast path: vectorised header scan."} <= set(
-        texts
-    )
+    fused = f"map({MARKUP}), batch(n=2)"
+    assert {fused, "planner", "workers", "trainer", "Fast path: vectorised header scan."} <= set(texts)
     assert "its input number 2 is not split" in page.inner_text("body")
     boxes = [rect.bounding_box() for rect in page.locator("svg rect").all()]
     for text in (one.bounding_box() for one in page.locator("svg text").all()):
