@@ -1,5 +1,6 @@
 """Each delay here is many times all other work, so that a busy machine gives the same verdict."""
 
+import gc
 import json
 import time
 
@@ -15,13 +16,21 @@ SERVICES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_garbage_collection():
+    """A full collection of all that the suite has imported can take as long as the delays do."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.fixture(params=SERVICES)
 def service(request):
     return SERVICES[request.param]()
 
 
 def slow(item):
-    time.sleep(0.05)
+    time.sleep(0.15)
     return item
 
 
@@ -36,7 +45,7 @@ def test_a_slow_stage_is_named_among_those_fused_with_it(numbered, service):
     assert found["advice"].startswith("map(slow) is the bottleneck")
     stages = {stage["stage"]: stage for stage in found["stages"]}
     assert [stages[name]["items"] for name in ("decode", "map(slow)", "batch", "collate")] == [23, 23, 12, 12]
-    assert stages["map(slow)"]["seconds"] >= 23 * 0.05
+    assert stages["map(slow)"]["seconds"] >= 23 * 0.15
     assert found["bytes_read"] == sum(len(sample["cls"] + sample["txt"]) for sample in samples(numbered))
 
 
