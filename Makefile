@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BENCHMARKS ?= jpeg records text audio bucket planner many_workers scaling metering remote resume mixing trainer accelerated
 GRAPHS ?= 2000
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo test lint bench gpu fuzz
 
 demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
@@ -25,6 +25,11 @@ bench: $(VENV)/peers/.installed
 	status=0; for name in $(BENCHMARKS); do \
 		PYTHONPATH=tests $(VENV)/peers/bin/python tests/benchmarks/$$name.py || status=1; \
 	done; exit $$status
+
+gpu: $(VENV)/peers/.installed
+	$(BIN)/python -c 'import shardpipes as sp; sp.DataLoader2(sp.from_iterable([]), device="cuda")'
+	$(BIN)/pytest -m gpu --numprocesses 4 tests/loader/devices
+	PYTHONPATH=tests $(VENV)/peers/bin/python tests/benchmarks/gpu.py
 
 fuzz: $(VENV)/.installed-dev
 	SHARDPIPES_FUZZ_GRAPHS=$(GRAPHS) $(BIN)/pytest --hypothesis-show-statistics tests/test_random_graphs.py

@@ -7,12 +7,23 @@ from types import SimpleNamespace
 import pytest
 import s3fs
 import skimage.data
+import torch
 from PIL import Image
 
 import support
 from children import Script
 from servers import WebServer, s3_server
 from support import bulky_members, command, encoded, noise_image, numbered_shards, write_tar
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True, scope="session")

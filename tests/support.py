@@ -79,6 +79,24 @@ def encoded(image, format="JPEG", **options):
     return stream.getvalue()
 
 
+IMAGE_KINDS = {
+    "4:2:0": lambda image: encoded(image, quality=90),
+    "4:2:2": lambda image: encoded(image, quality=90, subsampling="4:2:2"),
+    "4:4:4": lambda image: encoded(image, quality=90, subsampling="4:4:4"),
+    "progressive": lambda image: encoded(image, progressive=True),
+    "restart markers": lambda image: encoded(image, restart_marker_blocks=7),
+    "grey": lambda image: encoded(image.convert("L")),
+    "RGB stored": lambda image: encoded(image, keep_rgb=True),
+    "CMYK": lambda image: encoded(image.convert("CMYK")),
+    "bytes after the end": lambda image: encoded(image) + b"\0\0trailer",
+    "a bad metadata tag": lambda image: encoded(image, exif=b"Exif\0\0II*\0\xff\xff\xff\x7fbroken"),
+    "PNG": lambda image: encoded(image, "PNG", compress_level=1),
+    "palette PNG": lambda image: encoded(image.quantize(), "PNG"),
+    "WebP": lambda image: encoded(image, "WEBP", method=0),
+}
+"""Ways of saving an image, by name."""
+
+
 def noise_image(seed, size=(40, 30)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
 

@@ -24,6 +24,7 @@ def image_classification(
     image_field: str = "jpg;jpeg;png;webp",
     label_field: str = "cls",
     drop_last: bool = False,
+    decode_device: torch.device | str | int | None = None,
     on_error: sp.OnError = "raise",
     **reading: Any,
 ) -> sp.Pipe:
@@ -34,18 +35,24 @@ def image_classification(
             the centre.
         normalize: Give float32 images, standardised with ImageNet's statistics or with `(mean, std)`.
         transform: A function from an RGB PIL image to a tensor, which replaces the built-in crop.
+        decode_device: Decode, crop and normalise whole batches on this device, such as `"cuda"`.
         **reading: Any other option goes to the `samples` graph.
     """
+    if transform is not None and decode_device is not None:
+        raise sp.GraphError("transform needs each image on the CPU, so it cannot be used with decode_device.")
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     codecs = {label_field: "cls"} if transform is None else {label_field: "cls", image_field: "pil"}
     pipe = pipe.decode(fields=codecs, only=list(codecs), on_error=on_error)
     if transform is None:
         crop = pipe.decode_random_crop if train else pipe.decode_center_crop
-        pipe = crop(image_size, field=image_field, on_error=on_error)
+        on_device: dict[str, Any] = (
+            {} if decode_device is None else {"device": decode_device, "normalize": normalize or False}
+        )
+        pipe = crop(image_size, field=image_field, on_error=on_error, **on_device)
     pipe = pipe.to_tuple(image_field, label_field, on_error=on_error)
     if transform is not None:
         pipe = pipe.map_tuple(transform)
-    if normalize:
+    if normalize and decode_device is None:
         pipe = pipe.map_tuple(partial(_normalize, *_mean_and_std(normalize)), seed=False)
     return pipe.batch(batch_size, drop_last).collate()
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 import shardpipes as sp
 
 
@@ -19,6 +21,7 @@ def image_text(
     tokenizer: Callable[[list[str]], Any] | None = None,
     image_field: str = "jpg;jpeg;png;webp",
     text_field: str = "txt",
+    decode_device: torch.device | str | int | None = None,
     on_error: sp.OnError = "raise",
     **reading: Any,
 ) -> sp.Pipe:
@@ -30,16 +33,18 @@ def image_text(
         aspect_ratios: Ratios of width to height. Each image gets the nearest of these shapes, with an area
             of about `image_size` squared, and each batch has one shape.
         tokenizer: A function that is applied to each batch's list of captions.
+        decode_device: Decode and crop whole batches on this device, such as `"cuda"`.
         **reading: Any other option goes to the `samples` graph.
     """
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     pipe = pipe.decode(fields={text_field: "txt"}, only=text_field, on_error=on_error)
     size = image_size if aspect_ratios is None else _shapes(image_size, aspect_ratios)
+    options: dict[str, Any] = {"field": image_field, "device": decode_device, "on_error": on_error}
     if train:
-        pipe = pipe.decode_random_crop(size, field=image_field, scale=(0.9, 1), flip=0, on_error=on_error)
+        pipe = pipe.decode_random_crop(size, scale=(0.9, 1), flip=0, **options)
     else:
         resize = image_size if aspect_ratios is None else None
-        pipe = pipe.decode_center_crop(size, field=image_field, resize=resize, on_error=on_error)
+        pipe = pipe.decode_center_crop(size, resize=resize, **options)
     pipe = pipe.to_tuple(image_field, text_field, on_error=on_error)
     if isinstance(size, list):
         edges = sorted({width / height for height, width in size})

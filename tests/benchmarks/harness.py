@@ -38,10 +38,10 @@ def run_side(script, *arguments):
 
 def alternate(script, sides, rounds, *arguments):
     """Each side's rate in each round, from a fresh process each time."""
-    return _rounds(sides, rounds, lambda side: run_side(script, side, *arguments))
+    return in_rounds(sides, rounds, lambda side: run_side(script, side, *arguments))
 
 
-def _rounds(sides, rounds, measure):
+def in_rounds(sides, rounds, measure):
     """Every other round runs in reverse, so that drift favours nobody."""
     rates = {side: [] for side in sides}
     for number in range(rounds):
@@ -102,7 +102,7 @@ def contest(sides, count, counts):
                     side.close()
             found = {side.workers: round(statistics.mean(rates)) for side, rates in pilots.items() if rates}
             print(f"{name}: {best[name].workers} workers {found or ''}", flush=True)
-        rates = _rounds(options.only, options.rounds, lambda name: best[name].rate())
+        rates = in_rounds(options.only, options.rounds, lambda name: best[name].rate())
     rates_file(Path(sys.argv[0]).stem).write_text(json.dumps(rates))
     return rates
 
@@ -125,6 +125,14 @@ def compare(rates, ours, theirs, target=None):
         + ("" if target is None else f", target {target}x {'met' if met else 'MISSED'}")
     )
     return met
+
+
+def at_least(what, rates, target):
+    """Print the median of the rates. True if it reaches the target."""
+    rate = statistics.median(rates)
+    spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
+    print(f"{what}: {rate:,.0f}/s ({spread}), target {target:,} {'met' if rate >= target else 'MISSED'}")
+    return rate >= target
 
 
 def within(what, found, limit):

@@ -48,9 +48,9 @@ def write_shard(path, seed):
             )
 
 
-def write_shards(folder):
+def write_shards(folder, count=SHARDS):
     with Pool() as pool:
-        pool.starmap(write_shard, [(folder / f"{number:03d}.tar", number) for number in range(SHARDS)])
+        pool.starmap(write_shard, [(folder / f"{number:03d}.tar", number) for number in range(count)])
 
 
 def pil_transform():
@@ -99,30 +99,30 @@ def tuned(sample):
     return AUGMENT(image), int(sample["cls"])
 
 
-def webdataset_tuned(workers):
-    return peers.torch_loader(
-        peers.webdataset_samples(peers.shards(data()), workers).map(tuned), BATCH, workers
-    )
+def webdataset_tuned(workers, data=data, batch=BATCH, **options):
+    samples = peers.webdataset_samples(peers.shards(data()), workers).map(tuned)
+    return peers.torch_loader(samples, batch, workers, **options)
 
 
 def encoded(sample):
     return {"jpg": sample["jpg"], "cls": int(sample["cls"])}
 
 
-def litdata_tuned(workers):
-    return peers.litdata_loader(data(), encoded, BATCH, workers, transform=tuned)
+def litdata_tuned(workers, data=data, batch=BATCH, **options):
+    return peers.litdata_loader(data(), encoded, batch, workers, transform=tuned, **options)
 
 
-def energon_tuned(workers):
-    return peers.energon_loader("jpeg", peers.shards(data()), tuned, BATCH, workers)
+def energon_tuned(workers, data=data, batch=BATCH):
+    return peers.energon_loader(data().name, peers.shards(data()), tuned, batch, workers)
 
 
-def mosaic_tuned(workers):
-    return peers.mosaic_loader(data(), {"jpg": "bytes", "cls": "int"}, encoded, tuned, BATCH, workers)
+def mosaic_tuned(workers, data=data, batch=BATCH, **options):
+    columns = {"jpg": "bytes", "cls": "int"}
+    return peers.mosaic_loader(data(), columns, encoded, tuned, batch, workers, **options)
 
 
-def spdl_tuned(threads):
-    return peers.SpdlLoader(peers.shards(data()), tuned, torch.utils.data.default_collate, BATCH, threads)
+def spdl_tuned(threads, data=data, batch=BATCH, stack=torch.utils.data.default_collate):
+    return peers.SpdlLoader(peers.shards(data()), tuned, stack, batch, threads)
 
 
 def decode_and_resize(samples):

@@ -38,7 +38,7 @@ def torch_loader(dataset, batch, workers, **options):
     )
 
 
-def litdata_loader(folder, convert, batch, workers, **options):
+def litdata_loader(folder, convert, batch, workers, pin_memory=False, **options):
     import litdata
     from litdata.streaming.cache import Cache
 
@@ -52,7 +52,7 @@ def litdata_loader(folder, convert, batch, workers, **options):
     path = harness.dataset(f"{folder.name}-litdata-{convert.__name__}", write)
     dataset = litdata.StreamingDataset(str(path), shuffle=True, drop_last=False, **options)
     return litdata.StreamingDataLoader(
-        dataset, batch_size=batch, num_workers=workers, persistent_workers=workers > 0
+        dataset, batch_size=batch, num_workers=workers, persistent_workers=workers > 0, pin_memory=pin_memory
     )
 
 
@@ -98,7 +98,7 @@ def energon_loader(name, urls, prepare, batch, workers):
     return energon.get_loader(dataset, watchdog_timeout_seconds=None)
 
 
-def mosaic_loader(folder, columns, convert, prepare, batch, workers):
+def mosaic_loader(folder, columns, convert, prepare, batch, workers, **options):
     """MosaicML Streaming on its own format, which has these `columns`. `prepare` is given each sample."""
     import streaming
 
@@ -116,7 +116,7 @@ def mosaic_loader(folder, columns, convert, prepare, batch, workers):
     shutil.copytree(path, local, copy_function=os.link, dirs_exist_ok=True)
     atexit.register(shutil.rmtree, local)
     dataset = Prepared(local=local, shuffle=True, shuffle_block_size=BUFFER, batch_size=batch)
-    return torch_loader(dataset, batch, workers)
+    return torch_loader(dataset, batch, workers, **options)
 
 
 class SpdlLoader:

@@ -71,14 +71,6 @@ def test_pin_memory_without_an_accelerator_warns_and_goes_on():
     assert next(iter(running)).tolist() == list(PIPE)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_pinned_batches_reach_the_gpu():
-    pipe = PIPE.map(lambda n: torch.full((100_000,), n)).batch(2).collate()
-    assert all(batch.is_pinned() for batch in epochs(pipe, 1, 2, pin_memory=True)[0])
-    [on_gpu] = epochs(pipe, 1, 2, pin_memory=True, device="cuda")
-    sp.testing.assert_same([batch.cpu() for batch in on_gpu], list(pipe))
-
-
 def test_adapters_and_a_service_of_ones_own_are_called_in_order():
     calls = []
 

@@ -34,7 +34,7 @@ def decode_crop(
     `choose(width, height)` gets the size of the image, and returns the crop and the `(height, width)` to
     resize it to.
     """
-    if (frame := jpeg.read_frame(data)) and not (exif_rotate and is_rotated(identify(data))):
+    if frame := upright_jpeg(data, exif_rotate):
         crop, size = choose(frame.width, frame.height)
         scale = min(crop.height / size[0], crop.width / size[1])
         # libjpeg-turbo has other scales, but they are not vectorised and take longer than a full decode.
@@ -49,6 +49,20 @@ def decode_crop(
     crop, size = choose(image.width, image.height)
     padded = image.tobytes("raw", "RGBX") + bytes(4 * image.width)
     return _resize(np.frombuffer(padded, "<u4").reshape(-1, image.width), crop, size), crop
+
+
+def upright_jpeg(data: bytes, exif_rotate: bool) -> jpeg.Frame | None:
+    """Return the frame of an ordinary JPEG that need not be rotated, and `None` for any other file."""
+    frame = jpeg.read_frame(data)
+    return None if frame is None or (exif_rotate and is_rotated(identify(data))) else frame
+
+
+def resize_planes(planes: NDArray[np.uint8], crop: Crop, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """Resize a crop of an image that has been decoded into three planes."""
+    pixels = np.zeros((planes.shape[1] + 1, planes.shape[2], 4), np.uint8)
+    for colour, plane in enumerate(planes):
+        pixels[:-1, :, colour] = plane
+    return _resize(pixels.view("<u4")[..., 0], crop, size)
 
 
 def _margin(crop: Crop, size: tuple[int, int]) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,15 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
+_BASELINE_FRAME = 0xC0
+_HUFFMAN_FRAMES = (_BASELINE_FRAME, 0xC1, 0xC2)  # the others are extended and progressive
 _START_OF_SCAN = 0xDA
 _APP2 = 0xE2
 _END_OF_IMAGE = b"\xff\xd9"
+_MARKER_IN_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # other than a restart marker
+_LONGEST_SIDE_ON_GPU = 8192
+_FIRST_BLOCK_BYTES = 4096
+"""The first block of pixels, with all its colours, is encoded in fewer bytes than this."""
 
 
 class Frame(NamedTuple):
@@ -45,6 +51,36 @@ def read_frame(data: bytes) -> Frame | None:
             lists_other_pictures = True
         at += 2 + int.from_bytes(data[at + 2 : at + 4])
     return None
+
+
+def suits_a_gpu(data: bytes, frame: Frame) -> bool:
+    """Whether the file can be left to a GPU, which takes a small part of the time of decoding it.
+
+    It must be a baseline JPEG with one scan and a common colour layout, which is what the hardware decodes.
+    It must also be one that the CPU would not reject, because the stages that follow cannot take an item
+    back. libjpeg-turbo gives up only at a bad header or at a stray marker, and decodes past any other damage.
+    """
+    if data[frame.height_offset - 4] != _BASELINE_FRAME or max(frame[:2]) > _LONGEST_SIDE_ON_GPU:
+        return False
+    at = 2
+    while at + 4 < len(data) and data[at] == 0xFF:
+        kind, at = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if kind == _START_OF_SCAN:
+            break
+    end = len(data) - len(_END_OF_IMAGE)
+    if at >= end or _MARKER_IN_SCAN.search(data, at, end):
+        return False
+    # Decoding the file as if it had a single pixel makes libjpeg-turbo check all its tables.
+    start = bytearray(data[: min(at + _FIRST_BLOCK_BYTES, end)] + _END_OF_IMAGE)
+    start[frame.height_offset : frame.height_offset + 4] = b"\0\1\0\1"
+    try:
+        _, _, colours, subsampling = simplejpeg.decode_jpeg_header(start)
+        if colours not in ("YCbCr", "Gray") or subsampling not in ("444", "422", "420", "Gray"):
+            return False
+        simplejpeg.decode_jpeg(start)
+    except (ValueError, KeyError) as error:
+        return "extraneous bytes before marker 0xd" in str(error)
+    return True
 
 
 def decode_top(data: bytes, frame: Frame, rows: int, shrink: int) -> NDArray[np.uint32] | None:

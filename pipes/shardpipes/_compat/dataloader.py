@@ -22,9 +22,9 @@ from shardpipes._exec.services.interface import Graph, GraphTransform, ReadingSe
 from shardpipes._graph.checks import flag, whole_number
 from shardpipes._graph.pipe import Pipe
 from shardpipes._inspect.profile_view import Profile
+from shardpipes._loader.devices.placement import Placement
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.loader import Loader
-from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession, checked_graph
 

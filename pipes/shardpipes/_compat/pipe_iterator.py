@@ -14,6 +14,7 @@ from shardpipes._compat.callers import callers, lightning_strategy, ranks_per_mo
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.read import read
 from shardpipes._graph.pipe import Pipe, info_of, pipes_in, shared_epoch_of, stage_of
+from shardpipes._loader.devices.decode import DeviceDecoder
 from shardpipes._model.item import State
 from shardpipes._plan.fingerprint import difference, fingerprint
 from shardpipes._stages.runtime.context import Context
@@ -75,7 +76,7 @@ class PipeIterator(Iterator[Any]):
             self._context.run.finish()
             raise StopIteration
         value, self._state = pair
-        return value
+        return DeviceDecoder()(value) if info_of(self._pipe).device_stages else value
 
     def state_dict(self) -> dict[str, Any]:
         context = self._context

@@ -7,7 +7,9 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from shardpipes._errors import GraphError
+import torch
+
+from shardpipes._errors import GraphError, plural
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._model.stream_info import Kind
 
@@ -38,6 +40,22 @@ def flag(stage: str, name: str, value: Any) -> bool:
     if value not in (True, False):  # "false" would count as true
         raise GraphError(f"{name} must be True or False, not {value!r}.", stage=stage)
     return bool(value)
+
+
+def device(stage: str, value: Any) -> torch.device:
+    """Return the device that `value` names. A GPU must exist, which is checked without starting CUDA."""
+    try:
+        named = torch.device(value)
+    except (RuntimeError, TypeError) as error:
+        raise GraphError(f"{value!r} is not a device: {error}", stage=stage) from None
+    if named.type == "cuda" and (named.index or 0) >= (count := torch.cuda.device_count()):
+        found = f"sees {plural(count, 'CUDA GPU')}" if torch.version.cuda else "was built without CUDA"
+        raise GraphError(
+            f"the device {str(named)!r} was asked for, but this torch {found}. Check `nvidia-smi` and "
+            'CUDA_VISIBLE_DEVICES, or use "cpu".',
+            stage=stage,
+        )
+    return named
 
 
 def function(stage: str, fn: Any) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from shardpipes._inspect.diagram import Box, diagram
 from shardpipes._inspect.markup import clipped, page, tag
 from shardpipes._io import urls
 from shardpipes._loader.loader import temporary_loader
-from shardpipes._model.stream_info import Kind
+from shardpipes._model.stream_info import DeviceStage, Kind
 from shardpipes._model.traversal import fold, inputs_first
 from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
 from shardpipes._plan.planner import make_plan
@@ -47,7 +47,10 @@ def explain(pipe: Pipe, reading_service: ReadingServiceInterface | None = None) 
     remarks = [f"{problem.when.value}, stage {problem.stage}: {problem.message}" for problem in plan.problems]
     if not info_of(pipe).differs_by_rank:
         remarks.append("There is no sharding_filter, so on several ranks every rank reads all of the data.")
-    root = Box("your loop", "", Site.TRAINER.value, [_boxes(plan.root)])
+    last = _boxes(plan.root)
+    for stage in plan.device_stages:
+        last = Box(stage.label, "", Site.TRAINER.value, [last], _wrapped(_device_notes(stage, pipe)))
+    root = Box("your loop", "", Site.TRAINER.value, [last])
     explanation = Explanation(printable("\n\n".join([_as_text(root), *remarks])))
     explanation.root, explanation.remarks = root, remarks
     return explanation
@@ -76,11 +79,15 @@ def _boxes(root: PlanNode) -> Box:
             return _boxes(node.stage.plan.root)
         if isinstance(node.stage, ResizeStage):  # in an ordinary epoch it does nothing
             return inputs[0]
-        notes = [line for note in _notes(node) for line in textwrap.wrap(note, _NOTE_WIDTH)]
+        notes = _wrapped(_notes(node))
         only_loads = node.program is not None and node.program.only_loads
         return Box(READING if only_loads else node.title, _options(node), node.site.value, inputs, notes)
 
     return fold(root, lambda node: node.inputs, box)
+
+
+def _wrapped(notes: Iterator[str]) -> list[str]:
+    return [line for note in notes for line in textwrap.wrap(note, _NOTE_WIDTH)]
 
 
 def _options(node: PlanNode) -> str:
@@ -116,6 +123,15 @@ def _notes(node: PlanNode) -> Iterator[str]:
         yield f"Download: indexed remote samples are fetched {node.download.value}."
     for name, obstacle in node.fast_paths.items():
         yield f"Fast path: {name}." if obstacle is None else f"No fast path ({name}): {obstacle}."
+
+
+def _device_notes(stage: DeviceStage, pipe: Pipe) -> Iterator[str]:
+    yield (
+        f"Device: until here {stage.name} has only chosen the crops. The JPEGs are now decoded, cropped and "
+        f"resized on {stage.device}. Images of other kinds have been decoded already, on the CPU."
+    )
+    if not info_of(pipe).batched or info_of(pipe).kind is Kind.BATCHES:
+        yield "No fast path (whole batches on the device): the pipe does not end with collated batches."
 
 
 def _as_text(root: Box) -> str:

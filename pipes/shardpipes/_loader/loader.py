@@ -10,15 +10,16 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
-from shardpipes._graph.pipe import Pipe, shared_epoch_of
+from shardpipes._graph.pipe import Pipe, info_of, shared_epoch_of
 from shardpipes._loader import state
+from shardpipes._loader.devices.placement import Placement
+from shardpipes._loader.devices.prefetch import prefetcher_for
 from shardpipes._loader.epoch import Epoch, Steps, context_of, epoch_length
 from shardpipes._loader.iterator import DataLoader2Iterator
-from shardpipes._loader.placement import Placement
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.state import LoaderPosition
@@ -124,9 +125,15 @@ class Loader:
             if start.finished:
                 return schedule.count_pass(start)
             epoch = Epoch(session.pipe, served, session.ranks, start, self._instance_number, statistics.run)
-            steps = epoch.items()
-            with closing(steps), closing(self.lookahead(steps) if self.lookahead else steps) as items:
-                for value, is_padding, rank_position in items:
+            stages = info_of(served).device_stages
+            # A service that keeps its own position would count a batch that is read ahead as given.
+            reads_ahead = not session.service_may_keep_position
+            statistics.prefetcher = prefetcher_for(self.placement.device, stages, reads_ahead=reads_ahead)
+            with ExitStack() as stack:
+                steps = stack.enter_context(closing(epoch.items()))
+                for wrap in filter(None, [statistics.prefetcher, self.lookahead]):
+                    steps = stack.enter_context(closing(wrap(steps)))
+                for value, is_padding, rank_position in steps:
                     value = self.placement(value)
                     if statistics.items:  # a peek at the first item does not use up the epoch
                         schedule.count_pass(start)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from shardpipes._loader.devices.prefetch import DevicePrefetcher
 from shardpipes._stages.runtime.context import Run
 from shardpipes._stages.runtime.meter import DISPATCHING, READING, Meter, Readings, Row
 
@@ -25,6 +27,17 @@ _FOR_OPENING = (
 )
 _FOR_READS = "Use more workers, whose reads overlap, or a faster disk."
 
+_FOR_CROPS = (
+    'A GPU can also decode JPEGs: pass device="cuda" to it, or decode_device="cuda" to a named graph.'
+)
+_FOR_DECODING = {
+    "decode_random_crop": _FOR_CROPS,
+    "decode_center_crop": _FOR_CROPS,
+    "decode": 'If it decodes JPEGs that you crop, decode_random_crop is faster, and can use device="cuda".',
+}
+_FOR_DEVICE = "Use larger batches or smaller images, or decode without a device if there are cores to spare."
+_FOR_COPIES = "Send fewer bytes, for example uint8 images that you normalise on the GPU."
+
 
 @dataclass
 class PassStatistics:
@@ -38,6 +51,7 @@ class PassStatistics:
     first_wait: float = 0
     started: float = field(default_factory=perf_counter)
     last_item_at: float = 0
+    prefetcher: DevicePrefetcher | None = None
 
     def count(self, is_padding: bool, requested_at: float) -> None:
         """Count an item that is given now, and for which the consumer asked at `requested_at`."""
@@ -59,16 +73,29 @@ class PassStatistics:
             wait_seconds=self.waited,
             first_wait_seconds=self.first_wait,
             workers=readings.workers,
-            stages=_stages(readings, skipped),
+            stages=[*_stages(readings, skipped), *self._device_stages()],
             skipped=dict(skipped),
             bytes_read=traffic.read,
             bytes_downloaded=traffic.downloaded,
             retries=traffic.retries,
             store_wait_seconds=traffic.waited,
-            fallbacks=sorted(traffic.fallbacks),
+            fallbacks=[*sorted(traffic.fallbacks), *self._device_fallbacks()],
             bottleneck=bottleneck,
             advice=advice,
         )
+
+    def _device_stages(self) -> Iterator[dict[str, object]]:
+        if (prefetcher := self.prefetcher) is not None:
+            items = prefetcher.decoder.images or self.items
+            row = Row(prefetcher.label, items, prefetcher.seconds, parallel=False)
+            yield _stage(row, "trainer", 0)
+
+    def _device_fallbacks(self) -> Iterator[str]:
+        if self.prefetcher is not None and (decoder := self.prefetcher.decoder).left_to_cpu:
+            yield (
+                f"{decoder.left_to_cpu:,} of {decoder.images:,} images were decoded without the device, "
+                "which takes only baseline JPEGs in grey or YCbCr."
+            )
 
     def _bottleneck(self, readings: Readings, seconds: float) -> tuple[str | None, str]:
         """Return the name of what limits the speed, or `None` if it is too early to tell, and advice."""
@@ -80,6 +107,12 @@ class PassStatistics:
                 f"The consumer is the bottleneck: after the first item it waited {share:.0%} of the time. "
                 "A faster loader would gain nothing."
             )
+        if self.prefetcher is not None and self.prefetcher.waited > (self.waited - self.first_wait) / 2:
+            label, advice = (
+                self.prefetcher.label,
+                _FOR_DEVICE if self.prefetcher.device_stages else _FOR_COPIES,
+            )
+            return label, f"{label} is the bottleneck: it takes most of the consumer's wait. {advice}"
         workers, traffic = readings.workers, readings.traffic
         rows = [*readings.rows, Row(_STORE, 0, traffic.waited, parallel=False)]
         if workers:  # the planner and the workers run side by side, so the busier side limits the speed
@@ -93,7 +126,11 @@ class PassStatistics:
         if worst.label == _STORE or (is_slow_read and traffic.read):
             advice = _FOR_REMOTE if traffic.downloaded else _FOR_READS if worst.parallel else _FOR_OPENING
             return "store", f"The store is the bottleneck: getting bytes from it takes {part}. {advice}"
-        return worst.label, f"{worst.label} is the bottleneck: it takes {part}. {_advice(worst, workers)}"
+        advice = _advice(worst, workers)
+        on_device = {stage.name for stage in self.prefetcher.device_stages} if self.prefetcher else set()
+        if worst.label in _FOR_DECODING and worst.label not in on_device:
+            advice += f" {_FOR_DECODING[worst.label]}"
+        return worst.label, f"{worst.label} is the bottleneck: it takes {part}. {advice}"
 
 
 def _seconds(rows: list[Row]) -> float:
@@ -120,13 +157,21 @@ def _advice(worst: Row, workers: int) -> str:
 def _stages(readings: Readings, skipped: Counter[str]) -> list[dict[str, object]]:
     unreported = Counter(skipped)  # stages with the same label share a count, which the first one shows
     return [
-        {
-            "stage": row.label,
-            "runs_in": "caller" if not readings.workers else "workers" if row.parallel else "planner",
-            "items": row.items,
-            "seconds": row.seconds,
-            "items_per_second": row.items / row.seconds if row.seconds and row.items else None,
-            "skipped": unreported.pop(row.label, 0) + unreported.pop(row.label.partition(", ")[0], 0),
-        }
+        _stage(
+            row,
+            "caller" if not readings.workers else "workers" if row.parallel else "planner",
+            unreported.pop(row.label, 0) + unreported.pop(row.label.partition(", ")[0], 0),
+        )
         for row in readings.rows
     ]
+
+
+def _stage(row: Row, runs_in: str, skipped: int) -> dict[str, object]:
+    return {
+        "stage": row.label,
+        "runs_in": runs_in,
+        "items": row.items,
+        "seconds": row.seconds,
+        "items_per_second": row.items / row.seconds if row.seconds and row.items else None,
+        "skipped": skipped,
+    }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,3 +24,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     if allocate is None or size < LARGE:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(allocate(size), dtype=dtype).view(shape)
+
+
+def empty_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The same as a NumPy array, whose type must be one that torch has too."""
+    return empty(shape, torch.from_numpy(np.empty(0, dtype)).dtype).numpy()

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from shardpipes._model import batch_memory
+from shardpipes._model import batch_memory, encoded_images
 
 _SCALARS = (str, bytes, int, float, type(None), np.generic)
 
@@ -79,9 +79,13 @@ def owns_its_arrays(joined: Columns) -> bool:
 
 
 def _join_column(pieces: list[Any]) -> Any:
+    if encoded_images.are_alike(pieces, as_batches=True):
+        return encoded_images.joined(pieces)
     if not any(type(piece) is list for piece in pieces):
         return _concatenate(pieces) if _are_alike(pieces, skipped_dimensions=1) else join_rows(pieces)
     values = join_rows(pieces)
+    if encoded_images.are_alike(values, as_batches=False):
+        return encoded_images.joined(values)
     return _stack(values) if _are_alike(values, skipped_dimensions=0) and values[0].ndim else values
 
 
@@ -111,5 +115,4 @@ def _concatenate(arrays: list[Any]) -> Any:
     shape = sum(map(len, arrays)), *first.shape[1:]
     if isinstance(first, torch.Tensor):
         return torch.cat(arrays, out=batch_memory.empty(shape, first.dtype))
-    dtype = torch.from_numpy(np.empty(0, first.dtype)).dtype
-    return np.concatenate(arrays, out=batch_memory.empty(shape, dtype).numpy())
+    return np.concatenate(arrays, out=batch_memory.empty_array(shape, first.dtype))

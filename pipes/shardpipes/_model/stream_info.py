@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardpipes._formats.shard_format import ShardFormat
 
@@ -16,6 +17,17 @@ class Kind(enum.Enum):
     SAMPLES = "samples"
     BATCHES = "batches"
     UNKNOWN = "items"
+
+
+class DeviceStage(NamedTuple):
+    """A stage that leaves its images encoded, for the trainer to decode on a device."""
+
+    name: str
+    device: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} on {self.device}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,8 @@ class StreamInfo:
     """Each item is a batch, as a list or collated."""
     shard_format: ShardFormat | None = None
     """The format of the shards that the items were read from, if they were."""
+    device_stages: frozenset[DeviceStage] = frozenset()
+    """The stages whose work on the items has yet to be finished by whoever reads the stream."""
 
     @property
     def differs_by_rank(self) -> bool:

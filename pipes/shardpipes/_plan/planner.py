@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._model.stream_info import DeviceStage
 from shardpipes._plan.choose import choose_fast_paths
 from shardpipes._plan.fuse import fuse
 from shardpipes._plan.nodes import PlanNode, nodes_of
@@ -18,6 +19,8 @@ class Plan(NamedTuple):
     root: PlanNode
     target: Target
     problems: tuple[Problem, ...]
+    device_stages: tuple[DeviceStage, ...]
+    """The stages that the trainer finishes on a device, after the root has given an item."""
 
     @property
     def programs(self) -> list[Program]:
@@ -34,4 +37,4 @@ def make_plan(pipe: Pipe, target: Target = IN_PROCESS) -> Plan:
     root = add_later_splits(root, takes_turns=target.takes_turns)
     root = place(root, target)
     root = choose_fast_paths(root, target)
-    return Plan(root, target, problems)
+    return Plan(root, target, problems, tuple(sorted(info_of(pipe).device_stages)))

@@ -12,23 +12,7 @@ from torchvision import transforms
 
 import shardpipes as sp
 from shardpipes._codecs import resizers
-from support import encoded
-
-KINDS = {
-    "4:2:0": lambda image: encoded(image, quality=90),
-    "4:2:2": lambda image: encoded(image, quality=90, subsampling="4:2:2"),
-    "4:4:4": lambda image: encoded(image, quality=90, subsampling="4:4:4"),
-    "progressive": lambda image: encoded(image, progressive=True),
-    "restart markers": lambda image: encoded(image, restart_marker_blocks=7),
-    "grey": lambda image: encoded(image.convert("L")),
-    "RGB stored": lambda image: encoded(image, keep_rgb=True),
-    "CMYK": lambda image: encoded(image.convert("CMYK")),
-    "bytes after the end": lambda image: encoded(image) + b"\0\0trailer",
-    "a bad metadata tag": lambda image: encoded(image, exif=b"Exif\0\0II*\0\xff\xff\xff\x7fbroken"),
-    "PNG": lambda image: encoded(image, "PNG", compress_level=1),
-    "palette PNG": lambda image: encoded(image.quantize(), "PNG"),
-    "WebP": lambda image: encoded(image, "WEBP", method=0),
-}
+from support import IMAGE_KINDS, encoded
 
 
 def pillow(data):
@@ -52,10 +36,10 @@ def random_crops(data, size, count, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.*EXIF")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", IMAGE_KINDS)
 def test_random_crops_have_pillows_pixels(photos, kind):
     for photo in photos:
-        for distance, scaled in random_crops(KINDS[kind](photo), (224, 224), 8):
+        for distance, scaled in random_crops(IMAGE_KINDS[kind](photo), (224, 224), 8):
             assert distance <= (3 if scaled else 1)
 
 
@@ -71,7 +55,7 @@ def test_crops_scaled_in_the_dct_stay_close(photos, zoom, size):
 
 @pytest.mark.parametrize("kind", ["4:2:0", "4:4:4", "progressive", "restart markers", "grey"])
 def test_stopping_under_the_crop_changes_no_pixel(photos, kind, monkeypatch):
-    data = KINDS[kind](photos[0])
+    data = IMAGE_KINDS[kind](photos[0])
     whole = [{"jpg": encoded(pillow(data), "PNG", compress_level=1)}] * 20
     expected = list(sp.from_iterable(whole).decode_random_crop(300))
     monkeypatch.delattr(Image, "open")  # so that it cannot fall back
@@ -83,7 +67,7 @@ def test_stopping_under_the_crop_changes_no_pixel(photos, kind, monkeypatch):
 def test_centre_crops_are_torchvisions(photos, kind, zoom, limit):
     reference = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224)])
     for photo in photos:
-        data = KINDS[kind](photo.resize((int(photo.width * zoom), int(photo.height * zoom))))
+        data = IMAGE_KINDS[kind](photo.resize((int(photo.width * zoom), int(photo.height * zoom))))
         [sample] = sp.from_iterable([{"jpg": data}]).decode_center_crop()
         assert difference(sample["jpg"], reference(pillow(data))) <= limit
 

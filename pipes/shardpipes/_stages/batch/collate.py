@@ -15,6 +15,7 @@ from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._model import batch_memory
 from shardpipes._model.columns import Columns
+from shardpipes._model.encoded_images import EncodedImages
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.functions import label_with_function
@@ -111,9 +112,13 @@ def _stack(values: Sequence[Any], path: str) -> Any:
     Arrays that do not hold numbers are returned as a list.
     """
     first = values[0]
-    all_arrays = set(map(type, values)) == {np.ndarray}
+    kinds = set(map(type, values))
+    all_arrays = kinds == {np.ndarray}
     if not all_arrays or len({value.shape for value in values}) > 1:
         _check_alike(values, path, "shape", lambda value: getattr(value, "shape", None))
+    if EncodedImages in kinds:
+        _check_alike(values, path, "device or normalization", lambda value: getattr(value, "spec", None))
+        return torch.stack(list(values))
     if isinstance(first, torch.Tensor):
         tensors = [torch.as_tensor(value) for value in values]
         is_plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
@@ -126,12 +131,12 @@ def _stack(values: Sequence[Any], path: str) -> Any:
     # Promote types as torch does. NumPy would turn float32 and int32 into float64.
     floats = {dtype for dtype in dtypes if dtype.kind in "fc"}
     dtype = np.result_type(*(floats or dtypes)).newbyteorder("=")
-    out = batch_memory.empty((len(values), *first.shape), torch.from_numpy(np.empty(0, dtype)).dtype)
+    out = batch_memory.empty_array((len(values), *first.shape), dtype)
     if first.ndim and first.size:
-        np.concatenate(values, out=out.numpy().reshape(-1, *first.shape[1:]))
+        np.concatenate(values, out=out.reshape(-1, *first.shape[1:]))
     else:
-        out.numpy()[...] = values
-    return out
+        out[...] = values
+    return torch.from_numpy(out)
 
 
 def _check_alike(values: Sequence[Any], path: str, aspect: str, measure: Callable[[Any], Any]) -> None:

@@ -76,6 +76,7 @@ def _combine(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bo
         batched=all(info.batched for info in infos),
         remote=any(info.remote for info in infos),
         shard_format=next((info.shard_format for info in infos if info.shard_format), None),
+        device_stages=frozenset().union(*(info.device_stages for info in infos)),
     )
     return Pipe(stage, (pipe, *others), info)
 

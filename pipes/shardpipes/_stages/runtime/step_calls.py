@@ -10,6 +10,7 @@ import numpy as np
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, summary
 from shardpipes._graph.item_stage import BatchItemError, Returns
 from shardpipes._model.columns import Values
+from shardpipes._model.encoded_images import StillEncodedError
 from shardpipes._model.global_generators import seed_globals
 from shardpipes._model.item import Origin, locate
 from shardpipes._model.keyed_random import MASK, mix
@@ -47,7 +48,7 @@ def call_step(step: Step, seed: int, origin: Origin, value: Any) -> Any:
         known = isinstance(origin, list | UserList) and len(origin) == len(value)
         blamed = origin[error.index] if known else origin
         raise locate(SampleError(error.args[0], field=error.field), step.label, blamed) from None
-    except (SampleError, ShardError) as error:
+    except (SampleError, ShardError, StillEncodedError) as error:
         locate(error, step.label, origin, value)
         raise
     except Exception as error:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
-from shardpipes._codecs.crops import Crop, decode_crop
+from shardpipes._codecs import jpeg
+from shardpipes._codecs.crops import Crop, decode_crop, upright_jpeg
+from shardpipes._codecs.normalization import IMAGENET, Normalization
 from shardpipes._errors import GraphError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError
+from shardpipes._model.encoded_images import Entry, ImageSpec, encoded_images
 from shardpipes._model.keyed_random import mix
+from shardpipes._model.stream_info import DeviceStage
 from shardpipes._stages.transform.decode import add_field_decoder
 
 _IMAGE_FIELDS = "jpg;jpeg;png;webp"
@@ -25,6 +31,7 @@ _ATTEMPTS = 10
 Shape: TypeAlias = tuple[int, int]
 """A height and a width, in that order."""
 Size: TypeAlias = int | Shape | Sequence[Shape]
+Normalize: TypeAlias = bool | tuple[Sequence[float], Sequence[float]]
 
 
 @builtin
@@ -38,6 +45,8 @@ def decode_random_crop(
     flip: float = 0.5,
     box_field: str | None = None,
     exif_rotate: bool = False,
+    normalize: Normalize = False,
+    device: torch.device | str | int | None = None,
     on_error: OnError = "raise",
 ) -> Pipe:
     """Replace an encoded image with a random resized crop of it, a uint8 tensor 3×H×W.
@@ -52,6 +61,9 @@ def decode_random_crop(
         flip: The probability that the crop is mirrored.
         box_field: A field to receive `(left, top, width, height, flipped)`, in the source's pixels.
         exif_rotate: Whether to rotate the image first, as its EXIF tag says.
+        normalize: Give float32 values, standardised with ImageNet's statistics or with `(mean, std)`.
+        device: Decode whole batches on this device, such as `"cuda"`, after the pipe's last stage. The stages
+            in between can see an image's shape, but not its pixels.
     """
     name = "decode_random_crop"
     if not isinstance(flip, int | float) or not 0 <= flip <= 1:
@@ -59,8 +71,15 @@ def decode_random_crop(
     shapes, is_list = _parse_size(name, size)
     scale, ratio = _parse_bounds(name, "scale", scale), _parse_bounds(name, "ratio", ratio)
     choose = partial(_random_crop, scale, ratio, is_list, flip)
-    cropper = _Cropper(choose, shapes, box_field, checks.flag(name, "exif_rotate", exif_rotate))
-    return add_field_decoder(pipe, name, field, cropper, on_error)
+    cropper = _Cropper(
+        choose,
+        shapes,
+        box_field,
+        checks.flag(name, "exif_rotate", exif_rotate),
+        _parse_normalize(name, normalize),
+        _parse_device(name, device),
+    )
+    return _add_cropper(pipe, name, field, cropper, on_error)
 
 
 @builtin
@@ -72,6 +91,8 @@ def decode_center_crop(
     resize: int | None = None,
     box_field: str | None = None,
     exif_rotate: bool = False,
+    normalize: Normalize = False,
+    device: torch.device | str | int | None = None,
     on_error: OnError = "raise",
 ) -> Pipe:
     """Replace an encoded image with its centre, as torchvision's `Resize(resize)` and `CenterCrop(size)` do.
@@ -88,8 +109,22 @@ def decode_center_crop(
     resize = round(longest * 8 / 7) if resize is None else resize
     resize = checks.whole_number(name, "resize", resize, least=longest)
     choose = _covering_crop if is_list else partial(_center_crop, resize)
-    cropper = _Cropper(choose, shapes, box_field, checks.flag(name, "exif_rotate", exif_rotate))
-    return add_field_decoder(pipe, name, field, cropper, on_error)
+    cropper = _Cropper(
+        choose,
+        shapes,
+        box_field,
+        checks.flag(name, "exif_rotate", exif_rotate),
+        _parse_normalize(name, normalize),
+        _parse_device(name, device),
+    )
+    return _add_cropper(pipe, name, field, cropper, on_error)
+
+
+def _add_cropper(pipe: Pipe, name: str, field: str, cropper: _Cropper, on_error: OnError) -> Pipe:
+    stages = info_of(pipe).device_stages
+    if cropper.device is not None:
+        stages |= {DeviceStage(name, str(cropper.device))}
+    return add_field_decoder(pipe, name, field, cropper, on_error, device_stages=stages)
 
 
 def _parse_size(stage: str, size: Any) -> tuple[list[Shape], bool]:
@@ -108,6 +143,26 @@ def _parse_bounds(stage: str, name: str, bounds: Any) -> tuple[float, float]:
     raise GraphError(f"{name} must be (least, most), both above 0, not {bounds!r}.", stage=stage)
 
 
+def _parse_normalize(stage: str, normalize: Any) -> Normalization | None:
+    if isinstance(normalize, bool):
+        return IMAGENET if normalize else None
+    with contextlib.suppress(TypeError, ValueError):
+        mean, std = values = np.array(normalize, float).reshape(2, 3)
+        if np.isfinite(values).all() and std.all():
+            return Normalization(tuple(mean.tolist()), tuple(std.tolist()))
+    problem = f"normalize must be True or (three means, three stds other than 0), not {normalize!r}."
+    raise GraphError(problem, stage=stage)
+
+
+def _parse_device(stage: str, device: Any) -> torch.device | None:
+    if device is None:
+        return None
+    named = checks.device(stage, device)
+    if named.type not in ("cuda", "cpu"):
+        raise GraphError(f'it can decode on "cuda" or on "cpu", but not on {str(named)!r}.', stage=stage)
+    return named
+
+
 @dataclass
 class _Cropper:
     """The `FieldCodec` of both stages, which decodes the crop that `choose` picks for an image."""
@@ -116,10 +171,34 @@ class _Cropper:
     shapes: list[Shape]
     box_field: str | None
     exif_rotate: bool
+    normalization: Normalization | None
+    device: torch.device | None
 
     def __call__(self, data: bytes, seed: int) -> tuple[torch.Tensor, dict[str, Any]]:
-        planes, crop = decode_crop(data, partial(self._choose_crop, seed), self.exif_rotate)
-        return torch.from_numpy(planes), {} if self.box_field is None else {self.box_field: crop[:5]}
+        if self.device is None:
+            planes, crop = decode_crop(data, partial(self._choose_crop, seed), self.exif_rotate)
+            image = torch.from_numpy(planes)
+            image = image if self.normalization is None else self.normalization.apply(image)
+        else:
+            image, crop = self._leave_encoded(data, seed, self.device)
+        return image, {} if self.box_field is None else {self.box_field: crop[:5]}
+
+    def _leave_encoded(self, data: bytes, seed: int, device: torch.device) -> tuple[torch.Tensor, Crop]:
+        """Choose the crop, and leave the decoding to the device.
+
+        A file that the device cannot decode, or that may be damaged, is decoded here. So it gives the same
+        pixels, or the same error, as it does without a device.
+        """
+        frame = upright_jpeg(data, self.exif_rotate)
+        if frame is not None and jpeg.suits_a_gpu(data, frame):
+            crop, size = self._choose_crop(seed, frame.width, frame.height)
+            contents = np.frombuffer(data, np.uint8)
+            entry = Entry(len(data), frame.width * frame.height, crop)
+        else:
+            planes, crop = decode_crop(data, partial(self._choose_crop, seed), self.exif_rotate)
+            contents, size = planes.reshape(-1), planes.shape[1:]
+            entry = Entry(planes.size, planes[0].size, None)
+        return encoded_images(contents, [entry], ImageSpec(size, device, self.normalization), False), crop
 
     def _choose_crop(self, seed: int, width: int, height: int) -> tuple[Crop, Shape]:
         """Pick the output shape whose aspect ratio is nearest to the image's, and then the crop for it."""

@@ -117,12 +117,17 @@ FieldCodec: TypeAlias = Callable[[bytes, int], DecodedField]
 """A function that decodes one field, given its bytes and the item's seed."""
 
 
-def add_field_decoder(pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError) -> Pipe:
-    """Add a stage that decodes one field of each sample. `field` may list alternatives, as in "jpg;png"."""
+def add_field_decoder(
+    pipe: Pipe, name: str, field: str, codec: FieldCodec, on_error: OnError, **changes: Any
+) -> Pipe:
+    """Add a stage that decodes one field of each sample. `field` may list alternatives, as in "jpg;png".
+
+    `changes` are as for `add_stage`.
+    """
     checks.needs_samples(name, pipe)
     fn = partial(_decode_field, codec, alternatives(name, field))
     stage = ItemStage(name, fn, skip=skip_policy(name, on_error), takes_seed=True)
-    return add_stage(pipe, stage, decoded=True)
+    return add_stage(pipe, stage, decoded=True, **changes)
 
 
 def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, seed: int) -> dict[str, Any]:

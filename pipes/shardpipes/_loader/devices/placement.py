@@ -9,25 +9,22 @@ from typing import Any
 
 import torch
 
-from shardpipes._errors import GraphError
-from shardpipes._loader.containers import map_tensors
+from shardpipes._graph import checks
+from shardpipes._loader.devices.containers import map_tensors
 
 
 class Placement:
     """A function that pins a batch's tensors and moves them to a device, as far as either is asked for."""
 
     def __init__(self, device: torch.device | str | int | None, pin_memory: bool) -> None:
-        try:
-            self.device = None if device is None else torch.device(device)
-        except (RuntimeError, TypeError) as error:
-            raise GraphError(f"{device!r} is not a device: {error}") from None
+        self.device = None if device is None else checks.device("DataLoader2", device)
         self.pin = pin_memory and torch.accelerator.is_available()
         if pin_memory and not self.pin:
             warnings.warn("pin_memory=True has no effect: there is no accelerator.", stacklevel=3)
 
     def __call__(self, batch: Any) -> Any:
         if self.pin:
-            batch = map_tensors(batch, _pinned, "pin_memory", lambda method: method())
+            batch = map_tensors(batch, _pinned, "pin_memory")
         if self.device is not None:
             batch = map_tensors(batch, self._moved, "to", self._call_to)
         return batch

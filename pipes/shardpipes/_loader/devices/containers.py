@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -22,8 +23,8 @@ _BUILT_IN_BASES = (OrderedDict, defaultdict, dict, list, tuple, deque, SimpleNam
 def map_tensors(
     batch: Any,
     change: Callable[[torch.Tensor], torch.Tensor],
-    method_name: str,
-    call_method: Callable[[Callable[..., Any]], Any],
+    method_name: str = "",
+    call_method: Callable[[Callable[..., Any]], Any] = operator.call,
 ) -> Any:
     """Return the batch with `change` applied to each tensor, and leave the original as it is.
 

@@ -1,0 +1,95 @@
+"""Decoding the `EncodedImages` of a batch on their device. The CPU takes the same route as a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import simplejpeg
+import torch
+
+from shardpipes._codecs.crops import Crop, resize_planes
+from shardpipes._errors import import_extra
+from shardpipes._loader.devices.containers import map_tensors
+from shardpipes._model.encoded_images import EncodedImages, Entry
+
+_GROUP_PIXELS = 64_000_000
+"""So many pixels are decoded at a time, which takes 192 MB however large the images of a batch are."""
+
+
+@dataclass
+class DeviceDecoder:
+    """A function that replaces the `EncodedImages` in a batch with their pixels, and counts its work."""
+
+    images: int = 0
+    left_to_cpu: int = 0
+    """How many of the images the device could not decode."""
+
+    def __call__(self, batch: Any) -> Any:
+        return map_tensors(batch, lambda one: self._decode(one) if isinstance(one, EncodedImages) else one)
+
+    def _decode(self, encoded: EncodedImages) -> torch.Tensor:
+        size, device, normalization = encoded.spec
+        entries = encoded.entries
+        contents = torch.from_numpy(np.require(encoded.contents, requirements="W"))
+        files = contents.split_with_sizes([entry.byte_count for entry in entries])
+        result = torch.empty((len(entries), 3, *size), dtype=torch.uint8, device=device)
+        whole = Crop(0, 0, size[1], size[0])
+        for group in _groups(entries):
+            pairs = list(zip(entries[group], files[group], strict=True))
+            decoded = iter(self._decode_jpegs([file for entry, file in pairs if entry.crop], result.device))
+            images = [
+                next(decoded) if entry.crop else file.view(3, *size).to(device) for entry, file in pairs
+            ]
+            _resize_crops(images, [entry.crop or whole for entry, _ in pairs], result[group])
+        self.images += len(entries)
+        self.left_to_cpu += sum(entry.crop is None for entry in entries)
+        result = result if normalization is None else normalization.apply(result)
+        return result if encoded.is_batch else result[0]
+
+    def _decode_jpegs(self, files: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        """Decode files into 3×H×W tensors. One that the device's decoder refuses goes through the CPU."""
+        if not files:
+            return []
+        try:
+            return decode_jpegs(files, device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            if len(files) > 1:  # the error does not say which file it is about
+                half = len(files) // 2
+                return self._decode_jpegs(files[:half], device) + self._decode_jpegs(files[half:], device)
+        # The worker has checked that libjpeg-turbo finds nothing in this file that it cannot get past.
+        self.left_to_cpu += 1
+        pixels = simplejpeg.decode_jpeg(files[0].numpy(), strict=False)
+        return [torch.from_numpy(pixels).to(device).permute(2, 0, 1)]
+
+
+def decode_jpegs(files: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Decode with nvJPEG on a GPU, and with libjpeg-turbo on the CPU."""
+    if device.type == "cuda":
+        # The decoder writes on a stream of its own, into memory that the last resize may still be reading.
+        torch.cuda.current_stream(device).synchronize()
+    return list(import_extra("torchvision.io", "gpu").decode_jpeg(files, "RGB", device))
+
+
+def _groups(entries: list[Entry]) -> Iterator[slice]:
+    start = pixels = 0
+    for index, entry in enumerate(entries):
+        if index > start and pixels + entry.pixel_count > _GROUP_PIXELS:
+            yield slice(start, index)
+            start, pixels = index, 0
+        pixels += entry.pixel_count
+    yield slice(start, len(entries))
+
+
+def _resize_crops(images: list[torch.Tensor], crops: list[Crop], out: torch.Tensor) -> None:
+    """Cut, resize and flip a crop of each image into a row of `out`."""
+    if out.is_cuda:
+        with torch.cuda.device(out.device):
+            import_extra("shardpipes._loader.devices.resize_kernel", "gpu").resize_crops(images, crops, out)
+    else:
+        for image, crop, row in zip(images, crops, out.numpy(), strict=True):
+            row[...] = resize_planes(image.numpy(), crop, row.shape[1:])

@@ -1,0 +1,133 @@
+"""Images that travel to the trainer as JPEG files, so that a device can decode a whole batch of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipes._codecs.crops import Crop
+from shardpipes._codecs.normalization import Normalization
+from shardpipes._errors import GraphError
+from shardpipes._model import batch_memory
+
+_DESCRIPTIONS = {
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "layout", "requires_grad")),
+    *(getattr(torch.Tensor, name).__get__ for name in ("is_cpu", "is_nested", "is_quantized")),
+    *(torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__),
+}
+"""What a function may ask of an image that has no pixels yet."""
+
+
+class ImageSpec(NamedTuple):
+    """What the images will be once they have been decoded."""
+
+    size: tuple[int, int]
+    device: torch.device
+    normalization: Normalization | None
+
+
+class Entry(NamedTuple):
+    """One image within the bytes of `EncodedImages`."""
+
+    byte_count: int
+    pixel_count: int
+    """The area of the whole image, which says how much memory it takes to decode."""
+    crop: Crop | None
+    """If this is `None`, a worker has done the decoding, and the bytes are the crop's three planes."""
+
+
+class StillEncodedError(GraphError):
+    """A user's function has asked for the pixels of `EncodedImages`. That is never the sample's fault."""
+
+    def __init__(self, problem: str = "", **place: Any) -> None:
+        super().__init__(
+            problem
+            or "the function uses the pixels of an image that is still encoded, because a crop with a "
+            "`device` is decoded after the pipe's last stage. Work on the pixels in your training loop, or "
+            "use the crop's `normalize`, or decode without a device.",
+            **place,
+        )
+
+
+class EncodedImages(torch.Tensor):
+    """A stand-in for one image, 3×H×W, or a batch of them. It has the shape and the type of the result.
+
+    It can be stacked, and a batch can be taken apart. Any use of its pixels raises. It is a tensor because
+    torchvision's transforms would pass an object of any other type through, and so do nothing in silence.
+    """
+
+    contents: NDArray[np.uint8]
+    """The bytes of all the images, end to end."""
+    entries: list[Entry]
+    spec: ImageSpec
+    is_batch: bool
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _DESCRIPTIONS:
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        is_plain_stack = func is torch.stack and not any([*args[1:], *(kwargs or {}).values()])
+        if is_plain_stack and are_alike(args[0], as_batches=False):
+            return joined(args[0])
+        raise StillEncodedError
+
+    def __getitem__(self, rows: Any) -> EncodedImages:
+        if not self.is_batch or type(rows) is not slice or rows.step is not None:
+            raise StillEncodedError
+        start = sum(entry.byte_count for entry in self.entries[: rows.start or 0])
+        entries = self.entries[rows]
+        stop = start + sum(entry.byte_count for entry in entries)
+        return encoded_images(self.contents[start:stop], entries, self.spec, True)
+
+    def __iter__(self) -> Iterator[EncodedImages]:
+        if not self.is_batch:
+            raise StillEncodedError
+        start = 0
+        for entry in self.entries:
+            yield encoded_images(self.contents[start : start + entry.byte_count], [entry], self.spec, False)
+            start += entry.byte_count
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return encoded_images, (self.contents, self.entries, self.spec, self.is_batch)
+
+    def __deepcopy__(self, memo: Any) -> EncodedImages:
+        return self  # nothing can change it
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<{'×'.join(map(str, self.shape))}, to be decoded on {self.spec.device}>"
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
+
+def encoded_images(
+    contents: NDArray[np.uint8], entries: list[Entry], spec: ImageSpec, is_batch: bool
+) -> EncodedImages:
+    shape = (len(entries), 3, *spec.size) if is_batch else (3, *spec.size)
+    dtype = torch.uint8 if spec.normalization is None else torch.float32
+    images = torch.empty(shape, dtype=dtype, device="meta").as_subclass(EncodedImages)
+    images.contents, images.entries, images.spec, images.is_batch = contents, entries, spec, is_batch
+    return images
+
+
+def are_alike(values: Sequence[Any], *, as_batches: bool) -> bool:
+    """Whether the values are all single images, or all batches, that can be joined into one batch."""
+    return all(
+        type(value) is EncodedImages and value.is_batch == as_batches and value.spec == values[0].spec
+        for value in values
+    )
+
+
+def joined(parts: Sequence[EncodedImages]) -> EncodedImages:
+    """Join images, or batches of them, into one batch in the memory that batches are made in."""
+    contents = batch_memory.empty_array((sum(len(part.contents) for part in parts),), np.dtype(np.uint8))
+    np.concatenate([part.contents for part in parts], out=contents)
+    entries = list(chain.from_iterable(part.entries for part in parts))
+    return encoded_images(contents, entries, parts[0].spec, True)
