@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,8 @@ _HUFFMAN_FRAMES = (_BASELINE_FRAME, 0xC1, 0xC2)  # the others are extended and p
 _START_OF_SCAN = 0xDA
 _APP2 = 0xE2
 _END_OF_IMAGE = b"\xff\xd9"
-_MARKER_IN_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # other than a restart marker
+_ALLOWED_IN_SCAN = bytes([0, *range(0xD0, 0xD8)])
+"""What may follow the byte 0xFF within a scan: a zero, which escapes it, or a restart marker."""
 _LONGEST_SIDE_ON_GPU = 8192
 _FIRST_BLOCK_BYTES = 4096
 """The first block of pixels, with all its colours, is encoded in fewer bytes than this."""
@@ -68,7 +68,7 @@ def suits_a_gpu(data: bytes, frame: Frame) -> bool:
         if kind == _START_OF_SCAN:
             break
     end = len(data) - len(_END_OF_IMAGE)
-    if at >= end or _MARKER_IN_SCAN.search(data, at, end):
+    if at >= end or _has_stray_marker(np.frombuffer(data, np.uint8)[at : end + 1]):
         return False
     # Decoding the file as if it had a single pixel makes libjpeg-turbo check all its tables.
     start = bytearray(data[: min(at + _FIRST_BLOCK_BYTES, end)] + _END_OF_IMAGE)
@@ -81,6 +81,11 @@ def suits_a_gpu(data: bytes, frame: Frame) -> bool:
     except (ValueError, KeyError) as error:
         return "extraneous bytes before marker 0xd" in str(error)
     return True
+
+
+def _has_stray_marker(scan: NDArray[np.uint8]) -> bool:
+    after_0xff = scan[1:][(scan[:-1] == 0xFF).nonzero()]
+    return bool(after_0xff.tobytes().translate(None, _ALLOWED_IN_SCAN))
 
 
 def decode_top(data: bytes, frame: Frame, rows: int, shrink: int) -> NDArray[np.uint32] | None:

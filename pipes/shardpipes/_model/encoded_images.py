@@ -100,7 +100,7 @@ class EncodedImages(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> EncodedImages:
         return self  # nothing can change it
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{'×'.join(map(str, self.shape))}, to be decoded on {self.spec.device}>"
 
     def __format__(self, format_spec: str) -> str:
