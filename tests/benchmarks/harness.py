@@ -128,11 +128,12 @@ def compare(rates, ours, theirs, target=None):
 
 
 def at_least(what, rates, target):
-    """Print the median of the rates. True if it reaches the target."""
+    """Print the median of the rates. True if it reaches the target, or there is none."""
     rate = statistics.median(rates)
-    spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-    print(f"{what}: {rate:,.0f}/s ({spread}), target {target:,} {'met' if rate >= target else 'MISSED'}")
-    return rate >= target
+    met = target is None or rate >= target
+    verdict = "" if target is None else f", target {target:,} {'met' if met else 'MISSED'}"
+    print(f"{what}: {rate:,.0f}/s ({min(rates):,.0f} to {max(rates):,.0f}){verdict}", flush=True)
+    return met
 
 
 def within(what, found, limit):

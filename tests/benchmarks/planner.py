@@ -2,7 +2,6 @@
 
 import gc
 import os
-import statistics
 import sys
 import time
 
@@ -11,6 +10,8 @@ import jpeg
 import peers
 import psutil
 import records
+import remote
+import store
 
 import shardpipes as sp
 from shardpipes._exec.serialisation import dump
@@ -37,14 +38,29 @@ def alone(folder, index, epochs):
 
 def beside_a_worker(folder, index, epochs):
     """The real process, which also talks to a worker and the trainer, and shares two cores with them."""
-    samples = sp.graph("samples", sp.list_shards(folder, index=index))
+    *_, planner = rates_of_processes(sp.graph("samples", sp.list_shards(folder, index=index)), epochs)
+    return planner
+
+
+def rates_of_processes(samples, epochs):
+    """Samples for each CPU second of the worker, of any downloader and of the planner, in that order."""
     pipe = samples.batch(256).collate(lambda batch: (os.getpid(), len(batch)))
     with peers.ours(pipe, 1) as loader:
         [worker] = {pid for pid, _ in loader}
-        [planner] = [one for one in psutil.Process(worker).parent().children() if one.pid != worker]
-        before = sum(planner.cpu_times()[:2])
+        children = sorted(psutil.Process(worker).parent().children(), key=lambda c: (c.create_time(), c.pid))
+        before = [sum(child.cpu_times()[:2]) for child in children]
         count = sum(size for _ in range(epochs) for _, size in loader)
-        return count / (sum(planner.cpu_times()[:2]) - before)
+        return [count / (sum(c.cpu_times()[:2]) - start) for c, start in zip(children, before, strict=True)]
+
+
+def from_s3():
+    """The samples of 110 KB from the benchmark `remote`, which are read in the same way as there."""
+    with store.minio({"main": remote.DATASETS["main"]}):
+        for name, index in ("S3, indexed", True), ("S3, unindexed", False):
+            rounds = [rates_of_processes(remote.samples("main", index), 2) for _ in range(3)]
+            _, downloader, planner = zip(*rounds, strict=True)
+            yield harness.at_least(f"{name}, the planner", planner, 25_000)
+            harness.at_least(f"{name}, the downloader", downloader, None)
 
 
 def main():
@@ -60,13 +76,10 @@ def main():
     for name, (*case, target) in cases.items():
         for measure, rounds in ((alone, 9), (beside_a_worker, 3)):
             rates = [measure(*case) for _ in range(rounds)]
-            line = f"{name}, {measure.__name__}: {statistics.median(rates):,.0f}/s"
-            line += f" ({min(rates):,.0f} to {max(rates):,.0f})"
-            if measure is alone:
-                met.append(statistics.median(rates) >= target)
-                line += f", target {target:,} {'met' if met[-1] else 'MISSED'}"
-            print(line, flush=True)
-    sys.exit(not all(met))
+            met.append(
+                harness.at_least(f"{name}, {measure.__name__}", rates, target if measure is alone else None)
+            )
+    sys.exit(not all([*met, *from_s3()]))
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ def resuming():
         fs.put(f"{folder}/", "bench/resume", recursive=True)
     names = {size: f"{{000..{count - 1:03d}}}.tar" for size, count in SHARDS.items()}
     saved = {size: at_90_percent(training(sp.list_shards(f"{folder}/{names[size]}"))) for size in SHARDS}
+    medians = {}
     for route, root, index in (
         ("local", folder, False),
         ("local, indexed", folder, None),
@@ -91,7 +92,10 @@ def resuming():
                     2 * fresh + 1,
                 )
             )
+        medians[route] = median
         met.append(within(f"{route}: 10x over 1x", median["10x", "resumed"] / median["1x", "resumed"], 1.5))
+    for (size, how), seconds in medians["S3, indexed"].items():
+        met.append(within(f"{size}, {how}: S3 over local", seconds / medians["local, indexed"][size, how], 2))
     return met
 
 

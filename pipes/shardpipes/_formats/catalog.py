@@ -7,9 +7,11 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import msgpack
+import numpy as np
+from numpy.typing import NDArray
 
 from shardpipes._errors import Damage
 from shardpipes._io.compression import compression, zstd_module
@@ -54,6 +56,11 @@ class Catalog:
                 page = zstd_module().ZstdDecompressor().decompress(page, _LARGEST_PAGE)
             yield msgpack.unpackb(page, use_list=False, unicode_errors=_UNICODE_ERRORS)
 
+    def fields_at(self, end: Literal[0, -1]) -> Fields:
+        """Return the fields of the first sample, or of the last, without unpacking any others."""
+        [(_, layouts, numbers, records)] = Catalog(pages=[self.pages[end]]).columns()
+        return unpack_record(layouts[numbers[end]], records[end])
+
     def record_failure(self, failure: Exception | None) -> None:
         """Record a download's failure as the shard's damage, or raise it if it is not a `Damage`.
 
@@ -96,6 +103,12 @@ def _packed(fields: Fields) -> bytes:
     """Pack the places of a sample's fields into a record of little-endian 64-bit integers."""
     numbers = [number for place in fields.values() for number in place]
     return struct.pack(f"<{len(numbers)}q", *numbers)
+
+
+def places_in(records: Sequence[bytes]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the places in some records of an index as rows of one array, and the number in each record."""
+    lengths = np.fromiter(map(len, records), np.int64)
+    return np.frombuffer(b"".join(records), "<i8").reshape(-1, 3), lengths // 24
 
 
 def unpack_record(names: FieldNames, record: bytes) -> Fields:

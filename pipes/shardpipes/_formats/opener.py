@@ -8,7 +8,9 @@ import time
 import weakref
 from concurrent.futures import Future, wait
 from functools import partial
+from itertools import chain
 
+from shardpipes._formats.catalog import places_in
 from shardpipes._formats.routes import (
     IndexedRemoteShard,
     LocalShard,
@@ -19,7 +21,7 @@ from shardpipes._formats.routes import (
 )
 from shardpipes._formats.shard_format import Samples, ShardFormat
 from shardpipes._io.disk import spool
-from shardpipes._io.remote_samples import SampleDownloader, remote_samples
+from shardpipes._io.remote_samples import RemoteSamples, SampleDownloader
 from shardpipes._io.spooled_download import read_ahead
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard, protocol
@@ -87,8 +89,14 @@ class ShardOpener:
         if isinstance(opened, SpooledShard):
             return self._scan_download(future, opened)
         if isinstance(opened, IndexedRemoteShard):
-            return remote_samples(opened.source, spool.current(), self._downloader, opened.catalog)
+            stores = self.remote_samples(opened)
+            pages = (stores.of_page(*places_in(records)) for *_, records in opened.catalog.columns())
+            rows = zip(opened.catalog, chain.from_iterable(pages), strict=True)
+            return ((key, store, fields) for (key, fields), store in rows)
         return ((key, opened.store, fields) for key, fields in opened.catalog)
+
+    def remote_samples(self, opened: IndexedRemoteShard) -> RemoteSamples:
+        return RemoteSamples(opened.source, spool.current(), self._downloader)
 
     def _wait_until_done(self, future: Future[OpenedShard]) -> None:
         if self._spare_threads and not _finishes_quickly(future):

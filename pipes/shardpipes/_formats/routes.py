@@ -17,6 +17,7 @@ from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._io.compression import compression, decompressed
 from shardpipes._io.disk import spool
 from shardpipes._io.disk.cache import Cache, Draft, Pin
+from shardpipes._io.range_download import download_range
 from shardpipes._io.remote.routes import source_of
 from shardpipes._io.remote.source import HEAD_BYTES, Chunks, Source
 from shardpipes._io.spooled_download import RangedDownload, SpooledDownload, StreamedDownload
@@ -161,14 +162,11 @@ class Router:
     def _new_download(self, source: Source, ranged: bool, draft: Draft | None) -> SpooledDownload:
         """Make a spooled download, which also copies the stored bytes into `draft` if there is one."""
         source = source.with_own_cancel()
-
-        def fetch(start: int, stop: int | None) -> Chunks:
-            chunks = source.chunks(start, stop)
-            return chunks if draft is None else draft.copy(chunks, start)
-
         if ranged and source.stat.size:
+            fetch = partial(download_range, source, draft=draft)
             return RangedDownload(spool.current(), source.cancel, source.stat.size, fetch, self._downloaders)
-        return StreamedDownload(spool.current(), source.cancel, decompressed(fetch(0, None)))
+        chunks = source.chunks() if draft is None else draft.copy(source.chunks(), 0)
+        return StreamedDownload(spool.current(), source.cancel, decompressed(chunks))
 
 
 def _verified_catalog(
@@ -184,8 +182,7 @@ def _verified_catalog(
     indexed_size, catalog = offsets
     expected = shard_format.checksums_at_end(catalog)
     if catalog.pages:
-        samples = [fields for _, fields in Catalog(pages=[catalog.pages[0], catalog.pages[-1]])]
-        first_place, last_place = min(samples[0].values()), max(samples[-1].values())
+        first_place, last_place = min(catalog.fields_at(0).values()), max(catalog.fields_at(-1).values())
         expected |= {offset: crc for offset, _, crc in (first_place, last_place)}
     checksum = partial(checksum_before, read)
     checksums = concurrently(checksum, expected) if remote else list(map(checksum, expected))

@@ -97,7 +97,10 @@ class ShardFormat:
         return None
 
     def stored_size(self, size: int) -> int:
-        """How many bytes a field of this size takes in a shard. It is used for estimates alone."""
+        """How many bytes a field of this size takes in a shard. It is used for estimates alone.
+
+        It is also given arrays of sizes, so it should use nothing but arithmetic.
+        """
         return size
 
     def checksums_at_end(self, catalog: Catalog) -> dict[int, int]:

@@ -16,6 +16,8 @@ from shardpipes._io.remote.retries import Denied, Missing
 from shardpipes._io.remote.routes import source_of
 from shardpipes._io.urls import Options, Shard, is_http, protocol
 
+_SMALL_FILE = 256 << 10
+"""A file of up to this size, such as an index, is read with a single request."""
 _UPLOAD_BYTES_PER_TIMEOUT = 8 << 20
 """An upload's deadline grows by one timeout for every this many bytes."""
 
@@ -28,7 +30,9 @@ def read_if_exists(url: str, options: Options) -> bytes | None:
     """
     try:
         if protocol(url):
-            return source_of(Shard(url, options=options)).read()
+            source = source_of(Shard(url, options=options))
+            source.head_bytes = _SMALL_FILE
+            return source.read()
         with open(url, "rb") as file:
             return file.read()
     except (Missing, Denied, FileNotFoundError, NotADirectoryError, PermissionError):

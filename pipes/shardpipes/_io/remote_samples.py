@@ -5,20 +5,27 @@ from __future__ import annotations
 import weakref
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise, starmap
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardpipes._errors import Unfetched
-from shardpipes._io.disk.spool import Segment, Spool, Tick, fill_segments, wait_for
+from shardpipes._io.disk.spool import Segment, Spool, Tick, wait_for
+from shardpipes._io.range_download import download_range
 from shardpipes._io.remote.source import Source
-from shardpipes._io.stores import CHECKED_BYTES, ByteRange, Fields, LocalCopy
+from shardpipes._io.stores import CHECKED_BYTES, ByteRange, LocalCopy
 from shardpipes._io.thread_pool import ThreadPool
 
 _MIN_DENSITY = 1 / 3
 """One request spans several members while at least this share of its bytes is wanted."""
 _MAX_GAP = 3 * CHECKED_BYTES
 """Fields at most this many bytes apart are fetched together, which allows for padding and metadata."""
+_CHEAP_GAP = 32 << 10
+"""Downloading this many bytes that are not wanted costs far less than another request."""
 _BLOCK_SEGMENTS = 4
 """A block holds about this many spool segments' worth of samples."""
 _MIN_WINDOW = 64 << 10
@@ -31,8 +38,8 @@ class SampleDownloader:
 
     threads: ThreadPool
     tick: Tick
-    stored_size: Callable[[int], int]
-    """This function maps the size of a field to the number of bytes that the field takes up in its shard."""
+    stored_size: Callable[[Any], Any]
+    """This function maps the sizes of fields to the numbers of bytes that they take up in their shard."""
     delivered: int = 0
     """The bytes of the samples that have been waited for so far.
 
@@ -55,21 +62,44 @@ class _Block:
     """The sorted shard offsets at which earlier requests started. See `merge_ranges`."""
 
 
-def remote_samples(
-    source: Source, spool: Spool, downloader: SampleDownloader, rows: Iterable[tuple[str, Fields]]
-) -> Iterator[tuple[str, RemoteSample, Fields]]:
-    """Yield the key, the store and the fields of each sample in `rows`, without downloading anything."""
-    block, size = _Block(source, spool, downloader), 0
-    limit = _BLOCK_SEGMENTS * spool.segment_size
-    for key, fields in rows:
+class RemoteSamples:
+    """Makes the stores of one shard's samples, in their order, without downloading anything."""
+
+    def __init__(self, source: Source, spool: Spool, downloader: SampleDownloader) -> None:
+        self._block = _Block(source, spool, downloader)
         # A block this size fills whole segments, whose files can be reused, and leaves a small remainder.
-        if size >= limit + CHECKED_BYTES:
-            block, size = _Block(source, spool, downloader), 0
-        sample = RemoteSample(block, fields, size)
-        block.samples.append(weakref.ref(sample))
-        block.starts.append(size)
-        size += sample.size
-        yield key, sample, fields
+        self._block_limit = _BLOCK_SEGMENTS * spool.segment_size + CHECKED_BYTES
+        self._block_size = 0
+
+    def of_page(self, places: NDArray[np.int64], field_counts: NDArray[np.int64]) -> Iterator[RemoteSample]:
+        """Yield the stores of the next samples. `places` has a row for each field of each of them.
+
+        A store is made only when it is asked for, because every store that exists counts as wanted.
+        """
+        first_rows = np.concatenate([[0], field_counts.cumsum()])
+        sizes = np.concatenate([[0], self._block.downloader.stored_size(places[:, 1]).cumsum()])
+        for size, ranges in zip(
+            np.diff(sizes[first_rows]).tolist(), _ranges(places, first_rows), strict=True
+        ):
+            if self._block_size >= self._block_limit:
+                self._block, self._block_size = replace(self._block, samples=[], starts=[], fetched=[]), 0
+            sample = RemoteSample(self._block, ranges, self._block_size, size)
+            self._block.samples.append(weakref.ref(sample))
+            self._block.starts.append(self._block_size)
+            self._block_size += size
+            yield sample
+
+
+def _ranges(places: NDArray[np.int64], first_rows: NDArray[np.int64]) -> Iterator[list[tuple[int, int]]]:
+    """Give the byte ranges that each sample needs. Fields that follow each other closely share a range."""
+    starts, stops = places[:, 0] - CHECKED_BYTES, places[:, 0] + places[:, 1]
+    gaps = starts[1:] - stops[:-1]
+    is_boundary = np.concatenate([[True], (gaps < 0) | (gaps > _MAX_GAP), [True]])
+    is_boundary[first_rows] = True
+    boundaries = is_boundary.nonzero()[0]
+    starts, stops = starts[boundaries[:-1]].clip(0), stops[boundaries[1:] - 1].clip(1)  # none may be empty
+    ranges = list(zip(starts.tolist(), stops.tolist(), strict=True))
+    return map(ranges.__getitem__, starmap(slice, pairwise(boundaries.searchsorted(first_rows).tolist())))
 
 
 class _HeldSegments:
@@ -90,21 +120,12 @@ class RemoteSample:
 
     __slots__ = ("__weakref__", "_block", "_held", "_start", "ranges", "size")
 
-    def __init__(self, block: _Block, fields: Fields, start: int) -> None:
+    def __init__(self, block: _Block, ranges: list[tuple[int, int]], start: int, size: int) -> None:
         self._block = block
         self._start = start
         self._held: _HeldSegments | None = None
-        self.ranges: list[tuple[int, int]] = []
-        self.size = 0
-        first = last = 0
-        for offset, size, _ in fields.values():
-            self.size += block.downloader.stored_size(size)
-            if self.ranges and 0 <= offset - CHECKED_BYTES - last <= _MAX_GAP:
-                self.ranges.pop()
-            else:
-                first = max(offset - CHECKED_BYTES, 0)
-            last = offset + size or 1  # a request cannot be empty
-            self.ranges.append((first, last))
+        self.ranges = ranges
+        self.size = size
 
     @property
     def source(self) -> Source:
@@ -204,23 +225,26 @@ _UNFETCHED = UnfetchedStore()
 
 def _download(source: Source, segments: list[Segment], block: weakref.ref[_Block]) -> None:
     if block():  # otherwise the pass ended while this job was queued
-        fill_segments(segments, source.chunks(segments[0].start, segments[-1].start + segments[-1].capacity))
+        download_range(source, segments)
 
 
 def merge_ranges(members: list[tuple[int, int]], fetched: list[int]) -> list[tuple[int, int]]:
     """Merge sorted `(start, stop)` byte ranges into fewer and larger ranges to request.
 
-    A gap of up to `_MAX_GAP` bytes is always bridged. A larger gap is bridged if enough of the merged range
-    is wanted, and no earlier request starts in the gap. `fetched` holds the sorted starts of those requests.
+    A gap of up to `_MAX_GAP` bytes is always bridged. A larger gap is bridged if it is cheap or enough of
+    the merged range is wanted, provided that no earlier request starts in it. `fetched` holds the sorted
+    starts of those requests.
     """
     ranges: list[tuple[int, int]] = []
     wanted = 0
     for start, stop in members:
         wanted += stop - start
         first, last = ranges[-1] if ranges else (-1, -1)
-        dense = wanted >= (stop - first) * _MIN_DENSITY
-        can_span_gap = dense and bisect_left(fetched, last) == bisect_left(fetched, start)
-        if ranges and (start - last <= _MAX_GAP or can_span_gap):
+        is_bridged = start - last <= _MAX_GAP or (
+            (start - last <= _CHEAP_GAP or wanted >= (stop - first) * _MIN_DENSITY)
+            and bisect_left(fetched, last) == bisect_left(fetched, start)
+        )
+        if ranges and is_bridged:
             ranges[-1] = first, max(stop, last)
         else:
             ranges.append((start, stop))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from shardpipes._io.compression import ChunkReader
-from shardpipes._io.disk.spool import SEGMENTS_PER_REQUEST, Segment, Spool, Tick, fill_segments, wait_for
+from shardpipes._io.disk.spool import SEGMENTS_PER_REQUEST, Segment, Spool, Tick, wait_for
 from shardpipes._io.remote.source import Chunks
 from shardpipes._io.stores import ByteRange, LocalCopy, OpenFile, first_byte_needed
 from shardpipes._io.thread_pool import ThreadPool
@@ -142,7 +142,7 @@ class RangedDownload(SpooledDownload):
         spool: Spool,
         cancel: threading.Event,
         size: int,
-        fetch: Callable[[int, int], Chunks],
+        fetch: Callable[[list[Segment]], None],
         threads: ThreadPool,
     ) -> None:
         super().__init__(spool, cancel, size)
@@ -154,8 +154,7 @@ class RangedDownload(SpooledDownload):
         return self.requested * self._segment_size >= (self.size or 0)
 
     def _start(self, segments: list[Segment]) -> None:
-        chunks = self._fetch(segments[0].start, segments[-1].start + segments[-1].capacity)
-        self._threads.submit(partial(fill_segments, segments, chunks))
+        self._threads.submit(partial(self._fetch, segments))
 
 
 class StreamedDownload(SpooledDownload):

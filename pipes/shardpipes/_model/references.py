@@ -98,6 +98,26 @@ class PackedSample:
         return StoredSample.detached((self.store, unpack_record(self.names, data)), move)
 
 
+class RemoteRecord(Deferred):
+    """A sample of an indexed remote shard. The data is its store, its field names and its record."""
+
+    may_be_spooled = True
+
+    @staticmethod
+    def load(origin: Origin, data: Any) -> dict[str, Any]:
+        return StoredSample.load(origin, (data[0], unpack_record(*data[1:])))
+
+    @classmethod
+    def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
+        return StoredSample.view(origin, (data[0], unpack_record(*data[1:])))
+
+    downloads = staticmethod(StoredSample.downloads)
+
+    @classmethod
+    def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:
+        return StoredSample.detached((data[0], unpack_record(*data[1:])), move)
+
+
 class StoredMember(Deferred):
     may_be_spooled = True
 

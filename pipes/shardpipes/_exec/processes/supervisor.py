@@ -25,7 +25,7 @@ import torch
 
 from shardpipes._exec import cores
 from shardpipes._exec.failures import capture
-from shardpipes._exec.processes import worker
+from shardpipes._exec.processes import downloader, worker
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._exec.processes.channel import Channel, FileChannel
 from shardpipes._exec.processes.job import IN_PROCESSES, Job
@@ -33,6 +33,8 @@ from shardpipes._exec.processes.planner import Planner, ResultMessage
 from shardpipes._exec.processes.shared_values import InSharedMemory
 from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.processes.worker_pool import WorkerPool
+from shardpipes._graph.pipe import info_of
+from shardpipes._io import range_download
 from shardpipes._io.disk.spool import clear_abandoned
 from shardpipes._plan.planner import make_plan
 
@@ -74,12 +76,13 @@ def main(get_job: Callable[[], Job], control: FileChannel, trainer_pid: int) -> 
 
 
 class _Children:
-    """The supervisor's child processes: one planner and its workers, or none."""
+    """The supervisor's child processes: one planner with its workers and its downloader, or none."""
 
     def __init__(self, control: FileChannel) -> None:
         self._control = control
         self._workers: dict[int, BaseProcess] = {}
         self._planner: BaseProcess | None = None
+        self._downloader: BaseProcess | None = None
 
     def start(self, get_job: Callable[[], Job], trainer: Channel, arena_fd: int) -> None:
         """Fork the workers and the planner. If the job cannot be loaded, send the trainer the error."""
@@ -99,14 +102,19 @@ class _Children:
             channels: list[Channel] = []
             for number in range(job.workers):
                 channels.append(self._start_worker(number, closing=[trainer, supervisor, *channels]))
+            downloads = None
+            if info_of(job.pipe).remote:
+                downloads = self._start_downloader(closing=[trainer, supervisor, *channels])
 
             def run_planner(arena: Arena) -> None:
+                if downloads is not None:
+                    range_download.delegate.set(downloader.DownloaderClient(downloads))
                 _tune_malloc(_M_ARENA_MAX, 1)  # or each thread that opens shards keeps its own heap
                 workers = WorkerPool(job, plan, channels, supervisor, trainer, arena, self._activity)
                 Planner(job, plan, workers, trainer, arena).serve()
 
             self._planner = self._fork("planner", run_planner, job.planner_cpus, closing=[])
-            for channel in (*channels, supervisor):
+            for channel in filter(None, [*channels, supervisor, downloads]):
                 channel.close()
 
     def request_fds(self) -> list[int]:
@@ -127,6 +135,9 @@ class _Children:
         """Kill all children, remove their spool files, and send the trainer the planner's exit code."""
         planner, self._planner = self._planner, None
         exit_code = planner and _kill(planner)  # first, or it would ask for new workers
+        if self._downloader is not None:
+            _kill(self._downloader)
+            self._downloader = None
         for child in self._workers.values():
             child.kill()
         while self._workers:
@@ -143,6 +154,18 @@ class _Children:
         work = partial(worker.serve, number, self._job, self._programs, theirs, self._activity)
         cpus = self._job.worker_cpus[number]
         self._workers[number] = self._fork(f"worker {number}", work, cpus, closing=[ours, *closing])
+        theirs.close()
+        return ours
+
+    def _start_downloader(self, closing: list[Channel]) -> FileChannel:
+        """Fork the downloader, and return the planner's end of the channel to it."""
+        ours, theirs = FileChannel.pair()
+
+        def serve(arena: Arena) -> None:
+            _tune_malloc(_M_ARENA_MAX, 1)
+            downloader.serve(theirs)
+
+        self._downloader = self._fork("downloader", serve, self._job.planner_cpus, closing=[ours, *closing])
         theirs.close()
         return ours
 

@@ -17,9 +17,8 @@ from typing import Any, TypeAlias
 
 from shardpipes._errors import ShardError
 from shardpipes._io import settings
-from shardpipes._io.compression import ChunkReader
 from shardpipes._io.disk import ownership
-from shardpipes._io.remote.source import Chunks
+from shardpipes._io.disk.spool_files import Written, unwritable, write_file
 from shardpipes._traffic import traffic
 
 Tick: TypeAlias = Callable[[], bool]
@@ -53,7 +52,7 @@ class Segment:
     """A spool file that holds one byte range of a shard. The file is released with the last reference.
 
     `start` is the range's offset in the shard, `capacity` is the number of bytes reserved for it, and `size`
-    is the number written so far. The future `filled` is done when writing has ended, with or without an
+    is the number written. The future `filled` is done when writing has ended, with or without an
     error.
     """
 
@@ -68,20 +67,11 @@ class Segment:
         self.spool = spool
 
     def fill(self, chunks: Iterable[bytes | memoryview]) -> None:
-        """Write the chunks to the file and give back any unused capacity. A failure is stored in `error`."""
-        try:
-            with open(self.path, "r+b" if os.path.exists(self.path) else "wb", buffering=0) as file:
-                for chunk in chunks:
-                    rest = memoryview(chunk)
-                    while rest:
-                        rest = rest[file.write(rest) :]
-                    self.size += len(chunk)
-                if self.size < self.capacity:
-                    file.truncate()
-        except OSError as error:
-            self.error = _unwritable(os.path.dirname(os.path.dirname(self.path)), error)
-        except Exception as error:
-            self.error = error.with_traceback(None) if isinstance(error, ShardError) else error
+        self.finish(write_file(self.path, self.capacity, chunks))
+
+    def finish(self, written: Written) -> None:
+        """Record how the writing of the file has ended, and give back any unused capacity."""
+        self.size, self.error = written
         self.spool.add_held(self.size - self.capacity)
         self.capacity = self.size
         self.filled.set_result(None)
@@ -89,18 +79,6 @@ class Segment:
     def __del__(self) -> None:
         if not sys.is_finalizing():  # at exit, the whole folder has already been removed
             self.spool.release(self.path, self.capacity)
-
-
-def fill_segments(segments: Iterable[Segment], chunks: Chunks) -> None:
-    """Fill consecutive segments from one download. After a failure, the later segments get the same error."""
-    stream, error = ChunkReader(chunks), None
-    with contextlib.closing(stream):
-        for segment in segments:
-            segment.error = error
-            segment.fill(stream.take(segment.capacity))
-            error = segment.error
-        with contextlib.suppress(Exception):
-            list(stream.take(1))  # reading to the end lets the connection be reused
 
 
 class Spool:
@@ -248,7 +226,7 @@ def current() -> Spool:
         with ownership.locked(root):
             spool = _spools[home.folder] = _spools.get(home.folder) or Spool(home)
     except OSError as error:
-        raise _unwritable(root, error) from None
+        raise unwritable(root, error) from None
     spool.update_budget()
     return spool
 
@@ -264,10 +242,3 @@ def clear_abandoned() -> None:
     if os.path.isdir(root):
         with contextlib.suppress(OSError), ownership.locked(root):
             ownership.remove_abandoned(root)
-
-
-def _unwritable(root: str, error: OSError) -> ShardError:
-    return ShardError(
-        f"the spool in {root!r} cannot be written: {error.strerror or error}. Make room, lower "
-        "SHARDPIPES_SPOOL_SIZE to what the disk has, or point SHARDPIPES_SPOOL_DIR at another disk."
-    )

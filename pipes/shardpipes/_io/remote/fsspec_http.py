@@ -25,6 +25,10 @@ from shardpipes._io.remote.stalls import StallDetector, Stalled
 class FsspecHttpSource(HttpSource):
     """An `HttpSource` that sends its requests through fsspec's aiohttp session."""
 
+    @property
+    def is_portable(self) -> bool:
+        return False  # its options may hold objects of aiohttp
+
     def address(self) -> Address:
         return self.url, {}
 

@@ -65,6 +65,10 @@ class HttpSource(Source):
     _redirect: Address | None = None
     """The address that the last redirect led to. Later requests go straight there while that works."""
 
+    @property
+    def is_portable(self) -> bool:
+        return True
+
     def address(self) -> Address:
         """Return the address at which a request starts, before any redirect."""
         headers = dict((self.options or {}).get("headers", {}))
@@ -72,10 +76,10 @@ class HttpSource(Source):
 
     def try_stat(self) -> Stat:
         # This uses GET because a signed URL refuses HEAD. The response also shows whether ranges work.
-        with self._get(f"bytes=0-{HEAD_BYTES - 1}", lambda response: None) as response:
+        with self._get(f"bytes=0-{self.head_bytes - 1}", lambda response: None) as response:
             if response.status == 416:
                 return Stat(0, None, True, b"")
-            head = response.read(HEAD_BYTES)
+            head = response.read(self.head_bytes)
             return Stat(*_size_and_version(response), response.status == 206, head)
 
     def try_read(self, start: int, stop: int | None) -> Chunks:

@@ -62,6 +62,10 @@ class S3Source(HttpSource, FsspecSource):
     _signed_url = ""
     _signed_until = 0.0
 
+    @property
+    def is_portable(self) -> bool:
+        return store_key(self.url, self.options) not in _fallback_reasons
+
     def address(self) -> Address:
         if time.monotonic() >= self._signed_until:
             self._signed_url = filesystems.attempt(self.url, self._signing_options(), _sign)

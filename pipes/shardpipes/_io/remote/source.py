@@ -42,6 +42,9 @@ class Source:
     `CancelledError`.
     """
 
+    head_bytes = HEAD_BYTES
+    """How many bytes `stat` asks for, where it makes a request for bytes at all."""
+
     def __init__(self, url: str, options: Options, cancel: threading.Event | None = None) -> None:
         self.url = url
         self.options = options
@@ -56,6 +59,15 @@ class Source:
     def for_another_machine(self) -> Source:
         """Return the source to send to another machine in place of this one."""
         return self
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether a pickled copy can be read from in another process, with nothing more to set up there."""
+        return False
+
+    def learn_from(self, other: Source) -> None:
+        """Take over what a copy of this source has found out."""
+        vars(self).update(vars(other) | {"cancel": self.cancel})
 
     def try_stat(self) -> Stat:
         """Make one attempt to describe the object."""
@@ -87,6 +99,9 @@ class Source:
         return copy.copy(self)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        head, end = self.stat.head, self.stat.size if stop is None else stop
+        if head is not None and end is not None and end <= len(head):
+            return head[start:end]
         return b"".join(self.chunks(start, stop))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Chunks:

@@ -10,10 +10,10 @@ from itertools import chain, compress, islice, repeat
 from typing import Any, NamedTuple
 
 from shardpipes._errors import GraphError, ShardError, shown, summary
-from shardpipes._formats.catalog import Catalog, FieldNames
+from shardpipes._formats.catalog import Catalog, FieldNames, places_in
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.registry import format_of
-from shardpipes._formats.routes import LocalShard, OpenedShard
+from shardpipes._formats.routes import IndexedRemoteShard, LocalShard, OpenedShard, SpooledShard
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._io import urls
 from shardpipes._io.compaction import Compactor
@@ -22,7 +22,7 @@ from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.packed_references import pack_heading, pack_references
-from shardpipes._model.references import PackedSample, StoredSample
+from shardpipes._model.references import PackedSample, RemoteRecord, StoredSample
 from shardpipes._model.shard_slice import ShardSlice, slice_to_read
 from shardpipes._model.stream_info import Kind
 from shardpipes._plan.choose import PACKED_REFERENCES
@@ -86,14 +86,18 @@ class ShardReader:
     def _runs(
         self, first_uid: int, wanted: ShardSlice, opening: Future[OpenedShard]
     ) -> Iterator[Iterable[Item]]:
-        """Give the wanted samples of a shard in runs. Those of a local file come a page at a time."""
+        """Give the wanted samples of a shard in runs. Those of a catalog come a page at a time."""
         url, choices, count, given = wanted.shard.url, wanted.choices(), 0, False
         source = () if wanted.source is None else (wanted.source,)
         with self._naming_the_shard(url):
             opened = self._opener.wait(opening)
             warn_of_replaced_shards(self._opener, self._run, self._node.label)
-            if isinstance(opened, LocalShard) and self._node.info.kind is Kind.SAMPLES:
-                for length, items in self._pages(opened.catalog, opened.store, first_uid, url, source):
+            if not isinstance(opened, SpooledShard) and self._node.info.kind is Kind.SAMPLES:
+                if isinstance(opened, LocalShard):
+                    pages = self._pages(opened.catalog, opened.store, first_uid, url, source)
+                else:
+                    pages = self._remote_pages(opened, first_uid, url, source)
+                for length, items in pages:
                     count += length
                     if choices is None or any(chosen := list(islice(choices, length))):
                         given, self._guard.misses = True, 0
@@ -129,6 +133,22 @@ class ShardReader:
                 origins = zip(repeat(url), keys, *map(repeat, source))
                 items = zip(range(first_uid + start, first_uid + stop), origins, kinds, records, strict=True)
             yield len(keys), items
+
+    def _remote_pages(
+        self, opened: IndexedRemoteShard, first_uid: int, url: str, source: tuple[str, ...]
+    ) -> Iterator[tuple[int, Iterator[Item]]]:
+        """The same for a remote shard, whose samples each have a store of their own."""
+        stores = self._opener.remote_samples(opened)
+        for keys, layouts, numbers, records in opened.catalog.columns():
+            uids, origins = (
+                range(first_uid, first_uid + len(keys)),
+                zip(repeat(url), keys, *map(repeat, source)),
+            )
+            data = zip(
+                stores.of_page(*places_in(records)), map(layouts.__getitem__, numbers), records, strict=True
+            )
+            yield len(keys), zip(uids, origins, repeat(RemoteRecord), data)
+            first_uid = uids.stop
 
     @contextmanager
     def _naming_the_shard(self, url: str) -> Iterator[None]:

@@ -35,12 +35,12 @@ def downloading_ahead(source: Stream) -> Stream:
     An item waits among the `seen` for a horizon's worth of bytes, and then among the `requested` for another.
     By the time it is requested, the stages upstream have dropped what they will drop, so a request takes only
     neighbours that are wanted. The horizon grows with what has been given, so a peek at a few items downloads
-    little.
+    little. At first fewer items are requested than are seen, because the first requests are small ones.
     """
     seen: deque[_Entry] = deque()
     requested: deque[_Entry] = deque()
     horizon, seen_size, requested_size, ended = _FIRST_HORIZON, 0, 0, False
-    error = None
+    error, given_size = None, 0
     while seen or requested or not ended:
         front = requested[0] if requested else seen[0] if seen else None
         while not ended and (front is None or (front.downloads and seen_size + requested_size < 2 * horizon)):
@@ -54,7 +54,9 @@ def downloading_ahead(source: Stream) -> Stream:
             seen.append(_Entry(item, state, parts, size))
             seen_size += size
             front = front or seen[0]
-        while seen and (not requested or (requested_size < horizon and _request(seen[0]))):
+        while seen and (
+            not requested or (requested_size < min(horizon, 3 * given_size) and _request(seen[0]))
+        ):
             requested.append(seen.popleft())
             seen_size, requested_size = seen_size - requested[-1].size, requested_size + requested[-1].size
         if requested:
@@ -62,6 +64,7 @@ def downloading_ahead(source: Stream) -> Stream:
             requested_size -= entry.size
             horizon = min(horizon + 3 * entry.size, _LAST_HORIZON)
             _wait(entry)
+            given_size += entry.size
             yield entry.item, entry.state
     if error is not None:
         raise error
