@@ -112,6 +112,18 @@ def test_with_offsets_a_filter_may_still_read_fields(s3, bulky_indexed, workers)
     assert epochs(pipe, 1, workers) == [[*range(30), *range(50, 400, 50)]]
 
 
+def test_the_first_batch_of_indexed_shards_takes_few_requests(s3, tmp_path):
+    with sp.ShardWriter(f"{tmp_path}/data/%d.tar", max_count=2000) as writer:
+        for n in range(8000):
+            writer.write({"__key__": str(n), "cls": n})
+    shards = sp.list_shards(s3.upload(tmp_path / "data"))
+    s3.requests.clear()
+    next(iter(shards.load_tar(interleave=4).group_by_key().detshuffle(8000).batch(8)))
+    paths = [request.path for request in s3.requests]
+    assert sum(path.endswith(".offsets") for path in paths) == 4
+    assert sum(path.endswith(".tar") for path in paths) <= 4 * 3 + 8
+
+
 def test_references_to_ranges_survive_any_stage(web, bulky_indexed):
     def graph(urls):
         some = samples(urls).slice(195, 207)
