@@ -52,8 +52,8 @@ class DataLoader2(DataLoader[Any]):
         datapipe: A pipe, or a torch `IterDataPipe` or `MapDataPipe`.
         datapipe_adapter_fn: A function from a pipe to a pipe, or several of them, to apply to the graph.
         reading_service: Where the work runs. By default it runs in the calling thread.
-        device: Where to put the tensors of each batch.
-        pin_memory: Pin the tensors first, so that the copy to an accelerator does not block.
+        device: Where to put the tensors of each batch. A CUDA device gets them ahead of time.
+        pin_memory: Pin the tensors that are still on the CPU, so that copying them does not block.
         mark_padding: Give `(item, is_padding)`. A rank pads with repeated items while others have more.
         rebuilt: Only for Lightning, which rebuilds a loader from the arguments of torch's `DataLoader`.
 

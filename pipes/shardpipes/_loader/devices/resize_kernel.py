@@ -45,7 +45,7 @@ def _table(images: list[torch.Tensor], crops: list[Crop], out_height: int, out_w
     )
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["height", "width"])  # type: ignore[untyped-decorator]
 def _resize(table: tl.tensor, out: tl.tensor, height: int, width: int, block: tl.constexpr) -> None:
     image = tl.program_id(0).to(tl.int64)
     row = table + image * _COLUMNS
