@@ -79,13 +79,13 @@ def owns_its_arrays(joined: Columns) -> bool:
 
 
 def _join_column(pieces: list[Any]) -> Any:
-    if encoded_images.are_alike(pieces, as_batches=True):
-        return encoded_images.joined(pieces)
+    if (images := encoded_images.concatenated(pieces)) is not None:
+        return images
     if not any(type(piece) is list for piece in pieces):
         return _concatenate(pieces) if _are_alike(pieces, skipped_dimensions=1) else join_rows(pieces)
     values = join_rows(pieces)
-    if encoded_images.are_alike(values, as_batches=False):
-        return encoded_images.joined(values)
+    if (images := encoded_images.stacked(values)) is not None:
+        return images
     return _stack(values) if _are_alike(values, skipped_dimensions=0) and values[0].ndim else values
 
 

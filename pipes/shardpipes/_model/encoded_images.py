@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -30,6 +31,10 @@ class ImageSpec(NamedTuple):
     device: torch.device
     normalization: Normalization | None
 
+    def __str__(self) -> str:
+        normalize = self.normalization is not None and tuple(self.normalization)
+        return f"device={str(self.device)!r} with normalize={normalize}"
+
 
 class Entry(NamedTuple):
     """One image within the bytes of `EncodedImages`."""
@@ -47,9 +52,10 @@ class StillEncodedError(GraphError):
     def __init__(self, problem: str = "", **place: Any) -> None:
         super().__init__(
             problem
-            or "the function uses the pixels of an image that is still encoded, because a crop with a "
-            "`device` is decoded after the pipe's last stage. Work on the pixels in your training loop, or "
-            "use the crop's `normalize`, or decode without a device.",
+            or "it needs the pixels of an image that is still encoded, because a crop with a `device` is "
+            "decoded after the pipe's last stage. Until then an image can only be passed on, or stacked "
+            "along a new first dimension. Work on the pixels in your training loop, or use the crop's "
+            "`normalize`, or decode without a device.",
             **place,
         )
 
@@ -65,7 +71,8 @@ class EncodedImages(torch.Tensor):
     """The bytes of all the images, end to end."""
     entries: list[Entry]
     spec: ImageSpec
-    is_batch: bool
+    batch_shape: tuple[int, ...]
+    """The dimensions ahead of the last three, of which a single image has none."""
 
     @classmethod
     def __torch_function__(
@@ -74,28 +81,28 @@ class EncodedImages(torch.Tensor):
         if func in _DESCRIPTIONS:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         is_plain_stack = func is torch.stack and not any([*args[1:], *(kwargs or {}).values()])
-        if is_plain_stack and are_alike(args[0], as_batches=False):
-            return joined(args[0])
+        if is_plain_stack and (batch := stacked(args[0])) is not None:
+            return batch
         raise StillEncodedError
 
     def __getitem__(self, rows: Any) -> EncodedImages:
-        if not self.is_batch or type(rows) is not slice or rows.step is not None:
+        if not self.batch_shape or type(rows) is not slice or rows.step is not None:
             raise StillEncodedError
-        start = sum(entry.byte_count for entry in self.entries[: rows.start or 0])
-        entries = self.entries[rows]
-        stop = start + sum(entry.byte_count for entry in entries)
-        return encoded_images(self.contents[start:stop], entries, self.spec, True)
+        chosen, per_row = range(self.batch_shape[0])[rows], math.prod(self.batch_shape[1:])
+        start = sum(entry.byte_count for entry in self.entries[: chosen.start * per_row])
+        entries = self.entries[chosen.start * per_row : chosen.stop * per_row]
+        contents = self.contents[start : start + sum(entry.byte_count for entry in entries)]
+        return encoded_images(contents, entries, self.spec, (len(chosen), *self.batch_shape[1:]))
 
     def __iter__(self) -> Iterator[EncodedImages]:
-        if not self.is_batch:
+        if not self.batch_shape:
             raise StillEncodedError
-        start = 0
-        for entry in self.entries:
-            yield encoded_images(self.contents[start : start + entry.byte_count], [entry], self.spec, False)
-            start += entry.byte_count
+        for number in range(self.batch_shape[0]):
+            row = self[number : number + 1]
+            yield encoded_images(row.contents, row.entries, self.spec, self.batch_shape[1:])
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return encoded_images, (self.contents, self.entries, self.spec, self.is_batch)
+        return encoded_images, (self.contents, self.entries, self.spec, self.batch_shape)
 
     def __deepcopy__(self, memo: Any) -> EncodedImages:
         return self  # nothing can change it
@@ -108,26 +115,38 @@ class EncodedImages(torch.Tensor):
 
 
 def encoded_images(
-    contents: NDArray[np.uint8], entries: list[Entry], spec: ImageSpec, is_batch: bool
+    contents: NDArray[np.uint8], entries: list[Entry], spec: ImageSpec, batch_shape: tuple[int, ...] = ()
 ) -> EncodedImages:
-    shape = (len(entries), 3, *spec.size) if is_batch else (3, *spec.size)
     dtype = torch.uint8 if spec.normalization is None else torch.float32
-    images = torch.empty(shape, dtype=dtype, device="meta").as_subclass(EncodedImages)
-    images.contents, images.entries, images.spec, images.is_batch = contents, entries, spec, is_batch
+    images = torch.empty((*batch_shape, 3, *spec.size), dtype=dtype, device="meta").as_subclass(EncodedImages)
+    images.contents, images.entries, images.spec, images.batch_shape = contents, entries, spec, batch_shape
     return images
 
 
-def are_alike(values: Sequence[Any], *, as_batches: bool) -> bool:
-    """Whether the values are all single images, or all batches, that can be joined into one batch."""
-    return all(
-        type(value) is EncodedImages and value.is_batch == as_batches and value.spec == values[0].spec
-        for value in values
+def stacked(values: Sequence[Any]) -> EncodedImages | None:
+    """Do what `torch.stack` would, or return `None` unless all values are `EncodedImages` that are alike."""
+    if not _are_alike(values, skipped_dimensions=0):
+        return None
+    return _joined(values, (len(values), *values[0].batch_shape))
+
+
+def concatenated(batches: Sequence[Any]) -> EncodedImages | None:
+    """The same for `torch.cat` of batches."""
+    if not _are_alike(batches, skipped_dimensions=1):
+        return None
+    return _joined(batches, (sum(one.batch_shape[0] for one in batches), *batches[0].batch_shape[1:]))
+
+
+def _are_alike(values: Sequence[Any], *, skipped_dimensions: int) -> bool:
+    return (
+        all(type(value) is EncodedImages for value in values)
+        and len({(value.spec, value.batch_shape[skipped_dimensions:]) for value in values}) == 1
     )
 
 
-def joined(parts: Sequence[EncodedImages]) -> EncodedImages:
-    """Join images, or batches of them, into one batch in the memory that batches are made in."""
+def _joined(parts: Sequence[EncodedImages], batch_shape: tuple[int, ...]) -> EncodedImages:
+    """Copy the parts' bytes into one block of the memory that batches are made in."""
     contents = batch_memory.empty_array((sum(len(part.contents) for part in parts),), np.dtype(np.uint8))
     np.concatenate([part.contents for part in parts], out=contents)
     entries = list(chain.from_iterable(part.entries for part in parts))
-    return encoded_images(contents, entries, parts[0].spec, True)
+    return encoded_images(contents, entries, parts[0].spec, batch_shape)

@@ -11,7 +11,7 @@ from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage
-from shardpipes._graph.pipe import Pipe, add_stage, shards_of
+from shardpipes._graph.pipe import Pipe, add_stage, info_of, shards_of
 from shardpipes._graph.registry import builtin
 from shardpipes._loader.loader import temporary_loader
 from shardpipes._writing.samples import encoded
@@ -34,6 +34,8 @@ def save(
     """
     checks.needs_samples("save", pipe)
     checks.needs_an_end("save", pipe, "Add .header(n).")
+    if info_of(pipe).device_stages:
+        raise GraphError("it encodes images in the workers. Leave out the crop's device.", stage="save")
     if own := next((shard for shard in shards_of(pipe) if could_write(pattern, shard.path)), None):
         raise GraphError(
             "the graph reads it, so it cannot be written before the graph has ended. Save under other names.",

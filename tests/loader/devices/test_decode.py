@@ -237,6 +237,19 @@ STAGES_THAT_NEED_NO_PIXELS = {
     "unbatch": lambda pipe: pipe.batch(5).collate().unbatch(),
     "detshuffle and cycle": lambda pipe: pipe.detshuffle(5).cycle(2),
     "in_memory_cache": lambda pipe: pipe.in_memory_cache(),
+    "two views": lambda pipe: (
+        pipe.zip(pipe)
+        .map(lambda views: {"jpg": torch.stack([view["jpg"] for view in views])})
+        .batch(5)
+        .collate()
+    ),
+    "two views of those that are kept": lambda pipe: (
+        pipe.map(lambda sample: {"jpg": torch.stack([sample["jpg"]] * 2), "cls": int(sample["cls"])})
+        .filter(lambda sample: sample["cls"] % 4)
+        .batch(5)
+        .collate()
+        .unbatch()
+    ),
     "concat": lambda pipe: sp.from_iterable([]).concat(pipe),
     "map": lambda pipe: pipe.map(
         lambda sample: copy.deepcopy(sample) | {"shape": tuple(sample["jpg"].shape)}
@@ -246,9 +259,39 @@ STAGES_THAT_NEED_NO_PIXELS = {
 
 @pytest.mark.parametrize("stage", STAGES_THAT_NEED_NO_PIXELS)
 def test_stages_that_need_no_pixels_may_follow(album, device, stage):
-    samples, follow = sp.graph("samples", album / "intact"), STAGES_THAT_NEED_NO_PIXELS[stage]
+    samples, follow = sp.graph("samples", album / "intact", train=False), STAGES_THAT_NEED_NO_PIXELS[stage]
     [found] = epochs(follow(samples.decode_random_crop(112, device=device)), 1, 2)
     assert_same_batches(found, list(follow(samples.decode_random_crop(112))), device)
+
+
+class OwnBatch:
+    __slots__ = ("images", "unrelated")
+
+    def __init__(self, samples):
+        self.images = torch.stack([sample["jpg"] for sample in samples])
+        self.unrelated = [object(), {1}, random, slowed, random.Random(), noise_image(0), range(3), 1j]
+
+    def to(self, device):
+        self.images = self.images.to(device)
+
+
+def test_images_within_an_object_of_any_class_are_decoded(album, device):
+    samples = sp.graph("samples", album / "intact")
+    found, expected = (
+        samples.decode_random_crop(112, device=d).batch(9).collate(OwnBatch) for d in (device, None)
+    )
+    for batch, other in zip(sp.DataLoader2(found, device=device), expected, strict=True):
+        assert_close(batch.images, other.images, device)
+
+
+def test_what_cannot_work_on_encoded_images_says_why(pictures, tmp_path):
+    on_device, plain = (sp.graph("samples", pictures).decode_random_crop(16, device=d) for d in ("cpu", None))
+    with pytest.raises(sp.SampleError, match="no device against device='cpu' with normalize=False"):
+        list(on_device.mux(plain).batch(4).collate())
+    with pytest.raises(sp.GraphError, match="Leave out the crop's device"):
+        on_device.save(f"{tmp_path}/%d.tar")
+    with pytest.raises(sp.GraphError, match="stage map_dict.*still encoded"):
+        list(on_device.map_dict(jpg=v2.RandomGrayscale(0.1), on_error="skip"))
 
 
 USES_OF_PIXELS = {

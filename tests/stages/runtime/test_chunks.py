@@ -179,3 +179,18 @@ def test_map_batches_names_or_skips_the_item_at_fault(workers):
 def test_map_batches_refuses_a_result_that_is_not_one_value_for_each_item(fn, found):
     with pytest.raises(sp.GraphError, match=f"stage map_batches.*it has returned {found}"):
         list(sp.from_iterable(range(4)).map_batches(fn, 2, on_error="skip"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_map_batches_tries_each_item_again_as_it_was_before_the_failed_call(workers):
+    def edit_in_place(samples):
+        for sample in samples:
+            sample["n"] += 100
+            sample["inverse"] = 1 / (sample["n"] - 103)
+        return samples
+
+    source = sp.from_iterable([{"n": n} for n in range(8)])
+    [kept] = epochs(source.map_batches(edit_in_place, 8, on_error="skip"), 1, workers)
+    assert [sample["n"] for sample in kept] == [100, 101, 102, 104, 105, 106, 107]
+    with pytest.raises(sp.SampleError, match="key '3'.*ZeroDivisionError"):
+        epochs(source.map_batches(edit_in_place, 8), 1, workers)

@@ -8,7 +8,7 @@ import operator
 import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,14 @@ import torch
 
 from shardpipes._errors import summary
 
-_HOLD_NO_TENSORS = (str, bytes, int, float, type(None), np.ndarray, np.generic, type)
+_HOLD_NO_TENSORS = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, ModuleType)
 _BUILT_IN_BASES = (OrderedDict, defaultdict, dict, list, tuple, deque, SimpleNamespace, object)
 
 
 def map_tensors(
     batch: Any,
     change: Callable[[torch.Tensor], torch.Tensor],
-    method_name: str = "",
+    method_name: str,
     call_method: Callable[[Callable[..., Any]], Any] = operator.call,
 ) -> Any:
     """Return the batch with `change` applied to each tensor, and leave the original as it is.
@@ -34,6 +34,11 @@ def map_tensors(
     return _TensorMapper(change, method_name, call_method).visit(batch)
 
 
+def map_all_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Do the same, but search the attributes of every object, whatever its class and its methods."""
+    return _TensorMapper(change, "", operator.call, opens_any_object=True).visit(batch)
+
+
 @dataclasses.dataclass
 class _TensorMapper:
     """The walk over one batch that `map_tensors` makes."""
@@ -41,6 +46,7 @@ class _TensorMapper:
     change: Callable[[torch.Tensor], torch.Tensor]
     method_name: str
     call_method: Callable[[Callable[..., Any]], Any]
+    opens_any_object: bool = False
     seen: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     """Each visited value and its result, by `id`, so that a value that occurs twice is changed once."""
 
@@ -66,7 +72,10 @@ class _TensorMapper:
                     "is treated as if it had no such method.",
                     stacklevel=2,
                 )
-        if isinstance(value, Mapping | Sequence | SimpleNamespace) or dataclasses.is_dataclass(value):
+        is_container = isinstance(value, Mapping | Sequence | SimpleNamespace) or dataclasses.is_dataclass(
+            value
+        )
+        if is_container or self.opens_any_object:
             return self._changed_container(value)
         return value
 

@@ -12,7 +12,7 @@ import torch
 
 from shardpipes._codecs.crops import Crop, resize_planes
 from shardpipes._errors import import_extra
-from shardpipes._loader.devices.containers import map_tensors
+from shardpipes._loader.devices.containers import map_all_tensors
 from shardpipes._model.encoded_images import EncodedImages, Entry
 
 _GROUP_PIXELS = 64_000_000
@@ -28,7 +28,9 @@ class DeviceDecoder:
     """How many of the images the device could not decode."""
 
     def __call__(self, batch: Any) -> Any:
-        return map_tensors(batch, lambda one: self._decode(one) if isinstance(one, EncodedImages) else one)
+        return map_all_tensors(
+            batch, lambda one: self._decode(one) if isinstance(one, EncodedImages) else one
+        )
 
     def _decode(self, encoded: EncodedImages) -> torch.Tensor:
         size, device, normalization = encoded.spec
@@ -47,7 +49,7 @@ class DeviceDecoder:
         self.images += len(entries)
         self.left_to_cpu += sum(entry.crop is None for entry in entries)
         result = result if normalization is None else normalization.apply(result)
-        return result if encoded.is_batch else result[0]
+        return result.view(encoded.shape)
 
     def _decode_jpegs(self, files: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         """Decode files into 3×H×W tensors. One that the device's decoder refuses goes through the CPU."""

@@ -117,7 +117,7 @@ def _stack(values: Sequence[Any], path: str) -> Any:
     if not all_arrays or len({value.shape for value in values}) > 1:
         _check_alike(values, path, "shape", lambda value: getattr(value, "shape", None))
     if EncodedImages in kinds:
-        _check_alike(values, path, "device or normalization", lambda value: getattr(value, "spec", None))
+        _check_alike(values, path, "decoding", lambda value: str(getattr(value, "spec", "no device")))
         return torch.stack(list(values))
     if isinstance(first, torch.Tensor):
         tensors = [torch.as_tensor(value) for value in values]

@@ -198,7 +198,7 @@ class _Cropper:
             planes, crop = decode_crop(data, partial(self._choose_crop, seed), self.exif_rotate)
             contents, size = planes.reshape(-1), planes.shape[1:]
             entry = Entry(planes.size, planes[0].size, None)
-        return encoded_images(contents, [entry], ImageSpec(size, device, self.normalization), False), crop
+        return encoded_images(contents, [entry], ImageSpec(size, device, self.normalization)), crop
 
     def _choose_crop(self, seed: int, width: int, height: int) -> tuple[Crop, Shape]:
         """Pick the output shape whose aspect ratio is nearest to the image's, and then the crop for it."""

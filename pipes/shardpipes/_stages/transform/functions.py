@@ -15,6 +15,7 @@ from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
 from shardpipes._model.columns import Values
+from shardpipes._model.encoded_images import StillEncodedError
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import snapshot
 from shardpipes._model.stream_info import Kind
@@ -87,7 +88,8 @@ def map_batches(
 def _map_lists(fn: Callable[[list[Any]], Any], size: int, label: str, values: Values) -> list[Any]:
     items, results = list(values), list[Any]()
     for start in range(0, len(items), size):
-        count, returned = min(size, len(items) - start), fn(items[start : start + size])
+        # The function gets copies. It may edit some before it fails, and is then called on them again.
+        count, returned = min(size, len(items) - start), fn(snapshot(items[start : start + size]))
         is_sequence = isinstance(returned, Iterable) and not isinstance(returned, Mapping | str | bytes)
         if not is_sequence or len(returned := list(returned)) != count:
             found = (
@@ -185,6 +187,8 @@ def _map_dict(calls: dict[tuple[str, ...], _Call], sample: Any, rng: Generator |
         field = find_field(sample, names)
         try:
             mapped[field] = fn(mapped[field], rng=rng) if wants_rng else fn(mapped[field])
+        except StillEncodedError:
+            raise
         except Exception as error:
             raise SampleError(summary(error), field=field) from error
     return mapped
