@@ -57,7 +57,7 @@ SHARD_STEPS = ("detshuffle", "detshuffle whole", "map", "filter", "cycle", "resa
 STEPS = (
     *("detshuffle", "detshuffle", "detshuffle whole", "filter", "filter", "flatmap", "map", "skipping map"),
     *("decode", "map_dict", "rename", "tuples", "batch", "bucket", "binned bucket", "pack", "pack concat"),
-    *("compose", "concat", "mux", "zip", "cycle", "in_memory_cache", "with_length", "map_batches"),
+    *("compose", "concat", "mux", "zip", "cycle", "in_memory_cache", "with_length", "map_batches", "scan"),
     *("header", "slice", "resample", "with_epoch"),
 )
 COUNTING = {"header", "slice", "resample", "with_epoch"}
@@ -68,7 +68,9 @@ shard_kinds = st.sampled_from(["whole"] * 5 + ["gzip", "cut", "garbage", "repeat
 cases = st.builds(
     Case,
     shards=st.lists(st.builds(Shard, shard_sizes, shard_kinds), min_size=1, max_size=5).map(tuple),
-    source=st.sampled_from(["listed", "indexed", "mixture", "names", "list", "iterable"]),
+    source=st.sampled_from(
+        ["listed", "indexed", "mixture", "names", "list", "iterable", "stateful", "dataset"]
+    ),
     shard_steps=st.lists(steps_of(*SHARD_STEPS), max_size=2).map(tuple),
     interleave=st.integers(1, 4),
     grouping=st.sampled_from(["plain"] * 3 + ["function", "members"]),
@@ -148,6 +150,36 @@ class Repeatable:
         return iter(self.items)
 
 
+class Stateful(Repeatable):
+    given = start = 0
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for given, item in enumerate(self.items[start:], start + 1):
+            self.given = given
+            yield item
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.start = state["given"]
+
+
+@dataclass
+class Dataset:
+    items: list
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+    def __len__(self):
+        return len(self.items)
+
+
+SOURCES_OF_ITEMS = {"list": list, "iterable": Repeatable, "stateful": Stateful, "dataset": Dataset}
+
+
 def is_kept(step, n):
     return (n + step.b) % (step.a + 2) != 0
 
@@ -160,6 +192,12 @@ def fail_on_some(step, sample):
     if not is_kept(step, number(sample)):
         raise ValueError("a bad sample")
     return sample
+
+
+def hold_back(step, held, sample):
+    """Collect samples, and give them all whenever one comes that would not be kept."""
+    held = [*held, {"cls": number(sample)}]
+    return (held, []) if is_kept(step, number(sample)) else ([], held[::-1])
 
 
 def tokens(step, sample):
@@ -225,6 +263,7 @@ def add_step(pipe, step, skip, is_split):
         "pack": lambda: packed(window=2),
         "pack concat": lambda: packed(method="concat"),
         "compose": lambda: pipe.compose(lambda samples: (s for s in samples if is_kept(step, number(s)))),
+        "scan": lambda: pipe.scan(functools.partial(hold_back, step), [], flush=list),
         "concat": lambda: pipe.concat(other),
         "mux": lambda: pipe.mux(other),
         "zip": lambda: pipe.zip(pipe).map(lambda pair: pair[step.b % 2]),
@@ -239,7 +278,7 @@ def add_step(pipe, step, skip, is_split):
 
 
 def reads_shards(case):
-    return case.source not in ("list", "iterable")
+    return case.source not in SOURCES_OF_ITEMS
 
 
 def first_step_of(case):
@@ -253,7 +292,7 @@ def read_samples(case, folder):
     data, index = Path(folder, "data"), Path(folder, "index")
     if not reads_shards(case):
         items = [{"cls": n} for numbers in numbers_by_shard(case) for n in numbers]
-        pipe = sp.from_iterable(items if case.source == "list" else Repeatable(items))
+        pipe = sp.from_iterable(SOURCES_OF_ITEMS[case.source](items))
         return pipe.sharding_filter() if case.split_at < 0 else pipe
     if case.source == "mixture":
         pipe = sp.mix([{"shard_path": data, "repeat": 2}, {"shard_path": data}], index=index)

@@ -94,6 +94,20 @@ def check_ranks_resume(pipe, case, data):
     assert (first + rest, last_error) == (whole, error)
 
 
+def check_skips(pipe, case, data, whole):
+    """A skip before or within a pass leaves out those items alone, and so does a state saved after it."""
+    before, count = data.draw(
+        st.tuples(st.integers(0, len(whole)), st.integers(1, 6)), label="steps and skip"
+    )
+    service = SERVICES[data.draw(services, label="service of the skip")]
+    with sp.DataLoader2(pipe, reading_service=service, seed=case.seed) as loader:
+        first = list(islice(iterator := iter(loader), before))
+        loader.skip(count)
+        state = json.loads(json.dumps(loader.state_dict()))
+        assert first + list(iterator) == whole[:before] + whole[before + count :]
+    assert run(pipe, 0, state=state)[0] == whole[before + count :]
+
+
 def check_change(pipe, case, data, folder, expected):
     """A sample that the change does not concern must come as often as ever, unless the state is refused."""
     other = data.draw(changed(case), label="changed case")
@@ -140,6 +154,8 @@ def check(case, data, folder):
     assert error is None or any(words in error for words in ("have failed", "nothing to", "nothing passed"))
     check_services_and_resume(pipe, case, data, whole, error)
     check_ranks_resume(pipe, case, data)
+    if error is None:
+        check_skips(pipe, case, data, whole)
     if error is None and (expected := expected_numbers(case)) is not None:
         assert numbers_in(whole) == expected
         check_ranks(pipe, case, data, expected)

@@ -30,7 +30,7 @@ class _NoClocks(ast.NodeTransformer):
 
 def replacements():
     found = []
-    timed = {program_calls: ["run_program", "_run_steps", "load_input"], group_calls._Group: ["run"]}
+    timed = {program_calls: ["_run_on_item", "_run_steps", "load_input"], group_calls._Group: ["run"]}
     for owner, names in timed.items():
         for name in names:
             function, made = getattr(owner, name), {}

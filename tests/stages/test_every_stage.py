@@ -62,6 +62,14 @@ VALUES = {
     "mux shortest": (N.mux(LETTERS, shortest=True), [0, "a", 1, "b", 2]),
     "zip": (LETTERS.zip(N.map(float)), [("a", 0.0), ("b", 1.0)]),
     "compose": (N.compose(itertools.accumulate), [0, 1, 3, 6, 10, 15, 21]),
+    "scan": (
+        N.scan(lambda held, n: ([], [*held, n]) if n % 4 == 2 else ([*held, n], []), [], flush=reversed),
+        list(range(7)),
+    ),
+    "scan with a flush": (
+        N.scan(lambda held, n: ([*held, n], [n] * (n == 2)), [], flush=list),
+        [2, *range(7)],
+    ),
     "bucket": (N.bucket(abs, batch_size=2, boundaries=[2]), [[0, 1], [3, 4], [5, 6], [2]]),
     "in_memory_cache": (N.map(str).in_memory_cache(), list("0123456")),
     "sharding_filter": (N.sharding_filter(), list(range(7))),
@@ -73,6 +81,8 @@ RANDOM = {
     "resample": lambda shards, _: N.resample(9),
     "cycle": lambda shards, _: N.detshuffle(3).cycle().header(17),
     "compose": lambda shards, _: N.compose(lambda items: (item + random.random() for item in items)),
+    "scan": lambda *_: N.detshuffle(3).scan(lambda x, n, rng: (x + rng.random(), [x, random.random()]), 0),
+    "from_iterable dataset": lambda *_: sp.from_iterable(Squares()).cycle(3).detshuffle(4).batch(2),
     "load_tar": lambda shards, _: sp.list_shards(shards).detshuffle().load_tar(interleave=2).header(15),
     "group_by_key": lambda shards, _: (
         sp.list_shards(shards).detshuffle().sharding_filter().load_tar(interleave=3).group_by_key()
@@ -112,7 +122,7 @@ def test_values_length_and_resume(case):
     pipe, expected = VALUES[case]
     sp.testing.assert_same(list(pipe), expected)
     if (
-        case.split()[0] not in ("filter", "flatmap", "unbatch", "compose", "bucket")
+        case.split()[0] not in ("filter", "flatmap", "unbatch", "compose", "scan", "bucket")
         and case != "from_iterable"
     ):
         assert len(pipe) == len(expected)

@@ -157,6 +157,14 @@ class DataLoader2(DataLoader[Any]):
         self._loader.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
         self._handle.on_state_loaded()
 
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` items of the epoch, without decoding them if the graph allows that.
+
+        Call it on every rank, before a pass or between two of its items. A state counts them as given.
+        """
+        follow_lightning_strategy(self.reading_service)
+        self._loader.skip(whole_number("skip", "n", n))
+
     def stats(self) -> Profile:
         """Return where the latest pass's time went and what limits it, in a dict that prints as a table."""
         return Profile(self._loader.statistics.summary())

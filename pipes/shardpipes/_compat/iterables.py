@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,16 +15,18 @@ from torch.utils.data._utils import worker as torch_worker
 
 from shardpipes._compat.callers import splits_itself_by_rank
 from shardpipes._errors import GraphError
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.stream_info import StreamInfo
+from shardpipes._stages.sources.datasets import DatasetIndexes, DatasetItems
 from shardpipes._stages.sources.iterables import IterableSource, SequenceSource
 
 
 def from_iterable(items: Iterable[Any]) -> Pipe:
     """Make a pipe from anything that can be iterated again, a torch `IterDataPipe` or a torchdata node.
 
-    A sequence or array resumes at once. Anything else is read again up to the saved position.
+    A sequence, an array and a map-style dataset are shuffled, split and resumed by index. Anything else is
+    resumed by its `state_dict` and `load_state_dict` if it has them, or else read again up to the position.
 
     >>> list(sp.from_iterable("abc"))
     ['a', 'b', 'c']
@@ -46,26 +47,13 @@ def from_iterable(items: Iterable[Any]) -> Pipe:
     if isinstance(items, Iterable):
         return _from_reiterable(items)
     if hasattr(items, "__getitem__") and hasattr(items, "__len__"):
-        return _from_reiterable(_ByIndex(items))
+        return add_stage(Pipe(DatasetIndexes(items), (), StreamInfo()), DatasetItems(items))
     raise GraphError(f"{type(items).__name__} is not iterable.", stage=stage)
 
 
 def _is_node(items: object) -> bool:
     """Return whether the object has the methods of a `torchdata.nodes` node."""
     return hasattr(items, "reset") and hasattr(items, "get_state")
-
-
-@dataclass
-class _ByIndex:
-    """Iterates a map-style dataset by its length, since it need not raise `IndexError` at its end."""
-
-    dataset: Any
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self.dataset[index] for index in range(len(self)))
-
-    def __len__(self) -> int:
-        return len(self.dataset)
 
 
 def _from_reiterable(items: Iterable[Any]) -> Pipe:

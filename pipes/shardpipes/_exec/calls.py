@@ -33,7 +33,7 @@ class Call(NamedTuple):
         index = min(self.position, len(task.items) - 1)
         label = next((step.label for step in _all_steps(task.program) if step.salt == self.salt), "load_tar")
         parts = _item_and_members(task.items[index])
-        origins = (origin for uid, origin, _, _ in parts if task.seed + uid & MASK == self.seed)
+        origins = (origin for uid, origin, _, _ in parts if task.key.seed + uid & MASK == self.seed)
         error = WorkerError(problem)
         locate(error, label, next(origins, task.items[index][1]))
         del task.items[index:]

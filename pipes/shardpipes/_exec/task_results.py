@@ -13,7 +13,7 @@ from shardpipes._exec.tasks import Task
 from shardpipes._model.item import Form, Item, Origin, locate
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Clock
-from shardpipes._stages.runtime.program_calls import Result, run_program
+from shardpipes._stages.runtime.program_calls import ProgramKey, Result, run_program
 from shardpipes._traffic import Traffic, traffic
 
 
@@ -39,7 +39,7 @@ class TaskResult(NamedTuple):
 
 
 def run_items(
-    process: str, program: Program, seed: int, items: Iterable[Item], pack: Callable[[Any], Any]
+    process: str, program: Program, key: ProgramKey, items: Iterable[Item], pack: Callable[[Any], Any]
 ) -> TaskResult:
     """Run a program on a task's items in a worker, and serialise each output with `pack`.
 
@@ -50,7 +50,7 @@ def run_items(
 
     def results() -> Iterator[tuple[Item, Result]]:
         for item in items:
-            yield item, (result := run_program(program, seed, item, clock))
+            yield item, (result := run_program(program, key, item, clock))
             if result[2] is not None:  # the item has failed
                 return
 

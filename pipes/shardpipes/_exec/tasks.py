@@ -12,7 +12,7 @@ from shardpipes._io.disk import spool
 from shardpipes._model.item import Item, State, Stream, locate
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Clock, Meter
-from shardpipes._stages.runtime.program_calls import Result, Results
+from shardpipes._stages.runtime.program_calls import ProgramKey, Result, Results
 from shardpipes._traffic import Traffic
 
 _TASK_SECONDS = 0.05
@@ -32,7 +32,7 @@ class Task:
     """Consecutive items of a stream, on which one worker runs one program."""
 
     program: Program
-    seed: int
+    key: ProgramKey
     items: list[Item] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     """For each item, the state of the stream after it."""
@@ -86,7 +86,7 @@ class OrderedPool:
         self._budget = budget
         self._sizings: dict[Program, _Sizing] = {}
 
-    def results(self, program: Program, seed: int, source: Stream, meter: Meter) -> Results:
+    def results(self, program: Program, key: ProgramKey, source: Stream, meter: Meter) -> Results:
         meter.workers, meter.idle[program] = self._workers, meter.idle.get(program, 0)
         sizing = self._sizings.setdefault(program, _Sizing(1, min(2 * self._workers, self._max_tasks)))
         pending: deque[Task] = deque()
@@ -98,7 +98,7 @@ class OrderedPool:
                     # A filter's results are references, which hold spool space until they are yielded.
                     if program.only_filters and pending and spool.is_crowded():
                         break
-                    task = Task(program, seed)
+                    task = Task(program, key)
                     try:
                         has_more = _fill(task, source, sizing.items)
                     except PipeError as upstream:

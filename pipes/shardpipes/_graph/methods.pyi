@@ -28,6 +28,7 @@ from shardpipes._stages.transform import decode as _decode
 from shardpipes._stages.transform import fields as _fields
 from shardpipes._stages.transform import functions as _functions
 from shardpipes._stages.transform import media as _media
+from shardpipes._stages.transform import scan as _scan
 from shardpipes._writing import save as _save
 
 class PipeMethods:
@@ -66,6 +67,7 @@ class PipeMethods:
     rename = _fields.rename
     resample = _repeat.resample
     save = _save.save
+    scan = _scan.scan
     sharding_filter = _split.sharding_filter
     shuffle = _shuffle.detshuffle
     slice = _limit.slice

@@ -38,7 +38,7 @@ class Effect(enum.Enum):
     COMPUTES = enum.auto()
     """It loads its input and gives new values, as `map` does. It may give several for one item."""
     ITERATES = enum.auto()
-    """It runs an iterator of the user's, and resumes by running that again, as `compose` does."""
+    """It runs code of the user's that sees the items in turn and may remember them, as `compose` does."""
     DELEGATES = enum.auto()
     """It stands in for a whole pipe that a reading service runs on its workers."""
     OPAQUE = enum.auto()
@@ -106,6 +106,12 @@ class BatchStage(Stage):
     size: int
     drop_last: bool
     behaviour = Behaviour(Effect.MERGES)
+
+
+class LookUpStage(Stage):
+    """A stage that turns indexes into a dataset's items. The planner moves it as late as it can."""
+
+    behaviour = Behaviour(Effect.ITERATES, seeds_globals=True)
 
 
 @dataclass(eq=False)

@@ -107,7 +107,6 @@ class Epoch:
             self._exchange = PositionExchange(ranks, loader_name, self.start)
             if _is_split(pipe, ranks) or _is_split(served, ranks):
                 self._rendezvous = Rendezvous(ranks, self._settings())
-        self._step_policy = self._choose_step_policy()
 
     def position(self, *, finished: bool = False, before_last_item: bool = False) -> LoaderPosition:
         """Return the loader's position after the last item that it gave, or before that item."""
@@ -119,25 +118,25 @@ class Epoch:
     def items(self) -> Steps:
         """Give the rank's own items, and then padding for as long as the step policy asks for it."""
         steps, taken, stream = self._position
-        ended = False
+        policy, ended, padding = self._choose_step_policy(), False, 0
         try:
-            with closing(read(self._served, self.context, stream)) as pairs:
-                # A position that another rank saved may be some steps old, so catch up first.
+            with closing(read(self._served, replace(self.context, unwanted=steps - taken), stream)) as pairs:
+                # The stream is behind after a skip, or if another rank has saved this one's position.
                 for _, stream in islice(pairs, steps - taken):  # noqa: B007
                     taken += 1
-                for value, stream in self._step_policy.own_items(pairs, steps):
+                for value, stream in policy.own_items(pairs, steps):
                     steps, taken = steps + 1, taken + 1
                     yield value, False, RankPosition(steps, taken, stream)
             with closing(self._padding_items(taken, steps - taken)) as repeats:
-                while self._step_policy.should_pad(steps + 1):
-                    steps += 1
+                while policy.should_pad(steps + 1):
+                    steps, padding = steps + 1, padding + 1
                     yield next(repeats), True, RankPosition(steps, taken, stream)
             if self._rendezvous is not None:
                 self._rendezvous.end()
             ended = True
         finally:
-            self._step_policy.leave(ended=ended)
-        if type(self._step_policy) is equal_steps.Padding and steps - taken > _MUCH_PADDING * steps:
+            policy.leave(ended=ended)
+        if type(policy) is equal_steps.Padding and padding and steps - taken > _MUCH_PADDING * steps:
             warnings.warn(
                 f"More than {_MUCH_PADDING:.0%} of this rank's steps were padding, which repeats batches. "
                 "With an index (`shardpipes index`), ranks get equal numbers of samples, unless a filter "
@@ -145,6 +144,10 @@ class Epoch:
                 stacklevel=4,
             )
         self.context.run.finish()
+
+    def skip(self, count: int) -> None:
+        """Count so many more steps as given. The next call of `items` starts after them."""
+        self._position = self._position.skipping(count)
 
     def advance(self, position: RankPosition) -> None:
         """Record that the loader has given the step that ends at `position`, and tell the other ranks."""

@@ -8,11 +8,13 @@ from __future__ import annotations
 import copy
 import time
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
 from typing import Any
 
+from shardpipes._errors import StateError
 from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
 from shardpipes._graph.pipe import Pipe, info_of, shared_epoch_of
 from shardpipes._loader import state
@@ -26,6 +28,7 @@ from shardpipes._loader.state import LoaderPosition
 from shardpipes._loader.statistics import PassStatistics
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
+from shardpipes._plan.planner import make_plan
 from shardpipes._stages.runtime.context import Context
 
 _loaders_by_graph: Counter[int] = Counter()
@@ -52,6 +55,10 @@ class Loader:
         """Whether the trainer holds an item that it has not used yet, which a state must leave out."""
         self.mark_padding = mark_padding
         self._iterator: weakref.ref[DataLoader2Iterator] | None = None
+        self._epoch: Epoch | None = None
+        """The epoch of the running pass."""
+        self._to_skip = 0
+        """How many steps the user has skipped since the running pass gave its last item."""
         self._length: int | None = None
         self._length_context: Context | None = None
         graph = digest(fingerprint(session.pipe))
@@ -80,6 +87,19 @@ class Loader:
         position.for_rank(ranks.rank, ranks.world_size)  # this raises now if the state lacks this rank
         self.end_pass("a state has been loaded")
         self.schedule.restore(self.session.without_checkpoint(position))
+
+    def skip(self, count: int) -> None:
+        """Pass over the next items of the running pass, or else over the first of the next pass."""
+        session, ranks = self.session, self.session.ranks
+        if session.service_may_keep_position:
+            raise StateError("This reading service keeps a position of its own, which cannot be moved ahead.")
+        if self._epoch is not None:
+            self._epoch.skip(count)
+            self._to_skip += count
+        elif count:
+            start = self.schedule.upcoming.for_rank(ranks.rank, ranks.world_size)
+            counted = context_of(session.pipe, ranks, start).counted
+            self.schedule.restore(start.skipping(count, ranks.world_size, counted=counted))
 
     def length(self) -> int | None:
         """Return the length of the whole epoch that is running or comes next, if it is known.
@@ -129,10 +149,8 @@ class Loader:
             # A service that keeps its own position would count a batch that is read ahead as given.
             reads_ahead = not session.service_may_keep_position
             statistics.prefetcher = prefetcher_for(self.placement.device, stages, reads_ahead=reads_ahead)
-            with ExitStack() as stack:
-                steps = stack.enter_context(closing(epoch.items()))
-                for wrap in filter(None, [statistics.prefetcher, self.lookahead]):
-                    steps = stack.enter_context(closing(wrap(steps)))
+            self._epoch = epoch
+            with closing(self._steps(epoch)) as steps:
                 for value, is_padding, rank_position in steps:
                     value = self.placement(value)
                     if statistics.items:  # a peek at the first item does not use up the epoch
@@ -145,8 +163,30 @@ class Loader:
             schedule.count_pass(start)
             schedule.current = epoch.position(finished=True)
         finally:
-            schedule.running = None
+            schedule.running = self._epoch = None
             session.end()
+
+    def _steps(self, epoch: Epoch) -> Steps:
+        """Give the steps of the epoch that the user has not skipped.
+
+        After a skip, the stream starts again from the new position if that spares the work on the skipped
+        items. Otherwise those items are made, and dropped.
+        """
+        while True:
+            self._to_skip = 0
+            with ExitStack() as stack:
+                steps = stack.enter_context(closing(epoch.items()))
+                for wrap in filter(None, [self.statistics.prefetcher, self.lookahead]):
+                    steps = stack.enter_context(closing(wrap(steps)))
+                for step in steps:
+                    yield step
+                    if self._to_skip:
+                        if make_plan(self.session.pipe).skips_without_decoding:
+                            break
+                        deque(islice(steps, self._to_skip), maxlen=0)
+                        self._to_skip = 0
+                else:
+                    return
 
 
 @contextmanager

@@ -72,6 +72,12 @@ class LoaderPosition(NamedTuple):
         fresh = dict.fromkeys(range(world_size), RankPosition())
         return self._replace(world_size=world_size, rank_positions=fresh, resizes=(*self.resizes, resize))
 
+    def skipping(self, count: int, world_size: int, *, counted: bool) -> LoaderPosition:
+        """Return the position `count` steps later, in an epoch whose shards are split as `counted` says."""
+        known = self.rank_positions if self.under_way else dict.fromkeys(range(world_size), RankPosition())
+        later = {rank: position.skipping(count) for rank, position in known.items()}
+        return self._replace(step=self.step + count, counted=counted, rank_positions=later)
+
 
 def save(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
     """Return the state for a position, where `is_own` says that it is of no use to another rank."""

@@ -32,6 +32,9 @@ State: TypeAlias = Any
 Stream: TypeAlias = "Iterator[tuple[Item, State]]"
 """Items, each paired with the state from which the stream continues after it."""
 
+NO_VALUE: Item = 0, (None, None), None, None
+"""It takes the place of an item that the reader is going to drop, and that has therefore not been made."""
+
 
 Move: TypeAlias = Callable[[Any, Iterable[Any]], Any]
 """It is given a store and the byte ranges that are wanted of it, and returns a store to use instead."""

@@ -45,10 +45,13 @@ class RankPosition(NamedTuple):
     steps: Count = 0
     """How many items the rank has given, padding included."""
     taken: Count = 0
-    """How many of the rank's own items come before `stream`. It is less than `steps` after padding, and in a
-    position that another rank published some steps ago."""
+    """How many of the rank's own items come before `stream`. It is less than `steps` after padding or a
+    skip, and in a position that another rank published some steps ago."""
     stream: State = None
     """The state of the graph's last stage."""
+
+    def skipping(self, count: int) -> RankPosition:
+        return self._replace(steps=self.steps + count)
 
 
 ResizeRecord: TypeAlias = tuple[RankPosition, ...]

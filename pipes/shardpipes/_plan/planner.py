@@ -5,14 +5,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.stage import Effect
 from shardpipes._model.stream_info import DeviceStage
 from shardpipes._plan.choose import choose_fast_paths
+from shardpipes._plan.defer import defer_look_ups
 from shardpipes._plan.fuse import fuse
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.place import IN_PROCESS, Target, place
 from shardpipes._plan.program import Program
 from shardpipes._plan.split import add_later_splits, choose_splits
 from shardpipes._plan.validate import Problem, validate
+
+_WORK_ON_VALUES = Effect.COMPUTES, Effect.REGROUPS, Effect.ITERATES, Effect.OPAQUE
 
 
 class Plan(NamedTuple):
@@ -27,6 +31,15 @@ class Plan(NamedTuple):
         """The programs, in the order by which tasks number them."""
         return [node.program for node in self.root.walk() if node.program is not None]
 
+    @property
+    def skips_without_decoding(self) -> bool:
+        """Whether the stream can be taken to any step by moving and filtering references alone."""
+        ordering = self.root.input if self.root.program and not self.root.drops else self.root
+        return not any(
+            node.effect in _WORK_ON_VALUES and not (node.program and node.program.only_filters)
+            for node in ordering.walk()
+        )
+
 
 def make_plan(pipe: Pipe, target: Target = IN_PROCESS) -> Plan:
     """The target decides where the stages run and which fast paths they take, but never which items come."""
@@ -35,6 +48,7 @@ def make_plan(pipe: Pipe, target: Target = IN_PROCESS) -> Plan:
     root = choose_splits(root)
     root = fuse(root)
     root = add_later_splits(root, takes_turns=target.takes_turns)
+    root = defer_look_ups(root)
     root = place(root, target)
     root = choose_fast_paths(root, target)
     return Plan(root, target, problems, tuple(sorted(info_of(pipe).device_stages)))

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import warnings
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import torch
@@ -78,6 +78,16 @@ def epochs():
         broken = train(islice(running, 2))
         running.set_epoch(0)
         results[f"looks {uneven}"] = [broken, train(running), train(running)]
+
+    for kind, uneven, count in product(("counted", "uncounted", "skip"), ("pad", "drop"), (2, 6)):
+        running = loader(graphs.build(kind, data), uneven=uneven)
+        steps = train(islice(iterator := iter(running), 2))
+        running.skip(count)
+        states = [running.state_dict()]
+        dist.broadcast_object_list(states)
+        steps += train(iterator)
+        running.load_state_dict(states[0])
+        results[f"{kind} {uneven} skipping {count}"] = [steps, train(running)]
 
     if rank == 0:
         results["alone"] = list(loader(graphs.build("uncounted", data), rank=0, world_size=1))

@@ -49,6 +49,15 @@ def test_an_epoch_is_what_one_process_reads_in_equal_steps(ranks, data, kind):
     assert of(ranks, f"{kind} drop") == [both[0][:fewest] for both in of(ranks, kind)]
 
 
+@pytest.mark.parametrize("count", [2, 6])
+@pytest.mark.parametrize("kind", ["counted", "uncounted", "skip"])
+def test_all_ranks_skip_the_same_steps_and_resume_after_them_from_one_state(ranks, kind, count):
+    for rank in ranks:
+        for uneven, whole in ("pad", rank[kind][0]), ("drop", rank[f"{kind} drop"]):
+            rest = whole[2 + count :]
+            assert rank[f"{kind} {uneven} skipping {count}"] == [whole[:2] + rest, rest]
+
+
 def test_the_length_includes_padding(ranks):
     assert of(ranks, "length") == [[len(ranks[0]["counted"][0]), len(ranks[0]["counted drop"])]] * len(ranks)
 

@@ -47,10 +47,10 @@ def serve(
         released, task = planner.receive()
         arena.release(released)
         if task is not None:
-            index, seed, packed, current_pass = task
+            index, key, packed, current_pass = task
             InSharedMemory.copies = not programs[index].only_reads
             items = tracked_items(packed, current_pass)
-            result = run_items(f"worker {number}", programs[index], seed, items, partial(pack, arena=arena))
+            result = run_items(f"worker {number}", programs[index], key, items, partial(pack, arena=arena))
             flush_output()
             planner.send(result)
 

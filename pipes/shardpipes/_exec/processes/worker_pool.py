@@ -156,7 +156,7 @@ class WorkerPool:
             if not pending.task.cancelled:
                 worker.running.append(pending)
                 index = self._program_index[pending.task.program]
-                _send(worker, (index, pending.task.seed, pending.inputs.packed, self.current_pass))
+                _send(worker, (index, pending.task.key, pending.inputs.packed, self.current_pass))
 
     def _check_for_stalls(self) -> None:
         """Replace each worker that has been in the same call for longer than the stall timeout."""

@@ -147,7 +147,7 @@ class RayExecutor:
         shipment = Shipment(carry=task.program in deployment.needs_bytes)
         items = worker.pack([detached(item, shipment.add) for item in task.items])
         task.size, pending.waited = shipment.size, 0
-        arguments = [deployment.programs], deployment.index[task.program], task.seed, items, pending.witness
+        arguments = [deployment.programs], deployment.index[task.program], task.key, items, pending.witness
         self._pending[deployment.run_task.remote(*arguments)] = pending
 
     def _collect(self, timeout: float) -> bool:

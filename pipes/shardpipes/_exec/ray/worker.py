@@ -17,6 +17,7 @@ from shardpipes._exec.serialisation import dump, rebuild
 from shardpipes._exec.task_results import TaskResult, run_items
 from shardpipes._model.item import Item
 from shardpipes._plan.program import Program
+from shardpipes._stages.runtime.program_calls import ProgramKey
 from shardpipes._stages.runtime.step_calls import CurrentCall
 
 SerialisedValue: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
@@ -70,7 +71,9 @@ class _ReportedCall(list[int]):
                 ray.get(self._witness.note.remote(tuple(self)))
 
 
-def run_task(programs: list[Any], index: int, seed: int, items: SerialisedValue, witness: Any) -> TaskResult:
+def run_task(
+    programs: list[Any], index: int, key: ProgramKey, items: SerialisedValue, witness: Any
+) -> TaskResult:
     """Run one task as a Ray task.
 
     `programs` holds a single object reference. It is in a list so that Ray does not fetch it for every task.
@@ -86,7 +89,7 @@ def run_task(programs: list[Any], index: int, seed: int, items: SerialisedValue,
 
     CurrentCall.call = call
     try:
-        return run_items("a Ray worker", _load_programs(programs[0])[index], seed, tracked_items(), pack)
+        return run_items("a Ray worker", _load_programs(programs[0])[index], key, tracked_items(), pack)
     finally:
         CurrentCall.call = usual
 

@@ -84,7 +84,7 @@ class _ThreadExecutor:
             for item in task.items:
                 if task.cancelled or (item_results and item_results[-1][2] is not None):
                     break
-                item_results.append(run_program(task.program, task.seed, item, task.clock))
+                item_results.append(run_program(task.program, task.key, item, task.clock))
         except BaseException as error:
             item_results.append(([], [], error))
         task.seconds = time.perf_counter() - started

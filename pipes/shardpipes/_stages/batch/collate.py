@@ -16,6 +16,7 @@ from shardpipes._graph.registry import builtin
 from shardpipes._model import batch_memory
 from shardpipes._model.columns import Columns
 from shardpipes._model.encoded_images import EncodedImages
+from shardpipes._model.epoch_argument import with_current_epoch
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.functions import label_with_function
@@ -37,7 +38,8 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
     if fn is None:
         stage = ItemStage("collate", _collate_batch, only_reads=True, takes_columns=True)
         return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=True)
-    stage = ItemStage("collate", checks.function("collate", fn), seeded=True, takes_rng=takes_rng(fn))
+    call = with_current_epoch(checks.function("collate", fn))
+    stage = ItemStage("collate", call, seeded=True, takes_rng=takes_rng(fn))
     return add_stage(pipe, stage, label_with_function("collate", fn), kind=Kind.UNKNOWN, batched=True)
 
 

@@ -15,7 +15,7 @@ from shardpipes._model.state import ResizeRecord
 from shardpipes._model.state_notes import take_notes
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Meter
-from shardpipes._stages.runtime.program_calls import Results
+from shardpipes._stages.runtime.program_calls import ProgramKey, Results
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ log = logging.getLogger("shardpipes")
 class Pool(Protocol):
     """The workers of a reading service, which run programs for the planner."""
 
-    def results(self, program: Program, seed: int, source: Stream, meter: Meter) -> Results:
+    def results(self, program: Program, key: ProgramKey, source: Stream, meter: Meter) -> Results:
         """Give what `run_here` would give, in the same order, errors included."""
 
     def tick(self) -> bool:
@@ -136,6 +136,8 @@ class Context:
     """The earlier parts of this epoch that ran on other numbers of ranks, from the oldest."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
+    unwanted: int = field(default=0, compare=False)
+    """The reader will drop so many items from the start of the stream, and needs only their states."""
     run: Run = field(default_factory=Run, compare=False)
 
     def with_notes_of(self, state: State) -> tuple[Context, State]:
@@ -149,6 +151,9 @@ class Context:
     def order_seed(self, salt: int) -> int:
         """The seed from which the stage with this salt draws its order."""
         return digest("order", self.seed, self.epoch, self.rank, self.laps, salt)
+
+    def program_key(self) -> ProgramKey:
+        return ProgramKey(self.item_seed(), self.epoch)
 
     def item_seed(self) -> int:
         """The seed of the item stages. It leaves out the rank, so any rank augments a sample alike."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
+from itertools import chain, islice
 from typing import NamedTuple
 
 from shardpipes._errors import PipeError, ShardError
 from shardpipes._formats.registry import format_of
-from shardpipes._model.item import Download, Item, Origin, State, Stream, downloads, locate
+from shardpipes._model.item import NO_VALUE, Download, Item, Origin, State, Stream, downloads, locate
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 
@@ -26,7 +27,10 @@ class _Entry(NamedTuple):
 def with_downloads(node: Node, context: Context, state: State) -> Stream:
     """Run a node, and give each item only once its bytes have arrived, so that it can be loaded."""
     stream = node.run(context, state)
-    return downloading_ahead(stream) if node.info.remote and node.gives_references else stream
+    wanted = downloading_ahead(stream) if node.info.remote and node.gives_references else stream
+    if not context.unwanted:
+        return wanted
+    return chain(((NO_VALUE, after) for _, after in islice(stream, context.unwanted)), wanted)
 
 
 def downloading_ahead(source: Stream) -> Stream:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from shardpipes._graph.stage import Effect, Stage
@@ -31,6 +31,10 @@ class Operator(Stage):
         """Whether two laps of a `cycle` downstream may differ in length."""
         return node.is_whole_graph or any(source.length_varies_by_lap(context) for source in node.inputs)
 
+    def spares_unwanted_items(self, node: Node) -> bool:
+        """Whether it may see `Context.unwanted`, because it gives one item for each of its input's."""
+        return node.effect in (Effect.NONE, Effect.DELEGATES)
+
     def without_guessed_length(self, node: Node) -> Node:
         """A stage whose length may be wrong returns a node that has the true length, or none."""
         return node
@@ -46,6 +50,8 @@ class Node(PlanNode):
     def run(self, context: Context, state: State = None) -> Stream:
         """Give the node's items after `state`. Operators call this on their inputs."""
         context, state = context.with_notes_of(state)
+        if context.unwanted and not self.stage.spares_unwanted_items(self):
+            context = replace(context, unwanted=0)
         stream, meter = self.stage.run(self, context, state), context.run.meter
         is_timed = self.label and self.effect is not Effect.DELEGATES
         return meter.gauged(self, stream) if meter and is_timed else stream

@@ -10,6 +10,7 @@ from shardpipes._errors import PipeError, SampleError, Unfetched
 from shardpipes._graph.item_stage import Returns
 from shardpipes._graph.stage import Drops
 from shardpipes._model.columns import join_columns, join_rows, owns_its_arrays
+from shardpipes._model.epoch_argument import current_epoch
 from shardpipes._model.item import Item, Origin, State, Stream
 from shardpipes._model.keyed_random import mix
 from shardpipes._plan.program import Program
@@ -23,6 +24,13 @@ Attempts: TypeAlias = "list[tuple[int, PipeError | None]]"
 Result: TypeAlias = "tuple[list[Item], Attempts, BaseException | None]"
 Results: TypeAlias = "Iterator[tuple[list[Item], Attempts, BaseException | None, State]]"
 """For each input: its outputs, its attempts, the error that follows the outputs, and the state after it."""
+
+
+class ProgramKey(NamedTuple):
+    """All that the results of a program depend on, besides its input."""
+
+    seed: int
+    epoch: int
 
 
 class ChunkSummary(NamedTuple):
@@ -40,16 +48,22 @@ class ChunkSummary(NamedTuple):
     """Whether the values are `Columns` that have no arrays but stacked ones."""
 
 
-def run_here(program: Program, seed: int, source: Stream, clock: Clock) -> Results:
+def run_here(program: Program, key: ProgramKey, source: Stream, clock: Clock) -> Results:
     """Run a program on each item of a stream, in the calling thread."""
     for item, state in source:
-        yield *run_program(program, seed, item, clock), state
+        yield *run_program(program, key, item, clock), state
 
 
-def run_program(program: Program, seed: int, item: Item, clock: Clock) -> Result:
+def run_program(program: Program, key: ProgramKey, item: Item, clock: Clock) -> Result:
     """Run a program on one item. An error is returned, to be raised at its place in the stream."""
-    if program.chunk_size:
-        return _run_on_chunk(program, seed, item, clock)
+    outer = current_epoch.set(key.epoch)  # a user's function may itself read a pipe
+    try:
+        return (_run_on_chunk if program.chunk_size else _run_on_item)(program, key.seed, item, clock)
+    finally:
+        current_epoch.reset(outer)
+
+
+def _run_on_item(program: Program, seed: int, item: Item, clock: Clock) -> Result:
     outputs: list[Item] = []
     attempts: Attempts = []
     try:

@@ -72,7 +72,7 @@ class Resize(ResizeStage, Operator):
         with_notes, state = old.with_notes_of(state)
         seen, before = node.load_state(state, ItemsSeen(0, stop.stream))
         if state is None and (behind := stop.steps - stop.taken):
-            for _, after in islice(self.root.run(old, before), behind):
+            for _, after in islice(self.root.run(replace(old, unwanted=behind), before), behind):
                 before, behind = after, behind - 1
             if behind:
                 return  # the old rank had already run out, and was padding

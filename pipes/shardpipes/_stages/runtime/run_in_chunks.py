@@ -103,14 +103,14 @@ class RunInChunks(RunProgram):
 
     def _chunk_results(self, node: Node, context: Context, state: State) -> Results:
         run, program, last_reports = context.run, self.program, list[Report]()
-        meter, seed = run.meter or Meter(), context.item_seed()
+        meter, key = run.meter or Meter(), context.program_key()
         chunks = chunks_of(node.input.run(context, state), program.chunk_size, run, last_reports)
         if node.download is DownloadMode.AHEAD or (node.download is not None and run.pool is None):
             chunks = downloading_ahead(chunks)
         if run.pool is None:
-            results = run_here(program, seed, chunks, meter.clock(program))
+            results = run_here(program, key, chunks, meter.clock(program))
         else:
-            results = run.pool.results(program, seed, chunks, meter)
+            results = run.pool.results(program, key, chunks, meter)
         try:
             yield from warning_of_unseen_fields(
                 results, program, meter.clock(program), run, is_whole=state is None

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 
 from shardpipes._errors import Unfetched
 from shardpipes._graph.item_stage import Returns
 from shardpipes._graph.stage import Drops
 from shardpipes._model.digests import extend_digest, origin_identity
-from shardpipes._model.item import Item, State, Stream, view
+from shardpipes._model.item import NO_VALUE, Item, State, Stream, view
 from shardpipes._model.packed_references import as_item
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.state_notes import POSITION, is_same_position
@@ -38,6 +39,9 @@ class RunProgram(FusedStages, Operator):
 
     def length(self, node: Node, context: Context) -> int | None:
         return None if node.drops else node.input.length(context)
+
+    def spares_unwanted_items(self, node: Node) -> bool:
+        return not node.drops and not self.program.chunk_size
 
     def _outputs(self, node: Node, context: Context, state: State) -> Stream:
         program = self.program
@@ -109,11 +113,17 @@ class RunProgram(FusedStages, Operator):
     def _run_program(
         self, node: Node, context: Context, state: State, meter: Meter, *, fetch: bool
     ) -> Results:
-        run, seed = context.run, context.item_seed()
         source = with_downloads(node.input, context, state) if fetch else node.input.run(context, state)
+        passed_over: Results = (
+            ([NO_VALUE], [], None, after) for _, after in islice(source, context.unwanted)
+        )
+        return chain(passed_over, self._run_on(source, node, context, meter))
+
+    def _run_on(self, source: Stream, node: Node, context: Context, meter: Meter) -> Results:
+        run, key = context.run, context.program_key()
         if run.pool is None or node.site is not Site.WORKER:
-            return run_here(self.program, seed, source, meter.clock(self.program))
-        on_workers = partial(run.pool.results, self.program, seed, meter=meter)
+            return run_here(self.program, key, source, meter.clock(self.program))
+        on_workers = partial(run.pool.results, self.program, key, meter=meter)
         if any(Drops.BAD_ITEMS in part.drops for part in node.input.walk()):
             return reporting_in_step(on_workers, source, run)
         return on_workers(source)

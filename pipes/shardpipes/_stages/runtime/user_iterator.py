@@ -1,19 +1,24 @@
-"""Running a user's iterator as a stream, which is seeded at every step and resumed by running it again."""
+"""Running a user's iterator as a stream, which is seeded at every step and can be resumed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from shardpipes._errors import PipeError, SampleError, StateError, summary
+from shardpipes._model import user_state
 from shardpipes._model.digests import extend_digest, value_identity
 from shardpipes._model.global_generators import seed_globals
 from shardpipes._model.item import Copied, Origin, State, Stream, locate, snapshot
 from shardpipes._model.keyed_random import mix
-from shardpipes._model.state import load_state
-from shardpipes._model.state_notes import IDENTITY
+from shardpipes._model.state import Count, load_state
+from shardpipes._model.state_notes import IDENTITY, POSITION, note_name
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.own_state import LastLoad, OwnState
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 
@@ -30,6 +35,10 @@ class UserCode:
         """The origin of the input that the user's code took last."""
         self.taken = 0
         """A digest of all the inputs that the user's code has taken."""
+        self.input_state: State = None
+        """The state of the input after the last of those."""
+        self.rng: np.random.Generator | None = None
+        """The generator that the user's code has been given, if it has asked for one."""
         self.context = context
         self.salt = node.salt
         self.is_source = not node.inputs
@@ -46,24 +55,110 @@ class UserCode:
     def end(self) -> None:
         self._run.inside = None
 
+    def checkpoint(self, count: int, digest: int, own: str) -> Checkpoint:
+        rng = None if self.rng is None else user_state.to_text(self.rng.bit_generator.state)
+        return Checkpoint(count, digest, own, self._calls, self.taken, self.input_state, rng)
 
-def replay(start: Callable[[], Iterable[Any]], user_code: UserCode, state: State) -> Stream:
-    """Give the values of `start()` but for the first `state` of them. An item's data is the user's object."""
+    def restore(self, at: Checkpoint) -> None:
+        self._calls, self.taken, self.input_state = at.calls, at.taken, at.input_state
+        if self.rng is not None:
+            self.rng = np.random.default_rng(self.seed)
+            if at.rng is not None:
+                self.rng.bit_generator.state = user_state.from_text(at.rng)
+
+
+class Checkpoint(NamedTuple):
+    """A place in a user's iterator from which it can start again, by the state of the user's own object."""
+
+    given: Count = 0
+    """How many values came before this place."""
+    digest: int = 0
+    own: str | None = None
+    calls: Count = 0
+    taken: int = 0
+    input_state: State = None
+    rng: str | None = None
+
+
+Start: TypeAlias = Callable[[OwnState], Iterable[Any]]
+"""It starts the user's iterator, and offers `OwnState.attach` the objects that may have a state."""
+
+
+def replay(start: Start, user_code: UserCode, state: State, last_load: LastLoad) -> Stream:
+    """Give the values of `start` but for the first `state` of them. An item's data is the user's object.
+
+    If the user's object has a state of its own, a resume starts one value early from that state. That value
+    must be the last one that was given. Otherwise the state is of no use, perhaps because the object updates
+    it only after its `yield`, and the iterator runs from its start as any other does.
+    """
     context, state = user_code.context.with_notes_of(state)
+    given = load_state(state, 0, user_code.label)
+    run = partial(_values_after, given, start, user_code, context, last_load)
+    checkpoint = load_state(
+        context.notes.get(note_name("own", user_code.salt)), Checkpoint(), user_code.label
+    )
+    stream = run(checkpoint)
+    try:
+        next(stream)
+    except PipeError:
+        if checkpoint.own is None:
+            raise
+        context.run.report_warning(
+            user_code.label,
+            "after load_state_dict() it did not go on where it was, so the epoch is read again up to that "
+            "place. Its state_dict() must count an item as given before that item is yielded.",
+        )
+        last_load.undo()
+        next(stream := run(Checkpoint()))
+    yield from stream
+
+
+def _values_after(
+    given: int, start: Start, user_code: UserCode, context: Context, last_load: LastLoad, at: Checkpoint
+) -> Iterator[Any]:
+    """Run the iterator from a checkpoint. Yield `None` when `given` values have gone by, then the rest."""
     check = ReplayCheck(user_code.label, user_code.salt, context, IDENTITY)
-    given, count, so_far = load_state(state, 0, user_code.label), 0, 0
+    count, so_far, note = at.given, at.digest, note_name("own", user_code.salt)
+    if not given:
+        yield None
+    for count, (value, own) in enumerate(_values(start, user_code, last_load, at), at.given + 1):
+        # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
+        identity = value_identity(value) if user_code.is_source else user_code.taken + _key_of(value)
+        so_far = extend_digest(so_far, identity)
+        before, at = at, Checkpoint() if own is None else user_code.checkpoint(count, so_far, own)
+        if count == given:
+            check.verify(so_far)
+            yield None
+        elif count > given:
+            position = count if before.own is None else {POSITION: count, note: before}
+            yield (user_code.seed + count, (None, count - 1), Copied, value), check.record(position, so_far)
+    if count < given:
+        raise StateError(
+            f"it ends after {count} items, but the state was saved after {given}.", stage=user_code.label
+        )
+
+
+def _values(
+    start: Start, user_code: UserCode, last_load: LastLoad, at: Checkpoint
+) -> Iterator[tuple[Any, str | None]]:
+    """Give the user's values from a checkpoint on, each with the state of the user's object after it."""
+    own_state = OwnState(user_code.label, user_code.context.run, last_load, at.own)
+    user_code.restore(at)
+    is_first = True
     try:
         user_code.begin()
-        for count, value in enumerate(start(), 1):
+        for value in start(own_state):
             user_code.end()
-            # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
-            so_far = extend_digest(
-                so_far, value_identity(value) if user_code.is_source else user_code.taken + _key_of(value)
-            )
-            if count == given:
-                check.verify(so_far)
-            elif count > given:
-                yield (user_code.seed + count, (None, count - 1), Copied, value), check.record(count, so_far)
+            own = own_state.capture()
+            if is_first and at.own is not None:
+                last_load.first_state_after = own
+            elif is_first and last_load.holder is not None and own == last_load.first_state_after:
+                # Some objects, such as Hugging Face's datasets, start every later pass at a loaded state too.
+                last_load.undo()
+                yield from _values(start, user_code, last_load, at)
+                return
+            is_first = False
+            yield value, own
             user_code.begin()
     except PipeError:
         raise
@@ -71,10 +166,6 @@ def replay(start: Callable[[], Iterable[Any]], user_code: UserCode, state: State
         raise locate(SampleError(summary(error)), user_code.label, user_code.origin) from error
     finally:
         user_code.end()
-    if count < given:
-        raise StateError(
-            f"it ends after {count} items, but the state was saved after {given}.", stage=user_code.label
-        )
 
 
 def with_snapshots(stream: Stream) -> Stream:

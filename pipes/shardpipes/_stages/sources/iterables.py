@@ -18,6 +18,7 @@ from shardpipes._model.digests import sequence_digest, value_identity
 from shardpipes._model.item import Copied, State, Stream
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.own_state import LastLoad, OwnState
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
 
 _MOST_ITEMS_IN_DIGEST = 4096
@@ -62,14 +63,19 @@ class SequenceSource(Operator):
 
 @dataclass
 class IterableSource(SequenceSource):
-    """Gives the items of any iterable, and resumes by iterating again up to the saved position."""
+    """Gives the items of any iterable. It resumes by its own state, or else by reading it again."""
 
     start: Callable[[], Iterable[Any]]
     """This function is called at the start of each pass, and returns the iterable to read."""
     behaviour: Behaviour = field()
+    last_load: LastLoad = field(default_factory=LastLoad)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        return with_snapshots(replay(self.start, UserCode(node, context), state))
+        def start(own_state: OwnState) -> Iterable[Any]:
+            own_state.attach(self.items)
+            return self.start()
+
+        return with_snapshots(replay(start, UserCode(node, context), state, self.last_load))
 
     def contents(self) -> dict[str, Any]:
         return {}  # `replay` checks the items as it reads them again

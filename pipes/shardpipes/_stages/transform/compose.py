@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.rewrite import label_added_stages
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.digests import extend_digest, item_identity
+from shardpipes._model.epoch_argument import takes_epoch
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import State, Stream, load
 from shardpipes._model.stream_info import Kind
@@ -24,6 +25,7 @@ from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.own_state import LastLoad, OwnState
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
 from shardpipes._stages.transform.functions import label_with_function
 
@@ -34,7 +36,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 def compose(pipe: Pipe, fn: Callable[..., Iterable[Any]], *, seed: bool = True) -> Pipe:
     """Run `fn(items)`, usually a generator, over the whole stream.
 
-    The function runs in one place, not on the workers. To resume, it runs again from the start of the epoch.
+    The function runs in one place, not on the workers. To resume, it runs again from the start of the epoch,
+    unless it is a class or an object with `state_dict` and `load_state_dict`. `scan` needs neither.
 
     >>> import itertools
     >>> list(sp.from_iterable([1, 2, 3]).compose(itertools.accumulate))
@@ -51,6 +54,7 @@ class _Compose(Operator):
 
     fn: Callable[..., Iterable[Any]]
     seeded: bool
+    last_load: LastLoad = field(default_factory=LastLoad)
     name = "compose"
 
     def __post_init__(self) -> None:
@@ -65,8 +69,8 @@ class _Compose(Operator):
         def values() -> Iterator[Any]:
             # The user's function calls this generator, so its code is paused while the generator runs.
             user_code.end()
-            for item, _ in with_downloads(node.input, context, None):
-                user_code.origin = item[1]
+            for item, after in with_downloads(node.input, context, user_code.input_state):
+                user_code.origin, user_code.input_state = item[1], after
                 user_code.taken = extend_digest(user_code.taken, item_identity(item))
                 guard.count_miss()
                 value = load(item)
@@ -75,14 +79,20 @@ class _Compose(Operator):
                 user_code.end()
             user_code.begin()
 
-        options = {"rng": np.random.default_rng(user_code.seed)} if takes_rng(self.fn) else {}
+        call = self.fn if isinstance(self.fn, _StreamCall) else _StreamCall(self.fn)
+        wanted = list(call.wanted())
+        user_code.rng = np.random.default_rng(user_code.seed) if "rng" in wanted else None
 
-        def outputs() -> Iterator[Any]:
-            for output in self.fn(values(), **options):
+        def outputs(own_state: OwnState) -> Iterator[Any]:
+            offered = {"rng": user_code.rng, "epoch": context.epoch}
+            own_state.attach(call.target)  # it may be an object that can be called
+            made = call(values(), **{name: offered[name] for name in wanted})
+            own_state.attach(made)  # or a class, whose instance this is
+            for output in made:
                 guard.misses = 0
                 yield output
 
-        return with_snapshots(replay(outputs, user_code, state))
+        return with_snapshots(replay(outputs, user_code, state, self.last_load))
 
 
 def functional_datapipe(name: str) -> Callable[[F], F]:
@@ -106,8 +116,7 @@ def functional_datapipe(name: str) -> Callable[[F], F]:
         @functools.wraps(target, updated=())
         def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Pipe:
             if takes_stream:
-                call = _call_with_rng if takes_rng(target) and "rng" not in kwargs else _call
-                result = compose(pipe, functools.partial(call, target, args, kwargs))
+                result = compose(pipe, _StreamCall(target, args, kwargs))
             else:
                 result = target(pipe, *args, **kwargs)
             if not isinstance(result, Pipe):
@@ -122,10 +131,20 @@ def functional_datapipe(name: str) -> Callable[[F], F]:
     return decorate
 
 
-def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], items: Any) -> Any:
-    return target(items, *args, **kwargs)
+@dataclass
+class _StreamCall:
+    """A user's function of a stream, with the arguments that the user has given for it."""
 
+    target: Callable[..., Iterable[Any]]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
-def _call_with_rng(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], items: Any, rng: Any) -> Any:
-    """This differs from `_call` in having an `rng` parameter, for which `compose` looks in the signature."""
-    return target(items, *args, **kwargs, rng=rng)
+    def __call__(self, items: Iterator[Any], **options: Any) -> Iterable[Any]:
+        return self.target(items, *self.args, **self.kwargs, **options)
+
+    def wanted(self) -> Iterator[str]:
+        """The names of the parameters that are left for the library to fill."""
+        if takes_rng(self.target) and "rng" not in self.kwargs:
+            yield "rng"
+        if takes_epoch(self.target, "items", *self.args, **self.kwargs):
+            yield "epoch"

@@ -16,6 +16,7 @@ from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
 from shardpipes._model.columns import Values
 from shardpipes._model.encoded_images import StillEncodedError
+from shardpipes._model.epoch_argument import with_current_epoch
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import snapshot
 from shardpipes._model.stream_info import Kind
@@ -36,7 +37,7 @@ def _add_call(
     pipe: Pipe, name: str, fn: Any, returns: Returns, on_error: OnError, seed: bool, **changes: Any
 ) -> Pipe:
     """Add a stage that calls `fn` on each item. `changes` are passed on to `add_stage`."""
-    call = checks.function(name, fn)
+    call = with_current_epoch(checks.function(name, fn))
     call = partial(_copy_outputs, call) if returns is Returns.ITEMS else call
     stage = ItemStage(name, call, returns, skip_policy(name, on_error), seed, takes_rng(fn))
     return add_stage(pipe, stage, label_with_function(name, fn), **changes)
@@ -56,7 +57,8 @@ def map(pipe: Pipe, fn: Callable[..., Any], *, on_error: OnError = "raise", seed
     """Replace each item with `fn(item)`. Returning `None` does not drop an item; use `filter` for that.
 
     Before each call the global generators are seeded for this item and epoch, unless `seed=False`. A
-    function with an `rng` parameter also gets a NumPy generator.
+    function with an `rng` parameter also gets a NumPy generator, and one with a required parameter `epoch`
+    gets the epoch.
 
     >>> list(sp.from_iterable([1, 2]).map(lambda x: x + 1))
     [2, 3]
@@ -79,7 +81,7 @@ def map_batches(
     ['A', 'B', 'C']
     """
     label, size = label_with_function("map_batches", fn), checks.whole_number("map_batches", "n", n, least=1)
-    on_all = partial(_map_lists, checks.function("map_batches", fn), size, label)
+    on_all = partial(_map_lists, with_current_epoch(checks.function("map_batches", fn)), size, label)
     skip = skip_policy("map_batches", on_error)
     stage = ItemStage("map_batches", partial(_map_alone, on_all), skip=skip, on_all=on_all, list_size=size)
     return add_stage(pipe, stage, label, kind=Kind.UNKNOWN)
@@ -170,7 +172,7 @@ def map_tuple(
 
 
 def _checked_call(name: str, fn: Any) -> _Call:
-    return checks.function(name, fn), takes_rng(fn)
+    return with_current_epoch(checks.function(name, fn)), takes_rng(fn)
 
 
 def _add_part_calls(

@@ -1,0 +1,75 @@
+"""The two stages behind `from_iterable` of a map-style dataset, which is shuffled and split by index."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardpipes._errors import PipeError, SampleError, summary
+from shardpipes._graph.stage import Behaviour, Effect, LookUpStage
+from shardpipes._model.digests import value_identity
+from shardpipes._model.global_generators import seed_globals
+from shardpipes._model.item import Copied, State, Stream, load, locate, snapshot
+from shardpipes._model.keyed_random import mix
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.replay_check import ReplayCheck
+
+
+@dataclass
+class DatasetIndexes(Operator):
+    """Gives each index of a dataset, with the seed for the random numbers that its item may draw."""
+
+    dataset: Any
+    name = "from_iterable"
+    behaviour = Behaviour(Effect.LISTS)
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        first_uid = context.order_seed(node.salt) + 1
+        for index in range(node.load_state(state, 0), len(self.dataset)):
+            yield (first_uid + index, (None, index), None, (index, mix(first_uid + index))), index + 1
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return len(self.dataset)
+
+    def signature(self) -> dict[str, Any]:
+        return {"length": len(self.dataset)}
+
+
+@dataclass
+class DatasetItems(LookUpStage, Operator):
+    """Replaces each index with the dataset's item. Its state is its input's, with a note of the last item.
+
+    It runs in the planner, since a dataset may hold an open file that several processes could not share.
+    """
+
+    dataset: Any
+    name = "dataset items"
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        check = ReplayCheck.of(node, context)
+        if check.saved is not None:  # the dataset may have the same length as before, but another order
+            index, seed, _ = check.saved
+            check.verify((None, None, value_identity(self._item(node, context, index, seed))))
+        for item, after in node.input.run(context, state):
+            index, seed = load(item)
+            value = snapshot(self._item(node, context, index, seed))
+            yield (*item[:2], Copied, value), check.record(after, (index, seed, value_identity(value)))
+
+    def _item(self, node: Node, context: Context, index: int, seed: int) -> Any:
+        seed_globals(seed)
+        context.run.inside = node.label, (None, index)
+        try:
+            return self.dataset[index]
+        except PipeError:
+            raise
+        except Exception as error:
+            raise locate(SampleError(summary(error)), node.label, (None, index)) from error
+        finally:
+            context.run.inside = None
+
+    def length(self, node: Node, context: Context) -> int | None:
+        return node.input.length(context)
+
+    def signature(self) -> None:
+        return None

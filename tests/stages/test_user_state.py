@@ -1,0 +1,302 @@
+"""A state of the user's own is saved with the loader's, so that a resume need not run the epoch again."""
+
+import json
+import random
+import warnings
+from collections import Counter, OrderedDict, deque
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import shardpipes as sp
+from support import ROOT, loader, ranked
+
+NUMBERS = sp.from_iterable(range(20))
+
+
+def state_after(pipe, steps):
+    running = loader(pipe)
+    list(islice(iterator := iter(running), steps))
+    state = json.loads(json.dumps(running.state_dict()))
+    return state, [list(iterator), list(running)]
+
+
+def resumed(pipe, state, workers=0):
+    """The rest of the state's epoch, and the epoch after it."""
+    with loader(pipe, workers) as running:
+        running.load_state_dict(state)
+        return [list(running), list(running)]
+
+
+# scan
+
+
+def test_scan_resumes_without_calling_its_function_on_earlier_items():
+    calls = []
+    pipe = NUMBERS.scan(lambda total, n: calls.append(n) or (total + n, [total + n]), 0)
+    state, expected = state_after(pipe, 15)
+    calls.clear()
+    assert resumed(pipe, state) == expected
+    assert calls == [*range(15, 20), *range(20)]
+
+
+def test_scan_may_edit_its_state_and_give_parts_of_it():
+    def keep_last_two(window, n):
+        window["items"].append(n)
+        del window["items"][:-2]
+        return window, [window["items"]]
+
+    pipe = NUMBERS.header(4).scan(keep_last_two, {"items": []}).detshuffle()
+    assert sorted(pipe) == sorted(pipe) == [[0], [0, 1], [1, 2], [2, 3]]
+    sp.testing.assert_resumable(pipe)
+
+
+STATES = [
+    *(
+        None,
+        True,
+        -(2**100),
+        1.5,
+        "\udcff",
+        b"\0",
+        (1, [2, (3,)]),
+        {1: 2, (3, 4): None},
+        {1, "a"},
+        frozenset([2]),
+    ),
+    *(deque([1], 3), Counter("aab"), OrderedDict(b=1, a=2), np.arange(6, dtype="f2").reshape(2, 3).T),
+    *(
+        np.float32(2),
+        torch.arange(6).view(2, 3).T,
+        torch.ones(2, dtype=torch.bfloat16),
+        random.Random(0).getstate(),
+    ),
+]
+
+
+@pytest.mark.parametrize("value", STATES, ids=lambda value: type(value).__name__)
+def test_a_state_comes_back_with_its_types(value):
+    pipe = NUMBERS.header(2).scan(lambda own, n: (value, [own]), None)
+    [[found], _] = resumed(pipe, state_after(pipe, 1)[0])
+    sp.testing.assert_same(found, value)
+    assert type(found) is type(value)
+    assert getattr(found, "maxlen", None) == getattr(value, "maxlen", None)
+
+
+@pytest.mark.parametrize(
+    ("fn", "error", "message"),
+    [
+        (lambda own, n: (object(), [n]), sp.SampleError, "a object cannot be saved in a state"),
+        (lambda own, n: [own, n], sp.GraphError, r"the pair \(state, items\), not a list"),
+        (lambda own, n: (own, {"n": n}), sp.GraphError, r"not a dict. Use \[item\]"),
+        (lambda own, n: (own, n), sp.GraphError, "not a int"),
+        (lambda own, n: (own, [1 / n]), sp.SampleError, "ZeroDivisionError"),
+    ],
+)
+def test_scan_names_the_item_in_its_errors(fn, error, message):
+    with pytest.raises(error, match=rf"stage scan\(<lambda>\), key '0'.*{message}"):
+        list(NUMBERS.scan(fn, 0))
+
+
+def test_scan_refuses_a_first_state_that_cannot_be_saved():
+    with pytest.raises(sp.GraphError, match="init cannot be used: a Random cannot be saved"):
+        NUMBERS.scan(print, random.Random())
+
+
+def test_scan_notices_a_function_that_now_gives_other_items_for_a_partly_given_input():
+    state, _ = state_after(NUMBERS.scan(lambda own, n: (own, [n] * 3), 0), 4)
+    with pytest.raises(sp.StateError, match="stage scan"):
+        resumed(NUMBERS.scan(lambda own, n: (own, [n] * 4), 0), state)
+
+
+def test_scan_goes_on_after_a_resize():
+    pipe = NUMBERS.sharding_filter().scan(lambda total, n: (total + n, [(n, total + n)]), 0)
+    given, states = [], []
+    for rank in range(2):
+        given += islice(running := ranked(pipe, rank, 2), 3)
+        states.append(running.state_dict())
+    for rank in range(3):
+        (running := ranked(pipe, rank, 3)).load_state_dict(states)
+        given += running
+    assert sorted(given) == [(n, sum(range(n % 2, n + 1, 2))) for n in range(20)]
+
+
+# Objects with state_dict
+
+
+class Counting:
+    """A source that starts its next pass, and no later one, at a loaded state."""
+
+    def __init__(self):
+        self.given, self.start, self.made = 0, 0, []
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for n in range(start, 20):
+            self.given = n + 1
+            self.made.append(n)
+            yield n, random.random()
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.start = state["given"]
+
+
+class Sticky(Counting):
+    """Every later pass starts at the loaded state too, as with Hugging Face's datasets."""
+
+    def __iter__(self):
+        start = self.start
+        iterator = super().__iter__()
+        for item in iterator:
+            self.start = start
+            yield item
+
+
+class OneBehind(Counting):
+    def state_dict(self):
+        return {"given": max(self.given - 1, 0)}
+
+
+class CannotLoad(Counting):
+    def load_state_dict(self, state):
+        if state["given"]:
+            raise NotImplementedError
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Counting, Sticky])
+def test_a_source_resumes_through_its_own_state(kind, workers):
+    state, expected = state_after(sp.from_iterable(kind()), 15)
+    source = kind()
+    with warnings.catch_warnings(action="error"):
+        assert resumed(sp.from_iterable(source), state, workers) == expected
+    assert workers or source.made[:6] == list(range(14, 20))
+
+
+@pytest.mark.parametrize("kind", [OneBehind, CannotLoad])
+def test_a_source_whose_state_is_wrong_is_read_again_with_a_warning(kind):
+    state, expected = state_after(sp.from_iterable(kind()), 15)
+    with pytest.warns(UserWarning, match="did not go on where it was"):
+        assert resumed(sp.from_iterable(kind()), state) == expected
+
+
+@pytest.mark.parametrize(
+    ("own", "reason"), [(object(), "cannot be saved"), (bytes(300_000), "the limit is")], ids=[0, 1]
+)
+def test_a_state_that_cannot_be_saved_is_warned_of_and_the_source_is_read_again(own, reason):
+    source = Counting()
+    source.state_dict = lambda: own
+    with pytest.warns(UserWarning, match=f"state_dict.. is not saved.*{reason}"):
+        sp.testing.assert_resumable(sp.from_iterable(source).header(4))
+
+
+def test_a_stateful_source_is_resumable_behind_a_shuffle():
+    pipe = sp.from_iterable(Counting()).detshuffle(2).batch(3)
+    sp.testing.assert_resumable(pipe, resume_service=sp.MultiProcessingReadingService(1))
+
+
+class RunningSum:
+    def __init__(self, items, rng):
+        self.items, self.rng, self.total = items, rng, 0
+
+    def __iter__(self):
+        for n in self.items:
+            self.total += n
+            if n % 3:
+                yield self.total, self.rng.random(), random.random()
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def test_a_stage_resumes_through_its_own_state_with_its_input_and_its_generators():
+    taken = []
+    pipe = NUMBERS.map(lambda n: taken.append(n) or n).compose(RunningSum)
+    state, expected = state_after(pipe, 10)
+    taken.clear()
+    with warnings.catch_warnings(action="error"):
+        assert resumed(pipe, state) == expected
+        assert taken[:6] == list(range(14, 20))
+        sp.testing.assert_resumable(pipe, resume_service=sp.MultiProcessingReadingService(1))
+
+
+def test_the_weights_of_a_model_are_not_saved():
+    class Scale(torch.nn.Linear):
+        def forward(self, items):
+            return (n * self.weight.item() for n in items)
+
+    state, _ = state_after(NUMBERS.compose(Scale(1, 1)), 5)
+    [rest, whole] = resumed(NUMBERS.compose(Scale(1, 1)), state)
+    assert rest == whole[5:]
+
+
+# Map-style datasets
+
+
+class Augmenting(torch.utils.data.Dataset):
+    def __init__(self, labels=range(1000)):
+        self.labels, self.read = labels, []
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return self.labels[index], random.random()
+
+    def __len__(self):
+        return len(self.labels)
+
+
+class InOrder:
+    """How the first release read a dataset."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return (self.dataset[index] for index in range(len(self)))
+
+    def __len__(self):
+        return len(self.dataset)
+
+
+def shuffled_and_split(source):
+    return (
+        sp.from_iterable(source).detshuffle().sharding_filter().map(lambda x, rng: (x, rng.random())).batch(4)
+    )
+
+
+def test_a_dataset_is_shuffled_and_split_by_index():
+    dataset = Augmenting()
+    given = sum(islice(ranked(shuffled_and_split(dataset), 1, 8), 3), [])
+    assert dataset.read == [label for (label, _), _ in given]
+
+
+def test_a_state_of_the_first_release_resumes_a_dataset():
+    class Drawing(Augmenting):
+        def __getitem__(self, index):
+            return index, random.randrange(100)
+
+    golden = json.loads((ROOT / "tests" / "golden" / "dataset-v1.json").read_text())
+    pipe = sp.from_iterable(Drawing(range(12))).detshuffle(3).sharding_filter().batch(2)
+    assert json.loads(json.dumps(resumed(pipe, golden["state"])[0])) == golden["rest"]
+
+
+def test_a_dataset_gives_the_items_that_it_did_when_it_was_read_in_order():
+    earlier, now = (
+        shuffled_and_split(InOrder(Augmenting(range(50)))),
+        shuffled_and_split(Augmenting(range(50))),
+    )
+    assert list(ranked(now, 1, 3)) == list(ranked(earlier, 1, 3))
+
+
+def test_a_dataset_in_another_order_is_noticed():
+    state, _ = state_after(sp.from_iterable(Augmenting(range(50))).detshuffle(), 9)
+    with pytest.raises(sp.StateError, match="The data has changed"):
+        resumed(sp.from_iterable(Augmenting(range(49, -1, -1))).detshuffle(), state)
