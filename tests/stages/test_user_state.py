@@ -164,8 +164,14 @@ class OneBehind(Counting):
 
 class CannotLoad(Counting):
     def load_state_dict(self, state):
-        if state["given"]:
-            raise NotImplementedError
+        raise NotImplementedError
+
+
+class FloatsOneBehind(OneBehind):
+    """Its items cannot be told apart by a digest, so only its state shows that it is in the wrong place."""
+
+    def __iter__(self):
+        return (n + 0.5 for n, _ in super().__iter__())
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -178,7 +184,7 @@ def test_a_source_resumes_through_its_own_state(kind, workers):
     assert workers or source.made[:6] == list(range(14, 20))
 
 
-@pytest.mark.parametrize("kind", [OneBehind, CannotLoad])
+@pytest.mark.parametrize("kind", [OneBehind, CannotLoad, FloatsOneBehind])
 def test_a_source_whose_state_is_wrong_is_read_again_with_a_warning(kind):
     state, expected = state_after(sp.from_iterable(kind()), 15)
     with pytest.warns(UserWarning, match="did not go on where it was"):
@@ -193,6 +199,12 @@ def test_a_state_that_cannot_be_saved_is_warned_of_and_the_source_is_read_again(
     source.state_dict = lambda: own
     with pytest.warns(UserWarning, match=f"state_dict.. is not saved.*{reason}"):
         sp.testing.assert_resumable(sp.from_iterable(source).header(4))
+
+
+def test_a_state_that_never_changes_is_not_taken_for_a_position():
+    source = FloatsOneBehind()
+    source.state_dict = lambda: {"given": 0}
+    sp.testing.assert_resumable(sp.from_iterable(source).header(5))
 
 
 def test_a_stateful_source_is_resumable_behind_a_shuffle():

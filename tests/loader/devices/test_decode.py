@@ -170,7 +170,9 @@ def test_a_file_that_the_decoder_refuses_goes_through_the_cpu_alone(photos, devi
     monkeypatch.setattr(decode, "decode_jpegs", refusing)
     source = sp.from_iterable([{"jpg": data} for data in files])
     running = sp.DataLoader2(source.decode_center_crop(64, device=device).batch(7).collate())
-    assert_same_batches(list(running), list(source.decode_center_crop(64).batch(7).collate()), device)
+    with pytest.warns(UserWarning, match="goes through the CPU instead: RuntimeError: nvjpeg"):
+        found = list(running)
+    assert_same_batches(found, list(source.decode_center_crop(64).batch(7).collate()), device)
     assert running.stats()["fallbacks"][0].startswith("1 of 7 images")
 
 

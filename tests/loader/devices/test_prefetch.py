@@ -2,6 +2,7 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -52,6 +53,21 @@ def test_an_error_of_the_device_is_raised_in_its_place_and_loses_nothing(picture
     running.load_state_dict(running.state_dict())
     assert len(before) == 3
     assert [labels.tolist() for _, labels in [*before, *running]] == expected
+
+
+def test_its_thread_uses_one_core_and_leaves_the_limit_of_other_threads_alone(pictures, monkeypatch):
+    def limit_of_a_new_thread():
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(torch.get_num_threads).result()
+
+    limits, real, usual = [], decode.decode_jpegs, torch.get_num_threads()
+    monkeypatch.setattr(decode, "decode_jpegs", lambda *a: limits.append(torch.get_num_threads()) or real(*a))
+    torch.set_num_threads(2)
+    try:
+        next(iter(sp.DataLoader2(pairs(pictures, "cpu"))))
+        assert (limits, torch.get_num_threads(), limit_of_a_new_thread()) == ([1], 2, 2)
+    finally:
+        torch.set_num_threads(usual)
 
 
 def keep_busy():

@@ -70,7 +70,7 @@ class DownloaderClient:
                     traffic.get().add(reply.traffic)
                     source.learn_from(reply.source)
                     yield reply.written
-        except (EOFError, OSError):
+        except Exception:  # it has died, or the options of the source cannot be pickled
             source.note_fallback("is downloaded by the planner, since the downloader process has failed.")
 
 

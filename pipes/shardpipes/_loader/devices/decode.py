@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import simplejpeg
 import torch
 
 from shardpipes._codecs.crops import Crop, resize_planes
-from shardpipes._errors import import_extra
+from shardpipes._errors import import_extra, summary
 from shardpipes._loader.devices.containers import map_all_tensors
 from shardpipes._model.encoded_images import EncodedImages, Entry
 
@@ -27,10 +28,13 @@ class DeviceDecoder:
     left_to_cpu: int = 0
     """How many of the images the device could not decode."""
 
-    def __call__(self, batch: Any) -> Any:
-        return map_all_tensors(
-            batch, lambda one: self._decode(one) if isinstance(one, EncodedImages) else one
-        )
+    def __call__(self, batch: Any, note_result: Callable[[torch.Tensor], None] = lambda tensor: None) -> Any:
+        def replace(tensor: torch.Tensor) -> torch.Tensor:
+            if isinstance(tensor, EncodedImages):
+                note_result(tensor := self._decode(tensor))
+            return tensor
+
+        return map_all_tensors(batch, replace)
 
     def _decode(self, encoded: EncodedImages) -> torch.Tensor:
         size, device, normalization = encoded.spec
@@ -59,10 +63,14 @@ class DeviceDecoder:
             return decode_jpegs(files, device)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:
+        except RuntimeError as error:
             if len(files) > 1:  # the error does not say which file it is about
                 half = len(files) // 2
                 return self._decode_jpegs(files[:half], device) + self._decode_jpegs(files[half:], device)
+            warnings.warn(
+                f"A JPEG was not decoded on {device}, and goes through the CPU instead: {summary(error)}",
+                stacklevel=1,
+            )
         # The worker has checked that libjpeg-turbo finds nothing in this file that it cannot get past.
         self.left_to_cpu += 1
         pixels = simplejpeg.decode_jpeg(files[0].numpy(), strict=False)

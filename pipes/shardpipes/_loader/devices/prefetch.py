@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import threadpoolctl
 import torch
 
 from shardpipes._loader.devices.containers import map_tensors
@@ -50,8 +51,7 @@ class DevicePrefetcher:
         return ", ".join(stage.label for stage in sorted(self.device_stages)) or f"(copying to {self.gpu})"
 
     def __call__(self, steps: Steps) -> Steps:
-        # A copy on several threads would take cores from the workers. torch's loader avoids that too.
-        with ThreadPoolExecutor(1, "shardpipes device", torch.set_num_threads, (1,)) as thread:
+        with ThreadPoolExecutor(1, "shardpipes device", _use_one_core) as thread:
             started = _started(steps, lambda value: thread.submit(self._prepare, value))
             step, is_first = next(started, None), True
             while step is not None:
@@ -86,17 +86,15 @@ class DevicePrefetcher:
                 staged = (
                     tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
                 )
-                tensor = staged.to(self.gpu, non_blocking=True)
-            if tensor.device == self.gpu:
-                made.append(tensor)
+                made.append(tensor := staged.to(self.gpu, non_blocking=True))
             return tensor
 
         with torch.cuda.stream(self._stream):
-            value = self.decoder(value) if self.device_stages else value
+            value = self.decoder(value, made.append) if self.device_stages else value
             # An object with a `to` method is left to `Placement`, because it hides its tensors.
             value = map_tensors(value, place, "to", lambda to: None)
         self._stream.synchronize()
-        return _Prepared(value, made)
+        return _Prepared(value, [tensor for tensor in made if tensor.device == self.gpu])
 
     def _take(self, prepared: _Prepared) -> Any:
         """Keep the batch's memory from being reused until the trainer's stream has finished with it."""
@@ -117,6 +115,15 @@ def prefetcher_for(
     if gpu is not None and gpu.index is None:  # each thread has a current GPU of its own
         gpu = torch.device("cuda", torch.cuda.current_device())
     return DevicePrefetcher(device_stages, gpu, copies, reads_ahead)
+
+
+def _use_one_core() -> None:
+    """Keep the copies of this thread from taking cores from the workers.
+
+    `torch.set_num_threads` would also limit every thread that uses torch for the first time after it.
+    """
+    torch.get_num_threads()  # torch sets a thread's limit when it is first used there, which would undo ours
+    threadpoolctl.threadpool_limits(1, "openmp")
 
 
 def _started(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,8 @@ class LastLoad:
     def undo(self) -> None:
         holder, self.holder = self.holder, None
         if holder is not None:
-            holder.load_state_dict(self.state_before)
+            with suppress(Exception):  # then the first load has failed too, and has changed nothing
+                holder.load_state_dict(self.state_before)
 
 
 class OwnState:

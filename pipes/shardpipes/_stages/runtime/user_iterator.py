@@ -13,7 +13,7 @@ from shardpipes._model import user_state
 from shardpipes._model.digests import extend_digest, value_identity
 from shardpipes._model.global_generators import seed_globals
 from shardpipes._model.item import Copied, Origin, State, Stream, locate, snapshot
-from shardpipes._model.keyed_random import mix
+from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import IDENTITY, POSITION, note_name
 from shardpipes._stages.runtime.context import Context
@@ -55,9 +55,9 @@ class UserCode:
     def end(self) -> None:
         self._run.inside = None
 
-    def checkpoint(self, count: int, digest: int, own: str) -> Checkpoint:
+    def checkpoint(self, count: int, so_far: int, own: str) -> Checkpoint:
         rng = None if self.rng is None else user_state.to_text(self.rng.bit_generator.state)
-        return Checkpoint(count, digest, own, self._calls, self.taken, self.input_state, rng)
+        return Checkpoint(count, so_far, own, self._calls, self.taken, self.input_state, rng)
 
     def restore(self, at: Checkpoint) -> None:
         self._calls, self.taken, self.input_state = at.calls, at.taken, at.input_state
@@ -78,6 +78,8 @@ class Checkpoint(NamedTuple):
     taken: int = 0
     input_state: State = None
     rng: str | None = None
+    next_own: int = 0
+    """A digest of the object's state one value later."""
 
 
 Start: TypeAlias = Callable[[OwnState], Iterable[Any]]
@@ -88,8 +90,9 @@ def replay(start: Start, user_code: UserCode, state: State, last_load: LastLoad)
     """Give the values of `start` but for the first `state` of them. An item's data is the user's object.
 
     If the user's object has a state of its own, a resume starts one value early from that state. That value
-    must be the last one that was given. Otherwise the state is of no use, perhaps because the object updates
-    it only after its `yield`, and the iterator runs from its start as any other does.
+    must be the last one that was given, and leave the object in the same state as it did then. Otherwise the
+    state is of no use, perhaps because the object updates it only after its `yield`, and the iterator runs
+    from its start as any other does.
     """
     context, state = user_code.context.with_notes_of(state)
     given = load_state(state, 0, user_code.label)
@@ -128,9 +131,13 @@ def _values_after(
         before, at = at, Checkpoint() if own is None else user_code.checkpoint(count, so_far, own)
         if count == given:
             check.verify(so_far)
+            if before.next_own and before.next_own != digest(own):
+                raise check.failure()
             yield None
         elif count > given:
-            position = count if before.own is None else {POSITION: count, note: before}
+            # The state of a source that stays the same from one value to the next is no position.
+            is_usable = before.own is not None and (own != before.own or not user_code.is_source)
+            position = {POSITION: count, note: before._replace(next_own=digest(own))} if is_usable else count
             yield (user_code.seed + count, (None, count - 1), Copied, value), check.record(position, so_far)
     if count < given:
         raise StateError(
