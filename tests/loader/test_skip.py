@@ -63,14 +63,21 @@ def test_a_skip_ends_with_its_epoch(numbered):
     assert list(running) == list(plain)
 
 
-def test_a_skip_gets_past_a_batch_that_raises(numbered):
+@pytest.mark.parametrize("bad", [0, 1, 2])
+def test_a_skip_gets_past_a_batch_that_has_raised(numbered, bad):
     whole = list(batches(numbered))
-    running = loader(batches(numbered, refusing(whole[2])), 1)
+    running = loader(batches(numbered, refusing(whole[bad])), 1)
     with pytest.raises(sp.SampleError):
         list(running)
-    running.load_state_dict(running.state_dict())
     running.skip(1)
-    assert list(running) == whole[3:]
+    assert list(running) == whole[bad + 1 :]
+
+
+def test_after_a_break_a_skip_is_for_the_next_epoch(numbered):
+    running, plain = loader(batches(numbered)), loader(batches(numbered))
+    list(islice(running, 3)), list(plain)
+    running.skip(2)
+    assert list(running) == list(plain)[2:]
 
 
 def test_indexed_remote_samples_that_are_skipped_are_not_downloaded(web, bulky_indexed):

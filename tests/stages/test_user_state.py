@@ -240,6 +240,22 @@ def test_a_stage_resumes_through_its_own_state_with_its_input_and_its_generators
         sp.testing.assert_resumable(pipe, resume_service=sp.MultiProcessingReadingService(1))
 
 
+def test_a_stage_whose_state_lacks_its_buffer_is_run_again():
+    class Pack(RunningSum):
+        def __iter__(self):
+            buffer = []
+            for n in self.items:
+                buffer += [n] * 4
+                if len(buffer) >= 5:
+                    self.total += 1
+                    yield buffer[:5]
+                    del buffer[:5]
+
+    state, expected = state_after(NUMBERS.compose(Pack), 3)
+    with pytest.warns(UserWarning, match="any buffer"):
+        assert resumed(NUMBERS.compose(Pack), state) == expected
+
+
 def test_the_weights_of_a_model_are_not_saved():
     class Scale(torch.nn.Linear):
         def forward(self, items):

@@ -160,7 +160,8 @@ class DataLoader2(DataLoader[Any]):
     def skip(self, n: int) -> None:
         """Pass over the next `n` items of the epoch, without decoding them if the graph allows that.
 
-        Call it on every rank, before a pass or between two of its items. A state counts them as given.
+        Call it on every rank: before a pass, between two of its items, or after an error, in which case the
+        next pass goes on with that epoch. A state counts the items as given.
         """
         follow_lightning_strategy(self.reading_service)
         self._loader.skip(whole_number("skip", "n", n))

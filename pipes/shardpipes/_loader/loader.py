@@ -59,6 +59,8 @@ class Loader:
         """The epoch of the running pass."""
         self._to_skip = 0
         """How many steps the user has skipped since the running pass gave its last item."""
+        self._has_failed = False
+        """Whether the latest pass has ended with an error."""
         self._length: int | None = None
         self._length_context: Context | None = None
         graph = digest(fingerprint(session.pipe))
@@ -89,7 +91,7 @@ class Loader:
         self.schedule.restore(self.session.without_checkpoint(position))
 
     def skip(self, count: int) -> None:
-        """Pass over the next items of the running pass, or else over the first of the next pass."""
+        """Pass over the next items of a pass that is running or has failed, or else of the next pass."""
         session, ranks = self.session, self.session.ranks
         if session.service_may_keep_position:
             raise StateError("This reading service keeps a position of its own, which cannot be moved ahead.")
@@ -97,7 +99,9 @@ class Loader:
             self._epoch.skip(count)
             self._to_skip += count
         elif count:
-            start = self.schedule.upcoming.for_rank(ranks.rank, ranks.world_size)
+            current = self.schedule.current
+            start = current() if self._has_failed and callable(current) else self.schedule.upcoming
+            start = start.for_rank(ranks.rank, ranks.world_size)
             counted = context_of(session.pipe, ranks, start).counted
             self.schedule.restore(start.skipping(count, ranks.world_size, counted=counted))
 
@@ -138,7 +142,7 @@ class Loader:
         """
         schedule, session = self.schedule, self.session
         requested_at = time.perf_counter()
-        start = schedule.begin()
+        start, self._has_failed = schedule.begin(), False
         statistics = self.statistics = PassStatistics(started=requested_at)
         served = session.begin(start)
         try:
@@ -162,6 +166,9 @@ class Loader:
                     requested_at = time.perf_counter()
             schedule.count_pass(start)
             schedule.current = epoch.position(finished=True)
+        except Exception:
+            self._has_failed = True
+            raise
         finally:
             schedule.running = self._epoch = None
             session.end()

@@ -78,8 +78,8 @@ class Checkpoint(NamedTuple):
     taken: int = 0
     input_state: State = None
     rng: str | None = None
-    next_own: int = 0
-    """A digest of the object's state one value later."""
+    following: int = 0
+    """A digest of the next value, and of the object's state after it."""
 
 
 Start: TypeAlias = Callable[[OwnState], Iterable[Any]]
@@ -109,7 +109,8 @@ def replay(start: Start, user_code: UserCode, state: State, last_load: LastLoad)
         context.run.report_warning(
             user_code.label,
             "after load_state_dict() it did not go on where it was, so the epoch is read again up to that "
-            "place. Its state_dict() must count an item as given before that item is yielded.",
+            "place. Its state_dict() must hold its position and any buffer as they are at each yield, and "
+            "__iter__ must go on from a loaded state.",
         )
         last_load.undo()
         next(stream := run(Checkpoint()))
@@ -129,15 +130,16 @@ def _values_after(
         identity = value_identity(value) if user_code.is_source else user_code.taken + _key_of(value)
         so_far = extend_digest(so_far, identity)
         before, at = at, Checkpoint() if own is None else user_code.checkpoint(count, so_far, own)
+        following = 0 if before.own is None else digest(own, value_identity(value))
         if count == given:
             check.verify(so_far)
-            if before.next_own and before.next_own != digest(own):
+            if before.following and before.following != following:
                 raise check.failure()
             yield None
         elif count > given:
             # The state of a source that stays the same from one value to the next is no position.
             is_usable = before.own is not None and (own != before.own or not user_code.is_source)
-            position = {POSITION: count, note: before._replace(next_own=digest(own))} if is_usable else count
+            position = {POSITION: count, note: before._replace(following=following)} if is_usable else count
             yield (user_code.seed + count, (None, count - 1), Copied, value), check.record(position, so_far)
     if count < given:
         raise StateError(
