@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import shardpipes as sp
 from shardpipes._loader.devices import decode
+from shardpipes._loader.devices.prefetch import DevicePrefetcher
 from support import ROOT, epochs, eventually, loader, plain_torchrun, until_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Tt]orch[Cc]odec:DeprecationWarning")
@@ -68,6 +70,26 @@ def test_its_thread_uses_one_core_and_leaves_the_limit_of_other_threads_alone(pi
         assert (limits, torch.get_num_threads(), limit_of_a_new_thread()) == ([1], 2, 2)
     finally:
         torch.set_num_threads(usual)
+
+
+def test_a_copy_is_pinned_and_finished_on_the_side_stream_before_the_trainer_is_given_it(monkeypatch):
+    """With no GPU, the meta device and a mock of CUDA stand in for one. That shows the order of the calls."""
+    cuda, meta, empty_like = MagicMock(), torch.device("meta"), torch.empty_like
+    for name in "set_device", "Stream", "stream", "current_stream":
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    monkeypatch.setattr(
+        torch, "empty_like", lambda like, pin_memory: cuda.pin(pin_memory) and empty_like(like)
+    )
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: False)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: cuda.record_stream(stream))
+    steps = [({"plain": torch.ones(2), "packed": pack_sequence([torch.ones(2)])}, False, None)]
+    [(batch, _, _)] = DevicePrefetcher((), meta, copies=True, reads_ahead=True)(iter(steps))
+    assert (batch["plain"].is_meta, batch["packed"].data.is_cpu) == (True, True)
+    assert [name for name, _, _ in cuda.mock_calls if not name.endswith("__bool__")] == [
+        *("set_device", "Stream", "stream", "stream().__enter__", "pin", "stream().__exit__"),
+        *("Stream().synchronize", "current_stream", "record_stream"),
+    ]
+    cuda.pin.assert_called_once_with(True)
 
 
 def keep_busy():

@@ -76,6 +76,7 @@ class DevicePrefetcher:
         return prepared
 
     def _prepare_on_gpu(self, value: Any) -> _Prepared:
+        torch.cuda.set_device(self.gpu)  # or this thread would start CUDA on GPU 0 too, on every rank
         # The high priority lets its short kernels in between those of the training step.
         self._stream = self._stream or torch.cuda.Stream(self.gpu, priority=-1)
         made: list[torch.Tensor] = []
