@@ -97,11 +97,12 @@ def _are_alike(arrays: list[Any], *, skipped_dimensions: int) -> bool:
     if type(first) is np.ndarray:
         is_plain = first.dtype.kind in "biufc" and first.dtype.isnative and first.dtype.char not in "gG"
     else:
-        is_plain = all(_is_plain_tensor(tensor) for tensor in arrays)
+        is_plain = all(is_plain_tensor(tensor) for tensor in arrays)
     return is_plain and len({(array.dtype, array.shape[skipped_dimensions:]) for array in arrays}) == 1
 
 
-def _is_plain_tensor(tensor: torch.Tensor) -> bool:
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is an ordinary one in the CPU's memory, which a copy of its values replaces."""
     is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
     return tensor.is_cpu and tensor.layout is torch.strided and not is_special
 

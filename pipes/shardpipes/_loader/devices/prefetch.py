@@ -14,6 +14,7 @@ import torch
 from shardpipes._loader.devices.containers import map_tensors
 from shardpipes._loader.devices.decode import DeviceDecoder
 from shardpipes._loader.epoch import Steps
+from shardpipes._model.columns import is_plain_tensor
 from shardpipes._model.state import RankPosition
 from shardpipes._model.stream_info import DeviceStage
 
@@ -82,7 +83,8 @@ class DevicePrefetcher:
         made: list[torch.Tensor] = []
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
-            if self.copies and _is_plain(tensor):
+            # Any other kind of tensor is left to `Placement`.
+            if self.copies and type(tensor) is torch.Tensor and is_plain_tensor(tensor):
                 # torch keeps the pinned buffer once it is freed, and hands it out again after the copy.
                 staged = (
                     tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
@@ -138,11 +140,3 @@ def _started(
         failed: Future[_Prepared] = Future()
         failed.set_exception(error)
         yield failed, False, RankPosition()
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a dense block of the CPU's memory. Any other is left to `Placement`."""
-    is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
-    return (
-        type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided and not is_special
-    )

@@ -71,14 +71,7 @@ def decode_random_crop(
     shapes, is_list = _parse_size(name, size)
     scale, ratio = _parse_bounds(name, "scale", scale), _parse_bounds(name, "ratio", ratio)
     choose = partial(_random_crop, scale, ratio, is_list, flip)
-    cropper = _Cropper(
-        choose,
-        shapes,
-        box_field,
-        checks.flag(name, "exif_rotate", exif_rotate),
-        _parse_normalize(name, normalize),
-        _parse_device(name, device),
-    )
+    cropper = _make_cropper(name, choose, shapes, box_field, exif_rotate, normalize, device)
     return _add_cropper(pipe, name, field, cropper, on_error)
 
 
@@ -109,15 +102,23 @@ def decode_center_crop(
     resize = round(longest * 8 / 7) if resize is None else resize
     resize = checks.whole_number(name, "resize", resize, least=longest)
     choose = _covering_crop if is_list else partial(_center_crop, resize)
-    cropper = _Cropper(
-        choose,
-        shapes,
-        box_field,
-        checks.flag(name, "exif_rotate", exif_rotate),
-        _parse_normalize(name, normalize),
-        _parse_device(name, device),
-    )
+    cropper = _make_cropper(name, choose, shapes, box_field, exif_rotate, normalize, device)
     return _add_cropper(pipe, name, field, cropper, on_error)
+
+
+def _make_cropper(
+    stage: str,
+    choose: Callable[..., Crop],
+    shapes: list[Shape],
+    box_field: str | None,
+    exif_rotate: Any,
+    normalize: Any,
+    device: Any,
+) -> _Cropper:
+    """Check the options that both stages have, and return their codec."""
+    rotates = checks.flag(stage, "exif_rotate", exif_rotate)
+    normalization = _parse_normalize(stage, normalize)
+    return _Cropper(choose, shapes, box_field, rotates, normalization, _parse_device(stage, device))
 
 
 def _add_cropper(pipe: Pipe, name: str, field: str, cropper: _Cropper, on_error: OnError) -> Pipe:
