@@ -47,6 +47,10 @@ class Case:
     batch_size: int | None
     skip: sp.Skip
     seed: int
+    left_out: frozenset[int] = frozenset()
+    """The numbers of the shards that are not listed."""
+    excluded: frozenset[int] | None = None
+    """The numbers of the samples that `exclude` drops."""
 
 
 def steps_of(*names):
@@ -289,15 +293,19 @@ def first_step_of(case):
 
 
 def read_samples(case, folder):
-    data, index = Path(folder, "data"), Path(folder, "index")
+    listed = [f"{number}.tar" for number in range(len(case.shards)) if number not in case.left_out]
+    data, index = [str(Path(folder, "data", name)) for name in listed], Path(folder, "index")
     if not reads_shards(case):
         items = [{"cls": n} for numbers in numbers_by_shard(case) for n in numbers]
         pipe = sp.from_iterable(SOURCES_OF_ITEMS[case.source](items))
         return pipe.sharding_filter() if case.split_at < 0 else pipe
     if case.source == "mixture":
-        pipe = sp.mix([{"shard_path": data, "repeat": 2}, {"shard_path": data}], index=index)
+        pipe = sp.mix(
+            [{"shard_path": data, "name": "twice", "repeat": 2}, {"shard_path": data, "name": "once"}],
+            index=index,
+        )
     elif case.source == "names":
-        pipe = sp.from_iterable(sorted(map(str, data.iterdir())))
+        pipe = sp.from_iterable(data)
     else:
         pipe = sp.list_shards(data, index=index if case.source == "indexed" else False)
     for step in case.shard_steps:
@@ -313,7 +321,10 @@ def read_samples(case, folder):
     return (
         pipe
         if first_step is None
-        else pipe.join(Path(folder, "partners"), missing="skip" if "skip" in first_step else "raise")
+        else pipe.join(
+            [Path(folder, "partners", name) for name in listed],
+            missing="skip" if "skip" in first_step else "raise",
+        )
     )
 
 
@@ -326,6 +337,7 @@ def build(case, folder):
         pipe = add_step(pipe, step, case.skip, is_split)
     pipe = pipe if is_split else pipe.sharding_filter()
     pipe = pipe.map(lambda sample, rng: (number(sample), (sample.get("drawn"), int(rng.integers(10**6)))))
+    pipe = pipe if case.excluded is None else pipe.exclude(f"{n:04d}" for n in case.excluded)
     return pipe.batch(case.batch_size) if case.batch_size else pipe.map(lambda pair: [pair])
 
 
@@ -339,10 +351,12 @@ def expected_numbers(case):
         return None
     counts = Counter()
     for index, (shard, numbers) in enumerate(zip(case.shards, numbers_by_shard(case), strict=True)):
-        times = 3 if case.source == "mixture" else 1
+        times = 0 if index in case.left_out else 3 if case.source == "mixture" else 1
         for step in shard_steps:
             times *= {"filter": is_kept(step, index), "cycle": step.a % 3 + 1}.get(step.name, 1)
         counts.update(dict.fromkeys(readable(shard, numbers) if reads_shards(case) else numbers, times))
+    for n in case.excluded or ():
+        del counts[n]
     if first_step_of(case) == "join skipping":
         counts = Counter({n: times for n, times in counts.items() if n % 4})
     for step in case.steps:
@@ -378,3 +392,53 @@ def changed(draw, case):
     others = [Step(step_name, a, (b + shift) % 6), Step(step_name, (a + shift - 1) % 6 + 1, b)]
     steps[at] = draw(st.sampled_from(others))
     return replace(case, **{name: tuple(steps)})
+
+
+# Changes that a run can go on after
+
+SURVEYED_STEPS = (
+    *("detshuffle", "detshuffle", "detshuffle whole", "filter", "flatmap", "map", "skipping map", "decode"),
+    *("map_batches", "concat", "mux", "cycle", "with_length"),
+)
+"""These can always tell which samples have been given."""
+
+
+@st.composite
+def changeable_cases(draw):
+    """A case that `on_change="continue"` must never refuse."""
+    case = draw(cases)
+    steps = draw(st.lists(steps_of(*SURVEYED_STEPS), min_size=1, max_size=5))
+    return replace(
+        case,
+        source=draw(st.sampled_from(["listed", "indexed", "mixture"] * 2 + ["names", "list", "dataset"])),
+        shard_steps=tuple(step for step in case.shard_steps if step.name != "resample"),
+        grouping=case.grouping.replace("members", "plain"),
+        first_step=None,
+        steps=tuple(steps),
+        skip=UNLIMITED,
+    )
+
+
+@st.composite
+def continued(draw, case):
+    """The case with any of its batch size, shuffle buffers, interleave and list of shards changed."""
+
+    def maybe(value, others):
+        return draw(st.just(value) | others)
+
+    def reshuffled(steps):
+        names = st.sampled_from(["detshuffle", "detshuffle whole"])
+        shuffles = st.builds(Step, names, st.integers(1, 6), st.integers(0, 5))
+        return tuple(maybe(step, shuffles) if step.name.startswith("detshuffle") else step for step in steps)
+
+    some_shards = st.frozensets(st.integers(0, len(case.shards) - 1), max_size=len(case.shards) - 1)
+    return replace(
+        case,
+        batch_size=case.batch_size and maybe(case.batch_size, st.integers(1, 5)),
+        interleave=maybe(case.interleave, st.integers(1, 4)),
+        steps=reshuffled(case.steps),
+        shard_steps=reshuffled(case.shard_steps),
+        left_out=maybe(case.left_out, some_shards)
+        if case.source in ("listed", "indexed", "mixture")
+        else case.left_out,
+    )

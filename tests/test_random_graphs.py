@@ -3,12 +3,14 @@
 `make fuzz` runs this file on many more graphs, whose number is in SHARDPIPES_FUZZ_GRAPHS.
 """
 
+import contextlib
 import inspect
 import json
 import logging
 import os
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -17,8 +19,8 @@ from hypothesis import strategies as st
 
 import random_graphs
 import shardpipes as sp
-from random_graphs import build, cases, changed, expected_numbers, write_data
-from support import built_in_methods
+from random_graphs import build, cases, changeable_cases, changed, continued, expected_numbers, write_data
+from support import built_in_methods, ranked
 
 GRAPHS = int(os.environ.get("SHARDPIPES_FUZZ_GRAPHS") or 60)
 SERVICES = {
@@ -129,27 +131,113 @@ def check_change(pipe, case, data, folder, expected):
         assert (0 if errors else fewest) <= found[n] <= most, f"sample {n}"
 
 
+def check_exclusion(case, data, folder, expected):
+    """Samples that are excluded on resume stop coming, and all others come as often as ever."""
+    if not random_graphs.reads_shards(case):
+        return
+    numbers = st.frozensets(
+        st.sampled_from([-1, *(n for n in expected if n not in random_graphs.SECOND_BRANCH)])
+    )
+    seen, states, ever_excluded = Counter(), None, set()
+    for steps in *data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=2), label="steps"), None:
+        excluded = None if states is None else data.draw(numbers, label="excluded")
+        found, errors, states = run_ranks(
+            build(replace(case, excluded=excluded), folder), case.seed, 2, states, steps
+        )
+        if errors:  # all that a stage has left may be bad
+            return
+        assert not found.keys() & (excluded or ())
+        seen, ever_excluded = seen + found, ever_excluded.union(excluded or ())
+    assert all(
+        seen[n] <= expected[n] if n in ever_excluded else seen[n] == expected[n] for n in seen + expected
+    )
+
+
+def run_leg(pipe, seed, world_size, states, steps, lag):
+    """Take some steps on each rank, of which the last `lag` do not show in its stream's position.
+
+    That is how a state looks when another rank has saved it. A skip has the same effect on a state.
+    """
+    batches, saved = [], []
+    for rank in range(world_size):
+        lagging, twin = (ranked(pipe, rank, world_size, seed=seed, on_change="continue") for _ in range(2))
+        for loader in (lagging, twin) if states else ():
+            loader.load_state_dict(states)
+        batches += islice(twin, steps and steps + lag)
+        if steps and len(list(islice(iterator := iter(lagging), steps))) == steps:
+            lagging.skip(lag)
+            del iterator
+        saved.append(json.loads(json.dumps((lagging if steps else twin).state_dict())))
+    return numbers_in(batches), saved
+
+
+def check_chain_of_changes(case, data, folder):
+    """The model counts how often each sample is due, and knows nothing of positions.
+
+    A sample never comes more often than it is due, and only while its shard is listed. It comes exactly that
+    often if its shard is listed at the end, unless a lap of a cycle has gone by without the shard.
+    """
+    due, seen, states, ever_missing = expected_numbers(case), Counter(), None, set()
+    legs = data.draw(st.lists(st.integers(1, 7), min_size=1, max_size=4), label="steps of each run")
+    for steps in [*legs, None]:
+        case = data.draw(continued(case), label="case")
+        world_size, lag = data.draw(
+            st.tuples(st.integers(1, 4), st.sampled_from([0, 0, 1, 3])), label="ranks and lag"
+        )
+        pipe, listed = built(case, folder), expected_numbers(case)
+        if run(pipe, case.seed)[1] is not None:
+            return
+        found, states = run_leg(pipe, case.seed, world_size, states, steps, lag)
+        assert found.keys() <= listed.keys()
+        seen, ever_missing = seen + found, ever_missing | (due.keys() - listed.keys())
+        assert seen <= due
+        if all(state["finished"] for state in states):
+            break
+    has_laps = any(step.name == "cycle" for step in (*case.shard_steps, *case.steps))
+    complete = listed.keys() - (ever_missing if has_laps else set())
+    assert {n: seen[n] for n in complete} == {n: due[n] for n in complete}
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.timeout(300 + GRAPHS * 5)
 @settings(max_examples=GRAPHS)
 @given(cases, st.data())
 def test_every_way_of_running_a_graph_gives_its_samples(case, data):
+    with data_of(case) as folder:
+        check(case, data, folder)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.timeout(300 + GRAPHS * 5)
+@settings(max_examples=3 * GRAPHS)
+@given(changeable_cases(), st.data())
+def test_a_run_goes_on_after_any_chain_of_changes(case, data):
+    with data_of(case) as folder:
+        check_chain_of_changes(case, data, folder)
+
+
+@contextlib.contextmanager
+def data_of(case):
     logging.disable(logging.WARNING)  # the skips
     try:
         with tempfile.TemporaryDirectory() as folder:
             write_data(case, folder)
-            check(case, data, folder)
+            yield folder
     finally:
         logging.disable(logging.NOTSET)
 
 
-def check(case, data, folder):
+def built(case, folder):
     try:
-        pipe = build(case, folder)
+        return build(case, folder)
     except sp.GraphError as refusal:
         if NO_SAMPLE in str(refusal):
             reject()
         raise
+
+
+def check(case, data, folder):
+    pipe = built(case, folder)
     whole, error, _ = run(pipe, case.seed)
     assert error is None or any(words in error for words in ("have failed", "nothing to", "nothing passed"))
     check_services_and_resume(pipe, case, data, whole, error)
@@ -160,6 +248,11 @@ def check(case, data, folder):
         assert numbers_in(whole) == expected
         check_ranks(pipe, case, data, expected)
         check_change(pipe, case, data, folder, expected)
+        try:
+            check_exclusion(case, data, folder, expected)
+            check_chain_of_changes(case, data, folder)
+        except sp.StateError:
+            event("a run could not go on after a change")
 
 
 def test_the_random_graphs_use_every_built_in_stage():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import shardpipes as sp
@@ -15,6 +16,7 @@ def samples(
     interleave: int | None = None,
     shuffle_buffer: int | None = 20_000,
     join: Any = None,
+    exclude: Iterable[str] | str | os.PathLike[str] | None = None,
     on_error: sp.OnError = "raise",
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -28,6 +30,7 @@ def samples(
         shuffle_buffer: The size of the buffer that shuffles samples for training. `None` shuffles the
             rank's whole share.
         join: Parallel shards, whose fields are added to the samples that have the same key.
+        exclude: The keys of samples to leave out, or a text file of them. They may change on any resume.
     """
     shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
     members = shards.sharding_filter().load_tar(
@@ -38,4 +41,5 @@ def samples(
         whole_shards=whole_shards,
     )
     pipe = members.group_by_key() if join is None else members.group_by_key().join(join)
-    return pipe.detshuffle(shuffle_buffer) if train else pipe
+    pipe = pipe.detshuffle(shuffle_buffer) if train else pipe
+    return pipe if exclude is None else pipe.exclude(exclude)

@@ -20,6 +20,7 @@ from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
 from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._loader.changes.continuation import OnChange, checked_on_change
 
 __all__ = ["ShardTrainer", "ShardTrainerMixin"]
 
@@ -31,14 +32,15 @@ class ShardTrainerMixin(_Base):
 
     List it before the `Trainer` among the base classes. A `DataLoader2` is used as it is. A pipe gets the
     Trainer's seed and number of workers. Unless the pipe makes batches itself, it also gets the Trainer's
-    batch size and collator.
+    batch size and collator. `on_change` is the option of the loader that is made for such a pipe.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, on_change: OnChange = "raise", **kwargs: Any) -> None:
         require_version(transformers, "4.57", needed_by=type(self).__name__)
         super().__init__(*args, **kwargs)
         self._evaluation_loaders: dict[Any, DataLoader2] = {}
         self._loss_rows: int | None = None
+        self._on_change = checked_on_change(on_change)
         self.add_callback(_LoaderPosition())
 
     def get_train_dataloader(self) -> Any:
@@ -119,6 +121,7 @@ class ShardTrainerMixin(_Base):
             reading_service=MultiProcessingReadingService(args.dataloader_num_workers),
             seed=args.seed if args.data_seed is None else args.data_seed,
             pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
+            on_change=self._on_change,
         )
 
 

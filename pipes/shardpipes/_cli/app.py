@@ -14,6 +14,7 @@ from shardpipes._cli.index import index
 from shardpipes._cli.inspect import inspect
 from shardpipes._cli.pack import pack
 from shardpipes._cli.run import run
+from shardpipes._cli.state import state
 from shardpipes._errors import PipeError, printable
 
 app = typer.Typer(
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, pack, index, check, inspect, graphs, explain, run):
+for command in (demo, pack, index, check, inspect, graphs, explain, run, state):
     app.command()(command)
 
 

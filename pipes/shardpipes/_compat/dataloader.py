@@ -20,8 +20,9 @@ from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import Graph, GraphTransform, ReadingServiceInterface, check_service
 from shardpipes._graph.checks import flag, whole_number
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, carries
 from shardpipes._inspect.profile_view import Profile
+from shardpipes._loader.changes.continuation import OnChange, checked_on_change
 from shardpipes._loader.devices.placement import Placement
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.loader import Loader
@@ -55,6 +56,7 @@ class DataLoader2(DataLoader[Any]):
         device: Where to put the tensors of each batch. A CUDA device gets them ahead of time.
         pin_memory: Pin the tensors that are still on the CPU, so that copying them does not block.
         mark_padding: Give `(item, is_padding)`. A rank pads with repeated items while others have more.
+        on_change: The default for `load_state_dict`, which is what a trainer gets when it loads a checkpoint.
         rebuilt: Only for Lightning, which rebuilds a loader from the arguments of torch's `DataLoader`.
 
     >>> loader = sp.DataLoader2(sp.from_iterable(range(4)).detshuffle(), seed=1)
@@ -77,16 +79,19 @@ class DataLoader2(DataLoader[Any]):
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
         mark_padding: bool = False,
+        on_change: OnChange = "raise",
         **rebuilt: Any,
     ) -> None:
         if not isinstance(handle := rebuilt.get("dataset"), LoaderHandle):
             _refuse_torch_arguments(rebuilt)
             service = InProcessReadingService() if reading_service is None else check_service(reading_service)
             session = ServiceSession(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service))
-            schedule = Schedule(whole_number("DataLoader2", "seed", seed))
+            schedule = Schedule(whole_number("DataLoader2", "seed", seed), carries=carries(session.pipe))
             placement = Placement(device, pin_memory)
             mark_padding = flag("DataLoader2", "mark_padding", mark_padding)
-            handle = LoaderHandle(Loader(session, schedule, placement, mark_padding))
+            handle = LoaderHandle(
+                Loader(session, schedule, placement, mark_padding, checked_on_change(on_change))
+            )
         super().__init__(handle, batch_size=None, collate_fn=identity)
         vars(self)["sampler"] = handle  # Lightning calls set_epoch only on a sampler
         self._handle, self._loader = handle, handle.loader
@@ -143,6 +148,7 @@ class DataLoader2(DataLoader[Any]):
         state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]],
         *,
         on_resize: Literal["continue", "restart_epoch"] = "continue",
+        on_change: OnChange | None = None,
     ) -> None:
         """Make the next pass continue from a state, with its seed and epoch, on any service and world size.
 
@@ -150,11 +156,15 @@ class DataLoader2(DataLoader[Any]):
             state_dict: Any rank's state, or a list of all ranks' states if they had no process group.
             on_resize: If the world size has changed, `"continue"` divides the rest of the epoch among the new
                 ranks, and `"restart_epoch"` starts the epoch again.
+            on_change: If the batch size, the shuffle, the shards or the mixture has changed, `"continue"`
+                goes on with the samples that have not been given, and `"raise"` refuses the state. The
+                default is the loader's own `on_change`.
         """
         if on_resize not in ("continue", "restart_epoch"):
             raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
         follow_lightning_strategy(self.reading_service)
-        self._loader.load(state_dict, restart_on_resize=on_resize == "restart_epoch")
+        on_change = None if on_change is None else checked_on_change(on_change)
+        self._loader.load(state_dict, restart_on_resize=on_resize == "restart_epoch", on_change=on_change)
         self._handle.on_state_loaded()
 
     def skip(self, n: int) -> None:

@@ -12,6 +12,8 @@ from shardpipes._model.item import Composite, Item, locate
 from shardpipes._model.keyed_random import MASK
 from shardpipes._plan.program import Program, Step
 
+_ADVICE = "To go on without a sample, add .exclude([its key]) to the pipe, and resume from your last state."
+
 
 class Call(NamedTuple):
     """The call of a stage's function that a worker began most recently."""
@@ -45,7 +47,7 @@ def stall_message(seconds: float) -> str:
 
 
 def crash_message(last_death: str) -> str:
-    return f"{MAX_DEATHS} workers have died on this item. The last time, {last_death}."
+    return f"{MAX_DEATHS} workers have died on this item. The last time, {last_death}. {_ADVICE}"
 
 
 def _all_steps(program: Program) -> list[Step]:

@@ -15,6 +15,7 @@ from shardpipes._stages.batch import collate as _collate
 from shardpipes._stages.batch import pack as _pack
 from shardpipes._stages.order import cache as _cache
 from shardpipes._stages.order import combine as _combine
+from shardpipes._stages.order import exclude as _exclude
 from shardpipes._stages.order import limit as _limit
 from shardpipes._stages.order import repeat as _repeat
 from shardpipes._stages.order import shuffle as _shuffle
@@ -43,6 +44,7 @@ class PipeMethods:
     concat = _combine.concat
     cycle = _repeat.cycle
     decode = _decode.decode
+    exclude = _exclude.exclude
     decode_audio = _media.decode_audio
     decode_center_crop = _crop.decode_center_crop
     decode_random_crop = _crop.decode_random_crop

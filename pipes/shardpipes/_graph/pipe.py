@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from shardpipes._errors import suggestion
 from shardpipes._graph.methods import PipeMethods
 from shardpipes._graph.shared_epoch import SharedEpoch
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.stage import ExcludeStage, Stage
 from shardpipes._io.urls import Shard
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.stream_info import StreamInfo
@@ -128,3 +128,13 @@ def pipes_in(pipe: Pipe) -> Iterator[Pipe]:
 def shards_of(pipe: Pipe) -> list[Shard]:
     """The shards that the graph's sources list."""
     return [shard for part in pipes_in(pipe) for shard in part._stage.shards]
+
+
+def carries(pipe: Pipe) -> bool:
+    """Whether each epoch goes on from the position at which the one before it has stopped."""
+    return any(part._stage.carries for part in pipes_in(pipe))
+
+
+def exclusions_digest(pipe: Pipe) -> int:
+    """A number that stands for the keys which the graph excludes. It is 0 if there are none."""
+    return sum(part._stage.digest for part in pipes_in(pipe) if isinstance(part._stage, ExcludeStage))

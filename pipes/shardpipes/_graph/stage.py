@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from shardpipes._io.urls import Shard
+from shardpipes._model.shard_table import Dataset
 
 if TYPE_CHECKING:
     from shardpipes._graph.pipe import Pipe
@@ -77,6 +78,12 @@ class Stage:
     """States and seeds depend on this name, so it must never change."""
     shards: Sequence[Shard] = ()
     """The shards that it lists, if it is a source of shards."""
+    datasets: Sequence[Dataset] = ()
+    """The same shards, by the dataset that each belongs to."""
+    changeable: ClassVar[Mapping[str, str]] = {}
+    """The keys of its signature that may change within an epoch, each with the name of its field."""
+    carries: bool = False
+    """Whether each epoch goes on where the one before it has stopped."""
     stands_for: Pipe | None = None
     """The pipe that it stands in for, if its effect is `DELEGATES`."""
 
@@ -106,6 +113,21 @@ class BatchStage(Stage):
     size: int
     drop_last: bool
     behaviour = Behaviour(Effect.MERGES)
+    changeable: ClassVar = {"n": "size", "drop_last": "drop_last"}
+
+
+@dataclass(eq=False)
+class ExcludeStage(Stage):
+    """A stage that drops the samples with some keys. The planner decides where that happens."""
+
+    keys: frozenset[str]
+    digest: int
+    """A number that stands for the keys, and is 0 if there are none."""
+    name = "exclude"
+    behaviour = Behaviour(Effect.PASSES)
+
+    def signature(self) -> None:
+        return None
 
 
 class LookUpStage(Stage):

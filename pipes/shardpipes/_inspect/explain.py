@@ -17,6 +17,7 @@ from shardpipes._io import urls
 from shardpipes._loader.loader import temporary_loader
 from shardpipes._model.stream_info import DeviceStage, Kind
 from shardpipes._model.traversal import fold, inputs_first
+from shardpipes._plan.exclusions import DropStage
 from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
 from shardpipes._plan.planner import make_plan
 from shardpipes._plan.split import ResizeStage
@@ -77,7 +78,7 @@ def _boxes(root: PlanNode) -> Box:
     def box(node: PlanNode, inputs: tuple[Box, ...]) -> Box:
         if isinstance(node.stage, StandIn):
             return _boxes(node.stage.plan.root)
-        if isinstance(node.stage, ResizeStage):  # in an ordinary epoch it does nothing
+        if isinstance(node.stage, ResizeStage | DropStage):  # the user has written neither
             return inputs[0]
         notes = _wrapped(_notes(node))
         only_loads = node.program is not None and node.program.only_loads

@@ -9,16 +9,17 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeAlias
 
-from shardpipes._errors import GraphError, SampleError, StateError
+from shardpipes._errors import GraphError, SampleError, StateError, plural
 from shardpipes._exec.read import read
 from shardpipes._exec.services.distributed import Ranks
-from shardpipes._graph.pipe import Pipe, info_of, label_of, pipes_in, stage_of
+from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of, label_of, pipes_in, stage_of
 from shardpipes._graph.rewrite import without
 from shardpipes._graph.stage import Effect
 from shardpipes._loader.ranks import equal_steps
 from shardpipes._loader.ranks.position_exchange import PositionExchange
 from shardpipes._loader.ranks.rendezvous import Rendezvous
 from shardpipes._loader.state import LoaderPosition
+from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
 from shardpipes._plan.fingerprint import fingerprint
@@ -34,8 +35,7 @@ Steps: TypeAlias = Generator[tuple[Any, bool, RankPosition], None, None]
 
 def context_of(pipe: Pipe, ranks: Ranks, start: LoaderPosition) -> Context:
     """Return the context in which this rank runs the epoch of `start`."""
-    counted = info_of(pipe).counted and start.counted is not False
-    return Context(start.seed, start.epoch, ranks.rank, ranks.world_size, counted, resizes=start.resizes)
+    return start.context(ranks.rank, ranks.world_size, counted=info_of(pipe).counted)
 
 
 def epoch_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
@@ -92,10 +92,13 @@ class Epoch:
     def __init__(
         self, pipe: Pipe, served: Pipe, ranks: Ranks, start: LoaderPosition, instance_number: int, run: Run
     ) -> None:
-        start = start.for_rank(ranks.rank, ranks.world_size)
         self.context = replace(context_of(pipe, ranks, start), run=run)
         service_digest = _checked_service_digest(pipe, served, start)
-        self.start = start._replace(counted=self.context.counted, service_digest=service_digest)
+        self.start = start._replace(
+            counted=self.context.counted, service_digest=service_digest, exclusions=exclusions_digest(pipe)
+        )
+        self._earlier_exclusions = start.exclusions if start.under_way else self.start.exclusions
+        self._carries = carries(pipe)
         self._first_position = start.rank_positions.get(ranks.rank, RankPosition())
         self._position = self._previous_position = self._first_position
         self._pipe = pipe
@@ -111,7 +114,8 @@ class Epoch:
     def position(self, *, finished: bool = False, before_last_item: bool = False) -> LoaderPosition:
         """Return the loader's position after the last item that it gave, or before that item."""
         own = self._previous_position if before_last_item else self._position
-        by_rank = self._exchange.collect(own) if self._exchange and not finished else {self._ranks.rank: own}
+        needs_others = self._carries or not finished
+        by_rank = self._exchange.collect(own) if self._exchange and needs_others else {self._ranks.rank: own}
         step = self.start.step + own.steps - self._first_position.steps
         return self.start._replace(step=step, rank_positions=by_rank, finished=finished)
 
@@ -120,6 +124,9 @@ class Epoch:
         steps, taken, stream = self._position
         policy, ended, padding = self._choose_step_policy(), False, 0
         try:
+            if steps > taken and self._earlier_exclusions != self.start.exclusions:
+                taken, stream = self._caught_up_as_excluded_then()
+            self._earlier_exclusions = self.start.exclusions
             with closing(read(self._served, replace(self.context, unwanted=steps - taken), stream)) as pairs:
                 # The stream is behind after a skip, or if another rank has saved this one's position.
                 for _, stream in islice(pairs, steps - taken):  # noqa: B007
@@ -155,6 +162,23 @@ class Epoch:
         if self._exchange and self._exchange.publish(position) and self._rendezvous:
             self._rendezvous.check_arrivals()
 
+    def _caught_up_as_excluded_then(self) -> tuple[int, State]:
+        """Pass over the steps by which the stream is behind, as they were before `exclude` changed."""
+        steps, taken, stream = self._position
+        if self._earlier_exclusions:
+            warnings.warn(
+                f"The excluded keys have changed, and the state has this rank's position as it was "
+                f"{plural(steps - taken, 'step')} before it was saved. For each changed key in those steps, "
+                "one sample may be lost or repeated.",
+                stacklevel=5,
+            )
+            return taken, stream
+        context = replace(self.context, unwanted=steps - taken, excluded=frozenset())
+        with closing(read(self._served, context, stream)) as pairs:
+            for _, stream in islice(pairs, steps - taken):  # noqa: B007
+                taken += 1
+        return taken, stream
+
     def _settings(self) -> dict[str, Any]:
         """Return what all ranks must agree on, in the order in which a difference is reported."""
         filters = [label_of(part) for part in pipes_in(self._pipe) if stage_of(part).name == "filter"]
@@ -167,6 +191,8 @@ class Epoch:
             "uneven": self._ranks.uneven,
             "list of filters": filters,
             "number of resizes": len(self.start.resizes),
+            "digest of the samples given before a change": self.start.ledger and self.start.ledger.digest,
+            "digest of the excluded keys": self.start.exclusions,
         }
 
     def _choose_step_policy(self) -> equal_steps.StepPolicy:
@@ -176,6 +202,14 @@ class Epoch:
             return equal_steps.StepPolicy()
         if pipe is self._served or self._rendezvous is None:
             steps = common_length(pipe, self._ranks, self.context, proven=True)
+            if (
+                steps is None
+                and self._rendezvous is None
+                and self._ranks.uneven == "pad"
+                and self.start.exclusions
+            ):
+                # Without its exclusions, the graph has at least as many steps.
+                steps = common_length(without(self._pipe, "exclude"), self._ranks, self.context, proven=True)
             if steps is not None:
                 return equal_steps.Fixed(steps, may_drop=self._ranks.uneven == "drop")
         if self._rendezvous is None:
@@ -196,7 +230,7 @@ class Epoch:
         if own_count:
             sources, skip = [(self._served, this_rank)], padding_given % own_count
         else:
-            all_data = replace(this_rank, rank=0, world_size=1, resizes=())
+            all_data = this_rank.for_all_data()
             # The last resort has no filters, since one that looks at the rank would drop everything here too.
             sources = [(self._served, all_data), (without(self._pipe, "filter"), all_data)]
             skip = padding_given

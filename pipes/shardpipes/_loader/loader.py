@@ -16,8 +16,9 @@ from typing import Any
 
 from shardpipes._errors import StateError
 from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
-from shardpipes._graph.pipe import Pipe, info_of, shared_epoch_of
+from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of, shared_epoch_of
 from shardpipes._loader import state
+from shardpipes._loader.changes.continuation import OnChange, continued, on_ranks
 from shardpipes._loader.devices.placement import Placement
 from shardpipes._loader.devices.prefetch import prefetcher_for
 from shardpipes._loader.epoch import Epoch, Steps, context_of, epoch_length
@@ -44,6 +45,7 @@ class Loader:
         schedule: Schedule,
         placement: Placement | None = None,
         mark_padding: bool = False,
+        on_change: OnChange = "raise",
     ) -> None:
         self.session = session
         self.schedule = schedule
@@ -54,6 +56,10 @@ class Loader:
         self.trainer_reads_ahead = False
         """Whether the trainer holds an item that it has not used yet, which a state must leave out."""
         self.mark_padding = mark_padding
+        self.on_change = on_change
+        self._writer = state.StateWriter(session.pipe)
+        self._resized: tuple[LoaderPosition, LoaderPosition] | None = None
+        """The latest start that was fitted to today's ranks, with the result, which may have been costly."""
         self._iterator: weakref.ref[DataLoader2Iterator] | None = None
         self._epoch: Epoch | None = None
         """The epoch of the running pass."""
@@ -69,9 +75,13 @@ class Loader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the loader so that the copy starts where this loader's next pass would."""
-        schedule = copy.copy(self.schedule)
-        schedule.current, schedule.running = schedule.upcoming, None
-        return Loader, (self.session, schedule, self.placement, self.mark_padding)
+        return Loader, (
+            self.session,
+            self.schedule.detached(),
+            self.placement,
+            self.mark_padding,
+            self.on_change,
+        )
 
     def save(self) -> dict[str, Any]:
         """Return the state after the last item that the trainer has used."""
@@ -79,14 +89,21 @@ class Loader:
         if not isinstance(position, LoaderPosition):
             position = position(before_last_item=self.trainer_reads_ahead)
         is_own = ranks.world_size > 1 and (ranks.group is None or session.service_may_keep_position)
-        return state.save(session.with_checkpoint(position), session.pipe, ranks, is_own=is_own)
+        return self._writer.save(
+            session.with_checkpoint(self.schedule.carried(position)), ranks, is_own=is_own
+        )
 
-    def load(self, saved: Any, *, restart_on_resize: bool = False) -> None:
+    def load(self, saved: Any, *, restart_on_resize: bool = False, on_change: OnChange | None = None) -> None:
         """End any running pass, and make the next one continue from a state or a list of states."""
-        position, ranks = state.restore(saved, self.session.pipe), self.session.ranks
+        restored, session, ranks = state.restore(saved), self.session, self.session.ranks
+        position = restored.position
         if restart_on_resize and position.under_way and position.world_size != ranks.world_size:
-            position = LoaderPosition(position.seed, position.epoch)
-        position.for_rank(ranks.rank, ranks.world_size)  # this raises now if the state lacks this rank
+            restored = restored._replace(position=LoaderPosition(position.seed, position.epoch))
+        has_added_stages = session.hides_stages(restored.position)
+        position = continued(
+            restored, session.pipe, on_change or self.on_change, ranks, has_added_stages=has_added_stages
+        )
+        position.check_has(ranks.rank, ranks.world_size)
         self.end_pass("a state has been loaded")
         self.schedule.restore(self.session.without_checkpoint(position))
 
@@ -101,7 +118,9 @@ class Loader:
         elif count:
             current = self.schedule.current
             start = current() if self._has_failed and callable(current) else self.schedule.upcoming
-            start = start.for_rank(ranks.rank, ranks.world_size)
+            start = self._on_todays_ranks(start)
+            if not start.under_way:
+                start = start._replace(exclusions=exclusions_digest(session.pipe))
             counted = context_of(session.pipe, ranks, start).counted
             self.schedule.restore(start.skipping(count, ranks.world_size, counted=counted))
 
@@ -112,10 +131,19 @@ class Loader:
         """
         ranks, start = self.session.ranks, self.schedule.running or self.schedule.upcoming
         pipe = self.session.pipe_with_added_stages()
-        context = context_of(pipe, ranks, start._replace(resizes=()))
+        context = context_of(pipe, ranks, start._replace(resizes=(), ledger=None))
         if context != self._length_context:
             self._length, self._length_context = epoch_length(pipe, ranks, context), context
         return self._length
+
+    def steps_left(self) -> int | None:
+        """Return how many steps the next pass has, if it goes on after a change and that is known."""
+        pipe, ranks = self.session.pipe_with_added_stages(), self.session.ranks
+        start = self._on_todays_ranks(self.schedule.upcoming)
+        if not start.under_way or not (start.resizes or start.ledger):
+            return None
+        length = epoch_length(pipe, ranks, context_of(pipe, ranks, start))
+        return None if length is None else max(length - start.rank_positions[ranks.rank].steps, 0)
 
     def new_pass(self) -> DataLoader2Iterator:
         """End any running pass, and return the iterator of a new one."""
@@ -135,6 +163,21 @@ class Loader:
         self.end_pass("the loader has been shut down")
         self.session.shutdown()
 
+    def _on_todays_ranks(self, start: LoaderPosition) -> LoaderPosition:
+        """Fit a start to the number of ranks. That waits until it is needed, since trainers set it late."""
+        session, ranks = self.session, self.session.ranks
+        if (
+            self._resized is None
+            or self._resized[0] is not start
+            or self._resized[1].world_size != ranks.world_size
+        ):
+            carried = self.schedule.carried(start)
+            self._resized = (
+                start,
+                on_ranks(carried, session.pipe, ranks, has_added_stages=session.hides_stages(carried)),
+            )
+        return self._resized[1]
+
     def _items(self) -> Generator[Any, None, None]:
         """Give the items of one pass.
 
@@ -148,7 +191,14 @@ class Loader:
         try:
             if start.finished:
                 return schedule.count_pass(start)
-            epoch = Epoch(session.pipe, served, session.ranks, start, self._instance_number, statistics.run)
+            epoch = Epoch(
+                session.pipe,
+                served,
+                session.ranks,
+                self._on_todays_ranks(start),
+                self._instance_number,
+                statistics.run,
+            )
             stages = info_of(served).device_stages
             # A service that keeps its own position would count a batch that is read ahead as given.
             reads_ahead = not session.service_may_keep_position
@@ -160,12 +210,12 @@ class Loader:
                     if statistics.items:  # a peek at the first item does not use up the epoch
                         schedule.count_pass(start)
                     epoch.advance(rank_position)
-                    schedule.current = epoch.position
+                    schedule.note_progress(epoch.start, epoch.position)
                     statistics.count(is_padding, requested_at)
                     yield (value, is_padding) if self.mark_padding else value
                     requested_at = time.perf_counter()
             schedule.count_pass(start)
-            schedule.current = epoch.position(finished=True)
+            schedule.note_progress(epoch.start, epoch.position(finished=True))
         except Exception:
             self._has_failed = True
             raise
@@ -199,7 +249,9 @@ class Loader:
 @contextmanager
 def temporary_loader(pipe: Pipe, service: ReadingServiceInterface, seed: int = 0) -> Iterator[Loader]:
     """Make a loader for a tool that reads a pipe once, in the epoch that the pipe is set to."""
-    loader = Loader(ServiceSession(pipe, copy.copy(check_service(service))), Schedule(seed))
+    loader = Loader(
+        ServiceSession(pipe, copy.copy(check_service(service))), Schedule(seed, carries=carries(pipe))
+    )
     loader.schedule.set_epoch(shared_epoch_of(pipe).epoch)
     try:
         yield loader

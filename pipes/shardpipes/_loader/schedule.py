@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shardpipes._loader.state import LoaderPosition
+from shardpipes._model.state import RankPosition
 
 
 class Schedule:
     """Keeps track of a loader's seed and epoch, and of a loaded state until a pass has used it."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, carries: bool = False) -> None:
         self.upcoming = LoaderPosition(seed, 0)
         """Where the next pass starts."""
         self.current: LoaderPosition | Callable[..., LoaderPosition] = self.upcoming
@@ -18,6 +19,9 @@ class Schedule:
         self.running: LoaderPosition | None = None
         """Where the pass that is under way started."""
         self._restored: LoaderPosition | None = None
+        self._carries = carries
+        self._reached: list[LoaderPosition | Callable[..., LoaderPosition]] = []
+        """The start of the latest pass and its latest position, from which a pipe that carries goes on."""
 
     @property
     def restored_epoch(self) -> int:
@@ -40,12 +44,42 @@ class Schedule:
     def restore(self, position: LoaderPosition) -> None:
         """Make the next pass continue from a position, or start the next epoch if that one is finished."""
         self.current = self._restored = position
+        self._reached = [position]
         self.upcoming = LoaderPosition(position.seed, position.epoch + 1) if position.finished else position
 
     def begin(self) -> LoaderPosition:
         """Note that a pass begins, and return its start."""
         self.current = self.running = self.upcoming
         return self.upcoming
+
+    def note_progress(
+        self, start: LoaderPosition, position: LoaderPosition | Callable[..., LoaderPosition]
+    ) -> None:
+        """Note how far the pass that has started at `start` has got."""
+        self.current, self._reached = position, [start, position]
+
+    def carried(self, start: LoaderPosition) -> LoaderPosition:
+        """If the pipe carries on, return an epoch's start with the ranks' streams from an earlier epoch."""
+        if not self._carries or start.counted is not None:
+            return start
+        for reached in reversed(self._reached):
+            earlier: LoaderPosition = reached() if callable(reached) else reached
+            is_ahead_of_start = earlier.epoch < start.epoch or (
+                earlier.epoch == start.epoch and not earlier.step
+            )
+            if earlier.seed == start.seed and earlier.counted is not None and is_ahead_of_start:
+                streams = {
+                    rank: RankPosition(stream=at.stream) for rank, at in earlier.rank_positions.items()
+                }
+                return earlier._replace(epoch=start.epoch, step=0, finished=False, rank_positions=streams)
+        return start
+
+    def detached(self) -> Schedule:
+        """Return a copy that starts where the next pass would, and refers to no running one."""
+        copy = Schedule(self.upcoming.seed, carries=self._carries)
+        copy.current = copy.upcoming = self.carried(self.upcoming)
+        copy._restored = self._restored
+        return copy
 
     def count_pass(self, start: LoaderPosition) -> None:
         """Move on to the next epoch, because the pass from `start` is more than a peek at its first item."""

@@ -93,6 +93,12 @@ class ServiceSession:
         gets_a_pipe = isinstance(self.graph, Pipe) and isinstance(self.service, ReadingServiceInterface)
         return not gets_a_pipe and self._is_third_party_with("checkpoint")
 
+    def hides_stages(self, position: LoaderPosition) -> bool:
+        """Return whether a position is one in another graph than the user's, which only the service knows."""
+        if position.service_digest is None and position.under_way:  # the first release did not record it
+            return not all(isinstance(one, BuiltInService) for one in _services_in(self.service))
+        return bool(position.service_digest) or self.service_may_keep_position
+
     def end(self) -> None:
         """Tell the service that the pass has ended."""
         self.service.finalize_iteration()

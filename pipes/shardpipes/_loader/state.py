@@ -5,6 +5,11 @@ of the ranks. So everything that may differ between ranks is in a single value, 
 carries its own checksum. Under a process group, any rank's record resumes all ranks, and its key is
 `"places"`. A record that resumes only one rank has that rank's number in its key.
 
+Two long texts may follow the record, each on a line of its own: the tables of the shards, which a change of
+the shards needs, and the ledger of an epoch that has been changed. They are the same on all ranks, so they
+are encoded only once, and the record has their digests. Where each rank saves a state of its own, each holds
+one part of the tables, and one part of a large ledger.
+
 In format version 1, the record's checksum had a key of its own, and the states of streams had no notes.
 Version 2 adds no key that every state must have, because a distributed checkpoint can only be loaded into a
 state whose keys are all in the checkpoint.
@@ -14,20 +19,28 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import msgspec
 
 from shardpipes._errors import StateError
 from shardpipes._exec.services.distributed import Ranks
-from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.pipe import Pipe, carries, pipes_in, stage_of
+from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.ledger import Ledger, from_text, to_text
+from shardpipes._model.shard_table import ShardTable, tables_of
 from shardpipes._model.state import RankPosition, ResizeRecord
-from shardpipes._plan.fingerprint import between_epochs, difference, fingerprint
+from shardpipes._plan.fingerprint import difference, fingerprint
+from shardpipes._stages.runtime.context import Context
 
 FORMAT = "shardpipes"
 VERSION = 2
 
 # The keys under which a position record is saved. They are part of the format.
 _SHARED_KEY, _OWN_KEY_PREFIX = "places", "places of rank "
+_MOST_BYTES_OF_WHOLE_LEDGERS = 1_000_000
 _SPLIT_NAMES = {None: "not yet", False: "by size", True: "by count"}
 
 
@@ -48,29 +61,49 @@ class LoaderPosition(NamedTuple):
     """The earlier parts of this epoch, which ran on other numbers of ranks."""
     service_digest: str | None = None
     """A digest of the graph as the reading service has changed it, or `None` if that is not recorded."""
+    ledger: Ledger | None = None
+    """What had been given before a change, and ahead of the parts in `resizes`."""
+    exclusions: int = 0
+    """A digest of the keys that were excluded on the way to these positions."""
 
     @property
     def under_way(self) -> bool:
         return self.counted is not None and not self.finished
 
-    def for_rank(self, rank: int, world_size: int) -> LoaderPosition:
-        """Return the position from which this rank continues, or raise if the state lacks what it needs.
+    @property
+    def has_just_changed(self) -> bool:
+        """Whether no rank has taken a step since a change, so that their number does not matter yet."""
+        is_at_start = all(at == RankPosition() for at in self.rank_positions.values())
+        return (
+            is_at_start and len(self.rank_positions) == self.world_size and bool(self.resizes or self.ledger)
+        )
 
-        If the world size has changed within an epoch, the old ranks' positions become a resize record.
-        """
-        if not self.under_way:
-            return self._replace(world_size=world_size)
+    def check_has(self, rank: int, world_size: int) -> None:
+        """Raise if the state lacks a position that this rank needs."""
         needed = [rank] if world_size == self.world_size else range(self.world_size)
-        if missing := [other for other in needed if other not in self.rank_positions]:
+        if self.under_way and (missing := [other for other in needed if other not in self.rank_positions]):
             raise StateError(
                 f"This is rank {rank} of {world_size}, and the state, which was saved on {self.world_size} "
                 f"rank(s) with no process group, lacks rank {missing[0]}. Load a list of all ranks' states."
             )
+
+    def afresh(self) -> LoaderPosition:
+        """Return the position with every rank at the start of its stream."""
+        return self._replace(rank_positions=dict.fromkeys(range(self.world_size), RankPosition()))
+
+    def on(self, world_size: int) -> LoaderPosition:
+        """Return the position on this many ranks. On a new number, none may have taken a step yet."""
         if world_size == self.world_size:
             return self
-        resize = tuple(self.rank_positions[other] for other in needed)
-        fresh = dict.fromkeys(range(world_size), RankPosition())
-        return self._replace(world_size=world_size, rank_positions=fresh, resizes=(*self.resizes, resize))
+        resized = self._replace(world_size=world_size)
+        return resized.afresh() if self.under_way else resized
+
+    def context(self, rank: int, world_size: int, *, counted: bool) -> Context:
+        """Return the context in which a rank runs this epoch. `counted` says if the shards have counts."""
+        counted = counted and self.counted is not False
+        return Context(
+            self.seed, self.epoch, rank, world_size, counted, resizes=self.resizes, ledger=self.ledger
+        )
 
     def skipping(self, count: int, world_size: int, *, counted: bool) -> LoaderPosition:
         """Return the position `count` steps later, in an epoch whose shards are split as `counted` says."""
@@ -79,37 +112,147 @@ class LoaderPosition(NamedTuple):
         return self._replace(step=self.step + count, counted=counted, rank_positions=later)
 
 
-def save(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
-    """Return the state for a position, where `is_own` says that it is of no use to another rank."""
-    progress = {
-        "seed": position.seed,
-        "epoch": position.epoch,
-        "step": position.step,
-        "finished": position.finished,
-        "world_size": position.world_size,
-        "split": _SPLIT_NAMES[position.counted],
-    }
-    # These two keys are part of the format: "marks" holds the rank positions, and "eras" the resize records.
-    by_rank = {"marks": sorted(position.rank_positions.items()), "eras": position.resizes}
-    # Nested values are saved as text, so that checkpoint libraries cannot flatten or convert them.
-    record = _to_json({**progress, **by_rank, "served": position.service_digest})
-    graph = _to_json(fingerprint(pipe, alone=ranks.world_size == 1))
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        **progress,
-        "graph": graph,
-        f"{_OWN_KEY_PREFIX}{ranks.rank}" if is_own else _SHARED_KEY: f"{_checksum(record)} {record}",
-        "checksum": _checksum(graph),
-    }
+class StateWriter:
+    """Saves the positions of one pipe. It keeps the parts of a state that are the same every time."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._carries = carries(pipe)
+
+    def save(self, position: LoaderPosition, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
+        """Return the state for a position, where `is_own` says that it is of no use to another rank."""
+        progress = {
+            "seed": position.seed,
+            "epoch": position.epoch,
+            "step": position.step,
+            "finished": position.finished,
+            "world_size": position.world_size,
+            "split": _SPLIT_NAMES[position.counted],
+        }
+        # A rank that has finished may have to hand its position to others that have not.
+        is_needed = position.under_way or (position.finished and (self._carries or is_own))
+        tables, tables_digest = self._tables if is_needed else ("", None)
+        ledger = position.ledger if is_needed else None
+        batch_sizes = [resize.batch_sizes for resize in position.resizes]
+        optional = {
+            "batches of eras": any(batch_sizes) and batch_sizes,
+            "excluded": position.exclusions,
+            "shards": tables_digest,
+            "ledger": ledger and ledger.digest,
+        }
+        # These two keys are part of the format: "marks" holds the rank positions, and "eras" the resize
+        # records.
+        by_rank = {
+            "marks": sorted(position.rank_positions.items()),
+            "eras": [one.stops for one in position.resizes],
+        }
+        # Nested values are saved as text, so that checkpoint libraries cannot flatten or convert them.
+        record = _to_json(
+            {
+                **progress,
+                **by_rank,
+                "served": position.service_digest,
+                **{k: v for k, v in optional.items() if v},
+            }
+        )
+        lines = [f"{_checksum(record)} {record}", _part_of(tables, ranks) if is_own else tables]
+        if ledger is not None:
+            is_large = len(ledger.text) * ranks.world_size > _MOST_BYTES_OF_WHOLE_LEDGERS
+            # After a mere resize, each rank's own state has always been enough for it to go on.
+            lines.append(
+                _part_of(ledger.text, ranks)
+                if is_own and is_large and ledger.follows_a_change
+                else ledger.text
+            )
+        graph = _to_json(fingerprint(self._pipe, alone=ranks.world_size == 1))
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            **progress,
+            "graph": graph,
+            f"{_OWN_KEY_PREFIX}{ranks.rank}" if is_own else _SHARED_KEY: "\n".join(lines).rstrip("\n"),
+            "checksum": _checksum(graph),
+        }
+
+    @cached_property
+    @collector_paused()
+    def _tables(self) -> tuple[str, int | None]:
+        """The tables of the shards of each source, as text, with a digest of that."""
+        sources = [
+            tables_of(stage.datasets) for stage in map(stage_of, pipes_in(self._pipe)) if stage.datasets
+        ]
+        text = to_text(sources) if sources else ""
+        return text, digest(text) if text else None
 
 
-def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) -> LoaderPosition:
-    """Return the position that one state holds, or that the states of several ranks hold together."""
-    states = saved if isinstance(saved, list | tuple) and saved else [saved]
-    positions = [position for state in states for position in _positions_in(state, pipe)]
-    if len({_to_json((p.seed, p.epoch, p.counted, p.world_size, p.resizes)) for p in positions}) > 1:
+def _part_of(text: str, ranks: Ranks) -> str:
+    return text[len(text) * ranks.rank // ranks.world_size : len(text) * (ranks.rank + 1) // ranks.world_size]
+
+
+class SavedState(NamedTuple):
+    """What one state holds, or what the states of several ranks hold together."""
+
+    position: LoaderPosition
+    graph: list[list[Any]]
+    """The fingerprint of the graph that it was saved with."""
+    names_shards: bool
+    tables_text: str | None
+    """This is `None` if the state names no shards, or if the parts of other ranks are missing."""
+
+    def shard_tables(self) -> list[list[ShardTable]] | None:
+        """Return the tables of each source of shards, if the state has them."""
+        return None if self.tables_text is None else from_text(self.tables_text, list[list[ShardTable]])
+
+    def why_no_tables(self) -> str:
+        if self.names_shards:
+            return "each rank's state names only some of the shards. Load a list of all ranks' states."
+        return (
+            "the state was saved by an earlier shardpipes, and does not name its shards. Resume with the "
+            "original shards, take a step, and save a new state to make the change from."
+        )
+
+
+class _Record(NamedTuple):
+    position: LoaderPosition
+    fields: Mapping[str, Any]
+    rank: int = 0
+    texts: Sequence[str] = ()
+
+
+def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> SavedState:
+    """Read a state or a list of several ranks' states, after checking that they are intact."""
+    states: Sequence[Any] = saved if isinstance(saved, list | tuple) and saved else [saved]
+    records = [record for state in states for record in _records_in(state)]
+    shared = [
+        (
+            p.seed,
+            p.epoch,
+            p.counted,
+            p.world_size,
+            fields["eras"],
+        )
+        for p, fields, _, _ in records
+    ]
+    if any(one != shared[0] for one in shared):
         raise StateError("The states differ in seed, epoch, world size or split. Save all at the same step.")
+    graph, *others = map(json.loads, {state["graph"]: None for state in states})
+    if changed := next(filter(None, (difference(graph, other) for other in others)), None):
+        raise StateError(f"The states are from different graphs: {changed}.")
+    is_carried = any(name == "with_epoch" and options.get("carry") for name, options in graph)
+    position = _merged([record.position for record in records])
+    first = min(records, key=lambda record: record.position.finished).fields
+    if "ledger" in first and (not position.finished or is_carried):
+        if (text := _whole_text(records, 1, first["ledger"])) is None:
+            raise StateError(
+                "The run was changed earlier, and the record of that is damaged, or is divided among the "
+                "ranks' states because of its size. Load a list of all ranks' states."
+            )
+        position = position._replace(ledger=from_text(text, Ledger))
+    tables = _whole_text(records, 0, first["shards"]) if "shards" in first else None
+    return SavedState(position, graph, "shards" in first, tables)
+
+
+def _merged(positions: list[LoaderPosition]) -> LoaderPosition:
     # With uneven="allow", some ranks may have finished.
     unfinished = [position for position in positions if not position.finished] or positions
     for position in unfinished:
@@ -119,8 +262,15 @@ def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]], pipe: Pipe) 
     return unfinished[0]._replace(rank_positions=merged)
 
 
-def _positions_in(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
-    """Check that a state is intact and fits the pipe, and return the position in each of its records."""
+def _whole_text(records: list[_Record], line: int, expected: int) -> str | None:
+    """Return a text that follows the records, of which each has all or a part, if it has this digest."""
+    parts = {record.rank: "".join(record.texts[line : line + 1]) for record in records}
+    candidates = max(parts.values(), key=len), "".join(parts[rank] for rank in sorted(parts))
+    return next((text for text in candidates if digest(text) == expected), None)
+
+
+def _records_in(saved: Any) -> list[_Record]:
+    """Check that a state is intact, and return its position records."""
     if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
         raise StateError("This is not a shardpipes state. Pass what loader.state_dict() returned.")
     if saved.get("version") not in (1, VERSION):
@@ -130,29 +280,15 @@ def _positions_in(saved: Any, pipe: Pipe) -> list[LoaderPosition]:
         )
     try:
         _parse_record({**saved, "marks": [], "eras": []})  # this checks the values outside the records
-        records = _records_of_version_1(saved) if saved["version"] == 1 else _records(saved)
-        positions = [_parse_record(record) for record in records]
-        stages = fingerprint(pipe, alone=True)
-        stages = stages if any(position.under_way for position in positions) else between_epochs(stages)
-        changed = difference(json.loads(saved["graph"]), stages)
+        msgspec.convert(json.loads(saved["graph"]), list[tuple[str, dict[str, Any]]])
+        return _records_of_version_1(saved) if saved["version"] == 1 else _records(saved)
     except KeyError as error:
         raise StateError(f"The state is damaged: it has no {error}.") from None
     except (AttributeError, TypeError, ValueError) as error:
         raise StateError(f"The state is damaged: {error}.") from None
-    for position in positions:
-        was_split = position.under_way and (position.world_size > 1 or position.resizes)
-        if was_split and position.counted and not info_of(pipe).counted:
-            changed = changed or "its shards were split by the counts of an index, which is now missing"
-    if changed:
-        raise StateError(
-            f"The state is from another graph or other data: {changed}. Resume with the original, or "
-            f"load no state and start an epoch with loader.seed({positions[0].seed}), "
-            f"loader.set_epoch({positions[0].epoch + positions[0].finished})."
-        )
-    return positions
 
 
-def _records(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _records(saved: Mapping[str, Any]) -> list[_Record]:
     """Return the position records of a state, after verifying their checksums.
 
     There are several records if the states of several ranks have been merged into one dict.
@@ -161,33 +297,43 @@ def _records(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
         raise ValueError("its graph does not match its checksum")
     records = []
     for key in [key for key in saved if str(key).startswith(_OWN_KEY_PREFIX)] or [_SHARED_KEY]:
-        checksum, _, text = saved[key].partition(" ")
+        first_line, *texts = saved[key].split("\n")
+        checksum, _, text = first_line.partition(" ")
         if checksum != _checksum(text):
             raise ValueError("its position does not match its checksum")
         # Ranks that share a record agree on the seed and the epoch. If the values outside the record differ
         # from those in it, the user has edited them, so they take precedence.
-        overrides = {"seed": saved["seed"], "epoch": saved["epoch"]} if key == _SHARED_KEY else {}
-        records.append(json.loads(text) | overrides)
+        fields = json.loads(text) | (
+            {"seed": saved["seed"], "epoch": saved["epoch"]} if key == _SHARED_KEY else {}
+        )
+        rank = 0 if key == _SHARED_KEY else int(key.removeprefix(_OWN_KEY_PREFIX))
+        records.append(_Record(_parse_record(fields), fields, rank, texts))
     return records
 
 
-def _records_of_version_1(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _records_of_version_1(saved: Mapping[str, Any]) -> list[_Record]:
     if saved["checksum"] != _checksum(saved[_SHARED_KEY]):
         raise ValueError("its position does not match its checksum")
-    return [{**saved, **json.loads(saved[_SHARED_KEY])}]
+    fields = {**saved, **json.loads(saved[_SHARED_KEY])}
+    return [_Record(_parse_record(fields), fields)]
 
 
 def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
     numbers = {name: record[name] for name in ("seed", "epoch", "step", "world_size")}
     if any(type(number) is not int or number < 0 for number in numbers.values()):
         raise ValueError("seed, epoch, step and world_size must be whole numbers")
+    batch_sizes = record.get("batches of eras", [None] * len(record["eras"]))
     return LoaderPosition(
         **numbers,
         counted=list(_SPLIT_NAMES)[list(_SPLIT_NAMES.values()).index(record["split"])],
         rank_positions={rank: RankPosition(*fields) for rank, fields in record["marks"]},
-        resizes=tuple(tuple(RankPosition(*fields) for fields in resize) for resize in record["eras"]),
+        resizes=tuple(
+            ResizeRecord(tuple(RankPosition(*fields) for fields in stops), sizes and tuple(sizes))
+            for stops, sizes in zip(record["eras"], batch_sizes, strict=True)
+        ),
         finished=bool(record["finished"]),
         service_digest=record.get("served"),
+        exclusions=record.get("excluded", 0),
     )
 
 

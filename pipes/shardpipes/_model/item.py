@@ -113,6 +113,10 @@ class Composite(Deferred):
         return [download for item in data for download in downloads(item)]
 
 
+class Excluded(Deferred):
+    """The form of the placeholder for a sample that `exclude` drops. It has no value."""
+
+
 class Copied(Deferred):
     """The form of a value that may be given twice. A worker's function edits a copy, so here it must too."""
 

@@ -44,6 +44,11 @@ def draws(seed: int, start: int, count: int) -> NDArray[np.uint64]:
     return numbers
 
 
+def permutation(count: int, seed: int) -> NDArray[np.intp]:
+    """The numbers below `count` in a uniformly drawn order."""
+    return np.argsort(draws(seed, 0, count), kind="stable")
+
+
 def permuted(items: Sequence[T], seed: int) -> list[T]:
     """The items in a uniformly drawn order."""
-    return [items[index] for index in np.argsort(draws(seed, 0, len(items)), kind="stable").tolist()]
+    return [items[index] for index in permutation(len(items), seed).tolist()]

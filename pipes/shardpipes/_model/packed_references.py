@@ -88,6 +88,10 @@ def as_item(member: Any) -> Item:
     return unpack_references(member)[0] if type(member) is bytes else member
 
 
+def key_of_packed(packed: bytes) -> str:
+    return msgpack.unpackb(packed, use_list=False, unicode_errors=_ANY_TEXT)[2]  # type: ignore[no-any-return]
+
+
 def chosen_origins(choices: list[tuple[Sequence[Origin], list[int]]]) -> Sequence[Origin]:
     """The origins at these positions of these batches. Packed ones stay packed, if the batches are few."""
     if len(choices) <= 3 and all(isinstance(origins, _LazyList) for origins, _ in choices):

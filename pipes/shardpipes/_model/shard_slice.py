@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count, repeat
+from operator import and_
 from typing import NamedTuple
+
+import numpy as np
 
 from shardpipes._errors import GraphError
 from shardpipes._io.urls import Shard
 from shardpipes._model.digests import value_identity
 from shardpipes._model.item import Item, load
-from shardpipes._model.keyed_random import digest, mix, permuted
+from shardpipes._model.keyed_random import digest, mix
+from shardpipes._model.ledger import Flags, Given, Pick, picked
 from shardpipes._model.shares import Share
 
 
@@ -22,26 +26,71 @@ class ShardSlice(NamedTuple):
     source: str | None = None
     """The name of the shard's entry in a mixture."""
     lap: int = 0
-    pick: tuple[int, int] | None = None
-    """If only some samples are wanted: the seed with which to draw them, and how many."""
+    pick: Pick | None = None
+    """The samples to read, if a mixture wants only some."""
+    given: Given | None = None
+    """The samples to leave out of those that remain, since they were given before the run was changed."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.share is None and self.pick is None and self.given is None
 
     @property
     def whole_length(self) -> int | None:
         """The number of samples that all ranks together read of it, if that is known."""
-        return self.shard.samples if self.pick is None else self.pick[1]
+        samples, pick, given = self.shard.samples, self.pick, self.given
+        if given is None or samples is None:
+            return samples if pick is None else pick[1]
+        # The two usual cases need no array, which matters in a list of many shards.
+        if not (pick or given.pick or given.shares):
+            return max(samples - int.from_bytes(given.samples).bit_count(), 0)
+        if pick and given.pick and not (given.samples or given.shares):
+            return max(pick[1] - given.pick[1], 0)
+        return int(self._replace(share=None).flags(samples).sum())
 
     @property
     def length(self) -> int | None:
         whole = self.whole_length
-        return whole if whole is None or self.share is None else self.share.length(whole)
+        if whole is None or self.share is None:
+            return whole
+        return (
+            self.share.length(whole) if self.given is None else int(self.flags(self.shard.samples or 0).sum())
+        )
+
+    def flags(self, samples: int) -> Flags:
+        """For each of the shard's first `samples` samples, whether to read it."""
+        listed = samples if self.shard.samples is None or not self._has_a_pick else self.shard.samples
+        flags = np.ones(listed, bool) if self.pick is None else picked(self.pick, listed)
+        if self.share is not None:
+            flags[flags.nonzero()] = self.share.flags(int(flags.sum()))
+        return (flags if self.given is None else flags & ~self.given.flags(listed))[:samples]
+
+    @property
+    def _has_a_pick(self) -> bool:
+        """A pick is drawn from the listed samples, even if damage ends the shard ahead of the last."""
+        return self.pick is not None or (self.given is not None and self.given.pick is not None)
 
     def choices(self) -> Iterator[bool] | None:
         """For each of the shard's samples, whether to read it. The result is `None` if all are read."""
-        ours = None if self.share is None else map(self.share.has, count())
-        if self.pick is None:
-            return ours
-        picked = set(permuted(range(self.shard.samples or 0), self.pick[0])[: self.pick[1]])
-        return (number in picked and (ours is None or next(ours)) for number in count())
+        if self._has_a_pick:
+            return chain(self.flags(self.shard.samples or 0).tolist(), repeat(False))
+        choices = None if self.share is None else map(self.share.has, count())
+        if self.given is None:
+            return choices
+        known, shares = 8 * len(self.given.samples), self.given.shares
+        later = (not any(share.has(number) for share in shares) for number in count(known))
+        remaining = chain((~self.given.flags(known)).tolist(), later if shares else repeat(True))
+        return remaining if choices is None else map(and_, choices, remaining)
+
+    def stretch(self, start: int, stop: int) -> Share:
+        """The share that has these places among the `whole_length` samples of a counted shard."""
+        total = self._replace(given=None).whole_length or 0
+        if self.given is None:
+            return Share(start, stop, total)
+        samples = self.shard.samples or 0
+        remaining = self.flags(samples)[self._replace(given=None).flags(samples)].nonzero()[0]
+        bounds = [0, *remaining[1:].tolist(), total]
+        return Share(bounds[start], bounds[min(stop, len(remaining))], total)
 
 
 def carried_slice(item: Item) -> ShardSlice | None:
@@ -71,4 +120,4 @@ def slice_to_read(item: Item, stage: str) -> ShardSlice:
         return carried
     if carried is not None and carried.source is not None:
         raise GraphError("a mixture's shards are counted, so no stage may change their names.", stage=stage)
-    return ShardSlice(Shard(os.fspath(url)), carried and carried.share)
+    return ShardSlice(Shard(os.fspath(url)), carried and carried.share, given=carried and carried.given)

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -24,13 +25,21 @@ class Share(NamedTuple):
     def has(self, number: int) -> bool:
         return self.least <= number * self.stride % self.units < self.most
 
+    def flags(self, count: int) -> NDArray[np.bool_]:
+        """For each of the first `count` items, whether it belongs to this share."""
+        places = np.arange(count) * self.stride % self.units
+        return (self.least <= places) & (places < self.most)
+
     def length(self, whole: int) -> int:
         """How many of the first `whole` items belong to this share."""
         rounds, rest = divmod(whole, self.units)
-        if not rest:
-            return rounds * (self.most - self.least)
-        places = np.arange(rest) * self.stride % self.units
-        return rounds * (self.most - self.least) + int(((self.least <= places) & (places < self.most)).sum())
+        return rounds * (self.most - self.least) + (int(self.flags(rest).sum()) if rest else 0)
+
+    def number(self, place: int | NDArray[np.intp]) -> NDArray[np.intp]:
+        """The number in the whole stream of the item at this place in the share, or those of several."""
+        in_one_round = self.flags(self.units).nonzero()[0]
+        rounds, rest = np.divmod(place, len(in_one_round))
+        return np.asarray(rounds * self.units + in_one_round[rest])
 
 
 def spread_share(first: int, units: int, rank: int, each: int) -> Share:

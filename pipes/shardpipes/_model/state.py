@@ -54,8 +54,13 @@ class RankPosition(NamedTuple):
         return self._replace(steps=self.steps + count)
 
 
-ResizeRecord: TypeAlias = tuple[RankPosition, ...]
-"""A part of the epoch that ran on another number of ranks, with the position at which each stopped."""
+class ResizeRecord(NamedTuple):
+    """A part of the epoch that ran on another number of ranks, or with another batch size."""
+
+    stops: tuple[RankPosition, ...]
+    """The position at which each rank stopped."""
+    batch_sizes: tuple[int, ...] | None = None
+    """The sizes of the graph's final batches, from the output backwards, or `None` if they are as today."""
 
 
 def load_state(saved: State, start: T, stage: str, inputs: int = 1) -> T:

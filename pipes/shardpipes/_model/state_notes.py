@@ -25,6 +25,9 @@ IDENTITY = "identity"
 CONTENTS = "contents"
 """The note with a digest of the keys in the open shards, which is `None` where they are not known ahead."""
 
+COUNTS = "counts"
+"""The note with the numbers of samples in the latest shards, where no index has them."""
+
 
 def note_name(kind: str, salt: int) -> str:
     """The salt tells a stage from the others of its kind that lie on the same path through the graph."""

@@ -10,7 +10,7 @@ from shardpipes._graph.stage import Effect
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits, splits_ahead_of
 
-_UNLESS_RECORDED = {("resample", "seed"): 0}
+_UNLESS_RECORDED = {("resample", "seed"): 0, ("with_epoch", "carry"): False, ("mix", "carry"): False}
 """Options that the first release did not have, with the values that its states imply."""
 
 _MATTER_WITHIN_AN_EPOCH = (
@@ -30,13 +30,18 @@ def fingerprint(pipe: Pipe, *, alone: bool = False) -> list[list[Any]]:
     Ranks may each have a list of their own as a source, so a source's contents are recorded only if it is
     split among the ranks, or if this process reads `alone`.
     """
+    return [entry for _, entry in recorded_nodes(choose_splits(nodes_of(pipe)), alone=alone)]
+
+
+def recorded_nodes(root: PlanNode, *, alone: bool) -> list[tuple[PlanNode, list[Any]]]:
+    """The entries of a graph's fingerprint, each with its node."""
     entries = []
-    waiting = [(choose_splits(nodes_of(pipe)), alone, False)]
+    waiting = [(root, alone, False)]
     while waiting:  # from the output to the sources, and from right to left
         node, is_shared, is_entry = waiting.pop()
         stage = node.stage
         if stage.stands_for is not None:
-            entries += fingerprint(stage.stands_for, alone=is_shared)[::-1]
+            entries += recorded_nodes(choose_splits(nodes_of(stage.stands_for)), alone=is_shared)[::-1]
         elif not is_entry:
             places = Counter(stage.listed_after(len(node.inputs)))
             inputs_are_shared = is_shared or node.split is not None
@@ -44,9 +49,8 @@ def fingerprint(pipe: Pipe, *, alone: bool = False) -> list[list[Any]]:
             for number, source in enumerate(node.inputs, 1):
                 waiting += [(source, inputs_are_shared, False)] + [(node, is_shared, True)] * places[number]
         elif (signature := stage.signature()) is not None:
-            entries.append(
-                [stage.name, {**signature, **_decisions(node), **(stage.contents() if is_shared else {})}]
-            )
+            parameters = {**signature, **_decisions(node), **(stage.contents() if is_shared else {})}
+            entries.append((node, [stage.name, parameters]))
     return entries[::-1]
 
 
@@ -68,12 +72,28 @@ def between_epochs(stages: list[list[Any]]) -> list[list[Any]]:
 
 
 def difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:
-    """The first change, in words. A parameter that either side has not recorded is no change."""
-    if [name for name, _ in saved] != [name for name, _ in current]:
-        was, now = (" > ".join(name for name, _ in stages) for stages in (saved, current))
-        return f"its stages were {was}, and are now {now}"
-    for (name, before), (_, after) in zip(saved, current, strict=True):
-        for key, value in after.items():
-            if (earlier := before.get(key, _UNLESS_RECORDED.get((name, key), value))) != value:
-                return f"{name}'s {key} changed from {earlier!r} to {value!r}"
+    """The first change, in words."""
+    if stage_names(saved) != stage_names(current):
+        return f"its stages were {stage_names(saved)}, and are now {stage_names(current)}"
+    for then, now in zip(saved, current, strict=True):
+        for key, earlier in changed_keys(then, now).items():
+            return describe(now, key, earlier)
     return None
+
+
+def stage_names(stages: list[list[Any]]) -> str:
+    return " > ".join(name for name, _ in stages)
+
+
+def changed_keys(then: list[Any], now: list[Any]) -> dict[str, Any]:
+    """The parameters of a stage that have changed, with their earlier values.
+
+    A parameter that either side has not recorded is no change.
+    """
+    (name, before), (_, after) = then, now
+    earlier = {key: before.get(key, _UNLESS_RECORDED.get((name, key), value)) for key, value in after.items()}
+    return {key: value for key, value in earlier.items() if value != after[key]}
+
+
+def describe(now: list[Any], key: str, earlier: Any) -> str:
+    return f"{now[0]}'s {key} changed from {earlier!r} to {now[1][key]!r}"

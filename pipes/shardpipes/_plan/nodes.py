@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from shardpipes._graph.pipe import Pipe, info_of, inputs_of, label_of, salt_of, stage_of
-from shardpipes._graph.stage import BatchStage, Behaviour, Drops, Effect, Stage
+from shardpipes._graph.stage import BatchStage, Behaviour, Drops, Effect, ExcludeStage, Stage
 from shardpipes._model.stream_info import StreamInfo
 from shardpipes._model.traversal import fold, inputs_first
 from shardpipes._plan.program import Program
@@ -72,6 +72,8 @@ class PlanNode:
     download: DownloadMode | None = None
     needs_origins: bool = False
     """It delegates a graph and more stages follow, so its workers must say where each item came from."""
+    gets_placeholders: bool = False
+    """Its input has a placeholder for each excluded sample. See `exclusions.py`."""
     fast_paths: Mapping[str, str | None] = field(default_factory=dict)
     """By name, each fast path that could apply here, with the reason why it does not, or else `None`."""
 
@@ -113,6 +115,13 @@ class PlanNode:
         """The stage whose batches this node gives, if it is that stage or has been fused with it."""
         stage = self.stage.batch if isinstance(self.stage, FusedStages) else self.stage
         return stage if isinstance(stage, BatchStage) else None
+
+    @property
+    def has_state(self) -> bool:
+        """Whether its state is anything but that of its input."""
+        if self.program is not None:
+            return self.program.fans_out
+        return not (self.effect is Effect.NONE or isinstance(self.stage, BatchStage | ExcludeStage))
 
     @property
     def title(self) -> str:

@@ -9,6 +9,7 @@ from shardpipes._graph.stage import Effect
 from shardpipes._model.stream_info import DeviceStage
 from shardpipes._plan.choose import choose_fast_paths
 from shardpipes._plan.defer import defer_look_ups
+from shardpipes._plan.exclusions import drop_placeholders_late, exclude_early
 from shardpipes._plan.fuse import fuse
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.place import IN_PROCESS, Target, place
@@ -45,10 +46,16 @@ def make_plan(pipe: Pipe, target: Target = IN_PROCESS) -> Plan:
     """The target decides where the stages run and which fast paths they take, but never which items come."""
     root = nodes_of(pipe)
     problems = tuple(validate(root))
+    return Plan(planned(root, target), target, problems, tuple(sorted(info_of(pipe).device_stages)))
+
+
+def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
+    """Take a graph as the user wrote it through the passes."""
+    root = exclude_early(root)
     root = choose_splits(root)
     root = fuse(root)
     root = add_later_splits(root, takes_turns=target.takes_turns)
+    root = drop_placeholders_late(root)
     root = defer_look_ups(root)
     root = place(root, target)
-    root = choose_fast_paths(root, target)
-    return Plan(root, target, problems, tuple(sorted(info_of(pipe).device_stages)))
+    return choose_fast_paths(root, target)

@@ -13,8 +13,8 @@ from shardpipes._plan.nodes import PlanNode, SplitMethod
 class ResizeStage(Stage):
     """It deals out the rest of an epoch that began on another number of ranks. Otherwise it does nothing."""
 
-    items_per_step: int
-    """How many of its items the later stages put into each item that the loader gives."""
+    batch_sizes: tuple[int, ...]
+    """The sizes of the batches that the later stages make of its items, from the output backwards."""
     name = "resize"
     behaviour = Behaviour(Effect.PASSES)
 
@@ -54,17 +54,17 @@ def splits_ahead_of(reader: PlanNode) -> Iterator[PlanNode]:
 def add_later_splits(root: PlanNode, *, takes_turns: bool) -> PlanNode:
     """Add the splits that no user writes. Both come as early as they can, so that no work is done twice."""
     if not any(node.is_whole_graph for node in root.walk()):  # such a graph is resized where it runs
-        root = _with_resize(root, 1)
+        root = _with_resize(root, ())
     return _with_turns(root) if takes_turns else root
 
 
-def _with_resize(node: PlanNode, items_per_step: int) -> PlanNode:
+def _with_resize(node: PlanNode, batch_sizes: tuple[int, ...]) -> PlanNode:
     """Deal ahead of the last stages that have no state, so that references are dealt and batched anew."""
     if node.batch is not None:
-        items_per_step *= node.batch.size
-    elif node.effect is not Effect.NONE and (node.program is None or node.program.fans_out):
-        return PlanNode(ResizeStage(items_per_step), (node,), node.info)
-    return replace(node, inputs=(_with_resize(node.input, items_per_step),))
+        batch_sizes = (*batch_sizes, node.batch.size)
+    elif node.has_state:
+        return PlanNode(ResizeStage(batch_sizes), (node,), node.info)
+    return replace(node, inputs=(_with_resize(node.input, batch_sizes),))
 
 
 def _with_turns(node: PlanNode) -> PlanNode:

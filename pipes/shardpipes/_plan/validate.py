@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardpipes._errors import GraphError, PipeError, StateError
+from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.stage import Drops, Effect, SplitStage, Stage
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.nodes import PlanNode, nodes_of
@@ -35,6 +36,7 @@ class Problem(NamedTuple):
 def validate(root: PlanNode) -> Iterator[Problem]:
     yield from _unsplit_branches(root)
     yield from _stages_after_the_workers(root)
+    yield from _state_after_carrying(root)
     for node in root.walk():
         yield from _second_split(node)
         yield from _equal_draws(node)
@@ -79,6 +81,17 @@ def _second_split(node: PlanNode) -> Iterator[Problem]:
             "would lose data. Pass nodesplitter=None to the webdataset."
         )
         yield Problem(When.ON_SEVERAL_RANKS, node.label, message, GraphError)
+
+
+def _state_after_carrying(node: PlanNode) -> Iterator[Problem]:
+    """An epoch starts from the last state of the one before it, so that must be the state of `with_epoch`."""
+    while not (node.stage.returns is Returns.ITEMS if isinstance(node.stage, ItemStage) else node.has_state):
+        node = node.input
+    if any(part.stage.carries for source in node.inputs for part in source.walk()):
+        message = (
+            "it follows with_epoch(carry=True), as only stages such as map and batch may. Move it ahead."
+        )
+        yield Problem(When.ALWAYS, node.label, message, GraphError)
 
 
 def _equal_draws(node: PlanNode) -> Iterator[Problem]:

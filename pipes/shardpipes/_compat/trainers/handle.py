@@ -40,6 +40,17 @@ class LoaderHandle(IterableDataset[Any]):
         if (frame := find_caller(LIGHTNING_RESTORER)) is not None:
             self._resumed_epoch = frame.f_locals["self"].epoch_progress.current.processed
             self._epoch_offset = self.loader.schedule.restored_epoch - self._resumed_epoch
+            self._align_batch_count(frame.f_locals["self"].epoch_loop.batch_progress.current)
+
+    def _align_batch_count(self, counts: Any) -> None:
+        """Make Lightning's count of this epoch's batches reach the loader's length when the data ends.
+
+        Lightning ends the epoch at that length, and after a change it has counted batches of another size.
+        """
+        if (left := self.loader.steps_left()) is not None and (length := self.loader.length()) is not None:
+            shift = length - left - counts.ready
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(counts, name, getattr(counts, name) + shift)
 
     def set_epoch(self, epoch: int) -> None:
         if whole_number("set_epoch", "epoch", epoch) < self._resumed_epoch:

@@ -28,7 +28,9 @@ class PositionExchange:
         self._store = rank_store_of(ranks)
         # Neighbouring epochs have separate keys, since another rank may be in the next epoch already.
         self._prefix = f"positions/{loader_name}/{start.epoch % 2}"
-        self._pass_digest = digest(start.seed, start.epoch, start.counted, start.resizes)
+        self._pass_digest = digest(
+            start.seed, start.epoch, start.counted, start.resizes, start.ledger and start.ledger.digest
+        )
         self._start_positions = start.rank_positions
         self._recent: deque[RankPosition] = deque(maxlen=_POSITIONS_KEPT)
         self._interval = max(_LEAST_INTERVAL, _INTERVAL_PER_RANK * ranks.world_size)
@@ -52,7 +54,7 @@ class PositionExchange:
             published = self._store.values_by_rank(self._prefix, self._ranks.world_size)
         positions = {}
         for rank in range(self._ranks.world_size):
-            known = [RankPosition(), self._start_positions.get(rank, RankPosition())]
+            known = [self._start_positions.get(rank, RankPosition()), RankPosition()]
             pass_digest, recent = published.get(rank, (None, ()))
             if pass_digest == self._pass_digest:
                 known += [RankPosition(*fields) for fields in recent]

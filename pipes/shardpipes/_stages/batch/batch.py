@@ -19,7 +19,8 @@ from shardpipes._model.lists import make_batch
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.empty_stream_guard import report_no_batch
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node, TracedByRank
+from shardpipes._stages.runtime.survey import Progress, Survey, check_whole_groups
 
 
 @builtin
@@ -45,7 +46,7 @@ def unbatch(pipe: Pipe) -> Pipe:
     return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
 
 
-class _Batch(BatchStage, Operator):
+class _Batch(BatchStage, TracedByRank):
     """Groups items into lists. Its state is the state of its input after the batch's last item."""
 
     name = "batch"
@@ -57,15 +58,23 @@ class _Batch(BatchStage, Operator):
         items = map(itemgetter(0), filterfalse(latest.append, source))
         while members := list(islice(items, self.size)):
             if self.drop_last and len(members) < self.size:
-                if state is None:
+                if context.is_whole_pass(state):
                     report_no_batch(context.run, node.label, len(members), self.size)
                 return
             state = latest.pop()[1]
             yield make_batch(members), state
 
     def length(self, node: Node, context: Context) -> int | None:
-        if (items := node.input.length(context)) is None:
-            return None
+        return None if (items := node.input.length(context)) is None else self._batches_of(items)
+
+    def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
+        check_whole_groups(progress.labels, node.label)
+        return progress.at(progress.state, progress.labels.repeat(self.size))
+
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        return self._batches_of(node.input.count_after(context, state, limit * self.size, survey))
+
+    def _batches_of(self, items: int) -> int:
         return items // self.size if self.drop_last else -(-items // self.size)
 
     def signature(self) -> dict[str, Any]:

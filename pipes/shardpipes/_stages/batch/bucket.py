@@ -8,26 +8,26 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.digests import extend_digest, item_identity
-from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.item import Item, State
 from shardpipes._model.keyed_random import digest, mix, permuted
 from shardpipes._model.lists import list_item
-from shardpipes._model.state import Count
+from shardpipes._model.state import Count, PartlyGiven
 from shardpipes._model.state_notes import comparable
 from shardpipes._model.stream_info import Kind
+from shardpipes._stages.batch.regroup import Group, Groups, Inputs, Regrouper
+from shardpipes._stages.batch.windows import windows
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import ReplayCheck
-from shardpipes._stages.runtime.windows import measured, windows
 
 
 @builtin
@@ -125,7 +125,7 @@ class _NextList:
 
 
 @dataclass
-class _Bucket(Operator):
+class _Bucket(Regrouper[float]):
     """Fills buckets if it has boundaries, and otherwise sorts one window of its input at a time."""
 
     key: Callable[[Any], float]
@@ -134,15 +134,33 @@ class _Bucket(Operator):
     boundaries: list[float] | None
     buffer_size: int
     name = "bucket"
-    behaviour = Behaviour(Effect.REGROUPS, Drops.BY_FUNCTION)
+    changeable: ClassVar = {name: name for name in ("batch_size", "max_tokens", "boundaries", "buffer_size")}
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def groups(self, node: Node, context: Context, state: State, inputs: Inputs[float]) -> Groups:
         if self.boundaries is not None:
-            return self._fill_buckets(node, context, self.boundaries, state)
-        window_size = self.buffer_size - self.buffer_size % (self.batch_size or 1)
-        source = partial(measured, node, context, measure=self._measure)
-        work, check = partial(self._sort_into_batches, node.salt), ReplayCheck.of(node, context)
-        return windows(source, lambda _: 1, window_size, work, state, check, float)
+            return self._fill_buckets(node, context, self.boundaries, state, inputs)
+        start, check = node.load_state(state, PartlyGiven(None, 0)), ReplayCheck.of(node, context)
+        work = partial(self._sort_into_batches, node.salt)
+        return windows(partial(self._next_window, inputs), work, start, check, float)
+
+    def assemble(self, group: Group) -> Item:
+        return list_item(group)
+
+    def input_state(self, node: Node, state: State) -> State:
+        return self._load_state(node, state).input_state
+
+    def held(self, node: Node, state: State, inputs: Inputs[float]) -> Inputs[float]:
+        if isinstance(saved := self._load_state(node, state), BucketState):
+            return islice(inputs, saved.seen - saved.oldest)
+        return self._next_window(inputs) if saved.given else iter(())
+
+    def _load_state(self, node: Node, state: State) -> PartlyGiven | BucketState:
+        if self.boundaries is None:
+            return node.load_state(state, PartlyGiven(None, 0))
+        return node.load_state(state, BucketState(0, None, 0, ()))
+
+    def _next_window(self, inputs: Inputs[float]) -> Inputs[float]:
+        return islice(inputs, self.buffer_size - self.buffer_size % (self.batch_size or 1))
 
     def length(self, node: Node, context: Context) -> int | None:
         if self.boundaries is not None or self.max_tokens is not None or self.batch_size is None:
@@ -153,7 +171,7 @@ class _Bucket(Operator):
         """The names of this class's fields are part of saved states, so they must not change."""
         return {name: value for name, value in vars(self).items() if name != "key"}
 
-    def _measure(self, value: Any) -> float:
+    def measure(self, value: Any) -> float:
         """Call the user's `key` on a value, and check that the result is a number."""
         found = self.key(value)
         if isinstance(found, str | bytes) or math.isnan(found := float(found)):
@@ -169,23 +187,25 @@ class _Bucket(Operator):
                 break
         return next_list
 
-    def _sort_into_batches(self, salt: int, window: list[tuple[Item, float]]) -> list[Item]:
+    def _sort_into_batches(self, salt: int, window: list[tuple[Item, float]]) -> list[Group]:
         """Sort a window of items by key, cut it into lists, and shuffle those lists."""
         items, keys = zip(*sorted(window, key=lambda pair: pair[1]), strict=True)
         batches, start = [], 0
         while count := self._next_list(map(keys.__getitem__, range(start, len(keys)))).count:
-            batches.append(list_item(list(items[start : start + count])))
+            batches.append(list(items[start : start + count]))
             start += count
         # The seed comes from the first item and not from the epoch, so that an input that is not shuffled
         # gives the same batches in the same order in every epoch.
         (first_uid, _, _, _), _ = window[0]
         return permuted(batches, mix(salt + first_uid))
 
-    def _fill_buckets(self, node: Node, context: Context, boundaries: list[float], state: State) -> Stream:
+    def _fill_buckets(
+        self, node: Node, context: Context, boundaries: list[float], state: State, inputs: Inputs[float]
+    ) -> Groups:
         """Put each item into the bucket for its key, and give a bucket once it is full or overdue."""
         position, before, seen, starts = node.load_state(state, BucketState(0, None, 0, ()))
         first_positions, buckets = dict(starts), dict[int, list[_WaitingItem]]()
-        inputs, ended = measured(node, context, before, self._measure), False
+        ended = False
         check, is_rebuilding = ReplayCheck.of(node, context), position < seen
         next_lists: defaultdict[int, _NextList] = defaultdict(self._next_list)
         waiting_identities, next_due = 0, 0  # no bucket can be due before the position `next_due`
@@ -210,7 +230,7 @@ class _Bucket(Operator):
                 starts = tuple(sorted((number, waiting[0].position) for number, waiting in buckets.items()))
                 contents = digest(waiting_identities, position, comparable(before))
                 state = check.record(BucketState(*oldest, position, starts), contents)
-                yield list_item([entry.item for entry in taken]), state
+                yield [entry.item for entry in taken], state
             elif (found := next(inputs, None)) is None:
                 if is_rebuilding:
                     raise check.failure()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from itertools import islice
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -16,22 +17,26 @@ from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.digests import item_identity
-from shardpipes._model.item import Deferred, Item, Origin, State, Stream
-from shardpipes._model.keyed_random import mix, permuted
+from shardpipes._model.item import Deferred, Item, Origin, State
+from shardpipes._model.keyed_random import MASK, mix, permuted
+from shardpipes._model.ledger import Given, Piece, to_bits, to_flags
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
+from shardpipes._stages.batch.regroup import Group, Groups, Inputs, Regrouper
+from shardpipes._stages.batch.windows import windows
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import ReplayCheck
-from shardpipes._stages.runtime.windows import measured, windows
+from shardpipes._stages.runtime.survey import NOT_GIVEN, Survey
 from shardpipes._stages.transform.fields import find_field
 
 Tokens: TypeAlias = NDArray[np.int64]
-_Chunk: TypeAlias = tuple[int, Origin, Tokens]
-"""A document, or a part of one, that goes into a row: its identity, its origin and its tokens."""
+_Chunk: TypeAlias = tuple[int, Origin, int, Tokens]
+"""A part of a document that goes into a row: the document's uid and origin, its start, and its tokens."""
+_Stretches: TypeAlias = Callable[[int, int], list[tuple[int, int]]]
+"""From a document's uid and length, this gives the start and the end of each stretch that is to be packed."""
 
 
 @builtin
@@ -87,7 +92,7 @@ class _Row(Deferred):
 
 
 @dataclass
-class _Pack(Operator):
+class _Pack(Regrouper[Tokens]):
     """Packs tokens into rows of `size`. `window` is `None` for the method `"concat"`."""
 
     size: int
@@ -95,34 +100,45 @@ class _Pack(Operator):
     field: str
     pad_id: int
     name = "pack"
-    behaviour = Behaviour(Effect.REGROUPS, Drops.BY_FUNCTION)
+    changeable: ClassVar = {"length": "size", "window": "window"}
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def groups(self, node: Node, context: Context, state: State, inputs: Inputs[Tokens]) -> Groups:
+        documents, stretches = _guarded(node, context, state, inputs), _stretches(node, context)
+        start, check = node.load_state(state, PartlyGiven(None, 0)), ReplayCheck.of(node, context)
         if self.window is None:
-            return self._concatenate(node, context, state)
-        source = partial(self._documents, node, context)
-        work, check = partial(self._best_fit, node.salt), ReplayCheck.of(node, context)
-        capacity = self.window * self.size
-        return windows(source, lambda tokens: len(tokens) or 1, capacity, work, state, check, len)
+            return self._concatenate(documents, stretches, start, check)
+        work = partial(self._best_fit, node.salt, stretches)
+        return windows(partial(self._next_window, documents), work, start, check, len)
+
+    def input_state(self, node: Node, state: State) -> State:
+        return node.load_state(state, PartlyGiven(None, 0)).input_state
+
+    def held(self, node: Node, state: State, inputs: Inputs[Tokens]) -> Inputs[Tokens]:
+        if not node.load_state(state, PartlyGiven(None, 0)).given:
+            return iter(())
+        return islice(inputs, 1) if self.window is None else self._next_window(inputs)
+
+    def label_of_unfinished(
+        self, node: Node, context: Context, item: Item, measurement: Tokens, waiting: Group, survey: Survey
+    ) -> int:
+        is_given = np.ones(len(measurement), bool)
+        for _, _, start, tokens in waiting:
+            is_given[start : start + len(tokens)] = False
+        piece = Piece(0, item[0] + context.scope(node.salt) & MASK, to_bits(is_given))
+        return survey.label_for(Given(pieces=(piece,))) if piece.bits else NOT_GIVEN
 
     def signature(self) -> dict[str, Any]:
         return {"length": self.size, "window": self.window, "field": self.field}
 
-    def _documents(self, node: Node, context: Context, state: State) -> Iterator[tuple[Item, Tokens, State]]:
-        """Give each input item with its tokens, and report it if no document has any."""
-        advice = "Those documents have no tokens. Check the tokenizer and the field that it reads."
-        guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
-        found_any = False
-        for item, tokens, after in measured(node, context, state, self._tokens_of):
-            if len(tokens):
-                found_any, guard.misses = True, 0
-            else:
-                guard.count_miss()
-            yield item, tokens, after
-        if state is None and not found_any:
-            guard.report_empty_pass()
+    def _next_window(self, documents: Inputs[Tokens]) -> Inputs[Tokens]:
+        """Take documents until they fill a window of rows."""
+        room = (self.window or 0) * self.size
+        for document in documents:
+            yield document
+            if (room := room - (len(document[1]) or 1)) <= 0:
+                return
 
-    def _tokens_of(self, value: Any) -> Tokens:
+    def measure(self, value: Any) -> Tokens:
         """Return a document's tokens as a one-dimensional array."""
         value = value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
         tokens = np.asarray(value)
@@ -134,49 +150,58 @@ class _Pack(Operator):
             )
         return tokens
 
-    def _make_row(self, chunks: list[_Chunk]) -> Item:
-        uid, origin, _ = chunks[0]
-        return uid, origin, _Row, (self.size, self.pad_id, [tokens for _, _, tokens in chunks])
+    def assemble(self, group: list[_Chunk]) -> Item:
+        uid, origin, start, _ = group[0]
+        return mix(uid) + start, origin, _Row, (self.size, self.pad_id, [tokens for *_, tokens in group])
 
-    def _concatenate(self, node: Node, context: Context, state: State) -> Stream:
+    def _concatenate(
+        self, documents: Inputs[Tokens], stretches: _Stretches, saved: PartlyGiven, check: ReplayCheck
+    ) -> Groups:
         """Lay the documents end to end, and cut them wherever a row is full."""
-        before, start = node.load_state(state, PartlyGiven(None, 0))
+        before, start = saved
         chunks, room = list[_Chunk](), self.size
-        check = ReplayCheck.of(node, context)
-        for item, tokens, after in self._documents(node, context, before):
+        for item, tokens, after in documents:
             uid, origin, document = item[0], item[1], (item_identity(item), len(tokens))
             if start:
                 check.verify(document)
-            while start < len(tokens):
-                part = tokens[start : start + room]
-                chunks.append((mix(uid) + start, origin, part))
-                start, room = start + len(part), room - len(part)
-                if not room:
-                    if start < len(tokens):
-                        yield self._make_row(chunks), check.record(PartlyGiven(before, start), document)
-                    else:
-                        yield self._make_row(chunks), PartlyGiven(after, 0)
-                    chunks, room = [], self.size
+            for first, end in stretches(uid, len(tokens)):
+                start = max(start, first)
+                while start < end:
+                    part = tokens[start : min(start + room, end)]
+                    chunks.append((uid, origin, start, part))
+                    start, room = start + len(part), room - len(part)
+                    if not room:
+                        is_cut = start < len(tokens)
+                        yield (
+                            chunks,
+                            check.record(PartlyGiven(before, start), document)
+                            if is_cut
+                            else PartlyGiven(after, 0),
+                        )
+                        chunks, room = [], self.size
             before, start = after, 0
         if start:
             raise check.failure()  # the input no longer has the document that was cut
         if chunks:
-            yield self._make_row(chunks), PartlyGiven(before, 0)
+            yield chunks, PartlyGiven(before, 0)
 
-    def _best_fit(self, salt: int, documents: list[tuple[Item, Tokens]]) -> list[Item]:
+    def _best_fit(
+        self, salt: int, stretches: _Stretches, documents: list[tuple[Item, Tokens]]
+    ) -> list[Group]:
         """Put each chunk, longest first, into the fullest row that has room for it.
 
         That leaves the rows sorted by the length of their documents, so they are shuffled afterwards.
         """
         chunks = [
-            (mix(uid) + start, origin, tokens[start : start + self.size])
+            (uid, origin, start, tokens[start : min(start + self.size, end)])
             for (uid, origin, _, _), tokens in documents
-            for start in range(0, len(tokens), self.size)
+            for first, end in stretches(uid, len(tokens))
+            for start in range(first, end, self.size)
         ]
         rows: list[list[_Chunk]] = []
         rooms: list[tuple[int, int]] = []  # each row's free space and its number, in ascending order
-        for chunk in sorted(chunks, key=lambda chunk: -len(chunk[2])):
-            needed = len(chunk[2])
+        for chunk in sorted(chunks, key=lambda chunk: -len(chunk[3])):
+            needed = len(chunk[3])
             at = bisect_left(rooms, (needed, 0))
             if at == len(rooms):
                 rooms.append((self.size, len(rows)))
@@ -185,4 +210,32 @@ class _Pack(Operator):
             rows[number].append(chunk)
             insort(rooms, (room - needed, number))
         (first_uid, _, _, _), _ = documents[0]
-        return permuted([self._make_row(row) for row in rows], mix(salt + first_uid))
+        return permuted(rows, mix(salt + first_uid))
+
+
+def _guarded(node: Node, context: Context, state: State, documents: Inputs[Tokens]) -> Inputs[Tokens]:
+    """Give the documents, and report it if none of them has any tokens."""
+    advice = "Those documents have no tokens. Check the tokenizer and the field that it reads."
+    guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
+    found_any = False
+    for document in documents:
+        if len(document[1]):
+            found_any, guard.misses = True, 0
+        else:
+            guard.count_miss()
+        yield document
+    if context.is_whole_pass(state) and not found_any:
+        guard.report_empty_pass()
+
+
+def _stretches(node: Node, context: Context) -> _Stretches:
+    """A document is one stretch, unless some of its tokens were given before the run was changed."""
+    pieces, scope = context.ledger.pieces if context.ledger else {}, context.scope(node.salt)
+
+    def stretches(uid: int, length: int) -> list[tuple[int, int]]:
+        if not pieces or (bits := pieces.get(uid + scope & MASK)) is None:
+            return [(0, length)]
+        edges = np.diff(to_flags(bits, length), prepend=True, append=True).nonzero()[0].tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    return stretches

@@ -130,4 +130,4 @@ class _Cache(Operator):
 
 
 def _first_epoch(context: Context) -> Context:
-    return replace(context, epoch=0, laps=(), resizes=())
+    return replace(context, epoch=0, laps=(), resizes=(), passes_before=None)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
@@ -19,7 +21,8 @@ from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count
 from shardpipes._model.stream_info import Kind, StreamInfo
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator, total
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.survey import Progress, Survey, dealt_in_turn
 
 _LONGEST_NESTED_CHAIN = 8
 
@@ -99,26 +102,45 @@ def _flatten_if_deep(last: Pipe) -> Pipe:
     return flattened(last, _ConcatChain(calls), inputs)
 
 
-def _run_input(node: Node, index: int, context: Context, state: State) -> Stream:
-    """Run one input of a node. It keeps its order, but each input after the first gets other random draws.
+def _salts(node: Node) -> list[int | None]:
+    """Return a salt for each input. It keeps its order, but each after the first gets other random draws.
 
     That is why `p.zip(p)` gives two differently augmented views of each sample.
     """
-    return _run_salted(node.inputs[index], digest(node.salt, index) if index else None, context, state)
+    return [None, *(digest(node.salt, index) for index in range(1, len(node.inputs)))]
+
+
+def _in_branch(context: Context, salt: int | None) -> Context:
+    return context if salt is None else replace(context, branches=(*context.branches, salt))
 
 
 def _run_salted(node: Node, salt: int | None, context: Context, state: State) -> Stream:
     """Run a node with `salt` mixed into the identities and seeds of its items, unless the salt is `None`."""
+    source = node.run(_in_branch(context, salt), state)
     if salt is None:
-        return node.run(context, state)
-    source = node.run(replace(context, branches=(*context.branches, salt)), state)
+        return source
     return (((mix(uid + salt), origin, form, data), after) for (uid, origin, form, data), after in source)
 
 
-def _input_lengths(node: Node, context: Context) -> list[int] | None:
+def _run_inputs(node: Node, context: Context, states: Sequence[State]) -> list[Stream]:
+    inputs = builtins.zip(node.inputs, _salts(node), states, strict=True)
+    return [_run_salted(source, salt, context, state) for source, salt, state in inputs]
+
+
+def _input_lengths(node: Node, context: Context, salts: list[int | None]) -> list[int] | None:
     """Return the length of each input, or `None` if any of them is unknown."""
-    lengths = [length for source in node.inputs if (length := source.length(context)) is not None]
-    return lengths if len(lengths) == len(node.inputs) else None
+    lengths = []
+    for source, salt in builtins.zip(node.inputs, salts, strict=True):
+        if (length := source.length(_in_branch(context, salt))) is None:
+            return None
+        lengths.append(length)
+    return lengths
+
+
+def _survey_inputs(node: Node, by_rank: list[list[Progress]], survey: Survey) -> None:
+    """Survey each input, given every rank's progress in each of them."""
+    for source, ranks in builtins.zip(node.inputs, builtins.zip(*by_rank, strict=True), strict=True):
+        source.survey(list(ranks), survey)
 
 
 class ConcatState(NamedTuple):
@@ -139,13 +161,40 @@ class _Concat(Operator):
     behaviour = Behaviour(Effect.RENUMBERS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        first, before = node.load_state(state, ConcatState(0, None))
+        salts, (first, before) = self._salts(node), self._load_state(node, state)
         for index in range(first, len(node.inputs)):
-            for item, after in _run_input(node, index, context, before if index == first else None):
-                yield item, ConcatState(index, after)
+            for item, after in _run_salted(node.inputs[index], salts[index], context, before):
+                yield item, self._state(index, after)
+            before = None
 
     def length(self, node: Node, context: Context) -> int | None:
-        return total(source.length(context) for source in node.inputs)
+        lengths = _input_lengths(node, context, self._salts(node))
+        return None if lengths is None else sum(lengths)
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        _survey_inputs(node, [list(self._in_each_input(node, own, survey)) for own in ranks], survey)
+
+    def _in_each_input(self, node: Node, own: Progress, survey: Survey) -> Iterator[Progress]:
+        (current, before), labels = self._load_state(node, own.state), own.labels
+        for index, (source, salt) in enumerate(builtins.zip(node.inputs, self._salts(node), strict=True)):
+            context = _in_branch(own.context, salt)
+            if own.is_complete or index < current:
+                yield Progress(context, is_complete=True)
+            else:
+                its_labels, labels = np.split(
+                    labels, [source.count_after(context, before, len(labels), survey)]
+                )
+                yield Progress(context).at(before, its_labels)
+                before = None
+
+    def _salts(self, node: Node) -> list[int | None]:
+        return _salts(node)
+
+    def _state(self, index: int, input_state: State) -> State:
+        return ConcatState(index, input_state)
+
+    def _load_state(self, node: Node, state: State) -> ConcatState:
+        return node.load_state(state, ConcatState(0, None))
 
 
 @dataclass
@@ -158,13 +207,11 @@ class _ConcatChain(_Concat):
     calls: list[tuple[int, int]]
     """For each call, this has the number of inputs that the call added, and the call's salt."""
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        salts = [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
-        first, before = self._load_state(node, state)
-        for index in range(first, len(node.inputs)):
-            for item, after in _run_salted(node.inputs[index], salts[index], context, before):
-                yield item, (index, after, "flat")
-            before = None
+    def _salts(self, node: Node) -> list[int | None]:
+        return [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
+
+    def _state(self, index: int, input_state: State) -> State:
+        return index, input_state, "flat"
 
     def listed_after(self, inputs: int) -> list[int]:
         return list(accumulate((added for added, _ in self.calls), initial=1))[1:]
@@ -205,7 +252,7 @@ class _Mux(Operator):
         count = len(node.inputs)
         turn, ended, saved = node.load_state(state, MuxState(0, (), (None,) * count))
         states = list(saved)
-        sources = [_run_input(node, index, context, states[index]) for index in range(count)]
+        sources = _run_inputs(node, context, states)
         while len(ended) < (1 if self.shortest else count):
             index, turn = turn, (turn + 1) % count
             if index in ended:
@@ -217,12 +264,32 @@ class _Mux(Operator):
                 yield item, MuxState(turn, ended, tuple(states))
 
     def length(self, node: Node, context: Context) -> int | None:
-        if (lengths := _input_lengths(node, context)) is None:
+        if (lengths := _input_lengths(node, context, _salts(node))) is None:
             return None
         return min(lengths) * len(lengths) + lengths.index(min(lengths)) if self.shortest else sum(lengths)
 
     def signature(self) -> dict[str, Any]:
         return {"shortest": self.shortest}
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        if self.shortest:
+            raise self.cannot_survey(node)
+        _survey_inputs(node, [self._in_each_input(node, own, survey) for own in ranks], survey)
+
+    def _in_each_input(self, node: Node, own: Progress, survey: Survey) -> list[Progress]:
+        count = len(node.inputs)
+        turn, ended, states = node.load_state(own.state, MuxState(0, (), (None,) * count))
+        inputs = [
+            Progress(_in_branch(own.context, salt), state, is_complete=own.is_complete or index in ended)
+            for index, (salt, state) in enumerate(builtins.zip(_salts(node), states, strict=True))
+        ]
+        order = [index for index in (*range(turn, count), *range(turn)) if not inputs[index].is_complete]
+        lengths = [
+            node.inputs[index].count_after(*inputs[index][:2], len(own.labels), survey) for index in order
+        ]
+        for index, labels in builtins.zip(order, dealt_in_turn(own.labels, lengths).T, strict=True):
+            inputs[index] = inputs[index].at(states[index], labels)
+        return inputs
 
 
 class ZipState(tuple[State, ...]):
@@ -250,7 +317,7 @@ class _Zip(Operator):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         states: Sequence[State] = node.load_state(state, ZipState([None] * len(node.inputs)))
-        sources = [_run_input(node, index, context, before) for index, before in enumerate(states)]
+        sources = _run_inputs(node, context, states)
         while True:
             pairs = [next(source, None) for source in sources]
             present = [pair for pair in pairs if pair is not None]
@@ -263,5 +330,5 @@ class _Zip(Operator):
             yield (uid, origin, _Zipped, items), states
 
     def length(self, node: Node, context: Context) -> int | None:
-        lengths = _input_lengths(node, context)
+        lengths = _input_lengths(node, context, _salts(node))
         return None if lengths is None else min(lengths)

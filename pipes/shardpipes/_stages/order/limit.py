@@ -26,7 +26,7 @@ def header(pipe: Pipe, n: int) -> Pipe:
     >>> list(sp.from_iterable(range(9)).header(2))
     [0, 1]
     """
-    return add_slice(pipe, "header", 0, checks.whole_number("header", "n", n), 1)
+    return _add_slice(pipe, "header", 0, checks.whole_number("header", "n", n), 1)
 
 
 @builtin
@@ -42,7 +42,7 @@ def slice(pipe: Pipe, *bounds: int | None) -> Pipe:
     start = 0 if given.start is None else checks.whole_number("slice", "start", given.start)
     stop = None if given.stop is None else checks.whole_number("slice", "stop", given.stop)
     step = 1 if given.step is None else checks.whole_number("slice", "step", given.step, least=1)
-    return add_slice(pipe, "slice", start, stop, step)
+    return _add_slice(pipe, "slice", start, stop, step)
 
 
 @builtin
@@ -55,8 +55,8 @@ def with_length(pipe: Pipe, n: int) -> Pipe:
     return add_stage(pipe, _WithLength(checks.whole_number("with_length", "n", n)))
 
 
-def add_slice(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pipe:
-    """Add a slice under the name of the stage that it implements: `header`, `slice` or `with_epoch`."""
+def _add_slice(pipe: Pipe, name: str, start: int, stop: int | None, step: int) -> Pipe:
+    """Add a slice under the name of the stage that it implements: `header` or `slice`."""
     endless = info_of(pipe).endless
     return add_stage(pipe, _Slice(name, start, stop, step, endless), endless=endless and stop is None)
 

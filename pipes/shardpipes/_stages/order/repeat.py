@@ -6,6 +6,8 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardpipes._errors import SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
@@ -14,10 +16,11 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import Item, State, Stream, reusable
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count
-from shardpipes._stages.order.limit import add_slice
+from shardpipes._stages.order.short_epochs import WithEpoch
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
+from shardpipes._stages.runtime.survey import Progress, Survey
 
 
 @builtin
@@ -49,15 +52,22 @@ def cycle(pipe: Pipe, count: int | None = None) -> Pipe:
 
 
 @builtin
-def with_epoch(pipe: Pipe, n: int) -> Pipe:
-    """Give exactly `n` items per epoch on each rank, cycling if there are fewer. Each epoch starts afresh.
+def with_epoch(pipe: Pipe, n: int, *, carry: bool = False) -> Pipe:
+    """Give exactly `n` items per epoch on each rank, cycling if there are fewer.
+
+    Each epoch starts afresh, so short epochs see some samples again before they have seen others. With
+    `carry`, each goes on where the one before it has stopped, and no sample repeats until all are used up.
 
     >>> list(sp.from_iterable("ab").with_epoch(3))
     ['a', 'b', 'a']
+    >>> loader = sp.DataLoader2(sp.from_iterable("abc").with_epoch(2, carry=True))
+    >>> list(loader), list(loader)
+    (['a', 'b'], ['c', 'a'])
     """
+    stage = WithEpoch(checks.whole_number("with_epoch", "n", n), checks.flag("with_epoch", "carry", carry))
     if not info_of(pipe).endless:
         pipe = add_stage(pipe, Cycle(None), "with_epoch", endless=True, mixed=False)
-    return add_slice(pipe, "with_epoch", 0, checks.whole_number("with_epoch", "n", n), 1)
+    return add_stage(pipe, stage, endless=False)
 
 
 @dataclass
@@ -73,9 +83,9 @@ class _Resample(Operator):
         seed = context.order_seed(node.salt)
         seed = digest(seed, self.seed) if self.seed else seed
         check = ReplayCheck.of(node, context)
-        items, contents = read_whole_input(node.input, context, check)
+        items, contents = read_whole_input(node.input, replace(context, ledger=None), check)
         items = list(map(reusable, items))
-        for draw in _numbers(node.load_state(state, 0), self.draws):
+        for draw in _numbers(self._draws_made(node, context, state), self.draws):
             if not items:
                 raise SampleError("its input is empty, so there is nothing to draw.", stage=node.label)
             if draw % len(items) == 0:  # as many draws as there are items count as one lap
@@ -88,6 +98,18 @@ class _Resample(Operator):
 
     def signature(self) -> dict[str, Any]:
         return {"n": self.draws, "seed": self.seed}
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        """Draws with replacement owe no item, so it is enough that no rank makes an earlier draw again."""
+        if self.draws is not None:
+            raise self.cannot_survey(node)
+        made = max(self._draws_made(node, own.context, own.state) + len(own.labels) for own in ranks)
+        survey.ledger.draws[ranks[0].context.scope(node.salt)] = made
+
+    def _draws_made(self, node: Node, context: Context, state: State) -> int:
+        return node.load_state(
+            state, context.ledger.draws.get(context.scope(node.salt), 0) if context.ledger else 0
+        )
 
 
 class CycleState(NamedTuple):
@@ -106,15 +128,71 @@ class Cycle(Operator):
     behaviour = Behaviour(Effect.RENUMBERS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        first, after = node.load_state(state, CycleState(0, None))
+        unfinished, last_begun = _changed_laps(node, context)
+        first, after = node.load_state(state, CycleState(unfinished, None))
+        unwanted = context.unwanted
         for lap in _numbers(first, self.laps):
-            salt, lap_context = _start_lap(node, context, lap)
+            salt, lap_context = self._start_lap(node, replace(context, unwanted=max(unwanted, 0)), lap)
             for (uid, origin, form, data), after in node.input.run(lap_context, after):  # noqa: B020
+                unwanted -= 1
                 yield (mix(uid + salt) if lap else uid, origin, form, data), CycleState(lap, after)
-            if after is None and self.laps is None:
+            if after is None and self.laps is None and lap > last_begun:
                 raise SampleError(_empty_lap_message(node, context), stage=node.label)
             context.run.laps += 1
             after = None
+
+    def spares_unwanted_items(self, node: Node) -> bool:
+        return True
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        """Survey each lap from the first that some rank has not finished to the last that some has begun."""
+        context = ranks[0].context
+        reached = [self._laps_reached(node, own, survey) for own in ranks]
+        first = min(min(laps) for laps in reached)
+        last = max(_changed_laps(node, context)[1], *(max(laps) for laps in reached))
+        last = last if self.laps is None else min(last, self.laps - 1)
+        survey.ledger.laps[context.scope(node.salt)] = first, last
+        for lap in range(first, last + 1):
+            in_lap = [
+                laps.get(lap, Progress(own.context, is_complete=lap < min(laps)))._replace(
+                    context=self._start_lap(node, own.context, lap)[1]
+                )
+                for own, laps in zip(ranks, reached, strict=True)
+            ]
+            node.input.survey(in_lap, survey)
+
+    def _laps_reached(self, node: Node, own: Progress, survey: Survey) -> dict[int, Progress]:
+        """Return a rank's progress in the lap of its state, and in any later ones that its labels reach."""
+        if own.is_complete:
+            if self.laps is None:
+                raise self.cannot_survey(node)
+            return {self.laps: own}
+        unfinished, last_begun = _changed_laps(node, own.context)
+        first, before = node.load_state(own.state, CycleState(unfinished, None))
+        reached, labels = {first: own.at(before)}, own.labels
+        for lap in _numbers(first, self.laps):
+            count = node.input.count_after(
+                self._start_lap(node, own.context, lap)[1], before, len(labels), survey
+            )
+            its_labels, labels = np.split(labels, [count])
+            reached[lap] = own.at(before, its_labels)
+            if not len(labels) or (not count and before is None and self.laps is None and lap > last_begun):
+                break
+            before = None
+        return reached
+
+    def _start_lap(self, node: Node, context: Context, lap: int) -> tuple[int, Context]:
+        """Return the salt for the identities of a lap's items, and the context in which the input runs.
+
+        The first lap keeps the seeds as they are, so that it equals a plain pass.
+        """
+        salt = digest(node.salt, lap)
+        return salt, replace(
+            context,
+            laps=(*context.laps, salt) if lap else context.laps,
+            passes_before=context.pass_number * (self.laps or 1) + lap,
+            ledger=context.ledger if lap <= _changed_laps(node, context)[1] else None,
+        )
 
     def items_of_lap(self, node: Node, context: Context, lap: int) -> list[Item]:
         """List the items of one lap, without running the laps before it."""
@@ -127,7 +205,8 @@ class Cycle(Operator):
             one_lap = node.input.length(context)
             return None if one_lap is None else one_lap * self.laps
         # A rank's share of the shards, and so its length, may differ from lap to lap.
-        return total(node.input.length(_start_lap(node, context, lap)[1]) for lap in range(self.laps))
+        laps = range(_changed_laps(node, context)[0], self.laps)
+        return total(node.input.length(self._start_lap(node, context, lap)[1]) for lap in laps)
 
     def signature(self) -> dict[str, Any]:
         return {"count": self.laps}
@@ -143,13 +222,9 @@ def _empty_lap_message(node: Node, context: Context) -> str:
     )
 
 
-def _start_lap(node: Node, context: Context, lap: int) -> tuple[int, Context]:
-    """Return the salt for the identities of a lap's items, and the context in which the input runs.
-
-    The first lap keeps the context as it is, so that it equals a plain pass.
-    """
-    salt = digest(node.salt, lap)
-    return salt, replace(context, laps=(*context.laps, salt)) if lap else context
+def _changed_laps(node: Node, context: Context) -> tuple[int, int]:
+    """Return the first and the last of the laps that were under way when the run was changed."""
+    return context.ledger.laps.get(context.scope(node.salt), (0, -1)) if context.ledger else (0, -1)
 
 
 def _numbers(start: int, stop: int | None) -> itertools.count[int] | range:

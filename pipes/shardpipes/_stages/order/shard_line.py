@@ -12,7 +12,7 @@ from shardpipes._io.urls import Shard
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.item import Item, Stream
 from shardpipes._model.shard_slice import ShardSlice, carried_slice
-from shardpipes._model.shares import Share, spread_share
+from shardpipes._model.shares import spread_share
 
 _USUAL_WEIGHT = 16
 """The length on the line of a shard of ordinary size, when shards are not counted."""
@@ -96,7 +96,7 @@ class ShardLine:
                 yield item
             elif first < end:
                 if self._counted:
-                    part = Share(start - first, min(stop, end) - first, end - first)
+                    part = self._slices[index].stretch(start - first, min(stop, end) - first)
                 else:
                     part = spread_share(first, end - first, rank, self.total * laps)
                 shard_slice = self._slices[index]._replace(share=part)
@@ -112,9 +112,17 @@ def _weights(slices: list[ShardSlice]) -> list[int]:
     """
     sizes = [shard_slice.shard.size for shard_slice in slices]
     median = statistics.median([size or 0 for size in sizes] or [0])
-    return [
+    weights = [
         _USUAL_WEIGHT
         if size is None or not median or median / 2 <= size <= 2 * median
-        else max(1, round(_USUAL_WEIGHT * size / median))
+        else _USUAL_WEIGHT * size / median
         for size in sizes
     ]
+    return [max(1, round(weight * _part_left(one))) for weight, one in zip(weights, slices, strict=True)]
+
+
+def _part_left(shard_slice: ShardSlice) -> float:
+    """Estimate how much of a shard is left to read. If its length is not known, assume twice what is."""
+    if (given := shard_slice.given) is None:
+        return 1
+    return 1 - float(given.flags(given.count or 16 * len(given.samples) or 256).mean())

@@ -6,9 +6,10 @@ import warnings
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
@@ -16,12 +17,13 @@ from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Item, State, Stream
-from shardpipes._model.keyed_random import MASK, digest, draws, permuted
+from shardpipes._model.keyed_random import MASK, digest, draws, permutation, permuted
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import is_same_position
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
+from shardpipes._stages.runtime.node import Node, TracedByRank
+from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input, replay_failure
+from shardpipes._stages.runtime.survey import ALL, GIVEN, NOT_GIVEN, Progress, Survey, padded
 
 _SWEEP_PERIOD = 4
 """Every fourth step takes the next slot in order, so no item waits more than four times the buffer's size."""
@@ -73,16 +75,17 @@ class ShuffleState(NamedTuple):
 
 
 @dataclass
-class _Shuffle(Operator):
+class _Shuffle(TracedByRank):
     """Shuffles through a buffer of `size` items, or shuffles its whole input if `size` is `None`."""
 
     size: int | None
     seed: int
     name = "detshuffle"
     behaviour = Behaviour(Effect.PASSES)
+    changeable: ClassVar = {"buffer_size": "size", "seed": "seed"}
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        seed = digest(context.order_seed(node.salt), self.seed)
+        seed = self._seed(node, context)
         check = ReplayCheck.of(node, context)
         if self.size is None:
             return _shuffle_whole(node.input, context, seed, node.load_state(state, 0), check)
@@ -91,6 +94,51 @@ class _Shuffle(Operator):
 
     def signature(self) -> dict[str, Any]:
         return {"buffer_size": self.size, "seed": self.seed}
+
+    def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
+        """The order depends on no item, so it is worked out for the items' numbers alone."""
+        context, state, labels, _ = progress
+        if state is None and not len(labels):
+            return progress
+        if node.depends_on_functions:  # running it verifies that those functions keep what they kept
+            next(node.run(context, state), None)
+        seed = self._seed(node, context)
+        if self.size is None:
+            order = permutation(node.input.count_after(context, None, ALL, survey), seed)
+            traced = np.empty(len(order), np.int32)
+            traced[order] = padded(progress.labels_from(node.load_state(state, 0)), len(order))
+            return progress.at(None, traced)
+        start, first, taken = self._taken(node, context, state, len(labels), survey)
+        if first and taken - first < start.given - start.anchor.step - self.size:
+            raise replay_failure(node.label)  # the input is shorter than it was
+        later = _later_outputs(seed, self.size, start, first, taken, len(labels))
+        traced = np.full(taken - first, GIVEN, np.int32)
+        traced[later] = NOT_GIVEN
+        traced[later[: len(labels)]] = labels[: len(later)]
+        return progress.at(start.anchor.input_state, traced)
+
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        if self.size is None:
+            return min(node.input.count_after(context, None, ALL, survey) - node.load_state(state, 0), limit)
+        start, _, taken = self._taken(node, context, state, limit, survey)
+        return min(taken - start.given, limit)
+
+    def _seed(self, node: Node, context: Context) -> int:
+        return digest(context.order_seed(node.salt), self.seed)
+
+    def _taken(
+        self, node: Node, context: Context, state: State, more: int, survey: Survey
+    ) -> tuple[ShuffleState, int, int]:
+        """Return a sliding shuffle's state, and how many inputs it takes up to its anchor and in all.
+
+        The last number is for the time when it has given `more` items beyond that state.
+        """
+        assert self.size is not None
+        start = node.load_state(state, ShuffleState(0, Anchor(0, None)))
+        step, input_state = start.anchor
+        first = 0 if input_state is None else self.size + step
+        wanted = self.size + start.given + more - first
+        return start, first, first + node.input.count_after(context, input_state, wanted, survey)
 
 
 def _shuffle_whole(source: Node, context: Context, seed: int, given: int, check: ReplayCheck) -> Stream:
@@ -132,7 +180,9 @@ def _shuffle_sliding(
         while len(anchors) > 1 and anchors[1][0] <= step - _SWEEP_PERIOD * size:
             anchors.popleft()
         anchor, end = anchors[0], step + anchor_spacing
-        for slot, (item, after) in zip(_slots(seed, size, step, anchor_spacing), inputs, strict=False):
+        for slot, (item, after) in zip(
+            _slots(seed, size, step, anchor_spacing).tolist(), inputs, strict=False
+        ):
             outgoing: Item = buffer[slot]
             buffer[slot] = item
             step += 1
@@ -160,6 +210,27 @@ def _shuffle_sliding(
             yield outgoing, state if contents is None else check.record(state, contents.value)
 
 
+def _later_outputs(
+    seed: int, size: int, start: ShuffleState, first: int, taken: int, wanted: int
+) -> NDArray[np.intp]:
+    """Return the inputs that `_shuffle_sliding` has not given by `start`, of which `wanted` are in order.
+
+    The shuffle has taken `taken` inputs, and they are numbered from the one at place `first`.
+    """
+    step, steps = start.anchor.step, max(taken - size, 0)
+    buffer = np.full(size, -1) if first else permutation(min(size, taken), digest(seed, "fill"))
+    slots, inputs = _slots(seed, size, step, steps - step), np.arange(step, steps) + size - first
+    done = min(start.given, steps) - step
+    buffer[slots[:done]] = inputs[:done]  # where a slot is repeated, the last value stays
+    outputs = []
+    for slot, number in zip(slots[done:].tolist(), inputs[done:].tolist(), strict=True):
+        outputs.append(buffer[slot])
+        buffer[slot] = number
+    if steps < start.given + wanted:  # the input has ended
+        buffer = buffer[permutation(len(buffer), digest(seed, "drain"))][max(start.given - steps, 0) :]
+    return np.concatenate([np.array(outputs, np.intp), buffer])
+
+
 class _BufferDigest:
     """A digest of which item is in which slot, kept up to date at each step."""
 
@@ -177,8 +248,8 @@ class _BufferDigest:
         self._terms[slot] = term
 
 
-def _slots(seed: int, size: int, start: int, count: int) -> list[int]:
+def _slots(seed: int, size: int, start: int, count: int) -> NDArray[np.intp]:
     """Return the slot of the buffer that each of `count` steps uses, from step number `start` on."""
     steps = np.arange(start, start + count, dtype=np.uint64)
     choices = np.where(steps % _SWEEP_PERIOD == 0, steps // _SWEEP_PERIOD, draws(seed, start, count))
-    return (choices % np.uint64(size)).tolist()  # type: ignore[no-any-return]
+    return (choices % np.uint64(size)).astype(np.intp)

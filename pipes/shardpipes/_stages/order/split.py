@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,9 @@ from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Effect, SplitStage
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
-from shardpipes._model.shard_slice import shard_identity, slice_to_read
+from shardpipes._model.ledger import Given, to_bits
+from shardpipes._model.shard_slice import ShardSlice, carried_slice, shard_identity, slice_to_read
+from shardpipes._model.shares import Share
 from shardpipes._model.state import ItemsSeen
 from shardpipes._model.stream_info import Kind
 from shardpipes._plan.choose import LAZY_LISTING
@@ -21,12 +24,14 @@ from shardpipes._stages.order.repeat import Cycle
 from shardpipes._stages.order.shard_line import make_shard_lines, share_of_laps
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.deal import deal_by_number
+from shardpipes._stages.runtime.deal import Hand, deal_by_number, gathered, own_count_after
 from shardpipes._stages.runtime.lengths import length_of
 from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.replay_check import ReplayCheck, replay_failure
+from shardpipes._stages.runtime.survey import GIVEN, CannotSurvey, Progress, Survey, padded
 
 _CountAll = Callable[[Context], int | None]
+_MOST_SHARDS_TO_SURVEY = 5_000_000
 
 
 @builtin
@@ -73,6 +78,41 @@ class Split(SplitStage, Operator):
 
     def length_varies_by_lap(self, node: Node, context: Context) -> bool:
         return node.input.length_varies_by_lap(_unsplit(context))
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        unsplit = _unsplit(ranks[0].context)
+        if node.split is SplitMethod.CUT_SHARDS:
+            return node.input.survey([self._gather_shards(node, ranks, survey)], survey)
+        for own in ranks if node.depends_on_functions else ():
+            if own.state is not None:  # running it verifies that the ranks number the items as before
+                next(node.run(own.context, own.state), None)
+        hands = [self._hand(node, own) for own in ranks]
+        node.input.survey([gathered(node.input, unsplit, hands, survey)], survey)
+
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        if node.split is SplitMethod.CUT_SHARDS:
+            return super().count_after(node, context, state, limit, survey)
+        return own_count_after(node.input, self._hand(node, Progress(context, state)), limit, survey)
+
+    def _hand(self, node: Node, own: Progress) -> Hand:
+        seen, before = node.load_state(own.state, ItemsSeen(0, None))
+        share = Share(own.context.rank, own.context.rank + 1, own.context.world_size)
+        return Hand(share, seen, own._replace(context=_unsplit(own.context), state=before))
+
+    def _gather_shards(self, node: Node, ranks: list[Progress], survey: Survey) -> Progress:
+        """Return what the ranks together have given of each shard, of which several may have had a part."""
+        unsplit = _unsplit(ranks[0].context)
+        if node.uses(LAZY_LISTING) and (node.input.length(unsplit) or 0) > _MOST_SHARDS_TO_SURVEY:
+            raise CannotSurvey("its list of shards is too long. Cycle after the split.", stage=node.label)
+        parts: defaultdict[int, list[tuple[Item, int]]] = defaultdict(list)
+        for own in ranks:
+            items = list(self._own_shards(node, own.context))
+            labels = own.labels_from(len(items) if own.is_complete else node.load_state(own.state, 0))
+            for item, label in zip(items, padded(labels, len(items)).tolist(), strict=True):
+                parts[item[0]].append((item, label))
+        return Progress(unsplit).at(
+            None, [_joined(parts[item[0]], survey) for item, _ in node.input.run(unsplit)]
+        )
 
     def _deal_items(self, node: Node, context: Context, state: State) -> Stream:
         """Deal the items to the ranks in turn.
@@ -123,6 +163,28 @@ class Split(SplitStage, Operator):
                 rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
 
 
+def _joined(parts: list[tuple[Item, int]], survey: Survey) -> int:
+    """Return the label of a shard, from the labels of the parts into which it was cut."""
+    labels = [label for _, label in parts]
+    if len(set(labels)) == 1:
+        return labels[0]
+    given = survey.parts(labels)
+    for item, label in parts:
+        if label == GIVEN and (part := carried_slice(item)) is not None:
+            given |= _all_of(part)
+    return survey.label_for(given)
+
+
+def _all_of(part: ShardSlice) -> Given:
+    """Name the samples in a rank's part of a shard. A share does that even if the shard is not counted."""
+    assert part.share is not None
+    return (
+        Given(shares=(part.share,))
+        if part.pick is None
+        else Given(to_bits(part.flags(part.shard.samples or 0)))
+    )
+
+
 def _unsplit(context: Context) -> Context:
     """Return the context for the stages ahead of the split, where all ranks see the same stream."""
     return replace(context, rank=0, world_size=1)
@@ -134,7 +196,10 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
         one_lap = count_samples(shards.input, context, stage)
         return None if one_lap is None else one_lap * shards.stage.laps
     is_one_line = not any(part.info.mixed for part in shards.walk())
-    if isinstance(shards.stage, Split) and is_one_line and not samples_vary_by_lap(shards, context):
+    is_even = isinstance(shards.stage, Split) and not samples_vary_by_lap(
+        shards, replace(context, ledger=None)
+    )
+    if isinstance(shards.stage, Split) and is_one_line and is_even:
         count_all = partial(count_samples, shards.input, stage=stage)
         return shards.stage.count_for_rank(context, "samples", count_all)
     if shards.effect is Effect.PASSES and not shards.drops:
@@ -144,6 +209,8 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
 
 def samples_vary_by_lap(shards: Node, context: Context) -> bool:
     """Whether the number of samples may depend on the order of the shards, which differs in each lap."""
+    if context.ledger is not None:
+        return True
     for node in shards.walk():
         if isinstance(node.stage, Split):
             if context.world_size > 1 and not (node.stage.input_is_a_list and context.counted):

@@ -12,7 +12,8 @@ from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import MASK
 from shardpipes._model.shard_slice import shard_identity
 from shardpipes._model.state import Count, load_state
-from shardpipes._model.state_notes import CONTENTS, POSITION, is_same_position
+from shardpipes._model.state_notes import CONTENTS, COUNTS, POSITION, is_same_position
+from shardpipes._stages.read.recent_counts import RecentCounts
 from shardpipes._stages.runtime.replay_check import replay_failure
 
 
@@ -31,7 +32,7 @@ class OpenShards(NamedTuple):
     identities: int | None = None
     """A digest by which a resume checks that it has the same shards. Format version 1 lacks it."""
     contents: State = None
-    """A note with a digest of their keys, which format version 1 lacks too."""
+    """Notes of their keys and their lengths, which format version 1 lacks too."""
 
 
 class InterleaveState(NamedTuple):
@@ -51,6 +52,8 @@ class OpenShard(NamedTuple):
     items: Iterator[Item]
     contents: Callable[[], int | None]
     """It gives a digest of the shard's keys, if those can be known before its items are read."""
+    length: Callable[[], int | None]
+    """It gives the shard's number of samples, if that is known ahead or all have been read."""
 
 
 Start: TypeAlias = Callable[[Item], OpenShard]
@@ -64,23 +67,38 @@ class _Slot(NamedTuple):
     before: State
     items: Iterator[Item]
     contents: Callable[[], int | None]
+    length: Callable[[], int | None]
     identity: int
     earlier_identities: int
     """The sum of the identities of the shards ahead of it, from wherever this run began to read them."""
 
 
 def interleave(
-    source: Callable[[State], Stream], start: Start, width: int, ahead: int, state: State, stage: str
+    source: Callable[[State], Stream],
+    start: Start,
+    width: int,
+    ahead: int,
+    state: State,
+    stage: str,
+    *,
+    notes_counts: bool,
 ) -> Stream:
     """Take a sample from each of `width` shards in turn. A shard that ends is replaced by the next one.
 
-    `start` is called `ahead` shards early, so that it can begin slow work.
+    `start` is called `ahead` shards early, so that it can begin slow work. `notes_counts` says whether the
+    states should have the note of `recent_counts.py`.
     """
-    return chain.from_iterable(_runs(source, start, width, ahead, state, stage))
+    return chain.from_iterable(_runs(source, start, width, ahead, state, stage, notes_counts))
 
 
 def _runs(
-    source: Callable[[State], Stream], start: Start, width: int, ahead: int, state: State, stage: str
+    source: Callable[[State], Stream],
+    start: Start,
+    width: int,
+    ahead: int,
+    state: State,
+    stage: str,
+    notes_counts: bool,
 ) -> Iterator[Stream]:
     """Give the samples in runs, each of which lasts until a shard ends, and passes through C code alone."""
     anchor, given = load_state(state, InterleaveState(OpenShards(None, (), 0, (), 0), 0), stage)
@@ -90,9 +108,9 @@ def _runs(
     for number, (item, after) in enumerate(islice(inputs, pulled)):
         identity = shard_identity(item)
         if number in numbers:
-            items, contents = start(item)
+            items, contents, length = start(item)
             items = islice(items, reached[numbers.index(number)], None)
-            reopened[number] = _Slot(number, before, items, contents, identity, identities)
+            reopened[number] = _Slot(number, before, items, contents, length, identity, identities)
         before, identities = after, identities + identity
     if len(reopened) < len(numbers):
         raise replay_failure(stage)
@@ -102,18 +120,22 @@ def _runs(
         raise replay_failure(stage)
     if not state:
         positions, pulled, identities = [0] * len(slots), len(slots), sum(slot.identity for slot in slots)
+    recent = RecentCounts(anchor.contents and anchor.contents.get(COUNTS)) if notes_counts else None
     while slots:
         first, before, *_ = min(slots)
         turn %= len(slots)
         numbers = tuple([slot.number - first for slot in slots])
-        anchor = OpenShards(
-            before, numbers, pulled - first, tuple(positions), turn, *_digests(slots, identities)
-        )
+        digest, note = _digests(slots, identities)
+        if recent is not None:
+            note[COUNTS] = recent.note((slot.identity, slot.length()) for slot in slots)
+        anchor = OpenShards(before, numbers, pulled - first, tuple(positions), turn, digest, note)
         readers = islice(cycle([slot.items for slot in slots]), (turn + given) % len(slots), None)
         counter = count(given + 1)
         yield zip(map(next, readers), zip(repeat(anchor), counter), strict=False)  # until a reader ends
         given = next(counter) - 1
         positions, turn, given = _positions_after(positions, turn, given), (turn + given) % len(slots), 0
+        if recent is not None:
+            recent.add_ended(slots[turn].identity, slots[turn].length() or 0)
         if (following := next(upcoming, None)) is None:
             del slots[turn], positions[turn]
         else:

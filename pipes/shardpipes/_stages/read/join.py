@@ -25,7 +25,7 @@ from shardpipes._stages.read.shard_reader import as_indexed_for, warn_of_replace
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, log
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node, OneForOne
 from shardpipes._stages.sources.list_shards import list_shards
 from shardpipes._stages.sources.shard_lists import shards_signature
 
@@ -64,7 +64,7 @@ def join(
         )
     reader = next(stage for stage in map(stage_of, parts) if isinstance(stage, ReadShards))
     shard_format = replace(info_of(pipe).shard_format or reader.shard_format, skips_bad_samples=False)
-    sources = sum(len(getattr(stage_of(part), "sources", ())) for part in parts)
+    sources = sum(len(stage_of(part).datasets) for part in parts if info_of(part).mixed)
     stage = _Join(_paired(own, extra), prefix.lower(), missing, reader, shard_format, sources)
     return add_stage(pipe, stage, remote=info_of(pipe).remote or info_of(other).remote)
 
@@ -101,7 +101,7 @@ def _added(origin: Origin, sample: dict[str, Any], extra: dict[str, Any]) -> dic
 
 
 @dataclass
-class _Join(Operator):
+class _Join(OneForOne):
     partners: dict[str, Shard]
     prefix: str
     missing: str
@@ -158,7 +158,7 @@ class _Join(Operator):
                         url=url,
                         key=key,
                     )
-        if state is None and not found_any:
+        if context.is_whole_pass(state) and not found_any:
             guard.report_empty_pass()
 
     def signature(self) -> dict[str, Any] | None:

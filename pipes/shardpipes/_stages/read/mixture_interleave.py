@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -30,27 +29,56 @@ class MixtureState(NamedTuple):
         return len(self.given) == len(self.sources)
 
 
-def interleave_mixture(node: Node, context: Context, state: State, start: Start, width: int) -> Stream:
-    """Take each sample from the source that has given the smallest share of its samples so far.
+class Lap(NamedTuple):
+    """The shards of one repetition of a source, with their places among all of the rank's shards."""
+
+    items: list[Item]
+    places: list[int]
+
+
+class MixtureSource(NamedTuple):
+    laps: list[Lap]
+    length: int
+    width: int
+
+
+def mixture_sources(node: Node, context: Context, width: int) -> tuple[list[MixtureSource], int]:
+    """Sort the rank's shards by source, and return those with a digest of all the shards.
 
     The sources divide the `width` open shards among them by their sizes.
     """
-    laps: defaultdict[str, defaultdict[int, list[Item]]] = defaultdict(lambda: defaultdict(list))
+    laps: defaultdict[str, defaultdict[int, Lap]] = defaultdict(lambda: defaultdict(lambda: Lap([], [])))
     lengths: defaultdict[str, int] = defaultdict(int)
-    check, identities = ReplayCheck.of(node, context), 0
-    for item, _ in node.input.run(context):
+    identities = 0
+    for place, (item, _) in enumerate(node.input.run(context)):
         identities = extend_digest(identities, shard_identity(item))
         shard_slice = slice_to_read(item, node.label)
-        laps[shard_slice.source or ""][shard_slice.lap].append(item)
+        lap = laps[shard_slice.source or ""][shard_slice.lap]
+        lap.items.append(item)
+        lap.places.append(place)
         lengths[shard_slice.source or ""] += shard_slice.length or 0
+    everything = max(sum(lengths.values()), 1)
+    sources = [
+        MixtureSource([own[lap] for lap in sorted(own)], length, max(1, -(-width * length // everything)))
+        for own, length in zip(laps.values(), lengths.values(), strict=True)
+    ]
+    return sources, identities
+
+
+def phase_of(context: Context) -> float:
+    """The phase differs by rank, so that a rare source does not reach all ranks at the same step."""
+    return (context.rank + 0.5) / context.world_size
+
+
+def interleave_mixture(node: Node, context: Context, state: State, start: Start, width: int) -> Stream:
+    """Take each sample from the source that has given the smallest share of its samples so far."""
+    parts, identities = mixture_sources(node, context, width)
+    check = ReplayCheck.of(node, context)
     check.verify(identities)
-    totals, everything = list(lengths.values()), max(sum(lengths.values()), 1)
+    totals, phase = [part.length for part in parts], phase_of(context)
     saved = node.load_state(state, MixtureState((0,) * len(totals), (None,) * len(totals)))
     given, states = list(saved.given), list(saved.sources)
-    widths = [max(1, -(-width * total // everything)) for total in totals]
-    sources = list(map(partial(_lap_by_lap, node, start), laps.values(), widths, states))
-    # The phase differs by rank, so that a rare source does not reach all ranks at the same step.
-    phase = (context.rank + 0.5) / context.world_size
+    sources = list(map(partial(_lap_by_lap, node, start), parts, states))
 
     def due(index: int) -> tuple[float, int]:
         return (given[index] + phase) / totals[index] if totals[index] else math.inf, index
@@ -66,14 +94,17 @@ def interleave_mixture(node: Node, context: Context, state: State, start: Start,
         yield pair[0], check.record(MixtureState(tuple(given), tuple(states)), identities)
 
 
-def _lap_by_lap(node: Node, start: Start, laps: Mapping[int, list[Item]], width: int, state: State) -> Stream:
+def _lap_by_lap(node: Node, start: Start, source: MixtureSource, state: State) -> Stream:
     """Read one source. Its laps come one after another, or the copies of a sample would be side by side."""
     first, before = node.load_state(state, CycleState(0, None))
-    for number, lap in enumerate(sorted(laps)[first:], first):
-        for item, after in interleave(partial(_listed, laps[lap]), start, width, width, before, node.label):
+    for number, lap in enumerate(source.laps[first:], first):
+        shards, width = partial(listed, lap.items), source.width
+        for item, after in interleave(
+            shards, start, width, width, before, node.label, notes_counts=bool(node.drops)
+        ):
             yield item, CycleState(number, after)
         before = None
 
 
-def _listed(items: list[Item], state: State) -> Stream:
+def listed(items: list[Item], state: State) -> Stream:
     return ((items[index], index + 1) for index in range(state or 0, len(items)))

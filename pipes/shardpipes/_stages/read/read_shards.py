@@ -6,9 +6,9 @@ import os
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
-from shardpipes._errors import GraphError
+from shardpipes._errors import GraphError, ShardError
 from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
 from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.shard_format import ShardFormat
@@ -19,16 +19,21 @@ from shardpipes._graph.skip_policy import OnError, Skip, skip_policy
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io import settings, urls
 from shardpipes._io.stores import close_files
-from shardpipes._model.item import State, Stream
+from shardpipes._io.urls import Shard
+from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state_notes import POSITION
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.order.split import count_samples, samples_vary_by_lap
 from shardpipes._stages.read.interleave import interleave
 from shardpipes._stages.read.mixture_interleave import interleave_mixture
+from shardpipes._stages.read.reading_order import Interleaving, Measured, Mixing
+from shardpipes._stages.read.recent_counts import tag_of
 from shardpipes._stages.read.shard_reader import Budgets, ShardReader
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node, TracedByRank
+from shardpipes._stages.runtime.survey import Progress, Survey
 
 
 def read_shards(
@@ -64,7 +69,7 @@ def read_shards(
 
 
 @dataclass
-class ReadShards(Operator):
+class ReadShards(TracedByRank):
     """The reader of any format. Its state is an `InterleaveState`, or for a mixture a `MixtureState`."""
 
     shard_format: ShardFormat
@@ -72,6 +77,7 @@ class ReadShards(Operator):
     """How many shards are open at a time."""
     skip: Skip | None
     options: ReadOptions
+    changeable: ClassVar = {"interleave": "width"}
 
     def __post_init__(self) -> None:
         self.name = self.shard_format.stage_name
@@ -80,7 +86,7 @@ class ReadShards(Operator):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         context, state = context.with_notes_of(state)
         opener = ShardOpener(self.shard_format, self.width, self.options, context.run.tick)
-        budgets = self._budgets(node, context, resumed=state is not None)
+        budgets = self._budgets(node, context, resumed=not context.is_whole_pass(state))
         reader = ShardReader(node, context, opener, budgets)
         stream = self._interleaved(node, context, state, reader)
         try:
@@ -89,7 +95,7 @@ class ReadShards(Operator):
         finally:
             close_files()
         if budgets is not None:
-            if state is None and not reader.found_any:
+            if context.is_whole_pass(state) and not reader.found_any:
                 budgets.shards.check_something_passed()
                 budgets.samples.check_something_passed()
             budgets.shards.check_share_of_all_ranks()
@@ -123,7 +129,41 @@ class ReadShards(Operator):
             return interleave_mixture(node, context, state, reader.start, self.width)
         ahead = max(self.width, OPEN_AHEAD) if node.info.remote else self.width
         shards = partial(node.input.run, context)
-        return interleave(shards, reader.start, self.width, ahead, state, node.label)
+        is_counted = node.info.counted and node.input.info.kind is Kind.SHARDS and not node.drops
+        return interleave(
+            shards, reader.start, self.width, ahead, state, node.label, notes_counts=not is_counted
+        )
+
+    def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
+        order = self._order(node, progress.context, progress.state, len(progress.labels), survey)
+        return progress.at(order.source_state, order.labels_of_shards(progress.labels, survey))
+
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        return self._order(node, context, state, limit, survey).count
+
+    def _order(
+        self, node: Node, context: Context, state: State, limit: int, survey: Survey
+    ) -> Interleaving | Mixing:
+        measure = partial(self._measure, node, context, survey)
+        if node.info.mixed:
+            return Mixing(node, context, measure, self.width, state, limit)
+        return Interleaving(partial(node.input.run, context), measure, self.width, state, limit, node.label)
+
+    def _measure(self, node: Node, context: Context, survey: Survey, item: Item) -> Measured:
+        """Find a shard's number of samples in its index, in the state's notes, or else by reading it."""
+        shard_slice = slice_to_read(item, node.label)
+        shard = shard_slice.shard
+        count = None if node.drops or self.shard_format.obstacle_to_index() else shard.samples
+        if count is None and (count := survey.counts.get(tag_of(shard_identity(item)))) is None:
+            return Measured(
+                shard_slice,
+                *context.run.once((id(self), shard.url), partial(self._count, node, context, shard)),
+            )
+        return Measured(shard_slice, count)
+
+    def _count(self, node: Node, context: Context, shard: Shard) -> tuple[int, ShardError | None]:
+        with closing(ShardOpener(self.shard_format, 1, self.options)) as opener:
+            return ShardReader(node, context, opener, None).count(shard)
 
 
 def _with_counts(stream: Stream, budgets: Budgets) -> Stream:

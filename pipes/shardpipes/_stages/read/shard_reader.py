@@ -15,6 +15,7 @@ from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import IndexedRemoteShard, LocalShard, OpenedShard, SpooledShard
 from shardpipes._formats.shard_format import ShardFormat
+from shardpipes._graph.stage import Drops
 from shardpipes._io import urls
 from shardpipes._io.compaction import Compactor
 from shardpipes._io.stores import LocalFile, Store
@@ -73,18 +74,45 @@ class ShardReader:
         """Begin to open the shard that an item names. Its samples are read only when they are asked for."""
         wanted = slice_to_read(item, self._node.label)
         opening = self._opener.open(as_indexed_for(self._opener.shard_format, wanted.shard))
-        items = chain.from_iterable(self._runs(mix(item[0]), wanted, opening))
-        return OpenShard(items, cache(partial(self._contents, wanted.shard.url, opening)))
+        final_count: list[int] = []
+        items = chain.from_iterable(self._runs(mix(item[0]), wanted, opening, final_count.append))
+        catalog = cache(partial(self._local_catalog, wanted.shard.url, opening))
 
-    def _contents(self, url: str, opening: Future[OpenedShard]) -> int | None:
-        """A digest of a local shard's keys. Its size may be padded, and so need not show a change."""
+        def contents() -> int | None:
+            """A shard's size may be padded, and so need not show a change. Its keys do."""
+            return None if (found := catalog()) is None else found.digest()
+
+        def length() -> int | None:
+            return final_count[0] if final_count else None if (found := catalog()) is None else found.count
+
+        return OpenShard(items, cache(contents), length)
+
+    def count(self, shard: Shard) -> tuple[int, ShardError | None]:
+        """Count a shard's samples. If that ends with an error, return it with the count so far."""
+        count = 0
+        try:
+            with self._naming_the_shard(shard.url):
+                opening = self._opener.open(as_indexed_for(self._opener.shard_format, shard))
+                for _ in self._opener.samples(opening):
+                    count += 1
+                if (damage := opening.result().catalog.damage) and Drops.BAD_ITEMS not in self._node.drops:
+                    raise damage
+        except ShardError as error:
+            return count, error
+        return count, None
+
+    def _local_catalog(self, url: str, opening: Future[OpenedShard]) -> Catalog | None:
         if urls.protocol(url) or self._opener.fails_to_open(opening):
             return None  # a failure is raised when the shard's turn comes
         opened = opening.result()
-        return opened.catalog.digest() if isinstance(opened, LocalShard) else None
+        return opened.catalog if isinstance(opened, LocalShard) else None
 
     def _runs(
-        self, first_uid: int, wanted: ShardSlice, opening: Future[OpenedShard]
+        self,
+        first_uid: int,
+        wanted: ShardSlice,
+        opening: Future[OpenedShard],
+        note_count: Callable[[int], None],
     ) -> Iterator[Iterable[Item]]:
         """Give the wanted samples of a shard in runs. Those of a catalog come a page at a time."""
         url, choices, count, given = wanted.shard.url, wanted.choices(), 0, False
@@ -108,6 +136,7 @@ class ShardReader:
                         given, self._guard.misses = True, 0
                         store = store if choices is None else self._compactor(store, fields.values())
                         yield ((first_uid + count - 1, (url, key, *source), StoredSample, (store, fields)),)
+        note_count(count)
         self._check_finished_shard(
             as_indexed_for(self._opener.shard_format, wanted.shard), opened.catalog, count, given
         )

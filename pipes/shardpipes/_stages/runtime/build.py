@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import fields
 from typing import Any
 
-from shardpipes._graph.stage import Stage
+from shardpipes._graph.stage import ExcludeStage, Stage
 from shardpipes._model.traversal import fold
+from shardpipes._plan.exclusions import DropStage
 from shardpipes._plan.nodes import FusedStages, PlanNode
 from shardpipes._plan.split import ResizeStage, TurnsStage
 from shardpipes._stages.runtime.deal import TakeTurns
 from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.placeholders import DropPlaceholders, Exclude
 from shardpipes._stages.runtime.resize import Resize
 from shardpipes._stages.runtime.run_in_chunks import RunInChunks
 from shardpipes._stages.runtime.run_program import RunProgram
@@ -36,5 +38,9 @@ def _operator_for(stage: Stage) -> Any:
             RunInChunks(stage.program, stage.batch) if stage.program.chunk_size else RunProgram(stage.program)
         )
     if isinstance(stage, ResizeStage):
-        return Resize(stage.items_per_step)
+        return Resize(stage.batch_sizes)
+    if isinstance(stage, ExcludeStage):
+        return Exclude(stage.keys, stage.digest)
+    if isinstance(stage, DropStage):
+        return DropPlaceholders()
     return TakeTurns() if isinstance(stage, TurnsStage) else stage

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from shardpipes._model.item import Origin, State, Stream
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.ledger import Ledger
 from shardpipes._model.state import ResizeRecord
 from shardpipes._model.state_notes import take_notes
 from shardpipes._plan.program import Program
@@ -134,6 +135,14 @@ class Context:
     """Which of how many copies this is, in the workers of another loader."""
     resizes: tuple[ResizeRecord, ...] = field(default=(), compare=False)
     """The earlier parts of this epoch that ran on other numbers of ranks, from the oldest."""
+    ledger: Ledger | None = field(default=None, compare=False)
+    """What had been given of this epoch when the run was changed, and is therefore left out."""
+    carries_on: bool = field(default=False, compare=False)
+    """Whether the stream goes on from epoch to epoch, so that its seeds must not depend on the epoch."""
+    passes_before: int | None = field(default=None, compare=False)
+    """How many laps and epochs have come before this one, or `None` if that is the number of the epoch."""
+    excluded: frozenset[str] | None = field(default=None, compare=False)
+    """The keys that `exclude` drops in place of its own, while a part of an earlier run is read again."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
     unwanted: int = field(default=0, compare=False)
@@ -148,13 +157,33 @@ class Context:
         notes, position = take_notes(state)
         return replace(self, notes=notes), position
 
+    def for_all_data(self) -> Context:
+        """The context of a single rank that reads the whole epoch."""
+        return replace(self, rank=0, world_size=1, resizes=(), ledger=None)
+
+    def is_whole_pass(self, state: State) -> bool:
+        """Whether a stage that starts from this state sees all of its input."""
+        return state is None and self.ledger is None
+
+    def scope(self, salt: int = 0) -> int:
+        """The number by which a ledger knows the stage with this salt, in this lap and branch."""
+        return digest(salt, self.laps, self.branches)
+
+    @property
+    def pass_number(self) -> int:
+        return self._seeding_epoch if self.passes_before is None else self.passes_before
+
+    @property
+    def _seeding_epoch(self) -> int:
+        return 0 if self.carries_on else self.epoch
+
     def order_seed(self, salt: int) -> int:
         """The seed from which the stage with this salt draws its order."""
-        return digest("order", self.seed, self.epoch, self.rank, self.laps, salt)
+        return digest("order", self.seed, self._seeding_epoch, self.rank, self.laps, salt)
 
     def program_key(self) -> ProgramKey:
         return ProgramKey(self.item_seed(), self.epoch)
 
     def item_seed(self) -> int:
         """The seed of the item stages. It leaves out the rank, so any rank augments a sample alike."""
-        return digest("item", self.seed, self.epoch, self.laps, self.branches)
+        return digest("item", self.seed, self._seeding_epoch, self.laps, self.branches)

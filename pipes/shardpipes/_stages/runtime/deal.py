@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
 
 from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import State, Stream
+from shardpipes._model.shares import Share
 from shardpipes._model.state import ItemsSeen
 from shardpipes._model.state_notes import is_same_position
 from shardpipes._plan.split import TurnsStage
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
+from shardpipes._stages.runtime.survey import ALL, GIVEN, Progress, Survey
 
 _CHECKED_ITEMS = 1024
 
@@ -67,3 +72,44 @@ def deal_by_number(
             older, newer = newer, (number, after, so_far)
         if is_ours(number - 1):
             yield item, check.record((number, after), (older, so_far if depends_on_functions else None))
+
+
+class Hand(NamedTuple):
+    """One rank's part of a stream that is dealt by number, and how much of it the rank has given."""
+
+    share: Share
+    seen: int
+    """How many items of the whole stream come ahead of the state in `progress`."""
+    progress: Progress
+    """Its state is one of the whole stream, but its labels are for the rank's own items."""
+
+
+def gathered(source: Node, context: Context, hands: list[Hand], survey: Survey) -> Progress:
+    """Return what the ranks together have given of the stream that is dealt to them."""
+    if not (unfinished := [hand for hand in hands if not hand.progress.is_complete]):
+        return Progress(context, is_complete=True)
+    _, start, earliest = min(unfinished, key=lambda hand: hand.seen)
+    end = (
+        start
+        if len(unfinished) == len(hands)
+        else start + source.count_after(context, earliest.state, ALL, survey)
+    )
+    parts = []
+    for share, seen, progress in hands:
+        if progress.is_complete:
+            labels = np.full(share.length(end) - share.length(start), GIVEN, np.int32)
+        else:
+            labels = progress.labels_from(share.length(seen) - share.length(start))
+        parts.append((share.number(np.arange(len(labels)) + share.length(start)) - start, labels))
+    places, labels = map(np.concatenate, zip(*parts, strict=True))
+    together = np.zeros(places.max(initial=-1) + 1, np.int32)
+    together[places] = labels
+    return Progress(context).at(earliest.state, together)
+
+
+def own_count_after(source: Node, hand: Hand, limit: int, survey: Survey) -> int:
+    """Count the items that a rank has yet to get of a stream that is dealt by number, up to a limit."""
+    share, seen, (context, state, _, _) = hand
+    needed = int(share.number(share.length(seen) + limit - 1)) + 1 - seen if 0 < limit < ALL else limit
+    end = seen + source.count_after(context, state, needed, survey)
+    return min(share.length(end) - share.length(seen), limit)

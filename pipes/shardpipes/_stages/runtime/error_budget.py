@@ -68,7 +68,7 @@ class SingleRank:
         return length >= count
 
     def _whole(self, run: Run) -> Context:
-        return replace(self._context, rank=0, world_size=1, resizes=(), turn=(0, 1), notes={}, run=run)
+        return replace(self._context.for_all_data(), turn=(0, 1), notes={}, run=run)
 
 
 class ErrorBudget:

@@ -47,5 +47,5 @@ def known_length(pipe: Pipe, length: int | None) -> int:
 
 def why_no_length(pipe: Pipe) -> str:
     if info_of(pipe).counted:
-        return 'It depends on the data, as it does after filter, flatmap, pack or on_error="skip".'
+        return 'It depends on the data, as it does after filter, exclude, flatmap, pack or on_error="skip".'
     return "Index the shards, with `shardpipes index` or list_shards(index=True)."

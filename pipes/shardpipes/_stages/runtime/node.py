@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeVar
 
 from shardpipes._graph.stage import Effect, Stage
 from shardpipes._model.item import State, Stream
+from shardpipes._model.packed_references import as_item
 from shardpipes._model.state import load_state
 from shardpipes._plan.nodes import PlanNode
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.survey import GIVEN, CannotSurvey, Progress, Survey
 
 T = TypeVar("T")
 
@@ -39,6 +42,58 @@ class Operator(Stage):
         """A stage whose length may be wrong returns a node that has the true length, or none."""
         return node
 
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        """Pass what each rank has given of this stage's items on to its inputs. See `survey.py`."""
+        if node.effect is not Effect.NONE:
+            raise self.cannot_survey(node)
+        node.input.survey(ranks, survey)
+
+    def cannot_survey(self, node: Node) -> CannotSurvey:
+        return CannotSurvey("it cannot tell which samples have been given.", stage=node.label)
+
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        """Count the items that follow a state, up to a limit. A stage may know a way that reads less."""
+        return sum(1 for _ in islice(node.run(context, state), limit))
+
+
+class TracedByRank(Operator):
+    """A stage with one input, for which a survey can take each rank by itself."""
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        node.input.survey(
+            [own if own.is_complete else self.trace(node, own, survey) for own in ranks], survey
+        )
+
+    def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
+        """Return what one rank has given of the stage's input, from what it has given of its items."""
+        raise NotImplementedError
+
+
+class OneForOne(TracedByRank):
+    """A stage whose state is its input's, and which gives at most one item for each, with the same uid."""
+
+    def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
+        return traced_by_uids(node, node.run, progress) if node.drops else progress
+
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        if node.drops:
+            return super().count_after(node, context, state, limit, survey)
+        return node.input.count_after(context, state, limit, survey)
+
+
+def traced_by_uids(node: Node, run: Callable[[Context, State], Stream], progress: Progress) -> Progress:
+    """Run a stage that drops items again, to see which of its input's items the labels are for."""
+    context, state, labels, _ = progress
+    kept = [as_item(item)[0] for item, _ in islice(run(context, state), len(labels))]
+
+    def traced() -> Iterator[int]:
+        inputs = (as_item(item)[0] for item, _ in node.input.run(context, state))
+        for uid, label in zip(kept, labels, strict=False):
+            yield from (GIVEN for _ in iter(inputs.__next__, uid))  # the dropped items are done with
+            yield label
+
+    return progress.at(state, list(traced()))
+
 
 @dataclass(frozen=True, eq=False)
 class Node(PlanNode):
@@ -64,7 +119,15 @@ class Node(PlanNode):
         return self.stage.length(self, context) if self.has_length else None
 
     def length_varies_by_lap(self, context: Context) -> bool:
-        return self.stage.length_varies_by_lap(self, context)
+        return context.ledger is not None or self.stage.length_varies_by_lap(self, context)
+
+    def survey(self, ranks: list[Progress], survey: Survey) -> None:
+        """Note in the survey's ledger what the ranks have given of the node's items."""
+        plain = [Progress(*own.context.with_notes_of(own.state), *own[2:]) for own in ranks]
+        self.stage.survey(self, plain, survey)
+
+    def count_after(self, context: Context, state: State, limit: int, survey: Survey) -> int:
+        return self.stage.count_after(self, *context.with_notes_of(state), limit, survey) if limit else 0
 
     def with_proven_lengths(self) -> Node:
         """The same tree, whose lengths rest neither on a declaration nor on a user's function."""

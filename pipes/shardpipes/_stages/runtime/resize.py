@@ -6,22 +6,39 @@ The old ranks are laid end to end, as shards are, and each new rank takes an equ
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from shardpipes._model.item import State, Stream
 from shardpipes._model.shares import Share, spread_share
 from shardpipes._model.state import Count, ItemsSeen, RankPosition
+from shardpipes._plan.nodes import FusedStages
 from shardpipes._plan.split import ResizeStage
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.deal import deal_by_number
+from shardpipes._stages.runtime.deal import Hand, deal_by_number, gathered, own_count_after
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
+from shardpipes._stages.runtime.survey import CannotSurvey, Progress, Survey, dealt_in_turn, not_split
+
+_MOST_ITEMS_TO_READ = 20_000
+"""After a mere resize, a survey gives up rather than read more items than this of an old rank's stream."""
+
+
+class _Inheritance(NamedTuple):
+    """A rank's share of what one old rank had left."""
+
+    old: Context
+    stop: RankPosition
+    share: Share
+    batch_sizes: tuple[int, ...] | None
 
 
 class ResizeState(NamedTuple):
@@ -44,10 +61,10 @@ class Resize(ResizeStage, Operator):
         if not context.resizes:
             return node.input.length(context)
         length = 0
-        for old, stop, share in _shares(node, context):
+        for old, stop, share, batch_sizes in _shares(node, context):
             if (whole := self.length(node, old)) is None:
                 return None
-            length += share.length(max(whole - stop.steps * self.items_per_step, 0))
+            length += share.length(max(whole - stop.steps * math.prod(batch_sizes or self.batch_sizes), 0))
         return length
 
     def _deal(self, node: Node, context: Context, state: State) -> Stream:
@@ -55,7 +72,7 @@ class Resize(ResizeStage, Operator):
         shares = list(_shares(node, context))
         turn, saved = node.load_state(state, ResizeState(0, (None,) * len(shares)))
         states = list(saved)
-        streams = [self._rest_of_old_rank(node, *share, states[at]) for at, share in enumerate(shares)]
+        streams = [self._rest_of_old_rank(node, share, states[at]) for at, share in enumerate(shares)]
         waiting = deque([*range(turn, len(shares)), *range(turn if node.info.endless else 0)])
         while waiting:
             if (pair := next(streams[waiting[0]], None)) is None:
@@ -65,38 +82,96 @@ class Resize(ResizeStage, Operator):
             waiting.rotate(-node.info.endless)
             yield pair[0], ResizeState(waiting[0], tuple(states))
 
-    def _rest_of_old_rank(
-        self, node: Node, old: Context, stop: RankPosition, share: Share, state: State
-    ) -> Stream:
+    def _rest_of_old_rank(self, node: Node, inheritance: _Inheritance, state: State) -> Stream:
         """This rank's share of the items that one old rank had not given when it stopped."""
+        old, _, share, _ = inheritance
         with_notes, state = old.with_notes_of(state)
+        if (start := self._start(node, inheritance, state)) is not None:
+            yield from deal_by_number(
+                partial(node.run, old),
+                share.has,
+                start,
+                ReplayCheck(self.name, 0, with_notes),
+                share.units,
+                depends_on_functions=node.depends_on_functions,
+            )
+
+    def _start(self, node: Node, inheritance: _Inheritance, state: State) -> ItemsSeen | None:
+        """Where this rank stands in an old rank's stream, or `None` if that rank had run out."""
+        old, stop, _, batch_sizes = inheritance
         seen, before = node.load_state(state, ItemsSeen(0, stop.stream))
         if state is None and (behind := stop.steps - stop.taken):
-            for _, after in islice(self.root.run(replace(old, unwanted=behind), before), behind):
+            root = _with_batch_sizes(self.root, batch_sizes or ())
+            for _, after in islice(root.run(replace(old, unwanted=behind), before), behind):
                 before, behind = after, behind - 1
             if behind:
-                return  # the old rank had already run out, and was padding
-        check = ReplayCheck(self.name, 0, with_notes)
-        yield from deal_by_number(
-            partial(node.run, old),
-            share.has,
-            ItemsSeen(seen, before),
-            check,
-            share.units,
-            depends_on_functions=node.depends_on_functions,
-        )
+                return None
+        return ItemsSeen(seen, before)
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        if not ranks[0].context.resizes:
+            return node.input.survey(ranks, survey)
+        if not node.info.differs_by_rank and max(len(ranks), len(ranks[0].context.resizes[-1].stops)) > 1:
+            raise not_split(self.name)
+        by_old_rank: defaultdict[Context, list[Hand]] = defaultdict(list)
+        for own in ranks:
+            for hand in self._hands(node, own, survey):
+                by_old_rank[hand.progress.context].append(hand)
+        must_read = node.depends_on_functions or (node.info.remote and not node.info.counted)
+        if survey.is_resize and must_read and any(map(_are_far_apart, by_old_rank.values())):
+            raise CannotSurvey("ranks that share a stream stand far apart in it.", stage=self.name)
+        node.survey([gathered(node, old, hands, survey) for old, hands in by_old_rank.items()], survey)
+
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        if not context.resizes:
+            return node.input.count_after(context, state, limit, survey)
+        return super().count_after(node, context, state, limit, survey)
+
+    def _hands(self, node: Node, own: Progress, survey: Survey) -> Iterator[Hand]:
+        """Give what one rank has given of each old stream that it has a share of."""
+        shares = list(_shares(node, own.context))
+        turn, states = node.load_state(own.state, ResizeState(0, (None,) * len(shares)))
+        labels = own.labels
+        in_turns = dealt_in_turn(labels, [len(labels)] * len(shares))
+        for at, inheritance in enumerate(shares):
+            old, _, share, _ = inheritance
+            has_ended = own.is_complete or (at < turn and not node.info.endless)
+            start = None if has_ended else self._start(node, inheritance, old.with_notes_of(states[at])[1])
+            if start is None:
+                yield Hand(share, 0, Progress(old, is_complete=True))
+                continue
+            hand = Hand(share, start.seen, Progress(old, start.input_state))
+            if node.info.endless:
+                its_labels = in_turns[:, (at - turn) % len(shares)]
+            else:
+                its_labels, labels = np.split(labels, [own_count_after(node, hand, len(labels), survey)])
+            yield hand._replace(progress=hand.progress.at(start.input_state, its_labels))
 
 
-def _shares(node: Node, context: Context) -> Iterator[tuple[Context, RankPosition, Share]]:
-    """For each old rank that this one inherits from: its context, where it stopped, and this one's share."""
-    stops, rank, new_size = context.resizes[-1], context.rank, context.world_size
+def _are_far_apart(hands: list[Hand]) -> bool:
+    seen = [hand.seen for hand in hands if not hand.progress.is_complete]
+    return bool(seen) and (len(seen) < len(hands) or max(seen) - min(seen) > _MOST_ITEMS_TO_READ)
+
+
+def _with_batch_sizes(node: Node, sizes: Sequence[int]) -> Node:
+    """Return the same tree with these sizes for its final batches, from the output backwards."""
+    if not sizes:
+        return node
+    stage: Any = node.stage
+    if node.batch is not None:
+        batch, sizes = replace(node.batch, size=sizes[0]), sizes[1:]
+        stage = replace(stage, batch=batch) if isinstance(stage, FusedStages) else batch
+    return replace(node, stage=stage, inputs=(_with_batch_sizes(node.input, sizes),))
+
+
+def _shares(node: Node, context: Context) -> Iterator[_Inheritance]:
+    """Give this rank's share of each old rank that it inherits from."""
+    (stops, batch_sizes), rank, new_size = context.resizes[-1], context.rank, context.world_size
     old = replace(context, world_size=len(stops), resizes=context.resizes[:-1], notes={})
     if not node.info.differs_by_rank:  # every rank reads everything
-        yield (replace(old, rank=rank % len(stops)), stops[rank % len(stops)], Share(0, 1, 1))
+        other = rank % len(stops)
+        yield _Inheritance(replace(old, rank=other), stops[other], Share(0, 1, 1), batch_sizes)
         return
     for other in range(rank * len(stops) // new_size, -(-(rank + 1) * len(stops) // new_size)):
-        yield (
-            replace(old, rank=other),
-            stops[other],
-            spread_share(other * new_size, new_size, rank, len(stops)),
-        )
+        share = spread_share(other * new_size, new_size, rank, len(stops))
+        yield _Inheritance(replace(old, rank=other), stops[other], share, batch_sizes)

@@ -8,29 +8,28 @@ from functools import partial
 from itertools import chain, islice
 
 from shardpipes._errors import Unfetched
-from shardpipes._graph.item_stage import Returns
 from shardpipes._graph.stage import Drops
-from shardpipes._model.digests import extend_digest, origin_identity
-from shardpipes._model.item import NO_VALUE, Item, State, Stream, view
+from shardpipes._model.item import NO_VALUE, Excluded, State, Stream, view
 from shardpipes._model.packed_references import as_item
 from shardpipes._model.state import PartlyGiven
-from shardpipes._model.state_notes import POSITION, is_same_position
+from shardpipes._model.state_notes import POSITION
 from shardpipes._plan.nodes import DownloadMode, FusedStages, Site
-from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, Run, Trial
 from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank, can_run_twice
+from shardpipes._stages.runtime.fan_out import FanOut, label_of_input, without_given_outputs
 from shardpipes._stages.runtime.held_reports import reporting_in_step
 from shardpipes._stages.runtime.meter import Meter
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node, OneForOne
+from shardpipes._stages.runtime.placeholders import Bypass
 from shardpipes._stages.runtime.program_calls import Results, run_here
-from shardpipes._stages.runtime.replay_check import ReplayCheck
+from shardpipes._stages.runtime.survey import Progress, Survey, padded
 from shardpipes._stages.runtime.unseen_fields import warning_of_unseen_fields
 
 
-class RunProgram(FusedStages, Operator):
+class RunProgram(FusedStages, OneForOne):
     """Its state shows neither how the stages were fused nor how a service has cut the work into tasks."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
@@ -43,19 +42,39 @@ class RunProgram(FusedStages, Operator):
     def spares_unwanted_items(self, node: Node) -> bool:
         return not node.drops and not self.program.chunk_size
 
+    def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
+        if not node.drops:
+            return progress
+        context, state, _, _ = progress
+        before, given = node.load_state(state, PartlyGiven(None, 0)) if self.program.fans_out else (state, 0)
+        if given:  # running it verifies that the input still gives the same outputs
+            next(node.run(context, state), None)
+        labels, traced = progress.labels_from(given), []
+        results = self._results(node, context, before)
+        while len(labels) and (result := next(results, None)) is not None:
+            outputs, _, error, _ = result
+            count = given if given and outputs and outputs[0][2] is Excluded else len(outputs)
+            if error is not None and count < len(labels):
+                raise error
+            own, labels, given = padded(labels, len(outputs)).tolist(), labels[count:], 0
+            traced.append(label_of_input(self.program, context, outputs, own, survey))
+        return progress.at(before, traced)
+
     def _outputs(self, node: Node, context: Context, state: State) -> Stream:
         program = self.program
         before, given = node.load_state(state, PartlyGiven(None, 0)) if program.fans_out else (state, 0)
-        budgets = self._budgets(node, context, node.run, resumed=state is not None)
+        budgets = self._budgets(node, context, node.run, resumed=not context.is_whole_pass(state))
         counts = {budget.name: budget.note for budget in budgets.values()}
         advice = partial(self._advice_on_dropping, node, context)
         guard = EmptyStreamGuard(context.run, program.label, endless=node.info.endless, advice=advice)
-        fan_out = _FanOut(node, program, context) if program.fans_out else None
+        fan_out = FanOut(node, program, context) if program.fans_out else None
         gave_any = False
         for outputs, attempts, error, after in self._results(node, context, before):
             for index, failure in attempts:
                 budgets[index].record(failure)
             if fan_out is not None:
+                if outputs and outputs[0][2] is Excluded:
+                    given = 0  # the input that was partly given may have been excluded since
                 earlier_counts, counts = counts, {budget.name: budget.note for budget in budgets.values()}
                 states = fan_out.states(outputs, given, before, after, complete=error is None)
                 for item, (now, is_last) in zip(outputs[given:], states, strict=True):
@@ -81,7 +100,7 @@ class RunProgram(FusedStages, Operator):
             budget.check_something_passed()
             if not program.fans_out:
                 budget.check_share_of_all_ranks()
-        if state is None and not gave_any:
+        if context.is_whole_pass(state) and not gave_any:
             guard.report_empty_pass()
 
     def _budgets(
@@ -106,8 +125,14 @@ class RunProgram(FusedStages, Operator):
             # A trial has no workers, so it must download for itself.
             fetch = node.download is not DownloadMode.BY_WORKERS or context.run.pool is None
             results = self._run_program(node, context, state, meter, fetch=fetch)
+        if self.program.fans_out and context.ledger is not None:
+            results = without_given_outputs(results, self.program, context)
         return warning_of_unseen_fields(
-            results, self.program, meter.clock(self.program), context.run, is_whole=state is None
+            results,
+            self.program,
+            meter.clock(self.program),
+            context.run,
+            is_whole=context.is_whole_pass(state),
         )
 
     def _run_program(
@@ -117,7 +142,16 @@ class RunProgram(FusedStages, Operator):
         passed_over: Results = (
             ([NO_VALUE], [], None, after) for _, after in islice(source, context.unwanted)
         )
-        return chain(passed_over, self._run_on(source, node, context, meter))
+        run_on = self._run_around_placeholders if node.gets_placeholders else self._run_on
+        return chain(passed_over, run_on(source, node, context, meter))
+
+    def _run_around_placeholders(self, source: Stream, node: Node, context: Context, meter: Meter) -> Results:
+        bypass = Bypass()
+        results = self._run_on(bypass.without_placeholders(source), node, context, meter)
+        for number, result in enumerate(results):
+            yield from (([item], [], None, after) for item, after in bypass.ahead_of(number))
+            yield result
+        yield from (([item], [], None, after) for item, after in bypass.ahead_of())
 
     def _run_on(self, source: Stream, node: Node, context: Context, meter: Meter) -> Results:
         run, key = context.run, context.program_key()
@@ -148,36 +182,3 @@ class RunProgram(FusedStages, Operator):
             first = view(as_item(item))
             advice += f" The first item has the fields {list(first)}." if isinstance(first, Mapping) else ""
         return advice
-
-
-class _FanOut:
-    """It works out the `PartlyGiven` states among the outputs of one input, and checks them on resume."""
-
-    def __init__(self, node: Node, program: Program, context: Context) -> None:
-        self._input_is_selected = node.input.depends_on_functions
-        step = next(step for step in program.steps if step.stage.returns is Returns.ITEMS)
-        self.check = ReplayCheck(step.label, step.salt, context)
-
-    def states(
-        self, outputs: list[Item], given: int, before: State, after: State, *, complete: bool
-    ) -> list[tuple[State, bool]]:
-        """The state after each output but the first `given`, each with whether it finishes the input."""
-        total = len(outputs) if complete else None
-        members = origin_identity(outputs[0][1]) if outputs and self._input_is_selected else None
-        states, so_far = [], 0
-        for count, item in enumerate(outputs, 1):
-            so_far = extend_digest(so_far, item[0])
-            if count == given:
-                self.check.verify((so_far, total, members, None))
-                if self.check.saved is not None and not is_same_position(self.check.saved[-1], after):
-                    raise self.check.failure()
-            elif count == total:
-                states.append((PartlyGiven(after, 0), True))
-            elif count > given:
-                state = self.check.record(PartlyGiven(before, count), (so_far, total, members, after))
-                states.append((state, False))
-        if given > len(outputs):
-            if complete:
-                raise self.check.failure()
-            return []
-        return states

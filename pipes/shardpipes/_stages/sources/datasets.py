@@ -12,12 +12,13 @@ from shardpipes._model.global_generators import seed_globals
 from shardpipes._model.item import Copied, State, Stream, load, locate, snapshot
 from shardpipes._model.keyed_random import mix
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node, OneForOne
 from shardpipes._stages.runtime.replay_check import ReplayCheck
+from shardpipes._stages.sources.indexed_source import IndexedSource
 
 
 @dataclass
-class DatasetIndexes(Operator):
+class DatasetIndexes(IndexedSource):
     """Gives each index of a dataset, with the seed for the random numbers that its item may draw."""
 
     dataset: Any
@@ -26,10 +27,10 @@ class DatasetIndexes(Operator):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         first_uid = context.order_seed(node.salt) + 1
-        for index in range(node.load_state(state, 0), len(self.dataset)):
-            yield (first_uid + index, (None, index), None, (index, mix(first_uid + index))), index + 1
+        for index, origin in self.indexes(node, context, state):
+            yield (first_uid + index, origin, None, (index, mix(first_uid + index))), index + 1
 
-    def length(self, node: Node, context: Context) -> int | None:
+    def size(self) -> int:
         return len(self.dataset)
 
     def signature(self) -> dict[str, Any]:
@@ -37,7 +38,7 @@ class DatasetIndexes(Operator):
 
 
 @dataclass
-class DatasetItems(LookUpStage, Operator):
+class DatasetItems(LookUpStage, OneForOne):
     """Replaces each index with the dataset's item. Its state is its input's, with a note of the last item.
 
     It runs in the planner, since a dataset may hold an open file that several processes could not share.

@@ -20,12 +20,13 @@ from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.own_state import LastLoad, OwnState
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
+from shardpipes._stages.sources.indexed_source import IndexedSource
 
 _MOST_ITEMS_IN_DIGEST = 4096
 
 
 @dataclass
-class SequenceSource(Operator):
+class SequenceSource(IndexedSource):
     """Gives the items of a sequence by index, so it resumes without reading the earlier ones."""
 
     items: Any
@@ -33,11 +34,14 @@ class SequenceSource(Operator):
     behaviour = Behaviour(Effect.LISTS)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        for index in range(node.load_state(state, 0), len(self.items)):
-            yield (index, (None, index), Copied, self.items[index]), index + 1
+        for index, origin in self.indexes(node, context, state):
+            yield (index, origin, Copied, self.items[index]), index + 1
+
+    def size(self) -> int:
+        return len(self.items)
 
     def length(self, node: Node, context: Context) -> int | None:
-        return self.signature()["length"]  # type: ignore[no-any-return]
+        return None if self.signature()["length"] is None else super().length(node, context)
 
     def signature(self) -> dict[str, Any]:
         try:
@@ -79,3 +83,6 @@ class IterableSource(SequenceSource):
 
     def contents(self) -> dict[str, Any]:
         return {}  # `replay` checks the items as it reads them again
+
+    survey = Operator.survey
+    count_after = Operator.count_after

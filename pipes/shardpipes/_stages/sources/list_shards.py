@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, islice
+from itertools import starmap
 from typing import Any
 
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, info_of
-from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard
-from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.item import Item
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.ledger import Numbering
 from shardpipes._model.shard_slice import ShardSlice
+from shardpipes._model.shard_table import Dataset
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.sources.mix import mix
-from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards, shard_item, shards_signature
+from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards, shards_signature
+from shardpipes._stages.sources.shard_source import PLAIN_LIST, ShardSource, first_uid, shard_item
 
 
 def list_shards(
@@ -41,7 +43,7 @@ def list_shards(
             path or URL names another place to keep that result.
         storage_options: Options for the fsspec filesystem.
     """
-    stage = _ListShards.name
+    stage = ListShards.name
     if isinstance(urls, Pipe):
         if info_of(urls).kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
             raise GraphError("a pipe must hold shard names, and takes no other argument.", stage=stage)
@@ -50,22 +52,31 @@ def list_shards(
     if len(names) == 1 and str(names[0]).lower().endswith((".yaml", ".yml")):
         return mix(names[0], index=True if index is None else index, storage_options=storage_options)
     shards = find_shards(stage, urls, index, storage_options)
-    return Pipe(_ListShards(shards), (), info_of_shards(shards))
+    return Pipe(ListShards(shards), (), info_of_shards(shards))
 
 
 @dataclass
-class _ListShards(Operator):
-    """Gives one item for each shard. Its state is the number of shards that it has given."""
+class ListShards(ShardSource):
+    """Gives one item for each shard."""
 
     shards: list[Shard]
     name = "list_shards"
-    behaviour = Behaviour(Effect.LISTS)
+    first_dataset = PLAIN_LIST
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        yield from islice(zip(self._items, count(1)), node.load_state(state, 0), None)
+    def __post_init__(self) -> None:
+        self.datasets = [Dataset("", self.shards)]
+
+    def slices(
+        self, node: Node, context: Context, numberings: list[Numbering]
+    ) -> Iterator[tuple[int, ShardSlice]]:
+        [(dataset, numbers)] = numberings
+        return zip(map(first_uid(dataset, 0).__add__, numbers), self._slices, strict=True)
+
+    def _items(self, node: Node, context: Context) -> Iterator[Item]:
+        return iter(self._all_items) if context.ledger is None else super()._items(node, context)
 
     def length(self, node: Node, context: Context) -> int:
-        return len(self.shards)
+        return len(self.shards) if context.ledger is None else super().length(node, context)
 
     def signature(self) -> dict[str, Any]:
         return self._signature
@@ -79,8 +90,12 @@ class _ListShards(Operator):
         return {} if None in counts else {"numbers of samples": f"{digest(counts):016x}"}
 
     @cached_property
-    def _items(self) -> list[Item]:
-        return [shard_item(number, ShardSlice(shard)) for number, shard in enumerate(self.shards)]
+    def _slices(self) -> list[ShardSlice]:
+        return list(map(ShardSlice, self.shards))
+
+    @cached_property
+    def _all_items(self) -> list[Item]:
+        return list(starmap(shard_item, enumerate(self._slices)))
 
     @cached_property
     def _signature(self) -> dict[str, Any]:

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardpipes._errors import GraphError, PipeError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io.patterns import MOST_SHARDS
 from shardpipes._io.urls import Shard
-from shardpipes._model.item import Item, State, Stream
-from shardpipes._model.keyed_random import digest
+from shardpipes._model.keyed_random import digest, permuted
+from shardpipes._model.ledger import Numbering
 from shardpipes._model.shard_slice import ShardSlice
+from shardpipes._model.shard_table import Dataset
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.sources.mixture_file import Entry, read_mixture
-from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards, shard_item, shards_signature
+from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards, shards_signature
+from shardpipes._stages.sources.shard_source import ShardSource, first_uid
 
 
 def mix(
@@ -32,6 +32,7 @@ def mix(
     index: bool | str | os.PathLike[str] = True,
     storage_options: Mapping[str, Any] | None = None,
     allow_commands: bool = False,
+    carry: bool = False,
 ) -> Pipe:
     """Make a pipe of the shards of several datasets. Use it in place of `list_shards`.
 
@@ -42,46 +43,38 @@ def mix(
             `epoch_size`).
         index: Where to keep the counts of shards that have no index, as for `list_shards`.
         allow_commands: Whether to run the `pipe:` commands that a YAML file names.
+        carry: Whether each epoch, or each lap of a `cycle`, goes on in every dataset where the one before it
+            has stopped, so that no sample repeats before its dataset is used up. Without it, each epoch
+            chooses its samples afresh.
     """
     if not index:
-        raise GraphError("a mixture needs counts, so index must be True, a path or a URL.", stage=_Mix.name)
+        raise GraphError("a mixture needs counts, so index must be True, a path or a URL.", stage=Mix.name)
     is_file = isinstance(spec, str | os.PathLike)
-    commands = checks.flag(_Mix.name, "allow_commands", allow_commands) or not is_file
+    commands = checks.flag(Mix.name, "allow_commands", allow_commands) or not is_file
     entries, epoch_size = read_mixture(spec, epoch_size, storage_options)
     shares = _apportion([entry.amount for entry in entries], epoch_size) if epoch_size is not None else None
     sources = []
     for number, entry in enumerate(entries):
         try:
-            shards = find_shards(_Mix.name, entry.paths, index, storage_options, commands=commands)
+            shards = find_shards(Mix.name, entry.paths, index, storage_options, commands=commands)
             sources.append(_make_source(entry, shards, shares[number] if shares else None))
         except PipeError as error:
-            error.stage, error.args = _Mix.name, (f"{entry.label}: {error.args[0]}",)
+            error.stage, error.args = Mix.name, (f"{entry.label}: {error.args[0]}",)
             raise
-    stage = _Mix(sources)
+    stage = Mix(sources, checks.flag(Mix.name, "carry", carry))
     return Pipe(stage, (), replace(info_of_shards(stage.shards), mixed=True))
 
 
-class _Source(NamedTuple):
-    """One dataset of a mixture, with its shards listed and counted."""
-
-    name: str
-    shards: list[Shard]
-    available: int
-    """How many samples its shards hold."""
-    wanted: int
-    """How many samples it contributes to an epoch."""
-
-
-def _make_source(entry: Entry, shards: list[Shard], share: int | None) -> _Source:
+def _make_source(entry: Entry, shards: list[Shard], share: int | None) -> Dataset:
     """Work out how many samples an entry gives. `share` is that number if the entry has a proportion."""
-    available = sum(shard.samples or 0 for shard in shards)
+    available = _samples_in(shards)
     amount = entry.amount * available if entry.kind == "repeat" else entry.amount
     wanted = round(amount) if share is None else share
     if not available and entry.amount:
         raise GraphError("its shards hold no sample.")
     if wanted // max(available, 1) * len(shards) > MOST_SHARDS:
         raise GraphError(f"{wanted:,} samples are more than {MOST_SHARDS:,} readings of a shard.")
-    return _Source(entry.name, shards, available, wanted)
+    return Dataset(entry.name, shards, wanted)
 
 
 def _apportion(weights: list[Fraction], total: int) -> list[int]:
@@ -94,54 +87,78 @@ def _apportion(weights: list[Fraction], total: int) -> list[int]:
 
 
 @dataclass
-class _Mix(Operator):
-    """Gives the shards of each source in turn. Its state is the number of items that it has given."""
+class Mix(ShardSource):
+    """Gives the shards of each dataset in turn."""
 
-    sources: list[_Source]
+    datasets: list[Dataset] = field()
+    takes_up: bool = False
+    """Whether each pass takes up the datasets where the pass before it has stopped."""
     name = "mix"
-    behaviour = Behaviour(Effect.LISTS)
+    first_dataset = 0
 
     def __post_init__(self) -> None:
-        self.shards = [shard for source in self.sources for shard in source.shards]
+        self.shards = [shard for dataset in self.datasets for shard in dataset.shards]
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        items = self._items(context.order_seed(node.salt))
-        yield from islice(zip(items, count(1)), node.load_state(state, 0), None)
+    def slices(
+        self, node: Node, context: Context, numberings: list[Numbering]
+    ) -> Iterator[tuple[int, ShardSlice]]:
+        for dataset, numbering in zip(self.datasets, numberings, strict=True):
+            if self.takes_up:
+                yield from _next_stretch(dataset, numbering, context.seed, context.pass_number)
+            else:
+                yield from _fresh_choice(dataset, numbering, context.order_seed(node.salt))
 
-    def length(self, node: Node, context: Context) -> int:
-        return sum(1 for _ in self.run(node, context, None))
+    def length_varies_by_lap(self, node: Node, context: Context) -> bool:
+        return self.takes_up
 
     def signature(self) -> dict[str, Any]:
         return self._signature
 
-    def _items(self, seed: int) -> Iterator[Item]:
-        """Give each source's shards once for every whole lap, and then slices of them for any partial lap."""
-        for number, source in enumerate(self.sources):
-            whole_laps, rest = divmod(source.wanted, source.available or 1)
-            for lap in range(whole_laps + bool(rest)):
-                slices: Iterator[ShardSlice] = (ShardSlice(s, None, source.name, lap) for s in source.shards)
-                if lap == whole_laps:
-                    slices = _partial_lap(slices, rest, source.available, digest(seed, number))
-                for uid, shard_slice in enumerate(slices, start=digest(number, lap)):
-                    if shard_slice.pick is None or shard_slice.whole_length:
-                        yield shard_item(uid, shard_slice)
-
     @cached_property
     def _signature(self) -> dict[str, Any]:
-        """Each source has an entry of its own, so that a mismatch on resume names the source that changed."""
-        signature: dict[str, Any] = {"number of entries": len(self.sources)}
-        for number, source in enumerate(self.sources, 1):
-            shards = f"{digest(shards_signature(source.shards)):016x}"
-            signature[f"entry {number}"] = f"{source.wanted} of {source.available} samples, shards {shards}"
+        """Each dataset has an entry of its own, so that a mismatch on resume names the one that changed."""
+        signature: dict[str, Any] = {"number of entries": len(self.datasets), "carry": self.takes_up}
+        for number, dataset in enumerate(self.datasets, 1):
+            shards = f"{digest(shards_signature(dataset.shards)):016x}"
+            available = _samples_in(dataset.shards)
+            signature[f"entry {number}"] = f"{dataset.wanted} of {available} samples, shards {shards}"
         return signature
 
 
-def _partial_lap(slices: Iterable[ShardSlice], wanted: int, total: int, seed: int) -> Iterator[ShardSlice]:
-    """Choose `wanted` of the `total` samples, taking from each shard in proportion to its number of samples.
+def _samples_in(shards: list[Shard]) -> int:
+    return sum(shard.samples or 0 for shard in shards)
 
-    The rounding starts from a random offset, so that every sample has the same chance of being chosen.
+
+def _fresh_choice(dataset: Dataset, numbering: Numbering, seed: int) -> Iterator[tuple[int, ShardSlice]]:
+    """Give a dataset's shards once for every whole lap, and then a part of each for any partial lap.
+
+    That part is in proportion to the shard's number of samples. The rounding starts from a random offset, so
+    that every sample has the same chance of being chosen.
     """
-    remainder = seed % total
-    for ordinal, shard_slice in enumerate(slices):
-        share, remainder = divmod(remainder + wanted * (shard_slice.shard.samples or 0), total)
-        yield shard_slice._replace(pick=(digest(seed, ordinal), share))
+    available, seed = _samples_in(dataset.shards) or 1, digest(seed, numbering.dataset)
+    whole_laps, rest = divmod(dataset.wanted, available)
+    remainder = seed % available
+    for lap in range(whole_laps + bool(rest)):
+        first, pick = first_uid(numbering.dataset, lap), None
+        for number, shard in zip(numbering.shards, dataset.shards, strict=True):
+            if lap == whole_laps:
+                share, remainder = divmod(remainder + rest * (shard.samples or 0), available)
+                pick = digest(seed, number), share
+            yield first + number, ShardSlice(shard, None, dataset.name, lap, pick)
+
+
+def _next_stretch(
+    dataset: Dataset, numbering: Numbering, seed: int, passes_before: int
+) -> Iterator[tuple[int, ShardSlice]]:
+    """Give one pass's stretch of an endless line of the dataset's shards, in a new order for each lap."""
+    available = _samples_in(dataset.shards) or 1
+    start, stop = passes_before * dataset.wanted, (passes_before + 1) * dataset.wanted
+    for count, lap in enumerate(range(start // available, -(-stop // available))):
+        end, first = lap * available, first_uid(numbering.dataset, lap)
+        lap_seed = digest("carry", seed, numbering.dataset, lap)
+        for number, shard in permuted(list(zip(numbering.shards, dataset.shards, strict=True)), lap_seed):
+            begin, end = end, end + (shard.samples or 0)
+            omitted, wanted = max(start - begin, 0), min(stop, end) - max(start, begin)
+            if wanted > 0:
+                pick = None if wanted == shard.samples else (digest(lap_seed, number), wanted, omitted)
+                yield first + number, ShardSlice(shard, None, dataset.name, count, pick)

@@ -6,15 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardpipes._errors import GraphError, ShardError, redact
+from shardpipes._errors import GraphError, ShardError
 from shardpipes._formats.counts import with_counts
 from shardpipes._formats.discovery import discover_shards
 from shardpipes._io import listing, settings
-from shardpipes._io.urls import Shard, absolute, protocol, without_query
+from shardpipes._io.urls import Shard, absolute, protocol
 from shardpipes._model.garbage_collector import collector_paused
-from shardpipes._model.item import Item
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.shard_slice import ShardSlice
+from shardpipes._model.shard_table import common_folder, plain_names
 from shardpipes._model.stream_info import Kind, StreamInfo
 
 
@@ -51,20 +50,13 @@ def info_of_shards(shards: Sequence[Shard]) -> StreamInfo:
     return StreamInfo(Kind.SHARDS, counted=counted, remote=any(protocol(shard.url) for shard in shards))
 
 
-def shard_item(uid: int, shard_slice: ShardSlice) -> Item:
-    """Make the item for a shard. Its value is the shard's URL, and its origin carries the slice to read."""
-    url = shard_slice.shard.url
-    return uid, (url, None, shard_slice), None, url
-
-
 def shards_signature(shards: list[Shard]) -> dict[str, Any]:
     """Return what a state records of these shards, so that a resume notices if they have changed.
 
     Names are taken relative to the shards' common folder, so a dataset may move, even to or from a store.
     """
-    urls = [shard.url for shard in shards]
-    urls = [redact(u) if protocol(u) == "pipe" else without_query(u).replace(os.sep, "/") for u in urls]
-    root = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (the prefix is then cut at a slash)
+    urls = plain_names(shards)
+    root = len(common_folder(urls))
     return {
         "number of shards": len(urls),
         "shard names": f"{digest([url[root:] for url in urls]):016x}",

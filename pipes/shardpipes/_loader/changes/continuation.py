@@ -1,0 +1,223 @@
+"""Choosing how an epoch goes on after a change, and making the position from which it does.
+
+There are two ways. A *resize record* keeps the old ranks' streams and deals them out anew. It works for any
+graph and keeps the order of the samples, but it covers only the number of ranks and the final batch size,
+and the work grows with each record. A *ledger* covers every change and does not grow, but it needs stages
+that can be surveyed. So a record is used for the first change of an epoch where it can be, and when no ledger
+can be made.
+"""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from shardpipes._errors import GraphError, PipeError, StateError, plural
+from shardpipes._exec.services.distributed import Ranks
+from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of
+from shardpipes._graph.stage import BatchStage, Effect
+from shardpipes._loader.changes.comparison import Comparison
+from shardpipes._loader.state import LoaderPosition, SavedState
+from shardpipes._model.garbage_collector import collector_paused
+from shardpipes._model.global_generators import globals_kept
+from shardpipes._model.state import ResizeRecord
+from shardpipes._plan.nodes import PlanNode, nodes_of
+from shardpipes._plan.planner import planned
+from shardpipes._plan.split import ResizeStage
+from shardpipes._stages.read.recent_counts import noted_counts
+from shardpipes._stages.runtime.build import build
+from shardpipes._stages.runtime.context import Context, Run, Trial, log
+from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.survey import GIVEN, CannotSurvey, Progress, Survey
+
+OnChange: TypeAlias = Literal["raise", "continue"]
+
+
+def checked_on_change(value: Any) -> OnChange:
+    if value not in ("raise", "continue"):
+        raise GraphError(f'on_change must be "raise" or "continue", not {value!r}.')
+    return value  # type: ignore[no-any-return]
+
+
+@collector_paused()
+def continued(
+    saved: SavedState, pipe: Pipe, on_change: OnChange, ranks: Ranks, *, has_added_stages: bool
+) -> LoaderPosition:
+    """Return the position from which `pipe` goes on from a state, or raise if it differs and may not."""
+    position = saved.position
+    # In a pipe that carries on, the end of an epoch is a position in the stream like any other.
+    in_stream = position._replace(finished=False) if position.finished and carries(pipe) else position
+    comparison = Comparison(saved._replace(position=in_stream), pipe)
+    if not comparison.changes:
+        return position
+    if has_added_stages and in_stream.under_way:
+        comparison.obstacles.append("the reading service changes the graph, or keeps a position of its own.")
+    if on_change == "raise" or comparison.obstacles:
+        raise _refusal(comparison, position, on_change)
+    if in_stream.under_way:
+        try:
+            in_stream = _changed(in_stream, comparison)
+        except PipeError as obstacle:
+            comparison.obstacles.append(_in_words(obstacle))
+            raise _refusal(comparison, position, on_change) from None
+    position = in_stream._replace(finished=position.finished)
+    log.log(
+        logging.WARNING if ranks.rank == 0 else logging.INFO,
+        "The run goes on after a change: %s. %s",
+        "; ".join(comparison.changes),
+        _what_remains(pipe, position),
+    )
+    return position
+
+
+@collector_paused()
+def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_stages: bool) -> LoaderPosition:
+    """Return the position from which this rank continues, on today's number of ranks."""
+    position.check_has(ranks.rank, ranks.world_size)
+    if not position.under_way or position.world_size == ranks.world_size or position.has_just_changed:
+        return position.on(ranks.world_size)
+    if _prefers_a_ledger(position, pipe) and not has_added_stages:
+        try:
+            return _with_ledger(position, nodes_of(pipe), pipe, is_resize=True).on(ranks.world_size)
+        except CannotSurvey as obstacle:
+            log.info(
+                "The old ranks' streams are dealt out again, which takes more work, since %s",
+                _in_words(obstacle),
+            )
+    if carries(pipe):
+        raise StateError(
+            "This graph has with_epoch(carry=True) and stages that cannot tell which samples have been "
+            "given, "
+            "so it cannot go on with another number of ranks."
+        )
+    return _with_record(position).on(ranks.world_size)
+
+
+def _changed(position: LoaderPosition, comparison: Comparison) -> LoaderPosition:
+    if missing := set(range(position.world_size)) - set(position.rank_positions):
+        raise StateError(f"the state lacks rank {min(missing)}. Load a list of all ranks' states.")
+    pipe, saved_graph = comparison.pipe, comparison.saved_graph()
+    batch_sizes, last_batches = _final_batches(saved_graph), _final_batches(nodes_of(pipe))
+    only_batches_differ = all(
+        any(node.stage is batch for batch in last_batches) for node in comparison.changed_nodes
+    )
+    if not only_batches_differ or _prefers_a_ledger(position, pipe):
+        try:
+            return _with_ledger(position, saved_graph, pipe, is_resize=False)
+        except CannotSurvey:
+            if not only_batches_differ or carries(pipe):
+                raise
+    sizes = tuple(batch.size for batch in batch_sizes)
+    position = _with_record(position)
+    return position._replace(
+        resizes=tuple(ResizeRecord(stops, own or sizes) for stops, own in position.resizes)
+    )
+
+
+def _prefers_a_ledger(position: LoaderPosition, pipe: Pipe) -> bool:
+    has_changed_before = bool(position.resizes) or position.ledger is not None
+    return (
+        has_changed_before
+        or info_of(pipe).endless
+        or carries(pipe)
+        or position.exclusions != exclusions_digest(pipe)
+    )
+
+
+def _final_batches(graph: PlanNode) -> list[BatchStage]:
+    """Return the batch stages that come after all stages which have a state, from the output backwards."""
+    node, batches = planned(graph), []
+    while node.inputs and not isinstance(node.stage, ResizeStage):
+        batches += [] if node.batch is None else [node.batch]
+        node = node.input
+    return batches
+
+
+def _with_record(position: LoaderPosition) -> LoaderPosition:
+    stops = tuple(position.rank_positions[rank] for rank in range(position.world_size))
+    return position.afresh()._replace(resizes=(*position.resizes, ResizeRecord(stops)))
+
+
+def _with_ledger(
+    position: LoaderPosition, saved_graph: PlanNode, pipe: Pipe, *, is_resize: bool
+) -> LoaderPosition:
+    """Survey the saved graph, and return the position at the start of what is left."""
+    states = [position.rank_positions, position.resizes]
+    survey = Survey(noted_counts(states), is_resize)
+    survey.ledger.follows_a_change = not is_resize or bool(
+        position.ledger and position.ledger.follows_a_change
+    )
+    context = replace(
+        position.context(0, position.world_size, counted=True),
+        excluded=None if position.exclusions else frozenset(),
+        run=Run(memo={}, trial=Trial("", 0)),
+    )
+    ranks = [
+        Progress(replace(context, rank=rank), at.stream, np.full(at.steps - at.taken, GIVEN, np.int32))
+        for rank, at in sorted(position.rank_positions.items())
+    ]
+    with globals_kept():
+        build(planned(saved_graph)).survey(ranks, survey)
+    return position.afresh()._replace(
+        counted=info_of(pipe).counted, resizes=(), ledger=survey.ledger, exclusions=exclusions_digest(pipe)
+    )
+
+
+def _what_remains(pipe: Pipe, position: LoaderPosition) -> str:
+    if not position.under_way:
+        return "All samples of the next epoch remain."
+    with globals_kept():
+        count = _samples_left(build(planned(nodes_of(pipe))), position.context(0, 1, counted=True))
+    if count is None:
+        return (
+            f"Epoch {position.epoch} goes on with the samples that remain, whose number is not known ahead."
+        )
+    return f"Of epoch {position.epoch}, {plural(count, 'sample')} {'remains' if count == 1 else 'remain'}."
+
+
+def _samples_left(node: Node, context: Context) -> int | None:
+    """Count the samples ahead of the stages that make batches of them, or that drop an unknown number."""
+    while (
+        node.info.batched
+        or node.batch
+        or node.effect is Effect.REGROUPS
+        or (length := node.length(context)) is None
+    ):
+        is_last_chance = node.effect is Effect.READS or (
+            context.resizes and isinstance(node.stage, ResizeStage)
+        )
+        if is_last_chance or node.info.endless or len(node.inputs) != 1:
+            return None
+        node = node.input
+    return length
+
+
+def _in_words(obstacle: PipeError) -> str:
+    if isinstance(obstacle, StateError):
+        return (
+            f"at its stage {obstacle.stage}, {obstacle.args[0]}" if obstacle.stage else str(obstacle.args[0])
+        )
+    return (
+        "to tell which samples were given, it must read those that were in flight again, and that has "
+        "failed. "
+        f"A shard that you remove from the list must then stay in its place for this resume. ({obstacle})"
+    )
+
+
+def _refusal(comparison: Comparison, position: LoaderPosition, on_change: OnChange) -> StateError:
+    if not comparison.obstacles:
+        advice = 'To go on with the samples that remain, pass on_change="continue". Otherwise resume'
+    elif on_change == "raise":
+        advice = (
+            f'Even on_change="continue" cannot go on from there, because {comparison.obstacles[0]} Resume'
+        )
+    else:
+        advice = f"The run cannot go on from there, because {comparison.obstacles[0]} Resume"
+    return StateError(
+        f"The state is from another graph or other data: {'; '.join(comparison.changes)}. {advice} with the "
+        f"original, or load no state and start an epoch with loader.seed({position.seed}), "
+        f"loader.set_epoch({position.epoch + position.finished})."
+    )

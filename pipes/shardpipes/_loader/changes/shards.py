@@ -1,0 +1,146 @@
+"""Comparing the shards that a state names with those that a source lists today."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardpipes._errors import StateError, plural, shown
+from shardpipes._io.urls import Shard
+from shardpipes._model.keyed_random import digest
+from shardpipes._model.shard_table import Dataset, Match, ShardTable, is_hidden, match, plain_names
+from shardpipes._stages.sources.shard_source import Succession, Successor
+
+_NAMES_SHOWN = 3
+
+
+class ShardChanges(NamedTuple):
+    datasets: list[Dataset]
+    """The datasets as they were saved. A shard that is no longer listed has the URL at which it should be."""
+    succession: Succession
+    description: list[str]
+
+
+def compare_shards(tables: list[ShardTable], datasets: Sequence[Dataset]) -> ShardChanges:
+    pairs = _paired(tables, datasets)
+    folders, names = _folders(tables, pairs), _dataset_names(tables, datasets)
+    saved, successors, description = [], [], []
+    removed: list[Shard] = []
+    added: list[Shard] = []
+    for table, (index, found), folder, name in zip(tables, pairs, folders, names, strict=True):
+        today = datasets[0 if index is None else index]
+        places, rewritten = list(found.places), _rewritten(table, found, today)
+        shards = []
+        for at, place in enumerate(found.places):
+            if place is None or at in rewritten:
+                shards.append(_unlisted(table, at, None if at in rewritten else folder, today.shards[0]))
+                places[at] = None
+            else:
+                shard, count = today.shards[place], table.counts[at]
+                shards.append(
+                    shard if shard.samples is not None or count is None else shard._replace(samples=count)
+                )
+        saved.append(Dataset(name, shards, table.wanted))
+        successors.append(Successor(table, index, places, frozenset(rewritten)))
+        removed += [shard for shard, place in zip(shards, places, strict=True) if place is None]
+        if index is None:
+            description.append("a source was removed")
+            continue
+        kept = set(places)
+        added += [shard for place, shard in enumerate(today.shards) if place not in kept]
+        if table.wanted != today.wanted and table.wanted and today.name:
+            description.append(
+                f"the source {today.name!r} gives {today.wanted:,} samples, not {table.wanted:,}"
+            )
+    for index in sorted(set(range(len(datasets))) - {index for index, _ in pairs}):
+        added += datasets[index].shards
+        description.append(f"the source {datasets[index].name!r} was added" if datasets[index].name else "")
+    if moved := {shard.url for shard in removed} & {shard.url for shard in added}:
+        raise StateError(f"the shard {shown(min(moved))!r} has gone from one source to another.")
+    description += [_listing(removed, "removed"), _listing(added, "added")]
+    return ShardChanges(saved, Succession(successors, datasets), list(filter(None, description)))
+
+
+def _paired(tables: list[ShardTable], datasets: Sequence[Dataset]) -> list[tuple[int | None, Match]]:
+    """Find each table's dataset by its name, or else by its shards, preferably where they were."""
+    by_name = {digest(dataset.name): index for index, dataset in enumerate(datasets)}
+    pairs = {
+        number: (index, match(table, datasets[index].shards))
+        for number, table in enumerate(tables)
+        if (index := by_name.get(table.name_digest)) is not None
+    }
+    free = set(range(len(datasets))) - {index for index, _ in pairs.values()}
+    candidates = [
+        (number, index, found)
+        for number, table in enumerate(tables)
+        for index in sorted(free)
+        if number not in pairs and (found := match(table, datasets[index].shards)).found
+    ]
+    for number, index, found in sorted(candidates, key=lambda one: (one[2].has_moved, -one[2].found)):
+        if number not in pairs and index in free:
+            pairs[number] = index, found
+            free.remove(index)
+    return [pairs.get(number, (None, match(table, []))) for number, table in enumerate(tables)]
+
+
+def _folders(tables: list[ShardTable], pairs: list[tuple[int | None, Match]]) -> list[str | None]:
+    """Return each table's folder. That of a removed source is found from the sources that remain."""
+    shared = [
+        found.folder.removesuffix(table.subfolder)
+        for table, (_, found) in zip(tables, pairs, strict=True)
+        if found.folder is not None and found.folder.endswith(table.subfolder)
+    ]
+    return [
+        shared[0] + table.subfolder
+        if found.folder is None and shared and not is_hidden(table.subfolder)
+        else found.folder
+        for table, (_, found) in zip(tables, pairs, strict=True)
+    ]
+
+
+def _dataset_names(tables: list[ShardTable], datasets: Sequence[Dataset]) -> list[str]:
+    """Return the saved datasets' names. One that is gone gets a name that sorts as its own did."""
+    known, names, name = {digest(dataset.name): dataset.name for dataset in datasets}, {}, ""
+    for table in sorted(tables, key=lambda table: table.name_order):
+        name = names[table.name_order] = known.get(table.name_digest, name + "\0")
+    return [names[table.name_order] for table in tables]
+
+
+def _rewritten(table: ShardTable, found: Match, today: Dataset) -> set[int]:
+    """Return the places of the table's shards that are still listed, but have another size or count."""
+    listed = set(plain_names(today.shards)) if None in found.places and not found.has_moved else set()
+    return {
+        at
+        for at, (name, count, place) in enumerate(zip(table.names, table.counts, found.places, strict=True))
+        if (
+            f"{found.folder}{name}" in listed
+            if place is None
+            else _differ(count, today.shards[place].samples)
+        )
+    }
+
+
+def _differ(count: int | None, other: int | None) -> bool:
+    return None not in (count, other) and count != other
+
+
+def _unlisted(table: ShardTable, at: int, folder: str | None, neighbour: Shard) -> Shard:
+    """Describe a shard that is no longer listed. If its folder is not known, it cannot be opened."""
+    name = table.names[at]
+    url = (
+        f"(unknown folder {table.folder_digest:x})/{name}"
+        if folder is None or is_hidden(name)
+        else folder + name
+    )
+    return Shard(
+        url, table.sizes[at], None, neighbour.options, samples=table.counts[at], directory=neighbour.directory
+    )
+
+
+def _listing(shards: list[Shard], verb: str) -> str:
+    """Return a clause such as "1 shard was removed ('007.tar')", or nothing if there are no shards."""
+    if not shards:
+        return ""
+    names = ", ".join(repr(shown(name).rpartition("/")[2]) for name in plain_names(shards[:_NAMES_SHOWN]))
+    more = " and others" if len(shards) > _NAMES_SHOWN else ""
+    return f"{plural(len(shards), 'shard')} {'was' if len(shards) == 1 else 'were'} {verb} ({names}{more})"
