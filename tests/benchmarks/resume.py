@@ -23,13 +23,13 @@ def write_shards(folder):
     store.write(folder, SHARDS["10x"], PER_SHARD, SAMPLE)
 
 
-def write_many(folder):
-    """100,000 names for one shard of 100 samples, and their counts."""
-    store.write(folder / "one", 1, 100, 10)
+def write_many(folder, samples=100):
+    """100,000 names for one shard, and their counts."""
+    store.write(folder / "one", 1, samples, 10)
     shard = folder / "one/000.tar"
     for number in range(100_000):
         os.symlink("one/000.tar", folder / f"{number:06d}.tar")
-    entry = {"size": shard.stat().st_size, "samples": 100, "offsets": True}
+    entry = {"size": shard.stat().st_size, "samples": samples, "offsets": True}
     counts = {
         "format": "shardpipes-index",
         "version": 1,

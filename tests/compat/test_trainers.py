@@ -98,6 +98,24 @@ def test_each_sample_once_an_epoch_in_a_new_order_and_exact_resume(trainer, coun
     assert_resumes_exactly(runs)
 
 
+@pytest.mark.parametrize(
+    "trainer", ["accelerate", "lightning", "huggingface", "oldest_lightning", "oldest_huggingface"]
+)
+def test_a_trainer_goes_on_after_a_change(trainer, request):
+    ranks = request.getfixturevalue(trainer)
+    given = {n for rank in ranks for step in rank["counted=True"]["whole"][:2] for n, _ in step["batch"]}
+    runs = [{"whole": rank["changed"]} for rank in ranks]
+    assert sorted(numbers_of(runs, 0)) == sorted(set(range(18)) - given) != []
+    assert sorted(numbers_of(runs, 1)) == list(range(18))
+
+
+@pytest.mark.parametrize("trainer", ["accelerate", "lightning"])
+def test_a_skip_within_a_trainers_loop_leaves_out_that_batch_alone(trainer, request):
+    for rank in request.getfixturevalue(trainer):
+        whole = [step["batch"] for step in rank["counted=True"]["whole"] if step["epoch"] == 0]
+        assert rank["after a skip"] == whole[:1] + whole[2:]
+
+
 @LENGTHS
 def test_accelerate_accumulates_and_steps_at_an_epochs_last_batch(accelerate, counted):
     for rank in accelerate:

@@ -88,7 +88,7 @@ def test_only_a_list_of_shards_on_its_way_to_a_reader_is_cut(numbered, graph, me
 def test_a_resize_deals_ahead_of_the_last_stages_that_have_no_state():
     pipe = NUMBERS.detshuffle(2).map(abs).batch(2).batch(3).with_length(2)
     assert steps(pipe)[:4] == ["from_iterable", "detshuffle", "resize", "batch"]
-    assert nodes(pipe)[2].stage.items_per_step == 6
+    assert nodes(pipe)[2].stage.batch_sizes == (3, 2)
     assert steps(NUMBERS.batch(2).unbatch())[-2:] == ["unbatch", "resize"]
 
 

@@ -103,6 +103,7 @@ RANDOM = {
     ),
     "in_memory_cache of shards": lambda shards, _: samples(shards).in_memory_cache().shuffle().batch(4),
     "join": lambda shards, _: samples(shards, interleave=2).join(shards, prefix="b.").shuffle(3).batch(4),
+    "exclude": lambda shards, _: samples(shards).map(number).shuffle(3).batch(4).exclude(["00002", "00011"]),
     "decode_audio": lambda *_: N.map(lambda n: {"flac": sound(tone(100 * n, 0.01))}).decode_audio(8000),
     "decode_video": lambda *_: sp.from_iterable([{"mp4": film(12)}] * 3).decode_video(2, random=True),
     "decode_random_crop": lambda _, pictures: samples(pictures).header(5).decode_random_crop(8),

@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 
 import shardpipes as sp
-from shardpipes._stages.sources.list_shards import _ListShards
+from shardpipes._stages.sources.list_shards import ListShards
 from support import ROOT, epochs, loader, number, numbered_shards, ranked
 
 
@@ -70,8 +70,8 @@ PLACES = {
 def test_the_first_batch_of_a_thousand_laps_lists_the_shards_a_few_times(
     numbered, place, world_size, monkeypatch
 ):
-    listings, run = [], _ListShards.run
-    monkeypatch.setattr(_ListShards, "run", lambda *arguments: listings.append(1) or run(*arguments))
+    listings, run = [], ListShards.run
+    monkeypatch.setattr(ListShards, "run", lambda *arguments: listings.append(1) or run(*arguments))
     pipe = PLACES[place](sp.list_shards(numbered, index=True).detshuffle(), 1000)
     running = ranked(pipe, world_size - 1, world_size, uneven="pad")
     next(iter(running))

@@ -15,10 +15,10 @@ from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of, label_of, pipes_in, stage_of
 from shardpipes._graph.rewrite import without
 from shardpipes._graph.stage import Effect
+from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks import equal_steps
 from shardpipes._loader.ranks.position_exchange import PositionExchange
 from shardpipes._loader.ranks.rendezvous import Rendezvous
-from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition

@@ -23,9 +23,9 @@ from shardpipes._loader.devices.placement import Placement
 from shardpipes._loader.devices.prefetch import prefetcher_for
 from shardpipes._loader.epoch import Epoch, Steps, context_of, epoch_length
 from shardpipes._loader.iterator import DataLoader2Iterator
+from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession
-from shardpipes._loader.state import LoaderPosition
 from shardpipes._loader.statistics import PassStatistics
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from shardpipes._loader.state import LoaderPosition
+from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.state import RankPosition
 
 
@@ -67,7 +67,7 @@ class Schedule:
             is_ahead_of_start = earlier.epoch < start.epoch or (
                 earlier.epoch == start.epoch and not earlier.step
             )
-            if earlier.seed == start.seed and earlier.counted is not None and is_ahead_of_start:
+            if earlier.seed == start.seed and earlier.rank_positions and is_ahead_of_start:
                 streams = {
                     rank: RankPosition(stream=at.stream) for rank, at in earlier.rank_positions.items()
                 }

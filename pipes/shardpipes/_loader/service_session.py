@@ -14,7 +14,7 @@ from shardpipes._exec.services.distributed import Ranks, SequentialReadingServic
 from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe, info_of
-from shardpipes._loader.state import LoaderPosition
+from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
 

@@ -1,14 +1,14 @@
-"""A loader's position, and the state in which it is saved.
+"""The state in which a loader's position is saved.
 
 A state is a flat dict. `torch.distributed.checkpoint` stores each key once, and takes its value from any one
 of the ranks. So everything that may differ between ranks is in a single value, the *position record*, which
 carries its own checksum. Under a process group, any rank's record resumes all ranks, and its key is
 `"places"`. A record that resumes only one rank has that rank's number in its key.
 
-Two long texts may follow the record, each on a line of its own: the tables of the shards, which a change of
-the shards needs, and the ledger of an epoch that has been changed. They are the same on all ranks, so they
-are encoded only once, and the record has their digests. Where each rank saves a state of its own, each holds
-one part of the tables, and one part of a large ledger.
+An *appendix* of up to two lines may follow the record. The first has the tables of the shards, which a change
+of the shards needs, and the second the ledger of an epoch that has been changed. Both are long and seldom
+change, so they are encoded only once, and the record has their digests. Where each rank saves a state of its
+own, each holds one part of the tables, and one part of a large ledger.
 
 In format version 1, the record's checksum had a key of its own, and the states of streams had no notes.
 Version 2 adds no key that every state must have, because a distributed checkpoint can only be loaded into a
@@ -27,13 +27,13 @@ import msgspec
 from shardpipes._errors import StateError
 from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe, carries, pipes_in, stage_of
+from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Ledger, from_text, to_text
 from shardpipes._model.shard_table import ShardTable, tables_of
 from shardpipes._model.state import RankPosition, ResizeRecord
 from shardpipes._plan.fingerprint import difference, fingerprint
-from shardpipes._stages.runtime.context import Context
 
 FORMAT = "shardpipes"
 VERSION = 2
@@ -44,72 +44,10 @@ _MOST_BYTES_OF_WHOLE_LEDGERS = 1_000_000
 _SPLIT_NAMES = {None: "not yet", False: "by size", True: "by count"}
 
 
-class LoaderPosition(NamedTuple):
-    """Where a loader stands: its seed and epoch, and how far each rank has got in that epoch."""
-
-    seed: int
-    epoch: int
-    step: int = 0
-    """How many items of the epoch have been given."""
-    finished: bool = False
-    counted: bool | None = None
-    """Whether shards are split by their numbers of samples, or `None` until the epoch has begun."""
-    world_size: int = 1
-    rank_positions: Mapping[int, RankPosition] = {}
-    """The position of each rank, as far as it is known."""
-    resizes: tuple[ResizeRecord, ...] = ()
-    """The earlier parts of this epoch, which ran on other numbers of ranks."""
-    service_digest: str | None = None
-    """A digest of the graph as the reading service has changed it, or `None` if that is not recorded."""
-    ledger: Ledger | None = None
-    """What had been given before a change, and ahead of the parts in `resizes`."""
-    exclusions: int = 0
-    """A digest of the keys that were excluded on the way to these positions."""
-
-    @property
-    def under_way(self) -> bool:
-        return self.counted is not None and not self.finished
-
-    @property
-    def has_just_changed(self) -> bool:
-        """Whether no rank has taken a step since a change, so that their number does not matter yet."""
-        is_at_start = all(at == RankPosition() for at in self.rank_positions.values())
-        return (
-            is_at_start and len(self.rank_positions) == self.world_size and bool(self.resizes or self.ledger)
-        )
-
-    def check_has(self, rank: int, world_size: int) -> None:
-        """Raise if the state lacks a position that this rank needs."""
-        needed = [rank] if world_size == self.world_size else range(self.world_size)
-        if self.under_way and (missing := [other for other in needed if other not in self.rank_positions]):
-            raise StateError(
-                f"This is rank {rank} of {world_size}, and the state, which was saved on {self.world_size} "
-                f"rank(s) with no process group, lacks rank {missing[0]}. Load a list of all ranks' states."
-            )
-
-    def afresh(self) -> LoaderPosition:
-        """Return the position with every rank at the start of its stream."""
-        return self._replace(rank_positions=dict.fromkeys(range(self.world_size), RankPosition()))
-
-    def on(self, world_size: int) -> LoaderPosition:
-        """Return the position on this many ranks. On a new number, none may have taken a step yet."""
-        if world_size == self.world_size:
-            return self
-        resized = self._replace(world_size=world_size)
-        return resized.afresh() if self.under_way else resized
-
-    def context(self, rank: int, world_size: int, *, counted: bool) -> Context:
-        """Return the context in which a rank runs this epoch. `counted` says if the shards have counts."""
-        counted = counted and self.counted is not False
-        return Context(
-            self.seed, self.epoch, rank, world_size, counted, resizes=self.resizes, ledger=self.ledger
-        )
-
-    def skipping(self, count: int, world_size: int, *, counted: bool) -> LoaderPosition:
-        """Return the position `count` steps later, in an epoch whose shards are split as `counted` says."""
-        known = self.rank_positions if self.under_way else dict.fromkeys(range(world_size), RankPosition())
-        later = {rank: position.skipping(count) for rank, position in known.items()}
-        return self._replace(step=self.step + count, counted=counted, rank_positions=later)
+class _Appendix(NamedTuple):
+    text: str
+    digests: dict[str, int]
+    """These go into the record. They are of this text, and of the whole tables and ledger."""
 
 
 class StateWriter:
@@ -118,6 +56,7 @@ class StateWriter:
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
         self._carries = carries(pipe)
+        self._latest_appendix: tuple[object, _Appendix] | None = None
 
     def save(self, position: LoaderPosition, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
         """Return the state for a position, where `is_own` says that it is of no use to another rank."""
@@ -129,64 +68,63 @@ class StateWriter:
             "world_size": position.world_size,
             "split": _SPLIT_NAMES[position.counted],
         }
-        # A rank that has finished may have to hand its position to others that have not.
-        is_needed = position.under_way or (position.finished and (self._carries or is_own))
-        tables, tables_digest = self._tables if is_needed else ("", None)
-        ledger = position.ledger if is_needed else None
-        batch_sizes = [resize.batch_sizes for resize in position.resizes]
-        optional = {
-            "batches of eras": any(batch_sizes) and batch_sizes,
-            "excluded": position.exclusions,
-            "shards": tables_digest,
-            "ledger": ledger and ledger.digest,
+        fields: dict[str, Any] = {
+            **progress,
+            "marks": sorted(position.rank_positions.items()),  # this name and the next are part of the format
+            "eras": [resize.stops for resize in position.resizes],
+            "served": position.service_digest,
         }
-        # These two keys are part of the format: "marks" holds the rank positions, and "eras" the resize
-        # records.
-        by_rank = {
-            "marks": sorted(position.rank_positions.items()),
-            "eras": [one.stops for one in position.resizes],
-        }
-        # Nested values are saved as text, so that checkpoint libraries cannot flatten or convert them.
-        record = _to_json(
-            {
-                **progress,
-                **by_rank,
-                "served": position.service_digest,
-                **{k: v for k, v in optional.items() if v},
-            }
-        )
-        lines = [f"{_checksum(record)} {record}", _part_of(tables, ranks) if is_own else tables]
-        if ledger is not None:
-            is_large = len(ledger.text) * ranks.world_size > _MOST_BYTES_OF_WHOLE_LEDGERS
-            # After a mere resize, each rank's own state has always been enough for it to go on.
-            lines.append(
-                _part_of(ledger.text, ranks)
-                if is_own and is_large and ledger.follows_a_change
-                else ledger.text
+        if any(batch_sizes := [resize.batch_sizes for resize in position.resizes]):
+            fields["batches of eras"] = batch_sizes
+        if position.exclusions:
+            fields["excluded"] = position.exclusions
+        appendix = _Appendix("", {})
+        # A rank that has finished may have to hand its parts to others that have not.
+        if position.under_way or (position.finished and (self._carries or is_own)):
+            appendix = self._appendix(
+                position.ledger, *((ranks.rank, ranks.world_size) if is_own else (0, 1))
             )
+        # Nested values are saved as text, so that checkpoint libraries cannot flatten or convert them.
+        record = _to_json(fields | appendix.digests)
         graph = _to_json(fingerprint(self._pipe, alone=ranks.world_size == 1))
         return {
             "format": FORMAT,
             "version": VERSION,
             **progress,
             "graph": graph,
-            f"{_OWN_KEY_PREFIX}{ranks.rank}" if is_own else _SHARED_KEY: "\n".join(lines).rstrip("\n"),
+            f"{_OWN_KEY_PREFIX}{ranks.rank}"
+            if is_own
+            else _SHARED_KEY: f"{_checksum(record)} {record}{appendix.text}",
             "checksum": _checksum(graph),
         }
 
+    def _appendix(self, ledger: Ledger | None, part: int, parts: int) -> _Appendix:
+        """Return the appendix of one of so many states that together hold all of it."""
+        wanted = ledger and ledger.digest, part, parts
+        if self._latest_appendix is None or self._latest_appendix[0] != wanted:
+            lines, digests = [_part_of(self._tables, part, parts)], {"shards": digest(self._tables)}
+            if ledger is not None:
+                # After a mere resize, each rank's own state has always been enough for it to go on.
+                is_divided = (
+                    ledger.follows_a_change and len(ledger.text) * parts > _MOST_BYTES_OF_WHOLE_LEDGERS
+                )
+                lines.append(_part_of(ledger.text, part, parts) if is_divided else ledger.text)
+                digests["ledger"] = ledger.digest
+            text = "".join(f"\n{line}" for line in lines)
+            self._latest_appendix = wanted, _Appendix(text, digests | {"appendix": digest(text)})
+        return self._latest_appendix[1]
+
     @cached_property
     @collector_paused()
-    def _tables(self) -> tuple[str, int | None]:
-        """The tables of the shards of each source, as text, with a digest of that."""
-        sources = [
-            tables_of(stage.datasets) for stage in map(stage_of, pipes_in(self._pipe)) if stage.datasets
-        ]
-        text = to_text(sources) if sources else ""
-        return text, digest(text) if text else None
+    def _tables(self) -> str:
+        """The tables of the shards of each source, as text."""
+        return to_text(
+            [tables_of(stage.datasets) for stage in map(stage_of, pipes_in(self._pipe)) if stage.datasets]
+        )
 
 
-def _part_of(text: str, ranks: Ranks) -> str:
-    return text[len(text) * ranks.rank // ranks.world_size : len(text) * (ranks.rank + 1) // ranks.world_size]
+def _part_of(text: str, part: int, parts: int) -> str:
+    return text[len(text) * part // parts : len(text) * (part + 1) // parts]
 
 
 class SavedState(NamedTuple):
@@ -244,8 +182,8 @@ def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> SavedStat
     if "ledger" in first and (not position.finished or is_carried):
         if (text := _whole_text(records, 1, first["ledger"])) is None:
             raise StateError(
-                "The run was changed earlier, and the record of that is damaged, or is divided among the "
-                "ranks' states because of its size. Load a list of all ranks' states."
+                "The run was changed earlier, and the record of that is so large that it is divided among "
+                "the ranks' states. Load a list of all ranks' states."
             )
         position = position._replace(ledger=from_text(text, Ledger))
     tables = _whole_text(records, 0, first["shards"]) if "shards" in first else None
@@ -306,6 +244,8 @@ def _records(saved: Mapping[str, Any]) -> list[_Record]:
         fields = json.loads(text) | (
             {"seed": saved["seed"], "epoch": saved["epoch"]} if key == _SHARED_KEY else {}
         )
+        if "appendix" in fields and fields["appendix"] != digest(saved[key][len(first_line) :]):
+            raise ValueError("its shards or its ledger do not match their checksum")
         rank = 0 if key == _SHARED_KEY else int(key.removeprefix(_OWN_KEY_PREFIX))
         records.append(_Record(_parse_record(fields), fields, rank, texts))
     return records

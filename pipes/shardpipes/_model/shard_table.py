@@ -100,13 +100,13 @@ def tables_of(datasets: Sequence[Dataset]) -> list[ShardTable]:
     ]
 
 
-def match(table: ShardTable, shards: Sequence[Shard], *, may_have_moved: bool = True) -> Match:
-    """Find the table's shards among today's.
+def match(table: ShardTable, dataset: Dataset) -> Match:
+    """Find the table's shards among those of a dataset.
 
     If none is in the table's folder any more, the data may have moved. The folder in which most of them are
-    found then takes its place.
+    found then takes its place, unless both it and the dataset have other names than before.
     """
-    names = plain_names(shards)
+    shards, names = dataset.shards, plain_names(dataset.shards)
     parents = {name[: name.rfind("/") + 1] for name in names}
     folders = {"", *(parent[: at + 1] for parent in parents for at, c in enumerate(parent) if c == "/")}
 
@@ -121,7 +121,11 @@ def match(table: ShardTable, shards: Sequence[Shard], *, may_have_moved: bool = 
     if same := [folder for folder in folders if digest(folder) == table.folder_digest]:
         return within(same[0], False)
     nowhere = Match(None, True, [None] * len(table.names))
-    candidates = [within(folder, True) for folder in sorted(folders) if may_have_moved]
+    is_renamed = digest(dataset.name) != table.name_digest and not is_hidden(table.subfolder)
+    ending = (
+        "/" + table.subfolder.rstrip("/").rpartition("/")[2] + "/" if is_renamed and table.subfolder else ""
+    )
+    candidates = [within(folder, True) for folder in sorted(folders) if f"/{folder}".endswith(ending)]
     return max([nowhere, *candidates], key=lambda candidate: candidate.found)
 
 

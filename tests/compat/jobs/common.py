@@ -35,6 +35,13 @@ def loader(counted, train=True, uneven="pad", workers=2, **options):
     return sp.DataLoader2(graph(counted, train), reading_service=service, seed=5, **options)
 
 
+def changed_graph():
+    """Beside `graph(True)`, it has a larger batch, another buffer, and no shard 4."""
+    shards = sp.list_shards(f"{DATA}/00{{0..3}}.tar", index=True).detshuffle().sharding_filter()
+    pipe = shards.load_tar(interleave=2).group_by_key().detshuffle(3).map(example)
+    return pipe.batch(4).collate()
+
+
 def workers_for(checkpoint):
     return 2 if checkpoint is None else next(RESUMED_WORKERS)
 

@@ -1,16 +1,16 @@
 import accelerate
 import torch
-from common import OUT, graph, loader, report, row, workers_for
+from common import OUT, changed_graph, graph, loader, report, row, workers_for
 
 import shardpipes as sp
 
 
-def setting(counted, workers=2):
+def setting(counted, workers=2, batches=None):
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3)
     torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    return accelerator, *accelerator.prepare(model, optimizer, loader(counted, workers=workers))
+    return accelerator, *accelerator.prepare(model, optimizer, batches or loader(counted, workers=workers))
 
 
 def train(counted, resume=None, skip=False):
@@ -66,6 +66,13 @@ for counted in (True, False):
         "resumed": [[at, train(counted, name, skip)] for name, at in stops.items() for skip in (False, True)],
         "evaluated": evaluate(counted),
     }
+accelerator, _, _, changed = setting(True, 0, sp.DataLoader2(changed_graph(), on_change="continue"))
+accelerator.load_state(OUT / "True" / "0-1")
+results["changed"] = [{"epoch": epoch, "batch": row(batch)} for epoch in range(2) for batch in changed]
+results["after a skip"], skipping = [], setting(True, 0)[-1]
+for batch in skipping:
+    results["after a skip"].append(row(batch))
+    skipping.skip(1 if len(results["after a skip"]) == 1 else 0)
 skipping = setting(True)[-1]
 results["skipped"] = [row(batch) for batch in accelerate.skip_first_batches(skipping, 2)]
 results["split twice"] = [split_twice(True), split_twice(False)]

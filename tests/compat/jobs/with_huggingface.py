@@ -1,6 +1,8 @@
+from functools import partial
+
 import torch
 import transformers
-from common import OUT, example, graph, loader, report, row, workers_for
+from common import OUT, changed_graph, example, graph, loader, report, row, workers_for
 
 import shardpipes as sp
 from shardpipes.huggingface import ShardTrainer
@@ -85,6 +87,16 @@ results = {
     "counted=False": scenario("uncounted", lambda workers: loader(False, workers=workers), max_steps=9),
     "mixture": scenario("mixture", mixture, num_train_epochs=3),
 }
+changed = trainer(
+    "counted",
+    changed_graph(),
+    partial(ShardTrainer, on_change="continue"),
+    save_strategy="no",
+    dataloader_num_workers=0,
+    max_steps=6,
+)
+changed.train(resume_from_checkpoint=str(OUT / "counted/checkpoint-1"))
+results["changed"] = changed.model.steps
 for counted in (True, False):
     labelled = graph(counted, train=False).unbatch().map(lambda one: {**one, "labels": one["number"]})
     metrics = {"compute_metrics": lambda found: {"numbers": sorted(found.predictions.tolist())}}

@@ -3,8 +3,9 @@ import warnings
 
 import lightning
 import torch
-from common import OUT, loader, report, row, workers_for
+from common import OUT, changed_graph, loader, report, row, workers_for
 
+import shardpipes as sp
 from shardpipes.lightning import ExactResume
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -97,6 +98,22 @@ for counted in (True, False):
     steps, saved = with_fabric(counted)
     resumed = [[at, with_fabric(counted, path)[0]] for path, at in saved.items()]
     results[f"fabric counted={counted}"] = {"whole": steps, "resumed": resumed}
+changed = sp.DataLoader2(changed_graph(), on_change="continue")
+trainer(max_epochs=2, limit_val_batches=0).fit(
+    model := Model(), changed, ckpt_path=OUT / "True/0 mid-epoch.ckpt"
+)
+results["changed"] = model.steps
+
+
+class SkipSecondBatch(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        trainer.train_dataloader.skip(1 if index == 0 else 0)
+
+
+trainer(max_epochs=1, limit_val_batches=0, callbacks=[SkipSecondBatch()]).fit(
+    model := Model(), loader(True, workers=0)
+)
+results["after a skip"] = [step["batch"] for step in model.steps]
 results["predicted"] = sum(trainer().predict(Model(), loader(True, train=False, uneven="allow")), [])
 results["predicted from a hook"] = sum(trainer().predict(Model()), [])
 with warnings.catch_warnings(record=True) as caught:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import shardpipes as sp
 from loader.ranks import graphs
@@ -23,10 +24,14 @@ rank, world_size = dist.get_rank(), dist.get_world_size()
 results = {}
 
 
-def loader(pipe, workers=0, seed=0, **options):
+def loader(pipe, workers=0, seed=0, on_change="raise", **options):
     services = sp.DistributedReadingService(**options), sp.MultiProcessingReadingService(workers)
     return sp.DataLoader2(
-        pipe, reading_service=sp.SequentialReadingService(*services), seed=seed, mark_padding=True
+        pipe,
+        reading_service=sp.SequentialReadingService(*services),
+        seed=seed,
+        mark_padding=True,
+        on_change=on_change,
     )
 
 
@@ -209,6 +214,46 @@ def resized():
         results[kind] = train(islice(running, int(sys.argv[4]) or None))
         if rank == 0:
             torch.save(running.state_dict(), path)
+
+
+def changed():
+    """On 3 ranks it trains on a mixture for a while. On 2 it goes on with another, from the checkpoints."""
+    is_first = world_size == 3
+    sources = [
+        {"shard_path": f"{data}/00{{0,1,2}}.tar" if is_first else f"{data}/00{{0,2}}.tar", "name": "old"}
+    ]
+    sources += [] if is_first else [{"shard_path": f"{data}/00{{3,4}}.tar", "name": "new"}]
+    pipe = graphs.shuffled(sp.mix(sources)).map(number).batch(4 if is_first else 2).collate()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    for way in "torch", "dcp":
+        running = loader(pipe, workers=int(way == "torch"), on_change="continue")
+        if not is_first and way == "torch":
+            running.load_state_dict(torch.load(out / "loader.pt", weights_only=True))
+        elif not is_first:
+            dcp.load({"loader": running}, checkpoint_id=out / "dcp")
+        results[way] = []
+        for batch, is_padding in islice(running, 3 if is_first else None):
+            model(batch[:, None].float()).mean().backward()
+            optimizer.step()
+            results[way].append([batch.tolist(), is_padding])
+            if not is_first and len(results[way]) == 4:  # a changed run is saved and resumed like any other
+                dist.broadcast_object_list(states := [running.state_dict()])
+        if not is_first:
+            running.load_state_dict(states[0], on_change="raise")
+            results[f"{way} again"] = [[batch.tolist(), is_padding] for batch, is_padding in train(running)]
+        elif way == "dcp":
+            dcp.save({"loader": running}, checkpoint_id=out / "dcp")
+        elif rank == 0:
+            torch.save(running.state_dict(), out / "loader.pt")
+    carrying = loader(
+        graphs.shuffled(sp.list_shards(data, index=True)).map(number).batch(1).with_epoch(10, carry=True)
+    )
+    if not is_first:
+        carrying.load_state_dict(torch.load(out / "carrying.pt", weights_only=True))
+    results["carry"] = train(carrying) + train(carrying)
+    if rank == 0 and is_first:
+        torch.save(carrying.state_dict(), out / "carrying.pt")
 
 
 globals()[script]()

@@ -153,6 +153,19 @@ def test_from_4_to_3_to_8_ranks_an_epoch_is_still_every_sample_once(tmp_path):
         assert sorted(sum(sum(batches, []), [])) == sorted(sum(build(kind, data), []))
 
 
+def test_from_3_ranks_to_2_with_half_the_batch_a_shard_removed_and_a_source_added(tmp_path):
+    data = numbered_shards(tmp_path / "data", [31, 22, 27, 9, 11])
+    before = job("changed", 3, data, tmp_path)
+    after = job("changed", 2, data, tmp_path)
+    for way in "torch", "dcp":
+        given, rest = (sum(real(of(ranks, way)), []) for ranks in (before, after))
+        assert len(set(given)) == 36
+        assert sorted(rest) == sorted(set(range(100)) - set(range(31, 53)) - set(given))
+        assert len(set(map(len, of(after, way)))) == 1
+        assert of(after, f"{way} again") == [steps[4:] for steps in of(after, way)]
+    assert sorted(sum(real(of(before + after, "carry")), [])) == list(range(100))
+
+
 def test_the_example_resumes_to_the_same_weights_and_validates_as_one_process(pictures, tmp_path):
     def run(ranks, name, *options, launch=torchrun):
         arguments = (

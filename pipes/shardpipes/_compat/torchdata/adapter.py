@@ -21,9 +21,9 @@ from shardpipes._exec.services.interface import Graph
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
 from shardpipes._loader.loader import Loader
+from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession, as_pipe, checked_graph
-from shardpipes._loader.state import LoaderPosition
 
 
 class _HostedSession(ServiceSession):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from shardpipes._graph.stage import Effect
 from shardpipes._loader.changes.shards import compare_shards
 from shardpipes._loader.state import SavedState
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.shard_table import ShardTable
+from shardpipes._model.shard_table import Dataset, ShardTable, match
 from shardpipes._plan.fingerprint import between_epochs, changed_keys, describe, recorded_nodes, stage_names
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits
@@ -28,6 +29,8 @@ class Comparison:
 
     saved: SavedState
     pipe: Pipe
+    is_thorough: bool = True
+    """Whether to look for a source of a mixture that has been replaced by one with equal shards."""
     changes: list[str] = field(default_factory=list)
     """Each difference, in words."""
     obstacles: list[str] = field(default_factory=list)
@@ -76,6 +79,13 @@ class Comparison:
         was_split = position.under_way and (position.world_size > 1 or position.resizes)
         if was_split and position.counted and not info_of(self.pipe).counted and not node.info.counted:
             changes = changes or ["its shards were split by the counts of an index, which is now missing"]
+        if (
+            self.is_thorough
+            and not changes
+            and position.under_way
+            and _has_new_source(tables, node.stage.datasets)
+        ):
+            changes = ["its mixture has other sources"]
         self.changes += changes
         if changes and then[1].get("carry"):
             self.obstacles.append(
@@ -103,6 +113,12 @@ class Comparison:
             node.info, counted=all(s.samples is not None for s in stage.shards), mixed=name == Mix.name
         )
         self.changed_nodes[node] = {"stage": stage, "info": info, "salt": digest(name, 1), "label": name}
+
+
+def _has_new_source(tables: list[ShardTable] | None, datasets: Sequence[Dataset]) -> bool:
+    """A fingerprint misses that if the new source has shards of the same names and sizes as the old."""
+    pairs = zip(tables or (), datasets, strict=False)
+    return any(table.name_digest != digest(one.name) and not match(table, one).found for table, one in pairs)
 
 
 def _kinds(stages: list[list[Any]]) -> list[str]:

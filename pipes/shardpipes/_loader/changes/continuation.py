@@ -20,7 +20,8 @@ from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of
 from shardpipes._graph.stage import BatchStage, Effect
 from shardpipes._loader.changes.comparison import Comparison
-from shardpipes._loader.state import LoaderPosition, SavedState
+from shardpipes._loader.position import LoaderPosition
+from shardpipes._loader.state import SavedState
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.state import ResizeRecord
@@ -50,7 +51,7 @@ def continued(
     position = saved.position
     # In a pipe that carries on, the end of an epoch is a position in the stream like any other.
     in_stream = position._replace(finished=False) if position.finished and carries(pipe) else position
-    comparison = Comparison(saved._replace(position=in_stream), pipe)
+    comparison = Comparison(saved._replace(position=in_stream), pipe, is_thorough=on_change == "continue")
     if not comparison.changes:
         return position
     if has_added_stages and in_stream.under_way:

@@ -65,7 +65,7 @@ def _paired(tables: list[ShardTable], datasets: Sequence[Dataset]) -> list[tuple
     """Find each table's dataset by its name, or else by its shards, preferably where they were."""
     by_name = {digest(dataset.name): index for index, dataset in enumerate(datasets)}
     pairs = {
-        number: (index, match(table, datasets[index].shards))
+        number: (index, match(table, datasets[index]))
         for number, table in enumerate(tables)
         if (index := by_name.get(table.name_digest)) is not None
     }
@@ -74,13 +74,13 @@ def _paired(tables: list[ShardTable], datasets: Sequence[Dataset]) -> list[tuple
         (number, index, found)
         for number, table in enumerate(tables)
         for index in sorted(free)
-        if number not in pairs and (found := match(table, datasets[index].shards)).found
+        if number not in pairs and (found := match(table, datasets[index])).found
     ]
     for number, index, found in sorted(candidates, key=lambda one: (one[2].has_moved, -one[2].found)):
         if number not in pairs and index in free:
             pairs[number] = index, found
             free.remove(index)
-    return [pairs.get(number, (None, match(table, []))) for number, table in enumerate(tables)]
+    return [pairs.get(number, (None, match(table, Dataset("", [])))) for number, table in enumerate(tables)]
 
 
 def _folders(tables: list[ShardTable], pairs: list[tuple[int | None, Match]]) -> list[str | None]:

@@ -8,8 +8,8 @@ from collections import deque
 
 from shardpipes._errors import WorkerError
 from shardpipes._exec.services.distributed import Ranks
+from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks.rank_store import rank_store_of
-from shardpipes._loader.state import LoaderPosition
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
 

@@ -87,7 +87,7 @@ class Regrouper(TracedByRank, Generic[T]):
         reading = _Reading(self, node, context, state, only_held=not len(labels), keeps_inputs=True)
         groups = (group for group, _ in reading.groups())
         labelled = list(islice(groups, len(labels)))
-        reading.is_cut_off = True
+        reading.is_cut_off = len(labels) > 0  # with no labels, it reads only what was held
         waiting: defaultdict[int, Group] = defaultdict(list)
         for group, label in zip(chain(labelled, groups), chain(labels, repeat(NOT_GIVEN)), strict=False):
             for member in () if label == GIVEN else group:

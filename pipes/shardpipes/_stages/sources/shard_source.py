@@ -156,9 +156,7 @@ def _renumbered(record: SourceRecord, old: list[Numbering], succession: Successi
     for table, numbering in record.removed:
         heirs = [index for index, number in enumerate(datasets) if number == numbering.dataset]
         heirs = heirs or [index for index, number in enumerate(datasets) if number is None]
-        matches = {
-            index: match(table, succession.datasets[index].shards, may_have_moved=False) for index in heirs
-        }
+        matches = {index: match(table, succession.datasets[index]) for index in heirs}
         index = next((index for index in heirs if matches[index].found), None)
         take_over(
             table, numbering, index, [None] * len(table.names) if index is None else matches[index].places

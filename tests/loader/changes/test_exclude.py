@@ -1,0 +1,192 @@
+"""`exclude`, on its own and when it changes on resume."""
+
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardpipes as sp
+from loader.changes.runs import batches, flat, run, shuffled
+from support import bulky_members, epochs, loader, number, numbered_shards, samples, write_tar
+
+SIZES = [14, 9, 17, 6]
+EVERY = range(sum(SIZES))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return numbered_shards(tmp_path_factory.mktemp("data"), SIZES)
+
+
+def keys(numbers):
+    return [f"{n:05d}" for n in numbers]
+
+
+def refusing(numbers):
+    """Return a function that gives a sample's number, and must not be given any of these."""
+
+    def read(sample):
+        assert number(sample) not in numbers
+        return number(sample)
+
+    return read
+
+
+GRAPHS = {
+    "at the end": lambda data, read, keys: shuffled(data).map(read).batch(3).exclude(keys),
+    "ahead of a shuffle": lambda data, read, keys: (
+        samples(data).exclude(keys).sharding_filter().detshuffle(9).map(read).batch(3)
+    ),
+    "after a filter": lambda data, read, keys: (
+        shuffled(data).filter(lambda s: number(s) % 5).detshuffle(7).map(read).batch(3).exclude(keys)
+    ),
+    "read ahead of a shuffle": lambda data, read, keys: (
+        shuffled(data).map(read).detshuffle(9).batch(3).exclude(keys)
+    ),
+    "in lists": lambda data, read, keys: (
+        shuffled(data).map_batches(lambda some: list(map(read, some)), 4).detshuffle(5).batch(3).exclude(keys)
+    ),
+    "flatmap": lambda data, read, keys: (
+        shuffled(data).flatmap(lambda s: [read(s)] * 2).batch(3).exclude(keys)
+    ),
+    "skipping": lambda data, read, keys: (
+        shuffled(data).decode(on_error="skip").map(read).batch(3).exclude(keys)
+    ),
+    "two laps": lambda data, read, keys: (
+        shuffled(data).cycle(2).detshuffle(4).map(read).batch(3).exclude(keys)
+    ),
+}
+some_numbers = st.frozensets(st.sampled_from(EVERY), max_size=20)
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(list(GRAPHS)), st.integers(1, 9), some_numbers, some_numbers)
+def test_the_keys_may_change_on_resume_and_the_other_samples_keep_their_order(
+    data, name, steps, before, after
+):
+    def pipe(numbers):
+        return GRAPHS[name](data, refusing(numbers), keys(numbers))
+
+    whole = flat(pipe(()))
+    assert flat(pipe(before)) == [n for n in whole if n not in before]
+    first, states = run(pipe(before), 1, steps=steps)
+    if not states[0]["finished"]:
+        reached = [at for at, n in enumerate(whole) if n not in before][len(flat(first)) - 1] + 1
+        rest, _ = run(pipe(after), 1, states, on_change="raise")
+        assert flat(rest) == [n for n in whole[reached:] if n not in after]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("ranks", "lag"), [(2, 0), (2, 2), (3, 0), (3, 2)])
+def test_it_may_be_added_on_any_resume(data, workers, ranks, lag):
+    shards, excluded = sp.list_shards(data, index=True), set(EVERY[::3])
+    first, states = run(batches(shards), 2, steps=3, lag=lag)
+    pipe = shuffled(shards).map(refusing(excluded - set(flat(first)))).batch(3).exclude(keys(excluded))
+    rest, _ = run(pipe, ranks, states, workers=workers, on_change="raise", uneven="pad")
+    assert sorted(flat(rest)) == sorted(set(EVERY) - excluded - set(flat(first)))
+
+
+def test_a_change_of_keys_warns_if_the_position_is_behind(data):
+    _, states = run(batches(data).exclude(["00001"]), 1, steps=3, lag=1)
+    with pytest.warns(UserWarning, match="excluded keys have changed"):
+        run(batches(data).exclude(["00002"]), 1, states)
+
+
+GROUPINGS = {
+    "best fit": lambda pipe: pipe.map(lambda n: [n + 1] * 3).pack(7, window=4),
+    "concatenated": lambda pipe: pipe.map(lambda n: [n + 1] * 3).pack(7, method="concat"),
+    "sorted": lambda pipe: pipe.map(lambda n: n + 1).bucket(lambda n: n % 4, batch_size=3, buffer_size=9),
+    "binned": lambda pipe: pipe.map(lambda n: n + 1).bucket(lambda n: n % 4, batch_size=3, boundaries=[0, 2]),
+}
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from(list(GROUPINGS)),
+    st.lists(st.tuples(st.integers(1, 4), st.none() | some_numbers), min_size=1, max_size=3),
+    some_numbers,
+    st.booleans(),
+)
+def test_samples_that_pack_or_bucket_holds_may_be_excluded(data, name, legs, last, changes_buffer):
+    seen, states, ever_excluded, has_stage = Counter(), None, set(), False
+    for steps, excluded in [*legs, (None, last)]:
+        pipe = GROUPINGS[name](
+            shuffled(data, buffer=5 if changes_buffer and steps is None else 8).map(number)
+        )
+        if has_stage := has_stage or excluded is not None:
+            pipe = pipe.exclude(keys(excluded or ()))
+        groups, states = run(pipe, 1, states, steps)
+        found = [
+            int(n) - 1
+            for group in groups
+            for n in (group if type(group) is list else group["input_ids"])
+            if n
+        ]
+        assert not set(found) & set(excluded or ())
+        seen, ever_excluded = seen + Counter(found), ever_excluded.union(excluded or ())
+        if states[0]["finished"]:
+            break
+    due = 1 if name in ("sorted", "binned") else 3
+    assert all(seen[n] <= due if n in ever_excluded else seen[n] == due for n in EVERY)
+
+
+def test_the_error_for_a_sample_that_kills_workers_advises_it(data):
+    pipe = shuffled(data).map(lambda sample: os._exit(1) if number(sample) == 20 else number(sample)).batch(3)
+    first = []
+    with loader(pipe, 2) as crashing, pytest.raises(sp.WorkerError, match=r"add \.exclude\(") as caught:
+        first.extend(iter(crashing))
+    rest, _ = run(pipe.exclude([caught.value.key]), 1, crashing.state_dict(), workers=2, on_change="raise")
+    assert flat(first, rest) == [n for n in flat(batches(data)) if n != 20]
+
+
+def test_excluded_samples_of_an_indexed_store_are_not_downloaded(tmp_path, s3):
+    (tmp_path / "data").mkdir()
+    write_tar(tmp_path / "data/0.tar", bulky_members(range(40), 100_000))
+    s3.upload(tmp_path / "data")
+    pipe = (
+        shuffled(sp.list_shards(f"{s3.bucket}/data/0.tar", index=True))
+        .map(number)
+        .exclude(keys(range(2, 40)))
+    )
+    with loader(pipe) as reading:
+        assert sorted(reading) == [0, 1]
+        assert 200_000 < reading.stats()["bytes_downloaded"] < 500_000
+
+
+def test_a_million_keys_from_a_file_keep_the_fast_path_and_stay_out_of_the_state(data, tmp_path):
+    (file := tmp_path / "keys.txt").write_text("\n".join(keys(range(3, 1_000_003))))
+    pipe = sp.graph("embeddings", data, fields="cls", batch_size=2, exclude=file)
+    assert "Fast path: packed references" in pipe.explain(sp.MultiProcessingReadingService(1))
+    [epoch] = epochs(pipe, 1, workers=1)
+    assert sorted(n for [labels] in epoch for n in labels.tolist()) == [0, 1, 2]
+    assert len(str(run(pipe, 1, steps=1)[1])) < 2000
+
+
+@pytest.mark.parametrize(
+    "text", [b"00001\n00003", b"\xef\xbb\xbf00001\r\n\r\n 00003 \r\n", b"00001\r00003\r"]
+)
+def test_a_file_of_keys_as_people_save_it(data, tmp_path, text):
+    (tmp_path / "keys.txt").write_bytes(text)
+    assert samples(data).exclude(str(tmp_path / "keys.txt")).map(number).peek(3) == [0, 2, 4]
+
+
+def test_wrong_arguments(data, tmp_path):
+    (tmp_path / "wide.txt").write_text("00001", "utf-16")
+    for wrong, words in [
+        ("00001", "pass a list"),
+        ([1], "keys are text"),
+        (1, "keys are text"),
+        (tmp_path / "wide.txt", "UTF-8"),
+    ]:
+        with pytest.raises(sp.GraphError, match=words):
+            samples(data).exclude(wrong)
+    for pipe in sp.list_shards(data), sp.list_shards(data).load_tar(), sp.from_iterable("ab"):
+        with pytest.raises(sp.GraphError, match="after group_by_key"):
+            pipe.exclude(["a"])
+
+
+def test_an_endless_stream_of_excluded_samples_raises(data):
+    with pytest.raises(sp.SampleError, match="Every key is excluded"):
+        next(iter(samples(data).cycle().exclude(keys(EVERY))))
