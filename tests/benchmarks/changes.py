@@ -43,6 +43,7 @@ def streams_after_steps(ranks):
 
 
 def write_positions(folder):
+    shards()  # so that the two processes do not both write them
     with Pool(2) as pool:
         halves = pool.map(streams_after_steps, [range(RANKS // 2), range(RANKS // 2, RANKS)])
     (folder / "streams.json").write_text(json.dumps(halves[0] + halves[1]))

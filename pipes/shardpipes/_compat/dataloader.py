@@ -129,7 +129,7 @@ class DataLoader2(DataLoader[Any]):
         self._loader.schedule.set_seed(whole_number("seed", "seed", seed))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last item given, as a small, flat dict that is safe for JSON.
+        """Return the position after the last item given, as a flat dict that is safe for JSON.
 
         Under a process group, any one rank's state resumes all ranks, and this call waits for no other rank.
         """

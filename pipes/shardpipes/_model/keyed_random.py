@@ -38,15 +38,19 @@ def draws(seed: int, start: int, count: int) -> NDArray[np.uint64]:
     """The numbers `mix(seed + position)` for `count` positions from `start` on."""
     numbers: NDArray[np.uint64] = np.arange(count, dtype=np.uint64) + np.uint64(seed + start & MASK)
     numbers *= np.uint64(_GAMMA)
-    numbers = (numbers ^ numbers >> np.uint64(30)) * np.uint64(_FIRST)
-    numbers = (numbers ^ numbers >> np.uint64(27)) * np.uint64(_SECOND)
+    numbers ^= numbers >> np.uint64(30)
+    numbers *= np.uint64(_FIRST)
+    numbers ^= numbers >> np.uint64(27)
+    numbers *= np.uint64(_SECOND)
     numbers ^= numbers >> np.uint64(31)
     return numbers
 
 
 def permutation(count: int, seed: int) -> NDArray[np.intp]:
     """The numbers below `count` in a uniformly drawn order."""
-    return np.argsort(draws(seed, 0, count), kind="stable")
+    return np.argsort(
+        draws(seed, 0, count)
+    )  # `mix` never gives two positions one number, so any sort will do
 
 
 def permuted(items: Sequence[T], seed: int) -> list[T]:

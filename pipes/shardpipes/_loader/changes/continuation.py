@@ -170,8 +170,9 @@ def _with_ledger(
 def _what_remains(pipe: Pipe, position: LoaderPosition) -> str:
     if not position.under_way:
         return "All samples of the next epoch remain."
+    context = replace(position.context(0, 1, counted=True), run=Run(memo={}))
     with globals_kept():
-        count = _samples_left(build(planned(nodes_of(pipe))), position.context(0, 1, counted=True))
+        count = _samples_left(build(planned(nodes_of(pipe))), context)
     if count is None:
         return (
             f"Epoch {position.epoch} goes on with the samples that remain, whose number is not known ahead."

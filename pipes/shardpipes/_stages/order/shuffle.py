@@ -250,6 +250,10 @@ class _BufferDigest:
 
 def _slots(seed: int, size: int, start: int, count: int) -> NDArray[np.intp]:
     """Return the slot of the buffer that each of `count` steps uses, from step number `start` on."""
-    steps = np.arange(start, start + count, dtype=np.uint64)
-    choices = np.where(steps % _SWEEP_PERIOD == 0, steps // _SWEEP_PERIOD, draws(seed, start, count))
-    return (choices % np.uint64(size)).astype(np.intp)
+    choices, first_sweep = draws(seed, start, count), -start % _SWEEP_PERIOD
+    sweeps = choices[first_sweep::_SWEEP_PERIOD]
+    sweeps[:] = np.arange(len(sweeps)) + (start + first_sweep) // _SWEEP_PERIOD
+    choices -= (
+        choices // np.uint64(size) * np.uint64(size)
+    )  # NumPy divides much faster than it takes remainders
+    return choices.view(np.int64)

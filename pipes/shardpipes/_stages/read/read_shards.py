@@ -135,11 +135,16 @@ class ReadShards(TracedByRank):
         )
 
     def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
-        order = self._order(node, progress.context, progress.state, len(progress.labels), survey)
-        return progress.at(order.source_state, order.labels_of_shards(progress.labels, survey))
+        context, state, labels, _ = progress
+        counted_from, order = survey.reading_orders.pop((node, context), (None, None))
+        if order is None or counted_from is not state or order.count < len(labels):
+            order = self._order(node, context, state, len(labels), survey)
+        return progress.at(order.source_state, order.labels_of_shards(labels, survey))
 
     def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
-        return self._order(node, context, state, limit, survey).count
+        order = self._order(node, context, state, limit, survey)
+        survey.reading_orders[node, context] = state, order
+        return order.count
 
     def _order(
         self, node: Node, context: Context, state: State, limit: int, survey: Survey

@@ -7,7 +7,7 @@ A survey uses it, so it is quick, and it works for a shard that has been deleted
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -132,19 +132,22 @@ class Interleaving:
 def _label_of(visit: _Visit, labels: Labels, survey: Survey) -> int:
     """Return the label of a shard, from the labels of the samples that it gives in a visit."""
     (shard_slice, count, error), is_given = visit.shard, labels == GIVEN
-    if error is None and np.count_nonzero(is_given) == visit.stop - visit.start:
+    given_count, touched_count = np.count_nonzero(is_given), np.count_nonzero(labels)
+    if error is None and given_count == visit.stop - visit.start:
         return GIVEN
-    if not visit.position and not labels.any():
+    if not visit.position and not touched_count:
         return NOT_GIVEN
-    flags = np.concatenate([np.ones(visit.position, bool), is_given])
-    numbers = np.arange(count) if shard_slice.is_whole else shard_slice.flags(count).nonzero()[0]
-    samples = np.zeros(count, bool)
-    samples[numbers[: len(flags)]] = flags
+    numbers: Sequence[int] = range(count)
+    samples = np.concatenate([np.ones(visit.position, bool), is_given]) if visit.position else is_given
+    if not shard_slice.is_whole:
+        numbers, among_all = shard_slice.flags(count).nonzero()[0].tolist(), np.zeros(count, bool)
+        among_all[numbers[: len(samples)]] = samples
+        samples = among_all
     given = Given(to_bits(samples), count=None if error else count)
-    if len(partly := (labels > GIVEN).nonzero()[0]):
+    if touched_count > given_count:
         pieces = (
-            piece._replace(sample=int(numbers[visit.position + at]))
-            for at in partly
+            piece._replace(sample=numbers[visit.position + at])
+            for at in (labels > GIVEN).nonzero()[0].tolist()
             for piece in survey.parts([labels[at]]).pieces
         )
         given = msgspec.structs.replace(given, pieces=tuple(pieces))

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +66,8 @@ class Survey:
     is_resize: bool
     """Whether only the number of ranks has changed. There is then another way, so the survey may give up."""
     ledger: Ledger = field(default_factory=Ledger)
+    reading_orders: dict[object, Any] = field(default_factory=dict)
+    """A reader keeps here what it has worked out for counting, because it needs the same for tracing."""
     _partly_given: list[Given] = field(default_factory=list)
 
     def label_for(self, given: Given) -> int:
@@ -106,6 +108,8 @@ def dealt_in_turn(labels: Labels, lengths: Sequence[int]) -> Labels:
     total, rounds = min(len(labels), limits.sum()), -(-len(labels) // max(len(limits), 1))
     while np.minimum(limits, rounds).sum() < total:
         rounds *= 2
+    if rounds <= limits.min(initial=rounds):
+        return padded(labels, rounds * len(limits)).reshape(rounds, len(limits))
     has_item = np.arange(rounds)[:, None] < limits
     columns = np.zeros(has_item.shape, np.int32)
     columns[has_item] = padded(labels, int(has_item.sum()))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import starmap
 from typing import Any
 
 from shardpipes._errors import GraphError
@@ -15,7 +14,7 @@ from shardpipes._io import listing
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.ledger import Numbering
+from shardpipes._model.ledger import Numbering, SourceRecord
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.shard_table import Dataset
 from shardpipes._model.stream_info import Kind
@@ -23,7 +22,7 @@ from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.sources.mix import mix
 from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards, shards_signature
-from shardpipes._stages.sources.shard_source import PLAIN_LIST, ShardSource, first_uid, shard_item
+from shardpipes._stages.sources.shard_source import PLAIN_LIST, ShardSource, first_uid
 
 
 def list_shards(
@@ -61,6 +60,7 @@ class ListShards(ShardSource):
 
     shards: list[Shard]
     name = "list_shards"
+    _latest_items: tuple[SourceRecord | None, list[Item]] | None = field(default=None, init=False, repr=False)
     first_dataset = PLAIN_LIST
 
     def __post_init__(self) -> None:
@@ -70,10 +70,14 @@ class ListShards(ShardSource):
         self, node: Node, context: Context, numberings: list[Numbering]
     ) -> Iterator[tuple[int, ShardSlice]]:
         [(dataset, numbers)] = numberings
-        return zip(map(first_uid(dataset, 0).__add__, numbers), self._slices, strict=True)
+        return zip(map(first_uid(dataset, 0).__add__, numbers), map(ShardSlice, self.shards), strict=True)
 
     def _items(self, node: Node, context: Context) -> Iterator[Item]:
-        return iter(self._all_items) if context.ledger is None else super()._items(node, context)
+        """The items depend on nothing but the ledger, so a long list is built only once for each."""
+        record = context.ledger and context.ledger.sources.get(context.scope())
+        if (latest := self._latest_items) is None or latest[0] is not record:
+            latest = self._latest_items = record, list(super()._items(node, context))
+        return iter(latest[1])
 
     def length(self, node: Node, context: Context) -> int:
         return len(self.shards) if context.ledger is None else super().length(node, context)
@@ -88,14 +92,6 @@ class ListShards(ShardSource):
     def _contents(self) -> dict[str, Any]:
         counts = [shard.samples for shard in self.shards]
         return {} if None in counts else {"numbers of samples": f"{digest(counts):016x}"}
-
-    @cached_property
-    def _slices(self) -> list[ShardSlice]:
-        return list(map(ShardSlice, self.shards))
-
-    @cached_property
-    def _all_items(self) -> list[Item]:
-        return list(starmap(shard_item, enumerate(self._slices)))
 
     @cached_property
     def _signature(self) -> dict[str, Any]:

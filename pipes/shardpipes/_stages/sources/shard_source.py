@@ -67,7 +67,8 @@ class ShardSource(Operator):
                     continue
                 part = part._replace(given=given)
             if part.pick is None or part.whole_length:
-                yield shard_item(uid, part)
+                # The item's value is the shard's URL, and its origin carries the slice to read.
+                yield uid, (part.shard.url, None, part), None, part.shard.url
 
     def _numberings(self, record: SourceRecord) -> list[Numbering]:
         numbered = enumerate(self.datasets, self.first_dataset)
@@ -109,12 +110,6 @@ class ShardSource(Operator):
                     "nothing says which of today's those are. Leave it out for the rest of this epoch.",
                     stage=node.label,
                 )
-
-
-def shard_item(uid: int, shard_slice: ShardSlice) -> Item:
-    """Make the item for a shard. Its value is the shard's URL, and its origin carries the slice to read."""
-    url = shard_slice.shard.url
-    return uid, (url, None, shard_slice), None, url
 
 
 def source_record(context: Context) -> SourceRecord:
