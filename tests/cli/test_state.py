@@ -1,5 +1,6 @@
 """`shardpipes state`."""
 
+import argparse
 import json
 from itertools import islice
 
@@ -9,12 +10,12 @@ from typer.testing import CliRunner
 
 import shardpipes as sp
 from shardpipes._cli.app import app
-from support import ROOT, ranked
+from support import ROOT, numbered_shards, ranked
 
 
-def output(*arguments):
+def output(*arguments, status=0):
     result = CliRunner().invoke(app, ["state", *map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == status, result.output
     return result.output
 
 
@@ -28,7 +29,14 @@ def files(numbered, tmp_path):
     for loader in loaders:
         loader.set_epoch(4)
         list(islice(loader, 2))
-    torch.save({"model": torch.ones(3), "loops": [{"loader": loaders[0].state_dict()}]}, tmp_path / "0.pt")
+    torch.save(
+        {
+            "model": torch.ones(3),
+            "options": argparse.Namespace(lr=1),
+            "loops": [{"loader": loaders[0].state_dict()}],
+        },
+        tmp_path / "0.pt",
+    )
     (tmp_path / "1.json").write_text(json.dumps(loaders[1].state_dict()))
     return tmp_path / "0.pt", tmp_path / "1.json"
 
@@ -40,7 +48,7 @@ def test_it_shows_the_epoch_the_progress_the_ranks_and_the_shards(files):
         "It reads 5 shards ('000.tar' to '004.tar') with no index.",
     ]
     assert "batch(n=3, drop_last=False)" in output(*files)
-    assert "The state has the positions of only 1." in output(files[0])
+    assert "The state has the positions of only 1, so name" in output(files[0])
 
 
 def test_it_shows_what_differs_from_a_graph(files, numbered):
@@ -52,8 +60,18 @@ def test_it_shows_what_differs_from_a_graph(files, numbered):
     for words in "1 shard was removed ('004.tar')", "batch's n changed from 3 to 2", 'on_change="continue"':
         assert words in changed
     assert "cannot go on with it, because stages may not" in output(
-        *files, *graph, numbered, "-o", "train=false"
+        *files, *graph, numbered, "-o", "train=false", status=1
     )
+
+
+def test_no_code_in_a_checkpoint_runs(files, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return numbered_shards, (tmp_path / "made", [1])
+
+    torch.save([MakesAFolder(), json.loads(files[1].read_text())], tmp_path / "code.pt")
+    assert "Epoch 4" in output(tmp_path / "code.pt")
+    assert not (tmp_path / "made").exists()
 
 
 def test_it_reads_a_state_of_the_first_release(tmp_path):

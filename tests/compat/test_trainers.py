@@ -116,6 +116,11 @@ def test_a_skip_within_a_trainers_loop_leaves_out_that_batch_alone(trainer, requ
         assert rank["after a skip"] == whole[:1] + whole[2:]
 
 
+def test_the_trainer_starts_after_a_skip(huggingface):
+    for rank in huggingface:
+        assert rank["after a skip"] == [step["batch"] for step in rank["counted=False"]["whole"][1:3]]
+
+
 @LENGTHS
 def test_accelerate_accumulates_and_steps_at_an_epochs_last_batch(accelerate, counted):
     for rank in accelerate:

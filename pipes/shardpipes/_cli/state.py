@@ -11,7 +11,7 @@ import torch
 import typer
 
 from shardpipes._cli.arguments import BatchSize, GraphOptions, named_graph
-from shardpipes._errors import StateError, plural, printable, summary
+from shardpipes._errors import StateError, plural, printable
 from shardpipes._loader.changes.comparison import Comparison
 from shardpipes._loader.state import FORMAT, SavedState, restore
 
@@ -42,23 +42,39 @@ def state(
     by_loader: dict[str, list[Mapping[str, Any]]] = {}
     for one in found:
         by_loader.setdefault(str(one.get("graph")), []).append(one)
-    reports = []
+    reports, is_refused = [], False
     for states in by_loader.values():
         saved = restore(states)
-        lines = [*_description(saved), *(() if pipe is None else _differences(Comparison(saved, pipe)))]
+        comparison = None if pipe is None else Comparison(saved, pipe)
+        lines = [*_description(saved), *(() if comparison is None else _differences(comparison))]
+        is_refused |= comparison is not None and bool(comparison.obstacles)
         reports.append("\n".join(lines))
     typer.echo(printable("\n\n".join(reports)))
+    if is_refused:
+        raise typer.Exit(1)
+
+
+class _Ignored:
+    """This takes the place of every class and function that a checkpoint names, so that none of them runs."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
 
 
 def _read(file: Path) -> Any:
     try:
         if file.suffix == ".json":
             return json.loads(file.read_bytes())
-        return torch.load(file, map_location="meta", weights_only=True)
+        others = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        with torch.serialization.safe_globals([(_Ignored, name) for name in others]):
+            return torch.load(file, map_location="meta", weights_only=True)
     except Exception as error:
-        problem = summary(error).partition("\n")[0]
         raise StateError(
-            f"{file} is neither a .json file nor a checkpoint of plain data ({problem:.200})."
+            f"{file} is neither a .json file nor a checkpoint that can be read without running its code "
+            f"({type(error).__name__}). Load it yourself, and save the loader's state with json.dump."
         ) from None
 
 
@@ -77,13 +93,15 @@ def _description(saved: SavedState) -> Iterator[str]:
     yield f"Epoch {position.epoch} of seed {position.seed} is {progress}, after {steps}."
     held = len(position.rank_positions)
     lacking = (
-        f" The state has the positions of only {held:,}."
+        f" The state has the positions of only {held:,}, so name the other ranks' files too."
         if position.under_way and held < position.world_size
         else ""
     )
     yield f"It was saved on {plural(position.world_size, 'rank')}.{lacking}"
     if position.resizes or position.ledger is not None:
         yield "The run has been changed earlier in this epoch."
+    if position.exclusions:
+        yield "Some keys were excluded."
     if len({at.steps for at in position.rank_positions.values()}) > 1:
         for rank, at in sorted(position.rank_positions.items())[:_MOST_RANKS_SHOWN]:
             yield f"  Rank {rank} has taken {plural(at.steps, 'step')}."

@@ -64,7 +64,7 @@ class Given(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
     shares: tuple[Share, ...] = ()
     pick: Pick | None = None
     count: int | None = None
-    """The shard's number of samples, if reading it has shown that."""
+    """The shard's number of samples, where that is known. It always is for a pick."""
     pieces: tuple[Piece, ...] = ()
 
     def __or__(self, other: Given) -> Given:
@@ -121,7 +121,7 @@ class ShortEpoch(NamedTuple):
     left: int
     """The number of items that all ranks together had yet to give."""
     whole: int | None
-    """The length of the epoch on all ranks together, or `None` if only the number of ranks has changed."""
+    """The length of the epoch on all ranks together, or `None` if the new ranks divide all that was left."""
 
 
 class Ledger(msgspec.Struct, dict=True):

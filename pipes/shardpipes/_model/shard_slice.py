@@ -59,21 +59,23 @@ class ShardSlice(NamedTuple):
 
     def flags(self, samples: int) -> Flags:
         """For each of the shard's first `samples` samples, whether to read it."""
-        listed = samples if self.shard.samples is None or not self._has_a_pick else self.shard.samples
+        listed = self._samples_picked_from or samples
         flags = np.ones(listed, bool) if self.pick is None else picked(self.pick, listed)
         if self.share is not None:
             flags[flags.nonzero()] = self.share.flags(int(flags.sum()))
         return (flags if self.given is None else flags & ~self.given.flags(listed))[:samples]
 
     @property
-    def _has_a_pick(self) -> bool:
-        """A pick is drawn from the listed samples, even if damage ends the shard ahead of the last."""
-        return self.pick is not None or (self.given is not None and self.given.pick is not None)
+    def _samples_picked_from(self) -> int | None:
+        """The count for which any pick was drawn, which holds even if damage ends the shard sooner."""
+        if self.pick is not None:
+            return self.shard.samples
+        return self.given.count if self.given is not None and self.given.pick is not None else None
 
     def choices(self) -> Iterator[bool] | None:
         """For each of the shard's samples, whether to read it. The result is `None` if all are read."""
-        if self._has_a_pick:
-            return chain(self.flags(self.shard.samples or 0).tolist(), repeat(False))
+        if (listed := self._samples_picked_from) is not None:
+            return chain(self.flags(listed).tolist(), repeat(False))
         choices = None if self.share is None else map(self.share.has, count())
         if self.given is None:
             return choices

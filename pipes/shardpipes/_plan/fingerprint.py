@@ -96,4 +96,5 @@ def changed_keys(then: list[Any], now: list[Any]) -> dict[str, Any]:
 
 
 def describe(now: list[Any], key: str, earlier: Any) -> str:
-    return f"{now[0]}'s {key} changed from {earlier!r} to {now[1][key]!r}"
+    option = "n" if (now[0], key) == ("with_epoch", "stop") else key
+    return f"{now[0]}'s {option} changed from {earlier!r} to {now[1][key]!r}"

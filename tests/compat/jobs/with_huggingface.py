@@ -97,6 +97,9 @@ changed = trainer(
 )
 changed.train(resume_from_checkpoint=str(OUT / "counted/checkpoint-1"))
 results["changed"] = changed.model.steps
+(skipping := loader(False, workers=0)).skip(1)
+(after_a_skip := trainer("skip", skipping, save_strategy="no", max_steps=1)).train()
+results["after a skip"] = [step["batch"] for step in after_a_skip.model.steps]
 for counted in (True, False):
     labelled = graph(counted, train=False).unbatch().map(lambda one: {**one, "labels": one["number"]})
     metrics = {"compute_metrics": lambda found: {"numbers": sorted(found.predictions.tolist())}}

@@ -78,8 +78,8 @@ def test_it_carries_through_changes_within_and_between_epochs(data):
     for world_size, size, length, steps in legs:
         found, states = run(batches(shards, size).with_epoch(length, carry=True), world_size, states, steps)
         given += flat(found)
-    assert len(given) == 12 + 6 + 3 + 10 + 13 + 34
-    assert sorted(Counter(given).values()) == [1] * 42 + [2] * 18
+    assert len(given) == 12 + 6 + 3 + 6 + 13 + 34
+    assert sorted(Counter(given).values()) == [1] * 46 + [2] * 14
 
 
 def test_a_stage_with_a_state_may_not_follow(data):

@@ -60,7 +60,7 @@ def test_the_log_says_what_changed_and_how_many_samples_remain(data, caplog, cha
         run(batches(shards, **change), 3, states, steps=1)
     [message] = caplog.messages
     assert f"changed from {3 if 'size' in change else 8} to" in message
-    assert f"Of epoch 0, {len(EVERY) - 24} samples remain." in message
+    assert f"Of epoch 0, {len(EVERY) - 24} samples remain," in message
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -156,6 +156,37 @@ def test_a_list_of_shards_may_become_a_mixture_and_go_back(data):
     assert numbers_of(5) & set(flat(second))
 
 
+def test_a_mixture_that_picks_some_samples_may_become_a_list_with_no_index(data):
+    first, states = run(batches(mixture(data, a=14), interleave=1, buffer=2), 1, steps=4)
+    rest, _ = run(batches(sp.list_shards(f"{data}/00{{0,1}}.tar", index=False)), 2, states)
+    assert sorted(flat(first, rest)) == list(range(31))
+
+
+@pytest.mark.parametrize("steps", [7, 9, 11])
+def test_the_lengths_of_shards_are_not_mixed_up_between_laps(data, steps):
+    def pipe(first, size):
+        samples = sp.list_shards(f"{data}/00{{{first}..3}}.tar").detshuffle().load_tar().group_by_key()
+        return samples.cycle(2).detshuffle(10).map(number).batch(size)
+
+    first, states = run(pipe(0, 4), 1, steps=1, seed=1)
+    second, states = run(pipe(1, 4), 1, states, steps)
+    given = flat(first, second, run(pipe(1, 2), 1, states)[0])
+    assert sorted(n for n in given if n >= 20) == sorted([*range(20, 56)] * 2)
+
+
+@pytest.mark.parametrize("stage", ["concat", "mux"])
+@pytest.mark.parametrize("steps", [3, 8, 14])
+def test_the_lengths_of_shards_are_not_mixed_up_between_branches(data, stage, steps):
+    def pipe(names, buffer):
+        one, other = (shuffled(f"{data}/00{{{own}}}.tar", interleave=1) for own in ("0,1", names))
+        return getattr(one, stage)(other).cycle(1).detshuffle(buffer).map(number).batch(4)
+
+    first, states = run(pipe("3,4,5", 9), 1, steps=steps)
+    (data / "004.tar").unlink()
+    rest, _ = run(pipe("3,5", 4), 2, states)
+    assert sorted(flat(rest)) == sorted(set(EVERY) - numbers_of(4) - set(flat(first)))
+
+
 def test_an_endless_run_finishes_its_lap_under_the_new_settings(data):
     def endless(size, buffer):
         return shuffled(data, buffer=buffer).map(number).cycle().batch(size)
@@ -214,9 +245,17 @@ REFUSED = {
     "taken one of its lists apart": tuple(
         lambda data, n=n: batches(data, 4, buffer=n).unbatch() for n in (4, 5)
     ),
-    "must then stay in its place": (
+    "must stay in its place": (
         lambda data: shuffled(data).filter(bool).detshuffle(30),
         lambda data: shuffled(without_a_shard(data)).filter(bool).detshuffle(30),
+    ),
+    "'.*' has gone from one": (
+        lambda data: batches(
+            sp.mix([{"shard_path": data / f"00{n}.tar", "name": name} for n, name in [(0, "a"), (3, "b")]])
+        ),
+        lambda data: batches(
+            sp.mix([{"shard_path": data / f"00{n}.tar", "name": name} for n, name in [(0, "b"), (3, "a")]])
+        ),
     ),
     "gone from one source to another": (
         lambda data: batches(sp.list_shards(f"{data}/00{{0,1,5}}.tar")),

@@ -30,7 +30,7 @@ class Comparison:
     saved: SavedState
     pipe: Pipe
     is_thorough: bool = True
-    """Whether to look for a source of a mixture that has been replaced by one with equal shards."""
+    """Whether to compare the sources of a mixture by their names and folders too."""
     changes: list[str] = field(default_factory=list)
     """Each difference, in words."""
     obstacles: list[str] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Comparison:
             self.is_thorough
             and not changes
             and position.under_way
-            and _has_new_source(tables, node.stage.datasets)
+            and _has_other_sources(tables, node.stage.datasets)
         ):
             changes = ["its mixture has other sources"]
         self.changes += changes
@@ -106,6 +106,8 @@ class Comparison:
         if tables is None:
             raise StateError(self.saved.why_no_tables())
         datasets, succession, description = compare_shards(tables, node.stage.datasets)
+        if description and ("shard names" in self.changes[-1] or name == Mix.name):
+            self.changes.pop()  # it says the same in digests
         self.changes += description
         stage = ListShards(datasets[0].shards) if name == ListShards.name else Mix(datasets, takes_up=False)
         stage.succession = succession
@@ -115,10 +117,14 @@ class Comparison:
         self.changed_nodes[node] = {"stage": stage, "info": info, "salt": digest(name, 1), "label": name}
 
 
-def _has_new_source(tables: list[ShardTable] | None, datasets: Sequence[Dataset]) -> bool:
-    """A fingerprint misses that if the new source has shards of the same names and sizes as the old."""
-    pairs = zip(tables or (), datasets, strict=False)
-    return any(table.name_digest != digest(one.name) and not match(table, one).found for table, one in pairs)
+def _has_other_sources(tables: list[ShardTable] | None, datasets: Sequence[Dataset]) -> bool:
+    """A fingerprint misses a source whose shards look like those it replaces, and a new order of names."""
+    order = sorted(dataset.name for dataset in datasets)
+    return any(
+        table.name_order != order.index(one.name)
+        or (table.name_digest != digest(one.name) and not match(table, one).found)
+        for table, one in zip(tables or (), datasets, strict=False)
+    )
 
 
 def _kinds(stages: list[list[Any]]) -> list[str]:

@@ -91,8 +91,7 @@ def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_st
     if carries(pipe):
         raise StateError(
             "This graph has with_epoch(carry=True) and stages that cannot tell which samples have been "
-            "given, "
-            "so it cannot go on with another number of ranks."
+            "given, so it cannot go on with another number of ranks."
         )
     return _with_record(position).on(ranks.world_size)
 
@@ -177,7 +176,8 @@ def _what_remains(pipe: Pipe, position: LoaderPosition) -> str:
         return (
             f"Epoch {position.epoch} goes on with the samples that remain, whose number is not known ahead."
         )
-    return f"Of epoch {position.epoch}, {plural(count, 'sample')} {'remains' if count == 1 else 'remain'}."
+    remain = f"{plural(count, 'sample')} {'remains' if count == 1 else 'remain'}"
+    return f"Of epoch {position.epoch}, {remain}, counting any that will be filtered, skipped or excluded."
 
 
 def _samples_left(node: Node, context: Context) -> int | None:
@@ -203,9 +203,9 @@ def _in_words(obstacle: PipeError) -> str:
             f"at its stage {obstacle.stage}, {obstacle.args[0]}" if obstacle.stage else str(obstacle.args[0])
         )
     return (
-        "to tell which samples were given, it must read those that were in flight again, and that has "
-        "failed. "
-        f"A shard that you remove from the list must then stay in its place for this resume. ({obstacle})"
+        f"it must read the samples that were in flight again, and that has failed ({obstacle}). For this one "
+        "resume, a removed shard must stay in its place, and in a folder beside the shards that remain. A "
+        "source from elsewhere can stay in the mixture with repeat: 0."
     )
 
 
@@ -217,7 +217,7 @@ def _refusal(comparison: Comparison, position: LoaderPosition, on_change: OnChan
             f'Even on_change="continue" cannot go on from there, because {comparison.obstacles[0]} Resume'
         )
     else:
-        advice = f"The run cannot go on from there, because {comparison.obstacles[0]} Resume"
+        advice = f"The run cannot go on from there, because {comparison.obstacles[0]} Otherwise resume"
     return StateError(
         f"The state is from another graph or other data: {'; '.join(comparison.changes)}. {advice} with the "
         f"original, or load no state and start an epoch with loader.seed({position.seed}), "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardpipes._errors import StateError, plural, shown
@@ -23,42 +23,52 @@ class ShardChanges(NamedTuple):
 
 def compare_shards(tables: list[ShardTable], datasets: Sequence[Dataset]) -> ShardChanges:
     pairs = _paired(tables, datasets)
-    folders, names = _folders(tables, pairs), _dataset_names(tables, datasets)
-    saved, successors, description = [], [], []
-    removed: list[Shard] = []
-    added: list[Shard] = []
-    for table, (index, found), folder, name in zip(tables, pairs, folders, names, strict=True):
-        today = datasets[0 if index is None else index]
-        places, rewritten = list(found.places), _rewritten(table, found, today)
-        shards = []
-        for at, place in enumerate(found.places):
-            if place is None or at in rewritten:
-                shards.append(_unlisted(table, at, None if at in rewritten else folder, today.shards[0]))
-                places[at] = None
-            else:
-                shard, count = today.shards[place], table.counts[at]
-                shards.append(
-                    shard if shard.samples is not None or count is None else shard._replace(samples=count)
-                )
+    saved, successors = [], []
+    for table, (index, found), folder, name in zip(
+        tables, pairs, _folders(tables, pairs), _dataset_names(tables, datasets), strict=True
+    ):
+        today = datasets[index or 0]  # for a removed dataset, any other lends its storage options
+        rewritten = _rewritten(table, found, today)
+        places = [None if at in rewritten else place for at, place in enumerate(found.places)]
+        shards = [
+            _unlisted(table, at, None if at in rewritten else folder, today.shards[0])
+            if place is None
+            else _with_count(today.shards[place], table.counts[at])
+            for at, place in enumerate(places)
+        ]
         saved.append(Dataset(name, shards, table.wanted))
         successors.append(Successor(table, index, places, frozenset(rewritten)))
-        removed += [shard for shard, place in zip(shards, places, strict=True) if place is None]
+    succession = Succession(successors, datasets)
+    return ShardChanges(saved, succession, list(filter(None, _description(saved, succession))))
+
+
+def _description(saved: list[Dataset], succession: Succession) -> Iterator[str]:
+    """Say what has changed, or raise if a shard has changed its source."""
+    successors, datasets = succession
+    removed: list[Shard] = []
+    kept: dict[int | None, set[int | None]] = {}
+    for then, (_, index, places, _) in zip(saved, successors, strict=True):
+        removed += [shard for shard, place in zip(then.shards, places, strict=True) if place is None]
+        kept[index] = set(places)
         if index is None:
-            description.append("a source was removed")
-            continue
-        kept = set(places)
-        added += [shard for place, shard in enumerate(today.shards) if place not in kept]
-        if table.wanted != today.wanted and table.wanted and today.name:
-            description.append(
-                f"the source {today.name!r} gives {today.wanted:,} samples, not {table.wanted:,}"
-            )
-    for index in sorted(set(range(len(datasets))) - {index for index, _ in pairs}):
-        added += datasets[index].shards
-        description.append(f"the source {datasets[index].name!r} was added" if datasets[index].name else "")
+            yield "a source was removed"
+        elif then.wanted not in (0, (now := datasets[index]).wanted) and now.name:
+            yield f"the source {now.name!r} gives {now.wanted:,} samples, not {then.wanted:,}"
+    added: list[Shard] = []
+    for index, now in enumerate(datasets):
+        added += [shard for place, shard in enumerate(now.shards) if place not in kept.get(index, ())]
+        if index not in kept and now.name:
+            yield f"the source {now.name!r} was added"
     if moved := {shard.url for shard in removed} & {shard.url for shard in added}:
         raise StateError(f"the shard {shown(min(moved))!r} has gone from one source to another.")
-    description += [_listing(removed, "removed"), _listing(added, "added")]
-    return ShardChanges(saved, Succession(successors, datasets), list(filter(None, description)))
+    parts = 1 if len(saved) == len(datasets) == 1 else 2
+    yield _listing(removed, "removed", parts)
+    yield _listing(added, "added", parts)
+
+
+def _with_count(shard: Shard, count: int | None) -> Shard:
+    """A saved split may rest on the count, even if the index has gone since."""
+    return shard if shard.samples is not None or count is None else shard._replace(samples=count)
 
 
 def _paired(tables: list[ShardTable], datasets: Sequence[Dataset]) -> list[tuple[int | None, Match]]:
@@ -128,7 +138,7 @@ def _unlisted(table: ShardTable, at: int, folder: str | None, neighbour: Shard) 
     """Describe a shard that is no longer listed. If its folder is not known, it cannot be opened."""
     name = table.names[at]
     url = (
-        f"(unknown folder {table.folder_digest:x})/{name}"
+        f"(unknown folder {table.folder_digest & 0xFFFFFF:x})/{name}"
         if folder is None or is_hidden(name)
         else folder + name
     )
@@ -137,10 +147,12 @@ def _unlisted(table: ShardTable, at: int, folder: str | None, neighbour: Shard) 
     )
 
 
-def _listing(shards: list[Shard], verb: str) -> str:
-    """Return a clause such as "1 shard was removed ('007.tar')", or nothing if there are no shards."""
+def _listing(shards: list[Shard], verb: str, parts: int) -> str:
+    """Return a clause such as "1 shard was removed ('007.tar')", with so many parts of each path."""
     if not shards:
         return ""
-    names = ", ".join(repr(shown(name).rpartition("/")[2]) for name in plain_names(shards[:_NAMES_SHOWN]))
+    names = ", ".join(
+        repr("/".join(shown(name).split("/")[-parts:])) for name in plain_names(shards[:_NAMES_SHOWN])
+    )
     more = " and others" if len(shards) > _NAMES_SHOWN else ""
     return f"{plural(len(shards), 'shard')} {'was' if len(shards) == 1 else 'were'} {verb} ({names}{more})"

@@ -174,6 +174,13 @@ class _Concat(Operator):
     def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
         _survey_inputs(node, [list(self._in_each_input(node, own, survey)) for own in ranks], survey)
 
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        (current, before), salts, count = self._load_state(node, state), self._salts(node), 0
+        for source, salt in builtins.zip(node.inputs[current:], salts[current:], strict=True):
+            count += source.count_after(_in_branch(context, salt), before, limit - count, survey)
+            before = None
+        return count
+
     def _in_each_input(self, node: Node, own: Progress, survey: Survey) -> Iterator[Progress]:
         (current, before), labels = self._load_state(node, own.state), own.labels
         for index, (source, salt) in enumerate(builtins.zip(node.inputs, self._salts(node), strict=True)):
@@ -276,6 +283,10 @@ class _Mux(Operator):
             raise self.cannot_survey(node)
         _survey_inputs(node, [self._in_each_input(node, own, survey) for own in ranks], survey)
 
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        inputs = self._in_each_input(node, Progress(context, state), survey)
+        return min(sum(_lengths_in_turn(node, inputs, limit, survey)), limit)
+
     def _in_each_input(self, node: Node, own: Progress, survey: Survey) -> list[Progress]:
         count = len(node.inputs)
         turn, ended, states = node.load_state(own.state, MuxState(0, (), (None,) * count))
@@ -283,13 +294,22 @@ class _Mux(Operator):
             Progress(_in_branch(own.context, salt), state, is_complete=own.is_complete or index in ended)
             for index, (salt, state) in enumerate(builtins.zip(_salts(node), states, strict=True))
         ]
-        order = [index for index in (*range(turn, count), *range(turn)) if not inputs[index].is_complete]
+        lengths = _lengths_in_turn(node, inputs, len(own.labels), survey)
+        columns = np.roll(dealt_in_turn(own.labels, lengths[turn:] + lengths[:turn]), turn, axis=1)
+        pairs = builtins.zip(inputs, columns.T, strict=True)
+        return [one if one.is_complete else one.at(one.state, labels) for one, labels in pairs]
+
+
+def _lengths_in_turn(node: Node, inputs: list[Progress], total: int, survey: Survey) -> list[int]:
+    """Count each input's items, but only for as many rounds as it takes to give `total` items in turn."""
+    lengths, rounds = [0] * len(inputs), 0
+    while sum(lengths) < total and (not_ended := lengths.count(rounds)):
+        rounds += -(-(total - sum(lengths)) // not_ended)
         lengths = [
-            node.inputs[index].count_after(*inputs[index][:2], len(own.labels), survey) for index in order
+            0 if own.is_complete else source.count_after(own.context, own.state, rounds, survey)
+            for source, own in builtins.zip(node.inputs, inputs, strict=True)
         ]
-        for index, labels in builtins.zip(order, dealt_in_turn(own.labels, lengths).T, strict=True):
-            inputs[index] = inputs[index].at(states[index], labels)
-        return inputs
+    return lengths
 
 
 class ZipState(tuple[State, ...]):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from shardpipes._errors import SampleError
 from shardpipes._graph import checks
@@ -161,25 +160,33 @@ class Cycle(Operator):
             ]
             node.input.survey(in_lap, survey)
 
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        return sum(count for _, _, count in self._laps_ahead(node, context, state, limit, survey))
+
+    def _laps_ahead(
+        self, node: Node, context: Context, state: State, limit: int, survey: Survey
+    ) -> Iterator[tuple[int, State, int]]:
+        """Give each lap in which any of the next `limit` items may lie, with its state and how many do."""
+        unfinished, last_begun = _changed_laps(node, context)
+        first, before = node.load_state(state, CycleState(unfinished, None))
+        for lap in _numbers(first, self.laps):
+            count = node.input.count_after(self._start_lap(node, context, lap)[1], before, limit, survey)
+            yield lap, before, count
+            is_empty_for_ever = not count and before is None and self.laps is None and lap > last_begun
+            if not (limit := limit - count) or is_empty_for_ever:
+                return
+            before = None
+
     def _laps_reached(self, node: Node, own: Progress, survey: Survey) -> dict[int, Progress]:
         """Return a rank's progress in the lap of its state, and in any later ones that its labels reach."""
-        if own.is_complete:
-            if self.laps is None:
-                raise self.cannot_survey(node)
-            return {self.laps: own}
-        unfinished, last_begun = _changed_laps(node, own.context)
-        first, before = node.load_state(own.state, CycleState(unfinished, None))
-        reached, labels = {first: own.at(before)}, own.labels
-        for lap in _numbers(first, self.laps):
-            count = node.input.count_after(
-                self._start_lap(node, own.context, lap)[1], before, len(labels), survey
-            )
-            its_labels, labels = np.split(labels, [count])
-            reached[lap] = own.at(before, its_labels)
-            if not len(labels) or (not count and before is None and self.laps is None and lap > last_begun):
-                break
-            before = None
-        return reached
+        reached, labels = {}, own.labels
+        if own.is_complete and self.laps is None:
+            raise self.cannot_survey(node)
+        for lap, before, count in (
+            () if own.is_complete else self._laps_ahead(node, own.context, own.state, len(labels), survey)
+        ):
+            reached[lap], labels = own.at(before, labels[:count]), labels[count:]
+        return reached or {self.laps or 0: own._replace(is_complete=True)}
 
     def _start_lap(self, node: Node, context: Context, lap: int) -> tuple[int, Context]:
         """Return the salt for the identities of a lap's items, and the context in which the input runs.

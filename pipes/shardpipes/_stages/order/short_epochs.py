@@ -65,7 +65,8 @@ class WithEpoch(Operator):
             labels = own.labels_from(max(stretch.start - seen, 0))[: stretch.stop - seen]
             left += stretch.stop - seen - int(np.sum(labels == GIVEN))
             traced.append(Progress(self._upstream(own.context)).at(before, labels))
-        whole = None if survey.is_resize else self.size * len(ranks)
+        # After a mere resize, the items that were left are still owed, unless the next epoch would give them.
+        whole = None if survey.is_resize and not self.carries else self.size * len(ranks)
         survey.ledger.short_epochs[context.scope(node.salt)] = ShortEpoch(context.epoch, left, whole)
         node.input.survey(traced, survey)
 

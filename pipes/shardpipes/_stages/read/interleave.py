@@ -81,14 +81,14 @@ def interleave(
     state: State,
     stage: str,
     *,
-    notes_counts: bool,
+    counts_scope: int | None,
 ) -> Stream:
     """Take a sample from each of `width` shards in turn. A shard that ends is replaced by the next one.
 
-    `start` is called `ahead` shards early, so that it can begin slow work. `notes_counts` says whether the
-    states should have the note of `recent_counts.py`.
+    `start` is called `ahead` shards early, so that it can begin slow work. With a `counts_scope`, the
+    states have the note of `recent_counts.py`.
     """
-    return chain.from_iterable(_runs(source, start, width, ahead, state, stage, notes_counts))
+    return chain.from_iterable(_runs(source, start, width, ahead, state, stage, counts_scope))
 
 
 def _runs(
@@ -98,7 +98,7 @@ def _runs(
     ahead: int,
     state: State,
     stage: str,
-    notes_counts: bool,
+    counts_scope: int | None,
 ) -> Iterator[Stream]:
     """Give the samples in runs, each of which lasts until a shard ends, and passes through C code alone."""
     anchor, given = load_state(state, InterleaveState(OpenShards(None, (), 0, (), 0), 0), stage)
@@ -120,7 +120,7 @@ def _runs(
         raise replay_failure(stage)
     if not state:
         positions, pulled, identities = [0] * len(slots), len(slots), sum(slot.identity for slot in slots)
-    recent = RecentCounts(anchor.contents and anchor.contents.get(COUNTS)) if notes_counts else None
+    recent = None if counts_scope is None else RecentCounts(counts_scope, (anchor.contents or {}).get(COUNTS))
     while slots:
         first, before, *_ = min(slots)
         turn %= len(slots)

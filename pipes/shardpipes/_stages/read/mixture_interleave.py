@@ -78,7 +78,8 @@ def interleave_mixture(node: Node, context: Context, state: State, start: Start,
     totals, phase = [part.length for part in parts], phase_of(context)
     saved = node.load_state(state, MixtureState((0,) * len(totals), (None,) * len(totals)))
     given, states = list(saved.given), list(saved.sources)
-    sources = list(map(partial(_lap_by_lap, node, start), parts, states))
+    counts_scope = context.scope() if node.drops else None  # a skipped shard is shorter than its count
+    sources = list(map(partial(_lap_by_lap, node, start, counts_scope), parts, states))
 
     def due(index: int) -> tuple[float, int]:
         return (given[index] + phase) / totals[index] if totals[index] else math.inf, index
@@ -94,13 +95,15 @@ def interleave_mixture(node: Node, context: Context, state: State, start: Start,
         yield pair[0], check.record(MixtureState(tuple(given), tuple(states)), identities)
 
 
-def _lap_by_lap(node: Node, start: Start, source: MixtureSource, state: State) -> Stream:
+def _lap_by_lap(
+    node: Node, start: Start, counts_scope: int | None, source: MixtureSource, state: State
+) -> Stream:
     """Read one source. Its laps come one after another, or the copies of a sample would be side by side."""
     first, before = node.load_state(state, CycleState(0, None))
     for number, lap in enumerate(source.laps[first:], first):
         shards, width = partial(listed, lap.items), source.width
         for item, after in interleave(
-            shards, start, width, width, before, node.label, notes_counts=bool(node.drops)
+            shards, start, width, width, before, node.label, counts_scope=counts_scope
         ):
             yield item, CycleState(number, after)
         before = None

@@ -131,7 +131,13 @@ class ReadShards(TracedByRank):
         shards = partial(node.input.run, context)
         is_counted = node.info.counted and node.input.info.kind is Kind.SHARDS and not node.drops
         return interleave(
-            shards, reader.start, self.width, ahead, state, node.label, notes_counts=not is_counted
+            shards,
+            reader.start,
+            self.width,
+            ahead,
+            state,
+            node.label,
+            counts_scope=None if is_counted else context.scope(),
         )
 
     def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
@@ -159,7 +165,10 @@ class ReadShards(TracedByRank):
         shard_slice = slice_to_read(item, node.label)
         shard = shard_slice.shard
         count = None if node.drops or self.shard_format.obstacle_to_index() else shard.samples
-        if count is None and (count := survey.counts.get(tag_of(shard_identity(item)))) is None:
+        if (
+            count is None
+            and (count := survey.counts.get(tag_of(shard_identity(item), context.scope()))) is None
+        ):
             return Measured(
                 shard_slice,
                 *context.run.once((id(self), shard.url), partial(self._count, node, context, shard)),

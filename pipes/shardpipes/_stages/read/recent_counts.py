@@ -13,29 +13,36 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from shardpipes._model.keyed_random import mix
 from shardpipes._model.state_notes import CONTENTS, COUNTS, POSITION
 
 _ENDED_SHARDS_KEPT = 64
-_TAG_LENGTH = 4
+_TAG_LENGTH = 8
 
 
-def tag_of(identity: int) -> str:
-    """Return four letters that tell a shard from the others which were read at about the same time."""
-    return base64.b64encode((identity & 0xFFFFFF).to_bytes(3)).decode()
+def tag_of(identity: int, scope: int) -> str:
+    """Return eight letters that tell a shard from all others in the states of a large job.
+
+    Identities alone would not, since those of each list of shards start from 0, in every lap and branch.
+    """
+    return base64.b64encode(mix(identity + scope).to_bytes(8)[:6]).decode()
 
 
 class RecentCounts:
     """The counts of the shards that have ended most recently. `saved` is the note of a loaded state."""
 
-    def __init__(self, saved: list[str] | None) -> None:
+    def __init__(self, scope: int, saved: list[str] | None) -> None:
+        self._scope = scope
         self._ended = deque(_parsed(saved[0]) if saved else (), _ENDED_SHARDS_KEPT)
 
     def add_ended(self, identity: int, count: int) -> None:
-        self._ended.append((tag_of(identity), count))
+        self._ended.append((tag_of(identity, self._scope), count))
 
     def note(self, open_shards: Iterable[tuple[int, int | None]]) -> tuple[str, str]:
         """Return the note for a state, given the identity of each open shard with its count, if known."""
-        known = [(tag_of(identity), count) for identity, count in open_shards if count is not None]
+        known = [
+            (tag_of(identity, self._scope), count) for identity, count in open_shards if count is not None
+        ]
         return _written(self._ended), _written(known)
 
 

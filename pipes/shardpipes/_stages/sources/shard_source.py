@@ -86,7 +86,11 @@ class ShardSource(Operator):
                 if label == GIVEN and part.pick is None:
                     given[item[0]] = None
                 else:  # a later change may pick more of the shard
-                    new = Given(pick=part.pick) if label == GIVEN else survey.parts([label])
+                    new = (
+                        Given(pick=part.pick, count=part.shard.samples)
+                        if label == GIVEN
+                        else survey.parts([label])
+                    )
                     given[item[0]] = new if part.given is None else part.given | new
         record = record._replace(given=given)
         if self.succession is not None:
