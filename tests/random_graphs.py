@@ -408,6 +408,7 @@ def changeable_cases(draw):
     """A case that `on_change="continue"` must never refuse."""
     case = draw(cases)
     steps = draw(st.lists(steps_of(*SURVEYED_STEPS), min_size=1, max_size=5))
+    steps += draw(st.sampled_from([[], [], [Step("cycle", 1, 0), Step("detshuffle", 6, 0)]]))
     return replace(
         case,
         source=draw(st.sampled_from(["listed", "indexed", "mixture"] * 2 + ["names", "list", "dataset"])),

@@ -118,9 +118,9 @@ def at_scale():
 
 
 def resizing():
-    """A job on 64 local shards that goes from 4 ranks to 2 and back, with 21 steps in between."""
+    """A job on 640 local shards that goes from 4 ranks to 2 and back, with 300 steps in between."""
     folder = harness.dataset("resume", resume.write_shards)
-    finite = resume.training(sp.list_shards(folder / "{000..063}.tar"))
+    finite = resume.training(sp.list_shards(folder))
     for name, pipe in ("Finite", finite), ("Endless", finite.cycle()):
         states, starts, rates, sizes = None, [], [], []
         for resizes in range(15):
@@ -131,15 +131,15 @@ def resizing():
                     loader.load_state_dict(states)
                 next(batches := iter(loader))
                 first = time.perf_counter()
-                deque(islice(batches, 20), 0)
+                deque(islice(batches, 299), 0)
             starts.append(first - started)
-            rates.append(20 * resume.BATCH / (time.perf_counter() - first))
+            rates.append(299 * resume.BATCH / (time.perf_counter() - first))
             states = [loader.state_dict() for loader in loaders]
             sizes.append(len(json.dumps(states[0])))
         for what, values in ("first batch, s", starts), ("samples/s", rates), ("bytes of state", sizes):
             print(
                 f"{name}, {what}, after 0, 2, 4, ... 14 resizes: "
-                + ", ".join(f"{one:,.6g}" for one in values[::2])
+                + ", ".join(f"{round(one, 2):,g}" for one in values[::2])
             )
 
 

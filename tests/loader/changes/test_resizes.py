@@ -64,6 +64,15 @@ def test_a_finite_job_keeps_one_record_of_all_its_resizes(data, index):
     assert sorted(given) == list(range(400))
 
 
+def test_shards_that_have_been_begun_are_finished_before_more_are_opened(tmp_path):
+    pipe, states, given = batches(numbered_shards(tmp_path, [30] * 60), 1, interleave=2, buffer=1), None, []
+    for resizes in range(12):
+        found, states = run(pipe, 2 - resizes % 2, states, 4)
+        given += flat(found)
+    assert len(given) == 72
+    assert len({n // 30 for n in given}) <= 10
+
+
 def test_a_resampled_job_does_not_make_the_same_draws_again():
     pipe, states, given = sp.from_iterable(range(10**6)).header(20_000).resample(), None, []
     for world_size in 2, 1, 3, 2:

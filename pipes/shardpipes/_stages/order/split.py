@@ -146,7 +146,15 @@ class Split(SplitStage, Operator):
             raise check.failure()
 
     def _own_shards(self, node: Node, context: Context) -> Iterator[Item]:
-        """Give the shards, and the parts of shards, that belong to this rank."""
+        """Give the shards, and the parts of shards, that belong to this rank.
+
+        After a change, those that have been begun come first. Otherwise each change would leave more shards
+        half read, and the ledger would grow.
+        """
+        shards = self._stretch_of_shards(node, context)
+        return shards if context.ledger is None else iter(sorted(shards, key=_is_not_begun))
+
+    def _stretch_of_shards(self, node: Node, context: Context) -> Iterator[Item]:
         shards, unsplit = node.input, _unsplit(context)
         rank, world_size, counted = context.rank, context.world_size, context.counted
         is_lazy = node.uses(LAZY_LISTING)
@@ -161,6 +169,11 @@ class Split(SplitStage, Operator):
             for line in lines:
                 yield from line.share(rank, world_size)
                 rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
+
+
+def _is_not_begun(item: Item) -> bool:
+    part = carried_slice(item)
+    return part is None or part.given is None or not part.given.samples
 
 
 def _joined(parts: list[tuple[Item, int]], survey: Survey) -> int:

@@ -74,7 +74,7 @@ class ListShards(ShardSource):
 
     def _items(self, node: Node, context: Context) -> Iterator[Item]:
         """The items depend on nothing but the ledger, so a long list is built only once for each."""
-        record = context.ledger and context.ledger.sources.get(context.scope())
+        record = context.ledger.sources.get(context.scope()) if context.ledger else None
         if (latest := self._latest_items) is None or latest[0] is not record:
             latest = self._latest_items = record, list(super()._items(node, context))
         return iter(latest[1])
