@@ -74,8 +74,8 @@ class StateWriter:
             "eras": [resize.stops for resize in position.resizes],
             "served": position.service_digest,
         }
-        if any(batch_sizes := [resize.batch_sizes for resize in position.resizes]):
-            fields["batches of eras"] = batch_sizes
+        if any(resize.batch_sizes or resize.excludes for resize in position.resizes):
+            fields["graphs of eras"] = [(resize.batch_sizes, resize.excludes) for resize in position.resizes]
         if position.exclusions:
             fields["excluded"] = position.exclusions
         appendix = _Appendix("", {})
@@ -262,14 +262,14 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
     numbers = {name: record[name] for name in ("seed", "epoch", "step", "world_size")}
     if any(type(number) is not int or number < 0 for number in numbers.values()):
         raise ValueError("seed, epoch, step and world_size must be whole numbers")
-    batch_sizes = record.get("batches of eras", [None] * len(record["eras"]))
+    graphs = record.get("graphs of eras", [(None, False)] * len(record["eras"]))
     return LoaderPosition(
         **numbers,
         counted=list(_SPLIT_NAMES)[list(_SPLIT_NAMES.values()).index(record["split"])],
         rank_positions={rank: RankPosition(*fields) for rank, fields in record["marks"]},
         resizes=tuple(
-            ResizeRecord(tuple(RankPosition(*fields) for fields in stops), sizes and tuple(sizes))
-            for stops, sizes in zip(record["eras"], batch_sizes, strict=True)
+            ResizeRecord(tuple(RankPosition(*fields) for fields in stops), sizes and tuple(sizes), excludes)
+            for stops, (sizes, excludes) in zip(record["eras"], graphs, strict=True)
         ),
         finished=bool(record["finished"]),
         service_digest=record.get("served"),

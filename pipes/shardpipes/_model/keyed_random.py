@@ -48,9 +48,8 @@ def draws(seed: int, start: int, count: int) -> NDArray[np.uint64]:
 
 def permutation(count: int, seed: int) -> NDArray[np.intp]:
     """The numbers below `count` in a uniformly drawn order."""
-    return np.argsort(
-        draws(seed, 0, count)
-    )  # `mix` never gives two positions one number, so any sort will do
+    # `mix` never gives two positions one number, so the sort need not be stable.
+    return np.argsort(draws(seed, 0, count))
 
 
 def permuted(items: Sequence[T], seed: int) -> list[T]:

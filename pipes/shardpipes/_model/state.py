@@ -61,6 +61,8 @@ class ResizeRecord(NamedTuple):
     """The position at which each rank stopped."""
     batch_sizes: tuple[int, ...] | None = None
     """The sizes of the graph's final batches, from the output backwards, or `None` if they are as today."""
+    excludes: bool = False
+    """Whether the graph excluded any keys then."""
 
 
 def load_state(saved: State, start: T, stage: str, inputs: int = 1) -> T:

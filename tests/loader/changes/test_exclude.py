@@ -88,6 +88,13 @@ def test_it_may_be_added_on_any_resume(data, workers, ranks, lag):
     assert sorted(flat(rest)) == sorted(set(EVERY) - excluded - set(flat(first)))
 
 
+def test_it_may_be_added_in_an_epoch_that_has_been_resized(data):
+    first, states = run(batches(data), 2, steps=3, lag=2)
+    second, states = run(batches(data), 1, states, 1)
+    rest, _ = run(batches(data).exclude(keys(EVERY[::2])), 1, states, on_change="raise")
+    assert sorted(flat(rest)) == sorted(set(EVERY[1::2]) - set(flat(first, second)))
+
+
 def test_a_change_of_keys_warns_if_the_position_is_behind(data):
     _, states = run(batches(data).exclude(["00001"]), 1, steps=3, lag=1)
     with pytest.warns(UserWarning, match="excluded keys have changed"):

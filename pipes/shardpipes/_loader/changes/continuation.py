@@ -113,7 +113,7 @@ def _changed(position: LoaderPosition, comparison: Comparison) -> LoaderPosition
     sizes = tuple(batch.size for batch in batch_sizes)
     position = _with_record(position)
     return position._replace(
-        resizes=tuple(ResizeRecord(stops, own or sizes) for stops, own in position.resizes)
+        resizes=tuple(one._replace(batch_sizes=one.batch_sizes or sizes) for one in position.resizes)
     )
 
 
@@ -138,7 +138,9 @@ def _final_batches(graph: PlanNode) -> list[BatchStage]:
 
 def _with_record(position: LoaderPosition) -> LoaderPosition:
     stops = tuple(position.rank_positions[rank] for rank in range(position.world_size))
-    return position.afresh()._replace(resizes=(*position.resizes, ResizeRecord(stops)))
+    return position.afresh()._replace(
+        resizes=(*position.resizes, ResizeRecord(stops, excludes=bool(position.exclusions)))
+    )
 
 
 def _with_ledger(

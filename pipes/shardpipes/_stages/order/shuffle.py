@@ -253,7 +253,5 @@ def _slots(seed: int, size: int, start: int, count: int) -> NDArray[np.intp]:
     choices, first_sweep = draws(seed, start, count), -start % _SWEEP_PERIOD
     sweeps = choices[first_sweep::_SWEEP_PERIOD]
     sweeps[:] = np.arange(len(sweeps)) + (start + first_sweep) // _SWEEP_PERIOD
-    choices -= (
-        choices // np.uint64(size) * np.uint64(size)
-    )  # NumPy divides much faster than it takes remainders
+    choices -= choices // np.uint64(size) * np.uint64(size)  # this is far quicker than NumPy's `%`
     return choices.view(np.int64)

@@ -18,7 +18,7 @@ import numpy as np
 
 from shardpipes._model.item import State, Stream
 from shardpipes._model.shares import Share, spread_share
-from shardpipes._model.state import Count, ItemsSeen, RankPosition
+from shardpipes._model.state import Count, ItemsSeen, RankPosition, ResizeRecord
 from shardpipes._plan.nodes import FusedStages
 from shardpipes._plan.split import ResizeStage
 from shardpipes._stages.runtime.compaction import compacted
@@ -38,7 +38,7 @@ class _Inheritance(NamedTuple):
     old: Context
     stop: RankPosition
     share: Share
-    batch_sizes: tuple[int, ...] | None
+    record: ResizeRecord
 
 
 class ResizeState(NamedTuple):
@@ -61,10 +61,12 @@ class Resize(ResizeStage, Operator):
         if not context.resizes:
             return node.input.length(context)
         length = 0
-        for old, stop, share, batch_sizes in _shares(node, context):
+        for old, stop, share, record in _shares(node, context):
             if (whole := self.length(node, old)) is None:
                 return None
-            length += share.length(max(whole - stop.steps * math.prod(batch_sizes or self.batch_sizes), 0))
+            length += share.length(
+                max(whole - stop.steps * math.prod(record.batch_sizes or self.batch_sizes), 0)
+            )
         return length
 
     def _deal(self, node: Node, context: Context, state: State) -> Stream:
@@ -98,11 +100,13 @@ class Resize(ResizeStage, Operator):
 
     def _start(self, node: Node, inheritance: _Inheritance, state: State) -> ItemsSeen | None:
         """Where this rank stands in an old rank's stream, or `None` if that rank had run out."""
-        old, stop, _, batch_sizes = inheritance
+        old, stop, _, record = inheritance
         seen, before = node.load_state(state, ItemsSeen(0, stop.stream))
         if state is None and (behind := stop.steps - stop.taken):
-            root = _with_batch_sizes(self.root, batch_sizes or ())
-            for _, after in islice(root.run(replace(old, unwanted=behind), before), behind):
+            # Those steps are passed over as the old rank took them, in its batches and before any `exclude`.
+            root = _with_batch_sizes(self.root, record.batch_sizes or ())
+            as_then = replace(old, unwanted=behind, excluded=old.excluded if record.excludes else frozenset())
+            for _, after in islice(root.run(as_then, before), behind):
                 before, behind = after, behind - 1
             if behind:
                 return None
@@ -166,12 +170,13 @@ def _with_batch_sizes(node: Node, sizes: Sequence[int]) -> Node:
 
 def _shares(node: Node, context: Context) -> Iterator[_Inheritance]:
     """Give this rank's share of each old rank that it inherits from."""
-    (stops, batch_sizes), rank, new_size = context.resizes[-1], context.rank, context.world_size
+    record, rank, new_size = context.resizes[-1], context.rank, context.world_size
+    stops = record.stops
     old = replace(context, world_size=len(stops), resizes=context.resizes[:-1], notes={})
     if not node.info.differs_by_rank:  # every rank reads everything
         other = rank % len(stops)
-        yield _Inheritance(replace(old, rank=other), stops[other], Share(0, 1, 1), batch_sizes)
+        yield _Inheritance(replace(old, rank=other), stops[other], Share(0, 1, 1), record)
         return
     for other in range(rank * len(stops) // new_size, -(-(rank + 1) * len(stops) // new_size)):
         share = spread_share(other * new_size, new_size, rank, len(stops))
-        yield _Inheritance(replace(old, rank=other), stops[other], share, batch_sizes)
+        yield _Inheritance(replace(old, rank=other), stops[other], share, record)
