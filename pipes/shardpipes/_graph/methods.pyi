@@ -14,12 +14,14 @@ from shardpipes._stages.batch import bucket as _bucket
 from shardpipes._stages.batch import collate as _collate
 from shardpipes._stages.batch import pack as _pack
 from shardpipes._stages.order import cache as _cache
-from shardpipes._stages.order import combine as _combine
+from shardpipes._stages.order import concat as _concat
 from shardpipes._stages.order import exclude as _exclude
 from shardpipes._stages.order import limit as _limit
+from shardpipes._stages.order import mux as _mux
 from shardpipes._stages.order import repeat as _repeat
 from shardpipes._stages.order import shuffle as _shuffle
 from shardpipes._stages.order import split as _split
+from shardpipes._stages.order import zip as _zip
 from shardpipes._stages.read import group_by_key as _group_by_key
 from shardpipes._stages.read import join as _join
 from shardpipes._stages.read import load_tar as _load_tar
@@ -41,7 +43,7 @@ class PipeMethods:
     bucket = _bucket.bucket
     collate = _collate.collate
     compose = _compose.compose
-    concat = _combine.concat
+    concat = _concat.concat
     cycle = _repeat.cycle
     decode = _decode.decode
     exclude = _exclude.exclude
@@ -62,7 +64,7 @@ class PipeMethods:
     map_batches = _functions.map_batches
     map_dict = _functions.map_dict
     map_tuple = _functions.map_tuple
-    mux = _combine.mux
+    mux = _mux.mux
     pack = _pack.pack
     peek = _gallery.peek
     profile = _profile.profile
@@ -79,4 +81,4 @@ class PipeMethods:
     unbatch = _batch.unbatch
     with_epoch = _repeat.with_epoch
     with_length = _limit.with_length
-    zip = _combine.zip
+    zip = _zip.zip

@@ -1,0 +1,113 @@
+"""`mux`, which takes items from several pipes in turn."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._model.item import State, Stream
+from shardpipes._model.state import Count
+from shardpipes._stages.order.branches import (
+    branch_salts,
+    combine,
+    in_branch,
+    input_lengths,
+    run_inputs,
+    survey_inputs,
+)
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.survey import Progress, Survey, dealt_in_turn
+
+
+@builtin
+def mux(pipe: Pipe, *others: Pipe, shortest: bool = False) -> Pipe:
+    """Take one item from each pipe in turn, until all have ended, or with `shortest` until one has.
+
+    >>> list(sp.from_iterable("abc").mux(sp.from_iterable("X")))
+    ['a', 'X', 'b', 'c']
+    """
+    return combine(_Mux(shortest), pipe, others, shortest=shortest)
+
+
+class MuxState(NamedTuple):
+    """The state of `mux`."""
+
+    turn: Count
+    """The number of the input that gives the next item."""
+    ended: tuple[Count, ...]
+    """The numbers of the inputs that have no more items."""
+    input_states: tuple[State, ...]
+
+    def fits(self, inputs: int) -> bool:
+        return len(self.input_states) == inputs > max(self.turn, *self.ended, 0)
+
+
+@dataclass
+class _Mux(Operator):
+    """Takes one item from each input in turn, and passes over the inputs that have ended."""
+
+    shortest: bool
+    name = "mux"
+    behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        count = len(node.inputs)
+        turn, ended, saved = node.load_state(state, MuxState(0, (), (None,) * count))
+        states = list(saved)
+        sources = run_inputs(node, context, states)
+        while len(ended) < (1 if self.shortest else count):
+            index, turn = turn, (turn + 1) % count
+            if index in ended:
+                continue
+            if (pair := next(sources[index], None)) is None:
+                ended = (*ended, index)
+            else:
+                item, states[index] = pair
+                yield item, MuxState(turn, ended, tuple(states))
+
+    def length(self, node: Node, context: Context) -> int | None:
+        if (lengths := input_lengths(node, context, branch_salts(node))) is None:
+            return None
+        return min(lengths) * len(lengths) + lengths.index(min(lengths)) if self.shortest else sum(lengths)
+
+    def signature(self) -> dict[str, Any]:
+        return {"shortest": self.shortest}
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        if self.shortest:
+            raise self.cannot_survey(node)
+        survey_inputs(node, [self._in_each_input(node, own, survey) for own in ranks], survey)
+
+    def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
+        inputs = self._in_each_input(node, Progress(context, state), survey)
+        return min(sum(_lengths_in_turn(node, inputs, limit, survey)), limit)
+
+    def _in_each_input(self, node: Node, own: Progress, survey: Survey) -> list[Progress]:
+        count = len(node.inputs)
+        turn, ended, states = node.load_state(own.state, MuxState(0, (), (None,) * count))
+        inputs = [
+            Progress(in_branch(own.context, salt), state, is_complete=own.is_complete or index in ended)
+            for index, (salt, state) in enumerate(zip(branch_salts(node), states, strict=True))
+        ]
+        lengths = _lengths_in_turn(node, inputs, len(own.labels), survey)
+        columns = np.roll(dealt_in_turn(own.labels, lengths[turn:] + lengths[:turn]), turn, axis=1)
+        pairs = zip(inputs, columns.T, strict=True)
+        return [one if one.is_complete else one.at(one.state, labels) for one, labels in pairs]
+
+
+def _lengths_in_turn(node: Node, inputs: list[Progress], total: int, survey: Survey) -> list[int]:
+    """Count each input's items, but only for as many rounds as it takes to give `total` items in turn."""
+    lengths, rounds = [0] * len(inputs), 0
+    while sum(lengths) < total and (not_ended := lengths.count(rounds)):
+        rounds += -(-(total - sum(lengths)) // not_ended)
+        lengths = [
+            0 if own.is_complete else source.count_after(own.context, own.state, rounds, survey)
+            for source, own in zip(node.inputs, inputs, strict=True)
+        ]
+    return lengths

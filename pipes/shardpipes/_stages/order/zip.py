@@ -1,0 +1,74 @@
+"""`zip`, which makes tuples of the items of several pipes."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardpipes._errors import SampleError
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.registry import builtin
+from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._model.item import Composite, Origin, State, Stream, load
+from shardpipes._stages.order.branches import (
+    branch_salts,
+    combine,
+    input_lengths,
+    run_inputs,
+)
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
+
+
+@builtin
+def zip(pipe: Pipe, *others: Pipe, strict: bool = False) -> Pipe:
+    """Make tuples of one item from each pipe, until one ends. With `strict`, all must end together.
+
+    >>> list(sp.from_iterable("ab").zip(sp.from_iterable(range(9))))
+    [('a', 0), ('b', 1)]
+    """
+    return combine(_Zip(strict), pipe, others, shortest=True)
+
+
+class ZipState(tuple[State, ...]):
+    """The state of `zip`, which is a tuple of the states of its inputs."""
+
+    def fits(self, inputs: int) -> bool:
+        return len(self) == inputs
+
+
+class _Zipped(Composite):
+    """The form of an item that holds one item of each input, and loads as a tuple of their values."""
+
+    @staticmethod
+    def load(origin: Origin, data: Any) -> tuple[Any, ...]:
+        return tuple([load(item) for item in data])
+
+
+@dataclass
+class _Zip(Operator):
+    """Puts one item of each input into a tuple, which has the identity and origin of its first item."""
+
+    strict: bool
+    name = "zip"
+    behaviour = Behaviour(Effect.MERGES, Drops.BY_POSITION)
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        states: Sequence[State] = node.load_state(state, ZipState([None] * len(node.inputs)))
+        sources = run_inputs(node, context, states)
+        while True:
+            pairs = [next(source, None) for source in sources]
+            present = [pair for pair in pairs if pair is not None]
+            if len(present) < len(pairs):
+                if present and self.strict:
+                    raise SampleError(f"input {pairs.index(None)} ended before the others.", stage=node.label)
+                return
+            items, states = builtins.zip(*present, strict=True)
+            uid, origin, _, _ = items[0]
+            yield (uid, origin, _Zipped, items), states
+
+    def length(self, node: Node, context: Context) -> int | None:
+        lengths = input_lengths(node, context, branch_salts(node))
+        return None if lengths is None else min(lengths)
