@@ -209,10 +209,8 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
         one_lap = count_samples(shards.input, context, stage)
         return None if one_lap is None else one_lap * shards.stage.laps
     is_one_line = not any(part.info.mixed for part in shards.walk())
-    is_even = isinstance(shards.stage, Split) and not samples_vary_by_lap(
-        shards, replace(context, ledger=None)
-    )
-    if isinstance(shards.stage, Split) and is_one_line and is_even:
+    unchanged = replace(context, ledger=None)  # a split by count is as even after a change as before it
+    if isinstance(shards.stage, Split) and is_one_line and not samples_vary_by_lap(shards, unchanged):
         count_all = partial(count_samples, shards.input, stage=stage)
         return shards.stage.count_for_rank(context, "samples", count_all)
     if shards.effect is Effect.PASSES and not shards.drops:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, count, cycle, islice, repeat
+from itertools import count, cycle, islice, repeat
 from typing import NamedTuple, TypeAlias
 
 from shardpipes._errors import PipeError
@@ -73,7 +73,7 @@ class _Slot(NamedTuple):
     """The sum of the identities of the shards ahead of it, from wherever this run began to read them."""
 
 
-def interleave(
+def interleaved_runs(
     source: Callable[[State], Stream],
     start: Start,
     width: int,
@@ -82,25 +82,13 @@ def interleave(
     stage: str,
     *,
     counts_scope: int | None,
-) -> Stream:
+) -> Iterator[Stream]:
     """Take a sample from each of `width` shards in turn. A shard that ends is replaced by the next one.
 
+    The samples come in runs, each of which lasts until a shard ends, and passes through C code alone.
     `start` is called `ahead` shards early, so that it can begin slow work. With a `counts_scope`, the
     states have the note of `recent_counts.py`.
     """
-    return chain.from_iterable(_runs(source, start, width, ahead, state, stage, counts_scope))
-
-
-def _runs(
-    source: Callable[[State], Stream],
-    start: Start,
-    width: int,
-    ahead: int,
-    state: State,
-    stage: str,
-    counts_scope: int | None,
-) -> Iterator[Stream]:
-    """Give the samples in runs, each of which lasts until a shard ends, and passes through C code alone."""
     anchor, given = load_state(state, InterleaveState(OpenShards(None, (), 0, (), 0), 0), stage)
     before, numbers, pulled, _, turn, *saved = anchor
     positions = list(anchor.positions)

@@ -6,6 +6,7 @@ import heapq
 import math
 from collections import defaultdict
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from shardpipes._model.digests import extend_digest
@@ -13,7 +14,7 @@ from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state import Count
 from shardpipes._stages.order.repeat import CycleState
-from shardpipes._stages.read.interleave import Start, interleave
+from shardpipes._stages.read.interleave import Start, interleaved_runs
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import ReplayCheck
@@ -102,9 +103,8 @@ def _lap_by_lap(
     first, before = node.load_state(state, CycleState(0, None))
     for number, lap in enumerate(source.laps[first:], first):
         shards, width = partial(listed, lap.items), source.width
-        for item, after in interleave(
-            shards, start, width, width, before, node.label, counts_scope=counts_scope
-        ):
+        runs = interleaved_runs(shards, start, width, width, before, node.label, counts_scope=counts_scope)
+        for item, after in chain.from_iterable(runs):
             yield item, CycleState(number, after)
         before = None
 

@@ -6,6 +6,7 @@ import os
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 
 from shardpipes._errors import GraphError, ShardError
@@ -25,7 +26,7 @@ from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state_notes import POSITION
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.order.split import count_samples, samples_vary_by_lap
-from shardpipes._stages.read.interleave import interleave
+from shardpipes._stages.read.interleave import interleaved_runs
 from shardpipes._stages.read.mixture_interleave import interleave_mixture
 from shardpipes._stages.read.reading_order import Interleaving, Measured, Mixing
 from shardpipes._stages.read.recent_counts import tag_of
@@ -130,15 +131,11 @@ class ReadShards(TracedByRank):
         ahead = max(self.width, OPEN_AHEAD) if node.info.remote else self.width
         shards = partial(node.input.run, context)
         is_counted = node.info.counted and node.input.info.kind is Kind.SHARDS and not node.drops
-        return interleave(
-            shards,
-            reader.start,
-            self.width,
-            ahead,
-            state,
-            node.label,
-            counts_scope=None if is_counted else context.scope(),
+        scope = None if is_counted else context.scope()
+        runs = interleaved_runs(
+            shards, reader.start, self.width, ahead, state, node.label, counts_scope=scope
         )
+        return chain.from_iterable(runs)
 
     def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
         context, state, labels, _ = progress
@@ -165,15 +162,12 @@ class ReadShards(TracedByRank):
         shard_slice = slice_to_read(item, node.label)
         shard = shard_slice.shard
         count = None if node.drops or self.shard_format.obstacle_to_index() else shard.samples
-        if (
-            count is None
-            and (count := survey.counts.get(tag_of(shard_identity(item), context.scope()))) is None
-        ):
-            return Measured(
-                shard_slice,
-                *context.run.once((id(self), shard.url), partial(self._count, node, context, shard)),
-            )
-        return Measured(shard_slice, count)
+        if count is None:
+            count = survey.counts.get(tag_of(shard_identity(item), context.scope()))
+        if count is not None:
+            return Measured(shard_slice, count)
+        read = partial(self._count, node, context, shard)
+        return Measured(shard_slice, *context.run.once((id(self), shard.url), read))
 
     def _count(self, node: Node, context: Context, shard: Shard) -> tuple[int, ShardError | None]:
         with closing(ShardOpener(self.shard_format, 1, self.options)) as opener:

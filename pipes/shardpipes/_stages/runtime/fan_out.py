@@ -57,16 +57,15 @@ class FanOut:
 
 def without_given_outputs(results: Results, program: Program, context: Context) -> Results:
     """Leave out the outputs that were given before the run was changed."""
-    pieces, scope = (
-        context.ledger.pieces if context.ledger else {},
-        context.scope(_first_fan_out(program).salt),
-    )
+    if context.ledger is None or not (pieces := context.ledger.pieces):
+        return results
+    scope = context.scope(_first_fan_out(program).salt)
 
     def is_new(output: Item) -> bool:
         key, bit = _place_in_piece(output, scope)
         return not int.from_bytes(pieces.get(key, b""), "little") >> bit & 1
 
-    return ((list(filter(is_new, outputs)), *rest) for outputs, *rest in results) if pieces else results  # type: ignore[misc]
+    return ((list(filter(is_new, outputs)), *rest) for outputs, *rest in results)  # type: ignore[misc]
 
 
 def label_of_input(

@@ -125,7 +125,7 @@ class RunProgram(FusedStages, OneForOne):
             # A trial has no workers, so it must download for itself.
             fetch = node.download is not DownloadMode.BY_WORKERS or context.run.pool is None
             results = self._run_program(node, context, state, meter, fetch=fetch)
-        if self.program.fans_out and context.ledger is not None:
+        if self.program.fans_out:
             results = without_given_outputs(results, self.program, context)
         return warning_of_unseen_fields(
             results,
