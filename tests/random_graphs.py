@@ -159,9 +159,12 @@ class Stateful(Repeatable):
 
     def __iter__(self):
         start, self.start = self.start, 0
-        for given, item in enumerate(self.items[start:], start + 1):
-            self.given = given
-            yield item
+        try:
+            for given, item in enumerate(self.items[start:], start + 1):
+                self.given = given
+                yield item
+        finally:
+            self.given = 0  # saved states are compared, so no pass may leave a trace in the next one's
 
     def state_dict(self):
         return {"given": self.given}

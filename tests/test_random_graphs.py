@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import tempfile
+import warnings
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
@@ -74,7 +75,7 @@ def check_services_and_resume(pipe, case, data, whole, error):
 def check_ranks(pipe, case, data, expected):
     """If one rank gets through the epoch, then any number of ranks does, also when it changes on the way."""
     legs = data.draw(
-        st.lists(st.tuples(st.integers(1, 5), st.integers(0, 6)), max_size=2), label="ranks and steps"
+        st.lists(st.tuples(st.integers(1, 5), st.integers(0, 6)), max_size=4), label="ranks and steps"
     )
     seen, states = Counter(), None
     for world_size, steps in [*legs, (data.draw(st.integers(2, 7), label="last world size"), None)]:
@@ -138,15 +139,16 @@ def check_exclusion(case, data, folder, expected):
     numbers = st.frozensets(
         st.sampled_from([-1, *(n for n in expected if n not in random_graphs.SECOND_BRANCH)])
     )
-    seen, states, ever_excluded = Counter(), None, set()
+    seen, states, ever_excluded, may_come = Counter(), None, set(), False
     for steps in *data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=2), label="steps"), None:
         excluded = None if states is None else data.draw(numbers, label="excluded")
-        found, errors, states = run_ranks(
-            build(replace(case, excluded=excluded), folder), case.seed, 2, states, steps
-        )
+        pipe = build(replace(case, excluded=excluded), folder)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            found, errors, states = run_ranks(pipe, case.seed, 2, states, steps)
+        may_come |= any("may still come" in str(warning.message) for warning in caught)
         if errors:  # all that a stage has left may be bad
             return
-        assert not found.keys() & (excluded or ())
+        assert may_come or not found.keys() & (excluded or ())
         seen, ever_excluded = seen + found, ever_excluded.union(excluded or ())
     assert all(
         seen[n] <= expected[n] if n in ever_excluded else seen[n] == expected[n] for n in seen + expected

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -16,6 +16,9 @@ from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._loader.state import restore
+from shardpipes._loader.users_objects import has_own_states
+from shardpipes._model.state_notes import comparable
 
 __all__ = ["assert_resumable", "assert_same"]
 
@@ -52,7 +55,13 @@ def assert_resumable(
                     found_items, found_states = zip(*found, strict=True)
                     expected_items, expected_states = zip(*expected, strict=True)
                     assert_same(found_items[:-1], expected_items[:-1], f"{where}: items")
-                    assert_same(found_states, expected_states, f"{where}: states")
+                    assert_same(_positions(found_states), _positions(expected_states), f"{where}: states")
+
+
+def _positions(states: Iterable[dict[str, Any]]) -> list[Any]:
+    """The states of the user's own objects are left out, since they may hold leftovers of earlier passes."""
+    positions = [(state, restore(state).position.rank_positions) for state in states]
+    return [comparable(list(at.values())) if has_own_states(at) else state for state, at in positions]
 
 
 def _steps(loader: DataLoader2) -> Iterator[tuple[Any, dict[str, Any]]]:

@@ -109,6 +109,28 @@ def test_a_trainer_goes_on_after_a_change(trainer, request):
     assert sorted(numbers_of(runs, 1)) == list(range(18))
 
 
+@pytest.mark.parametrize("trainer", ["accelerate", "lightning", "huggingface"])
+def test_a_trainer_goes_on_with_another_row_length_and_exclusions_in_short_epochs(trainer, request):
+    runs = [rank["long runs"]["packed"] for rank in request.getfixturevalue(trainer)]
+    before = Counter(token for whole, _ in runs for step in whole[:4] for token, _ in step)
+    after = Counter(token for _, resumed in runs for step in resumed for token, _ in step)
+    assert [len(resumed) for _, resumed in runs] == [5, 5]
+    assert (before.total(), after.total()) == (2 * 4 * 2, 2 * 5 * 4)
+    assert not after.keys() & {2, 21}
+    del after[0]  # a row that was under way has padding in place of an excluded sample
+    counts = Counter((before + after).values())
+    assert max(counts) == 3  # no token has come twice
+    assert counts[3] >= 17  # only the last document of each rank, or an excluded one, may be incomplete
+
+
+@pytest.mark.parametrize("trainer", ["accelerate", "lightning", "huggingface"])
+def test_a_trainer_restores_the_state_of_a_users_stage(trainer, request):
+    for rank in request.getfixturevalue(trainer):
+        whole, resumed = rank["long runs"]["own state"]
+        assert [count for step in whole for count, _ in step] == list(range(1, 19))
+        assert resumed == whole[4:]
+
+
 @pytest.mark.parametrize("trainer", ["accelerate", "lightning"])
 def test_a_skip_within_a_trainers_loop_leaves_out_that_batch_alone(trainer, request):
     for rank in request.getfixturevalue(trainer):

@@ -212,6 +212,75 @@ def test_a_stateful_source_is_resumable_behind_a_shuffle():
     sp.testing.assert_resumable(pipe, resume_service=sp.MultiProcessingReadingService(1))
 
 
+class CountsEpochs:
+    """A source whose items depend on how many passes it has finished."""
+
+    def __init__(self, saves_position):
+        self.epoch, self.position, self.saves_position = 0, 0, saves_position
+
+    def __iter__(self):
+        while self.position < 6:
+            self.position += 1
+            yield 100 * self.epoch + self.position
+        self.epoch, self.position = self.epoch + 1, 0
+
+    def state_dict(self):
+        return self.epoch, self.position * self.saves_position
+
+    def load_state_dict(self, state):
+        self.epoch, self.position = state
+
+
+class NumbersItems:
+    """A stage that goes on counting from one epoch to the next."""
+
+    total = 0
+
+    def __call__(self, items):
+        for _ in items:
+            self.total += 1
+            yield self.total
+
+    def state_dict(self):
+        return self.total
+
+    def load_state_dict(self, state):
+        self.total = state
+
+
+LASTING_STATES = {
+    "a position and an epoch": lambda: sp.from_iterable(CountsEpochs(True)),
+    "an epoch alone": lambda: sp.from_iterable(CountsEpochs(False)),
+    "behind a shuffle": lambda: sp.from_iterable(CountsEpochs(True)).detshuffle(3).batch(2),
+    "a source that keeps to a loaded state": lambda: sp.from_iterable(Sticky()).batch(7),
+    "a stage": lambda: NUMBERS.header(4).compose(NumbersItems()),
+}
+
+
+@pytest.mark.parametrize("name", LASTING_STATES)
+def test_a_state_that_lasts_from_epoch_to_epoch_resumes_at_every_place(name):
+    running, whole, saved = loader(LASTING_STATES[name]()), [], []
+    for epoch in range(3):
+        running.set_epoch(epoch)
+        saved.append((len(whole), running.state_dict()))
+        for item in running:
+            whole.append(item)
+            saved.append((len(whole), running.state_dict()))
+        saved.append((len(whole), running.state_dict()))
+    for number, (given, state) in enumerate(saved):
+        with (
+            loader(LASTING_STATES[name](), int(number % 9 == 8)) as again,
+            warnings.catch_warnings(action="error"),
+        ):
+            again.load_state_dict(json.loads(json.dumps(state)))
+            rest = []
+            # A trainer that has had an epoch's last batch goes straight on to the next epoch.
+            for epoch in range(given * 3 // len(whole), 3):
+                again.set_epoch(epoch)
+                rest += again
+        assert rest == whole[given:], f"after {given} items"
+
+
 class RunningSum:
     def __init__(self, items, rng):
         self.items, self.rng, self.total = items, rng, 0

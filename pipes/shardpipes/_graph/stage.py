@@ -84,6 +84,8 @@ class Stage:
     """The keys of its signature that may change within an epoch, each with the name of its field."""
     carries: bool = False
     """Whether each epoch goes on where the one before it has stopped."""
+    drops_placeholders: bool = False
+    """Whether it wants to see the placeholders of excluded samples, and drops them itself."""
     stands_for: Pipe | None = None
     """The pipe that it stands in for, if its effect is `DELEGATES`."""
 

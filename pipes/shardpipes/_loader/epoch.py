@@ -19,6 +19,7 @@ from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks import equal_steps
 from shardpipes._loader.ranks.position_exchange import PositionExchange
 from shardpipes._loader.ranks.rendezvous import Rendezvous
+from shardpipes._loader.users_objects import has_own_states
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
@@ -114,7 +115,7 @@ class Epoch:
     def position(self, *, finished: bool = False, before_last_item: bool = False) -> LoaderPosition:
         """Return the loader's position after the last item that it gave, or before that item."""
         own = self._previous_position if before_last_item else self._position
-        needs_others = self._carries or not finished
+        needs_others = not finished or self._carries or has_own_states(own)
         by_rank = self._exchange.collect(own) if self._exchange and needs_others else {self._ranks.rank: own}
         step = self.start.step + own.steps - self._first_position.steps
         return self.start._replace(step=step, rank_positions=by_rank, finished=finished)

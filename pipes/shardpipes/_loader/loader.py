@@ -27,6 +27,7 @@ from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.statistics import PassStatistics
+from shardpipes._loader.users_objects import end_earlier_epoch
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
 from shardpipes._plan.planner import make_plan
@@ -90,7 +91,7 @@ class Loader:
             position = position(before_last_item=self.trainer_reads_ahead)
         is_own = ranks.world_size > 1 and (ranks.group is None or session.service_may_keep_position)
         return self._writer.save(
-            session.with_checkpoint(self.schedule.carried(position)), ranks, is_own=is_own
+            session.with_checkpoint(self.schedule.to_save(position)), ranks, is_own=is_own
         )
 
     def load(self, saved: Any, *, restart_on_resize: bool = False, on_change: OnChange | None = None) -> None:
@@ -191,6 +192,8 @@ class Loader:
         try:
             if start.finished:
                 return schedule.count_pass(start)
+            if (earlier := schedule.loaded_before(start)) is not None:
+                end_earlier_epoch(served, earlier, session.ranks.rank)
             epoch = Epoch(
                 session.pipe,
                 served,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shardpipes._loader.position import LoaderPosition
+from shardpipes._loader.users_objects import has_own_states
 from shardpipes._model.state import RankPosition
 
 
@@ -73,6 +74,24 @@ class Schedule:
                 }
                 return earlier._replace(epoch=start.epoch, step=0, finished=False, rank_positions=streams)
         return start
+
+    def loaded_before(self, start: LoaderPosition) -> LoaderPosition | None:
+        """Return the loaded position, if it is in the epoch before this start and no pass has used it."""
+        loaded = self._restored
+        is_next = loaded is not None and (loaded.seed, loaded.epoch + 1) == (start.seed, start.epoch)
+        return loaded if is_next and not self._carries else None
+
+    def to_save(self, position: LoaderPosition) -> LoaderPosition:
+        """Return the position with all that it needs of the epoch before it, if it is an epoch's start."""
+        if self._carries or position.counted is not None or not self._reached:
+            return self.carried(position)
+        earlier = self._reached[-1]() if callable(self._reached[-1]) else self._reached[-1]
+        is_next = (earlier.seed, earlier.epoch + 1) == (position.seed, position.epoch)
+        return (
+            earlier._replace(finished=True)
+            if is_next and has_own_states(earlier.rank_positions)
+            else position
+        )
 
     def detached(self) -> Schedule:
         """Return a copy that starts where the next pass would, and refers to no running one."""

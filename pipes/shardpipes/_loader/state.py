@@ -32,7 +32,7 @@ from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Ledger, from_text, to_text
 from shardpipes._model.shard_table import ShardTable, tables_of
-from shardpipes._model.state import RankPosition, ResizeRecord
+from shardpipes._model.state import RankPosition, ResizeRecord, base_number
 from shardpipes._plan.fingerprint import difference, fingerprint
 
 FORMAT = "shardpipes"
@@ -76,6 +76,8 @@ class StateWriter:
         }
         if any(resize.batch_sizes or resize.excludes for resize in position.resizes):
             fields["graphs of eras"] = [(resize.batch_sizes, resize.excludes) for resize in position.resizes]
+        if (base := base_number(position.resizes)) is not None:
+            fields["base era"] = base
         if position.exclusions:
             fields["excluded"] = position.exclusions
         appendix = _Appendix("", {})
@@ -268,8 +270,13 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
         counted=list(_SPLIT_NAMES)[list(_SPLIT_NAMES.values()).index(record["split"])],
         rank_positions={rank: RankPosition(*fields) for rank, fields in record["marks"]},
         resizes=tuple(
-            ResizeRecord(tuple(RankPosition(*fields) for fields in stops), sizes and tuple(sizes), excludes)
-            for stops, (sizes, excludes) in zip(record["eras"], graphs, strict=True)
+            ResizeRecord(
+                tuple(RankPosition(*fields) for fields in stops),
+                sizes and tuple(sizes),
+                excludes,
+                is_base=number == record.get("base era"),
+            )
+            for number, (stops, (sizes, excludes)) in enumerate(zip(record["eras"], graphs, strict=True))
         ),
         finished=bool(record["finished"]),
         service_digest=record.get("served"),

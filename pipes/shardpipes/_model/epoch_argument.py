@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+import torch
+
 current_epoch: ContextVar[int] = ContextVar("current_epoch")
 """The epoch of the item that a program is running on, in whichever process that is."""
 
@@ -15,7 +17,7 @@ current_epoch: ContextVar[int] = ContextVar("current_epoch")
 def takes_epoch(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     """Whether a call of `fn` with these arguments would leave a required parameter `epoch` unfilled."""
     try:
-        signature = inspect.signature(fn)
+        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
         filled = signature.bind_partial(*args, **kwargs).arguments
     except (TypeError, ValueError):  # some built-ins have no signature
         return False

@@ -6,6 +6,7 @@ and `load_state` turns that back into the named tuple, with a check of every fie
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import msgspec
@@ -63,6 +64,13 @@ class ResizeRecord(NamedTuple):
     """The sizes of the graph's final batches, from the output backwards, or `None` if they are as today."""
     excludes: bool = False
     """Whether the graph excluded any keys then."""
+    is_base: bool = False
+    """Whether all later parts of the epoch divide these ranks' streams directly. See `base_streams.py`."""
+
+
+def base_number(resizes: Sequence[ResizeRecord]) -> int | None:
+    """Return the place of the record whose streams are the base of all later ones, if there is one."""
+    return next((number for number, record in enumerate(resizes) if record.is_base), None)
 
 
 def load_state(saved: State, start: T, stage: str, inputs: int = 1) -> T:

@@ -13,7 +13,7 @@ from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage, Stage
 from shardpipes._model.stream_info import Kind
 from shardpipes._model.traversal import fold
-from shardpipes._plan.nodes import PlanNode
+from shardpipes._plan.nodes import PlanNode, SplitMethod
 
 _HAND_ON_SAMPLES = Effect.NONE, Effect.PASSES, Effect.RENUMBERS, Effect.WRAPS
 
@@ -53,7 +53,7 @@ def drop_placeholders_late(root: PlanNode) -> PlanNode:
         return root
     is_wanted = {root: False}  # whether the stage after this one needs placeholders
     for node in reversed(list(root.walk())):
-        needs = node.effect is Effect.REGROUPS or (
+        needs = node.stage.drops_placeholders or (
             _hands_them_on(node) and (node.has_state or is_wanted[node])
         )
         is_wanted |= dict.fromkeys(node.inputs, needs)
@@ -61,14 +61,30 @@ def drop_placeholders_late(root: PlanNode) -> PlanNode:
     def placed(node: PlanNode, inputs: tuple[tuple[PlanNode, bool], ...]) -> tuple[PlanNode, bool]:
         gets = any(gives for _, gives in inputs)
         new = replace(node, inputs=tuple(source for source, _ in inputs), gets_placeholders=gets)
-        gives = isinstance(node.stage, ExcludeStage) or (gets and node.effect is not Effect.REGROUPS)
+        gives = isinstance(node.stage, ExcludeStage) or (gets and not node.stage.drops_placeholders)
         return (
             (PlanNode(DropStage(), (new,), node.info), False)
             if gives and not is_wanted[node]
             else (new, gives)
         )
 
-    return fold(root, lambda node: node.inputs, placed)[0]
+    return _with_notes(fold(root, lambda node: node.inputs, placed)[0])
+
+
+def _with_notes(root: PlanNode) -> PlanNode:
+    """Mark the nodes whose items no longer stand one for one for the samples that `exclude` has seen.
+
+    Ahead of a split in turn none is marked, since all ranks must have the very same stream there.
+    """
+    excludes, shifted = set[PlanNode](), set[PlanNode]()
+    for node in root.walk():
+        if isinstance(node.stage, ExcludeStage) or not excludes.isdisjoint(node.inputs):
+            excludes.add(node)
+            if node.drops & (Drops.BY_FUNCTION | Drops.BAD_ITEMS) or not shifted.isdisjoint(node.inputs):
+                shifted.add(node)
+        if node.split is SplitMethod.DEAL_ITEMS:
+            shifted -= set(node.input.walk())
+    return root.decide({node: {"notes_exclusions": True} for node in shifted})
 
 
 def _hands_them_on(node: PlanNode) -> bool:

@@ -74,6 +74,8 @@ class PlanNode:
     """It delegates a graph and more stages follow, so its workers must say where each item came from."""
     gets_placeholders: bool = False
     """Its input has a placeholder for each excluded sample. See `exclusions.py`."""
+    notes_exclusions: bool = False
+    """Whether excluding a sample shifts its items, so a resume must read under the keys that it had."""
     fast_paths: Mapping[str, str | None] = field(default_factory=dict)
     """By name, each fast path that could apply here, with the reason why it does not, or else `None`."""
 

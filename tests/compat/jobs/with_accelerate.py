@@ -1,6 +1,6 @@
 import accelerate
 import torch
-from common import OUT, changed_graph, graph, loader, report, row, workers_for
+from common import OUT, changed_graph, graph, loader, long_runs, report, row, workers_for
 
 import shardpipes as sp
 
@@ -56,7 +56,21 @@ def split_twice(dispatch):
         return str(error)
 
 
-results = {}
+def long_run(name, pipe, resume):
+    accelerator, _, _, batches = setting(True, 0, sp.DataLoader2(pipe, on_change="continue"))
+    if resume:
+        accelerator.load_state(OUT / name)
+    steps = []
+    for _ in range(batches.epoch, 3):
+        for batch in batches:
+            steps.append(row(batch))
+            if len(steps) == 4 and not resume:
+                accelerator.save_state(OUT / name)
+    accelerator.wait_for_everyone()
+    return steps
+
+
+results = {"long runs": long_runs(long_run)}
 for counted in (True, False):
     whole = train(counted)
     last = sum(step["epoch"] == 0 for step in whole) - 1

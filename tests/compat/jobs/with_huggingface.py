@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 import transformers
-from common import OUT, changed_graph, example, graph, loader, report, row, workers_for
+from common import OUT, changed_graph, example, graph, loader, long_runs, report, row, workers_for
 
 import shardpipes as sp
 from shardpipes.huggingface import ShardTrainer
@@ -44,15 +44,14 @@ def trainer(name, dataset, kind=ShardTrainer, evaluation=None, **options):
         "disable_tqdm": True,
         "logging_strategy": "no",
         "save_steps": 1,
+        "gradient_accumulation_steps": 2,
     }
     settings |= {
         "per_device_train_batch_size": 3,
         "per_device_eval_batch_size": 3,
         "dataloader_num_workers": 2,
     }
-    arguments = transformers.TrainingArguments(
-        OUT / name, gradient_accumulation_steps=2, **settings | options
-    )
+    arguments = transformers.TrainingArguments(OUT / name, **settings | options)
     return kind(Model(), arguments, train_dataset=dataset, callbacks=[Marks()], **(evaluation or {}))
 
 
@@ -81,7 +80,17 @@ def mixture(_):
     )
 
 
+def long_run(name, pipe, resume):
+    options = {"num_train_epochs": 3, "dataloader_num_workers": 0, "gradient_accumulation_steps": 1}
+    saving = {"save_strategy": "no"} if resume else {"save_steps": 4}
+    running = trainer(name, pipe, partial(ShardTrainer, on_change="continue"), **options, **saving)
+    running.train(resume_from_checkpoint=str(OUT / name / "checkpoint-4") if resume else None)
+    running.accelerator.wait_for_everyone()
+    return [step["batch"] for step in running.model.steps]
+
+
 results = {
+    "long runs": long_runs(long_run),
     "version": transformers.__version__,
     "counted=True": scenario("counted", lambda _: graph(True), num_train_epochs=3),
     "counted=False": scenario("uncounted", lambda workers: loader(False, workers=workers), max_steps=9),

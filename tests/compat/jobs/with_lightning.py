@@ -3,7 +3,7 @@ import warnings
 
 import lightning
 import torch
-from common import OUT, changed_graph, loader, report, row, workers_for
+from common import OUT, changed_graph, loader, long_runs, report, row, workers_for
 
 import shardpipes as sp
 from shardpipes.lightning import ExactResume
@@ -85,7 +85,19 @@ def with_fabric(counted, resume=None):
     return steps, saved
 
 
-results = {"version": lightning.__version__}
+def long_run(name, pipe, resume):
+    class SaveOnce(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if len(module.steps) == 4 and not resume:
+                trainer.save_checkpoint(OUT / f"{name}.ckpt")
+
+    batches, checkpoint = sp.DataLoader2(pipe, on_change="continue"), OUT / f"{name}.ckpt" if resume else None
+    running = trainer(max_epochs=3, limit_val_batches=0, callbacks=[SaveOnce()])
+    running.fit(model := Model(), batches, ckpt_path=checkpoint)
+    return [step["batch"] for step in model.steps]
+
+
+results = {"version": lightning.__version__, "long runs": long_runs(long_run)}
 for counted in (True, False):
     whole = fit(counted, Model(OUT / f"{counted}"))
     results[f"counted={counted}"] = {

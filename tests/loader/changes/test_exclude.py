@@ -1,7 +1,7 @@
 """`exclude`, on its own and when it changes on resume."""
 
 import os
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 from hypothesis import given, settings
@@ -76,6 +76,73 @@ def test_the_keys_may_change_on_resume_and_the_other_samples_keep_their_order(
         reached = [at for at, n in enumerate(whole) if n not in before][len(flat(first)) - 1] + 1
         rest, _ = run(pipe(after), 1, states, on_change="raise")
         assert flat(rest) == [n for n in whole[reached:] if n not in after]
+
+
+def held_back(items):
+    """A stage of the user's that gives each sample three samples late."""
+    waiting = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > 3:
+            yield waiting.popleft()
+    yield from waiting
+
+
+HOLDERS = {
+    "flatmap": lambda pipe: pipe.flatmap(lambda sample: [number(sample)] * 2).detshuffle(6),
+    "whole shuffle": lambda pipe: pipe.flatmap(lambda sample: [number(sample)] * 2).detshuffle(),
+    "filter": lambda pipe: pipe.map(number).filter(lambda n: n % 5).detshuffle(6).detshuffle(3),
+    "compose": lambda pipe: pipe.compose(held_back).map(number),
+    "flatmap and compose": lambda pipe: (
+        pipe.flatmap(lambda sample: [sample] * 2).compose(held_back).map(number)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*excluded keys have changed")
+@settings(max_examples=80)
+@given(
+    st.sampled_from(list(HOLDERS)),
+    st.lists(st.tuples(st.integers(1, 12), some_numbers), min_size=1, max_size=4),
+    st.booleans(),
+)
+def test_samples_that_a_stage_holds_after_reading_them_may_be_excluded(data, name, legs, keeps_keys):
+    pipe = HOLDERS[name](shuffled(data))
+    due, ever_excluded = Counter(pipe), set()
+    found, states = run(pipe, 1, steps=7)
+    seen = Counter(found)
+    for steps, excluded in [*legs, (None, legs[-1][1] if keeps_keys else ())]:
+        found, states = run(pipe.exclude(keys(excluded)), 1, states, steps, on_change="raise")
+        assert not set(found) & set(excluded)
+        seen, ever_excluded = seen + Counter(found), ever_excluded.union(excluded)
+        if states[0]["finished"]:
+            break
+    assert all(seen[n] <= due[n] if n in ever_excluded else seen[n] == due[n] for n in EVERY)
+
+
+def test_batches_that_a_shuffle_holds_keep_their_samples_with_a_warning(data):
+    pipe, excluded = batches(data, 2).detshuffle(3), set(EVERY[::2])
+    first, states = run(pipe, 1, steps=2)
+    with pytest.warns(UserWarning, match="Samples that it holds already may still come"):
+        second, states = run(pipe.exclude(keys(excluded)), 1, states, 2)
+    rest, _ = run(pipe.exclude(keys(excluded)), 1, states)
+    taken_before = set(flat(batches(data, 2).header(2 + 3)))
+    assert sorted(flat(first, second, rest)) == sorted(set(EVERY) - (excluded - taken_before))
+
+
+def test_a_resize_may_follow_at_once_and_another_change_is_asked_to_wait(data):
+    def pipe(buffer):
+        return shuffled(data).flatmap(lambda sample: [number(sample)] * 2).detshuffle(buffer)
+
+    even = keys(EVERY[::2])
+    first, states = run(pipe(6), 2, steps=3)
+    second, states = run(pipe(6).exclude(even), 2, states, 2)
+    with pytest.raises(sp.StateError, match="Take some more steps first"):
+        run(pipe(4).exclude(even), 2, states)
+    third, states = run(pipe(6).exclude(even), 3, states, 2)
+    rest, _ = run(pipe(6).exclude(even), 1, states)
+    assert sorted(n for n in first + second + third + rest if n % 2) == sorted([*EVERY[1::2]] * 2)
+    assert all(n % 2 for n in second + third + rest)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

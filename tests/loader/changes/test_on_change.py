@@ -63,6 +63,41 @@ def test_the_log_says_what_changed_and_how_many_samples_remain(data, caplog, cha
     assert f"Of epoch 0, {len(EVERY) - 24} samples remain," in message
 
 
+COUNTED_IN_THE_LOG = {
+    "no index": lambda shards, size, buffer: batches(shards, size, buffer=buffer),
+    "a filter": lambda shards, size, buffer: (
+        shuffled(shards).filter(bool).detshuffle(buffer).map(number).batch(size)
+    ),
+    "pack": lambda shards, size, buffer: (
+        shuffled(shards, buffer=buffer).map(lambda sample: [1]).pack(3, window=2).batch(size // 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COUNTED_IN_THE_LOG)
+@pytest.mark.parametrize("change", [(6, 8), (3, 5)], ids=["batch size", "buffer"])
+def test_without_an_index_the_log_estimates_how_many_samples_remain(tmp_path, caplog, name, change):
+    shards = numbered_shards(tmp_path, [100] * 12)
+    _, states = run(COUNTED_IN_THE_LOG[name](shards, 3, 8), 2, steps=50)
+    with caplog.at_level(logging.WARNING, "shardpipes"):
+        run(COUNTED_IN_THE_LOG[name](shards, *change), 3, states, steps=1)
+    assert "Of epoch 0, about 900 samples remain," in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [
+        (lambda pipe: pipe.cycle(), "Epoch 0 has no end"),
+        (lambda pipe: pipe.with_epoch(10), "6 steps remain on each rank"),
+    ],
+)
+def test_the_log_of_an_endless_stream(data, caplog, limit, words):
+    _, states = run(limit(batches(data)), 2, steps=4)
+    with caplog.at_level(logging.WARNING, "shardpipes"):
+        run(limit(batches(data, buffer=3)), 2, states, steps=1)
+    assert words in caplog.text
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_ranks_take_equal_steps_with_next_to_no_padding_and_the_next_epoch_is_whole(data, workers):
     listed = sorted(data.iterdir())

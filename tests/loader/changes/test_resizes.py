@@ -1,11 +1,16 @@
 """Resizes must not add up."""
 
+import logging
 from collections import Counter
+from itertools import islice
+from operator import itemgetter
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import shardpipes as sp
-from loader.changes.runs import batches, flat, run
+from loader.changes.runs import batches, flat, run, shuffled
 from support import number, numbered_shards, ranked
 
 
@@ -38,44 +43,123 @@ def test_an_endless_job_returns_to_the_work_and_the_state_of_a_fresh_one(data, n
         run(pipe, 4, states, 40)
         return len(looked_at)
 
-    pipe, states, sizes, given = ENDLESS[name](sp.list_shards(data), read).batch(5), None, [], []
+    pipe, states, sizes, seen = ENDLESS[name](sp.list_shards(data), read).batch(5), None, [], []
     for resizes in range(11):
         found, states = run(pipe, 2 if resizes % 2 else 4, states, 12)
-        given += flat(found)
+        seen += flat(found)
         sizes.append(len(str(states[0])))
     assert work(states) < 1.2 * work(None)
     assert max(sizes[6:]) < 1.3 * max(sizes[:6]) < 4000
-    counts = Counter(given)
+    counts = Counter(seen)
     assert name == "resample" or (len(counts) == 400 and set(counts.values()) <= {4, 5, 6})
 
 
 @pytest.mark.parametrize("index", [False, True])
 def test_a_finite_job_keeps_one_record_of_all_its_resizes(data, index):
-    pipe, states, sizes, given = batches(sp.list_shards(data, index=index), 2), None, [], []
+    pipe, states, sizes, seen = batches(sp.list_shards(data, index=index), 2), None, [], []
     for resizes in range(15):
         found, states = run(pipe, (4, 2, 3)[resizes % 3], states, 3, lag=resizes % 2, on_change="raise")
-        given += flat(found)
+        seen += flat(found)
         sizes.append(len(str(states[0])))
     assert max(sizes[8:]) < 1.3 * max(sizes[:8])
     for rank in range(3):  # each rank's own state is still enough
         loader = ranked(pipe, rank, 3)
         loader.load_state_dict(states[rank])
-        given += flat(loader)
-    assert sorted(given) == list(range(400))
+        seen += flat(loader)
+    assert sorted(seen) == list(range(400))
 
 
 def test_shards_that_have_been_begun_are_finished_before_more_are_opened(tmp_path):
-    pipe, states, given = batches(numbered_shards(tmp_path, [30] * 60), 1, interleave=2, buffer=1), None, []
+    pipe, states, seen = batches(numbered_shards(tmp_path, [30] * 60), 1, interleave=2, buffer=1), None, []
     for resizes in range(12):
         found, states = run(pipe, 2 - resizes % 2, states, 4)
-        given += flat(found)
-    assert len(given) == 72
-    assert len({n // 30 for n in given}) <= 10
+        seen += flat(found)
+    assert len(seen) == 72
+    assert len({n // 30 for n in seen}) <= 10
 
 
 def test_a_resampled_job_does_not_make_the_same_draws_again():
-    pipe, states, given = sp.from_iterable(range(10**6)).header(20_000).resample(), None, []
+    pipe, states, seen = sp.from_iterable(range(10**6)).header(20_000).resample(), None, []
     for world_size in 2, 1, 3, 2:
         found, states = run(pipe, world_size, states, 3)
-        given += found
-    assert len(set(given)) == len(given) == 24
+        seen += found
+    assert len(set(seen)) == len(seen) == 24
+
+
+def pairs(items):
+    """A stage of the user's that holds an item, so nobody else can tell which samples have been given."""
+    items = iter(items)
+    for first in items:
+        yield from [*islice(items, 1), first]
+
+
+OPAQUE = {
+    "compose": lambda pipe: pipe.compose(pairs),
+    "scan": lambda pipe: pipe.scan(lambda total, n: (total + 1, [n]), 0),
+    "slice": lambda pipe: pipe.slice(0, None),
+    "zip": lambda pipe: pipe.zip(sp.from_iterable([0]).cycle().sharding_filter()).map(itemgetter(0)),
+}
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+def test_resizes_do_not_add_up_in_an_endless_job_that_cannot_be_surveyed(name):
+    looked_at = []
+    numbers = sp.from_iterable(range(10**6)).cycle().sharding_filter()
+    pipe = OPAQUE[name](numbers.map(lambda n: looked_at.append(n) or n, seed=False)).batch(5)
+
+    def work(states):
+        """The calls that 100 more steps take, beyond those of the resume itself."""
+        counts = []
+        for steps in 2, 102:
+            looked_at.clear()
+            run(pipe, 4, states, steps)
+            counts.append(len(looked_at))
+        return counts[1] - counts[0]
+
+    states, sizes, seen = None, [], []
+    for resizes in range(13):
+        found, states = run(pipe, (4, 2, 3)[resizes % 3], states, 6, lag=resizes % 2)
+        seen += flat(found)
+        sizes.append(len(str(states[0])))
+    assert work(states) <= 1.02 * work(None)
+    assert max(sizes[7:]) < 1.2 * max(sizes[:7])
+    assert len(set(seen)) == len(seen)
+    assert set(seen) >= set(range(len(seen) - 100))
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from([*OPAQUE, "header"]),
+    st.lists(
+        st.tuples(st.integers(1, 5), st.integers(0, 5), st.integers(0, 2), st.integers(1, 4)), max_size=7
+    ),
+    st.integers(1, 5),
+)
+def test_any_resizes_of_a_job_that_cannot_be_surveyed_give_each_sample_once(name, legs, last_world_size):
+    """The graph with `header` has a length, so its ranks also pad by arithmetic alone."""
+    numbers = sp.from_iterable(range(300)).sharding_filter()
+    pipe = numbers.header(300) if name == "header" else OPAQUE[name](numbers)
+    uneven, states, seen = "pad" if name == "header" else "allow", None, []
+    for world_size, steps, lag, batch_size in [*legs, (last_world_size, None, 0, 3)]:
+        found, states = run(pipe.batch(batch_size), world_size, states, steps, lag=lag, uneven=uneven)
+        seen += flat(found)
+        if all(state["finished"] for state in states):
+            break
+    assert sorted(seen) == list(range(300))
+
+
+def test_a_change_may_follow_resizes_for_which_a_survey_was_too_costly(data, monkeypatch, caplog):
+    monkeypatch.setattr("shardpipes._stages.runtime.resize._MOST_ITEMS_TO_READ", -1)
+
+    def pipe(buffer):
+        return (
+            shuffled(data).filter(lambda sample: number(sample) % 7).detshuffle(buffer).map(number).batch(2)
+        )
+
+    states, seen = None, []
+    with caplog.at_level(logging.INFO, "shardpipes"):
+        for world_size, buffer, steps in (2, 5, 4), (3, 5, 4), (2, 5, 4), (5, 5, 4), (3, 3, None):
+            found, states = run(pipe(buffer), world_size, states, steps, lag=1 if steps else 0)
+            seen += flat(found)
+    assert "stand far apart" in caplog.text
+    assert sorted(seen) == [n for n in range(400) if n % 7]

@@ -250,10 +250,22 @@ def changed():
         graphs.shuffled(sp.list_shards(data, index=True)).map(number).batch(1).with_epoch(10, carry=True)
     )
     if not is_first:
-        carrying.load_state_dict(torch.load(out / "carrying.pt", weights_only=True))
+        dcp.load({"loader": carrying}, checkpoint_id=out / "carrying")
     results["carry"] = train(carrying) + train(carrying)
-    if rank == 0 and is_first:
-        torch.save(carrying.state_dict(), out / "carrying.pt")
+    if is_first:
+        dcp.save({"loader": carrying}, checkpoint_id=out / "carrying")
+    documents = graphs.shuffled(sp.list_shards(data)).map(lambda sample: [number(sample) + 1] * 3)
+    pipes = {
+        "pack": documents.pack(4 if is_first else 5, window=3).map(lambda row: row["input_ids"].tolist()),
+        "scan": documents.scan(lambda held, tokens: (tokens, [held]), [], flush=lambda held: [held]),
+    }
+    for name, pipe in pipes.items():
+        running = loader(pipe if is_first else pipe.exclude(["00099"]), on_change="continue")
+        if not is_first:
+            dcp.load({"loader": running}, checkpoint_id=out / name)
+        results[name] = train(islice(running, 4 if is_first else None))
+        if is_first:
+            dcp.save({"loader": running}, checkpoint_id=out / name)
 
 
 globals()[script]()

@@ -164,6 +164,9 @@ def test_from_3_ranks_to_2_with_half_the_batch_a_shard_removed_and_a_source_adde
         assert len(set(map(len, of(after, way)))) == 1
         assert of(after, f"{way} again") == [steps[4:] for steps in of(after, way)]
     assert sorted(sum(real(of(before + after, "carry")), [])) == list(range(100))
+    for stage in "pack", "scan":  # these also exclude the last sample on resume
+        tokens = [token for row in real(of(before + after, stage)) for token in row if token]
+        assert sorted(tokens) == sorted([*range(1, 100)] * 3)
 
 
 def test_the_example_resumes_to_the_same_weights_and_validates_as_one_process(pictures, tmp_path):

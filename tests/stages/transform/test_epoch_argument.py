@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 
 import shardpipes as sp
 from support import epochs
@@ -13,6 +14,11 @@ ONES = sp.from_iterable([1, 1, 1])
 @sp.functional_datapipe("plus_epochs")
 def plus_epochs(items, times, epoch):
     yield from (n + times * epoch for n in items)
+
+
+class AddEpoch(torch.nn.Module):
+    def forward(self, n, epoch):
+        return n + epoch
 
 
 PIPES = {
@@ -28,6 +34,12 @@ PIPES = {
     "compose": ONES.compose(lambda ns, epoch: (n + epoch for n in ns)),
     "functional_datapipe": ONES.plus_epochs(1),
     "scan": ONES.scan(lambda own, n, epoch: (own, [n + epoch]), None),
+    "flush": ONES.scan(lambda own, n: (own, []), None, flush=lambda own, epoch: [1 + epoch] * 3),
+    "a module": ONES.map(AddEpoch()),
+    "bucket": sp.from_iterable([1, 2, 3] * 3)
+    .bucket(lambda n, epoch: n != epoch + 1, batch_size=3, boundaries=[0])
+    .filter(lambda ns: len(set(ns)) == 1)
+    .unbatch(),
     "a function that reads a pipe": ONES.map(lambda n: next(iter(ONES.map(abs)))).map(
         lambda n, epoch: n + epoch
     ),

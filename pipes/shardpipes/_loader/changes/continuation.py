@@ -1,8 +1,8 @@
 """Choosing how an epoch goes on after a change, and making the position from which it does.
 
 There are two ways. A *resize record* keeps the old ranks' streams and deals them out anew. It works for any
-graph and keeps the order of the samples, but it covers only the number of ranks and the final batch size,
-and the work grows with each record. A *ledger* covers every change and does not grow, but it needs stages
+graph, but it covers only the number of ranks and the final batch size, and ranks that share a stream must
+each read it. A *ledger* covers every change and adds no work, but it needs stages
 that can be surveyed. So a record is used for the first change of an epoch where it can be, and when no ledger
 can be made.
 """
@@ -10,6 +10,7 @@ can be made.
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -18,20 +19,20 @@ import numpy as np
 from shardpipes._errors import GraphError, PipeError, StateError, plural
 from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of
-from shardpipes._graph.stage import BatchStage, Effect
+from shardpipes._graph.stage import BatchStage, Drops, Effect
 from shardpipes._loader.changes.comparison import Comparison
+from shardpipes._loader.changes.remaining import SampleCount, samples_left, steps_of_short_epoch
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.state import SavedState
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.global_generators import globals_kept
-from shardpipes._model.state import ResizeRecord
+from shardpipes._model.state import ResizeRecord, base_number
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.planner import planned
 from shardpipes._plan.split import ResizeStage
 from shardpipes._stages.read.recent_counts import noted_counts
 from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context, Run, Trial, log
-from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.context import Run, Trial, log
 from shardpipes._stages.runtime.survey import GIVEN, CannotSurvey, Progress, Survey
 
 OnChange: TypeAlias = Literal["raise", "continue"]
@@ -64,14 +65,11 @@ def continued(
         except PipeError as obstacle:
             comparison.obstacles.append(_in_words(obstacle))
             raise _refusal(comparison, position, on_change) from None
-    position = in_stream._replace(finished=position.finished)
-    log.log(
-        logging.WARNING if ranks.rank == 0 else logging.INFO,
-        "The run goes on after a change: %s. %s",
-        "; ".join(comparison.changes),
-        _what_remains(pipe, position),
-    )
-    return position
+    changed = in_stream._replace(finished=position.finished)
+    if log.isEnabledFor(level := logging.WARNING if ranks.rank == 0 else logging.INFO):
+        remains = _what_remains(position, changed, comparison, ranks)
+        log.log(level, "The run goes on after a change: %s. %s", "; ".join(comparison.changes), remains)
+    return changed
 
 
 @collector_paused()
@@ -93,7 +91,7 @@ def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_st
             "This graph has with_epoch(carry=True) and stages that cannot tell which samples have been "
             "given, so it cannot go on with another number of ranks."
         )
-    return _with_record(position).on(ranks.world_size)
+    return _with_record(position, pipe).on(ranks.world_size)
 
 
 def _changed(position: LoaderPosition, comparison: Comparison) -> LoaderPosition:
@@ -111,7 +109,7 @@ def _changed(position: LoaderPosition, comparison: Comparison) -> LoaderPosition
             if not only_batches_differ or carries(pipe):
                 raise
     sizes = tuple(batch.size for batch in batch_sizes)
-    position = _with_record(position)
+    position = _with_record(position, pipe)
     return position._replace(
         resizes=tuple(one._replace(batch_sizes=one.batch_sizes or sizes) for one in position.resizes)
     )
@@ -136,17 +134,28 @@ def _final_batches(graph: PlanNode) -> list[BatchStage]:
     return batches
 
 
-def _with_record(position: LoaderPosition) -> LoaderPosition:
+def _with_record(position: LoaderPosition, pipe: Pipe) -> LoaderPosition:
     stops = tuple(position.rank_positions[rank] for rank in range(position.world_size))
-    return position.afresh()._replace(
-        resizes=(*position.resizes, ResizeRecord(stops, excludes=bool(position.exclusions)))
-    )
+    records, base = position.resizes, base_number(position.resizes)
+    if base is not None and all(stop.stream is not None for stop in stops):
+        records = records[: base + 1]  # these stops say all that the records after the base have said
+    is_base = base is None and (bool(records) or _may_be_endless(nodes_of(pipe)))
+    record = ResizeRecord(stops, excludes=bool(position.exclusions), is_base=is_base)
+    return position.afresh()._replace(resizes=(*records, record))
+
+
+def _may_be_endless(node: PlanNode) -> bool:
+    """Whether the stream is endless, or would be if no `compose` stops reading its input."""
+    is_limited = node.effect is Effect.PASSES and Drops.BY_POSITION in node.drops
+    return node.info.endless or (not is_limited and any(map(_may_be_endless, node.inputs)))
 
 
 def _with_ledger(
     position: LoaderPosition, saved_graph: PlanNode, pipe: Pipe, *, is_resize: bool
 ) -> LoaderPosition:
     """Survey the saved graph, and return the position at the start of what is left."""
+    root = build(planned(saved_graph))
+    root.stage.check_surveyable(root)
     states = [position.rank_positions, position.resizes]
     survey = Survey(noted_counts(states), is_resize)
     survey.ledger.follows_a_change = not is_resize or bool(
@@ -162,41 +171,46 @@ def _with_ledger(
         for rank, at in sorted(position.rank_positions.items())
     ]
     with globals_kept():
-        build(planned(saved_graph)).survey(ranks, survey)
+        root.survey(ranks, survey)
     return position.afresh()._replace(
         counted=info_of(pipe).counted, resizes=(), ledger=survey.ledger, exclusions=exclusions_digest(pipe)
     )
 
 
-def _what_remains(pipe: Pipe, position: LoaderPosition) -> str:
-    if not position.under_way:
+def _what_remains(before: LoaderPosition, after: LoaderPosition, comparison: Comparison, ranks: Ranks) -> str:
+    pipe = comparison.pipe
+    if not after.under_way:
         return "All samples of the next epoch remain."
-    context = replace(position.context(0, 1, counted=True), run=Run(memo={}))
-    with globals_kept():
-        count = _samples_left(build(planned(nodes_of(pipe))), context)
+    if (steps := steps_of_short_epoch(pipe, after, ranks.world_size)) is not None:
+        return f"Of epoch {after.epoch}, {_remain(steps, 'step')} on each rank."
+    if _may_be_endless(nodes_of(pipe)):
+        return f"Epoch {after.epoch} has no end, so the samples that remain cannot be counted."
+    count = None
+    with suppress(PipeError):  # the epoch itself reports what cannot be read
+        count = samples_left(pipe, after)
+        if count is None and after.resizes and not before.resizes:
+            count = _estimate_from_first_rank(before, comparison)
     if count is None:
-        return (
-            f"Epoch {position.epoch} goes on with the samples that remain, whose number is not known ahead."
-        )
-    remain = f"{plural(count, 'sample')} {'remains' if count == 1 else 'remain'}"
-    return f"Of epoch {position.epoch}, {remain}, counting any that will be filtered, skipped or excluded."
+        return f"Epoch {after.epoch} goes on with the samples that remain, whose number is not known ahead."
+    return (
+        f"Of epoch {after.epoch}, {'' if count.is_exact else 'about '}{_remain(count.samples, 'sample')}, "
+        "counting any that will be filtered, skipped or excluded."
+    )
 
 
-def _samples_left(node: Node, context: Context) -> int | None:
-    """Count the samples ahead of the stages that make batches of them, or that drop an unknown number."""
-    while (
-        node.info.batched
-        or node.batch
-        or node.effect is Effect.REGROUPS
-        or (length := node.length(context)) is None
-    ):
-        is_last_chance = node.effect is Effect.READS or (
-            context.resizes and isinstance(node.stage, ResizeStage)
-        )
-        if is_last_chance or node.info.endless or len(node.inputs) != 1:
-            return None
-        node = node.input
-    return length
+def _estimate_from_first_rank(position: LoaderPosition, comparison: Comparison) -> SampleCount | None:
+    """Survey one rank, which takes no longer than a resume, and assume that all have given as much."""
+    pipe, start = comparison.pipe, position.afresh()
+    only_first = start._replace(rank_positions={**start.rank_positions, 0: position.rank_positions[0]})
+    rest = samples_left(pipe, _with_ledger(only_first, comparison.saved_graph(), pipe, is_resize=False))
+    if rest is None or (whole := samples_left(pipe, start)) is None:
+        return None
+    given = (whole.samples - rest.samples) * position.world_size
+    return SampleCount(max(whole.samples - given, 0), rest.is_exact and position.world_size == 1)
+
+
+def _remain(count: int, noun: str) -> str:
+    return f"{plural(count, noun)} {'remains' if count == 1 else 'remain'}"
 
 
 def _in_words(obstacle: PipeError) -> str:

@@ -17,6 +17,7 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._model.digests import extend_digest, item_identity
+from shardpipes._model.epoch_argument import with_current_epoch
 from shardpipes._model.item import Item, State
 from shardpipes._model.keyed_random import digest, mix, permuted
 from shardpipes._model.lists import list_item
@@ -69,7 +70,7 @@ def bucket(
     if edges and not (are_numbers and all(low < high for low, high in pairwise(edges))):
         raise GraphError(f"boundaries must be ascending numbers, not {boundaries!r}.", stage=name)
     stage = _Bucket(
-        checks.function(name, key),
+        with_current_epoch(checks.function(name, key)),
         None if batch_size is None else checks.whole_number(name, "batch_size", batch_size, least=1),
         None if max_tokens is None else float(max_tokens),
         None if edges is None else [float(edge) for edge in edges],

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from shardpipes._errors import PipeError, SampleError, summary
 from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage
+from shardpipes._model.epoch_argument import current_epoch
 from shardpipes._model.item import Excluded, Item, State, Stream, locate, view
 from shardpipes._model.state_notes import take_notes
 from shardpipes._stages.runtime.context import Context
@@ -31,6 +32,7 @@ class Regrouper(TracedByRank, Generic[T]):
     """A subclass says how to measure an item, how to form groups, and what a resume reads again."""
 
     behaviour = Behaviour(Effect.REGROUPS, Drops.BY_FUNCTION)
+    drops_placeholders = True
 
     def measure(self, value: Any) -> T:
         raise NotImplementedError
@@ -71,6 +73,7 @@ class Regrouper(TracedByRank, Generic[T]):
     def measured(self, node: Node, context: Context, state: State) -> Inputs[Any]:
         """Give the input's items with their measurements. That of a placeholder is `None`."""
         for item, after in with_downloads(node.input, context, state):
+            outer_epoch = current_epoch.set(context.epoch)
             try:
                 found = None if item[2] is Excluded else self.measure(view(item))
             except PipeError as error:
@@ -78,6 +81,8 @@ class Regrouper(TracedByRank, Generic[T]):
                 raise
             except Exception as error:
                 raise locate(SampleError(summary(error)), node.label, item[1]) from error
+            finally:
+                current_epoch.reset(outer_epoch)
             yield item, found, after
 
     def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:

@@ -79,9 +79,12 @@ class _Mux(Operator):
     def signature(self) -> dict[str, Any]:
         return {"shortest": self.shortest}
 
-    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+    def check_surveyable(self, node: Node) -> None:
         if self.shortest:
             raise self.cannot_survey(node)
+        super().check_surveyable(node)
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
         survey_inputs(node, [self._in_each_input(node, own, survey) for own in ranks], survey)
 
     def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:

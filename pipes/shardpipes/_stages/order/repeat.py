@@ -82,7 +82,9 @@ class _Resample(Operator):
         seed = context.order_seed(node.salt)
         seed = digest(seed, self.seed) if self.seed else seed
         check = ReplayCheck.of(node, context)
-        items, contents = read_whole_input(node.input, replace(context, ledger=None), check)
+        items, contents = read_whole_input(
+            node.input, node.input.run(replace(context, ledger=None)), context, check
+        )
         items = list(map(reusable, items))
         for draw in _numbers(self._draws_made(node, context, state), self.draws):
             if not items:
@@ -98,10 +100,12 @@ class _Resample(Operator):
     def signature(self) -> dict[str, Any]:
         return {"n": self.draws, "seed": self.seed}
 
-    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
-        """Draws with replacement owe no item, so it is enough that no rank makes an earlier draw again."""
+    def check_surveyable(self, node: Node) -> None:
         if self.draws is not None:
             raise self.cannot_survey(node)
+
+    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        """Draws with replacement owe no item, so it is enough that no rank makes an earlier draw again."""
         made = max(self._draws_made(node, own.context, own.state) + len(own.labels) for own in ranks)
         survey.ledger.draws[ranks[0].context.scope(node.salt)] = made
 

@@ -4,30 +4,36 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipes._errors import StateError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.digests import item_identity
-from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.item import Excluded, Item, State, Stream
 from shardpipes._model.keyed_random import MASK, digest, draws, permutation, permuted
 from shardpipes._model.state import Count
-from shardpipes._model.state_notes import is_same_position
+from shardpipes._model.state_notes import is_same_position, take_notes
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.earlier_exclusions import EarlierExclusions
 from shardpipes._stages.runtime.node import Node, TracedByRank
 from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input, replay_failure
-from shardpipes._stages.runtime.survey import ALL, GIVEN, NOT_GIVEN, Progress, Survey, padded
+from shardpipes._stages.runtime.survey import ALL, GIVEN, NOT_GIVEN, CannotSurvey, Progress, Survey, padded
 
 _SWEEP_PERIOD = 4
 """Every fourth step takes the next slot in order, so no item waits more than four times the buffer's size."""
 _COSTLY_BUFFER = 1000
+
+Source: TypeAlias = Callable[[State], Stream]
 
 
 @builtin
@@ -85,12 +91,37 @@ class _Shuffle(TracedByRank):
     changeable: ClassVar = {"buffer_size": "size", "seed": "seed"}
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        seed = self._seed(node, context)
-        check = ReplayCheck.of(node, context)
+        if node.notes_exclusions:
+            return self._as_excluded_then(node, context, state)
+        return self._shuffled(node, context, state, partial(node.input.run, context))
+
+    def _shuffled(self, node: Node, context: Context, state: State, source: Source) -> Stream:
+        seed, check = self._seed(node, context), ReplayCheck.of(node, context)
         if self.size is None:
-            return _shuffle_whole(node.input, context, seed, node.load_state(state, 0), check)
+            return _shuffle_whole(node, context, source, seed, node.load_state(state, 0), check)
         start = node.load_state(state, ShuffleState(0, Anchor(0, None)))
-        return _shuffle_sliding(node.input, context, seed, self.size, start, check)
+        return _shuffle_sliding(source, seed, self.size, start, check, is_selected=node.depends_on_functions)
+
+    def _as_excluded_then(self, node: Node, context: Context, state: State) -> Stream:
+        exclusions = EarlierExclusions(node, context)
+        first, taken = self._held_inputs(node, state)
+        if state is not None and exclusions.has_just_changed and not exclusions.sees_placeholders:
+            exclusions.warn_of_held_items("since an earlier stage has made other items of them")
+
+        def source(before: State) -> Stream:
+            return exclusions.inputs(node.input.run, before, first, taken.__gt__)
+
+        for item, after in self._shuffled(node, context, state, source):
+            is_excluded = exclusions.sees_placeholders and exclusions.still_excludes(item[1][1])
+            oldest = 0 if self.size is None else _first_input(self.size, *take_notes(after)[1][1])
+            yield (*item[:2], Excluded, None) if is_excluded else item, exclusions.record(after, oldest)
+
+    def _held_inputs(self, node: Node, state: State) -> tuple[int, int]:
+        """Return the number of the first input that a resume reads again, and how many had been taken."""
+        if state is None or self.size is None:
+            return 0, 0 if state is None else ALL
+        given, anchor, _ = node.load_state(state, ShuffleState(0, Anchor(0, None)))
+        return _first_input(self.size, *anchor), self.size + given
 
     def signature(self) -> dict[str, Any]:
         return {"buffer_size": self.size, "seed": self.seed}
@@ -101,7 +132,7 @@ class _Shuffle(TracedByRank):
         if state is None and not len(labels):
             return progress
         if node.depends_on_functions:  # running it verifies that those functions keep what they kept
-            next(node.run(context, state), None)
+            self._verify(node, context, state)
         seed = self._seed(node, context)
         if self.size is None:
             order = permutation(node.input.count_after(context, None, ALL, survey), seed)
@@ -123,6 +154,16 @@ class _Shuffle(TracedByRank):
         start, _, taken = self._taken(node, context, state, limit, survey)
         return min(taken - start.given, limit)
 
+    def _verify(self, node: Node, context: Context, state: State) -> None:
+        try:
+            next(self._shuffled(node, context, state, partial(node.input.run, context)), None)
+        except StateError:
+            if not node.notes_exclusions:
+                raise
+            next(node.run(context, state), None)
+            problem = "it holds samples from before the excluded keys changed. Take some more steps first."
+            raise CannotSurvey(problem, stage=node.label) from None
+
     def _seed(self, node: Node, context: Context) -> int:
         return digest(context.order_seed(node.salt), self.seed)
 
@@ -136,14 +177,21 @@ class _Shuffle(TracedByRank):
         assert self.size is not None
         start = node.load_state(state, ShuffleState(0, Anchor(0, None)))
         step, input_state = start.anchor
-        first = 0 if input_state is None else self.size + step
+        first = _first_input(self.size, step, input_state)
         wanted = self.size + start.given + more - first
         return start, first, first + node.input.count_after(context, input_state, wanted, survey)
 
 
-def _shuffle_whole(source: Node, context: Context, seed: int, given: int, check: ReplayCheck) -> Stream:
+def _first_input(size: int, step: int, input_state: State) -> int:
+    """Return the number of the input that follows an anchor."""
+    return 0 if input_state is None else size + step
+
+
+def _shuffle_whole(
+    node: Node, context: Context, source: Source, seed: int, given: int, check: ReplayCheck
+) -> Stream:
     """Read the whole input and permute it, leaving out the first `given` items of the result."""
-    in_order, contents = read_whole_input(source, context, check)
+    in_order, contents = read_whole_input(node.input, source(None), context, check)
     items = deque(permuted(in_order, seed)[given:])
     del in_order  # this list would keep the bytes of items that were given in the spool
     for count in range(given + 1, given + len(items) + 1):
@@ -151,7 +199,7 @@ def _shuffle_whole(source: Node, context: Context, seed: int, given: int, check:
 
 
 def _shuffle_sliding(
-    source: Node, context: Context, seed: int, size: int, start: ShuffleState, check: ReplayCheck
+    source: Source, seed: int, size: int, start: ShuffleState, check: ReplayCheck, *, is_selected: bool
 ) -> Stream:
     """Shuffle through a buffer. Each step gives the item in one slot, and puts the next input there.
 
@@ -161,14 +209,14 @@ def _shuffle_sliding(
     the rebuilt buffer must also have the recorded digest.
     """
     given, (step, after), saved_input = start
-    inputs = source.run(context, after)
+    inputs = source(after)
     anchors = deque([(step, after)])
     buffer: list[Any] = [] if after is None else [None] * size
     if after is None:
         for item, after in islice(inputs, size):  # noqa: B007
             buffer.append(item)
         buffer = permuted(buffer, digest(seed, "fill"))
-    contents = _BufferDigest(buffer) if source.depends_on_functions else None
+    contents = _BufferDigest(buffer) if is_selected else None
 
     def verify() -> None:
         if saved_input is not None and not is_same_position(saved_input, after):

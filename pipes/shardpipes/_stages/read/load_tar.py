@@ -17,7 +17,6 @@ from shardpipes._model.stream_info import Kind
 from shardpipes._stages.read.read_shards import ReadShards, read_shards
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.survey import Progress, Survey
 
 
 @builtin
@@ -64,7 +63,5 @@ class LoadTar(ReadShards):
                     yield item, PartlyGiven(after, 0) if is_last else PartlyGiven(before, count)
             before, given = after, 0
 
-    def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
-        raise self.cannot_survey(node)
-
+    survey = Operator.survey
     count_after = Operator.count_after

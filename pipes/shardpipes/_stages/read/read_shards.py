@@ -166,10 +166,10 @@ class ReadShards(TracedByRank):
             count = survey.counts.get(tag_of(shard_identity(item), context.scope()))
         if count is not None:
             return Measured(shard_slice, count)
-        read = partial(self._count, node, context, shard)
+        read = partial(self.count_by_reading, node, context, shard)
         return Measured(shard_slice, *context.run.once((id(self), shard.url), read))
 
-    def _count(self, node: Node, context: Context, shard: Shard) -> tuple[int, ShardError | None]:
+    def count_by_reading(self, node: Node, context: Context, shard: Shard) -> tuple[int, ShardError | None]:
         with closing(ShardOpener(self.shard_format, 1, self.options)) as opener:
             return ShardReader(node, context, opener, None).count(shard)
 

@@ -44,9 +44,14 @@ class Operator(Stage):
 
     def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
         """Pass what each rank has given of this stage's items on to its inputs. See `survey.py`."""
-        if node.effect is not Effect.NONE:
-            raise self.cannot_survey(node)
         node.input.survey(ranks, survey)
+
+    def check_surveyable(self, node: Node) -> None:
+        """Raise if this stage or one ahead of it has no survey, before any work is spent on one."""
+        if type(self).survey is Operator.survey and node.effect is not Effect.NONE:
+            raise self.cannot_survey(node)
+        for source in node.inputs:
+            source.stage.check_surveyable(source)
 
     def cannot_survey(self, node: Node) -> CannotSurvey:
         return CannotSurvey("it cannot tell which samples have been given.", stage=node.label)

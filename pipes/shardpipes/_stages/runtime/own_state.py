@@ -42,6 +42,8 @@ class OwnState:
         self._last_load = last_load
         self._saved = saved
         self._holder: Any = None
+        self.at_start = saved
+        """The state that the object had before this run, if it could tell."""
 
     def attach(self, candidate: Any) -> None:
         """Use the first object that has a state, and load any saved one into it.
@@ -60,15 +62,22 @@ class OwnState:
                 )
                 self._last_load.holder = candidate
             candidate.load_state_dict(user_state.from_text(self._saved))
+        else:
+            with suppress(Exception):  # some objects have a state only once their iterator has started
+                self.at_start = self._text()
+
+    def _text(self) -> str:
+        text = user_state.to_text(self._holder.state_dict())
+        if len(text) > _LONGEST_STATE:
+            raise ValueError(f"it takes {len(text):,} bytes, and the limit is {_LONGEST_STATE:,}.")
+        return text
 
     def capture(self) -> str | None:
         """Return the object's state as it is now, or `None` if there is none that can be saved."""
         if self._holder is None:
             return None
         try:
-            text = user_state.to_text(self._holder.state_dict())
-            if len(text) > _LONGEST_STATE:
-                raise ValueError(f"it takes {len(text):,} bytes, and the limit is {_LONGEST_STATE:,}.")
+            return self._text()
         except Exception as error:
             self._holder = None
             self._run.report_warning(
@@ -77,4 +86,3 @@ class OwnState:
                 f"{summary(error)}",
             )
             return None
-        return text

@@ -12,7 +12,7 @@ from typing import Any
 
 from shardpipes._errors import StateError
 from shardpipes._model.digests import item_identity, sequence_digest
-from shardpipes._model.item import Item, State
+from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state_notes import POSITION, comparable, note_name
 from shardpipes._stages.runtime.context import Context
@@ -60,11 +60,13 @@ def replay_failure(stage: str) -> StateError:
     )
 
 
-def read_whole_input(source: Node, context: Context, check: ReplayCheck) -> tuple[list[Item], Any]:
-    """Read all the items of a stream. Return them with a summary for the caller to note in its states."""
+def read_whole_input(
+    source: Node, stream: Stream, context: Context, check: ReplayCheck
+) -> tuple[list[Item], Any]:
+    """Read all of a node's stream. Return them with a summary for the caller to note in its states."""
     items, last_state = [], None
     may_be_endless = any(node.info.endless for node in source.walk())
-    for item, last_state in source.run(context):  # noqa: B007
+    for item, last_state in stream:  # noqa: B007
         items.append(item)
         if may_be_endless and len(items) == _SUSPICIOUSLY_MANY:
             context.run.report_warning(

@@ -2,43 +2,34 @@
 
 What an old rank had left is a stream that any rank can work out again from the position at which it stopped.
 The old ranks are laid end to end, as shards are, and each new rank takes an equal stretch of their streams.
+This file deals them in the order of the first release. `base_streams.py` serves for further resizes.
 """
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shardpipes._model.item import State, Stream
-from shardpipes._model.shares import Share, spread_share
-from shardpipes._model.state import Count, ItemsSeen, RankPosition, ResizeRecord
-from shardpipes._plan.nodes import FusedStages
+from shardpipes._model.shares import Share
+from shardpipes._model.state import Count, ItemsSeen, base_number
+from shardpipes._model.state_notes import take_notes
 from shardpipes._plan.split import ResizeStage
+from shardpipes._stages.runtime.base_streams import BaseStreams, CountedBaseStreams
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.deal import Hand, deal_by_number, gathered, own_count_after
 from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.old_ranks import OldRank, shares_of
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.survey import CannotSurvey, Progress, Survey, dealt_in_turn, not_split
 
 _MOST_ITEMS_TO_READ = 20_000
 """After a mere resize, a survey gives up rather than read more items than this of an old rank's stream."""
-
-
-class _Inheritance(NamedTuple):
-    """A rank's share of what one old rank had left."""
-
-    old: Context
-    stop: RankPosition
-    share: Share
-    record: ResizeRecord
 
 
 class ResizeState(NamedTuple):
@@ -55,18 +46,20 @@ class Resize(ResizeStage, Operator):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         if not context.resizes:
             return node.input.run(context, state)
+        if (base := base_number(context.resizes)) is not None:
+            return compacted(node, BaseStreams(node, self.root, base).run(context, state))
         return compacted(node, self._deal(node, context, state))
 
     def length(self, node: Node, context: Context) -> int | None:
         if not context.resizes:
             return node.input.length(context)
+        if (base := base_number(context.resizes)) is not None:
+            return CountedBaseStreams(node, self.root, base, self.batch_sizes).length(context)
         length = 0
-        for old, stop, share, record in _shares(node, context):
-            if (whole := self.length(node, old)) is None:
+        for old, share in _shares(node, context):
+            if (whole := self.length(node, old.context)) is None:
                 return None
-            length += share.length(
-                max(whole - stop.steps * math.prod(record.batch_sizes or self.batch_sizes), 0)
-            )
+            length += share.length(max(whole - old.stop.steps * old.items_per_step(self.batch_sizes), 0))
         return length
 
     def _deal(self, node: Node, context: Context, state: State) -> Stream:
@@ -74,7 +67,7 @@ class Resize(ResizeStage, Operator):
         shares = list(_shares(node, context))
         turn, saved = node.load_state(state, ResizeState(0, (None,) * len(shares)))
         states = list(saved)
-        streams = [self._rest_of_old_rank(node, share, states[at]) for at, share in enumerate(shares)]
+        streams = [self._rest_of_old_rank(node, *share, states[at]) for at, share in enumerate(shares)]
         waiting = deque([*range(turn, len(shares)), *range(turn if node.info.endless else 0)])
         while waiting:
             if (pair := next(streams[waiting[0]], None)) is None:
@@ -84,13 +77,12 @@ class Resize(ResizeStage, Operator):
             waiting.rotate(-node.info.endless)
             yield pair[0], ResizeState(waiting[0], tuple(states))
 
-    def _rest_of_old_rank(self, node: Node, inheritance: _Inheritance, state: State) -> Stream:
+    def _rest_of_old_rank(self, node: Node, old: OldRank, share: Share, state: State) -> Stream:
         """This rank's share of the items that one old rank had not given when it stopped."""
-        old, _, share, _ = inheritance
-        with_notes, state = old.with_notes_of(state)
-        if (start := self._start(node, inheritance, state)) is not None:
+        with_notes, state = old.context.with_notes_of(state)
+        if (start := self._start(node, old, state)) is not None:
             yield from deal_by_number(
-                partial(node.run, old),
+                partial(node.run, old.context),
                 share.has,
                 start,
                 ReplayCheck(self.name, 0, with_notes),
@@ -98,25 +90,17 @@ class Resize(ResizeStage, Operator):
                 depends_on_functions=node.depends_on_functions,
             )
 
-    def _start(self, node: Node, inheritance: _Inheritance, state: State) -> ItemsSeen | None:
+    def _start(self, node: Node, old: OldRank, state: State) -> ItemsSeen | None:
         """Where this rank stands in an old rank's stream, or `None` if that rank had run out."""
-        old, stop, _, record = inheritance
-        seen, before = node.load_state(state, ItemsSeen(0, stop.stream))
-        if state is None and (behind := stop.steps - stop.taken):
-            # Those steps are passed over as the old rank took them, in its batches and before any `exclude`.
-            root = _with_batch_sizes(self.root, record.batch_sizes or ())
-            as_then = replace(old, unwanted=behind, excluded=old.excluded if record.excludes else frozenset())
-            for _, after in islice(root.run(as_then, before), behind):
-                before, behind = after, behind - 1
-            if behind:
-                return None
-        return ItemsSeen(seen, before)
+        return old.start_of_rest(self.root) if state is None else node.load_state(state, ItemsSeen(0, None))
 
     def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
         if not ranks[0].context.resizes:
             return node.input.survey(ranks, survey)
         if not node.info.differs_by_rank and max(len(ranks), len(ranks[0].context.resizes[-1].stops)) > 1:
             raise not_split(self.name)
+        if (base := base_number(ranks[0].context.resizes)) is not None:
+            return node.survey(list(BaseStreams(node, self.root, base).progress(ranks, survey)), survey)
         by_old_rank: defaultdict[Context, list[Hand]] = defaultdict(list)
         for own in ranks:
             for hand in self._hands(node, own, survey):
@@ -137,14 +121,13 @@ class Resize(ResizeStage, Operator):
         turn, states = node.load_state(own.state, ResizeState(0, (None,) * len(shares)))
         labels = own.labels
         in_turns = dealt_in_turn(labels, [len(labels)] * len(shares))
-        for at, inheritance in enumerate(shares):
-            old, _, share, _ = inheritance
+        for at, (old, share) in enumerate(shares):
             has_ended = own.is_complete or (at < turn and not node.info.endless)
-            start = None if has_ended else self._start(node, inheritance, old.with_notes_of(states[at])[1])
+            start = None if has_ended else self._start(node, old, take_notes(states[at])[1])
             if start is None:
-                yield Hand(share, 0, Progress(old, is_complete=True))
+                yield Hand(share, 0, Progress(old.context, is_complete=True))
                 continue
-            hand = Hand(share, start.seen, Progress(old, start.input_state))
+            hand = Hand(share, start.seen, Progress(old.context, start.input_state))
             if node.info.endless:
                 its_labels = in_turns[:, (at - turn) % len(shares)]
             else:
@@ -157,26 +140,8 @@ def _are_far_apart(hands: list[Hand]) -> bool:
     return bool(seen) and (len(seen) < len(hands) or max(seen) - min(seen) > _MOST_ITEMS_TO_READ)
 
 
-def _with_batch_sizes(node: Node, sizes: Sequence[int]) -> Node:
-    """Return the same tree with these sizes for its final batches, from the output backwards."""
-    if not sizes:
-        return node
-    stage: Any = node.stage
-    if node.batch is not None:
-        batch, sizes = replace(node.batch, size=sizes[0]), sizes[1:]
-        stage = replace(stage, batch=batch) if isinstance(stage, FusedStages) else batch
-    return replace(node, stage=stage, inputs=(_with_batch_sizes(node.input, sizes),))
-
-
-def _shares(node: Node, context: Context) -> Iterator[_Inheritance]:
-    """Give this rank's share of each old rank that it inherits from."""
-    record, rank, new_size = context.resizes[-1], context.rank, context.world_size
-    stops = record.stops
-    old = replace(context, world_size=len(stops), resizes=context.resizes[:-1], notes={})
-    if not node.info.differs_by_rank:  # every rank reads everything
-        other = rank % len(stops)
-        yield _Inheritance(replace(old, rank=other), stops[other], Share(0, 1, 1), record)
-        return
-    for other in range(rank * len(stops) // new_size, -(-(rank + 1) * len(stops) // new_size)):
-        share = spread_share(other * new_size, new_size, rank, len(stops))
-        yield _Inheritance(replace(old, rank=other), stops[other], share, record)
+def _shares(node: Node, context: Context) -> Iterator[tuple[OldRank, Share]]:
+    """Give each old rank that this rank inherits from, with its share of what that rank had left."""
+    old_size, is_split = len(context.resizes[-1].stops), node.info.differs_by_rank
+    for rank, share in shares_of(context.rank, context.world_size, old_size, is_split=is_split):
+        yield OldRank.of(context, -1, rank), share

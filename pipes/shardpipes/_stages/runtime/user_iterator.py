@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,8 +35,12 @@ class UserCode:
         """The origin of the input that the user's code took last."""
         self.taken = 0
         """A digest of all the inputs that the user's code has taken."""
+        self.inputs = 0
+        """The number of those inputs, with the placeholders of excluded samples."""
         self.input_state: State = None
         """The state of the input after the last of those."""
+        self.is_replaying = False
+        """Whether the user's code is making values again that were given before a resume."""
         self.rng: np.random.Generator | None = None
         """The generator that the user's code has been given, if it has asked for one."""
         self.context = context
@@ -57,14 +61,26 @@ class UserCode:
 
     def checkpoint(self, count: int, so_far: int, own: str) -> Checkpoint:
         rng = None if self.rng is None else user_state.to_text(self.rng.bit_generator.state)
-        return Checkpoint(count, so_far, own, self._calls, self.taken, self.input_state, rng)
+        return Checkpoint(
+            count, so_far, own, self._calls, self.taken, self.input_state, rng, inputs=self.inputs
+        )
 
     def restore(self, at: Checkpoint) -> None:
-        self._calls, self.taken, self.input_state = at.calls, at.taken, at.input_state
+        self._calls, self.taken, self.input_state, self.inputs = at.calls, at.taken, at.input_state, at.inputs
         if self.rng is not None:
             self.rng = np.random.default_rng(self.seed)
             if at.rng is not None:
                 self.rng.bit_generator.state = user_state.from_text(at.rng)
+
+
+class Start(NamedTuple):
+    """The state of the user's object ahead of a pass, for a later stage that resumes from the very start."""
+
+    seed: int
+    """The seed of the user's code, which tells this pass from those of other stages, laps and ranks."""
+    own: str
+    following: int
+    """A digest of the first value, and of the object's state after it."""
 
 
 class Checkpoint(NamedTuple):
@@ -79,78 +95,102 @@ class Checkpoint(NamedTuple):
     input_state: State = None
     rng: str | None = None
     following: int = 0
-    """A digest of the next value, and of the object's state after it."""
+    """A digest of the last value that was given, and of the object's state after it."""
+    inputs: Count = 0
+    start: Start | None = None
 
 
-Start: TypeAlias = Callable[[OwnState], Iterable[Any]]
+OWN = "own"
+"""The kind of note that holds a `Checkpoint`."""
+
+StartIterator: TypeAlias = Callable[[OwnState], Iterable[Any]]
 """It starts the user's iterator, and offers `OwnState.attach` the objects that may have a state."""
 
 
-def replay(start: Start, user_code: UserCode, state: State, last_load: LastLoad) -> Stream:
+def replay(start: StartIterator, user_code: UserCode, state: State, last_load: LastLoad) -> Stream:
     """Give the values of `start` but for the first `state` of them. An item's data is the user's object.
 
-    If the user's object has a state of its own, a resume starts one value early from that state. That value
-    must be the last one that was given, and leave the object in the same state as it did then. Otherwise the
+    If the user's object has a state of its own, a resume starts from that state one value early. The last
+    value that was given must come again, and leave the object in the same state as it did then. Otherwise the
     state is of no use, perhaps because the object updates it only after its `yield`, and the iterator runs
-    from its start as any other does.
+    from its start as any other does. A source whose state says nothing of a position runs from its start too,
+    but with the state that it had there.
     """
     context, state = user_code.context.with_notes_of(state)
     given = load_state(state, 0, user_code.label)
-    run = partial(_values_after, given, start, user_code, context, last_load)
-    checkpoint = load_state(
-        context.notes.get(note_name("own", user_code.salt)), Checkpoint(), user_code.label
-    )
-    stream = run(checkpoint)
-    try:
-        next(stream)
-    except PipeError:
-        if checkpoint.own is None:
-            raise
-        context.run.report_warning(
-            user_code.label,
-            "after load_state_dict() it did not go on where it was, so the epoch is read again up to that "
-            "place. Its state_dict() must hold its position and any buffer as they are at each yield, and "
-            "__iter__ must go on from a loaded state.",
-        )
-        last_load.undo()
-        next(stream := run(Checkpoint()))
+    checkpoint = load_state(context.notes.get(note_name(OWN, user_code.salt)), Checkpoint(), user_code.label)
+    if state is None and (first := context.first_own_states.get(user_code.seed)) is not None:
+        checkpoint = Checkpoint(own=first.own, following=first.following)
+    attempts = [] if checkpoint.own is None else [checkpoint]
+    if attempts and not checkpoint.given:
+        # The state ahead of a pass may be left over from the one before it, so it is loaded only if need be.
+        attempts.insert(0, checkpoint._replace(own=None))
+    for attempt in attempts:
+        with suppress(PipeError):
+            next(stream := _values_after(given, start, user_code, context, last_load, attempt))
+            break
+    else:
+        if checkpoint.given:
+            context.run.report_warning(
+                user_code.label,
+                "after load_state_dict() it did not go on where it was, so the epoch is read again up to "
+                "that place. Its state_dict() must hold its position and any buffer as they are at each "
+                "yield, and __iter__ must go on from a loaded state.",
+            )
+        if attempts:
+            last_load.undo()
+        next(stream := _values_after(given, start, user_code, context, last_load, Checkpoint()))
     yield from stream
 
 
 def _values_after(
-    given: int, start: Start, user_code: UserCode, context: Context, last_load: LastLoad, at: Checkpoint
+    given: int,
+    start: StartIterator,
+    user_code: UserCode,
+    context: Context,
+    last_load: LastLoad,
+    at: Checkpoint,
 ) -> Iterator[Any]:
     """Run the iterator from a checkpoint. Yield `None` when `given` values have gone by, then the rest."""
     check = ReplayCheck(user_code.label, user_code.salt, context, IDENTITY)
-    count, so_far, note = at.given, at.digest, note_name("own", user_code.salt)
-    if not given:
+    count, so_far, note = at.given, at.digest, note_name(OWN, user_code.salt)
+    user_code.is_replaying = given > 0
+    checked_at = given or int(bool(at.following))
+    if not checked_at:
         yield None
-    for count, (value, own) in enumerate(_values(start, user_code, last_load, at), at.given + 1):
+    usable, expected, first = at, at.following, at.start
+    for count, (value, own, first_own) in enumerate(_values(start, user_code, last_load, at), at.given + 1):
         # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
         identity = value_identity(value) if user_code.is_source else user_code.taken + _key_of(value)
         so_far = extend_digest(so_far, identity)
         before, at = at, Checkpoint() if own is None else user_code.checkpoint(count, so_far, own)
-        following = 0 if before.own is None else digest(own, value_identity(value))
-        if count == given:
+        following = 0 if own is None else digest(own, value_identity(value))
+        # The state of a source that stays the same from one value to the next is no position.
+        if count == 1 or own is None:
+            usable = Checkpoint(own=own and first_own)
+            first = None if usable.own is None else Start(user_code.seed, usable.own, following)
+        elif before.own is not None and (own != before.own or not user_code.is_source):
+            usable = before
+        if count == checked_at:
             check.verify(so_far)
-            if before.following and before.following != following:
+            if expected and expected != following:
                 raise check.failure()
+            user_code.is_replaying = False
             yield None
-        elif count > given:
-            # The state of a source that stays the same from one value to the next is no position.
-            is_usable = before.own is not None and (own != before.own or not user_code.is_source)
-            position = {POSITION: count, note: before._replace(following=following)} if is_usable else count
+        if count > given:
+            notes = {note: usable._replace(following=following, start=first)}
+            position = count if usable.own is None else {POSITION: count, **notes}
             yield (user_code.seed + count, (None, count - 1), Copied, value), check.record(position, so_far)
-    if count < given:
+    if count < checked_at:
         raise StateError(
             f"it ends after {count} items, but the state was saved after {given}.", stage=user_code.label
         )
 
 
 def _values(
-    start: Start, user_code: UserCode, last_load: LastLoad, at: Checkpoint
-) -> Iterator[tuple[Any, str | None]]:
-    """Give the user's values from a checkpoint on, each with the state of the user's object after it."""
+    start: StartIterator, user_code: UserCode, last_load: LastLoad, at: Checkpoint
+) -> Iterator[tuple[Any, str | None, str | None]]:
+    """Give the user's values from a checkpoint on, with its object's state after each and at the start."""
     own_state = OwnState(user_code.label, user_code.context.run, last_load, at.own)
     user_code.restore(at)
     is_first = True
@@ -160,14 +200,14 @@ def _values(
             user_code.end()
             own = own_state.capture()
             if is_first and at.own is not None:
-                last_load.first_state_after = own
-            elif is_first and last_load.holder is not None and own == last_load.first_state_after:
+                last_load.first_state_after = own if at.given else None
+            elif is_first and last_load.holder is not None and own and own == last_load.first_state_after:
                 # Some objects, such as Hugging Face's datasets, start every later pass at a loaded state too.
                 last_load.undo()
                 yield from _values(start, user_code, last_load, at)
                 return
             is_first = False
-            yield value, own
+            yield value, own, own_state.at_start
             user_code.begin()
     except PipeError:
         raise
@@ -175,6 +215,18 @@ def _values(
         raise locate(SampleError(summary(error)), user_code.label, user_code.origin) from error
     finally:
         user_code.end()
+
+
+def checkpoints_in(state: State) -> Iterator[Checkpoint]:
+    """Give the checkpoints of users' objects that are in a state, or in a collection of states."""
+    waiting = [state]
+    while waiting:
+        if type(part := waiting.pop()) is dict:
+            own = [name for name in part if str(name).startswith(OWN)]
+            yield from (load_state(part[name], Checkpoint(), "of your own") for name in own)
+            waiting += part.values()
+        elif isinstance(part, list | tuple):
+            waiting += part
 
 
 def with_snapshots(stream: Stream) -> Stream:

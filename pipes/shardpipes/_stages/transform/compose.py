@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,10 +20,11 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.epoch_argument import takes_epoch
 from shardpipes._model.global_generators import takes_rng
-from shardpipes._model.item import State, Stream, load
+from shardpipes._model.item import Excluded, State, Stream, load
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
+from shardpipes._stages.runtime.earlier_exclusions import EarlierExclusions
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.own_state import LastLoad, OwnState
@@ -56,12 +58,35 @@ class _Compose(Operator):
     seeded: bool
     last_load: LastLoad = field(default_factory=LastLoad)
     name = "compose"
+    drops_placeholders = True
 
     def __post_init__(self) -> None:
         self.behaviour = Behaviour(Effect.ITERATES, Drops.BY_FUNCTION, self.seeded)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         user_code = UserCode(node, context)
+        if not node.notes_exclusions:
+            return self._outputs(node, user_code, state, partial(with_downloads, node.input, context))
+        return self._as_excluded_then(node, user_code, state)
+
+    def _as_excluded_then(self, node: Node, user_code: UserCode, state: State) -> Stream:
+        exclusions = EarlierExclusions(node, user_code.context)
+        if state is not None and exclusions.has_just_changed:
+            exclusions.warn_of_held_items('unless its items are dicts with a "__key__"')
+
+        def source(before: State) -> Stream:
+            run = partial(with_downloads, node.input)
+            return exclusions.inputs(run, before, user_code.inputs, lambda _: user_code.is_replaying)
+
+        for item, after in self._outputs(node, user_code, state, source):
+            key = item[3].get("__key__") if type(item[3]) is dict else None
+            if not (isinstance(key, str) and exclusions.still_excludes(key)):
+                yield item, exclusions.record(after, 0)
+
+    def _outputs(
+        self, node: Node, user_code: UserCode, state: State, source: Callable[[State], Stream]
+    ) -> Stream:
+        context = user_code.context
         # The function may be filling a large buffer, so a long wait for an output is never an error.
         advice = "Check what it drops."
         guard = EmptyStreamGuard(context.run, node.label, endless=False, advice=lambda: advice)
@@ -69,7 +94,11 @@ class _Compose(Operator):
         def values() -> Iterator[Any]:
             # The user's function calls this generator, so its code is paused while the generator runs.
             user_code.end()
-            for item, after in with_downloads(node.input, context, user_code.input_state):
+            for item, after in source(user_code.input_state):
+                user_code.inputs += 1
+                if item[2] is Excluded:
+                    user_code.input_state = after
+                    continue
                 user_code.origin, user_code.input_state = item[1], after
                 user_code.taken = extend_digest(user_code.taken, item_identity(item))
                 guard.count_miss()

@@ -119,7 +119,7 @@ class _Scan(Operator):
         for item, input_state in with_downloads(node.input, context, start.input_state):
             uid, origin, value = item[0], item[1], load(item)
             with self._user_code(node, context, origin, mix(seed + uid)):
-                options = {"rng": np.random.default_rng(mix(seed + uid))} if wants_rng else {}
+                options: dict[str, Any] = {"rng": np.random.default_rng(mix(seed + uid))} if wants_rng else {}
                 own, returned = _checked_pair(fn(own, value, **options))
                 items = _copied_items(returned)
                 after = ScanState(user_state.to_text(own), input_state, 0) if items else None
@@ -131,7 +131,8 @@ class _Scan(Operator):
         if self.flush is not None:
             last_seed = mix(context.order_seed(node.salt))
             with self._user_code(node, context, _NO_ORIGIN, last_seed):
-                items = _copied_items(self.flush(own))
+                options = {"epoch": context.epoch} if takes_epoch(self.flush, own) else {}
+                items = _copied_items(self.flush(own, **options))
             yield _Call(last_seed, _NO_ORIGIN, items, None)
 
     @contextmanager

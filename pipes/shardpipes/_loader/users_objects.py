@@ -1,0 +1,45 @@
+"""Bringing the user's own objects up to date when a run resumes between two epochs.
+
+A source or stage with a state of its own may carry something from one epoch to the next, such as a counter or
+a random generator. So the loader first resumes the earlier epoch where it stopped, which loads those states,
+and lets it end.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import deque
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+
+from shardpipes._errors import PipeError
+from shardpipes._exec.read import read
+from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._loader.position import LoaderPosition
+from shardpipes._model.item import State
+from shardpipes._stages.runtime.context import Run
+from shardpipes._stages.runtime.user_iterator import checkpoints_in
+
+
+def has_own_states(state: State) -> bool:
+    """Whether a state, or a collection of them, holds the state of an object of the user's."""
+    return any(checkpoints_in(state))
+
+
+def end_earlier_epoch(served: Pipe, earlier: LoaderPosition, rank: int) -> None:
+    rank %= earlier.world_size
+    if rank not in earlier.rank_positions or not has_own_states(earlier.rank_positions[rank]):
+        return
+    steps, taken, stream = earlier.rank_positions[rank]
+    wanted = steps - taken + 1  # the stream may be behind, and it ends only when it is asked for more
+    context = earlier.context(rank, earlier.world_size, counted=info_of(served).counted)
+    try:
+        with closing(read(served, replace(context, unwanted=wanted, run=Run()), stream)) as pairs:
+            deque(islice(pairs, wanted), maxlen=0)
+    except PipeError as error:
+        warnings.warn(
+            f"The states of your own sources and stages from epoch {earlier.epoch} may not have been "
+            f"restored, because that epoch cannot be resumed with this graph ({error}).",
+            stacklevel=4,
+        )
