@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= jpeg records text audio bucket planner many_workers scaling metering remote resume changes mixing trainer accelerated
+BENCHMARKS ?= jpeg records text rows audio bucket planner many_workers scaling metering remote resume changes mixing trainer accelerated
 GRAPHS ?= 2000
 
 .PHONY: demo test lint bench gpu fuzz
@@ -63,6 +63,6 @@ $(VENV)/peers/.installed: $(VENV)/.installed-dev Makefile
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 	$(@D)/bin/python -m pip install litdata==0.2.76 megatron-energon==7.4.1 spdl==0.8.0 \
-		Brotli catalogue python-snappy xxhash zstd
+		datasets==5.2.0 polars Brotli catalogue python-snappy xxhash zstd
 	$(@D)/bin/python -m pip install --no-deps mosaicml-streaming==0.13.0
 	touch $@

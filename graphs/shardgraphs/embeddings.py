@@ -24,6 +24,8 @@ def embeddings(
         **reading: Any other option goes to the `samples` graph.
     """
     fields = fields.split() if isinstance(fields, str) else fields
-    pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
+    pipe = sp.graph(
+        "samples", urls, train=train, on_error=on_error, **{"columns": fields, "arrays": True} | reading
+    )
     pipe = pipe.decode(None, only=fields, on_error=on_error).to_tuple(*fields, on_error=on_error)
     return pipe.batch(batch_size, drop_last).collate()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -23,9 +23,11 @@ def text_packed(
     method: Literal["best_fit", "concat"] = "best_fit",
     eos_id: int | None = None,
     pad_id: int = 0,
-    text_field: str = "txt",
+    text_field: str = "txt;text",
     json_key: str | None = None,
     drop_last: bool = False,
+    labels: bool = False,
+    weights: Sequence[float] | Mapping[str, float] | None = None,
     on_error: sp.OnError = "raise",
     **reading: Any,
 ) -> sp.Pipe:
@@ -38,23 +40,53 @@ def text_packed(
         method: How documents are fitted into rows, as for the `pack` stage.
         eos_id: A token to end each document with.
         json_key: Decode the text field as JSON, and take the text from this key.
+        labels: Add `labels` for a causal language model, and `cu_seqlens` and `max_seqlen` for attention.
+        weights: The share of the tokens for each source. `urls` is then a list of sources, or both are dicts
+            with the sources' names. For training, each source is repeated for ever.
         **reading: Any other option goes to the `samples` graph.
     """
     tokenize_many = _batch_call(tokenizer)
     if tokenizer is not None and tokenize_many is None and not callable(tokenizer):
         raise sp.GraphError(f"tokenizer must be a function, such as a tokenizer's encode: {tokenizer!r:.40}")
-    pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
-    codec = "txt" if json_key is None else "json"
-    pipe = pipe.decode(fields={text_field: codec}, only=text_field, on_error=on_error)
-    pipe = pipe.to_tuple(text_field, on_error=on_error)
-    if tokenize_many is None:
-        pipe = pipe.map(partial(_tokenize, tokenizer, json_key, eos_id), on_error=on_error)
-    else:
-        pipe = pipe.map(partial(_text, json_key), on_error=on_error, seed=False)
-        pipe = pipe.map_batches(
-            partial(_tokenize_many, tokenize_many, eos_id), _TEXTS_A_CALL, on_error=on_error
-        )
-    return pipe.pack(length, method=method, pad_id=pad_id).batch(batch_size, drop_last).collate()
+    reading = {"columns": text_field} | reading
+
+    def rows_of(source: Any) -> sp.Pipe:
+        pipe = sp.graph("samples", source, train=train, on_error=on_error, **reading)
+        codec = "txt" if json_key is None else "json"
+        pipe = pipe.decode(fields={text_field: codec}, only=text_field, on_error=on_error)
+        pipe = pipe.to_tuple(text_field, on_error=on_error)
+        if tokenize_many is None:
+            pipe = pipe.map(partial(_tokenize, tokenizer, json_key, eos_id), on_error=on_error)
+        else:
+            pipe = pipe.map(partial(_text, json_key), on_error=on_error, seed=False)
+            pipe = pipe.map_batches(
+                partial(_tokenize_many, tokenize_many, eos_id), _TEXTS_A_CALL, on_error=on_error
+            )
+        if labels:
+            pipe = pipe.map(_with_labels, seed=False)
+        return pipe.pack(length, method=method, pad_id=pad_id, fields={"labels": -100} if labels else None)
+
+    if weights is None:
+        return rows_of(urls).batch(batch_size, drop_last).collate()
+    first, *others = (
+        rows_of(source).cycle() if train else rows_of(source) for source in _sources(urls, weights)
+    )
+    return first.mux(*others, weights=weights).batch(batch_size, drop_last).collate()
+
+
+def _sources(urls: Any, weights: Sequence[float] | Mapping[str, float]) -> list[Any]:
+    """Return the sources in the order of their weights."""
+    if isinstance(urls, Mapping) and isinstance(weights, Mapping) and urls and urls.keys() == weights.keys():
+        return [urls[name] for name in weights]
+    if isinstance(urls, list | tuple) and urls and not isinstance(weights, Mapping):
+        return list(urls)
+    raise sp.GraphError(
+        "With weights, give a list of sources and a list of numbers, or two dicts that have the same names."
+    )
+
+
+def _with_labels(tokens: Any) -> dict[str, Any]:
+    return {"input_ids": tokens, "labels": tokens}
 
 
 def _batch_call(tokenizer: Any) -> Callable[[list[str]], Any] | None:
@@ -92,7 +124,9 @@ def _tokenize_many(tokenize: Callable[[list[str]], Any], eos_id: int | None, tex
 def _text(json_key: str | None, fields: tuple[Any]) -> str:
     text = fields[0] if json_key is None else fields[0][json_key]
     if not isinstance(text, str):
-        raise TypeError(f"{json_key!r} holds {text!r:.40}, which is not text")
+        raise TypeError(
+            f"{'the field' if json_key is None else repr(json_key)} holds {text!r:.40}, which is not text"
+        )
     return text
 
 

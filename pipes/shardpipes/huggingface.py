@@ -16,6 +16,7 @@ from shardpipes._compat.callers import batches_to_skip
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.torchdata.datapipes import identity
 from shardpipes._compat.trainers.accelerate import Lookahead, split_among_models
+from shardpipes._compat.trainers.packed_inputs import for_model
 from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
@@ -69,8 +70,11 @@ class ShardTrainerMixin(_Base):
         size = self._train_batch_size if isinstance(dataloader, _EpochLoader) else self.args.eval_batch_size
         return int(len(dataloader) * size * self.args.world_size // self._ranks_per_model())
 
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().compute_loss(model, for_model(self.model, inputs), *args, **kwargs)
+
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
+        loss, *rest = super().prediction_step(model, for_model(self.model, inputs), *args, **kwargs)
         if isinstance(self.accelerator.gradient_state.active_dataloader, Lookahead):
             self._loss_rows = None if loss is None else find_batch_size(inputs)
             self.gather_function = self._gather

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import shardpipes as sp
 from shardpipes._cli.arguments import AsJson, Shards, Workers
+from shardpipes._cli.shard_contents import decode_field, rows_in
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import audio, images, table, video
 from shardpipes._codecs.losses import LossWarning
@@ -19,10 +21,13 @@ from shardpipes._exec.cores import usable_cores
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.each_shard import each_shard
 from shardpipes._formats.index import read_offsets
+from shardpipes._formats.registry import format_of
+from shardpipes._formats.rows.row_format import RowFormat, open_alone
 from shardpipes._io.stores import stale_index
 from shardpipes._io.urls import Shard
 from shardpipes._stages.sources.shard_lists import find_shards
 
+_Sample = tuple[str, dict[str, Any]]
 _PICKLES = ("pkl", "pickle", "pyd")
 _DEEP_ONLY_WITH_PYAV = {"avif", "j2k", "jp2"}
 """Image formats that are checked as RGB, because the form "native" may need PyAV for them.
@@ -60,7 +65,7 @@ def check(
     errors: list[PipeError] = []
     samples = 0
     with sp.DataLoader2(
-        sp.from_iterable(shards).map(partial(_check_shard, codecs)), reading_service=service
+        sp.from_iterable(shards).map(partial(_check_shard, codecs, encoding)), reading_service=service
     ) as loader:
         for count, found in tracked(loader, len(shards), "shards"):
             samples += count
@@ -70,27 +75,62 @@ def check(
     finish({"shards": len(shards), "samples": samples}, [line], errors, as_json)
 
 
-def _check_shard(codecs: dict[str, table.Codec], shard: Shard) -> tuple[int, list[PipeError]]:
+def _check_shard(codecs: dict[str, table.Codec], encoding: str, shard: Shard) -> tuple[int, list[PipeError]]:
     """Decode a shard's samples and compare them with its index. Return their number and the errors."""
     errors: list[PipeError] = []
-    rows = []
-    whole_shards = True if shard.offsets else None  # group samples as training would
+    count, shard_format = 0, format_of(shard.url)
     try:
-        for _, samples, opened in each_shard([shard._replace(offsets=None)], whole_shards):
-            for key, store, fields in samples:
-                rows.append((key, fields))
-                for field, data in zip(fields, store.read_fields(fields.values()), strict=True):
-                    try:
-                        # The decoded value is thrown away, so it does not matter what decoding loses.
-                        with warnings.catch_warnings(action="ignore", category=LossWarning):
-                            (table.for_field(field, codecs) or bytes)(data)
-                    except Exception as error:
-                        errors.append(SampleError(summary(error), url=shard.url, key=key, field=field))
-            if opened.catalog.damage is not None:
-                raise opened.catalog.damage
-        _, indexed = read_offsets(shard) or (None, Catalog())
-        if shard.samples not in (None, len(rows)) or (shard.offsets and list(indexed) != rows):
-            raise stale_index()
+        for sample in (
+            _rows(shard, shard_format, encoding) if isinstance(shard_format, RowFormat) else _samples(shard)
+        ):
+            count += 1
+            errors += [sample] if isinstance(sample, PipeError) else _decoding_errors(codecs, shard, *sample)
     except ShardError as error:
         errors.append(ShardError(error.args[0], url=shard.url, key=error.key))
-    return len(rows), errors
+    return count, errors
+
+
+def _samples(shard: Shard) -> Iterator[_Sample]:
+    rows = []
+    whole_shards = True if shard.offsets else None  # group samples as training would
+    for _, samples, opened in each_shard([shard._replace(offsets=None)], whole_shards):
+        for key, store, fields in samples:
+            rows.append((key, fields))
+            yield key, dict(zip(fields, store.read_fields(fields.values()), strict=True))
+        if opened.catalog.damage is not None:
+            raise opened.catalog.damage
+    _, indexed = read_offsets(shard) or (None, Catalog())
+    if shard.samples not in (None, len(rows)) or (shard.offsets and list(indexed) != rows):
+        raise stale_index()
+
+
+def _rows(shard: Shard, row_format: RowFormat, encoding: str) -> Iterator[_Sample | PipeError]:
+    count = 0
+    for row in rows_in(shard, row_format, encoding):
+        if isinstance(row, ShardError):
+            raise row
+        count += 1
+        yield (
+            row
+            if isinstance(row, PipeError)
+            else (row[0], {name: one.read() for name, one in row[1].items()})
+        )
+    indexed = read_offsets(shard)
+    if shard.samples not in (None, count) or (
+        indexed and indexed[1].pages != row_format.catalog(open_alone(shard)).pages
+    ):
+        raise stale_index()
+
+
+def _decoding_errors(
+    codecs: dict[str, table.Codec], shard: Shard, key: str, fields: dict[str, Any]
+) -> list[PipeError]:
+    errors: list[PipeError] = []
+    for field, data in fields.items():
+        try:
+            # The decoded value is thrown away, so it does not matter what decoding loses.
+            with warnings.catch_warnings(action="ignore", category=LossWarning):
+                decode_field(codecs, field, data)
+        except Exception as error:
+            errors.append(SampleError(summary(error), url=shard.url, key=key, field=field))
+    return errors

@@ -12,14 +12,12 @@ from PIL import Image
 from rich.filesize import decimal
 
 from shardpipes._cli.arguments import AsJson, Shards
+from shardpipes._cli.shard_contents import contents_of, decode_field
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import table
 from shardpipes._codecs.losses import LossWarning
 from shardpipes._codecs.text import decode_text
 from shardpipes._errors import PipeError, SampleError, plural, shown, summary
-from shardpipes._formats.each_shard import each_shard
-from shardpipes._io.remote_samples import RemoteSample
-from shardpipes._io.stores import ByteRange, Store
 from shardpipes._io.urls import protocol
 from shardpipes._stages.sources.shard_lists import find_shards
 
@@ -45,23 +43,28 @@ def inspect(
     lengths = []
     examples: list[dict[str, str]] = []
     errors: list[PipeError] = []
-    for shard, samples, opened in tracked(each_shard(shards), len(shards), "shards"):
+    for shard, contents in tracked(contents_of(shards), len(shards), "shards"):
         lengths.append(0)
-        for key, store, fields in samples:
+        for sample in contents:
+            if isinstance(sample, PipeError):
+                errors.append(sample)
+                continue
+            key, fields = sample
             lengths[-1] += 1
-            for field, place in fields.items():
-                occurrences[field] += 1
-                sizes[field] += place[1]
+            for name, field in fields.items():
+                occurrences[name] += 1
+                sizes[name] += field.size
             if len(examples) < first:
-                described = {field: _describe(field, _read(store, place)) for field, place in fields.items()}
+                described = {
+                    name: _describe(name, field.read(), field.size) for name, field in fields.items()
+                }
                 examples.append({"__key__": key, "__url__": shown(shard.url), **described})
             if count in fields:
-                data = _read(store, fields[count])
+                data = fields[count].read()
                 try:
                     values[_value_to_count(count, data)] += 1
                 except Exception as error:
                     errors.append(SampleError(summary(error), url=shard.url, key=key, field=count))
-        errors += filter(None, [opened.catalog.damage])
     if count is not None and count not in occurrences:
         errors.append(SampleError(f"No sample has a field {count!r}. The fields are {list(occurrences)}."))
     known_sizes = [shard.size for shard in shards if shard.size is not None]
@@ -81,40 +84,36 @@ def inspect(
     finish(report, _report_lines(report), errors, as_json)
 
 
-def _read(store: Store, place: ByteRange) -> bytes:
-    if isinstance(store, RemoteSample):
-        store.wait()
-    return store.read_fields([place])[0]
-
-
-def _value_to_count(field: str, data: bytes) -> str:
+def _value_to_count(field: str, data: Any) -> str:
     """Decode a field, and return the text under which `--count` counts its value."""
-    value = (table.for_field(field, _CODECS) or decode_text)(data)
+    value = (table.for_field(field, _CODECS) or decode_text)(data) if isinstance(data, bytes) else data
     if hasattr(value, "tolist"):
         value = value.tolist()
     return value.strip() if isinstance(value, str) else json.dumps(value, sort_keys=True, default=_summarise)
 
 
-def _describe(field: str, data: bytes) -> str:
+def _describe(field: str, data: Any, size: int) -> str:
     """Describe a field's value in a short line, or say why it could not be decoded."""
     try:
         text = _summarise(_decoded(field, data))
     except Exception as error:
-        return f"{decimal(len(data))}, not decoded: {summary(error)}"
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({decimal(len(data))})"
+        return f"{decimal(size)}, not decoded: {summary(error)}"
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({decimal(size)})"
 
 
-def _decoded(field: str, data: bytes) -> Any:
+def _decoded(field: str, data: Any) -> Any:
     """Decode a field. An image that Pillow cannot hold whole becomes an array, to show its full shape."""
     try:
         with warnings.catch_warnings(action="error", category=LossWarning):
-            return (table.for_field(field, _CODECS) or bytes)(data)
+            return decode_field(_CODECS, field, data)
     except (LossWarning, ValueError):
-        return (table.for_field(field, _ARRAY_CODECS) or bytes)(data)
+        return decode_field(_ARRAY_CODECS, field, data)
 
 
 def _summarise(value: Any) -> str:
     """Describe an image or an array by its type and size, and any other value by its `repr`."""
+    if isinstance(value, list) and value and isinstance(value[0], Image.Image):
+        return "; ".join(map(_summarise, value))
     if isinstance(value, Image.Image):
         return f"{value.mode} image, {value.width}x{value.height}"
     return f"{value.dtype} array {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)

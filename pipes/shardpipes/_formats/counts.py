@@ -13,7 +13,7 @@ from filelock import FileLock
 from shardpipes._errors import ShardError, plural, shown
 from shardpipes._formats import index
 from shardpipes._formats.catalog import Catalog
-from shardpipes._formats.each_shard import each_shard
+from shardpipes._formats.each_shard import catalogs_of
 from shardpipes._formats.index import Entry, Index
 from shardpipes._formats.registry import format_of
 from shardpipes._io import urls
@@ -154,9 +154,6 @@ def _scan_lock(location: Index) -> contextlib.AbstractContextManager[object]:
 
 def _scan_shards(shards: list[Shard], *, apart: bool) -> Iterator[tuple[Shard, Entry, Catalog]]:
     """Scan each shard, ignoring any index that it has, and yield it with its entry and catalog."""
-    for shard, samples, opened in each_shard([shard._replace(offsets=None) for shard in shards]):
-        catalog = Catalog()
-        catalog.add((key, fields) for key, _, fields in samples)
-        catalog.end, catalog.damage = opened.catalog.end, opened.catalog.damage
-        has_offsets = opened.seekable and catalog.damage is None and shard.size is not None
+    for shard, catalog, is_seekable in catalogs_of([shard._replace(offsets=None) for shard in shards]):
+        has_offsets = is_seekable and catalog.damage is None and shard.size is not None
         yield shard, Entry(shard.size, catalog.count, has_offsets, shard.version if apart else None), catalog

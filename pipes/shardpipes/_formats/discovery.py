@@ -27,14 +27,19 @@ def _shards_in_folder(folder: str, names: Iterable[str]) -> list[str]:
     """Pick the shards among a folder's files: those of the first format in `FORMATS` that has any."""
     in_order = sorted(names)
     for shard_format in FORMATS:
-        if shards := list(filter(shard_format.has_own_extension, in_order)):
+        if shards := list(filter(shard_format.is_listed_from_folders, in_order)):
             return shards
     extension = FORMATS[0].extension
     example = shown(urls.join(folder, f"**/*{extension}"))
     raise ShardError(
-        f"the folder {shown(folder)!r} holds no file that ends in {extension}, {extension}.gz or the like. "
+        f"the folder {shown(folder)!r} holds no file that ends in {extension}, .parquet, .jsonl or .txt, "
+        "compressed or not. "
         f"For other names or for subfolders, use a glob such as {example!r}."
     )
+
+
+def _may_list_shards(url: str) -> bool:
+    return url.lower().endswith(".txt") or not format_of(url).has_own_extension(url)
 
 
 def _reject_non_shards(shards: list[Shard], given: set[str]) -> None:
@@ -43,7 +48,7 @@ def _reject_non_shards(shards: list[Shard], given: set[str]) -> None:
     When it is read, such a file would count as a damaged shard, which `on_error` may skip. That is right for
     a stray file that a glob has matched, so this peeks only at files that were named explicitly.
     """
-    suspects = (s for s in shards if s.url in given and not format_of(s.url).has_own_extension(s.url))
+    suspects = (shard for shard in shards if shard.url in given and _may_list_shards(shard.url))
     for shard in islice(suspects, _MOST_PEEKS):
         if problem := format_of(shard.url).objection_to(listing.peek_at(shard)):
             raise ShardError(problem, url=shard.url)

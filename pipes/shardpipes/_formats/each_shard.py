@@ -7,13 +7,17 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice
 
 from shardpipes._errors import ShardError
+from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import OpenedShard, ReadOptions
+from shardpipes._formats.rows.row_format import RowFormat, open_alone
 from shardpipes._formats.shard_format import Samples
+from shardpipes._io.thread_pool import concurrently
 from shardpipes._io.urls import Shard
 
 
@@ -34,20 +38,42 @@ def each_shard(
             while waiting:
                 shard, future = waiting.popleft()
                 waiting.extend(islice(opening, 1))
-                with _errors_name_shard(shard):
+                with errors_name_shard(shard):
                     opened = future.result()
                 yield shard, _samples(opener, shard, future), opened
 
 
+def catalogs_of(shards: list[Shard]) -> Iterator[tuple[Shard, Catalog, bool]]:
+    """Yield each shard with what an index records of it, and whether those offsets fit its stored bytes."""
+    for shard_format, same_format in groupby(shards, lambda shard: format_of(shard.url)):
+        if isinstance(shard_format, RowFormat):
+            while some := list(islice(same_format, OPEN_AHEAD)):
+                yield from concurrently(partial(_catalog_of_rows, shard_format), some)
+            continue
+        for shard, samples, opened in each_shard(list(same_format)):
+            catalog = Catalog()
+            catalog.add((key, fields) for key, _, fields in samples)
+            catalog.end, catalog.damage = opened.catalog.end, opened.catalog.damage
+            yield shard, catalog, opened.seekable
+
+
+def _catalog_of_rows(row_format: RowFormat, shard: Shard) -> tuple[Shard, Catalog, bool]:
+    with errors_name_shard(shard):
+        catalog = row_format.catalog(file := open_alone(shard))
+    if catalog.damage is not None:
+        catalog.damage.url = shard.url
+    return shard, catalog, file.size is not None
+
+
 def _samples(opener: ShardOpener, shard: Shard, future: Future[OpenedShard]) -> Samples:
-    with _errors_name_shard(shard):
+    with errors_name_shard(shard):
         yield from opener.samples(future)
     if damage := future.result().catalog.damage:
         damage.url = shard.url
 
 
 @contextlib.contextmanager
-def _errors_name_shard(shard: Shard) -> Iterator[None]:
+def errors_name_shard(shard: Shard) -> Iterator[None]:
     """Add the shard's URL to any `ShardError` that the block raises."""
     try:
         yield

@@ -103,19 +103,10 @@ class Router:
             if protocol(shard.url):
                 return self._open_remote(shard)
             stat = os.stat(shard.path)
-            self._compare_with_listing(shard, stat.st_size, str(stat.st_mtime_ns))
+            self.replaced += [shard] * differs_from_listing(shard, stat.st_size, str(stat.st_mtime_ns))
             return self._open_file(shard.path, partial(index.read_offsets, shard))
         except OSError as error:
             raise unreadable(error) from error
-
-    def _compare_with_listing(self, shard: Shard, size: int | None, version: str | None) -> None:
-        """Add the shard to `replaced` if its size or version differs from what was listed."""
-        resized = shard.size is not None and size is not None and shard.size != size
-        # A store's listing and its answer for one object may give different kinds of version, so only
-        # versions of the same length are compared.
-        listed, found = (shard.version or "").strip('"'), (version or "").strip('"')
-        if resized or (len(listed) == len(found) and listed != found):
-            self.replaced.append(shard)
 
     def _open_file(
         self, path: str, get_offsets: Callable[[], index.Offsets | None], pin: Pin | None = None
@@ -126,7 +117,7 @@ class Router:
         if compression(file.read(0, HEAD_BYTES)):
 
             def download() -> SpooledDownload:
-                return StreamedDownload(spool.current(), threading.Event(), decompressed(_file_chunks(file)))
+                return StreamedDownload(spool.current(), threading.Event(), decompressed(file_chunks(file)))
 
             return SpooledShard(download(), download, None, seekable=False)
         catalog = _verified_catalog(self._format, get_offsets(), size, file.read) or self._scanner.scan(file)
@@ -141,7 +132,7 @@ class Router:
         if shard.offsets is not None:  # read the index while the first request for the shard is made
             get_offsets = ThreadPool(1).submit(get_offsets).result
         size, version, ranged, head = source.stat[:4]
-        self._compare_with_listing(shard, size, version)
+        self.replaced += [shard] * differs_from_listing(shard, size, version)
         if self._options.cache_dir is not None:
             self._cache = self._cache or Cache(self._options.cache_dir, self._options.cache_size)
             if pin := self._cache.find(source):
@@ -169,6 +160,15 @@ class Router:
         return StreamedDownload(spool.current(), source.cancel, decompressed(chunks))
 
 
+def differs_from_listing(shard: Shard, size: int | None, version: str | None) -> bool:
+    """Whether a shard that has this size and version now was listed with others."""
+    resized = shard.size is not None and size is not None and shard.size != size
+    # A store's listing and its answer for one object may give different kinds of version, so only versions of
+    # the same length are compared.
+    listed, found = (shard.version or "").strip('"'), (version or "").strip('"')
+    return resized or (len(listed) == len(found) and listed != found)
+
+
 def _verified_catalog(
     shard_format: ShardFormat, offsets: index.Offsets | None, size: int, read: Read, *, remote: bool = False
 ) -> Catalog | None:
@@ -191,11 +191,10 @@ def _verified_catalog(
     return catalog
 
 
-def _file_chunks(file: OpenFile) -> Chunks:
-    """Yield a file's bytes in chunks, and raise if the file changes meanwhile."""
-    offset = 0
+def file_chunks(file: OpenFile, offset: int = 0, size: int = 1 << 20) -> Chunks:
+    """Yield a file's bytes from an offset on in chunks, and raise if the file changes meanwhile."""
     try:
-        while chunk := file.read(offset, 1 << 20):
+        while chunk := file.read(offset, size):
             offset += len(chunk)
             file.check_unchanged()
             yield chunk

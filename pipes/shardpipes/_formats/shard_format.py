@@ -18,6 +18,16 @@ from shardpipes._io.urls import Shard
 
 Samples: TypeAlias = Iterator[tuple[str, Store, Fields]]
 """For each sample of a shard: its key, the store that has its bytes, and where its fields are."""
+COMPRESSED = r"\.(gz|bz2|xz|zstd?)"
+"""A pattern for the extensions of compressed files."""
+
+
+def file_name(url: str) -> str:
+    """Return a shard's base name. For a command that is the last word which looks like a file's name."""
+    if urls.protocol(url) != "pipe":
+        return urls.split(url)[1]
+    names = re.findall(r"""([^\s/'"?]+\.[a-z]\w*)(?=[\s'"?]|$)""", url)
+    return str(names[-1]) if names else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +95,22 @@ class ShardFormat:
 
     def has_own_extension(self, url: str) -> bool:
         """Whether a file is named as the shards of this format are."""
-        pattern = rf"(?is)[^.].*{re.escape(self.extension)}(\.(gz|bz2|xz|zstd?))?"
-        return re.fullmatch(pattern, urls.split(url)[1]) is not None
+        return (
+            re.fullmatch(rf"(?is)[^.].*{re.escape(self.extension)}({COMPRESSED})?", file_name(url))
+            is not None
+        )
+
+    def is_listed_from_folders(self, url: str) -> bool:
+        """Whether a file of this name is one of its folder's shards, if those are of this format."""
+        return self.has_own_extension(url)
+
+    def for_shard(self, url: str) -> ShardFormat:
+        """The format in which this shard is read. It is another only where names choose the formats."""
+        return self
+
+    def counts_like(self, other: ShardFormat) -> bool:
+        """Whether it finds the samples that another format has counted for an index."""
+        return type(self) is type(other) and not self.obstacle_to_index()
 
     def objection_to(self, start: bytes) -> str | None:
         """An error message if a file that starts with these bytes cannot have been meant as a shard."""

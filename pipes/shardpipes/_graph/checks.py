@@ -14,7 +14,7 @@ from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._model.stream_info import Kind
 
 _MISSING_STEPS = {
-    Kind.SHARDS: "Put .load_tar().group_by_key() before it.",
+    Kind.SHARDS: "Put .load_tar().group_by_key() before it, or a reader such as .load_jsonl().",
     Kind.MEMBERS: "Put .group_by_key() before it.",
     Kind.BATCHES: "Move it before .batch().",
 }

@@ -46,6 +46,8 @@ class ItemStage(Stage):
     """It works on batches, and can be given one as `Columns` in place of a list."""
     named_fields: tuple[tuple[str, ...], ...] = ()
     """Fields that the user has named and that a sample may lack, each as a tuple of alternatives."""
+    on_each: bool = False
+    """Its items are lists. The function gets each member, and a failure that is skipped drops that alone."""
     only_reads: bool = False
     """The function neither changes its input nor keeps it, so it can be given a view of shared memory."""
 
@@ -56,6 +58,13 @@ class ItemStage(Stage):
     def signature(self) -> dict[str, Any] | None:
         # `skip` is left out so that a run which bad data stopped can resume with on_error="skip".
         return None if self.returns is Returns.ITEM else {}
+
+
+class RowCheck(ItemStage):
+    """The step that skips the rows which a reader could not parse. The planner moves it as late as it can."""
+
+    def signature(self) -> None:
+        return None
 
 
 class BatchItemError(SampleError):

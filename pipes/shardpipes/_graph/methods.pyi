@@ -24,6 +24,7 @@ from shardpipes._stages.order import split as _split
 from shardpipes._stages.order import zip as _zip
 from shardpipes._stages.read import group_by_key as _group_by_key
 from shardpipes._stages.read import join as _join
+from shardpipes._stages.read import load_rows as _load_rows
 from shardpipes._stages.read import load_tar as _load_tar
 from shardpipes._stages.transform import compose as _compose
 from shardpipes._stages.transform import crop as _crop
@@ -59,6 +60,10 @@ class PipeMethods:
     header = _limit.header
     in_memory_cache = _cache.in_memory_cache
     join = _join.join
+    load_jsonl = _load_rows.load_jsonl
+    load_lines = _load_rows.load_lines
+    load_parquet = _load_rows.load_parquet
+    load_samples = _load_rows.load_samples
     load_tar = _load_tar.load_tar
     map = _functions.map
     map_batches = _functions.map_batches

@@ -84,6 +84,8 @@ class Stage:
     """The keys of its signature that may change within an epoch, each with the name of its field."""
     carries: bool = False
     """Whether each epoch goes on where the one before it has stopped."""
+    row_length: int = 0
+    """The length of its items if they are packed rows, whose tokens a later stage can count."""
     drops_placeholders: bool = False
     """Whether it wants to see the placeholders of excluded samples, and drops them itself."""
     stands_for: Pipe | None = None
@@ -94,6 +96,10 @@ class Stage:
     def signature(self) -> dict[str, Any] | None:
         """The JSON-safe parameters that a saved state depends on, or `None` to stay out of the state."""
         return {}
+
+    def may_change(self, key: str, earlier: Any) -> bool:
+        """Whether the stage can be rebuilt with an earlier value for this key of its signature."""
+        return key in self.changeable
 
     def contents(self) -> dict[str, Any]:
         """More of a source's signature, on which ranks need to agree only if they share its items."""

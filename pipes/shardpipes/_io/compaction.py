@@ -9,7 +9,6 @@ from typing import Any
 
 from shardpipes._errors import ShardError
 from shardpipes._io.disk import spool
-from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import ByteRange, LocalCopy, Store
 from shardpipes._traffic import traffic
 
@@ -22,19 +21,21 @@ _REMEMBERED_SEGMENTS = 256
 class CopiedSample:
     """The store of one sample whose members have been copied, side by side, into a segment."""
 
-    __slots__ = ("_offsets", "_path", "segments")
+    __slots__ = ("_path", "_places", "segments")
 
-    def __init__(self, path: str, offsets: dict[int, int], segments: Iterable[spool.Segment] = ()) -> None:
+    def __init__(
+        self, path: str, places: dict[int, ByteRange], segments: Iterable[spool.Segment] = ()
+    ) -> None:
         self._path = path
-        self._offsets = offsets
-        """This maps each member's offset in its shard to its offset in the file."""
+        self._places = places
+        """This maps each member's offset in its shard to its place in the file."""
         self.segments = list(segments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CopiedSample, (self._path, self._offsets)
+        return CopiedSample, (self._path, self._places)
 
     def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
-        wanted = [(self._offsets[place[0]], place[1]) for place in places]
+        wanted = [self._places[place[0]] for place in places]
         end = max((offset + size for offset, size in wanted), default=0)
         return LocalCopy(((self._path, 0, end),)).read_fields(wanted)
 
@@ -55,7 +56,7 @@ class Compactor:
         self._filled = 0
 
     def __call__(self, store: Store, places: Iterable[ByteRange]) -> Store:
-        segments = store.segments if isinstance(store, LocalCopy | RemoteSample | CopiedSample) else ()
+        segments: list[spool.Segment] = getattr(store, "segments", [])
         if not segments:
             return store
         wanted = list(places)
@@ -80,18 +81,19 @@ class Compactor:
 
     def _copy(self, store: Store, places: list[ByteRange], owner: spool.Spool) -> CopiedSample | None:
         """Append a sample to the target segment and return its new store, or `None` if the spool is full."""
-        size = sum(place[1] for place in places)
+        members = store.read_fields(places)
+        size = sum(map(len, members))
+        traffic.get().read -= size  # the sample counts once, when it is loaded
         target = None if self._target is None else self._target()
         if target is None or self._filled + size > target.capacity:
             if (allocated := owner.try_allocate([(0, max(size, owner.segment_size))], 1)) is None:
                 return None
             [target], self._filled = allocated, 0
             self._target = weakref.ref(target)
-        members, offsets = store.read_fields(places), {}
-        traffic.get().read -= size  # the sample counts once, when it is loaded
+        copies: dict[int, ByteRange] = {}
         with open(target.path, "r+b" if os.path.exists(target.path) else "wb") as file:
             file.seek(self._filled)
             for place, data in zip(places, members, strict=True):
-                offsets[place[0]] = self._filled
+                copies[place[0]] = self._filled, len(data)
                 self._filled += file.write(data)
-        return CopiedSample(target.path, offsets, [target])
+        return CopiedSample(target.path, copies, [target])

@@ -215,6 +215,7 @@ class Loader:
                     epoch.advance(rank_position)
                     schedule.note_progress(epoch.start, epoch.position)
                     statistics.count(is_padding, requested_at)
+                    statistics.stream_state = rank_position.stream
                     yield (value, is_padding) if self.mark_padding else value
                     requested_at = time.perf_counter()
             schedule.count_pass(start)

@@ -9,6 +9,8 @@ from time import perf_counter
 from typing import Any
 
 from shardpipes._loader.devices.prefetch import DevicePrefetcher
+from shardpipes._model.item import State
+from shardpipes._model.state_notes import SOURCES, notes_in
 from shardpipes._stages.runtime.context import Run
 from shardpipes._stages.runtime.meter import DISPATCHING, READING, Meter, Readings, Row
 
@@ -52,6 +54,8 @@ class PassStatistics:
     started: float = field(default_factory=perf_counter)
     last_item_at: float = 0
     prefetcher: DevicePrefetcher | None = None
+    stream_state: State = None
+    """The state after the last item that was given."""
 
     def count(self, is_padding: bool, requested_at: float) -> None:
         """Count an item that is given now, and for which the consumer asked at `requested_at`."""
@@ -75,6 +79,7 @@ class PassStatistics:
             workers=readings.workers,
             stages=[*_stages(readings, skipped), *self._device_stages()],
             skipped=dict(skipped),
+            sources=_sources(self.stream_state),
             bytes_read=traffic.read,
             bytes_downloaded=traffic.downloaded,
             retries=traffic.retries,
@@ -133,6 +138,13 @@ class PassStatistics:
         return worst.label, f"{worst.label} is the bottleneck: it takes {part}. {advice}"
 
 
+def _sources(state: State) -> dict[str, dict[str, int | None]]:
+    """Return what each input of a weighted `mux` has given, by the latest of its states within this one."""
+    counts = [source for _, note in notes_in(state, SOURCES) for source in note]
+    latest = {name: given for name, *given in sorted(counts, key=lambda source: source[1])}
+    return {name: dict(zip(("items", "tokens", "repeats"), latest[name], strict=True)) for name, *_ in counts}
+
+
 def _seconds(rows: list[Row]) -> float:
     return sum(row.seconds for row in rows)
 
@@ -145,7 +157,7 @@ def _advice(worst: Row, workers: int) -> str:
         return (
             "That is getting each item, from its shard or an earlier stage. Shuffle ahead of decode and map."
         )
-    if worst.label.startswith("load_tar"):
+    if worst.label.startswith("load_"):
         return _FOR_OPENING
     if not worst.parallel:
         return "It runs in one place, so more workers will not help. Move its work into a map or a filter."

@@ -11,6 +11,7 @@ and need not know which notes its neighbours write.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,10 @@ COUNTS = "counts"
 """The note with the numbers of samples in the latest shards, where no index has them."""
 
 
+SOURCES = "sources"
+"""The kind of note with the name, items, tokens and repeats of each input of a weighted `mux`."""
+
+
 def note_name(kind: str, salt: int) -> str:
     """The salt tells a stage from the others of its kind that lie on the same path through the graph."""
     return f"{kind} {salt & 0xFFFFFF:06x}"
@@ -41,6 +46,24 @@ def take_notes(state: State) -> tuple[dict[str, Any], State]:
         notes |= state
         state = notes.pop(POSITION)
     return notes, state
+
+
+def parts_of(state: State) -> Iterator[State]:
+    """Give a state and all the states and notes within it, from the output towards the sources."""
+    waiting = deque([state])
+    while waiting:
+        yield (part := waiting.popleft())
+        if isinstance(part, dict | list | tuple):
+            waiting += [
+                inner for inner in (part.values() if type(part) is dict else part) if type(inner) is not int
+            ]
+
+
+def notes_in(state: State, kind: str) -> Iterator[tuple[str, Any]]:
+    """Give the name and the value of each note of this kind in a state, or in a collection of states."""
+    for part in parts_of(state):
+        if type(part) is dict:
+            yield from ((name, note) for name, note in part.items() if str(name).startswith(f"{kind} "))
 
 
 def comparable(state: State) -> Any:

@@ -49,6 +49,8 @@ class StreamInfo:
     resampled: bool = False
     batched: bool = False
     """Each item is a batch, as a list or collated."""
+    decodes_each: bool = False
+    """The batches are lists of `bucket(max_total=)`, in which a decoding stage works on each sample."""
     shard_format: ShardFormat | None = None
     """The format of the shards that the items were read from, if they were."""
     device_stages: frozenset[DeviceStage] = frozenset()

@@ -6,6 +6,8 @@ or a very large sample, which it then leaves to the plain code.
 
 from __future__ import annotations
 
+from shardpipes._formats.registry import FormatByName
+from shardpipes._formats.rows.row_format import RowFormat
 from shardpipes._graph.item_stage import Returns
 from shardpipes._graph.stage import Drops, Effect
 from shardpipes._model.stream_info import Kind
@@ -53,7 +55,8 @@ def _for_reader(reader: PlanNode, obstacle_to_packing: str | None, target: Targe
         fast_paths |= reader.info.shard_format.fast_paths()
     if reader.info.kind is not Kind.SAMPLES or Drops.BY_FUNCTION in reader.drops:
         obstacle_to_packing = "the samples are not grouped by a built-in rule as they are read"
-    if target.ordering is Site.PLANNER:  # packing pays only where batches are pickled
+    has_catalogs = not isinstance(reader.info.shard_format, RowFormat | FormatByName)
+    if target.ordering is Site.PLANNER and has_catalogs:  # packing pays only where batches are pickled
         fast_paths[PACKED_REFERENCES] = obstacle_to_packing
     return fast_paths
 
@@ -66,8 +69,11 @@ def _for_program(node: PlanNode, program: Program) -> dict[str, str | None]:
     if program.each is not None or node.batch is not None:
         fast_paths[WHOLE_BATCHES] = None
     elif program.feeds_a_batch and not program.only_filters:
-        culprit = next(step.label for step in program.steps if step.stage.returns is Returns.ITEMS)
-        fast_paths[WHOLE_BATCHES] = f"{culprit} may give several items for one"
+        step = next(
+            step for step in program.steps if step.stage.returns is Returns.ITEMS or step.stage.on_each
+        )
+        reason = "works on each item of a list" if step.stage.on_each else "may give several items for one"
+        fast_paths[WHOLE_BATCHES] = f"{step.label} {reason}"
     elif program.steps and not program.only_filters and not node.info.batched and not program.chunk_size:
         fast_paths[WHOLE_BATCHES] = "batch does not follow directly"
     return fast_paths

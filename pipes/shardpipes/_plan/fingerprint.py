@@ -10,7 +10,13 @@ from shardpipes._graph.stage import Effect
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits, splits_ahead_of
 
-_UNLESS_RECORDED = {("resample", "seed"): 0, ("with_epoch", "carry"): False, ("mix", "carry"): False}
+_UNLESS_RECORDED = {
+    ("resample", "seed"): 0,
+    ("with_epoch", "carry"): False,
+    ("mix", "carry"): False,
+    ("bucket", "max_total"): None,
+    ("mux", "weights"): None,
+}
 """Options that the first release did not have, with the values that its states imply."""
 
 _MATTER_WITHIN_AN_EPOCH = (

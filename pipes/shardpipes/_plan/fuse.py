@@ -48,9 +48,9 @@ def _may_follow(earlier: Program, stage: ItemStage) -> bool:
     if earlier.only_filters:  # leading filters stay apart, so that what passes them is still a reference
         return stage.returns is Returns.VERDICT
     # A chunk gives at most one value for each item.
-    return not (earlier.list_size and stage.returns is Returns.ITEMS) and not (
-        earlier.fans_out and stage.list_size
-    )
+    if stage.list_size:
+        return not earlier.needs_single_items
+    return not (earlier.list_size and (stage.returns is Returns.ITEMS or stage.on_each))
 
 
 def _with_chunks_for_lists(program: Program) -> Program:
@@ -59,9 +59,11 @@ def _with_chunks_for_lists(program: Program) -> Program:
 
 def _batched(node: PlanNode, batch: BatchStage, program: Program) -> PlanNode:
     source = node.input.input
-    if not program.drops:  # the members of each batch are known, so the batch can be made first
+    if (
+        not program.drops and not program.needs_single_items
+    ):  # the members of each batch are known, so the batch can be made first
         return then_run(replace(node, inputs=(source,)), Program(each=replace(program, chunk_size=0)))
-    if program.only_filters or program.fans_out:
+    if program.only_filters or program.needs_single_items:
         return replace(node, inputs=(then_run(source, replace(program, feeds_a_batch=True)),))
     # Workers get chunks of the size of a batch, and the planner cuts what they keep into the real batches.
     stage = FusedStages(replace(program, chunk_size=max(batch.size, program.list_size)), batch)

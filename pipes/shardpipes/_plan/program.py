@@ -61,6 +61,11 @@ class Program:
         return any(step.stage.returns is Returns.ITEMS for step in self.steps)
 
     @cached_property
+    def needs_single_items(self) -> bool:
+        """Whether it cannot run on groups or chunks, which count on one call and one output for each item."""
+        return self.fans_out or any(step.stage.on_each for step in self.steps)
+
+    @cached_property
     def only_filters(self) -> bool:
         """Filters alone need no more than a view of a sample, and what passes them is still a reference."""
         return self.each is None and {step.stage.returns for step in self.steps} == {Returns.VERDICT}

@@ -5,21 +5,12 @@ from __future__ import annotations
 import re
 
 from shardpipes._errors import redact
+from shardpipes._formats.signatures import resemblance
 
 TAR_SUFFIX = r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)"
 
 _MAGIC_OFFSET = 257
 _STDERR_ADVICE = "A command's progress or log text must go to standard error; try its --quiet option."
-_SIGNATURES = {
-    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
-    rb"\s*<(!doctype html|html|head|body)": "an HTML page, perhaps an error or a login page. Check the URL",
-    rb"\s*<(\?xml|error)": "an XML document, perhaps a store's error page. Check the URL and the credentials",
-    rb"\s*[{\[]\s*[\"{]": "JSON. Check the URL, and that the pattern matches only shards",
-    rb"PK\x03\x04": "a zip file",
-    rb"\x1f\x8b\x08": "gzip data, so it has been compressed twice",
-    rb"PAR1": "a Parquet file. Check that the pattern matches only shards",
-    rb"\xff\xd8\xff|\x89PNG": "an image. `shardpipes pack` makes shards of files",
-}
 # A line in a list of shards is a command, a URL, or the name of a tar with an optional count of samples.
 _LIST_ENTRY = re.compile(rf"""(?i)pipe:.+|[\w:+]+://\S+|.+{TAR_SUFFIX}["']?([\s,]+\d*)?""".encode())
 
@@ -30,11 +21,8 @@ def describe_non_tar(start: bytes) -> str:
         return "it is empty (zero bytes), not a tar."
     if problem := describe_shard_list(start):
         return problem
-    for pattern, kind in _SIGNATURES.items():
-        if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf"), re.IGNORECASE):
-            code = re.search(rb"<(?:Code|title)>([\w .:-]{1,60})</", start)
-            quote = f" It says {code[1].decode()!r}." if code else ""
-            return f"it is not a tar, but looks like {kind}.{quote}"
+    if (kind := resemblance(start)) is not None:
+        return f"it is not a tar, but looks like {kind}"
     if _is_text(start[:20]):
         line = redact(start[:200].decode(errors="replace"))[:60]
         return f"it is not a tar, but starts with the text {line!r}. {_STDERR_ADVICE}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardpipes._formats.catalog import Catalog
-from shardpipes._formats.shard_format import Samples, ShardFormat
+from shardpipes._formats.shard_format import Samples, ShardFormat, file_name
 from shardpipes._formats.tar.careful_scan import careful_scan
 from shardpipes._formats.tar.diagnosis import TAR_SUFFIX, describe_shard_list
 from shardpipes._formats.tar.headers import BLOCK
@@ -53,7 +53,7 @@ class TarFormat(ShardFormat):
         return streaming_scan(download, restart, self._grouping, wait, catalog, scan_whole)
 
     def has_own_extension(self, url: str) -> bool:
-        return _TAR_NAME.fullmatch(urls.split(url)[1]) is not None
+        return _TAR_NAME.fullmatch(file_name(url)) is not None
 
     def objection_to(self, start: bytes) -> str | None:
         return describe_shard_list(start)

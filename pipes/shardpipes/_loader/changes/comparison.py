@@ -63,7 +63,7 @@ class Comparison:
             return
         self.changes += [describe(now, key, earlier) for key, earlier in changed.items()]
         stage: Any = node.stage
-        if not (fixed := [key for key in changed if key not in stage.changeable]):
+        if not (fixed := [key for key in changed if not stage.may_change(key, changed[key])]):
             earlier = replace(stage, **{stage.changeable[key]: value for key, value in changed.items()})
             self.changed_nodes[node] = {"stage": earlier}
         elif self.saved.position.under_way:

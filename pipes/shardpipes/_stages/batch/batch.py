@@ -32,7 +32,7 @@ def batch(pipe: Pipe, n: int, drop_last: bool = False) -> Pipe:
     """
     size = checks.whole_number("batch", "n", n, least=1)
     stage = _Batch(size, checks.flag("batch", "drop_last", drop_last))
-    return add_stage(pipe, stage, kind=Kind.BATCHES, batched=True)
+    return add_stage(pipe, stage, kind=Kind.BATCHES, batched=True, decodes_each=False)
 
 
 @builtin

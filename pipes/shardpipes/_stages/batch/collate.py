@@ -18,6 +18,7 @@ from shardpipes._model.columns import Columns
 from shardpipes._model.encoded_images import EncodedImages
 from shardpipes._model.epoch_argument import with_current_epoch
 from shardpipes._model.global_generators import takes_rng
+from shardpipes._model.packed_rows import has_cumulative_lengths, joined_lengths
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.functions import label_with_function
 
@@ -27,7 +28,7 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
     """Merge the items of each batch with `fn`, or by default as torch's `default_collate` does.
 
     Items that are tuples or lists become a tuple of columns. A list in the result therefore always has one
-    entry for each item.
+    entry for each item. The `cu_seqlens` of packed rows are joined into those of the whole batch.
 
     >>> sp.from_iterable([(1, "a"), (2, "b")]).batch(2).collate().peek()
     [(tensor([1, 2]), ['a', 'b'])]
@@ -45,9 +46,14 @@ def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
 
 def _collate_batch(items: Any) -> Any:
     if isinstance(items, Columns):
-        return _collate_columns(items)
+        if not has_cumulative_lengths(items.fields):
+            return _collate_columns(items)
+        items = list(items)
     if not isinstance(items, list) or not items:
         raise SampleError(f"expected a list of items, not {type(items).__name__}. Put .batch(n) before it.")
+    if all(map(has_cumulative_lengths, items)):
+        rows = [{name: value for name, value in row.items() if name != "cu_seqlens"} for row in items]
+        return _collate(rows, "item") | joined_lengths([row["cu_seqlens"] for row in items])
     return _collate(items, "item")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,6 @@ from itertools import islice
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from shardpipes._errors import GraphError, SampleError
@@ -18,11 +16,13 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._model.digests import item_identity
-from shardpipes._model.item import Deferred, Item, Origin, State
-from shardpipes._model.keyed_random import MASK, mix, permuted
+from shardpipes._model.item import Item, Origin, State, locate
+from shardpipes._model.keyed_random import MASK, mix
 from shardpipes._model.ledger import Given, Piece, to_bits, to_flags
+from shardpipes._model.packed_rows import OWN_FIELDS, PackedRow, RowParts
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
+from shardpipes._stages.batch.best_fit import best_fit, filling
 from shardpipes._stages.batch.regroup import Group, Groups, Inputs, Regrouper
 from shardpipes._stages.batch.windows import windows
 from shardpipes._stages.runtime.context import Context
@@ -32,7 +32,12 @@ from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.survey import NOT_GIVEN, Survey
 from shardpipes._stages.transform.fields import find_field
 
-Tokens: TypeAlias = NDArray[np.int64]
+_OVERLONG = "split", "truncate", "drop", "raise"
+_DTYPES = {int: np.int64, float: np.float32, bool: np.bool_}
+"""The type of a field's padding value decides that of its tensor."""
+_DROPPED = np.zeros(0, np.int64)
+"""This very array stands for the tokens of a document that is too long."""
+Tokens: TypeAlias = NDArray[Any]
 _Chunk: TypeAlias = tuple[int, Origin, int, Tokens]
 """A part of a document that goes into a row: the document's uid and origin, its start, and its tokens."""
 _Stretches: TypeAlias = Callable[[int, int], list[tuple[int, int]]]
@@ -48,8 +53,10 @@ def pack(
     field: str = "input_ids",
     pad_id: int = 0,
     window: int = 256,
+    fields: Mapping[str, float] | None = None,
+    overlong: Literal["split", "truncate", "drop", "raise"] = "split",
 ) -> Pipe:
-    """Pack documents of any length into rows of exactly `length` tokens. No token is lost.
+    """Pack documents of any length into rows of exactly `length` tokens. By default no token is lost.
 
     A row is a dict of int64 tensors: `input_ids`; `position_ids`, from 0 in each document; and
     `document_ids`, which count a row's documents from 1 and are 0 for padding.
@@ -60,6 +67,11 @@ def pack(
         field: The field that holds the tokens, if the items are dicts. Otherwise each item is a list, an
             array or a tensor of tokens.
         window: For `"best_fit"`, how many rows' worth of tokens are fitted at a time.
+        fields: Further fields that have a value for each token, each with its value for padding, as in
+            `{"labels": -100}`. The first label of each document gets that value too. With this option, even
+            an empty one, a row also has `cu_seqlens`, the offsets at which its documents begin and end.
+        overlong: What to do with a document that is longer than a row. Dropped ones are logged, and counted
+            among the skipped items of `stats()`.
 
     >>> [row["input_ids"].tolist() for row in sp.from_iterable([[1, 2, 3], [4, 5]]).pack(4, method="concat")]
     [[1, 2, 3, 4], [5, 0, 0, 0]]
@@ -67,28 +79,30 @@ def pack(
     checks.needs_samples("pack", pipe)
     if method not in ("best_fit", "concat"):
         raise GraphError(f'method must be "best_fit" or "concat", not {method!r}.', stage="pack")
+    if overlong not in _OVERLONG:
+        raise GraphError(f"overlong must be one of {', '.join(_OVERLONG)}, not {overlong!r}.", stage="pack")
     stage = _Pack(
         checks.whole_number("pack", "length", length, least=1),
         checks.whole_number("pack", "window", window, least=1) if method == "best_fit" else None,
         field,
         checks.whole_number("pack", "pad_id", pad_id, least=-(2**63)),
+        None if fields is None else _checked_fields(fields),
+        overlong,
     )
     return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
 
 
-class _Row(Deferred):
-    """The form of a packed row. Its data is the row's length, the padding token and its documents' tokens."""
-
-    @staticmethod
-    def load(origin: Origin, data: Any) -> dict[str, torch.Tensor]:
-        length, pad_id, documents = data
-        row, start = np.zeros((3, length), np.int64), 0
-        for number, tokens in enumerate(documents, 1):
-            part = row[:, start : start + len(tokens)]
-            part[0], part[1], part[2] = tokens, np.arange(len(tokens)), number
-            start += len(tokens)
-        row[0, start:] = pad_id
-        return dict(zip(("input_ids", "position_ids", "document_ids"), torch.from_numpy(row), strict=True))
+def _checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(fields, Mapping) or not all(type(value) in _DTYPES for value in fields.values()):
+        problem = (
+            f'fields must give a padding number for each name, as in {{"labels": -100}}, not {fields!r}.'
+        )
+        raise GraphError(problem, stage="pack")
+    if taken := fields.keys() & OWN_FIELDS:
+        raise GraphError(
+            f"it makes the field {min(taken)!r} by itself, so leave it out of fields.", stage="pack"
+        )
+    return dict(fields)
 
 
 @dataclass
@@ -99,8 +113,14 @@ class _Pack(Regrouper[Tokens]):
     window: int | None
     field: str
     pad_id: int
+    fields: dict[str, Any] | None
+    overlong: str
+    """States do not record it. A resume checks the lengths of the documents that were held."""
     name = "pack"
     changeable: ClassVar = {"length": "size", "window": "window"}
+
+    def __post_init__(self) -> None:
+        self.row_length = self.size
 
     def groups(self, node: Node, context: Context, state: State, inputs: Inputs[Tokens]) -> Groups:
         documents, stretches = _guarded(node, context, state, inputs), _stretches(node, context)
@@ -132,27 +152,30 @@ class _Pack(Regrouper[Tokens]):
 
     def _next_window(self, documents: Inputs[Tokens]) -> Inputs[Tokens]:
         """Take documents until they fill a window of rows."""
-        room = (self.window or 0) * self.size
-        for document in documents:
-            yield document
-            if (room := room - (len(document[1]) or 1)) <= 0:
-                return
+        return filling((self.window or 0) * self.size, documents, lambda tokens: len(tokens) or 1)
 
     def measure(self, value: Any) -> Tokens:
-        """Return a document's tokens as a one-dimensional array."""
-        value = value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
-        tokens = np.asarray(value)
-        tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens  # as return_tensors= gives
-        if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
+        """Return the tokens of a document that are to be packed, along with its other fields."""
+        tokens = _sequence(value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value)
+        if self.fields is not None:
+            tokens = _with_fields(tokens, value, self.fields)
+        if len(tokens) <= self.size or self.overlong == "split":
+            return tokens
+        if self.overlong == "raise":
             raise SampleError(
-                f"expected one sequence of whole numbers, not a {type(value).__name__} of {tokens.dtype} "
-                f"with shape {tokens.shape}. Tokenize first."
+                f"the document has {len(tokens):,} tokens, and a row holds {self.size:,}. Make the rows "
+                'longer, or set overlong to "truncate", "drop" or "split".'
             )
-        return tokens
+        return tokens[: self.size] if self.overlong == "truncate" else _DROPPED
 
     def assemble(self, group: list[_Chunk]) -> Item:
         uid, origin, start, _ = group[0]
-        return mix(uid) + start, origin, _Row, (self.size, self.pad_id, [tokens for *_, tokens in group])
+        return (
+            mix(uid) + start,
+            origin,
+            PackedRow,
+            RowParts(self.size, self.pad_id, self.fields, [part for *_, part in group]),
+        )
 
     def _concatenate(
         self, documents: Inputs[Tokens], stretches: _Stretches, saved: PartlyGiven, check: ReplayCheck
@@ -188,37 +211,59 @@ class _Pack(Regrouper[Tokens]):
     def _best_fit(
         self, salt: int, stretches: _Stretches, documents: list[tuple[Item, Tokens]]
     ) -> list[Group]:
-        """Put each chunk, longest first, into the fullest row that has room for it.
-
-        That leaves the rows sorted by the length of their documents, so they are shuffled afterwards.
-        """
         chunks = [
             (uid, origin, start, tokens[start : min(start + self.size, end)])
             for (uid, origin, _, _), tokens in documents
             for first, end in stretches(uid, len(tokens))
             for start in range(first, end, self.size)
         ]
-        rows: list[list[_Chunk]] = []
-        rooms: list[tuple[int, int]] = []  # each row's free space and its number, in ascending order
-        for chunk in sorted(chunks, key=lambda chunk: -len(chunk[3])):
-            needed = len(chunk[3])
-            at = bisect_left(rooms, (needed, 0))
-            if at == len(rooms):
-                rooms.append((self.size, len(rows)))
-                rows.append([])
-            room, number = rooms.pop(at)
-            rows[number].append(chunk)
-            insort(rooms, (room - needed, number))
         (first_uid, _, _, _), _ = documents[0]
-        return permuted(rows, mix(salt + first_uid))
+        return best_fit([(chunk, len(chunk[3])) for chunk in chunks], self.size, mix(salt + first_uid))
+
+
+def _flat(value: Any) -> NDArray[Any]:
+    values = np.asarray(value)
+    return values[0] if values.ndim == 2 and len(values) == 1 else values  # as return_tensors= gives
+
+
+def _sequence(value: Any) -> Tokens:
+    tokens = _flat(value)
+    if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
+        raise SampleError(
+            f"expected one sequence of whole numbers, not a {type(value).__name__} of {tokens.dtype} "
+            f"with shape {tokens.shape}. Tokenize first."
+        )
+    return tokens
+
+
+def _with_fields(tokens: Tokens, sample: Any, fields: dict[str, Any]) -> Tokens:
+    """Return a structured array of the tokens and their other fields, so that all are cut alike."""
+    dtypes = {name: _DTYPES[type(padding)] for name, padding in fields.items()}
+    document = np.empty(len(tokens), [("input_ids", np.int64), *dtypes.items()])
+    document["input_ids"] = tokens
+    for name, dtype in dtypes.items():
+        values = _flat(sample[find_field(sample, (name,))])
+        if values.shape != tokens.shape:
+            problem = f"it has the shape {values.shape}, but there are {len(tokens):,} tokens."
+            raise SampleError(problem, field=name)
+        if values.size and not np.can_cast(values.dtype, dtype, "same_kind"):
+            problem = f"its values are {values.dtype}, so its padding value must be of that kind too."
+            raise SampleError(problem, field=name)
+        document[name] = values
+    return document
 
 
 def _guarded(node: Node, context: Context, state: State, documents: Inputs[Tokens]) -> Inputs[Tokens]:
     """Give the documents, and report it if none of them has any tokens."""
-    advice = "Those documents have no tokens. Check the tokenizer and the field that it reads."
+    advice = (
+        "Those documents have no tokens, or are overlong. Check the tokenizer and the field that it reads."
+    )
     guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
     found_any = False
     for document in documents:
+        if document[1] is _DROPPED:
+            reason = SampleError("the document is longer than a row.")
+            context.run.report_skip(node.label, str(locate(reason, node.label, document[0][1])))
         if len(document[1]):
             found_any, guard.misses = True, 0
         else:

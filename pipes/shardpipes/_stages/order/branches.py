@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress, repeat
 
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, info_of
@@ -16,7 +17,9 @@ from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.survey import Progress, Survey
 
 
-def combine(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bool) -> Pipe:
+def combine(
+    stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: bool, is_read: Sequence[bool] = ()
+) -> Pipe:
     """Make a pipe from a stage with several inputs. With `shortest`, it ends as soon as any input does."""
     for other in others:
         if not isinstance(other, Pipe):
@@ -26,7 +29,7 @@ def combine(stage: Stage, pipe: Pipe, others: tuple[Pipe, ...], *, shortest: boo
     keeps_kind = stage.behaviour.effect is not Effect.MERGES and len({info.kind for info in infos}) == 1
     info = StreamInfo(
         kind=infos[0].kind if keeps_kind else Kind.UNKNOWN,
-        endless=(all if shortest else any)(info.endless for info in infos),
+        endless=(all if shortest else any)(info.endless for info in compress(infos, is_read or repeat(True))),
         split=any(info.split for info in infos),
         shuffled=any(info.shuffled for info in infos),
         decoded=any(info.decoded for info in infos),

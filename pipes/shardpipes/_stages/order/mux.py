@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
@@ -20,19 +22,36 @@ from shardpipes._stages.order.branches import (
     run_inputs,
     survey_inputs,
 )
+from shardpipes._stages.order.weighted_mux import weighted_mux
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.survey import Progress, Survey, dealt_in_turn
 
 
 @builtin
-def mux(pipe: Pipe, *others: Pipe, shortest: bool = False) -> Pipe:
+def mux(
+    pipe: Pipe,
+    *others: Pipe,
+    shortest: bool = False,
+    weights: Sequence[float] | Mapping[str, float] | None = None,
+) -> Pipe:
     """Take one item from each pipe in turn, until all have ended, or with `shortest` until one has.
+
+    Args:
+        weights: Take the items in these proportions instead, with a number for each pipe. Directly after
+            `pack` they are proportions of tokens. They hold until a pipe ends, so `cycle` each one to keep
+            them. A dict also names the pipes, in their order, for `stats()`.
 
     >>> list(sp.from_iterable("abc").mux(sp.from_iterable("X")))
     ['a', 'X', 'b', 'c']
+    >>> "".join(sp.from_iterable("a").cycle().mux(sp.from_iterable("B").cycle(), weights=[3, 1]).peek(8))
+    'aaBaaaBa'
     """
-    return combine(_Mux(shortest), pipe, others, shortest=shortest)
+    shortest = checks.flag(_Mux.name, "shortest", shortest)
+    if weights is None:
+        return combine(_Mux(shortest), pipe, others, shortest=shortest)
+    stage = weighted_mux(weights, 1 + len(others), shortest=shortest)
+    return combine(stage, pipe, others, shortest=shortest, is_read=[weight > 0 for weight in stage.weights])
 
 
 class MuxState(NamedTuple):
@@ -77,7 +96,7 @@ class _Mux(Operator):
         return min(lengths) * len(lengths) + lengths.index(min(lengths)) if self.shortest else sum(lengths)
 
     def signature(self) -> dict[str, Any]:
-        return {"shortest": self.shortest}
+        return {"shortest": self.shortest, "weights": None}
 
     def check_surveyable(self, node: Node) -> None:
         if self.shortest:

@@ -56,8 +56,8 @@ class OpenShard(NamedTuple):
     """It gives the shard's number of samples, if that is known ahead or all have been read."""
 
 
-Start: TypeAlias = Callable[[Item], OpenShard]
-"""It begins to open the shard that an item names."""
+Start: TypeAlias = Callable[[Item, int], OpenShard]
+"""It begins to open the shard that an item names, and leaves out so many of its first samples."""
 
 
 class _Slot(NamedTuple):
@@ -96,8 +96,7 @@ def interleaved_runs(
     for number, (item, after) in enumerate(islice(inputs, pulled)):
         identity = shard_identity(item)
         if number in numbers:
-            items, contents, length = start(item)
-            items = islice(items, reached[numbers.index(number)], None)
+            items, contents, length = start(item, reached[numbers.index(number)])
             reopened[number] = _Slot(number, before, items, contents, length, identity, identities)
         before, identities = after, identities + identity
     if len(reopened) < len(numbers):
@@ -149,7 +148,7 @@ def _positions_after(positions: Sequence[int], turn: int, given: int) -> list[in
 
 def _start_each(inputs: Stream, start: Start, first: int, before: State, identities: int) -> Iterator[_Slot]:
     for number, (item, after) in enumerate(inputs, first):
-        slot = _Slot(number, before, *start(item), shard_identity(item), identities)
+        slot = _Slot(number, before, *start(item, 0), shard_identity(item), identities)
         before, identities = after, identities + slot.identity
         yield slot
         del slot  # its shard may close

@@ -21,7 +21,8 @@ from shardpipes._io.urls import Shard, split
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._model.references import StoredSample
 from shardpipes._stages.read.read_shards import ReadShards
-from shardpipes._stages.read.shard_reader import as_indexed_for, warn_of_replaced_shards
+from shardpipes._stages.read.shard_log import warn_of_replaced_shards
+from shardpipes._stages.read.shard_reader import as_indexed_for
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, log
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
@@ -53,7 +54,10 @@ def join(
     name, parts = _Join.name, list(pipes_in(pipe))
     stages = [stage_of(part).name for part in parts]
     if "group_by_key" not in stages or set(stages[stages.index("group_by_key") + 1 :]) - {name}:
-        raise GraphError("put it right after group_by_key, where few shards are open at a time.", stage=name)
+        raise GraphError(
+            "it joins tars, so put it right after group_by_key, where few shards are open at a time.",
+            stage=name,
+        )
     if missing not in ("raise", "skip", "keep"):
         raise GraphError(f'missing must be "raise", "skip" or "keep", not {missing!r}.', stage=name)
     other = list_shards(urls)
@@ -131,7 +135,7 @@ class _Join(OneForOne):
                 url, key = item[1][:2]
                 table = recent.pop(url, None)
                 recent[url] = table = self._partner_samples(node, opener, url) if table is None else table
-                warn_of_replaced_shards(opener, context.run, node.label)
+                warn_of_replaced_shards(opener.take_replaced(), context.run, node.label)
                 if len(recent) > self.reader.width + 2 * self.mixed_sources:
                     del recent[next(iter(recent))]
                 misses[url] = 0 if key in table else misses.get(url, 0) + 1

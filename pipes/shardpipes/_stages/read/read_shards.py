@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from shardpipes._errors import GraphError, ShardError
 from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
 from shardpipes._formats.routes import ReadOptions
+from shardpipes._formats.rows.row_format import RowFormat
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import failures_dropped
@@ -22,16 +23,19 @@ from shardpipes._io import settings, urls
 from shardpipes._io.stores import close_files
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.keyed_random import mix
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state_notes import POSITION
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.order.split import count_samples, samples_vary_by_lap
-from shardpipes._stages.read.interleave import interleaved_runs
+from shardpipes._stages.read.interleave import OpenShard, Start, interleaved_runs
 from shardpipes._stages.read.mixture_interleave import interleave_mixture
 from shardpipes._stages.read.reading_order import Interleaving, Measured, Mixing
 from shardpipes._stages.read.recent_counts import tag_of
-from shardpipes._stages.read.shard_reader import Budgets, ShardReader
-from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.read.row_reader import RowReader
+from shardpipes._stages.read.shard_log import Budgets, ShardLog
+from shardpipes._stages.read.shard_reader import ShardReader
+from shardpipes._stages.runtime.context import Context, Run
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
 from shardpipes._stages.runtime.node import Node, TracedByRank
 from shardpipes._stages.runtime.survey import Progress, Survey
@@ -86,17 +90,17 @@ class ReadShards(TracedByRank):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         context, state = context.with_notes_of(state)
-        opener = ShardOpener(self.shard_format, self.width, self.options, context.run.tick)
         budgets = self._budgets(node, context, resumed=not context.is_whole_pass(state))
-        reader = ShardReader(node, context, opener, budgets)
-        stream = self._interleaved(node, context, state, reader)
+        log = ShardLog(node, context.run, budgets)
+        readers = _Readers(self, node, context.run, log)
+        stream = self._interleaved(node, context, state, readers.start)
         try:
-            with closing(opener):
+            with closing(readers):
                 yield from stream if budgets is None else _with_counts(stream, budgets)
         finally:
             close_files()
         if budgets is not None:
-            if context.is_whole_pass(state) and not reader.found_any:
+            if context.is_whole_pass(state) and not log.found_any:
                 budgets.shards.check_something_passed()
                 budgets.samples.check_something_passed()
             budgets.shards.check_share_of_all_ranks()
@@ -125,16 +129,14 @@ class ReadShards(TracedByRank):
         budget = partial(ErrorBudget, self.skip, context=context, single_rank=single_rank, resumed=resumed)
         return Budgets(shards=budget(node.salt), samples=budget(node.salt + 1))
 
-    def _interleaved(self, node: Node, context: Context, state: State, reader: ShardReader) -> Stream:
+    def _interleaved(self, node: Node, context: Context, state: State, start: Start) -> Stream:
         if node.info.mixed:
-            return interleave_mixture(node, context, state, reader.start, self.width)
+            return interleave_mixture(node, context, state, start, self.width)
         ahead = max(self.width, OPEN_AHEAD) if node.info.remote else self.width
         shards = partial(node.input.run, context)
         is_counted = node.info.counted and node.input.info.kind is Kind.SHARDS and not node.drops
         scope = None if is_counted else context.scope()
-        runs = interleaved_runs(
-            shards, reader.start, self.width, ahead, state, node.label, counts_scope=scope
-        )
+        runs = interleaved_runs(shards, start, self.width, ahead, state, node.label, counts_scope=scope)
         return chain.from_iterable(runs)
 
     def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
@@ -158,20 +160,50 @@ class ReadShards(TracedByRank):
         return Interleaving(partial(node.input.run, context), measure, self.width, state, limit, node.label)
 
     def _measure(self, node: Node, context: Context, survey: Survey, item: Item) -> Measured:
-        """Find a shard's number of samples in its index, in the state's notes, or else by reading it."""
+        """Find a shard's number of samples in the state's notes, in its index, or else by reading it."""
         shard_slice = slice_to_read(item, node.label)
         shard = shard_slice.shard
-        count = None if node.drops or self.shard_format.obstacle_to_index() else shard.samples
-        if count is None:
-            count = survey.counts.get(tag_of(shard_identity(item), context.scope()))
+        shard_format = self.shard_format.for_shard(shard.url)
+        count = survey.counts.get(tag_of(shard_identity(item), context.scope()))
+        # Skipping takes samples out of a tar's count, but a broken row keeps its place.
+        is_indexed_alike = not node.drops or isinstance(shard_format, RowFormat)
+        if count is None and is_indexed_alike and not shard_format.obstacle_to_index():
+            count = shard.samples
         if count is not None:
             return Measured(shard_slice, count)
         read = partial(self.count_by_reading, node, context, shard)
         return Measured(shard_slice, *context.run.once((id(self), shard.url), read))
 
     def count_by_reading(self, node: Node, context: Context, shard: Shard) -> tuple[int, ShardError | None]:
-        with closing(ShardOpener(self.shard_format, 1, self.options)) as opener:
-            return ShardReader(node, context, opener, None).count(shard)
+        with closing(_Readers(self, node, context.run, ShardLog(node, context.run, None))) as readers:
+            return readers.of(shard).count(shard)
+
+
+class _Readers:
+    """The reader of each format that one pass has met."""
+
+    def __init__(self, stage: ReadShards, node: Node, run: Run, log: ShardLog) -> None:
+        self._stage, self._node, self._run, self._log = stage, node, run, log
+        self._by_format: dict[type[ShardFormat], ShardReader | RowReader] = {}
+
+    def start(self, item: Item, skipped: int) -> OpenShard:
+        wanted = slice_to_read(item, self._node.label)
+        return self.of(wanted.shard).start(mix(item[0]), wanted, skipped)
+
+    def of(self, shard: Shard) -> ShardReader | RowReader:
+        stage, shard_format = self._stage, self._stage.shard_format.for_shard(shard.url)
+        if (reader := self._by_format.get(type(shard_format))) is None:
+            if isinstance(shard_format, RowFormat):
+                reader = RowReader(shard_format, stage.options, self._run, self._log)
+            else:
+                opener = ShardOpener(shard_format, stage.width, stage.options, self._run.tick)
+                reader = ShardReader(self._node, opener, self._log)
+            self._by_format[type(shard_format)] = reader
+        return reader
+
+    def close(self) -> None:
+        for reader in self._by_format.values():
+            reader.close()
 
 
 def _with_counts(stream: Stream, budgets: Budgets) -> Stream:

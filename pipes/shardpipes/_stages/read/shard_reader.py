@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain, compress, islice, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
-from shardpipes._errors import GraphError, ShardError, shown, summary
+from shardpipes._errors import ShardError
 from shardpipes._formats.catalog import Catalog, FieldNames, places_in
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.registry import format_of
@@ -21,61 +20,39 @@ from shardpipes._io.compaction import Compactor
 from shardpipes._io.stores import LocalFile, Store
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item
-from shardpipes._model.keyed_random import mix
 from shardpipes._model.packed_references import pack_heading, pack_references
 from shardpipes._model.references import PackedSample, RemoteRecord, StoredSample
-from shardpipes._model.shard_slice import ShardSlice, slice_to_read
+from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.stream_info import Kind
 from shardpipes._plan.choose import PACKED_REFERENCES
 from shardpipes._stages.read.interleave import OpenShard
-from shardpipes._stages.runtime.context import Context, Run, log
-from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.error_budget import ErrorBudget
+from shardpipes._stages.read.shard_log import ShardLog
 from shardpipes._stages.runtime.node import Node
-
-
-class Budgets(NamedTuple):
-    """The error budgets of a reader, which counts damaged shards and bad samples apart."""
-
-    shards: ErrorBudget
-    samples: ErrorBudget
-
-
-def warn_of_replaced_shards(opener: ShardOpener, run: Run, stage: str) -> None:
-    for shard in opener.take_replaced():
-        run.report_warning(
-            stage,
-            f"the shard {shown(shard.url)!r} has been written again since it was listed, and is read as it "
-            "is now. If its samples have changed, this epoch may lose or repeat some, and a saved state may "
-            "no longer fit. Build the graph again after changing its shards.",
-        )
 
 
 def as_indexed_for(shard_format: ShardFormat, shard: Shard) -> Shard:
     """The shard, but without its count and offsets if this format finds other samples than its index."""
-    fits = type(shard_format) is type(format_of(shard.url)) and not shard_format.obstacle_to_index()
+    fits = shard_format.counts_like(format_of(shard.url))
     return shard if fits else shard._replace(samples=None, offsets=None)
 
 
 class ShardReader:
-    """It opens the shards of one pass through one node, and keeps count of their faults."""
+    """Reads the shards of one format that has a catalog for each, such as tars, in one pass."""
 
-    def __init__(self, node: Node, context: Context, opener: ShardOpener, budgets: Budgets | None) -> None:
-        self.found_any = False
-        """Whether any shard has given a sample yet."""
+    def __init__(self, node: Node, opener: ShardOpener, log: ShardLog) -> None:
         self._node = node
-        self._run = context.run
         self._opener = opener
-        self._budgets = budgets
-        self._guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=str)
+        self._log = log
         self._compactor = Compactor(opener.shard_format.stored_size)
 
-    def start(self, item: Item) -> OpenShard:
-        """Begin to open the shard that an item names. Its samples are read only when they are asked for."""
-        wanted = slice_to_read(item, self._node.label)
+    def close(self) -> None:
+        self._opener.close()
+
+    def start(self, first_uid: int, wanted: ShardSlice, skipped: int) -> OpenShard:
+        """Begin to open a shard. Its samples, less the first `skipped`, are read when they are asked for."""
         opening = self._opener.open(as_indexed_for(self._opener.shard_format, wanted.shard))
         final_count: list[int] = []
-        items = chain.from_iterable(self._runs(mix(item[0]), wanted, opening, final_count.append))
+        items = chain.from_iterable(self._runs(first_uid, wanted, opening, final_count.append))
         catalog = cache(partial(self._local_catalog, wanted.shard.url, opening))
 
         def contents() -> int | None:
@@ -85,13 +62,13 @@ class ShardReader:
         def length() -> int | None:
             return final_count[0] if final_count else None if (found := catalog()) is None else found.count
 
-        return OpenShard(items, cache(contents), length)
+        return OpenShard(islice(items, skipped, None) if skipped else items, cache(contents), length)
 
     def count(self, shard: Shard) -> tuple[int, ShardError | None]:
         """Count a shard's samples. If that ends with an error, return it with the count so far."""
         count = 0
         try:
-            with self._naming_the_shard(shard.url):
+            with self._log.naming(shard.url):
                 opening = self._opener.open(as_indexed_for(self._opener.shard_format, shard))
                 for _ in self._opener.samples(opening):
                     count += 1
@@ -117,9 +94,9 @@ class ShardReader:
         """Give the wanted samples of a shard in runs. Those of a catalog come a page at a time."""
         url, choices, count, given = wanted.shard.url, wanted.choices(), 0, False
         source = () if wanted.source is None else (wanted.source,)
-        with self._naming_the_shard(url):
+        with self._log.naming(url):
             opened = self._opener.wait(opening)
-            warn_of_replaced_shards(self._opener, self._run, self._node.label)
+            self._log.warn_of_replaced(self._opener.take_replaced())
             if not isinstance(opened, SpooledShard) and self._node.info.kind is Kind.SAMPLES:
                 if isinstance(opened, LocalShard):
                     pages = self._pages(opened.catalog, opened.store, first_uid, url, source)
@@ -128,16 +105,16 @@ class ShardReader:
                 for length, items in pages:
                     count += length
                     if choices is None or any(chosen := list(islice(choices, length))):
-                        given, self._guard.misses = True, 0
+                        given, self._log.guard.misses = True, 0
                         yield items if choices is None else compress(items, chosen)
             else:
                 for count, (key, store, fields) in enumerate(self._opener.samples(opening), 1):
                     if choices is None or next(choices):
-                        given, self._guard.misses = True, 0
+                        given, self._log.guard.misses = True, 0
                         store = store if choices is None else self._compactor(store, fields.values())
                         yield ((first_uid + count - 1, (url, key, *source), StoredSample, (store, fields)),)
         note_count(count)
-        self._check_finished_shard(
+        self._log.finish(
             as_indexed_for(self._opener.shard_format, wanted.shard), opened.catalog, count, given
         )
 
@@ -178,44 +155,3 @@ class ShardReader:
             )
             yield len(keys), zip(uids, origins, repeat(RemoteRecord), data)
             first_uid = uids.stop
-
-    @contextmanager
-    def _naming_the_shard(self, url: str) -> Iterator[None]:
-        try:
-            yield
-        except ShardError as error:
-            raise ShardError(
-                error.args[0], stage=self._node.label, url=url, key=error.key
-            ) from error.__cause__
-        except GraphError:
-            raise
-        except Exception as error:
-            raise ShardError(summary(error), stage=self._node.label, url=url) from error
-
-    def _check_finished_shard(self, shard: Shard, catalog: Catalog, count: int, given: bool) -> None:
-        """Raise or count the faults of a shard, now that its `count` whole samples have gone by."""
-        error = partial(ShardError, stage=self._node.label, url=shard.url)
-        if stray_files := catalog.stray_files:
-            log.warning(
-                "%r: %d files belong to no sample, such as %r",
-                shown(shard.url),
-                len(stray_files),
-                stray_files[0],
-            )
-        damage = catalog.damage and error(catalog.damage.args[0], key=catalog.damage.key)
-        if self._budgets is not None:
-            self._budgets.samples.record_successes(count)
-            for fault in catalog.dropped:
-                self._budgets.samples.record(error(fault.args[0], key=fault.key))
-            self._budgets.shards.record(damage)
-        elif damage:
-            raise damage
-        if not damage and not catalog.dropped and shard.samples not in (None, count):
-            raise error(
-                f"it has {count} samples, but its index or _stats.json says {shard.samples}. Run "
-                "`shardpipes index` on it, or pass index=False to list_shards."
-            )
-        self.found_any |= given
-        if not given and self._guard.is_hopeless_after_miss(1):
-            seen = f" Its files, such as {stray_files[0]!r}, have no extension." if stray_files else ""
-            raise error(f"neither this shard nor any other holds a sample.{seen}")

@@ -13,7 +13,7 @@ from shardpipes._model.columns import join_columns, join_rows, owns_its_arrays
 from shardpipes._model.epoch_argument import current_epoch
 from shardpipes._model.item import Item, Origin, State, Stream
 from shardpipes._model.keyed_random import mix
-from shardpipes._plan.program import Program
+from shardpipes._plan.program import Program, Step
 from shardpipes._stages.runtime.group_calls import load_input, run_on_members
 from shardpipes._stages.runtime.meter import Clock
 from shardpipes._stages.runtime.step_calls import call_step, may_skip
@@ -112,6 +112,10 @@ def _run_steps(
         if clock.unseen_fields:
             clock.look_for_fields(index, [value])
         try:
+            if step.stage.on_each:
+                if not (value := _call_on_each(index, step, seed + uid, origin, value, attempts)):
+                    return
+                continue
             result = call_step(step, seed + uid, origin, value)
         except SampleError as error:
             if not may_skip(step, error):
@@ -145,3 +149,22 @@ def _run_steps(
         elif not result:
             return
     outputs.append((uid, origin, None, value))
+
+
+def _call_on_each(
+    index: int, step: Step, seed: int, origins: Origin, members: list[Any], attempts: Attempts
+) -> list[Any]:
+    """Call a step on each member of a list, and return the results for those that it does not skip."""
+    results = []
+    for number, member in enumerate(members):
+        # After an earlier step has skipped a member, only the sample's own key says which one this is.
+        origin = origins[number] if len(origins) == len(members) else origins
+        try:
+            results.append(call_step(step, mix(seed) + number, origin, member))
+        except SampleError as error:
+            if not may_skip(step, error):
+                raise
+            attempts.append((index, error))
+        else:
+            attempts += [(index, None)] * (step.stage.skip is not None)
+    return results

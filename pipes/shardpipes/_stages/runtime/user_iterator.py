@@ -15,7 +15,7 @@ from shardpipes._model.global_generators import seed_globals
 from shardpipes._model.item import Copied, Origin, State, Stream, locate, snapshot
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count, load_state
-from shardpipes._model.state_notes import IDENTITY, POSITION, note_name
+from shardpipes._model.state_notes import IDENTITY, POSITION, note_name, notes_in
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.own_state import LastLoad, OwnState
@@ -219,14 +219,7 @@ def _values(
 
 def checkpoints_in(state: State) -> Iterator[Checkpoint]:
     """Give the checkpoints of users' objects that are in a state, or in a collection of states."""
-    waiting = [state]
-    while waiting:
-        if type(part := waiting.pop()) is dict:
-            own = [name for name in part if str(name).startswith(OWN)]
-            yield from (load_state(part[name], Checkpoint(), "of your own") for name in own)
-            waiting += part.values()
-        elif isinstance(part, list | tuple):
-            waiting += part
+    return (load_state(note, Checkpoint(), "of your own") for _, note in notes_in(state, OWN))
 
 
 def with_snapshots(stream: Stream) -> Stream:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from shardpipes._codecs import audio, table, video
+from shardpipes._codecs.files import StoredFile, decode_file, holds_files
 from shardpipes._codecs.images import FORMS, decode_image
 from shardpipes._errors import GraphError, SampleError, suggestion, summary
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage
-from shardpipes._graph.pipe import Pipe, add_stage
+from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
 from shardpipes._model.columns import Columns, Values, as_columns
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.fields import alternatives, find_field
 
 F = TypeVar("F", bound=table.Codec)
@@ -53,7 +55,6 @@ def decode(
     >>> list(sp.from_iterable([{"json": b"[1]", "label": b"7"}]).decode(fields={"label": "cls"}))
     [{'json': [1], 'label': 7}]
     """
-    checks.needs_samples("decode", pipe)
     if images is not None and images not in FORMS:
         raise GraphError(f"images must be one of {', '.join(FORMS)} or None, not {images!r}.", stage="decode")
     try:
@@ -76,18 +77,29 @@ def decode(
         for name in alternatives("decode", names)
     }
     by_extension = table.codecs(images, **options)
+    of_files = partial(decode_file, by_extension)
     mentioned = list(fields or ())
     if only is not None:
         only = [only] if isinstance(only, str) else list(only)
         mentioned += only
         wanted = [name for names in only for name in alternatives("decode", names)]
-        chosen = {name: chosen.get(name) or table.for_field(name, by_extension) or bytes for name in wanted}
-    decoder = _Decoder(dict(chosen), by_extension if only is None else None)
+        chosen = {
+            name: chosen.get(name) or table.for_field(name, by_extension) or of_files for name in wanted
+        }
+    decoder = _Decoder(dict(chosen), *((by_extension, of_files) if only is None else (None, None)))
     seeded = any(callable(codec) for codec in (fields or {}).values())
     skip = skip_policy("decode", on_error)
     named = tuple(alternatives("decode", names) for names in mentioned)
     stage = ItemStage("decode", decoder, skip=skip, seeded=seeded, on_all=decoder.on_all, named_fields=named)
-    return add_stage(pipe, stage, decoded=True)
+    return _add_decoder(pipe, stage)
+
+
+def _add_decoder(pipe: Pipe, stage: ItemStage, **changes: Any) -> Pipe:
+    if info_of(pipe).kind is Kind.BATCHES and info_of(pipe).decodes_each:
+        stage = replace(stage, on_each=True, on_all=None, named_fields=())
+    else:
+        checks.needs_samples(stage.name, pipe)
+    return add_stage(pipe, stage, decoded=True, **changes)
 
 
 def register_codec(*extensions: str) -> Callable[[F], F]:
@@ -124,10 +136,9 @@ def add_field_decoder(
 
     `changes` are as for `add_stage`.
     """
-    checks.needs_samples(name, pipe)
     fn = partial(_decode_field, codec, alternatives(name, field))
     stage = ItemStage(name, fn, skip=skip_policy(name, on_error), takes_seed=True)
-    return add_stage(pipe, stage, decoded=True, **changes)
+    return _add_decoder(pipe, stage, **changes)
 
 
 def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, seed: int) -> dict[str, Any]:
@@ -167,15 +178,20 @@ class _Decoder:
     """The codecs that the user has chosen, and those already looked up. `None` leaves a field as it is."""
     by_extension: dict[str, table.Codec] | None
     """The codecs for all other fields, or `None` if `only` was given."""
+    of_files: table.Codec | None
+    """The codec for the files in any other column of a Parquet file, or `None` if `only` was given."""
 
     def __call__(self, sample: Any) -> dict[str, Any]:
         if type(sample) is not dict and not isinstance(sample, Mapping):
             raise SampleError(f"expected a sample (a dict), not {type(sample).__name__}.")
         decoded = dict(sample)
         for field, value in sample.items():
-            if isinstance(value, bytes) and (codec := self.by_field.get(field) or self._find_codec(field)):
+            is_file = type(value) is not bytes and holds_files(value)
+            if not is_file and not isinstance(value, bytes):
+                continue
+            if codec := self.by_field.get(field) or self._find_codec(field) or (is_file and self.of_files):
                 try:
-                    decoded[field] = codec(value)
+                    decoded[field] = list(map(codec, value)) if type(value) is list else codec(value)
                 except Exception as error:
                     raise _decode_error(error, field) from error
         return decoded
@@ -187,14 +203,18 @@ class _Decoder:
         """
         if (columns := as_columns(samples)) is None or columns.are_tuples:
             return None
-        found = {field: self.by_field.get(field) or self._find_codec(field) for field in columns.fields}
-        decoded = dict(columns.fields)
-        converters = {field: table.for_columns(codec) for field, codec in found.items() if codec}
-        if None in converters.values():
-            return None
+        decoded, converters = dict(columns.fields), {}
+        for field, column in columns.fields.items():
+            kinds = set(map(type, column)) if type(column) is list else set()
+            if (StoredFile in kinds or list in kinds) and any(map(holds_files, column)):
+                return None
+            codec = self.by_field.get(field) or self._find_codec(field)
+            if codec and any(issubclass(kind, bytes) for kind in kinds):
+                if kinds != {bytes} or (convert := table.for_columns(codec)) is None:
+                    return None
+                converters[field] = convert
         for field, convert in converters.items():
-            assert convert is not None
-            if set(map(type, decoded[field])) != {bytes} or (values := convert(decoded[field])) is None:
+            if (values := convert(decoded[field])) is None:
                 return None
             decoded[field] = values
         return Columns(decoded)

@@ -1,0 +1,138 @@
+"""The interface of the formats whose samples are rows.
+
+A tar is scanned whole, and its catalog lists every sample. A file of rows may have many millions, so it is
+read a block at a time and nothing is kept of the blocks that have gone by.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.routes import ReadOptions
+from shardpipes._formats.rows.shard_file import ShardFile
+from shardpipes._formats.shard_format import ShardFormat, file_name
+from shardpipes._io.disk.spool import Segment, Spool, Tick
+from shardpipes._io.stores import ByteRange, LocalCopy, Store
+from shardpipes._io.urls import Shard
+
+Record: TypeAlias = tuple[int, int, int]
+"""Where a row is in its store and how large it is, and the number by which an error names it."""
+Rows: TypeAlias = list[dict[str, Any]] | dict[str, list[Any]]
+"""The fields of several rows, either row by row or as a column for each field."""
+UNREADABLE = ValueError, OverflowError, RecursionError
+"""What `read_rows` raises for a row whose bytes have arrived and are wrong."""
+_EXTENSIONS = re.compile(r"(?i)(\.(jsonl?|ndjson|txt|parquet))?(\.(gz|bz2|xz|zstd?))?$")
+
+
+class Selection(Protocol):
+    """The rows of a file that are wanted. Rows are numbered from 0."""
+
+    first: int
+    """No row ahead of this one is wanted."""
+    stop: int | None
+    """No row from this one on is wanted. It is `None` if the file must be read to its end."""
+
+    def among(self, start: int, stop: int) -> NDArray[np.intp]:
+        """Return the wanted rows in a range. The ranges follow each other, from `first` or earlier."""
+
+
+@dataclass
+class RowRange:
+    """A selection of neighbouring rows."""
+
+    first: int = 0
+    stop: int | None = None
+
+    def among(self, start: int, stop: int) -> NDArray[np.intp]:
+        return np.arange(max(start, self.first), stop if self.stop is None else min(stop, self.stop))
+
+
+class NoRows(RowRange):
+    """The selection with which a file is only counted."""
+
+    def among(self, start: int, stop: int) -> NDArray[np.intp]:
+        return np.arange(0)
+
+
+class Block(NamedTuple):
+    """The wanted rows of a stretch of a file."""
+
+    stop: int
+    """The number of rows in the file up to the end of the stretch."""
+    numbers: Sequence[int] = ()
+    records: Sequence[Record] = ()
+    contents: Store | bytes | memoryview = b""
+    """The store that has the rows, or else the bytes that must go into the spool for them."""
+
+
+Blocks: TypeAlias = Generator[Block, None, None]
+
+
+class UnreadableRows(NamedTuple):
+    """The store of rows that are known to be there, and cannot be decoded."""
+
+    problem: str
+
+    def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
+        raise ValueError(self.problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowFormat(ShardFormat):
+    """Finds the rows of a file in the planner, and parses them in a worker.
+
+    A row that cannot be parsed keeps its place among the others, and fails only when it is loaded.
+    """
+
+    unit: ClassVar[str]
+    """What the last number of a record counts, such as "line"."""
+    arrays: bool = False
+    """Whether a field that is a list of numbers becomes a NumPy array."""
+
+    def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
+        """Give the wanted rows. Raise `Damage` at a place beyond which no row can be found."""
+        raise NotImplementedError
+
+    def catalog(self, file: ShardFile) -> Catalog:
+        """Count the rows of a file, and note whatever helps to start in its middle, for an index."""
+        raise NotImplementedError
+
+    def read_rows(self, stores: Sequence[Store], records: Sequence[Record]) -> Rows:
+        """Read and parse some rows, each of which is in a store of its own."""
+        raise NotImplementedError
+
+    def store_in(self, segment: Segment, block: Block) -> Store:
+        """Return the store of a block whose contents have been written to this segment."""
+        return LocalCopy(((segment.path, 0, segment.size),), [segment])
+
+    def waits_while_reading(self, shard: Shard) -> bool:
+        """Whether `blocks` spends its time on downloads or on unpacking, which a thread can overlap."""
+        return True
+
+    def store_of(self, block: Block, spool: Callable[[], Spool], tick: Tick = bool) -> Store:
+        """Return the store of a block's rows. `spool()` gives the spool, if they must be put there."""
+        if not isinstance(block.contents, bytes | memoryview):
+            return block.contents
+        [segment] = spool().allocate([(0, len(block.contents))], tick)
+        segment.fill([block.contents])
+        if segment.error is not None:
+            raise segment.error
+        return self.store_in(segment, block)
+
+
+def key_prefix(shard: Shard) -> str:
+    """A row's key is its file's name without the extensions, a slash, and the row's number."""
+    return _EXTENSIONS.sub("", file_name(shard.url)) + "/"
+
+
+def open_alone(shard: Shard) -> ShardFile:
+    """Open a file outside any graph."""
+    return ShardFile(shard, ReadOptions(), threading.Event())

@@ -1,0 +1,86 @@
+"""The form of the rows of text and Parquet files that are still in their stores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from shardpipes._errors import SampleError, ShardError
+from shardpipes._formats.rows.row_format import UNREADABLE, Record, RowFormat, UnreadableRows
+from shardpipes._io.stores import LocalFile, Store
+from shardpipes._model.columns import Columns, Values
+from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin, locate
+from shardpipes._model.references import labels
+
+
+class BrokenRow(NamedTuple):
+    """The value of a row that cannot be parsed, where a later step is to skip it."""
+
+    error: SampleError
+
+
+@dataclass(eq=False, slots=True)
+class StoredRows:
+    """The form that the rows of one store share. An item's data is the row's `Record`."""
+
+    row_format: RowFormat
+    store: Store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredRows, (self.row_format, self.store)
+
+    @property
+    def may_be_spooled(self) -> bool:
+        return type(self.store) is not LocalFile
+
+    def load(self, origin: Origin, data: Record) -> Any:
+        try:
+            [sample] = _samples(self.row_format, [origin], [self.store], [data])
+        except ShardError as error:
+            locate(error, self.row_format.stage_name, origin)
+            raise
+        except UNREADABLE as error:
+            broken = SampleError(f"{self.row_format.unit} {data[2]:,} cannot be read: {error}")
+            locate(broken, self.row_format.stage_name, origin)
+            if self.row_format.skips_bad_samples:
+                return BrokenRow(broken)
+            raise broken from None
+        return sample
+
+    def load_all(self, items: list[Item]) -> Values:
+        _, origins, forms, records = zip(*items, strict=True)
+        formats = {id(form.row_format) if type(form) is StoredRows else None for form in set(forms)}
+        if len(formats) == len(set(map(len, origins))) == 1:
+            with suppress(ShardError, *UNREADABLE):  # loading them one by one shows which is at fault
+                return _samples(self.row_format, origins, [form.store for form in forms], records)
+        return Deferred.load_all(items)
+
+    def view(self, origin: Origin, data: Record) -> Any:
+        sample = self.load(origin, data)
+        return MappingProxyType(sample) if isinstance(sample, Mapping) else sample
+
+    def downloads(self, origin: Origin, data: Record) -> list[tuple[Download, Origin]]:
+        return []
+
+    def detached(self, data: Record, move: Move) -> tuple[Form, Any]:
+        moved = self.store if type(self.store) is UnreadableRows else move(self.store, [data[:2]])
+        return self if moved is self.store else StoredRows(self.row_format, moved), data
+
+
+def _samples(
+    row_format: RowFormat, origins: Sequence[Origin], stores: Sequence[Store], records: Sequence[Record]
+) -> Values:
+    rows = row_format.read_rows(stores, records)
+    if isinstance(rows, dict):
+        return Columns(_with_fields(labels(list(map(list, zip(*origins, strict=True)))), rows))
+    return list(map(_with_fields, map(labels, origins), rows))
+
+
+def _with_fields(own: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Add a row's fields to its labels. One that is named as a label is kept as `__row_key__` or the like."""
+    if len(sample := own | fields) == len(own) + len(fields):
+        return sample
+    return own | {f"__row_{name[2:]}" if name in own else name: value for name, value in fields.items()}

@@ -1,0 +1,143 @@
+"""Opening each file of rows in a pass, and making items of its rows."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import cache, partial
+from itertools import chain, repeat
+from typing import Any
+
+from shardpipes._errors import Damage, ShardError
+from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.routes import ReadOptions
+from shardpipes._formats.rows.row_format import Block, Blocks, NoRows, RowFormat, Selection, key_prefix
+from shardpipes._formats.rows.shard_file import ShardFile
+from shardpipes._io.disk import spool
+from shardpipes._io.thread_pool import ThreadPool
+from shardpipes._io.urls import Shard, protocol
+from shardpipes._model.item import Item
+from shardpipes._model.rows import StoredRows
+from shardpipes._model.shard_slice import ShardSlice
+from shardpipes._stages.read.interleave import OpenShard
+from shardpipes._stages.read.row_selection import selection_of
+from shardpipes._stages.read.shard_log import ShardLog
+from shardpipes._stages.read.shard_reader import as_indexed_for
+from shardpipes._stages.runtime.context import Run
+
+_LOCAL_THREADS, _REMOTE_THREADS = 4, 32
+_DIGESTED_BYTES = 4096
+_under_way: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _let_threads_finish() -> None:
+    """A thread that is still inside pyarrow when Python exits would abort the process."""
+    wait([future for future in list(_under_way) if not future.cancel()], timeout=5)
+
+
+class RowReader:
+    """Reads the files of one format of rows, in one pass. A thread keeps a block ahead in each file."""
+
+    def __init__(self, row_format: RowFormat, options: ReadOptions, run: Run, log: ShardLog) -> None:
+        self._format, self._options, self._run, self._log = row_format, options, run, log
+        self._cancel = threading.Event()
+        self._local_threads, self._remote_threads = ThreadPool(_LOCAL_THREADS), ThreadPool(_REMOTE_THREADS)
+        self._replaced: deque[Shard] = deque()
+        self._spool = cache(spool.current)
+
+    def start(self, first_uid: int, wanted: ShardSlice, skipped: int) -> OpenShard:
+        """Begin to read a slice of a file, without its first `skipped` rows."""
+        shard = as_indexed_for(self._format, wanted.shard)
+        selection = selection_of(wanted, shard.samples, skipped)
+        blocks: Iterator[Block] = self._blocks(shard, selection)
+        if self._format.waits_while_reading(shard):
+            blocks = self._one_ahead(
+                blocks, self._remote_threads if protocol(shard.url) else self._local_threads
+            )
+        final_count: list[int] = []
+        runs = self._runs(first_uid, wanted, selection, blocks, final_count.append, has_given=skipped > 0)
+        contents = cache(partial(_digest_of_start, shard))
+        return OpenShard(chain.from_iterable(runs), contents, lambda: final_count[0] if final_count else None)
+
+    def count(self, shard: Shard) -> tuple[int, ShardError | None]:
+        """Count a file's rows. If that ends with an error, return it with the count so far."""
+        count = 0
+        try:
+            with self._log.naming(shard.url), suppress(*[Damage] * self._format.skips_bad_samples):
+                for block in self._blocks(shard, NoRows()):
+                    count = block.stop
+        except ShardError as error:
+            return count, error
+        return count, None
+
+    def close(self) -> None:
+        self._cancel.set()
+
+    def _blocks(self, shard: Shard, selection: Selection) -> Blocks:
+        file = ShardFile(shard, self._options, self._cancel)
+        self._replaced += [shard] * file.was_replaced
+        yield from self._format.blocks(file, selection)
+
+    def _one_ahead(self, blocks: Iterator[Block], threads: ThreadPool) -> Iterator[Block]:
+        def request() -> Future[Block | None]:
+            future = threads.submit(lambda: None if self._cancel.is_set() else next(blocks, None))
+            _under_way.add(future)
+            return future
+
+        def arrivals(future: Future[Block | None]) -> Iterator[Block]:
+            while True:
+                spool.wait_for(future, self._run.tick)
+                if (block := future.result()) is None:
+                    return
+                future = request()
+                yield block
+
+        return arrivals(request())
+
+    def _runs(
+        self,
+        first_uid: int,
+        wanted: ShardSlice,
+        selection: Selection,
+        blocks: Iterator[Block],
+        note_count: Callable[[int], None],
+        *,
+        has_given: bool,
+    ) -> Iterator[Iterable[Item]]:
+        """Give the items of each block, which are made by iterators that run no Python code for each row."""
+        shard, found, form = as_indexed_for(self._format, wanted.shard), Catalog(), None
+        source, prefix = () if wanted.source is None else (repeat(wanted.source),), key_prefix(shard)
+        with self._log.naming(shard.url):
+            try:
+                for block in blocks:
+                    self._log.warn_of_replaced(self._replaced.popleft() for _ in range(len(self._replaced)))
+                    found.count, numbers, records, _ = block
+                    if numbers:
+                        store = self._format.store_of(block, self._spool, self._run.tick)
+                        form = form if form and form.store is store else StoredRows(self._format, store)
+                        origins = zip(repeat(shard.url), map(prefix.__add__, map(str, numbers)), *source)
+                        has_given, self._log.guard.misses = True, 0
+                        del block
+                        yield zip(map(first_uid.__add__, numbers), origins, repeat(form), records)
+            except Damage as damage:
+                found.damage = damage
+        if found.damage is None and selection.stop is not None and found.count >= selection.stop:
+            found.count = shard.samples or 0  # the rest of the file is another rank's to check
+        note_count(found.count)
+        self._log.finish(shard, found, found.count, has_given)
+
+
+def _digest_of_start(shard: Shard) -> int | None:
+    """A file whose lines have been shuffled keeps its size and its count, but not its first bytes."""
+    with suppress(OSError):  # that is raised when the file's turn comes
+        if not protocol(shard.url):
+            with open(shard.path, "rb") as file:
+                return zlib.crc32(file.read(_DIGESTED_BYTES))
+    return None

@@ -1,0 +1,124 @@
+"""Documents of a web corpus, as JSONL and as Parquet, in shuffled batches of 256 texts."""
+
+import json
+import os
+import sys
+from functools import partial
+
+import harness
+import numpy as np
+import peers
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import shardpipes as sp
+
+FILES, PER_FILE, BATCH, ROW_GROUP = 16, 12_500, 256, 1000
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def documents(first, count):
+    """Texts of about 2 KB, of which one in four is not plain ASCII, with the columns of a crawl."""
+    rng = np.random.default_rng(first)
+    letters = np.random.default_rng(0).integers(97, 123, (20_000, 9), np.uint8)
+    words = np.array([bytes(word[: 2 + number % 7]).decode() for number, word in enumerate(letters)], object)
+    for number in range(first, first + count):
+        text = " ".join(words[rng.zipf(1.2, int(rng.lognormal(5.5, 0.8)) + 1) % len(words)])
+        yield {
+            "text": text.replace("q ", ".\n") + ("’" if number % 4 == 0 else ""),
+            "id": f"{number:012d}",
+            "url": f"https://example.com/{number}",
+            "score": float(rng.random()),
+        }
+
+
+def write(kind, files, per_file, folder):
+    for file in range(files):
+        rows = documents(file * per_file, per_file)
+        if kind == "parquet":
+            table = pa.Table.from_pylist(list(rows))
+            pq.write_table(table, f"{folder}/{file:03d}.parquet", row_group_size=ROW_GROUP)
+        else:
+            with open(f"{folder}/{file:03d}.jsonl", "w", encoding="utf-8") as lines:
+                lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def data(kind, files=FILES, per_file=PER_FILE):
+    return harness.dataset(f"{kind}-{files}x{per_file}", partial(write, kind, files, per_file))
+
+
+def files(kind):
+    return sorted(map(str, data(kind).glob(f"*.{kind}")))
+
+
+def graph(kind, shards):
+    shards = shards.detshuffle().sharding_filter()
+    rows = shards.load_parquet(["text"]) if kind == "parquet" else shards.load_jsonl()
+    return rows.detshuffle(peers.BUFFER).to_tuple("text").batch(BATCH).collate()
+
+
+def shardpipes(kind, workers):
+    return peers.ours(graph(kind, sp.list_shards(data(kind))), workers)
+
+
+def texts(rows):
+    return ([row["text"] for row in rows],)
+
+
+def datasets(kind, workers):
+    import datasets
+
+    options = {"columns": ["text"]} if kind == "parquet" else {}
+    rows = datasets.load_dataset(
+        kind.removesuffix("l"), data_files=files(kind), split="train", streaming=True, **options
+    )
+    shuffled = rows.select_columns("text").shuffle(seed=0, buffer_size=peers.BUFFER // max(workers, 1))
+    return peers.torch_loader(shuffled, BATCH, workers, collate_fn=texts)
+
+
+def litdata(workers):
+    import litdata
+    from litdata.streaming.item_loader import ParquetLoader
+
+    def index(folder):
+        for path in files("parquet"):
+            os.link(path, folder / os.path.basename(path))
+        litdata.index_parquet_dataset(str(folder))
+
+    reader = ParquetLoader(low_memory=True, columns=["text"])
+    folder = str(harness.dataset("parquet-litdata", index))
+    dataset = litdata.StreamingDataset(folder, item_loader=reader, shuffle=True, drop_last=False)
+    options = {"multiprocessing_context": "spawn", "persistent_workers": True} if workers else {}
+    return litdata.StreamingDataLoader(
+        dataset, batch_size=BATCH, num_workers=workers, collate_fn=texts, **options
+    )
+
+
+def count(loader):
+    total = 0
+    for (batch,) in loader:
+        assert type(batch[0]) is str
+        total += len(batch)
+    assert total == FILES * PER_FILE
+    return total
+
+
+def main():
+    sides = {
+        f"{side.__name__}_{kind}": partial(side, kind)
+        for kind in ("jsonl", "parquet")
+        for side in (shardpipes, datasets)
+    }
+    data("jsonl"), data("parquet")
+    rates = harness.contest(sides | {"litdata_parquet": litdata}, count, lambda name: [0, 1, 2])
+    harness.describe_machine("torch", "pyarrow", "datasets", "litdata")
+    met = [
+        harness.compare(rates, "shardpipes_jsonl", "datasets_jsonl", 3),
+        harness.compare(rates, "shardpipes_parquet", "datasets_parquet", 3),
+        harness.compare(rates, "shardpipes_parquet", "litdata_parquet", 1.2),
+    ]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()
