@@ -34,7 +34,7 @@ def samples(
             rank's whole share.
         join: Parallel shards, whose fields are added to the samples that have the same key.
         exclude: The keys of samples to leave out, or a text file of them. They may change on any resume.
-        columns: The columns to read of Parquet files.
+        columns: The only fields to read of JSONL and Parquet files.
         encoding: The encoding of JSONL and text files.
         arrays: Give the lists of numbers in JSONL and Parquet files as NumPy arrays.
     """

@@ -53,7 +53,7 @@ def files(kind):
 
 def graph(kind, shards):
     shards = shards.detshuffle().sharding_filter()
-    rows = shards.load_parquet(["text"]) if kind == "parquet" else shards.load_jsonl()
+    rows = shards.load_parquet(["text"]) if kind == "parquet" else shards.load_jsonl(["text"])
     return rows.detshuffle(peers.BUFFER).to_tuple("text").batch(BATCH).collate()
 
 

@@ -5,6 +5,7 @@ A store pickles to a few names and numbers, and can be read in any process.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
@@ -152,6 +153,24 @@ def read_small(
             return None
     traffic.get().read += int(places[:, :, 1].sum())
     return [_slices(spans, first, last) for first, last in zip(firsts.T, lasts.T, strict=True)]
+
+
+def read_each(stores: Sequence[Store], offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+    """Read one range of bytes from each store."""
+    distinct = dict(zip(map(id, stores), stores, strict=True))
+    if len(distinct) <= _MAX_OPEN and set(map(type, distinct.values())) == {LocalFile}:
+        with contextlib.suppress(OSError):  # reading them one by one says which file has failed
+            files = {key: _open_cached(cast(LocalFile, store)) for key, store in distinct.items()}
+            fds = map({key: file.fd for key, file in files.items()}.__getitem__, map(id, stores))
+            found = list(map(_pread, fds, sizes, offsets))
+            for file in files.values():
+                file.check_unchanged()
+            if sum(map(len, found)) == sum(sizes):
+                traffic.get().read += sum(sizes)
+                return found
+    return [
+        store.read_fields([(at, size)])[0] for store, at, size in zip(stores, offsets, sizes, strict=True)
+    ]
 
 
 def _slices(spans: list[bytes], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[bytes]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,9 +49,12 @@ def as_columns(values: Values) -> Columns | None:
     kinds = set(map(type, values))
     if kinds == {tuple} and len(set(map(len, values))) == 1 and values[0]:
         return Columns(dict(enumerate(map(list, zip(*values, strict=True)))), are_tuples=True)
-    if kinds == {dict} and len(set(map(tuple, values))) == 1 and values[0]:
-        columns = map(list, zip(*map(dict.values, values), strict=True))
-        return Columns(dict(zip(values[0], columns, strict=True)))
+    if (
+        kinds == {dict}
+        and (names := list(values[0]))
+        and list(chain.from_iterable(values)) == names * len(values)
+    ):
+        return Columns({name: list(map(itemgetter(name), values)) for name in names})
     return None
 
 

@@ -9,24 +9,29 @@ from __future__ import annotations
 import functools
 from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple, fields
 from operator import itemgetter
 from typing import Any
 
 import msgpack
 
 from shardpipes._formats.catalog import FieldNames
+from shardpipes._formats.registry import FORMATS
+from shardpipes._formats.rows.row_format import RowFormat
 from shardpipes._io.stores import LocalFile
-from shardpipes._model.item import Item, Origin
+from shardpipes._model.item import Form, Item, Origin
 from shardpipes._model.references import PackedSample
+from shardpipes._model.rows import StoredRows
 
 _ANY_TEXT = "surrogatepass"
 
 
 def pack_heading(
-    first_uid: int, url: str, source: Sequence[str], file: LocalFile, names: FieldNames
+    first_uid: int, url: str, source: Sequence[str], file: LocalFile, layout: FieldNames | RowFormat
 ) -> bytes:
-    """Pack what the references into one shard have in common, provided that they have the same fields."""
-    return msgpack.packb((first_uid, url, source, file, names), unicode_errors=_ANY_TEXT)  # type: ignore[no-any-return]
+    """Pack what the references into one shard have in common. `layout` is their fields, or their format."""
+    described = {layout.stage_name: astuple(layout)} if isinstance(layout, RowFormat) else layout
+    return msgpack.packb((first_uid, url, source, file, described), unicode_errors=_ANY_TEXT)  # type: ignore[no-any-return]
 
 
 def pack_references(rows: Iterable[tuple[bytes, int, str, bytes]]) -> Iterator[Any]:
@@ -52,9 +57,14 @@ def lazy_batch(packed: list[Any]) -> tuple[Sequence[Origin], Sequence[Item]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_heading(shared: bytes) -> tuple[int, str, tuple[str, ...], PackedSample]:
-    first_uid, url, source, file, names = msgpack.unpackb(shared, use_list=False, unicode_errors=_ANY_TEXT)
-    return first_uid, url, source, PackedSample(LocalFile(*file), names)
+def _read_heading(shared: bytes) -> tuple[int, str, tuple[str, ...], Form]:
+    first_uid, url, source, file, layout = msgpack.unpackb(shared, use_list=False, unicode_errors=_ANY_TEXT)
+    if type(layout) is not dict:
+        return first_uid, url, source, PackedSample(LocalFile(*file), layout)
+    [(name, values)] = layout.items()
+    [kind] = [type(known) for known in FORMATS if known.stage_name == name and isinstance(known, RowFormat)]
+    row_format = kind(**{field.name: value for field, value in zip(fields(kind), values, strict=True)})
+    return first_uid, url, source, StoredRows(row_format, LocalFile(*file))
 
 
 def _origins(items: Sequence[Item]) -> list[Origin]:

@@ -9,9 +9,15 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardpipes._errors import SampleError, ShardError
-from shardpipes._formats.rows.row_format import UNREADABLE, Record, RowFormat, UnreadableRows
+from shardpipes._formats.rows.row_format import (
+    UNREADABLE,
+    Record,
+    RowFormat,
+    UnreadableRows,
+    unpacked_records,
+)
 from shardpipes._io.stores import LocalFile, Store
-from shardpipes._model.columns import Columns, Values
+from shardpipes._model.columns import Columns, Values, as_columns
 from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin, locate
 from shardpipes._model.references import labels
 
@@ -43,7 +49,9 @@ class StoredRows:
             locate(error, self.row_format.stage_name, origin)
             raise
         except UNREADABLE as error:
-            broken = SampleError(f"{self.row_format.unit} {data[2]:,} cannot be read: {error}")
+            broken = SampleError(
+                f"{self.row_format.unit} {unpacked_records([data])[2][0]:,} cannot be read: {error}"
+            )
             locate(broken, self.row_format.stage_name, origin)
             if self.row_format.skips_bad_samples:
                 return BrokenRow(broken)
@@ -52,7 +60,7 @@ class StoredRows:
 
     def load_all(self, items: list[Item]) -> Values:
         _, origins, forms, records = zip(*items, strict=True)
-        formats = {id(form.row_format) if type(form) is StoredRows else None for form in set(forms)}
+        formats = {form.row_format if type(form) is StoredRows else None for form in set(forms)}
         if len(formats) == len(set(map(len, origins))) == 1:
             with suppress(ShardError, *UNREADABLE):  # loading them one by one shows which is at fault
                 return _samples(self.row_format, origins, [form.store for form in forms], records)
@@ -66,7 +74,8 @@ class StoredRows:
         return []
 
     def detached(self, data: Record, move: Move) -> tuple[Form, Any]:
-        moved = self.store if type(self.store) is UnreadableRows else move(self.store, [data[:2]])
+        [place], [size], _ = unpacked_records([data])
+        moved = self.store if type(self.store) is UnreadableRows else move(self.store, [(place, size)])
         return self if moved is self.store else StoredRows(self.row_format, moved), data
 
 
@@ -74,6 +83,8 @@ def _samples(
     row_format: RowFormat, origins: Sequence[Origin], stores: Sequence[Store], records: Sequence[Record]
 ) -> Values:
     rows = row_format.read_rows(stores, records)
+    if isinstance(rows, list) and len(rows) > 1 and (columns := as_columns(rows)) is not None:
+        rows = columns.fields
     if isinstance(rows, dict):
         return Columns(_with_fields(labels(list(map(list, zip(*origins, strict=True)))), rows))
     return list(map(_with_fields, map(labels, origins), rows))

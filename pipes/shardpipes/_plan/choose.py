@@ -6,8 +6,7 @@ or a very large sample, which it then leaves to the plain code.
 
 from __future__ import annotations
 
-from shardpipes._formats.registry import FormatByName
-from shardpipes._formats.rows.row_format import RowFormat
+from shardpipes._formats.rows.parquet import ParquetFormat
 from shardpipes._graph.item_stage import Returns
 from shardpipes._graph.stage import Drops, Effect
 from shardpipes._model.stream_info import Kind
@@ -55,8 +54,9 @@ def _for_reader(reader: PlanNode, obstacle_to_packing: str | None, target: Targe
         fast_paths |= reader.info.shard_format.fast_paths()
     if reader.info.kind is not Kind.SAMPLES or Drops.BY_FUNCTION in reader.drops:
         obstacle_to_packing = "the samples are not grouped by a built-in rule as they are read"
-    has_catalogs = not isinstance(reader.info.shard_format, RowFormat | FormatByName)
-    if target.ordering is Site.PLANNER and has_catalogs:  # packing pays only where batches are pickled
+    if isinstance(reader.info.shard_format, ParquetFormat):
+        obstacle_to_packing = "the rows of Parquet files go through the spool"
+    if target.ordering is Site.PLANNER:  # packing pays only where batches are pickled
         fast_paths[PACKED_REFERENCES] = obstacle_to_packing
     return fast_paths
 

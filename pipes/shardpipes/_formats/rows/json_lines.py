@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec import UNSET
 
 from shardpipes._formats.rows.row_format import Rows
 from shardpipes._formats.rows.splitters import ARRAY_START, Splitter, split_array, split_lines
@@ -43,16 +47,52 @@ class JsonLinesFormat(LinesFormat):
         return split_array if is_array and _MAY_BE_AN_ARRAY.fullmatch(file_name(shard.url)) else split_lines
 
     def _parse(self, lines: list[bytes]) -> Rows:
-        rows = None
-        if self.encoding == "utf-8":
-            with suppress(
-                ValueError
-            ):  # msgspec is several times quicker, but refuses NaN and explains little
-                rows = list(map(_decode_object, lines))
-        rows = rows or [_parse_object(self._text(line)) for line in lines]
+        if self.columns is None:
+            rows = list(map(self._parse_row, lines))
+        elif (columns := self._parse_columns(lines)) is not None:
+            return (
+                {name: list(map(_as_array, one)) for name, one in columns.items()} if self.arrays else columns
+            )
+        elif len(lines) > 1:
+            raise ValueError("the lines must be parsed one by one")
+        else:
+            row = self._parse_row(lines[0])
+            rows = [{name: row[name] for name in self.chosen_columns(row)}]
         return (
             [{name: _as_array(value) for name, value in row.items()} for row in rows] if self.arrays else rows
         )
+
+    def _parse_columns(self, lines: list[bytes]) -> dict[str, list[Any]] | None:
+        """Parse lines that all have the same chosen fields, without making a dict for each."""
+        with suppress(ValueError):
+            rows = list(
+                map(
+                    _decoder_of(self.named_columns),
+                    lines if self.encoding == "utf-8" else map(self._text, lines),
+                )
+            )
+            found = {
+                name: list(map(attrgetter(f"_{at}"), rows)) for at, name in enumerate(self.named_columns)
+            }
+            found = {name: column for name, column in found.items() if column.count(UNSET) < len(column)}
+            if self.chosen_columns(found) and not any(UNSET in column for column in found.values()):
+                return found
+        return None
+
+    def _parse_row(self, line: bytes) -> dict[str, Any]:
+        """msgspec is several times quicker than `json`, but it refuses NaN and explains little."""
+        try:
+            return _decode_object(line if self.encoding == "utf-8" else self._text(line))
+        except ValueError:
+            return _parse_object(self._text(line))
+
+
+@cache
+def _decoder_of(names: tuple[str, ...]) -> Callable[[bytes | str], Any]:
+    """Return a function that parses these fields of an object, into the attributes `_0`, `_1` and so on."""
+    renamed = {f"_{at}": name for at, name in enumerate(names)}
+    row = msgspec.defstruct("Row", [(field, Any, UNSET) for field in renamed], rename=renamed, gc=False)
+    return msgspec.json.Decoder(row).decode
 
 
 def _parse_object(text: str) -> dict[str, Any]:

@@ -11,14 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes._codecs.files import stored_files
-from shardpipes._errors import Damage, ShardError, import_extra, suggestion
+from shardpipes._errors import Damage, ShardError, import_extra
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.rows.row_format import (
     Block,
@@ -29,15 +28,17 @@ from shardpipes._formats.rows.row_format import (
     Selection,
     UnreadableRows,
     open_alone,
+    packed_records,
+    unpacked_records,
 )
-from shardpipes._formats.rows.shard_file import LARGEST_REQUEST, ShardFile
+from shardpipes._formats.rows.shard_file import CHUNK_BYTES, LARGEST_REQUEST, ShardFile
 from shardpipes._formats.signatures import resemblance
 from shardpipes._io.disk.spool import Segment
 from shardpipes._io.stores import CHECKED_BYTES, ByteRange, Read, Store
 from shardpipes._io.urls import Shard
 from shardpipes._traffic import traffic
 
-_BLOCK_BYTES, _MOST_BLOCK_ROWS = 1 << 20, 4096
+_BLOCK_BYTES, _MOST_BLOCK_ROWS = 2 << 20, 4096
 _FEW_ROWS = 32
 """A block with so few rows is mapped anew for each read, since large rows would otherwise fill the memory."""
 
@@ -83,12 +84,12 @@ class ParquetFormat(RowFormat):
     extension = ".parquet"
     unit = "row"
 
-    columns: tuple[tuple[str, ...], ...] | None = None
-    """The columns to read, each with its alternatives, or `None` for all."""
-
     def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
         reader, start = _open(file), 0
-        columns = self._chosen(reader.schema_arrow.names)
+        try:
+            columns = self.chosen_columns(reader.schema_arrow.names)
+        except ValueError as error:
+            raise ShardError(error.args[0]) from None
         for group in range(reader.num_row_groups):
             stop = start + reader.metadata.row_group(group).num_rows
             if len(numbers := wanted.among(start, stop)):
@@ -113,13 +114,14 @@ class ParquetFormat(RowFormat):
         return ArrowBlock(segment.path, [segment])
 
     def read_rows(self, stores: Sequence[Store], records: Sequence[Record]) -> Rows:
+        places, sizes, _ = unpacked_records(records)
         rows = [
-            store.batch().slice(record[0], 1)
+            store.batch().slice(place, 1)
             if type(store) is ArrowBlock
-            else _batch_in(store.read_fields([record[:2]])[0])
-            for store, record in zip(stores, records, strict=True)
+            else _batch_in(store.read_fields([(place, size)])[0])
+            for store, place, size in zip(stores, places, sizes, strict=True)
         ]
-        traffic.get().read += sum([record[1] for record in records]) * (type(stores[0]) is ArrowBlock)
+        traffic.get().read += sum(sizes) * (type(stores[0]) is ArrowBlock)
         batch = arrow().concat_batches(rows)
         return dict(zip(batch.schema.names, map(self._values, batch.columns), strict=True))
 
@@ -134,17 +136,6 @@ class ParquetFormat(RowFormat):
             return [None if row is None else row.copy() for row in column.to_numpy(zero_copy_only=False)]
         values: list[Any] = column.to_pylist()
         return stored_files(values) if "bytes: " in str(kind) else values
-
-    def _chosen(self, names: list[str]) -> list[str]:
-        if self.columns is None:
-            return names
-        for alternatives in self.columns:
-            if not set(alternatives) & set(names):
-                wanted = ";".join(alternatives)
-                raise ShardError(
-                    f"it has no column {wanted!r}.{suggestion(wanted, names)} Its columns are {names}."
-                )
-        return list({next(filter(names.__contains__, alternatives)): None for alternatives in self.columns})
 
 
 class _RandomAccessFile(io.RawIOBase):
@@ -173,7 +164,7 @@ def _open(file: ShardFile) -> Any:
     try:
         return pa.parquet.ParquetFile(
             pa.PythonFile(_RandomAccessFile(read, size), "r"),
-            buffer_size=_BLOCK_BYTES if file.is_local else LARGEST_REQUEST,
+            buffer_size=CHUNK_BYTES if file.is_local else LARGEST_REQUEST,
             pre_buffer=False,
             page_checksum_verification=True,
         )
@@ -206,7 +197,7 @@ def _blocks_of_group(
         problem = " ".join(str(error).split())
     store = UnreadableRows(f"its row group {group} is damaged: {problem}")
     for lost in np.split(numbers, range(_MOST_BLOCK_ROWS, len(numbers), _MOST_BLOCK_ROWS)):
-        yield Block(int(lost[-1]) + 1, lost.tolist(), [(0, 0, number) for number in lost.tolist()], store)
+        yield Block(int(lost[-1]) + 1, lost.tolist(), packed_records(0, 0, lost), store)
 
 
 def _rows_in_block(group: Any, columns: list[str]) -> int:
@@ -214,14 +205,15 @@ def _rows_in_block(group: Any, columns: list[str]) -> int:
     chunks = map(group.column, range(group.num_columns))
     prefixes = tuple(f"{name}." for name in columns)
     size = sum(one.total_uncompressed_size for one in chunks if f"{one.path_in_schema}.".startswith(prefixes))
-    return int(max(1, min(group.num_rows * _BLOCK_BYTES // max(size, 1), _MOST_BLOCK_ROWS)))
+    blocks = max(round(size / _BLOCK_BYTES), -(-group.num_rows // _MOST_BLOCK_ROWS))
+    return int(-(-group.num_rows // blocks))
 
 
 def _block(batch: Any, start: int, numbers: NDArray[np.intp]) -> Block:
     chosen = batch if len(numbers) == batch.num_rows else batch.take(numbers - start)
-    stream, listed = _as_stream(chosen.replace_schema_metadata()), numbers.tolist()
-    records = list(zip(range(len(listed)), repeat(len(stream) // len(listed)), listed))
-    return Block(start + batch.num_rows, listed, records, stream)
+    stream = _as_stream(chosen.replace_schema_metadata())
+    records = packed_records(np.arange(len(numbers)), len(stream) // len(numbers), numbers)
+    return Block(start + batch.num_rows, numbers.tolist(), records, stream)
 
 
 def _as_stream(batch: Any) -> memoryview:

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from shardpipes._errors import suggestion
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.rows.shard_file import ShardFile
@@ -23,13 +25,23 @@ from shardpipes._io.disk.spool import Segment, Spool, Tick
 from shardpipes._io.stores import ByteRange, LocalCopy, Store
 from shardpipes._io.urls import Shard
 
-Record: TypeAlias = tuple[int, int, int]
-"""Where a row is in its store and how large it is, and the number by which an error names it."""
+Record: TypeAlias = bytes
+"""Three packed numbers: where a row is in its store, its size, and the number by which an error names it."""
 Rows: TypeAlias = list[dict[str, Any]] | dict[str, list[Any]]
 """The fields of several rows, either row by row or as a column for each field."""
 UNREADABLE = ValueError, OverflowError, RecursionError
 """What `read_rows` raises for a row whose bytes have arrived and are wrong."""
 _EXTENSIONS = re.compile(r"(?i)(\.(jsonl?|ndjson|txt|parquet))?(\.(gz|bz2|xz|zstd?))?$")
+
+
+def packed_records(places: ArrayLike, sizes: ArrayLike, numbers: ArrayLike) -> list[Record]:
+    table = np.stack(np.broadcast_arrays(places, sizes, numbers), axis=1).astype("<i8")
+    return table.view("V24")[:, 0].tolist()  # type: ignore[no-any-return]
+
+
+def unpacked_records(records: Sequence[Record]) -> list[list[int]]:
+    """Return the places, the sizes and the numbers."""
+    return np.frombuffer(b"".join(records), "<i8").reshape(-1, 3).T.tolist()  # type: ignore[no-any-return]
 
 
 class Selection(Protocol):
@@ -96,6 +108,8 @@ class RowFormat(ShardFormat):
     """What the last number of a record counts, such as "line"."""
     arrays: bool = False
     """Whether a field that is a list of numbers becomes a NumPy array."""
+    columns: tuple[tuple[str, ...], ...] | None = None
+    """The fields to read, each with its alternatives, or `None` for all."""
 
     def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
         """Give the wanted rows. Raise `Damage` at a place beyond which no row can be found."""
@@ -106,8 +120,22 @@ class RowFormat(ShardFormat):
         raise NotImplementedError
 
     def read_rows(self, stores: Sequence[Store], records: Sequence[Record]) -> Rows:
-        """Read and parse some rows, each of which is in a store of its own."""
+        """Read and parse some rows, each from its own store. It may refuse rows that it takes one by one."""
         raise NotImplementedError
+
+    def chosen_columns(self, names: Collection[str]) -> list[str]:
+        """Return the fields to read of a row that has these, or raise a `ValueError` if it lacks one."""
+        for alternatives in self.columns or ():
+            if not any(name in names for name in alternatives):
+                wanted = ";".join(alternatives)
+                raise ValueError(
+                    f"it has no field {wanted!r}.{suggestion(wanted, names)} Its fields are {list(names)}."
+                )
+        return list(names) if self.columns is None else [name for name in self.named_columns if name in names]
+
+    @property
+    def named_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(chain.from_iterable(self.columns or ())))
 
     def store_in(self, segment: Segment, block: Block) -> Store:
         """Return the store of a block whose contents have been written to this segment."""

@@ -6,7 +6,6 @@ import codecs
 import re
 import zlib
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -21,7 +20,16 @@ from numpy.typing import NDArray
 from shardpipes._errors import Damage
 from shardpipes._formats import index
 from shardpipes._formats.catalog import Catalog
-from shardpipes._formats.rows.row_format import Block, Blocks, Record, RowFormat, Rows, Selection
+from shardpipes._formats.rows.row_format import (
+    Block,
+    Blocks,
+    Record,
+    RowFormat,
+    Rows,
+    Selection,
+    packed_records,
+    unpacked_records,
+)
 from shardpipes._formats.rows.shard_file import CHUNK_BYTES, ShardFile
 from shardpipes._formats.rows.splitters import Spans, Splitter, Stretch, split_lines
 from shardpipes._formats.shard_format import COMPRESSED, ShardFormat
@@ -29,7 +37,7 @@ from shardpipes._formats.signatures import LFS_POINTER, resemblance
 from shardpipes._formats.tar.diagnosis import describe_shard_list
 from shardpipes._io.compression import ChunkReader
 from shardpipes._io.remote.source import Chunks
-from shardpipes._io.stores import CHECKED_BYTES, Store, stale_index
+from shardpipes._io.stores import CHECKED_BYTES, Store, read_each, stale_index
 from shardpipes._io.urls import Shard, protocol
 
 LONGEST_ROW = 64 << 20
@@ -69,7 +77,7 @@ class LinesFormat(RowFormat):
             contents, offsets = (
                 (store, starts + start.offset) if store else _joined(stretch.data, starts, ends)
             )
-            records = list(zip(offsets.tolist(), (ends - starts).tolist(), lines.tolist(), strict=True))
+            records = packed_records(offsets, ends - starts, lines)
             yield Block(stop, numbers.tolist(), records, contents)
             if wanted.stop is not None and stop >= wanted.stop and not file.fills_cache:
                 return
@@ -86,16 +94,7 @@ class LinesFormat(RowFormat):
         return catalog
 
     def read_rows(self, stores: Sequence[Store], records: Sequence[Record]) -> Rows:
-        positions: defaultdict[int, list[int]] = defaultdict(list)
-        for position, store in enumerate(map(id, stores)):
-            positions[store].append(position)
-        lines: list[Any] = [None] * len(records)
-        for own in positions.values():
-            for at, line in zip(
-                own, stores[own[0]].read_fields([records[at][:2] for at in own]), strict=True
-            ):
-                lines[at] = line
-        return self._parse(lines)
+        return self._parse(read_each(stores, *unpacked_records(records)[:2]))
 
     def waits_while_reading(self, shard: Shard) -> bool:
         return bool(protocol(shard.url) or re.search(f"{COMPRESSED}$", shard.url))

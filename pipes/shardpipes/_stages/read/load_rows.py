@@ -27,6 +27,7 @@ from shardpipes._stages.read.read_shards import read_shards
 @builtin
 def load_jsonl(
     pipe: Pipe,
+    columns: str | Sequence[str] | None = None,
     *,
     encoding: str = "utf-8",
     arrays: bool = False,
@@ -42,11 +43,17 @@ def load_jsonl(
     file's name and the row's number, as in `"train-00/17"`. The other options are those of `load_tar`.
 
     Args:
+        columns: The only fields to parse, which is quicker. A row that lacks one is broken. `"text;content"`
+            allows either name.
         arrays: Whether to give a field that is a list of numbers as a NumPy array.
         on_error: `"skip"` leaves out a line that cannot be parsed, and the rest of a file that is cut short.
     """
     name = JsonLinesFormat.stage_name
-    rows = JsonLinesFormat(encoding=_encoding(name, encoding), arrays=checks.flag(name, "arrays", arrays))
+    rows = JsonLinesFormat(
+        columns=_columns(name, columns),
+        encoding=_encoding(name, encoding),
+        arrays=checks.flag(name, "arrays", arrays),
+    )
     return _read_rows(pipe, rows, interleave, on_error, cache_dir, cache_size, whole_shards)
 
 
@@ -84,8 +91,7 @@ def load_parquet(
     bytes, which `decode` and the other decoding stages take as they take a field of a tar.
 
     Args:
-        columns: The columns to read and download. By default it reads all. `"text;content"` reads the first
-            of those that a file has.
+        columns: The only columns to download and decode.
     """
     name = ParquetFormat.stage_name
     arrow()
@@ -116,7 +122,9 @@ def load_samples(
     formats = (
         TarFormat(skips_bad_samples=skips),
         ParquetFormat(columns=_columns(name, columns), arrays=arrays, skips_bad_samples=skips),
-        JsonLinesFormat(encoding=encoding, arrays=arrays, skips_bad_samples=skips),
+        JsonLinesFormat(
+            columns=_columns(name, columns), encoding=encoding, arrays=arrays, skips_bad_samples=skips
+        ),
         LinesFormat(encoding=encoding, skips_bad_samples=skips),
     )
     if not all(isinstance(format_of(shard.url), TarFormat) for shard in shards_of(pipe)):

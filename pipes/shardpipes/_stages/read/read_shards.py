@@ -27,6 +27,7 @@ from shardpipes._model.keyed_random import mix
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state_notes import POSITION
 from shardpipes._model.stream_info import Kind
+from shardpipes._plan.choose import PACKED_REFERENCES
 from shardpipes._stages.order.split import count_samples, samples_vary_by_lap
 from shardpipes._stages.read.interleave import OpenShard, Start, interleaved_runs
 from shardpipes._stages.read.mixture_interleave import interleave_mixture
@@ -194,7 +195,8 @@ class _Readers:
         stage, shard_format = self._stage, self._stage.shard_format.for_shard(shard.url)
         if (reader := self._by_format.get(type(shard_format))) is None:
             if isinstance(shard_format, RowFormat):
-                reader = RowReader(shard_format, stage.options, self._run, self._log)
+                packs = self._node.uses(PACKED_REFERENCES)
+                reader = RowReader(shard_format, stage.options, self._run, self._log, packs_references=packs)
             else:
                 opener = ShardOpener(shard_format, stage.width, stage.options, self._run.tick)
                 reader = ShardReader(self._node, opener, self._log)

@@ -7,22 +7,32 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, cast
 
 from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.routes import ReadOptions
-from shardpipes._formats.rows.row_format import Block, Blocks, NoRows, RowFormat, Selection, key_prefix
+from shardpipes._formats.rows.row_format import (
+    Block,
+    Blocks,
+    NoRows,
+    Record,
+    RowFormat,
+    Selection,
+    key_prefix,
+)
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._io.disk import spool
+from shardpipes._io.stores import LocalFile, Store
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard, protocol
 from shardpipes._model.item import Item
+from shardpipes._model.packed_references import pack_heading, pack_references
 from shardpipes._model.rows import StoredRows
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._stages.read.interleave import OpenShard
@@ -45,7 +55,10 @@ def _let_threads_finish() -> None:
 class RowReader:
     """Reads the files of one format of rows, in one pass. A thread keeps a block ahead in each file."""
 
-    def __init__(self, row_format: RowFormat, options: ReadOptions, run: Run, log: ShardLog) -> None:
+    def __init__(
+        self, row_format: RowFormat, options: ReadOptions, run: Run, log: ShardLog, *, packs_references: bool
+    ) -> None:
+        self._packs_references = packs_references
         self._format, self._options, self._run, self._log = row_format, options, run, log
         self._cancel = threading.Event()
         self._local_threads, self._remote_threads = ThreadPool(_LOCAL_THREADS), ThreadPool(_REMOTE_THREADS)
@@ -112,26 +125,47 @@ class RowReader:
         has_given: bool,
     ) -> Iterator[Iterable[Item]]:
         """Give the items of each block, which are made by iterators that run no Python code for each row."""
-        shard, found, form = as_indexed_for(self._format, wanted.shard), Catalog(), None
-        source, prefix = () if wanted.source is None else (repeat(wanted.source),), key_prefix(shard)
+        shard, found = as_indexed_for(self._format, wanted.shard), Catalog()
+        items_in: Any = lru_cache(1)(partial(self._item_maker, first_uid, wanted))
         with self._log.naming(shard.url):
             try:
                 for block in blocks:
                     self._log.warn_of_replaced(self._replaced.popleft() for _ in range(len(self._replaced)))
                     found.count, numbers, records, _ = block
                     if numbers:
-                        store = self._format.store_of(block, self._spool, self._run.tick)
-                        form = form if form and form.store is store else StoredRows(self._format, store)
-                        origins = zip(repeat(shard.url), map(prefix.__add__, map(str, numbers)), *source)
                         has_given, self._log.guard.misses = True, 0
+                        items = items_in(self._format.store_of(block, self._spool, self._run.tick))
                         del block
-                        yield zip(map(first_uid.__add__, numbers), origins, repeat(form), records)
+                        yield items(numbers, records)
             except Damage as damage:
                 found.damage = damage
         if found.damage is None and selection.stop is not None and found.count >= selection.stop:
             found.count = shard.samples or 0  # the rest of the file is another rank's to check
         note_count(found.count)
         self._log.finish(shard, found, found.count, has_given)
+
+    def _item_maker(self, first_uid: int, wanted: ShardSlice, store: Store) -> Callable[..., Iterable[Item]]:
+        """Return a function from the numbers and the records of rows in this store to their items."""
+        url, prefix, source = (
+            wanted.shard.url,
+            key_prefix(wanted.shard),
+            () if wanted.source is None else (wanted.source,),
+        )
+        is_packed = self._packs_references and type(store) is LocalFile
+        shared: Any = (
+            pack_heading(first_uid, url, source, cast(LocalFile, store), self._format)
+            if is_packed
+            else StoredRows(self._format, store)
+        )
+
+        def items(numbers: Sequence[int], records: Sequence[Record]) -> Iterable[Item]:
+            keys = map(prefix.__add__, map(str, numbers))
+            if is_packed:
+                return pack_references(zip(repeat(shared), numbers, keys, records))
+            origins = zip(repeat(url), keys, *map(repeat, source))
+            return zip(map(first_uid.__add__, numbers), origins, repeat(shared), records)
+
+        return items
 
 
 def _digest_of_start(shard: Shard) -> int | None:
