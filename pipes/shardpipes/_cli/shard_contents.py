@@ -46,7 +46,7 @@ def contents_of(shards: list[Shard], encoding: str = "utf-8") -> Iterator[tuple[
 def rows_in(shard: Shard, row_format: RowFormat, encoding: str) -> Contents:
     row_format = replace(row_format, skips_bad_samples=True)
     row_format = replace(row_format, encoding=encoding) if isinstance(row_format, LinesFormat) else row_format
-    prefix = key_prefix(shard)
+    prefix = key_prefix(shard.url)
     try:
         with errors_name_shard(shard):
             for block in filter(

@@ -14,12 +14,14 @@ from operator import itemgetter
 from typing import Any
 
 import msgpack
+import numpy as np
 
 from shardpipes._formats.catalog import FieldNames
 from shardpipes._formats.registry import FORMATS
-from shardpipes._formats.rows.row_format import RowFormat
+from shardpipes._formats.rows.row_format import RowFormat, key_prefix
 from shardpipes._io.stores import LocalFile
 from shardpipes._model.item import Form, Item, Origin
+from shardpipes._model.keyed_random import MASK
 from shardpipes._model.references import PackedSample
 from shardpipes._model.rows import StoredRows
 
@@ -39,14 +41,27 @@ def pack_references(rows: Iterable[tuple[bytes, int, str, bytes]]) -> Iterator[A
     return map(msgpack.Packer(unicode_errors=_ANY_TEXT, buf_size=1024).pack, rows)
 
 
+def pack_row_references(heading: bytes, numbers: Sequence[int], records: Sequence[bytes]) -> list[Any]:
+    """The same for the rows of a text file, whose keys follow from their numbers and are left out.
+
+    All such references have one length, so they are made at once, by filling in copies of the first.
+    """
+    model = msgpack.packb((heading, MASK, None, records[0]))  # this number takes eight bytes
+    table = np.tile(np.frombuffer(model, np.uint8), (len(numbers), 1))
+    size = len(records[0])
+    table[:, -size:] = np.frombuffer(b"".join(records), np.uint8).reshape(-1, size)
+    table[:, -size - 11 : -size - 3] = np.array(numbers, ">u8")[:, None].view(np.uint8)
+    return table.view(f"V{len(model)}")[:, 0].tolist()  # type: ignore[no-any-return]
+
+
 def unpack_references(packed: bytes) -> list[Item]:
     """The items for some packed references that have been joined end to end."""
     rows = msgpack.Unpacker(use_list=False, unicode_errors=_ANY_TEXT, max_buffer_size=len(packed))
     rows.feed(packed)
     return [
-        (first_uid + number, (url, key) + source, form, record)  # noqa: RUF005 (quicker)
+        (first_uid + number, (url, f"{prefix}{number}" if key is None else key) + source, form, record)  # noqa: RUF005 (quicker)
         for shared, number, key, record in rows
-        for first_uid, url, source, form in [_read_heading(shared)]
+        for first_uid, url, source, form, prefix in [_read_heading(shared)]
     ]
 
 
@@ -57,14 +72,14 @@ def lazy_batch(packed: list[Any]) -> tuple[Sequence[Origin], Sequence[Item]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_heading(shared: bytes) -> tuple[int, str, tuple[str, ...], Form]:
+def _read_heading(shared: bytes) -> tuple[int, str, tuple[str, ...], Form, str]:
     first_uid, url, source, file, layout = msgpack.unpackb(shared, use_list=False, unicode_errors=_ANY_TEXT)
     if type(layout) is not dict:
-        return first_uid, url, source, PackedSample(LocalFile(*file), layout)
+        return first_uid, url, source, PackedSample(LocalFile(*file), layout), ""
     [(name, values)] = layout.items()
     [kind] = [type(known) for known in FORMATS if known.stage_name == name and isinstance(known, RowFormat)]
     row_format = kind(**{field.name: value for field, value in zip(fields(kind), values, strict=True)})
-    return first_uid, url, source, StoredRows(row_format, LocalFile(*file))
+    return first_uid, url, source, StoredRows(row_format, LocalFile(*file)), key_prefix(url)
 
 
 def _origins(items: Sequence[Item]) -> list[Origin]:
@@ -99,7 +114,8 @@ def as_item(member: Any) -> Item:
 
 
 def key_of_packed(packed: bytes) -> str:
-    return msgpack.unpackb(packed, use_list=False, unicode_errors=_ANY_TEXT)[2]  # type: ignore[no-any-return]
+    heading, number, key, _ = msgpack.unpackb(packed, use_list=False, unicode_errors=_ANY_TEXT)
+    return f"{_read_heading(heading)[-1]}{number}" if key is None else key
 
 
 def chosen_origins(choices: list[tuple[Sequence[Origin], list[int]]]) -> Sequence[Origin]:

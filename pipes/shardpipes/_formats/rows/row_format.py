@@ -156,9 +156,9 @@ class RowFormat(ShardFormat):
         return self.store_in(segment, block)
 
 
-def key_prefix(shard: Shard) -> str:
+def key_prefix(url: str) -> str:
     """A row's key is its file's name without the extensions, a slash, and the row's number."""
-    return _EXTENSIONS.sub("", file_name(shard.url)) + "/"
+    return _EXTENSIONS.sub("", file_name(url)) + "/"
 
 
 def open_alone(shard: Shard) -> ShardFile:

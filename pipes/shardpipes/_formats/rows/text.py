@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import re
 import zlib
 from bisect import bisect_right
@@ -146,7 +147,7 @@ class LinesFormat(RowFormat):
                 if split is None:
                     _check_start(start, data)
                     split = self._splitter(file.shard, start, data)
-                newlines = (np.frombuffer(data, np.uint8) == ord("\n")).nonzero()[0]
+                newlines = _line_feeds(data)
                 stretch = Stretch(data, newlines, not start.offset, reader.ended and failure is None)
                 spans = _within_limit(split(stretch), len(data))
                 yield _Scanned(start, stretch, spans)
@@ -165,6 +166,12 @@ def _extended(rest: bytes, reader: ChunkReader) -> tuple[bytes, str | None]:
     except Damage as damage:
         return b"".join(pieces), damage.args[0]
     return b"".join(pieces), None
+
+
+def _line_feeds(data: bytes) -> NDArray[np.intp]:
+    """Return the offsets of the line feeds. `BytesIO` finds them several times sooner than NumPy does."""
+    ends = np.fromiter(map(len, io.BytesIO(data)), np.intp).cumsum() - 1
+    return ends if data.endswith(b"\n") else ends[:-1]
 
 
 def _check_start(start: Bookmark, data: bytes) -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain, repeat
-from typing import Any, cast
+from typing import Any
 
 from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
@@ -32,7 +32,7 @@ from shardpipes._io.stores import LocalFile, Store
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard, protocol
 from shardpipes._model.item import Item
-from shardpipes._model.packed_references import pack_heading, pack_references
+from shardpipes._model.packed_references import pack_heading, pack_row_references
 from shardpipes._model.rows import StoredRows
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._stages.read.interleave import OpenShard
@@ -146,24 +146,14 @@ class RowReader:
 
     def _item_maker(self, first_uid: int, wanted: ShardSlice, store: Store) -> Callable[..., Iterable[Item]]:
         """Return a function from the numbers and the records of rows in this store to their items."""
-        url, prefix, source = (
-            wanted.shard.url,
-            key_prefix(wanted.shard),
-            () if wanted.source is None else (wanted.source,),
-        )
-        is_packed = self._packs_references and type(store) is LocalFile
-        shared: Any = (
-            pack_heading(first_uid, url, source, cast(LocalFile, store), self._format)
-            if is_packed
-            else StoredRows(self._format, store)
-        )
+        url, source = wanted.shard.url, () if wanted.source is None else (wanted.source,)
+        if self._packs_references and type(store) is LocalFile:
+            return partial(pack_row_references, pack_heading(first_uid, url, source, store, self._format))
+        form, prefix = StoredRows(self._format, store), key_prefix(url)
 
         def items(numbers: Sequence[int], records: Sequence[Record]) -> Iterable[Item]:
-            keys = map(prefix.__add__, map(str, numbers))
-            if is_packed:
-                return pack_references(zip(repeat(shared), numbers, keys, records))
-            origins = zip(repeat(url), keys, *map(repeat, source))
-            return zip(map(first_uid.__add__, numbers), origins, repeat(shared), records)
+            origins = zip(repeat(url), map(prefix.__add__, map(str, numbers)), *map(repeat, source))
+            return zip(map(first_uid.__add__, numbers), origins, repeat(form), records)
 
         return items
 
