@@ -14,10 +14,12 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 import shardpipes as sp
+from row_files import file_bytes
 from support import encoded, film, noise_image, number, sound, tar_bytes, tone
 
 UNLIMITED = sp.Skip(share=1)
 SECOND_BRANCH = range(1000, 1007)
+ROW_FORMATS = "jsonl", "parquet", "json", "txt"
 MEDIA = ("decode_random_crop", "decode_center_crop", "decode_audio", "decode_video")
 
 
@@ -51,6 +53,8 @@ class Case:
     """The numbers of the shards that are not listed."""
     excluded: frozenset[int] | None = None
     """The numbers of the samples that `exclude` drops."""
+    extension: str = "tar"
+    """It chooses the format of the shards. With "mixed", each has another."""
 
 
 def steps_of(*names):
@@ -61,7 +65,19 @@ SHARD_STEPS = ("detshuffle", "detshuffle whole", "map", "filter", "cycle", "resa
 STEPS = (
     *("detshuffle", "detshuffle", "detshuffle whole", "filter", "filter", "flatmap", "map", "skipping map"),
     *("decode", "map_dict", "rename", "tuples", "batch", "bucket", "binned bucket", "pack", "pack concat"),
-    *("compose", "concat", "mux", "zip", "cycle", "in_memory_cache", "with_length", "map_batches", "scan"),
+    *(
+        "compose",
+        "concat",
+        "mux",
+        "weighted mux",
+        "bucket by total",
+        "zip",
+        "cycle",
+        "in_memory_cache",
+        "with_length",
+        "map_batches",
+        "scan",
+    ),
     *("header", "slice", "resample", "with_epoch"),
 )
 COUNTING = {"header", "slice", "resample", "with_epoch"}
@@ -84,6 +100,7 @@ cases = st.builds(
     batch_size=st.none() | st.integers(1, 5),
     skip=st.sampled_from([UNLIMITED, sp.Skip(), sp.Skip(share=0.4, allowance=1)]),
     seed=st.integers(0, 99),
+    extension=st.sampled_from(["tar"] * 5 + [*ROW_FORMATS, "mixed"]),
 )
 
 
@@ -132,11 +149,45 @@ def shard_bytes(shard, numbers, first_step):
     return gzip.compress(tar_of(numbers), mtime=0) if shard.kind == "gzip" else tar_of(numbers)
 
 
+def extension_of(case, index):
+    if case.extension != "mixed":
+        return case.extension
+    # Names that are not listed must be tars to be read by their extensions, and a change needs one reader.
+    return "tar" if case.source == "names" else ROW_FORMATS[(index + case.seed) % 4]
+
+
+def rows_bytes(extension, shard, numbers):
+    """The damage is of the format's own kinds, and leaves the same samples readable as it does in a tar."""
+    rows = [{"cls": n, "text": str(n)} for n in readable(shard, numbers)]
+    data = file_bytes(extension, rows, row_group_size=4)
+    if shard.kind == "garbage":
+        return bytes(2048)
+    if shard.kind == "cut" and extension != "parquet":  # the gzip data ends within a further row
+        return gzip.compress(data.removesuffix(b"]") + b'{"cls": 99', mtime=0)[:-8]
+    if shard.kind == "repeated key" and extension in ("jsonl", "txt"):
+        return data + b"\xff is a broken line\n"
+    return gzip.compress(data, mtime=0) if shard.kind == "gzip" and extension != "parquet" else data
+
+
+def sample_keys(case):
+    """Map the number of each sample that can be read to its key."""
+    keys = {}
+    for index, (shard, numbers) in enumerate(zip(case.shards, numbers_by_shard(case), strict=True)):
+        for row, n in enumerate(readable(shard, numbers)):
+            keys[n] = f"{n:04d}" if extension_of(case, index) == "tar" else f"{index}/{row}"
+    return keys
+
+
 def write_data(case, folder):
     for name in ("data", "partners"):
         Path(folder, name).mkdir()
     for index, (shard, numbers) in enumerate(zip(case.shards, numbers_by_shard(case), strict=True)):
-        Path(folder, "data", f"{index}.tar").write_bytes(shard_bytes(shard, numbers, case.first_step))
+        extension = extension_of(case, index)
+        Path(folder, "data", f"{index}.{extension}").write_bytes(
+            shard_bytes(shard, numbers, case.first_step)
+            if extension == "tar"
+            else rows_bytes(extension, shard, numbers)
+        )
         captioned = [n for n in numbers if n % 4 or case.first_step == "join"]
         Path(folder, "partners", f"{index}.tar").write_bytes(
             tar_bytes([(f"{n:04d}.caption", b"words") for n in captioned])
@@ -273,6 +324,8 @@ def add_step(pipe, step, skip, is_split):
         "scan": lambda: pipe.scan(functools.partial(hold_back, step), [], flush=list),
         "concat": lambda: pipe.concat(other),
         "mux": lambda: pipe.mux(other),
+        "weighted mux": lambda: pipe.mux(other, weights=[step.a, step.b + 1]),
+        "bucket by total": lambda: pipe.bucket(key, max_total=4 + step.b, buffer_size=3 * step.a).unbatch(),
         "zip": lambda: pipe.zip(pipe).map(lambda pair: pair[step.b % 2]),
         "cycle": lambda: pipe.cycle(step.a % 2 + 1),
         "in_memory_cache": pipe.in_memory_cache,
@@ -290,13 +343,25 @@ def reads_shards(case):
 
 def first_step_of(case):
     """`join` must come right after `group_by_key`, and needs listed shards."""
-    if not reads_shards(case) or (case.source == "names" and case.first_step not in MEDIA):
+    if (
+        not reads_shards(case)
+        or case.extension != "tar"
+        or (case.source == "names" and case.first_step not in MEDIA)
+    ):
         return None
     return case.first_step
 
 
+def with_class(sample):
+    return sample if "cls" in sample else {**sample, "cls": int(sample["text"])}
+
+
 def read_samples(case, folder):
-    listed = [f"{number}.tar" for number in range(len(case.shards)) if number not in case.left_out]
+    listed = [
+        f"{number}.{extension_of(case, number)}"
+        for number in range(len(case.shards))
+        if number not in case.left_out
+    ]
     data, index = [str(Path(folder, "data", name)) for name in listed], Path(folder, "index")
     if not reads_shards(case):
         items = [{"cls": n} for numbers in numbers_by_shard(case) for n in numbers]
@@ -315,7 +380,12 @@ def read_samples(case, folder):
         pipe = add_shard_step(pipe, step)
     pipe = pipe.sharding_filter() if case.split_at < 0 else pipe
     is_damaged = any(shard.kind not in ("whole", "gzip") for shard in case.shards)
-    pipe = pipe.load_tar(interleave=case.interleave, on_error=case.skip if is_damaged else "raise")
+    options = {"interleave": case.interleave, "on_error": case.skip if is_damaged else "raise"}
+    if case.extension != "tar":
+        readers = {"parquet": pipe.load_parquet, "txt": pipe.load_lines, "mixed": pipe.load_samples}
+        rows = readers.get(case.extension, pipe.load_jsonl)(**options)
+        return rows.map(with_class) if case.extension in ("txt", "mixed") else rows
+    pipe = pipe.load_tar(**options)
     if case.grouping == "members":
         pipe = pipe.filter(lambda member: not member["name"].endswith(".txt"))
     pipe = pipe.group_by_key((lambda name: name.split(".")) if case.grouping == "function" else "first_dot")
@@ -340,7 +410,8 @@ def build(case, folder):
         pipe = add_step(pipe, step, case.skip, is_split)
     pipe = pipe if is_split else pipe.sharding_filter()
     pipe = pipe.map(lambda sample, rng: (number(sample), (sample.get("drawn"), int(rng.integers(10**6)))))
-    pipe = pipe if case.excluded is None else pipe.exclude(f"{n:04d}" for n in case.excluded)
+    if case.excluded is not None:
+        pipe = pipe.exclude(sample_keys(case).get(n, "no sample") for n in case.excluded)
     return pipe.batch(case.batch_size) if case.batch_size else pipe.map(lambda pair: [pair])
 
 
@@ -364,7 +435,7 @@ def expected_numbers(case):
         counts = Counter({n: times for n, times in counts.items() if n % 4})
     for step in case.steps:
         counts = Counter({n: times * _multiplier(step, n) for n, times in counts.items()})
-        counts.update(SECOND_BRANCH if step.name in ("concat", "mux") else ())
+        counts.update(SECOND_BRANCH if step.name in ("concat", "mux", "weighted mux") else ())
     return +counts
 
 
@@ -401,7 +472,7 @@ def changed(draw, case):
 
 SURVEYED_STEPS = (
     *("detshuffle", "detshuffle", "detshuffle whole", "filter", "flatmap", "map", "skipping map", "decode"),
-    *("map_batches", "concat", "mux", "cycle", "with_length"),
+    *("map_batches", "concat", "mux", "weighted mux", "cycle", "with_length"),
 )
 """These can always tell which samples have been given."""
 

@@ -10,6 +10,7 @@ import numpy as np
 import peers
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 import shardpipes as sp
 
@@ -65,15 +66,37 @@ def texts(rows):
     return ([row["text"] for row in rows],)
 
 
-def datasets(kind, workers):
+def streamed(kind, buffer):
     import datasets
 
     options = {"columns": ["text"]} if kind == "parquet" else {}
     rows = datasets.load_dataset(
         kind.removesuffix("l"), data_files=files(kind), split="train", streaming=True, **options
     )
-    shuffled = rows.select_columns("text").shuffle(seed=0, buffer_size=peers.BUFFER // max(workers, 1))
-    return peers.torch_loader(shuffled, BATCH, workers, collate_fn=texts)
+    return rows.select_columns("text").shuffle(seed=0, buffer_size=buffer)
+
+
+def datasets(kind, workers):
+    """As its guide to streaming has it, in torch's loader."""
+    return peers.torch_loader(
+        streamed(kind, peers.BUFFER // max(workers, 1)), BATCH, workers, collate_fn=texts
+    )
+
+
+class Batches(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        rows = self.rows if worker is None else self.rows.shard(worker.num_workers, worker.id)
+        return ((batch["text"],) for batch in rows.iter(BATCH))
+
+
+def datasets_in_batches(kind, workers):
+    """With `iter`, it shuffles whole Arrow tables, and makes no dict for each row."""
+    batches = Batches(streamed(kind, peers.BUFFER // max(workers, 1)))
+    return peers.torch_loader(batches, None, workers, collate_fn=tuple)
 
 
 def litdata(workers):
@@ -104,19 +127,21 @@ def count(loader):
 
 
 def main():
+    kinds = "jsonl", "parquet"
     sides = {
         f"{side.__name__}_{kind}": partial(side, kind)
-        for kind in ("jsonl", "parquet")
-        for side in (shardpipes, datasets)
+        for kind in kinds
+        for side in (shardpipes, datasets, datasets_in_batches)
     }
-    data("jsonl"), data("parquet")
-    rates = harness.contest(sides | {"litdata_parquet": litdata}, count, lambda name: [0, 1, 2])
+    list(map(data, kinds))
+    rates = harness.contest(sides | {"litdata_parquet": litdata}, count, lambda name: [0, 2])
     harness.describe_machine("torch", "pyarrow", "datasets", "litdata")
     met = [
-        harness.compare(rates, "shardpipes_jsonl", "datasets_jsonl", 3),
-        harness.compare(rates, "shardpipes_parquet", "datasets_parquet", 3),
-        harness.compare(rates, "shardpipes_parquet", "litdata_parquet", 1.2),
+        harness.compare(rates, f"shardpipes_{kind}", f"{peer}_{kind}", 3)
+        for kind in kinds
+        for peer in ("datasets", "datasets_in_batches")
     ]
+    met.append(harness.compare(rates, "shardpipes_parquet", "litdata_parquet", 1.2))
     sys.exit(not all(met))
 
 

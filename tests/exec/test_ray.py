@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import shardpipes as sp
+from row_files import numbered_files, read
 from servers import ray_cluster
 from support import epochs, eventually, fingerprints, number, run_script, samples, until_error
 
@@ -144,3 +145,10 @@ def test_connecting_and_disconnecting():
         output = run_script(script, env={"RAY_TMPDIR": folder})
     for expected in ("cannot be reached at '127.0.0.1:", "[0, -1]", "shut down in mid-pass"):
         assert expected in output
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "jsonl.gz", "parquet"])
+def test_rows_travel_to_the_workers(cluster, tmp_path, extension):
+    pipe = read(extension, numbered_files(tmp_path, extension, [20, 11]), interleave=2).detshuffle(5).batch(9)
+    with on_ray(pipe, 1) as loader:
+        assert list(loader) == list(pipe)

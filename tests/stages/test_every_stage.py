@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shardpipes as sp
+from row_files import numbered_files
 from support import built_in_methods, film, number, samples, sound, tone
 
 N = sp.from_iterable(range(7))
@@ -60,6 +61,7 @@ VALUES = {
     "concat": (LETTERS.concat(N.header(0), N.header(1)), ["a", "b", 0]),
     "mux": (LETTERS.mux(N.header(4)), ["a", 0, "b", 1, 2, 3]),
     "mux shortest": (N.mux(LETTERS, shortest=True), [0, "a", 1, "b", 2]),
+    "mux weights": (N.mux(LETTERS, weights=[3, 1]), [0, 1, "a", 2, 3, 4, "b", 5, 6]),
     "zip": (LETTERS.zip(N.map(float)), [("a", 0.0), ("b", 1.0)]),
     "compose": (N.compose(itertools.accumulate), [0, 1, 3, 6, 10, 15, 21]),
     "scan": (
@@ -135,10 +137,24 @@ def test_random_stages_resume(case, numbered, pictures):
     assert_resumable_both_ways(RANDOM[case](numbered, pictures))
 
 
+ROW_READERS = {
+    "load_jsonl": "jsonl.gz",
+    "load_lines": "txt",
+    "load_parquet": "parquet",
+    "load_samples": "json",
+}
+
+
+@pytest.mark.parametrize("stage", ROW_READERS)
+def test_readers_of_rows_resume(stage, tmp_path):
+    shards = sp.list_shards(numbered_files(tmp_path, ROW_READERS[stage], [5, 0, 8])).detshuffle()
+    assert_resumable_both_ways(getattr(shards, stage)(interleave=2).shuffle(3).batch(2))
+
+
 def test_no_built_in_stage_is_left_out():
     stages = set(built_in_methods("shardpipes._stages"))
     assert "map" in stages
-    assert stages <= {case.split()[0] for case in (*VALUES, *RANDOM)}
+    assert stages <= {case.split()[0] for case in (*VALUES, *RANDOM, *ROW_READERS)}
 
 
 def test_a_torchdata_node_is_a_source():

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from support import epochs, ranked
+from support import epochs, ranked, until_error
 
 LENGTHS = st.lists(st.integers(0, 20), max_size=14)
 
@@ -61,3 +61,73 @@ def test_ranks_share_the_tokens_whatever_their_workers():
 def test_what_is_no_sequence_of_tokens_is_named(bad):
     with pytest.raises(sp.SampleError, match=r"stage pack, key '1'.*Tokenize first"):
         list(sp.from_iterable([[1], bad]).pack(4))
+
+
+def test_labels_and_other_fields_go_with_their_tokens():
+    first = {"input_ids": [1, 2, 3], "labels": [1, -100, 3], "weight": [0.5, 1, 2]}
+    second = {"input_ids": [4, 5], "labels": torch.tensor([[4, 5]]), "weight": [3, 4]}
+    [row] = sp.from_iterable([first, second]).pack(6, fields={"labels": -100, "weight": 0.0})
+    assert {name: value.tolist() for name, value in row.items()} == {
+        "input_ids": [1, 2, 3, 4, 5, 0],
+        "position_ids": [0, 1, 2, 0, 1, 0],
+        "document_ids": [1, 1, 1, 2, 2, 0],
+        "labels": [-100, -100, 3, -100, 5, -100],
+        "weight": [0.5, 1, 2, 3, 4, 0],
+        "cu_seqlens": [0, 3, 5, 6],
+    }
+    assert [row[name].dtype for name in ("labels", "weight", "cu_seqlens")] == [
+        torch.int64,
+        torch.float32,
+        torch.int32,
+    ]
+
+
+@settings(max_examples=40)
+@given(LENGTHS, st.integers(1, 9), st.sampled_from(["best_fit", "concat"]), st.integers(1, 4))
+def test_a_batch_says_where_each_document_is_and_none_is_the_target_of_another(lengths, size, method, rows):
+    labelled = [{"input_ids": tokens, "labels": tokens} for tokens in documents(lengths)]
+    pipe = sp.from_iterable(labelled).pack(size, method=method, fields={"labels": -100})
+    for batch, plain in zip(pipe.batch(rows).collate(), pipe.batch(rows), strict=True):
+        sizes = batch["cu_seqlens"].diff().tolist()
+        parts = [part.tolist() for part in batch["input_ids"].flatten().split(sizes)]
+        assert [part for part in parts if part[0]] == [piece for row in plain for piece in pieces(row)]
+        assert batch["max_seqlen"] == max(sizes) >= min(sizes) > 0
+        assert torch.equal(batch["labels"], batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100))
+    sp.testing.assert_resumable(pipe.header(6), epochs=1)
+
+
+@pytest.mark.parametrize("method", ["best_fit", "concat"])
+def test_a_document_that_is_longer_than_a_row(method):
+    def rows(overlong):
+        return sp.from_iterable(documents([4, 6, 4, 5])).pack(4, method=method, window=1, overlong=overlong)
+
+    assert sorted(row["input_ids"].tolist() for row in rows("truncate")) == documents([4] * 4)
+    with sp.DataLoader2(rows("raise")) as stopped:
+        first, error = until_error(stopped, sp.SampleError)
+        state = stopped.state_dict()
+    assert "key '1': the document has 6 tokens, and a row holds 4" in str(error)
+    with sp.DataLoader2(rows("drop")) as dropping:
+        dropping.load_state_dict(state)
+        assert [row["input_ids"].tolist() for row in (*first, *dropping)] == documents([4] * 4)[::2]
+        assert dropping.stats()["skipped"] == {"pack": 2}
+
+
+@pytest.mark.parametrize(
+    ("sample", "words"),
+    [
+        ({"input_ids": [1]}, "no such field"),
+        ({"input_ids": [1], "labels": [1, 2]}, r"the shape \(2,\), but there are 1 tokens"),
+        ({"input_ids": [1], "labels": [0.5]}, "its padding value must be of that kind"),
+    ],
+)
+def test_a_field_that_does_not_fit_its_tokens_is_named(sample, words):
+    with pytest.raises(sp.SampleError, match=f"field 'labels'.*{words}"):
+        list(sp.from_iterable([sample]).pack(4, fields={"labels": -100}))
+
+
+@pytest.mark.parametrize(
+    "options", [{"fields": ["labels"]}, {"fields": {"position_ids": 0}}, {"overlong": "cut"}]
+)
+def test_wrong_options_are_refused(options):
+    with pytest.raises(sp.GraphError, match=next(iter(options))):
+        sp.from_iterable([[1]]).pack(4, **options)

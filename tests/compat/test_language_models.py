@@ -1,0 +1,104 @@
+"""Hugging Face's Trainer on packed rows, with no collator."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import chat_models
+import shardpipes as sp
+from row_files import file_bytes
+from shardpipes._compat.trainers.packed_inputs import for_model
+from shardpipes.huggingface import ShardTrainer
+from support import noise_image
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder, chats = tmp_path_factory.mktemp("chats"), chat_models.chats(30)
+    (folder / "texts.parquet").write_bytes(file_bytes("parquet", [{"text": str(chat)} for chat in chats]))
+    (folder / "chats.jsonl").write_bytes(file_bytes("jsonl", [{"messages": chat} for chat in chats]))
+    (folder / "llava.json").write_text(
+        json.dumps([{"messages": chat, "image": f"{n}.png"} for n, chat in enumerate(chats)])
+    )
+    for number in range(len(chats)):
+        noise_image(number).save(folder / f"{number}.png")
+    return folder
+
+
+def setting(name, data):
+    options = {"tokenizer": chat_models.tokenizer(), "length": 256, "batch_size": 2}
+    if name == "images":
+        options["tokenizer"] = chat_models.processor()
+        return chat_models.vision_language_model(), sp.graph("conversations", data / "llava.json", **options)
+    if name == "conversations":
+        return chat_models.language_model(), sp.graph("conversations", data / "chats.jsonl", **options)
+    return chat_models.language_model(), sp.graph(
+        "text_packed", data / "texts.parquet", labels=name == "labels", **options
+    )
+
+
+def trainer(model, pipe, folder, **options):
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        logging_strategy="no",
+        learning_rate=0.01,
+        **options,
+    )
+    return ShardTrainer(model, arguments, train_dataset=pipe)
+
+
+NAMES = pytest.mark.parametrize("name", ["text", "labels", "conversations", "images"])
+
+
+@NAMES
+def test_it_trains_and_resumes_to_the_same_weights(data, tmp_path, name):
+    options = {"max_steps": 8, "save_steps": 3, "gradient_accumulation_steps": 2}
+    whole = trainer(*setting(name, data), tmp_path, dataloader_num_workers=1, **options)
+    before = whole.evaluate(whole.train_dataset)["eval_loss"]
+    whole.train()
+    assert whole.evaluate(whole.train_dataset)["eval_loss"] < 0.9 * before
+    resumed = trainer(*setting(name, data), tmp_path, **options)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    sp.testing.assert_same(dict(resumed.model.state_dict()), dict(whole.model.state_dict()))
+
+
+@NAMES
+def test_the_loss_of_packed_rows_is_that_of_their_documents_run_separately(data, tmp_path, name):
+    model, pipe = setting(name, data)
+    running, batch = (
+        trainer(model.eval(), pipe, tmp_path, max_steps=1),
+        max(pipe, key=lambda batch: batch["document_ids"].max()),
+    )
+    model.config.get_text_config().use_cache = True  # as older Trainers leave it
+    total = targets = 0
+    images = iter(batch.get("pixel_values", ()))
+    for row, numbers in enumerate(batch["document_ids"]):
+        for number in range(1, int(numbers.max()) + 1):
+            tokens, labels = (
+                batch.get(name, batch["input_ids"])[row, numbers == number][None]
+                for name in ("input_ids", "labels")
+            )
+            count, image = int((labels[0, 1:] != -100).sum()), next(images, None)
+            more = {} if image is None else {"pixel_values": image[None]}
+            total, targets = (
+                total + (model(input_ids=tokens, labels=labels, **more).loss * count if count else 0),
+                targets + count,
+            )
+    assert batch["document_ids"].max() > 1
+    assert running.compute_loss(model, dict(batch)).item() == pytest.approx(total.item() / targets, rel=1e-5)
+    unseparated = for_model(model, batch) | {"attention_mask": torch.ones_like(batch["input_ids"])}
+    assert model(**unseparated).loss.item() != pytest.approx(total.item() / targets, rel=1e-4)
+
+
+def test_flash_attention_is_told_where_the_documents_are(data):
+    model, pipe = setting("conversations", data)
+    [batch], model.config._attn_implementation_internal = pipe.peek(), "flash_attention_2"
+    arguments = for_model(model, batch)
+    sp.testing.assert_same(
+        [arguments["cu_seq_lens_q"], arguments["max_length_k"]], [batch["cu_seqlens"], batch["max_seqlen"]]
+    )

@@ -1,0 +1,70 @@
+"""The graph `text_packed` on files of rows, and with sources that are weighed by tokens."""
+
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import shardpipes as sp
+from row_files import READERS, numbered_files
+from support import ranked
+
+WEIGHTS = {"short": 0.7, "long": 0.2, "awkward": 0.1}
+
+
+@pytest.mark.parametrize("extension", READERS)
+def test_the_extension_chooses_the_reader(tmp_path, extension):
+    files = numbered_files(tmp_path, extension, [7, 5])
+    [batch] = sp.graph("text_packed", files, length=15, train=False, method="concat", labels=True)
+    assert bytes(batch["input_ids"][0].tolist()) == b"01234567891011\0"
+    assert batch["labels"][0].tolist() == [-100] * 11 + [ord("0"), -100, ord("1"), -100]
+
+
+@pytest.fixture
+def sources(tmp_path):
+    """Each source is written in a letter of its own. Those of the last fill only 60% of a row each."""
+    sizes = np.random.default_rng(0).integers(1, 20, 3000).tolist()
+    return {
+        "short": numbered_files(tmp_path / "short", "jsonl", [1500, 1500], lambda n: "a" * sizes[n]),
+        "long": numbered_files(tmp_path / "long", "parquet", [60], lambda n: "b" * 40 * sizes[n]),
+        "awkward": numbered_files(tmp_path / "awkward", "txt", [700], lambda n: "c" * 38),
+    }
+
+
+def test_token_shares_keep_to_the_weights_also_across_a_resize(sources):
+    pipe = sp.graph("text_packed", sources, weights=WEIGHTS, length=64, batch_size=10, shuffle_buffer=50)
+    states, totals = None, Counter()
+    for world_size, steps in (2, 200), (3, 200):
+        loaders = [ranked(pipe, rank, world_size) for rank in range(world_size)]
+        for loader in loaders:
+            if states:
+                loader.load_state_dict(states)
+            tokens = torch.cat([batch["input_ids"] for batch in islice(loader, steps)])
+            counts = {
+                name: int((tokens == ord(letter)).sum()) for name, letter in zip(WEIGHTS, "abc", strict=True)
+            }
+            assert {name: source["tokens"] for name, source in loader.stats()["sources"].items()} == counts
+            totals.update(counts)
+        states = [loader.state_dict() for loader in loaders]
+        assert {name: count / totals.total() for name, count in totals.items()} == pytest.approx(
+            WEIGHTS, rel=0.01
+        )
+    repeats = {name: source["repeats"] for name, source in loader.stats()["sources"].items()}
+    sizes = {
+        name: sum(len(row["text"]) for row in sp.graph("samples", urls)) for name, urls in sources.items()
+    }
+    assert repeats == pytest.approx({name: totals[name] // sizes[name] for name in WEIGHTS}, abs=2)
+    assert repeats["short"] > 10
+
+
+def test_without_training_each_source_is_read_once(sources):
+    batches = sp.graph("text_packed", list(sources.values()), weights=[1, 1, 1], length=64, train=False)
+    assert sum(int((batch["input_ids"] == ord("c")).sum()) for batch in batches) == 700 * 38
+
+
+@pytest.mark.parametrize("weights", [[1, 1, 1], {"short": 1}])
+def test_weights_that_do_not_fit_the_sources_are_refused(sources, weights):
+    with pytest.raises(sp.GraphError, match="two dicts that have the same names"):
+        sp.graph("text_packed", sources, weights=weights)

@@ -1,0 +1,59 @@
+"""Writing the same rows in each format."""
+
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import shardpipes as sp
+from shardpipes._io.compression import zstd_module
+
+READERS = {
+    "jsonl": "load_jsonl",
+    "jsonl.gz": "load_jsonl",
+    "jsonl.zst": "load_jsonl",
+    "json": "load_jsonl",
+    "txt": "load_lines",
+    "parquet": "load_parquet",
+}
+"""The stage that reads each extension."""
+
+
+def parquet_bytes(rows, schema=None, **options):
+    pq.write_table(pa.Table.from_pylist(rows, schema), stream := io.BytesIO(), **options)
+    return stream.getvalue()
+
+
+def file_bytes(extension, rows, row_group_size=7):
+    if extension == "parquet":
+        return parquet_bytes(
+            rows, None if rows else pa.schema({"text": pa.string()}), row_group_size=row_group_size
+        )
+    if extension == "json":
+        return json.dumps(rows, indent=2).encode()
+    lines = "".join(f"{row['text'] if extension == 'txt' else json.dumps(row)}\n" for row in rows).encode()
+    if extension.endswith(".gz"):
+        return gzip.compress(lines, 1, mtime=0)
+    return zstd_module().compress(lines) if extension.endswith(".zst") else lines
+
+
+def numbered_files(folder, extension, sizes, text=str, **options):
+    """Files with these many rows. A row's text starts with its number among them all. Return their paths."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths, first = [folder / f"{number:03d}.{extension}" for number in range(len(sizes))], 0
+    for path, size in zip(paths, sizes, strict=True):
+        path.write_bytes(
+            file_bytes(extension, [{"text": text(n)} for n in range(first, first + size)], **options)
+        )
+        first += size
+    return paths
+
+
+def row_number(row):
+    return int(row["text"].split()[0])
+
+
+def read(extension, shards, **options):
+    return getattr(sp.list_shards(shards), READERS[extension])(**options)
