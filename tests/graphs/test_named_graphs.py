@@ -11,6 +11,7 @@ import tokenizers
 import torch
 from PIL import Image
 
+import chat_models
 import shardpipes as sp
 from support import ROOT, command, epochs, film, frame_numbers, samples, sound, tone
 
@@ -24,6 +25,13 @@ OPTIONS = {
     "embeddings": {"batch_size": 3},
     "text_packed": {"length": 16, "batch_size": 2},
     "text_packed by concat": {"length": 16, "batch_size": 2, "method": "concat"},
+    "conversations": {
+        "tokenizer": chat_models.tokenizer(),
+        "length": 64,
+        "batch_size": 2,
+        "image_tokens": 2,
+        "transform": lambda image: torch.tensor(image.size),
+    },
     "audio_text": {"batch_size": 3},
     "audio_text in buckets": {"batch_size": 4, "batch_seconds": 0.2},
     "video_text": {"batch_size": 3, "frames": 2, "image_size": 16},
@@ -42,7 +50,7 @@ def shards(tmp_path_factory):
                     "png": Image.new("RGB", SHAPES[n % 3], (n, n, n)),
                     "cls": n,
                     "txt": f"number {n}",
-                    "json": {"text": "é" * n},
+                    "json": {"text": "é" * n, "messages": chat_models.chats(n + 1)[n][:2]},
                     "npy": np.full(4, n, np.float16),
                     "flac": sound(tone(200, (n + 1) / 100)),
                     "mp4": film(8, first=n),

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from itertools import islice
 
 from shardpipes._errors import ShardError, shown
 from shardpipes._formats.registry import FORMATS, format_of
+from shardpipes._formats.rows.json_lines import JsonLinesFormat
+from shardpipes._formats.rows.parquet import ParquetFormat
 from shardpipes._io import listing, urls
 from shardpipes._io.urls import Options, Shard
 
 _MOST_PEEKS = 4
+_log = logging.getLogger("shardpipes")
 
 
 def discover_shards(given: listing.Urls, options: Options = None) -> list[Shard]:
@@ -28,6 +32,13 @@ def _shards_in_folder(folder: str, names: Iterable[str]) -> list[str]:
     in_order = sorted(names)
     for shard_format in FORMATS:
         if shards := list(filter(shard_format.is_listed_from_folders, in_order)):
+            if isinstance(shard_format, ParquetFormat) and any(
+                map(JsonLinesFormat().is_listed_from_folders, in_order)
+            ):
+                _log.warning(
+                    "%r has Parquet and JSONL files, and only the former are listed. A glob can choose.",
+                    shown(folder),
+                )
             return shards
     extension = FORMATS[0].extension
     example = shown(urls.join(folder, f"**/*{extension}"))

@@ -139,10 +139,11 @@ class PassStatistics:
 
 
 def _sources(state: State) -> dict[str, dict[str, int | None]]:
-    """Return what each input of a weighted `mux` has given, by the latest of its states within this one."""
-    counts = [source for _, note in notes_in(state, SOURCES) for source in note]
-    latest = {name: given for name, *given in sorted(counts, key=lambda source: source[1])}
-    return {name: dict(zip(("items", "tokens", "repeats"), latest[name], strict=True)) for name, *_ in counts}
+    """Return what each input of the last weighted `mux` has given. A state may hold earlier counts too."""
+    notes = list(notes_in(state, SOURCES))
+    own = (note for name, note in notes if name == notes[0][0])
+    latest = max(own, key=lambda note: sum(items for _, items, *_ in note), default=())
+    return {name: dict(zip(("items", "tokens", "repeats"), given, strict=True)) for name, *given in latest}
 
 
 def _seconds(rows: list[Row]) -> float:
