@@ -170,7 +170,7 @@ def _extended(rest: bytes, reader: ChunkReader) -> tuple[bytes, str | None]:
 
 def _line_feeds(data: bytes) -> NDArray[np.intp]:
     """Return the offsets of the line feeds. `BytesIO` finds them several times sooner than NumPy does."""
-    ends = np.fromiter(map(len, io.BytesIO(data)), np.intp).cumsum() - 1
+    ends: NDArray[np.intp] = np.fromiter(map(len, io.BytesIO(data)), np.intp).cumsum() - 1
     return ends if data.endswith(b"\n") else ends[:-1]
 
 
