@@ -15,7 +15,12 @@ IGNORED = -100
 """The label of a token on which there is no loss."""
 IMAGE_MARK = "<image>"
 """Where an image stands in the text of a message, as in LLaVA's data."""
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "bard", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "observation"], "tool"),
+    **{role: role for role in ("system", "developer", "function", "ipython")},
+}
 _STAND_IN = "\ue000answer\ue001"
 
 Message = dict[str, Any]
@@ -27,7 +32,6 @@ def messages_of(turns: Any) -> list[Message]:
         raise TypeError(f"a conversation must be a list of messages, not {turns!r:.60}")
     messages = []
     for turn in turns:
-        # In a Parquet file, every message has every field that any other has.
         message = {name: value for name, value in turn.items() if value is not None}
         role, content = (
             message.pop("from", message.get("role")),
@@ -35,9 +39,20 @@ def messages_of(turns: Any) -> list[Message]:
         )
         if role is None:
             raise ValueError(f'a message needs "role" and "content", or "from" and "value", not {list(turn)}')
+        if str(role).lower() not in _ROLES:
+            raise ValueError(
+                f"nothing says whether to learn from the role {role!r}. The roles are {list(_ROLES)}"
+            )
         text = content if isinstance(content, str) else "".join(map(_text_of_part, content))
-        messages.append(message | {"role": _ROLES.get(role, role), "content": text})
+        messages.append(message | {"role": _ROLES[role.lower()], "content": text})
     return messages
+
+
+def without_nulls(value: Any) -> Any:
+    """In a Parquet file, each struct has every field that any other in its column has, filled with nulls."""
+    if isinstance(value, dict):
+        return {name: without_nulls(part) for name, part in value.items() if part is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _text_of_part(part: Mapping[str, Any]) -> str:
@@ -65,7 +80,11 @@ class Chat:
         self, messages: list[Message], tools: Any = None
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the tokens, and labels that ignore all but the answers and the token that ends each."""
-        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        answers = [
+            at
+            for at, message in enumerate(messages)
+            if message["role"] == "assistant" and message.get("weight") != 0
+        ]
         if not answers:
             raise ValueError("the conversation has no answer of the assistant to learn from")
         text = self._render(messages, tools)
@@ -86,6 +105,14 @@ class Chat:
             labels[first:stop] = tokens[first:stop]
         return tokens, labels
 
+    def ends_answers(self) -> bool:
+        """Whether the template puts a special token after an answer, from which a model learns to stop."""
+        try:
+            _, labels = self.encode([{"role": "user", "content": "?"}, {"role": "assistant", "content": "a"}])
+        except Exception:
+            return True  # it needs more than so plain a conversation, and only the data can show the answer
+        return not self._special.isdisjoint(labels.tolist())
+
     def _span(self, text: str, messages: list[Message], at: int, tools: Any) -> tuple[int, int]:
         """Find an answer in the text, as the part that changes when another answer takes its place.
 
@@ -96,14 +123,17 @@ class Chat:
         if not found:
             raise ValueError(f"the chat template leaves out the answer in message {at}")
         start, after = _shared_length(head, text), _shared_length(tail[::-1], text[::-1])
+        if start < len(head):  # the template has filled in a part, such as an empty thought, of the stand-in
+            prompt = self._render(messages[:at], tools, add_generation_prompt=True)
+            start = min(start, len(prompt)) if text.startswith(prompt) else start
         return start, max(len(text) - after, start)
 
-    def _render(self, messages: list[Message], tools: Any) -> str:
+    def _render(self, messages: list[Message], tools: Any, **options: Any) -> str:
         if self.wants_parts:
             messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
         return str(
             self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self.template, tokenize=False
+                messages, tools=tools, chat_template=self.template, tokenize=False, **options
             )
         )
 

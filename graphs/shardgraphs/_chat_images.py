@@ -19,6 +19,8 @@ import shardpipes as sp
 from shardgraphs._chat import IMAGE_MARK, Message
 
 _IMAGE_MEMBER = re.compile(r"(.*\.)?(jpe?g|png|webp)")
+_LEADS_ELSEWHERE = re.compile(r"^([/\\]|\w+:)|::|(^|[/\\])\.\.([/\\]|$)")
+"""It finds an absolute path, a URL, a chain of fsspec's, and a step up."""
 
 
 @dataclass
@@ -87,7 +89,7 @@ def _bytes_or_path(image: Any, folder: str) -> bytes | str:
     if isinstance(image, bytes):
         return bytes(image)
     path = image["path"] if isinstance(image, Mapping) else image
-    if not isinstance(path, str) or os.path.isabs(path) or ":" in path or ".." in re.split(r"[/\\]", path):
+    if not isinstance(path, str) or _LEADS_ELSEWHERE.search(path):
         raise ValueError(f"an image must be named by a path within image_folder, not by {path!r:.80}")
     return f"{folder.rstrip('/')}/{path}" if folder else path
 
@@ -109,8 +111,17 @@ def decoded(transform: Callable[[Image.Image], Any], packed: bytes) -> list[torc
     """Decode the images that `images_in` has found, which wait as one msgpack list."""
     pixels = []
     for image in msgpack.unpackb(packed):
-        if isinstance(image, str):
-            filesystem, path = fsspec.core.url_to_fs(image)
-            image = filesystem.cat_file(path)
-        pixels.append(torch.as_tensor(transform(Image.open(io.BytesIO(image)).convert("RGB"))))
+        data = _read(image) if isinstance(image, str) else image
+        pixels.append(torch.as_tensor(transform(Image.open(io.BytesIO(data)).convert("RGB"))))
     return pixels
+
+
+def _read(url: str) -> bytes:
+    """A missing image is a fault of the data, which may be skipped. A store that fails is not."""
+    try:
+        filesystem, path = fsspec.core.url_to_fs(url)
+        return bytes(filesystem.cat_file(path))
+    except (FileNotFoundError, IsADirectoryError, ImportError):
+        raise
+    except Exception as error:
+        raise sp.ShardError(f"its image {url!r} cannot be read: {error}") from error

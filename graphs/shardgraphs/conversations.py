@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -13,7 +15,7 @@ import numpy as np
 import torch
 
 import shardpipes as sp
-from shardgraphs._chat import IGNORED, Chat, messages_of
+from shardgraphs._chat import IGNORED, Chat, messages_of, without_nulls
 from shardgraphs._chat_images import Vision, decoded, images_in, vision_of, with_image_tokens
 
 
@@ -38,7 +40,8 @@ def conversations(
     """Batches of rows of whole conversations, with `labels` for the answers alone, and any `pixel_values`.
 
     Args:
-        tokenizer: A fast tokenizer of transformers, or for images a processor such as LLaVA's.
+        tokenizer: A fast tokenizer of transformers, or for images a processor such as LLaVA's. It may also be
+            the name or the folder of a model.
         overlong: What to do with a conversation that is longer than a row. Dropped ones are counted.
         messages_field: The field with the list of messages. In a tar it is looked for in the member `json`.
         chat_template: A Jinja template to use in place of the tokenizer's.
@@ -51,10 +54,18 @@ def conversations(
     """
     if overlong not in ("raise", "truncate", "drop"):
         raise sp.GraphError(f'overlong must be "raise", "truncate" or "drop", not {overlong!r}.')
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = importlib.import_module("transformers").AutoProcessor.from_pretrained(tokenizer)
     chat, vision = (
         _chat_of(tokenizer, chat_template),
         vision_of(tokenizer, image_token, image_tokens, transform),
     )
+    if not chat.ends_answers():
+        warnings.warn(
+            "The chat template ends an answer with no special token, so the model cannot learn to stop. "
+            "Pass a chat_template that does.",
+            stacklevel=3,
+        )
     folder = None if image_folder is None else os.fspath(image_folder)
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     pipe = pipe.map(
@@ -94,12 +105,16 @@ def tokenize(
     if (turns := next(filter(None, map(record.get, fields)), None)) is None:
         raise ValueError(f"it has no messages under {' or '.join(fields)}. Its fields are {list(record)}")
     images = images_in(sample, record, folder)
-    tools = (
-        json.loads(record["tools"])
-        if isinstance(record.get("tools"), str) and record["tools"]
-        else record.get("tools")
+    turns, tools = (
+        json.loads(one) if isinstance(one, str) and one[:1] == "[" else one
+        for one in (turns, record.get("tools"))
     )
-    tokens, labels = chat.encode(with_image_tokens(messages_of(turns), len(images), vision), tools or None)
+    if sample["__url__"].endswith(".parquet"):
+        turns, tools = without_nulls([turns, tools])
+    messages = messages_of(turns)
+    if record.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": record["system"]})
+    tokens, labels = chat.encode(with_image_tokens(messages, len(images), vision), tools or None)
     if vision is not None:
         if (is_image := tokens == vision.token_id).sum() != len(images):
             raise ValueError(

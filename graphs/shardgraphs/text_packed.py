@@ -66,7 +66,7 @@ def text_packed(
             pipe = pipe.map(_with_labels, seed=False)
         return pipe.pack(length, method=method, pad_id=pad_id, fields={"labels": -100} if labels else None)
 
-    if weights is None:
+    if weights is None and not isinstance(urls, Mapping):
         return rows_of(urls).batch(batch_size, drop_last).collate()
     first, *others = (
         rows_of(source).cycle() if train else rows_of(source) for source in _sources(urls, weights)
@@ -74,14 +74,14 @@ def text_packed(
     return first.mux(*others, weights=weights).batch(batch_size, drop_last).collate()
 
 
-def _sources(urls: Any, weights: Sequence[float] | Mapping[str, float]) -> list[Any]:
+def _sources(urls: Any, weights: Sequence[float] | Mapping[str, float] | None) -> list[Any]:
     """Return the sources in the order of their weights."""
     if isinstance(urls, Mapping) and isinstance(weights, Mapping) and urls and urls.keys() == weights.keys():
         return [urls[name] for name in weights]
     if isinstance(urls, list | tuple) and urls and not isinstance(weights, Mapping):
         return list(urls)
     raise sp.GraphError(
-        "With weights, give a list of sources and a list of numbers, or two dicts that have the same names."
+        "Give a list of sources with a list of weights, or two dicts that have the same names."
     )
 
 

@@ -4,13 +4,13 @@ import json
 import statistics
 import sys
 import threading
-import time
 from itertools import islice
 
 import harness
 import psutil
 import rows
 from harness import within
+from resume import first_batch
 
 import shardpipes as sp
 
@@ -46,15 +46,6 @@ def peak_memory(kind, size):
         done.set()
         watcher.join()
     return peak / 1e6
-
-
-def first_batch(pipe, state=None):
-    with loader(pipe) as running:
-        started = time.perf_counter()
-        if state is not None:
-            running.load_state_dict(state)
-        batch = next(iter(running))
-        return time.perf_counter() - started, batch
 
 
 def resume_against_start(kind):

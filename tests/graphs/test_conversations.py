@@ -95,6 +95,49 @@ def test_a_question_that_repeats_the_answer_and_a_call_of_a_tool(tmp_path):
     assert TOKENIZER.decode(batches[0]["input_ids"][0]).startswith('[{"name": "f"}]user')
 
 
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think></think>' if m.role == 'assistant' and '<think>' not in m.content }}{{ m.content }}<|im_end|>"
+    "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+
+
+def test_an_answer_is_learnt_from_where_the_prompt_for_it_ends(tmp_path):
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "<think>t</think>a"}]
+    assert learnt(graph(jsonl(tmp_path, [{"messages": chat}]), chat_template=THINKING)) == [
+        "<think>t</think>a<|im_end|>"
+    ]
+
+
+def test_the_conventions_of_published_chats(tmp_path):
+    turns = [("Human", "q", 1), ("chatgpt", "bad", 0), ("human", "q", 1), ("model", "good", 1)]
+    chat = json.dumps([{"from": role, "value": text, "weight": weight} for role, text, weight in turns])
+    TOKENIZER.save_pretrained(tmp_path / "model")
+    [batch] = graph(jsonl(tmp_path, [{"conversations": chat, "system": "rules"}]), str(tmp_path / "model"))
+    assert learnt([batch]) == ["good<|im_end|>"]
+    assert TOKENIZER.decode(batch["input_ids"][0]).startswith(
+        "<|im_start|>system\nrules<|im_end|>\n<|im_start|>user"
+    )
+
+
+def test_the_nulls_that_parquet_fills_in_are_not_learnt(tmp_path):
+    calls = [{"x": 1}, {"y": 2}]
+    rows = [
+        {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": [call]}]}
+        for call in calls
+    ]
+    (tmp_path / "a.parquet").write_bytes(parquet_bytes(rows))
+    template = "{% for m in messages %}{{ m.content or m.tool_calls | tojson }}<|im_end|>{% endfor %}"
+    assert learnt(graph(tmp_path, chat_template=template)) == [
+        f"{json.dumps([call])}<|im_end|>" for call in calls
+    ]
+
+
+def test_a_template_from_which_no_model_learns_to_stop_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="cannot learn to stop"):
+        graph(jsonl(tmp_path, []), chat_template=TEMPLATES["no token that ends a turn"][0])
+
+
 def llava_rows(count):
     """Every third one has no image."""
     return [
@@ -173,6 +216,12 @@ def test_a_tokenizer_with_a_transform_and_a_bad_image_that_takes_no_other_with_i
     assert [image.tolist() for _, _, images in unpacked(batches) for image in images] == [[40, 30]] * 7
 
 
+def test_an_image_store_that_fails_is_never_skipped(llava, web):
+    web.fault = lambda request: 503
+    with pytest.raises(sp.ShardError, match=r"its image .* cannot be read"):
+        list(graph(llava, PROCESSOR, image_folder=web.url, on_error="skip"))
+
+
 def test_a_conversation_that_is_longer_than_a_row(tmp_path):
     path = jsonl(tmp_path, [{"messages": chat} for chat in chats(3)])
     short, *longer = sorted((tokens.tolist() for tokens, _, _ in unpacked(graph(path))), key=len)
@@ -202,6 +251,7 @@ def test_truncation_keeps_an_image_whole_or_drops_it(llava):
         ({"text": "a"}, r"no messages under messages or conversations. Its fields are .*'text'"),
         ({"messages": "a"}, "must be a list of messages"),
         ({"messages": [{"speaker": "a"}]}, 'needs "role" and "content"'),
+        ({"messages": [{"role": "teacher", "content": "a"}]}, "whether to learn from the role 'teacher'"),
         ({"messages": chats(1)[0][:1]}, "no answer"),
         (llava_rows(2)[1] | {"image": None}, r"0 image\(s\), and 1 place"),
         (llava_rows(2)[1] | {"image": "../secret.png"}, "within image_folder"),

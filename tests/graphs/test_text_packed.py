@@ -59,12 +59,17 @@ def test_token_shares_keep_to_the_weights_also_across_a_resize(sources):
     assert repeats["short"] > 10
 
 
+def test_a_source_that_has_nothing_for_a_rank_is_named(sources):
+    with pytest.raises(sp.SampleError, match=r"as many samples as there are ranks.*the source 'long'"):
+        list(ranked(sp.graph("text_packed", sources, weights=WEIGHTS, length=64), 70, 80))
+
+
 def test_without_training_each_source_is_read_once(sources):
     batches = sp.graph("text_packed", list(sources.values()), weights=[1, 1, 1], length=64, train=False)
     assert sum(int((batch["input_ids"] == ord("c")).sum()) for batch in batches) == 700 * 38
 
 
-@pytest.mark.parametrize("weights", [[1, 1, 1], {"short": 1}])
+@pytest.mark.parametrize("weights", [[1, 1, 1], {"short": 1}, None])
 def test_weights_that_do_not_fit_the_sources_are_refused(sources, weights):
     with pytest.raises(sp.GraphError, match="two dicts that have the same names"):
         sp.graph("text_packed", sources, weights=weights)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import shardpipes as sp
-from support import ROOT, loader, ranked
+from support import ROOT, epochs, loader, ranked
 
 NUMBERS = sp.from_iterable(range(20))
 
@@ -279,6 +279,22 @@ def test_a_state_that_lasts_from_epoch_to_epoch_resumes_at_every_place(name):
                 again.set_epoch(epoch)
                 rest += again
         assert rest == whole[given:], f"after {given} items"
+
+
+HIDING = {
+    "compose": lambda pipe: pipe.compose(iter),
+    "concat": lambda pipe: pipe.concat(NUMBERS),
+    "detshuffle": lambda pipe: pipe.detshuffle(),
+    "with_epoch": lambda pipe: pipe.with_epoch(4),
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_a_state_that_lasts_is_warned_of_if_a_later_stage_cannot_save_it(name):
+    with pytest.warns(UserWarning, match=f"differs from one epoch to the next, and {name}"):
+        epochs(HIDING[name](sp.from_iterable(CountsEpochs(True))).batch(2), workers=1)
+    with warnings.catch_warnings(action="error"):
+        epochs(HIDING[name](sp.from_iterable(Counting())))
 
 
 class RunningSum:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from shardpipes._codecs import table
 from shardpipes._codecs.files import decode_file, holds_files
 from shardpipes._errors import Damage, PipeError
-from shardpipes._formats.each_shard import each_shard, errors_name_shard
+from shardpipes._formats.each_shard import each_shard
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import OpenedShard
 from shardpipes._formats.rows.row_format import RowFormat, RowRange, key_prefix, open_alone
 from shardpipes._formats.rows.text import LinesFormat
-from shardpipes._formats.shard_format import Samples
+from shardpipes._formats.shard_format import Samples, errors_name_shard
 from shardpipes._io.disk import spool
 from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import ByteRange, Store

@@ -10,13 +10,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 
-from shardpipes._errors import ShardError
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import OpenedShard, ReadOptions
 from shardpipes._formats.rows.row_format import RowFormat, open_alone
-from shardpipes._formats.shard_format import Samples
+from shardpipes._formats.shard_format import Samples, errors_name_shard
 from shardpipes._io.thread_pool import concurrently
 from shardpipes._io.urls import Shard
 
@@ -70,13 +69,3 @@ def _samples(opener: ShardOpener, shard: Shard, future: Future[OpenedShard]) -> 
         yield from opener.samples(future)
     if damage := future.result().catalog.damage:
         damage.url = shard.url
-
-
-@contextlib.contextmanager
-def errors_name_shard(shard: Shard) -> Iterator[None]:
-    """Add the shard's URL to any `ShardError` that the block raises."""
-    try:
-        yield
-    except ShardError as error:
-        error.url = shard.url
-        raise

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-from shardpipes._errors import Damage
+from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
 from shardpipes._io import urls
 from shardpipes._io.compression import Corrupt
@@ -138,3 +139,13 @@ class ShardFormat:
     def fast_paths(self) -> dict[str, str | None]:
         """For `explain`: the name of each shortcut of this format, with the reason if it does not apply."""
         return {}
+
+
+@contextlib.contextmanager
+def errors_name_shard(shard: Shard) -> Iterator[None]:
+    """Add the shard's URL to any `ShardError` that the block raises."""
+    try:
+        yield
+    except ShardError as error:
+        error.url = shard.url
+        raise

@@ -37,9 +37,9 @@ def end_earlier_epoch(served: Pipe, earlier: LoaderPosition, rank: int) -> None:
     try:
         with closing(read(served, replace(context, unwanted=wanted, run=Run()), stream)) as pairs:
             deque(islice(pairs, wanted), maxlen=0)
-    except PipeError as error:
+    except PipeError:
         warnings.warn(
-            f"The states of your own sources and stages from epoch {earlier.epoch} may not have been "
-            f"restored, because that epoch cannot be resumed with this graph ({error}).",
+            f"Your own sources and stages may start without the states that they had after epoch "
+            f"{earlier.epoch}, because the graph or the data has changed since.",
             stacklevel=4,
         )

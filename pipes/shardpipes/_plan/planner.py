@@ -11,6 +11,7 @@ from shardpipes._plan.choose import choose_fast_paths
 from shardpipes._plan.defer import defer_look_ups, defer_row_checks
 from shardpipes._plan.exclusions import drop_placeholders_late, exclude_early
 from shardpipes._plan.fuse import fuse
+from shardpipes._plan.hidden_states import mark_hidden_states
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.place import IN_PROCESS, Target, place
 from shardpipes._plan.program import Program
@@ -58,5 +59,6 @@ def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
     root = add_later_splits(root, takes_turns=target.takes_turns)
     root = drop_placeholders_late(root)
     root = defer_look_ups(root)
+    root = mark_hidden_states(root)
     root = place(root, target)
     return choose_fast_paths(root, target)

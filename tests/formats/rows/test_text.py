@@ -119,6 +119,7 @@ def test_rows_are_found_wherever_the_stretches_end(tmp_path_factory, rows, inden
 BROKEN = {
     "cut short": (b'{"text": "unfini', "not JSON .Unterminated string"),
     "two objects": (b'{"text": "a"}{"text": "b"}', "Extra data"),
+    "several lines": (b"{", "goes on over several lines"),
     "no object": (b'["a"]', "a list, and not a JSON object"),
     "wrong bytes": (b'{"text": "\xe9"}', "byte 10 is not utf-8"),
     "too deep": (b'{"text": ' + b"[" * 100_000, "recursion"),
@@ -167,6 +168,7 @@ CUT = {
     "a.jsonl.gz": (gzip.compress(saved(LINES), 0)[:-20], 2, "at line 3, the gzip data is cut short"),
     "a.json": (json.dumps(ROWS, indent=0).encode()[:-9], 2, "at line 11, .* cut short"),
     "b.json": (b'[{"n": 1},\n 2, {"n": 3}]', 1, "at line 1, .* something other than objects"),
+    "empty.jsonl.gz": (b"", 0, "it is empty"),
     "lfs.jsonl": (b"version https://git-lfs.github.com/spec/v1\n", 0, "a Git LFS pointer"),
     "parquet.jsonl": (parquet_bytes([{"n": 1}]), 0, "load_parquet"),
     "tar.jsonl": (tar_bytes([("a.txt", b"")]), 0, "a binary file"),

@@ -57,8 +57,8 @@ def test_limits_that_cannot_be_right(options):
 
 
 def test_the_work_for_an_item_does_not_grow_with_the_number_that_wait(monkeypatch):
-    offers, offer = [], bucket._NextList.offer
-    monkeypatch.setattr(bucket._NextList, "offer", lambda *arguments: offers.append(1) or offer(*arguments))
+    offers, offer = [], bucket.NextList.offer
+    monkeypatch.setattr(bucket.NextList, "offer", lambda *arguments: offers.append(1) or offer(*arguments))
     pipe = sp.from_iterable([3, 9] * 2000).bucket(float, max_tokens=3000, boundaries=[5], buffer_size=4096)
     assert sorted(map(len, pipe)) == [2, *[333] * 6, 1000, 1000]
     assert 4000 <= len(offers) < 4100

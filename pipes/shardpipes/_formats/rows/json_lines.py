@@ -99,6 +99,11 @@ def _parse_object(text: str) -> dict[str, Any]:
     try:
         row = json.loads(text)
     except json.JSONDecodeError as error:
+        if text.strip() in ("{", "["):
+            raise ValueError(
+                "it starts JSON that goes on over several lines. Each row must be on one line, unless the "
+                "file is named .json and is one array of objects."
+            ) from None
         rest = text[error.pos : error.pos + 20].strip()
         found = f"where it has {rest!r}" if rest else "where it ends"
         raise ValueError(

@@ -20,6 +20,7 @@ from shardpipes._codecs.files import stored_files
 from shardpipes._errors import Damage, ShardError, import_extra
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.rows.row_format import (
+    UNREADABLE,
     Block,
     Blocks,
     Record,
@@ -32,6 +33,7 @@ from shardpipes._formats.rows.row_format import (
     unpacked_records,
 )
 from shardpipes._formats.rows.shard_file import CHUNK_BYTES, LARGEST_REQUEST, ShardFile
+from shardpipes._formats.shard_format import errors_name_shard
 from shardpipes._formats.signatures import resemblance
 from shardpipes._io.disk.spool import Segment
 from shardpipes._io.stores import CHECKED_BYTES, ByteRange, Read, Store
@@ -105,7 +107,7 @@ class ParquetFormat(RowFormat):
 
     def published_count(self, shard: Shard) -> int | None:
         """Read the count from the file's footer, unless that takes a whole download."""
-        with suppress(Damage):
+        with errors_name_shard(shard), suppress(Damage):
             if (file := open_alone(shard)).size is not None:
                 return int(_open(file).metadata.num_rows)
         return None
@@ -123,7 +125,15 @@ class ParquetFormat(RowFormat):
         ]
         traffic.get().read += sum(sizes) * (type(stores[0]) is ArrowBlock)
         batch = arrow().concat_batches(rows)
-        return dict(zip(batch.schema.names, map(self._values, batch.columns), strict=True))
+        columns = {}
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            try:
+                columns[name] = self._values(column)
+            except UNREADABLE as error:
+                raise ValueError(
+                    f"its column {name!r}, which `columns` can leave out, has failed: {error}"
+                ) from None
+        return columns
 
     def _values(self, column: Any) -> list[Any]:
         kind, types = column.type, arrow().types

@@ -139,6 +139,8 @@ class LinesFormat(RowFormat):
 
     def _scan(self, file: ShardFile, start: Bookmark) -> Iterator[_Scanned]:
         """Go through a file in stretches. The unfinished row at the end of one is the start of the next."""
+        if file.size == 0 and re.search(f"{COMPRESSED}$", file.shard.url):
+            raise Damage("it is empty (zero bytes), as no compressed file is. Copy it again.")
         chunks = _as_utf8(file.chunks(), self.encoding) if self._is_wide else file.chunks(start.offset)
         rest, split = b"", None
         with closing(ChunkReader(chunks)) as reader:

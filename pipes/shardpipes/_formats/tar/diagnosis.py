@@ -25,7 +25,8 @@ def describe_non_tar(start: bytes) -> str:
         return f"it is not a tar, but looks like {kind}"
     if _is_text(start[:20]):
         line = redact(start[:200].decode(errors="replace"))[:60]
-        return f"it is not a tar, but starts with the text {line!r}. {_STDERR_ADVICE}"
+        advice = f"To read lines of text, use load_lines. {_STDERR_ADVICE}"
+        return f"it is not a tar, but starts with the text {line!r}. {advice}"
     return f"it is not a tar: it starts with {start[:60]!r}."
 
 

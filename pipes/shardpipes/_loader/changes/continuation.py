@@ -194,7 +194,7 @@ def _what_remains(before: LoaderPosition, after: LoaderPosition, comparison: Com
         return f"Epoch {after.epoch} goes on with the samples that remain, whose number is not known ahead."
     return (
         f"Of epoch {after.epoch}, {'' if count.is_exact else 'about '}{_remain(count.samples, 'sample')}, "
-        "counting any that will be filtered, skipped or excluded."
+        "counted as they are read, ahead of any filter, skip, exclusion or flatmap."
     )
 
 

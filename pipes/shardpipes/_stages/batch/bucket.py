@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, pairwise
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
-from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.epoch_argument import with_current_epoch
 from shardpipes._model.item import Item, State
-from shardpipes._model.keyed_random import digest, mix, permuted
+from shardpipes._model.keyed_random import mix, permuted
 from shardpipes._model.lists import list_item
-from shardpipes._model.state import Count, PartlyGiven
-from shardpipes._model.state_notes import comparable
+from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.batch.best_fit import BINS_IN_A_WINDOW, best_fit, filling
+from shardpipes._stages.batch.bucket_filling import BucketState, NextList, fill_buckets
 from shardpipes._stages.batch.regroup import Group, Groups, Inputs, Regrouper
 from shardpipes._stages.batch.windows import windows
 from shardpipes._stages.runtime.context import Context
@@ -96,52 +93,6 @@ def _limit(name: str, value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-class BucketState(NamedTuple):
-    """The state of a `bucket` with boundaries.
-
-    A resume fills the buckets again by reading the input from position `oldest` up to position `seen`.
-    """
-
-    oldest: Count
-    """The position in the input of the item that has waited longest."""
-    input_state: State
-    """The state ahead of that item."""
-    seen: Count
-    """How many items have been taken from the input."""
-    first_positions: tuple[tuple[Count, Count], ...]
-    """The number of each bucket that is not empty, with the position of its first item."""
-
-
-class _WaitingItem(NamedTuple):
-    """An item in a bucket, with its position in the input and the input's state ahead of it."""
-
-    position: int
-    before: State
-    item: Item
-    key: float
-    identity: int
-    """A digest of the item, its position and its bucket, which a resume checks."""
-
-
-class _NextList:
-    """It counts how many items, in the order in which they are offered, fit into one list."""
-
-    def __init__(self, batch_size: int | None, max_tokens: float | None) -> None:
-        self.count = 0
-        self.is_full = False
-        self._batch_size = batch_size
-        self._max_tokens = max_tokens
-        self._largest = 0.0
-
-    def offer(self, key: float) -> None:
-        self._largest = max(self._largest, key)
-        if self.count and self._max_tokens and self._largest * (self.count + 1) > self._max_tokens:
-            self.is_full = True
-        elif not self.is_full:
-            self.count += 1
-            self.is_full = self.count == self._batch_size
-
-
 @dataclass
 class _Bucket(Regrouper[float]):
     """Fills buckets if it has boundaries, and otherwise groups one window of its input at a time."""
@@ -160,7 +111,9 @@ class _Bucket(Regrouper[float]):
 
     def groups(self, node: Node, context: Context, state: State, inputs: Inputs[float]) -> Groups:
         if self.boundaries is not None:
-            return self._fill_buckets(node, context, self.boundaries, state, inputs)
+            return fill_buckets(
+                node, context, state, inputs, self.boundaries, self.buffer_size, self._next_list
+            )
         start, check = node.load_state(state, PartlyGiven(None, 0)), ReplayCheck.of(node, context)
         work = partial(self._sort_into_batches if self.max_total is None else self._fit_into_lists, node.salt)
         return windows(partial(self._next_window, inputs), work, start, check, float)
@@ -212,9 +165,9 @@ class _Bucket(Regrouper[float]):
         (first_uid, _, _, _), _ = window[0]
         return best_fit(window, self.max_total or 0, mix(salt + first_uid), self.batch_size)
 
-    def _next_list(self, keys: Iterable[float] = ()) -> _NextList:
+    def _next_list(self, keys: Iterable[float] = ()) -> NextList:
         """Offer keys to a new list until it is full."""
-        next_list = _NextList(self.batch_size, self.max_tokens)
+        next_list = NextList(self.batch_size, self.max_tokens)
         for key in keys:
             next_list.offer(key)
             if next_list.is_full:
@@ -232,60 +185,3 @@ class _Bucket(Regrouper[float]):
         # gives the same batches in the same order in every epoch.
         (first_uid, _, _, _), _ = window[0]
         return permuted(batches, mix(salt + first_uid))
-
-    def _fill_buckets(
-        self, node: Node, context: Context, boundaries: list[float], state: State, inputs: Inputs[float]
-    ) -> Groups:
-        """Put each item into the bucket for its key, and give a bucket once it is full or overdue."""
-        position, before, seen, starts = node.load_state(state, BucketState(0, None, 0, ()))
-        first_positions, buckets = dict(starts), dict[int, list[_WaitingItem]]()
-        ended = False
-        check, is_rebuilding = ReplayCheck.of(node, context), position < seen
-        next_lists: defaultdict[int, _NextList] = defaultdict(self._next_list)
-        waiting_identities, next_due = 0, 0  # no bucket can be due before the position `next_due`
-        while buckets or not ended:
-            if is_rebuilding and position >= seen:
-                check.verify(digest(waiting_identities, position, comparable(before)))
-                is_rebuilding = False
-            due = None
-            if not is_rebuilding and (ended or position >= next_due):
-                due = self._due_bucket(buckets, next_lists, math.inf if ended else position)
-                oldest_position = min([waiting[0].position for waiting in buckets.values()], default=position)
-                next_due = oldest_position + self.buffer_size if due is None else position
-            if due is not None:
-                number, count = due, next_lists[due].count
-                taken, buckets[number] = buckets[number][:count], buckets[number][count:]
-                next_lists[number] = self._next_list(entry.key for entry in buckets[number])
-                if not buckets[number]:
-                    del buckets[number]
-                waiting_identities -= sum(entry.identity for entry in taken)
-                # The first two fields of a waiting item are its position and the input's state ahead of it.
-                oldest = min([waiting[0][:2] for waiting in buckets.values()], default=(position, before))
-                starts = tuple(sorted((number, waiting[0].position) for number, waiting in buckets.items()))
-                contents = digest(waiting_identities, position, comparable(before))
-                state = check.record(BucketState(*oldest, position, starts), contents)
-                yield [entry.item for entry in taken], state
-            elif (found := next(inputs, None)) is None:
-                if is_rebuilding:
-                    raise check.failure()
-                ended = True
-            else:
-                item, key, after = found
-                number = bisect_left(boundaries, key)
-                # While the buckets are rebuilt, this leaves out the items that had already been given.
-                if position >= first_positions.get(number, seen):
-                    identity = mix(extend_digest(extend_digest(item_identity(item), position), number))
-                    buckets.setdefault(number, []).append(_WaitingItem(position, before, item, key, identity))
-                    waiting_identities += identity
-                    next_lists[number].offer(key)
-                    next_due = position if next_lists[number].is_full else next_due
-                position, before = position + 1, after
-
-    def _due_bucket(
-        self, buckets: dict[int, list[_WaitingItem]], next_lists: dict[int, _NextList], position: float
-    ) -> int | None:
-        """The number of the oldest bucket that is full or has waited too long, if there is one."""
-        for number, waiting in sorted(buckets.items(), key=lambda pair: pair[1][0].position):
-            if next_lists[number].is_full or position - waiting[0].position >= self.buffer_size:
-                return number
-        return None

@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
@@ -19,10 +18,11 @@ from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Item, Origin, State, locate
 from shardpipes._model.keyed_random import MASK, mix
 from shardpipes._model.ledger import Given, Piece, to_bits, to_flags
-from shardpipes._model.packed_rows import OWN_FIELDS, PackedRow, RowParts
+from shardpipes._model.packed_rows import PackedRow, RowParts
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.batch.best_fit import best_fit, filling
+from shardpipes._stages.batch.documents import Tokens, checked_fields, token_sequence, with_fields
 from shardpipes._stages.batch.regroup import Group, Groups, Inputs, Regrouper
 from shardpipes._stages.batch.windows import windows
 from shardpipes._stages.runtime.context import Context
@@ -33,11 +33,8 @@ from shardpipes._stages.runtime.survey import NOT_GIVEN, Survey
 from shardpipes._stages.transform.fields import find_field
 
 _OVERLONG = "split", "truncate", "drop", "raise"
-_DTYPES = {int: np.int64, float: np.float32, bool: np.bool_}
-"""The type of a field's padding value decides that of its tensor."""
 _DROPPED = np.zeros(0, np.int64)
 """This very array stands for the tokens of a document that is too long."""
-Tokens: TypeAlias = NDArray[Any]
 _Chunk: TypeAlias = tuple[int, Origin, int, Tokens]
 """A part of a document that goes into a row: the document's uid and origin, its start, and its tokens."""
 _Stretches: TypeAlias = Callable[[int, int], list[tuple[int, int]]]
@@ -86,23 +83,10 @@ def pack(
         checks.whole_number("pack", "window", window, least=1) if method == "best_fit" else None,
         field,
         checks.whole_number("pack", "pad_id", pad_id, least=-(2**63)),
-        None if fields is None else _checked_fields(fields),
+        None if fields is None else checked_fields(fields),
         overlong,
     )
     return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
-
-
-def _checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(fields, Mapping) or not all(type(value) in _DTYPES for value in fields.values()):
-        problem = (
-            f'fields must give a padding number for each name, as in {{"labels": -100}}, not {fields!r}.'
-        )
-        raise GraphError(problem, stage="pack")
-    if taken := fields.keys() & OWN_FIELDS:
-        raise GraphError(
-            f"it makes the field {min(taken)!r} by itself, so leave it out of fields.", stage="pack"
-        )
-    return dict(fields)
 
 
 @dataclass
@@ -156,9 +140,11 @@ class _Pack(Regrouper[Tokens]):
 
     def measure(self, value: Any) -> Tokens:
         """Return the tokens of a document that are to be packed, along with its other fields."""
-        tokens = _sequence(value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value)
+        tokens = token_sequence(
+            value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
+        )
         if self.fields is not None:
-            tokens = _with_fields(tokens, value, self.fields)
+            tokens = with_fields(tokens, value, self.fields)
         if len(tokens) <= self.size or self.overlong == "split":
             return tokens
         if self.overlong == "raise":
@@ -219,38 +205,6 @@ class _Pack(Regrouper[Tokens]):
         ]
         (first_uid, _, _, _), _ = documents[0]
         return best_fit([(chunk, len(chunk[3])) for chunk in chunks], self.size, mix(salt + first_uid))
-
-
-def _flat(value: Any) -> NDArray[Any]:
-    values = np.asarray(value)
-    return values[0] if values.ndim == 2 and len(values) == 1 else values  # as return_tensors= gives
-
-
-def _sequence(value: Any) -> Tokens:
-    tokens = _flat(value)
-    if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
-        raise SampleError(
-            f"expected one sequence of whole numbers, not a {type(value).__name__} of {tokens.dtype} "
-            f"with shape {tokens.shape}. Tokenize first."
-        )
-    return tokens
-
-
-def _with_fields(tokens: Tokens, sample: Any, fields: dict[str, Any]) -> Tokens:
-    """Return a structured array of the tokens and their other fields, so that all are cut alike."""
-    dtypes = {name: _DTYPES[type(padding)] for name, padding in fields.items()}
-    document = np.empty(len(tokens), [("input_ids", np.int64), *dtypes.items()])
-    document["input_ids"] = tokens
-    for name, dtype in dtypes.items():
-        values = _flat(sample[find_field(sample, (name,))])
-        if values.shape != tokens.shape:
-            problem = f"it has the shape {values.shape}, but there are {len(tokens):,} tokens."
-            raise SampleError(problem, field=name)
-        if values.size and not np.can_cast(values.dtype, dtype, "same_kind"):
-            problem = f"its values are {values.dtype}, so its padding value must be of that kind too."
-            raise SampleError(problem, field=name)
-        document[name] = values
-    return document
 
 
 def _guarded(node: Node, context: Context, state: State, documents: Inputs[Tokens]) -> Inputs[Tokens]:

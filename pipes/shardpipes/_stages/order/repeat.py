@@ -229,7 +229,8 @@ def _empty_lap_message(node: Node, context: Context) -> str:
         return f"{problem} Check what the stages ahead of it drop."
     return (
         f"{problem} The share of rank {context.rank} of {context.world_size} is empty, or a filter drops all "
-        "of it. To give every rank samples, filter first, then cycle(), and put sharding_filter after that."
+        "of it. To give every rank samples, filter first, then cycle(), and put sharding_filter after that. "
+        "In a named graph, give each source at least as many samples as there are ranks."
     )
 
 

@@ -9,7 +9,7 @@ from itertools import islice
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
-from shardpipes._errors import GraphError
+from shardpipes._errors import GraphError, PipeError
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.packed_rows import PackedRow
@@ -132,7 +132,12 @@ class WeightedMux(Operator):
         while active:
             index = min(active, key=due)
             items, tokens, *_ = source = sources[index]
-            if (pair := next(streams[index], None)) is None:
+            try:
+                pair = next(streams[index], None)
+            except PipeError as error:
+                error.args = (f"{error.args[0]} (In the source {self.names[index]!r} of {node.label}.)",)
+                raise
+            if pair is None:
                 sources[index] = source._replace(has_ended=True)
                 active = [] if self.shortest else [other for other in active if other != index]
                 continue

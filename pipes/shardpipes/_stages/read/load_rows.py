@@ -148,7 +148,8 @@ def _read_rows(
             raise GraphError(
                 f"{shown(shard.url)!r} was counted for {format_of(shard.url).stage_name}, as its name "
                 "suggests. "
-                "Use that stage, rename the file, or pass index=False to list_shards.",
+                "Use that stage, or choose other files with a glob. If the name is wrong, "
+                "pass index=False to list_shards.",
                 stage=rows.stage_name,
             )
     samples = read_shards(pipe, rows, interleave, on_error, *options)

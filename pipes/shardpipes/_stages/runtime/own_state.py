@@ -25,6 +25,8 @@ class LastLoad:
     state_before: Any = None
     first_state_after: str | None = None
     """The object's state after the first item that it gave."""
+    latest_start: tuple[int, str] | None = None
+    """The latest epoch that the object has begun, with its state after that epoch's first item."""
 
     def undo(self) -> None:
         holder, self.holder = self.holder, None

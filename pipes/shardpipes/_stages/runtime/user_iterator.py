@@ -46,6 +46,7 @@ class UserCode:
         self.context = context
         self.salt = node.salt
         self.is_source = not node.inputs
+        self.state_hidden_by = node.state_hidden_by
         self._run = context.run
         self._seeded = node.stage.behaviour.seeds_globals
         self._calls = 0
@@ -171,6 +172,8 @@ def _values_after(
             first = None if usable.own is None else Start(user_code.seed, usable.own, following)
         elif before.own is not None and (own != before.own or not user_code.is_source):
             usable = before
+        if count == 1 and own is not None and user_code.state_hidden_by and not context.laps:
+            _warn_if_state_lasts(user_code, last_load, own)
         if count == checked_at:
             check.verify(so_far)
             if expected and expected != following:
@@ -184,6 +187,19 @@ def _values_after(
     if count < checked_at:
         raise StateError(
             f"it ends after {count} items, but the state was saved after {given}.", stage=user_code.label
+        )
+
+
+def _warn_if_state_lasts(user_code: UserCode, last_load: LastLoad, own: str) -> None:
+    """`own` is the state after an epoch's first value, which is the same each time unless something lasts."""
+    epoch, earlier = user_code.context.epoch, last_load.latest_start
+    last_load.latest_start = epoch, own
+    if earlier is not None and earlier[0] != epoch and earlier[1] != own:
+        user_code.context.run.report_warning(
+            user_code.label,
+            f"its state_dict() differs from one epoch to the next, and {user_code.state_hidden_by} after it "
+            "cannot save that. A resumed run would start it as a new object. Make it depend on nothing but "
+            "the global random generators, which are seeded for each epoch.",
         )
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from shardpipes._codecs import audio, table, video
 from shardpipes._codecs.files import StoredFile, decode_file, holds_files
 from shardpipes._codecs.images import FORMS, decode_image
-from shardpipes._errors import GraphError, SampleError, suggestion, summary
+from shardpipes._errors import GraphError, SampleError, ShardError, suggestion, summary
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
@@ -143,6 +143,11 @@ def add_field_decoder(
 
 def _decode_field(codec: FieldCodec, names: tuple[str, ...], sample: Any, seed: int) -> dict[str, Any]:
     field = find_field(sample, names)
+    if sample[field] is None or isinstance(sample[field], str | Mapping):
+        problem = (
+            f"it holds {sample[field]!r:.60}, and not the bytes of a file. A map ahead of this can read one."
+        )
+        raise SampleError(problem, field=field)
     if not isinstance(sample[field], bytes):
         problem = "it is already decoded. Leave it to this stage: decode(None) does that for images."
         raise SampleError(problem, field=field)
@@ -192,6 +197,8 @@ class _Decoder:
             if codec := self.by_field.get(field) or self._find_codec(field) or (is_file and self.of_files):
                 try:
                     decoded[field] = list(map(codec, value)) if type(value) is list else codec(value)
+                except ShardError:
+                    raise  # a function could not get the bytes that the field names, which is never skipped
                 except Exception as error:
                     raise _decode_error(error, field) from error
         return decoded
