@@ -20,8 +20,9 @@ SIZES = {"1x": 25_000, "10x": 250_000}
 
 
 def training(kind, size):
-    """The order of the named graphs' defaults."""
-    shards = sp.list_shards(rows.data(kind, FILES, SIZES[size]), index=True)
+    """The order of the named graphs' defaults. The size "many" has the 16 small files of `rows.py`."""
+    folder = rows.data(kind) if size == "many" else rows.data(kind, FILES, SIZES[size])
+    shards = sp.list_shards(folder, index=True)
     return sp.graph("samples", shards, columns="text").to_tuple("text").batch(rows.BATCH).collate()
 
 
@@ -48,8 +49,8 @@ def peak_memory(kind, size):
     return peak / 1e6
 
 
-def resume_against_start(kind):
-    pipe = training(kind, "10x")
+def resume_against_start(kind, size):
+    pipe = training(kind, size)
     with loader(pipe) as running:
         running.skip(len(pipe) * 9 // 10 - 1)
         next(batches := iter(running))
@@ -57,7 +58,7 @@ def resume_against_start(kind):
     pairs = [(first_batch(pipe), first_batch(pipe, state)) for _ in range(ROUNDS)]
     assert all(resumed[1] == expected for _, resumed in pairs)
     fresh, resumed = (statistics.median(seconds for seconds, _ in side) for side in zip(*pairs, strict=True))
-    print(f"{kind}: the first batch takes {fresh:.2f} s, and {resumed:.2f} s after a resume")
+    print(f"{kind}, {size}: the first batch takes {fresh:.2f} s, and {resumed:.2f} s after a resume")
     return statistics.median(resumed[0] / fresh[0] for fresh, resumed in pairs)
 
 
@@ -71,7 +72,10 @@ def main():
         small, large = (harness.run_side(__file__, kind, size) for size in SIZES)
         print(f"{kind}: {small:,.0f} MB at the peak, and {large:,.0f} MB at ten times the size")
         met.append(within(f"{kind}, memory at ten times the size", large / small, 1.15))
-        met.append(within(f"{kind}, a resume against a fresh start", resume_against_start(kind), 2))
+        for size in "10x", "many":
+            met.append(
+                within(f"{kind}, {size}, a resume against a fresh start", resume_against_start(kind, size), 2)
+            )
     harness.describe_machine("torch", "pyarrow")
     sys.exit(not all(met))
 

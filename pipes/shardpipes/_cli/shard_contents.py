@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shardpipes._codecs import table
 from shardpipes._codecs.files import decode_file, holds_files
@@ -52,7 +52,8 @@ def rows_in(shard: Shard, row_format: RowFormat, encoding: str) -> Contents:
             for block in filter(
                 lambda block: block.numbers, row_format.blocks(open_alone(shard), RowRange())
             ):
-                form = StoredRows(row_format, row_format.store_of(block, spool.current))
+                stored = row_format.spooled(block, lambda ranges: spool.current().allocate(ranges, bool))
+                form = StoredRows(row_format, cast(Store, stored.contents))
                 places = zip(block.numbers, block.records, strict=True)
                 for row in form.load_all(
                     [(0, (shard.url, f"{prefix}{n}"), form, record) for n, record in places]

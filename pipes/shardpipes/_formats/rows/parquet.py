@@ -23,6 +23,7 @@ from shardpipes._formats.rows.row_format import (
     UNREADABLE,
     Block,
     Blocks,
+    Pieces,
     Record,
     RowFormat,
     Rows,
@@ -75,7 +76,7 @@ class ArrowBlock:
 
     def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
         """Return each row as an Arrow stream of its own, for a store that holds it elsewhere."""
-        rows = [bytes(_as_stream(self.batch().slice(place[0], 1))) for place in places]
+        rows = [b"".join(_as_stream(self.batch().slice(place[0], 1))) for place in places]
         traffic.get().read += sum(map(len, rows))
         return rows
 
@@ -112,7 +113,7 @@ class ParquetFormat(RowFormat):
                 return int(_open(file).metadata.num_rows)
         return None
 
-    def store_in(self, segment: Segment, block: Block) -> Store:
+    def store_in(self, segment: Segment) -> Store:
         return ArrowBlock(segment.path, [segment])
 
     def read_rows(self, stores: Sequence[Store], records: Sequence[Record]) -> Rows:
@@ -222,15 +223,28 @@ def _rows_in_block(group: Any, columns: list[str]) -> int:
 def _block(batch: Any, start: int, numbers: NDArray[np.intp]) -> Block:
     chosen = batch if len(numbers) == batch.num_rows else batch.take(numbers - start)
     stream = _as_stream(chosen.replace_schema_metadata())
-    records = packed_records(np.arange(len(numbers)), len(stream) // len(numbers), numbers)
+    records = packed_records(np.arange(len(numbers)), sum(map(len, stream)) // len(numbers), numbers)
     return Block(start + batch.num_rows, numbers.tolist(), records, stream)
 
 
-def _as_stream(batch: Any) -> memoryview:
-    sink = arrow().BufferOutputStream()
-    with arrow().ipc.new_stream(sink, batch.schema) as writer:
+class _PieceCollector(io.RawIOBase):
+    """A file that keeps views of what is written to it, which spares a copy of the columns."""
+
+    def __init__(self) -> None:
+        self.pieces: Pieces = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.pieces.append(memoryview(data).cast("B"))
+        return len(data)
+
+
+def _as_stream(batch: Any) -> Pieces:
+    with arrow().ipc.new_stream(sink := _PieceCollector(), batch.schema) as writer:
         writer.write_batch(batch)
-    return memoryview(sink.getvalue()).cast("B")
+    return sink.pieces
 
 
 def _batch_in(stream: Any) -> Any:

@@ -21,7 +21,7 @@ from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._formats.shard_format import ShardFormat, file_name
-from shardpipes._io.disk.spool import Segment, Spool, Tick
+from shardpipes._io.disk.spool import Segment
 from shardpipes._io.stores import ByteRange, LocalCopy, Store
 from shardpipes._io.urls import Shard
 
@@ -29,6 +29,7 @@ Record: TypeAlias = bytes
 """Three packed numbers: where a row is in its store, its size, and the number by which an error names it."""
 Rows: TypeAlias = list[dict[str, Any]] | dict[str, list[Any]]
 """The fields of several rows, either row by row or as a column for each field."""
+Pieces: TypeAlias = list[bytes | memoryview]
 UNREADABLE = ValueError, OverflowError, RecursionError
 """What `read_rows` raises for a row whose bytes have arrived and are wrong."""
 _EXTENSIONS = re.compile(r"(?i)(\.(jsonl?|ndjson|txt|parquet))?(\.(gz|bz2|xz|zstd?))?$")
@@ -81,7 +82,7 @@ class Block(NamedTuple):
     """The number of rows in the file up to the end of the stretch."""
     numbers: Sequence[int] = ()
     records: Sequence[Record] = ()
-    contents: Store | bytes | memoryview = b""
+    contents: Store | Pieces = []  # noqa: RUF012 (it is never changed)
     """The store that has the rows, or else the bytes that must go into the spool for them."""
 
 
@@ -137,23 +138,26 @@ class RowFormat(ShardFormat):
     def named_columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(chain.from_iterable(self.columns or ())))
 
-    def store_in(self, segment: Segment, block: Block) -> Store:
-        """Return the store of a block whose contents have been written to this segment."""
+    def store_in(self, segment: Segment) -> Store:
+        """Return the store of the block that has been written to this segment."""
         return LocalCopy(((segment.path, 0, segment.size),), [segment])
 
     def waits_while_reading(self, shard: Shard) -> bool:
         """Whether `blocks` spends its time on downloads or on unpacking, which a thread can overlap."""
         return True
 
-    def store_of(self, block: Block, spool: Callable[[], Spool], tick: Tick = bool) -> Store:
-        """Return the store of a block's rows. `spool()` gives the spool, if they must be put there."""
-        if not isinstance(block.contents, bytes | memoryview):
-            return block.contents
-        [segment] = spool().allocate([(0, len(block.contents))], tick)
-        segment.fill([block.contents])
-        if segment.error is not None:
-            raise segment.error
-        return self.store_in(segment, block)
+    def spooled(
+        self, block: Block, allocate: Callable[[list[tuple[int, int]]], list[Segment] | None]
+    ) -> Block:
+        """Return the block with its rows in a store, unless `allocate` finds no room in the spool."""
+        if not block.numbers or not isinstance(block.contents, list):
+            return block
+        if (segments := allocate([(0, sum(map(len, block.contents)))])) is None:
+            return block
+        segments[0].fill(block.contents)
+        if segments[0].error is not None:
+            raise segments[0].error
+        return block._replace(contents=self.store_in(segments[0]))
 
 
 def key_prefix(url: str) -> str:

@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgpack
 import numpy as np
@@ -24,6 +24,7 @@ from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.rows.row_format import (
     Block,
     Blocks,
+    Pieces,
     Record,
     RowFormat,
     Rows,
@@ -75,6 +76,7 @@ class LinesFormat(RowFormat):
             numbers = wanted.among(start.rows, stop)
             starts, ends = starts[numbers - start.rows], ends[numbers - start.rows]
             lines = stretch.newlines.searchsorted(starts) + start.lines + 1
+            contents: Store | Pieces
             contents, offsets = (
                 (store, starts + start.offset) if store else _joined(stretch.data, starts, ends)
             )
@@ -201,12 +203,12 @@ def _within_limit(spans: Spans, size: int) -> Spans:
     return spans
 
 
-def _joined(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> tuple[Any, NDArray[np.intp]]:
+def _joined(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> tuple[Pieces, NDArray[np.intp]]:
     """Return bytes that hold these rows and little else, with the offsets of the rows in them."""
     if len(starts) and 2 * (ends - starts).sum() > ends[-1] - starts[0]:
-        return memoryview(data)[starts[0] : ends[-1]], starts - starts[0]
+        return [memoryview(data)[starts[0] : ends[-1]]], starts - starts[0]
     rows = [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-    return b"".join(rows), np.array([0, *accumulate(map(len, rows))][:-1], np.intp)
+    return [b"".join(rows)], np.array([0, *accumulate(map(len, rows))][:-1], np.intp)
 
 
 def _as_utf8(chunks: Chunks, encoding: str) -> Chunks:

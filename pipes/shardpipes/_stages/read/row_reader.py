@@ -42,6 +42,8 @@ from shardpipes._stages.read.shard_reader import as_indexed_for
 from shardpipes._stages.runtime.context import Run
 
 _LOCAL_THREADS, _REMOTE_THREADS = 4, 32
+_READ_AHEAD_SHARE = 0.5
+"""While the spool is fuller than this, a block waits in memory until its turn comes."""
 _DIGESTED_BYTES = 4096
 _under_way: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
 
@@ -99,8 +101,14 @@ class RowReader:
         yield from self._format.blocks(file, selection)
 
     def _one_ahead(self, blocks: Iterator[Block], threads: ThreadPool) -> Iterator[Block]:
+        def next_block() -> Block | None:
+            block = None if self._cancel.is_set() else next(blocks, None)
+            return block and self._format.spooled(
+                block, lambda size: self._spool().try_allocate(size, _READ_AHEAD_SHARE)
+            )
+
         def request() -> Future[Block | None]:
-            future = threads.submit(lambda: None if self._cancel.is_set() else next(blocks, None))
+            future = threads.submit(next_block)
             _under_way.add(future)
             return future
 
@@ -113,6 +121,9 @@ class RowReader:
                 yield block
 
         return arrivals(request())
+
+    def _wait_for_room(self, ranges: list[tuple[int, int]]) -> list[spool.Segment]:
+        return self._spool().allocate(ranges, self._run.tick)
 
     def _runs(
         self,
@@ -131,12 +142,11 @@ class RowReader:
             try:
                 for block in blocks:
                     self._log.warn_of_replaced(self._replaced.popleft() for _ in range(len(self._replaced)))
-                    found.count, numbers, records, _ = block
+                    found.count, numbers, records, store = self._format.spooled(block, self._wait_for_room)
                     if numbers:
                         has_given, self._log.guard.misses = True, 0
-                        items = items_in(self._format.store_of(block, self._spool, self._run.tick))
                         del block
-                        yield items(numbers, records)
+                        yield items_in(store)(numbers, records)
             except Damage as damage:
                 found.damage = damage
         if found.damage is None and selection.stop is not None and found.count >= selection.stop:
