@@ -48,32 +48,26 @@ class JsonLinesFormat(LinesFormat):
 
     def _parse(self, lines: list[bytes]) -> Rows:
         if self.columns is None:
-            rows = list(map(self._parse_row, lines))
-        elif (columns := self._parse_columns(lines)) is not None:
+            return [self._with_arrays(self._parse_row(line)) for line in lines]
+        if (columns := self._parse_columns(lines)) is not None:
             return (
                 {name: list(map(_as_array, one)) for name, one in columns.items()} if self.arrays else columns
             )
-        elif len(lines) > 1:
+        # Each line must have the result that it has alone, for which only chosen fields are checked.
+        if len(lines) > 1:
             raise ValueError("the lines must be parsed one by one")
-        else:
-            row = self._parse_row(lines[0])
-            rows = [{name: row[name] for name in self.chosen_columns(row)}]
-        return (
-            [{name: _as_array(value) for name, value in row.items()} for row in rows] if self.arrays else rows
-        )
+        row = self._parse_row(lines[0])
+        return [self._with_arrays({name: row[name] for name in self.chosen_columns(row)})]
+
+    def _with_arrays(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {name: _as_array(value) for name, value in row.items()} if self.arrays else row
 
     def _parse_columns(self, lines: list[bytes]) -> dict[str, list[Any]] | None:
         """Parse lines that all have the same chosen fields, without making a dict for each."""
+        names, texts = self.named_columns, lines if self.encoding == "utf-8" else map(self._text, lines)
         with suppress(ValueError):
-            rows = list(
-                map(
-                    _decoder_of(self.named_columns),
-                    lines if self.encoding == "utf-8" else map(self._text, lines),
-                )
-            )
-            found = {
-                name: list(map(attrgetter(f"_{at}"), rows)) for at, name in enumerate(self.named_columns)
-            }
+            rows = list(map(_decoder_of(names), texts))
+            found = {name: list(map(attrgetter(f"_{at}"), rows)) for at, name in enumerate(names)}
             found = {name: column for name, column in found.items() if column.count(UNSET) < len(column)}
             if self.chosen_columns(found) and not any(UNSET in column for column in found.values()):
                 return found

@@ -2,9 +2,8 @@
 
 There are two ways. A *resize record* keeps the old ranks' streams and deals them out anew. It works for any
 graph, but it covers only the number of ranks and the final batch size, and ranks that share a stream must
-each read it. A *ledger* covers every change and adds no work, but it needs stages
-that can be surveyed. So a record is used for the first change of an epoch where it can be, and when no ledger
-can be made.
+each read it. A *ledger* covers every change and adds no work, but it needs stages that can be surveyed. So a
+record is used for the first change of an epoch where it can be, and when no ledger can be made.
 """
 
 from __future__ import annotations
