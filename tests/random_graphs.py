@@ -382,7 +382,7 @@ def read_samples(case, folder):
     is_damaged = any(shard.kind not in ("whole", "gzip") for shard in case.shards)
     options = {"interleave": case.interleave, "on_error": case.skip if is_damaged else "raise"}
     if case.extension != "tar":
-        readers = {"parquet": pipe.load_parquet, "txt": pipe.load_lines, "mixed": pipe.load_samples}
+        readers = {"parquet": pipe.load_parquet, "txt": pipe.load_lines, "mixed": pipe.load_by_extension}
         rows = readers.get(case.extension, pipe.load_jsonl)(**options)
         return rows.map(with_class) if case.extension in ("txt", "mixed") else rows
     pipe = pipe.load_tar(**options)

@@ -39,7 +39,7 @@ def samples(
         arrays: Give the lists of numbers in JSONL and Parquet files as NumPy arrays.
     """
     shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
-    pipe = shards.sharding_filter().load_samples(
+    pipe = shards.sharding_filter().load_by_extension(
         columns=columns,
         encoding=encoding,
         arrays=arrays,

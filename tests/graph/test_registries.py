@@ -1,7 +1,7 @@
 import pytest
 
 import shardpipes as sp
-from support import epochs, number, samples
+from support import epochs, number, run_script, samples
 
 
 @sp.functional_datapipe("times")
@@ -69,3 +69,14 @@ def test_misspelt_graphs_and_options_get_a_suggestion(numbered):
 def test_a_built_in_graph_cannot_be_replaced():
     with pytest.raises(sp.GraphError, match="is taken"):
         sp.register_graph("image_classification")(numbers)
+
+
+def test_a_program_keeps_its_own_stages_and_graphs_whose_names_were_built_in_later():
+    script = """
+        import shardpipes as sp
+
+        sp.functional_datapipe("load_jsonl")(lambda pipe: pipe.map(str))
+        sp.register_graph("conversations")(lambda urls: sp.from_iterable(urls).load_jsonl())
+        print(list(sp.graph("conversations", [1])))
+    """
+    assert run_script(script) == "['1']\n"

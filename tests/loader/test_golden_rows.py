@@ -20,7 +20,7 @@ GOLDEN = ROOT / "tests" / "golden" / "rows-v2.json"
 
 def lines(folder, extension="jsonl"):
     shards = sp.list_shards(numbered_files(folder, extension, [14, 9, 11])).detshuffle().sharding_filter()
-    return shards.load_samples(interleave=2).detshuffle(4)
+    return shards.load_by_extension(interleave=2).detshuffle(4)
 
 
 def rows_of_tokens(pipe):

@@ -141,7 +141,7 @@ ROW_READERS = {
     "load_jsonl": "jsonl.gz",
     "load_lines": "txt",
     "load_parquet": "parquet",
-    "load_samples": "json",
+    "load_by_extension": "json",
 }
 
 

@@ -23,7 +23,7 @@ def format_of(url: str) -> ShardFormat:
 class FormatByName(ShardFormat):
     """Stands for whichever format each shard's name suggests."""
 
-    stage_name = "load_samples"
+    stage_name = "load_by_extension"
     formats: tuple[ShardFormat, ...]
     """The formats to use in place of those in `FORMATS` that are of the same class."""
 

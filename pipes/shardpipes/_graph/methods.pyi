@@ -60,10 +60,10 @@ class PipeMethods:
     header = _limit.header
     in_memory_cache = _cache.in_memory_cache
     join = _join.join
+    load_by_extension = _load_rows.load_by_extension
     load_jsonl = _load_rows.load_jsonl
     load_lines = _load_rows.load_lines
     load_parquet = _load_rows.load_parquet
-    load_samples = _load_rows.load_samples
     load_tar = _load_tar.load_tar
     map = _functions.map
     map_batches = _functions.map_batches

@@ -14,6 +14,19 @@ from shardpipes._graph.pipe import Pipe, Recipe
 F = TypeVar("F", bound=Callable[..., Any])
 
 _owners: dict[str, str] = {}
+_ADDED_SINCE_FIRST_RELEASE = frozenset(
+    [
+        "exclude",
+        "explain",
+        "load_by_extension",
+        "load_jsonl",
+        "load_lines",
+        "load_parquet",
+        "map_batches",
+        "scan",
+    ]
+)
+"""A program may have had a stage of its own under one of these names first, so it may still take the name."""
 
 
 def definition(target: Any) -> str:
@@ -25,7 +38,8 @@ def register(name: str, method: Callable[..., Any], owner: str) -> None:
     """Add a method to `Pipe`, unless another `owner` has taken its name."""
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name[0] == "_":
         raise GraphError(f"{name!r} cannot name a stage: it must be able to name a public method.")
-    if hasattr(Pipe, name) and _owners.get(name) != owner:
+    gives_way = name in _ADDED_SINCE_FIRST_RELEASE and _owners.get(name, "").startswith("shardpipes.")
+    if hasattr(Pipe, name) and _owners.get(name) != owner and not gives_way:
         raise GraphError(f"The name {name!r} is taken by {_owners.get(name, 'Pipe')}. Choose another.")
     _owners[name] = owner
     setattr(Pipe, name, method)

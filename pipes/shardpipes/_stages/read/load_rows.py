@@ -100,7 +100,7 @@ def load_parquet(
 
 
 @builtin
-def load_samples(
+def load_by_extension(
     pipe: Pipe,
     *,
     columns: str | Sequence[str] | None = None,
