@@ -59,9 +59,8 @@ def _with_chunks_for_lists(program: Program) -> Program:
 
 def _batched(node: PlanNode, batch: BatchStage, program: Program) -> PlanNode:
     source = node.input.input
-    if (
-        not program.drops and not program.needs_single_items
-    ):  # the members of each batch are known, so the batch can be made first
+    if not program.drops and not program.needs_single_items:
+        # The members of each batch are known, so the batch can be made first.
         return then_run(replace(node, inputs=(source,)), Program(each=replace(program, chunk_size=0)))
     if program.only_filters or program.needs_single_items:
         return replace(node, inputs=(then_run(source, replace(program, feeds_a_batch=True)),))

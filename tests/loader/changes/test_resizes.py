@@ -148,6 +148,16 @@ def test_any_resizes_of_a_job_that_cannot_be_surveyed_give_each_sample_once(name
     assert sorted(seen) == list(range(300))
 
 
+def test_a_first_resize_reads_the_old_streams_in_turn_only_if_they_may_never_end():
+    numbers = sp.from_iterable(range(12)).sharding_filter()
+
+    def after_a_resize(pipe):
+        return run(pipe, 1, run(pipe, 2, steps=1)[1], 6)[0]
+
+    assert after_a_resize(OPAQUE["zip"](numbers)) == [2, 4, 6, 8, 10, 3]  # the order of the first release
+    assert after_a_resize(numbers.cycle().compose(iter)) == [2, 3, 4, 5, 6, 7]
+
+
 def test_a_change_may_follow_resizes_for_which_a_survey_was_too_costly(data, monkeypatch, caplog):
     monkeypatch.setattr("shardpipes._stages.runtime.resize._MOST_ITEMS_TO_READ", -1)
 

@@ -145,8 +145,10 @@ def _with_record(position: LoaderPosition, pipe: Pipe) -> LoaderPosition:
 
 def _may_be_endless(node: PlanNode) -> bool:
     """Whether the stream is endless, or would be if no `compose` stops reading its input."""
-    is_limited = node.effect is Effect.PASSES and Drops.BY_POSITION in node.drops
-    return node.info.endless or (not is_limited and any(map(_may_be_endless, node.inputs)))
+    is_limited = Drops.BY_POSITION in node.drops and node.effect in (Effect.PASSES, Effect.MERGES)
+    # A stage with several inputs has already said what becomes of those that it knows to be endless.
+    in_doubt = [source for source in node.inputs if len(node.inputs) == 1 or not source.info.endless]
+    return node.info.endless or (not is_limited and any(map(_may_be_endless, in_doubt)))
 
 
 def _with_ledger(
