@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import shardpipes as sp
+from shardpipes._loader.state import restore
+from shardpipes._model.state import RankPosition
 from support import ROOT, epochs, loader, ranked
 
 NUMBERS = sp.from_iterable(range(20))
@@ -279,6 +281,46 @@ def test_a_state_that_lasts_from_epoch_to_epoch_resumes_at_every_place(name):
                 again.set_epoch(epoch)
                 rest += again
         assert rest == whole[given:], f"after {given} items"
+
+
+def test_resizes_never_read_one_object_in_two_places_at_once():
+    class Cursor(Counting):
+        def __iter__(self):
+            self.given, self.start = self.start, 0
+            while self.given < 60:
+                self.given += 1
+                yield self.given
+
+    seen, states = [], None
+    for world_size, steps in (2, 3), (4, 3), (1, None):
+        pipes = [sp.from_iterable(Cursor()).sharding_filter() for _ in range(world_size)]
+        loaders = [ranked(pipe, rank, world_size) for rank, pipe in enumerate(pipes)]
+        for running in loaders:
+            if states:
+                running.load_state_dict(states)
+            seen += islice(running, steps)
+        states = [running.state_dict() for running in loaders]
+    assert sorted(seen) == list(range(1, 61))
+
+
+def test_a_rank_whose_position_lacks_its_objects_state_warns():
+    pipe = sp.from_iterable(CountsEpochs(True)).sharding_filter()
+    first, second = (ranked(pipe, rank, 2) for rank in range(2))
+    first.set_epoch(1)
+    next(iter(first))
+    position = restore(first.state_dict()).position
+    unpublished = position._replace(rank_positions={**position.rank_positions, 1: RankPosition(steps=1)})
+    second._loader.schedule.restore(unpublished)
+    with pytest.warns(UserWarning, match="no position of this rank"):
+        list(second)
+
+
+def test_a_lasting_state_is_restored_before_a_skip_into_the_next_epoch():
+    first, second = (loader(sp.from_iterable(CountsEpochs(True))) for _ in range(2))
+    list(first)
+    second.load_state_dict(first.state_dict())
+    second.skip(4)
+    assert list(second) == [105, 106]
 
 
 HIDING = {

@@ -27,7 +27,7 @@ from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.statistics import PassStatistics
-from shardpipes._loader.users_objects import end_earlier_epoch
+from shardpipes._loader.users_objects import end_earlier_epoch, warn_if_own_states_are_missing
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
 from shardpipes._plan.planner import make_plan
@@ -123,7 +123,7 @@ class Loader:
             if not start.under_way:
                 start = start._replace(exclusions=exclusions_digest(session.pipe))
             counted = context_of(session.pipe, ranks, start).counted
-            self.schedule.restore(start.skipping(count, ranks.world_size, counted=counted))
+            self.schedule.skip_to(start.skipping(count, ranks.world_size, counted=counted))
 
     def length(self) -> int | None:
         """Return the length of the whole epoch that is running or comes next, if it is known.
@@ -194,6 +194,7 @@ class Loader:
                 return schedule.count_pass(start)
             if (earlier := schedule.loaded_before(start)) is not None:
                 end_earlier_epoch(served, earlier, session.ranks.rank)
+            warn_if_own_states_are_missing(start, session.ranks.rank)
             epoch = Epoch(
                 session.pipe,
                 served,

@@ -43,3 +43,20 @@ def end_earlier_epoch(served: Pipe, earlier: LoaderPosition, rank: int) -> None:
             f"{earlier.epoch}, because the graph or the data has changed since.",
             stacklevel=4,
         )
+
+
+def warn_if_own_states_are_missing(start: LoaderPosition, rank: int) -> None:
+    """A state may have been saved before this rank had published any position in the epoch."""
+    own = start.rank_positions.get(rank)
+    if (
+        start.epoch
+        and own is not None
+        and own.steps
+        and not own.taken
+        and has_own_states(start.rank_positions)
+    ):
+        warnings.warn(
+            "The state has no position of this rank within its epoch, so your own sources and stages start "
+            "without anything that they kept from earlier epochs.",
+            stacklevel=4,
+        )

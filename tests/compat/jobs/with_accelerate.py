@@ -1,3 +1,5 @@
+import time
+
 import accelerate
 import torch
 from common import OUT, changed_graph, graph, loader, long_runs, report, row, workers_for
@@ -64,6 +66,9 @@ def long_run(name, pipe, resume):
     for _ in range(batches.epoch, 3):
         for batch in batches:
             steps.append(row(batch))
+            time.sleep(
+                0.5 * (len(steps) == 3) * accelerator.process_index
+            )  # rank 0 saves while rank 1 is late
             if len(steps) == 4 and not resume:
                 accelerator.save_state(OUT / name)
     accelerator.wait_for_everyone()
