@@ -20,7 +20,7 @@ from shardpipes._errors import suggestion
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.rows.shard_file import ShardFile
-from shardpipes._formats.shard_format import ShardFormat, file_name
+from shardpipes._formats.shard_format import COMPRESSED, ShardFormat, file_name
 from shardpipes._io.disk.spool import Segment
 from shardpipes._io.stores import ByteRange, LocalCopy, Store
 from shardpipes._io.urls import Shard
@@ -32,7 +32,7 @@ Rows: TypeAlias = list[dict[str, Any]] | dict[str, list[Any]]
 Pieces: TypeAlias = list[bytes | memoryview]
 UNREADABLE = ValueError, OverflowError, RecursionError
 """What `read_rows` raises for a row whose bytes have arrived and are wrong."""
-_EXTENSIONS = re.compile(r"(?i)(\.(jsonl?|ndjson|txt|parquet))?(\.(gz|bz2|xz|zstd?))?$")
+_EXTENSIONS = re.compile(rf"(?i)(\.(jsonl?|ndjson|txt|parquet))?({COMPRESSED})?$")
 
 
 def packed_records(places: ArrayLike, sizes: ArrayLike, numbers: ArrayLike) -> list[Record]:

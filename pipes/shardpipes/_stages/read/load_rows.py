@@ -119,12 +119,11 @@ def load_by_extension(
     """
     name, skips = FormatByName.stage_name, on_error != "raise"
     encoding, arrays = _encoding(name, encoding), checks.flag(name, "arrays", arrays)
+    chosen = _columns(name, columns)
     formats = (
         TarFormat(skips_bad_samples=skips),
-        ParquetFormat(columns=_columns(name, columns), arrays=arrays, skips_bad_samples=skips),
-        JsonLinesFormat(
-            columns=_columns(name, columns), encoding=encoding, arrays=arrays, skips_bad_samples=skips
-        ),
+        ParquetFormat(columns=chosen, arrays=arrays, skips_bad_samples=skips),
+        JsonLinesFormat(columns=chosen, encoding=encoding, arrays=arrays, skips_bad_samples=skips),
         LinesFormat(encoding=encoding, skips_bad_samples=skips),
     )
     if not all(isinstance(format_of(shard.url), TarFormat) for shard in shards_of(pipe)):
