@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from PIL import Image
@@ -17,8 +21,10 @@ from shardpipes._errors import GraphError
 from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._loader.state import restore
-from shardpipes._loader.users_objects import has_own_states
-from shardpipes._model.state_notes import comparable
+from shardpipes._loader.users_objects import has_own_states, present_states
+from shardpipes._model.state_notes import without_notes
+from shardpipes._stages.runtime.noted_objects import OBJECTS
+from shardpipes._stages.runtime.user_iterator import OWN
 
 __all__ = ["assert_resumable", "assert_same"]
 
@@ -35,33 +41,58 @@ def assert_resumable(
 
     The rest is what remains of the step's epoch, and the epoch after it. The first run is on
     `reading_service`, and the restored runs are on `resume_service`, which by default is the same service.
+    If the graph has objects of yours with a `state_dict`, each run gets new copies of them, made by pickle.
     The work grows with the square of the length, so use a small pipe.
 
     >>> sp.testing.assert_resumable(sp.from_iterable(range(9)).detshuffle(4).batch(2))
     """
     if isinstance(pipe, Pipe) and info_of(pipe).endless:
         raise GraphError("An endless pipe has no rest to compare. Add .header(n).")
-    with DataLoader2(pipe, reading_service=reading_service, seed=seed) as loader:
+    new_pipe = _maker_of_copies(pipe)
+    with DataLoader2(new_pipe(), reading_service=reading_service, seed=seed) as loader:
         runs = [list(_steps(loader)) for _ in range(epochs + 1)]
-    with DataLoader2(pipe, reading_service=resume_service or reading_service, seed=seed + 1) as loader:
+    with ExitStack() as stack:
+        latest = None
         for epoch in range(epochs):
             for start, (_, state) in enumerate(runs[epoch]):
+                if (restored := new_pipe()) is not latest:
+                    stack.close()
+                    latest, service = restored, resume_service or reading_service
+                    loader = stack.enter_context(
+                        DataLoader2(restored, reading_service=service, seed=seed + 1)
+                    )
                 loader.load_state_dict(json.loads(json.dumps(state)))
                 # After an epoch's end, the next pass is the next epoch.
                 passes = [runs[epoch][start + 1 :]] if start < len(runs[epoch]) - 1 else []
                 for number, expected in enumerate([*passes, runs[epoch + 1][1:]]):
                     where = f"Restored in epoch {epoch} at step {state['step']}, pass {number}"
-                    found = islice(_steps(loader), 1, len(expected) + 2)
-                    found_items, found_states = zip(*found, strict=True)
-                    expected_items, expected_states = zip(*expected, strict=True)
-                    assert_same(found_items[:-1], expected_items[:-1], f"{where}: items")
-                    assert_same(_positions(found_states), _positions(expected_states), f"{where}: states")
+                    _assert_same_pass(loader, expected, where)
 
 
-def _positions(states: Iterable[dict[str, Any]]) -> list[Any]:
-    """The states of the user's own objects are left out, since they may hold leftovers of earlier passes."""
-    positions = [(state, restore(state).position.rank_positions) for state in states]
-    return [comparable(list(at.values())) if has_own_states(at) else state for state, at in positions]
+def _maker_of_copies(pipe: Pipe) -> Callable[[], Pipe]:
+    """A restarted program has new objects, which know only what their states tell them."""
+    if isinstance(pipe, Pipe) and present_states(pipe):
+        with suppress(TypeError, pickle.PicklingError):
+            return partial(pickle.loads, cloudpickle.dumps(pipe))
+    return lambda: pipe
+
+
+def _assert_same_pass(loader: DataLoader2, expected: list[tuple[Any, dict[str, Any]]], where: str) -> None:
+    found_items, found_states = zip(*islice(_steps(loader), 1, len(expected) + 2), strict=True)
+    expected_items, expected_states = zip(*expected, strict=True)
+    assert_same(found_items[:-1], expected_items[:-1], f"{where}: items")
+    assert_same(
+        list(map(_exact_part, found_states)), list(map(_exact_part, expected_states)), f"{where}: states"
+    )
+
+
+def _exact_part(state: dict[str, Any]) -> Any:
+    """Leave out the notes that depend on how far workers read ahead, or on an object's earlier passes."""
+    position, graph, _, tables = restore(state)
+    if not has_own_states(position.rank_positions):
+        return state
+    at = {rank: without_notes(own, (OBJECTS, OWN)) for rank, own in position.rank_positions.items()}
+    return position._replace(rank_positions=at), graph, tables
 
 
 def _steps(loader: DataLoader2) -> Iterator[tuple[Any, dict[str, Any]]]:

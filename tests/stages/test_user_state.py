@@ -5,15 +5,18 @@ import random
 import warnings
 from collections import Counter, OrderedDict, deque
 from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DistributedSampler
+from torchdata import nodes
 
 import shardpipes as sp
 from shardpipes._loader.state import restore
 from shardpipes._model.state import RankPosition
-from support import ROOT, epochs, loader, ranked
+from support import ROOT, loader, ranked
 
 NUMBERS = sp.from_iterable(range(20))
 
@@ -131,12 +134,12 @@ def test_scan_goes_on_after_a_resize():
 class Counting:
     """A source that starts its next pass, and no later one, at a loaded state."""
 
-    def __init__(self):
-        self.given, self.start, self.made = 0, 0, []
+    def __init__(self, length=20):
+        self.length, self.given, self.start, self.made = length, 0, 0, []
 
     def __iter__(self):
         start, self.start = self.start, 0
-        for n in range(start, 20):
+        for n in range(start, self.length):
             self.given = n + 1
             self.made.append(n)
             yield n, random.random()
@@ -221,6 +224,7 @@ class CountsEpochs:
         self.epoch, self.position, self.saves_position = 0, 0, saves_position
 
     def __iter__(self):
+        self.position *= self.saves_position
         while self.position < 6:
             self.position += 1
             yield 100 * self.epoch + self.position
@@ -250,18 +254,76 @@ class NumbersItems:
         self.total = state
 
 
-LASTING_STATES = {
+class CountsAtTheStart:
+    """A source that counts a pass as it begins, and starts afresh unless a state has just been loaded."""
+
+    epoch, position, is_loaded = 0, 0, False
+
+    def __iter__(self):
+        if not self.is_loaded:
+            self.epoch, self.position = self.epoch + 1, 0
+        self.is_loaded = False
+        while self.position < 4:
+            self.position += 1
+            yield 100 * self.epoch + self.position
+
+    def state_dict(self):
+        return self.epoch, self.position
+
+    def load_state_dict(self, state):
+        (self.epoch, self.position), self.is_loaded = state, True
+
+
+class NumbersEachPass(NumbersItems):
+    """A stage that counts from 0 in each pass, unless a state has just been loaded."""
+
+    is_loaded = False
+
+    def __call__(self, items):
+        self.total, self.is_loaded = self.total * self.is_loaded, False
+        yield from super().__call__(items)
+
+    def load_state_dict(self, state):
+        self.total, self.is_loaded = state, True
+
+
+OBJECTS = {
     "a position and an epoch": lambda: sp.from_iterable(CountsEpochs(True)),
     "an epoch alone": lambda: sp.from_iterable(CountsEpochs(False)),
-    "behind a shuffle": lambda: sp.from_iterable(CountsEpochs(True)).detshuffle(3).batch(2),
-    "a source that keeps to a loaded state": lambda: sp.from_iterable(Sticky()).batch(7),
+    "an epoch that counts from its start": lambda: sp.from_iterable(CountsAtTheStart()),
+    "a source that keeps to a loaded state": lambda: sp.from_iterable(Sticky(5)).map(itemgetter(0)),
+    "a source that keeps nothing": lambda: sp.from_iterable(Counting(5)).map(itemgetter(0)),
+    "a node": lambda: sp.from_iterable(nodes.SamplerWrapper(DistributedSampler(range(5), 1, 0))),
     "a stage": lambda: NUMBERS.header(4).compose(NumbersItems()),
+    "a stage that keeps nothing": lambda: NUMBERS.header(4).compose(NumbersEachPass()),
+}
+LATER_STAGES = {
+    "nothing": lambda make: make(),
+    "a shuffle": lambda make: make().detshuffle(3).batch(2),
+    "a whole shuffle": lambda make: make().detshuffle(),
+    "compose": lambda make: make().compose(iter),
+    "flatmap": lambda make: make().flatmap(lambda n: [n, -n]).batch(3),
+    "concat": lambda make: make().concat(make()).batch(2),
+    "mux": lambda make: make().mux(NUMBERS.header(9), make()).batch(3),
+    "zip": lambda make: make().zip(NUMBERS.header(3)),
+    "pack": lambda make: (
+        make().map(lambda n: [n] * 3).pack(7, window=3).map(lambda row: row["input_ids"].tolist())
+    ),
+    "with_epoch": lambda make: make().with_epoch(7),
+    "one item": lambda make: make().header(1),
+    "laps and compose": lambda make: make().cycle(2).compose(iter).batch(3),
+    "laps and a shuffle": lambda make: make().concat(make()).cycle(2).detshuffle(2).batch(4),
+    "a whole shuffle in laps": lambda make: make().detshuffle().cycle(2).batch(3),
 }
 
 
-@pytest.mark.parametrize("name", LASTING_STATES)
-def test_a_state_that_lasts_from_epoch_to_epoch_resumes_at_every_place(name):
-    running, whole, saved = loader(LASTING_STATES[name]()), [], []
+@pytest.mark.parametrize("later", LATER_STAGES)
+@pytest.mark.parametrize("name", OBJECTS)
+def test_a_state_that_lasts_from_epoch_to_epoch_resumes_at_every_place(name, later):
+    def new_pipe():
+        return LATER_STAGES[later](OBJECTS[name])
+
+    running, whole, saved = loader(new_pipe()), [], []
     for epoch in range(3):
         running.set_epoch(epoch)
         saved.append((len(whole), running.state_dict()))
@@ -269,38 +331,52 @@ def test_a_state_that_lasts_from_epoch_to_epoch_resumes_at_every_place(name):
             whole.append(item)
             saved.append((len(whole), running.state_dict()))
         saved.append((len(whole), running.state_dict()))
+    as_a_list = LATER_STAGES[later](lambda: sp.from_iterable(list(OBJECTS[name]())))
+    assert len(whole) == 3 * len(list(as_a_list)) or name == "a position and an epoch"
     for number, (given, state) in enumerate(saved):
-        with (
-            loader(LASTING_STATES[name](), int(number % 9 == 8)) as again,
-            warnings.catch_warnings(action="error"),
-        ):
+        has_workers = number == 4 and name == "a position and an epoch"
+        with loader(new_pipe(), int(has_workers)) as again, warnings.catch_warnings(action="error"):
             again.load_state_dict(json.loads(json.dumps(state)))
             rest = []
-            # A trainer that has had an epoch's last batch goes straight on to the next epoch.
-            for epoch in range(given * 3 // len(whole), 3):
+            # A trainer that has had an epoch's last batch may go straight on to the next epoch.
+            is_at_end = not state["finished"] and state["step"] and saved[number + 1][1]["finished"]
+            for epoch in range(again.epoch + bool(is_at_end and number % 2), 3):
                 again.set_epoch(epoch)
                 rest += again
         assert rest == whole[given:], f"after {given} items"
 
 
-def test_resizes_never_read_one_object_in_two_places_at_once():
-    class Cursor(Counting):
-        def __iter__(self):
-            self.given, self.start = self.start, 0
-            while self.given < 60:
-                self.given += 1
-                yield self.given
+def test_what_the_program_does_to_its_object_between_epochs_is_not_undone():
+    def epochs_from(state):
+        source = CountsEpochs(True)
+        running = loader(NUMBERS.header(2).concat(sp.from_iterable(source)))
+        if state:
+            running.load_state_dict(state)
+        for epoch in range(running.epoch, 3):
+            running.set_epoch(epoch)
+            source.epoch = 7 * epoch
+            yield from ((item, running.state_dict()) for item in running)
+            yield None, running.state_dict()
 
-    seen, states = [], None
-    for world_size, steps in (2, 3), (4, 3), (1, None):
-        pipes = [sp.from_iterable(Cursor()).sharding_filter() for _ in range(world_size)]
-        loaders = [ranked(pipe, rank, world_size) for rank, pipe in enumerate(pipes)]
-        for running in loaders:
-            if states:
-                running.load_state_dict(states)
-            seen += islice(running, steps)
-        states = [running.state_dict() for running in loaders]
-    assert sorted(seen) == list(range(1, 61))
+    whole = list(epochs_from(None))
+    for at in 8, 9:  # between two epochs, and before the object has begun the second
+        assert [item for item, _ in epochs_from(whole[at][1])] == [item for item, _ in whole[at + 1 :]]
+
+
+def test_assert_resumable_finds_what_a_state_leaves_out():
+    class Forgetful(CountsEpochs):
+        def state_dict(self):
+            return self.position
+
+        def load_state_dict(self, state):
+            self.position = state
+
+        def __iter__(self):
+            return (n + 0.5 for n in super().__iter__())
+
+    sp.testing.assert_resumable(sp.from_iterable(CountsEpochs(True)).compose(iter))
+    with pytest.raises(AssertionError, match="2.5 is not 102.5"):
+        sp.testing.assert_resumable(sp.from_iterable(Forgetful(True)))
 
 
 def test_a_rank_whose_position_lacks_its_objects_state_warns():
@@ -321,22 +397,6 @@ def test_a_lasting_state_is_restored_before_a_skip_into_the_next_epoch():
     second.load_state_dict(first.state_dict())
     second.skip(4)
     assert list(second) == [105, 106]
-
-
-HIDING = {
-    "compose": lambda pipe: pipe.compose(iter),
-    "concat": lambda pipe: pipe.concat(NUMBERS),
-    "detshuffle": lambda pipe: pipe.detshuffle(),
-    "with_epoch": lambda pipe: pipe.with_epoch(4),
-}
-
-
-@pytest.mark.parametrize("name", HIDING)
-def test_a_state_that_lasts_is_warned_of_if_a_later_stage_cannot_save_it(name):
-    with pytest.warns(UserWarning, match=f"differs from one epoch to the next, and {name}"):
-        epochs(HIDING[name](sp.from_iterable(CountsEpochs(True))).batch(2), workers=1)
-    with warnings.catch_warnings(action="error"):
-        epochs(HIDING[name](sp.from_iterable(Counting())))
 
 
 class RunningSum:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -61,13 +60,36 @@ def _from_reiterable(items: Iterable[Any]) -> Pipe:
     drops = Drops.BY_RANK if splits_itself_by_rank(items) else Drops.NOTHING
     can_run_twice = not _is_node(items) and not isinstance(items, IterDataPipe)
     behaviour = Behaviour(Effect.ITERATES, drops, seeds_globals=True, can_run_twice=can_run_twice)
-    return Pipe(IterableSource(items, partial(_start, items), behaviour), (), StreamInfo())
+    source = _ResumableNode(items) if _is_node(items) else items
+    return Pipe(IterableSource(source, _start, behaviour), (), StreamInfo())
+
+
+class _ResumableNode:
+    """A `torchdata.nodes` node, with the two methods by which any other source saves its state."""
+
+    def __init__(self, node: Any) -> None:
+        self._node = node
+        self._loaded: Any = None
+        self._has_started = False
+
+    def __iter__(self) -> Iterator[Any]:
+        loaded, self._loaded, self._has_started = self._loaded, None, True
+        self._node.reset(*([] if loaded is None else [loaded]))
+        return iter(self._node)
+
+    def __len__(self) -> int:
+        return len(self._node)
+
+    def state_dict(self) -> Any:
+        """A node that has not been reset has no state, and asking for one would start it."""
+        return self._node.get_state() if self._has_started else None
+
+    def load_state_dict(self, state: Any) -> None:
+        self._loaded = state
 
 
 def _start(items: Any) -> Iterable[Any]:
     """Return the items for one pass."""
-    if _is_node(items):
-        items.reset()
     return items if get_worker_info() is None else _without_worker_info(items)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 from shardpipes._graph.pipe import Pipe
@@ -16,15 +15,12 @@ from shardpipes._plan.validate import report_problems
 from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
-from shardpipes._stages.runtime.user_iterator import checkpoints_in
 from shardpipes._traffic import traffic
 
 
 def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[Any, State], None, None]:
     """Yield each of the pipe's values together with the state that continues after it."""
     plan = make_plan(pipe, Target(takes_turns=context.turn[1] > 1))
-    starts = {one.start.seed: one.start for one in checkpoints_in(state) if one.start}
-    context = replace(context, first_own_states=starts) if starts else context
     report_problems(plan.problems, world_size=context.world_size, is_resized=bool(context.resizes))
     seeds_globals = any(node.stage.behaviour.seeds_globals for node in plan.root.walk())
     guard = globals_kept if seeds_globals else nullcontext

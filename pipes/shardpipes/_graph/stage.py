@@ -88,6 +88,8 @@ class Stage:
     """The length of its items if they are packed rows, whose tokens a later stage can count."""
     drops_placeholders: bool = False
     """Whether it wants to see the placeholders of excluded samples, and drops them itself."""
+    stateful_object: Any = None
+    """The object of the user's that it runs in every pass, if that has `state_dict` and `load_state_dict`."""
     stands_for: Pipe | None = None
     """The pipe that it stands in for, if its effect is `DELEGATES`."""
 

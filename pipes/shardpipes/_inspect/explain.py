@@ -21,6 +21,7 @@ from shardpipes._plan.exclusions import DropStage
 from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
 from shardpipes._plan.planner import make_plan
 from shardpipes._plan.split import ResizeStage
+from shardpipes._plan.users_objects import NoteObjectsStage
 from shardpipes._stages.runtime.meter import READING
 
 _NOTE_WIDTH = 88
@@ -78,7 +79,7 @@ def _boxes(root: PlanNode) -> Box:
     def box(node: PlanNode, inputs: tuple[Box, ...]) -> Box:
         if isinstance(node.stage, StandIn):
             return _boxes(node.stage.plan.root)
-        if isinstance(node.stage, ResizeStage | DropStage):  # the user has written neither
+        if isinstance(node.stage, ResizeStage | DropStage | NoteObjectsStage):  # the planner's own
             return inputs[0]
         notes = _wrapped(_notes(node))
         only_loads = node.program is not None and node.program.only_loads

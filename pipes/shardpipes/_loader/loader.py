@@ -27,7 +27,7 @@ from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.statistics import PassStatistics
-from shardpipes._loader.users_objects import end_earlier_epoch, warn_if_own_states_are_missing
+from shardpipes._loader.users_objects import end_earlier_epoch, present_states, warn_if_own_states_are_missing
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
 from shardpipes._plan.planner import make_plan
@@ -68,6 +68,7 @@ class Loader:
         """How many steps the user has skipped since the running pass gave its last item."""
         self._has_failed = False
         """Whether the latest pass has ended with an error."""
+        self._objects_at_load = present_states(session.pipe)
         self._length: int | None = None
         self._length_context: Context | None = None
         graph = digest(fingerprint(session.pipe))
@@ -107,6 +108,7 @@ class Loader:
         position.check_has(ranks.rank, ranks.world_size)
         self.end_pass("a state has been loaded")
         self.schedule.restore(self.session.without_checkpoint(position))
+        self._objects_at_load = present_states(session.pipe)
 
     def skip(self, count: int) -> None:
         """Pass over the next items of a pass that is running or has failed, or else of the next pass."""
@@ -192,7 +194,9 @@ class Loader:
         try:
             if start.finished:
                 return schedule.count_pass(start)
-            if (earlier := schedule.loaded_before(start)) is not None:
+            earlier = schedule.loaded_before(start)
+            # What the user's program has done to its objects since the load, such as `set_epoch`, must stay.
+            if earlier is not None and present_states(session.pipe) == self._objects_at_load:
                 end_earlier_epoch(served, earlier, session.ranks.rank)
             warn_if_own_states_are_missing(start, session.ranks.rank)
             epoch = Epoch(

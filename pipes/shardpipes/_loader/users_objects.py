@@ -15,16 +15,25 @@ from itertools import islice
 
 from shardpipes._errors import PipeError
 from shardpipes._exec.read import read
-from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.pipe import Pipe, info_of, pipes_in, stage_of
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.item import State
+from shardpipes._model.state_notes import notes_in
 from shardpipes._stages.runtime.context import Run
-from shardpipes._stages.runtime.user_iterator import checkpoints_in
+from shardpipes._stages.runtime.noted_objects import OBJECTS
+from shardpipes._stages.runtime.own_state import state_if_any
+from shardpipes._stages.runtime.user_iterator import OWN
 
 
 def has_own_states(state: State) -> bool:
     """Whether a state, or a collection of them, holds the state of an object of the user's."""
-    return any(checkpoints_in(state))
+    return any(notes_in(state, OBJECTS)) or any(notes_in(state, OWN))
+
+
+def present_states(pipe: Pipe) -> list[str | None]:
+    """Return the states that the user's objects have now, in this process."""
+    objects = (stage_of(part).stateful_object for part in pipes_in(pipe))
+    return [state_if_any(one) for one in objects if one is not None]
 
 
 def end_earlier_epoch(served: Pipe, earlier: LoaderPosition, rank: int) -> None:

@@ -66,6 +66,14 @@ def notes_in(state: State, kind: str) -> Iterator[tuple[str, Any]]:
             yield from ((name, note) for name, note in part.items() if str(name).startswith(f"{kind} "))
 
 
+def without_notes(state: State, kinds: tuple[str, ...]) -> State:
+    """Return a state that has come through JSON, less its notes of these kinds."""
+    if type(state) is dict:
+        kept = {name: part for name, part in state.items() if name.partition(" ")[0] not in kinds}
+        return {name: without_notes(part, kinds) for name, part in kept.items()}
+    return [without_notes(part, kinds) for part in state] if isinstance(state, list | tuple) else state
+
+
 def comparable(state: State) -> Any:
     """A form of the state that is equal for equal positions, before and after a trip through JSON.
 

@@ -76,8 +76,6 @@ class PlanNode:
     """Its input has a placeholder for each excluded sample. See `exclusions.py`."""
     notes_exclusions: bool = False
     """Whether excluding a sample shifts its items, so a resume must read under the keys that it had."""
-    state_hidden_by: str | None = None
-    """The label of a later stage through which a state of the user's does not reach the next epoch."""
     fast_paths: Mapping[str, str | None] = field(default_factory=dict)
     """By name, each fast path that could apply here, with the reason why it does not, or else `None`."""
 

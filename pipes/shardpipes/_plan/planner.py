@@ -11,11 +11,11 @@ from shardpipes._plan.choose import choose_fast_paths
 from shardpipes._plan.defer import defer_look_ups, defer_row_checks
 from shardpipes._plan.exclusions import drop_placeholders_late, exclude_early
 from shardpipes._plan.fuse import fuse
-from shardpipes._plan.hidden_states import mark_hidden_states
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.place import IN_PROCESS, Target, place
 from shardpipes._plan.program import Program
 from shardpipes._plan.split import add_later_splits, choose_splits
+from shardpipes._plan.users_objects import note_users_objects
 from shardpipes._plan.validate import Problem, validate
 
 _WORK_ON_VALUES = Effect.COMPUTES, Effect.REGROUPS, Effect.ITERATES, Effect.OPAQUE
@@ -59,6 +59,6 @@ def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
     root = add_later_splits(root, takes_turns=target.takes_turns)
     root = drop_placeholders_late(root)
     root = defer_look_ups(root)
-    root = mark_hidden_states(root)
+    root = note_users_objects(root)
     root = place(root, target)
     return choose_fast_paths(root, target)

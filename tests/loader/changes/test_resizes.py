@@ -8,6 +8,8 @@ from operator import itemgetter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data.datapipes.iter import IterableWrapper
+from torchdata import nodes
 
 import shardpipes as sp
 from loader.changes.runs import batches, flat, run, shuffled
@@ -146,6 +148,76 @@ def test_any_resizes_of_a_job_that_cannot_be_surveyed_give_each_sample_once(name
         if all(state["finished"] for state in states):
             break
     assert sorted(seen) == list(range(300))
+
+
+class Cursor:
+    """A source whose position is in the object, where two streams that read it would both move it."""
+
+    def __init__(self, length, made):
+        self.length, self.made, self.given, self.start = length, made, 0, 0
+
+    def __iter__(self):
+        self.given, self.start = self.start, 0
+        while self.given < self.length:
+            self.given += 1
+            self.made.append(1)
+            yield self.given - 1
+
+    def state_dict(self):
+        return self.given
+
+    def load_state_dict(self, state):
+        self.start = state
+
+
+class Node(nodes.BaseNode):
+    def __init__(self, length, made):
+        super().__init__()
+        self.length, self.made = length, made
+
+    def reset(self, initial_state=None):
+        super().reset(initial_state)
+        self.given = initial_state["given"] if initial_state else 0
+
+    def next(self):
+        if self.given == self.length:
+            raise StopIteration
+        self.given += 1
+        self.made.append(1)
+        return self.given - 1
+
+    def get_state(self):
+        return {"given": self.given}
+
+
+def datapipe(length, made):
+    return IterableWrapper(range(length)).map(lambda n: made.append(1) or n)
+
+
+@pytest.mark.filterwarnings("ignore:.*Lambda function", "ignore:.*Local function")
+@pytest.mark.parametrize(
+    ("source", "is_endless"),
+    [(Cursor, False), (Cursor, True), (Node, False), (Node, True), (datapipe, False)],
+)
+def test_resizes_do_not_add_up_over_an_object_that_has_one_position(source, is_endless, monkeypatch):
+    monkeypatch.setattr("shardpipes._stages.runtime.base_streams._LONG_TURN", 8)
+    monkeypatch.setattr("shardpipes._stages.runtime.deal._CHECKED_ITEMS", 8)
+    made = []
+    numbers = sp.from_iterable(source(1200, made))
+    pipe = (numbers.cycle() if is_endless else numbers).sharding_filter().batch(5)
+    states, sizes, seen, work = None, [], [], []
+    for resizes in range(13):
+        made.clear()
+        found, states = run(pipe, (4, 2, 3)[resizes % 3], states, 3, lag=resizes % 2, uneven="allow")
+        seen += flat(found)
+        sizes.append(len(str(states[0])))
+        work.append(len(made))
+    assert max(sizes[7:]) < 1.2 * max(sizes[:7])
+    assert work[12] < (3 if source is datapipe else 1.3) * work[6]  # a datapipe is read from its start
+    seen += flat(run(pipe, 1, states, 100 if is_endless else None)[0])
+    assert len(set(seen)) == len(seen)
+    assert set(seen) >= set(range(len(seen) - 40 * is_endless))
+    assert is_endless or len(seen) == 1200
 
 
 def test_a_first_resize_reads_the_old_streams_in_turn_only_if_they_may_never_end():

@@ -23,7 +23,6 @@ from shardpipes._loader.changes.comparison import Comparison
 from shardpipes._loader.changes.remaining import SampleCount, samples_left, steps_of_short_epoch
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.state import SavedState
-from shardpipes._loader.users_objects import has_own_states
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.state import ResizeRecord, base_number
@@ -139,12 +138,7 @@ def _with_record(position: LoaderPosition, pipe: Pipe) -> LoaderPosition:
     records, base = position.resizes, base_number(position.resizes)
     if base is not None and all(stop.stream is not None for stop in stops):
         records = records[: base + 1]  # these stops say all that the records after the base have said
-    # Base streams are read side by side, which would mix up the positions within an object of the user's.
-    root = nodes_of(pipe)
-    shares_an_object = has_own_states([records, stops]) or not all(
-        node.stage.behaviour.can_run_twice for node in root.walk()
-    )
-    is_base = base is None and (_may_be_endless(root) or (bool(records) and not shares_an_object))
+    is_base = base is None and (bool(records) or _may_be_endless(nodes_of(pipe)))
     record = ResizeRecord(stops, excludes=bool(position.exclusions), is_base=is_base)
     return position.afresh()._replace(resizes=(*records, record))
 

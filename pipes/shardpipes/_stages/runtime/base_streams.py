@@ -11,6 +11,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -25,6 +26,9 @@ from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.old_ranks import EVERYTHING, OldRank, shares_of
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.survey import ALL, Progress, Survey
+
+_LONG_TURN = 1024
+"""How many items of a stream come in a row, if each turn must load a state into an object of the user's."""
 
 
 class Cursor(NamedTuple):
@@ -66,19 +70,22 @@ class BaseStreams:
 
     def __init__(self, node: Node, root: Node, base: int) -> None:
         self._node, self._root, self._base = node, root, base
+        shares_an_object = any(part.stage.stateful_object is not None for part in node.walk())
+        self._turn = _LONG_TURN if shares_an_object else 1
         self._cursors_of_old_ranks: dict[tuple[int, int], dict[int, Cursor]] = {}
 
     def run(self, context: Context, state: State) -> Stream:
         """Always take the next item from the stream in which the rank has got least far."""
         cursors = self._cursors(context, state)
         streams = [self._rest(context, cursor) for cursor in cursors]
-        queue = sorted((cursor.seen, at) for at, cursor in enumerate(cursors) if cursor.position is not None)
+        unfinished = [at for at, cursor in enumerate(cursors) if cursor.position is not None]
+        queue = sorted((cursors[at].seen // self._turn, at) for at in unfinished)
         while queue:
             at = heapq.heappop(queue)[1]
             item, position = next(streams[at], (NO_VALUE, None))
             cursors[at] = cursors[at]._replace(position=position)
             if position is not None:
-                heapq.heappush(queue, (cursors[at].seen, at))
+                heapq.heappush(queue, (cursors[at].seen // self._turn, at))
                 yield item, BaseStreamsState(tuple(cursors))
 
     def progress(self, ranks: list[Progress], survey: Survey) -> Iterator[Progress]:
@@ -142,7 +149,7 @@ class BaseStreams:
 
     def _rest(self, context: Context, cursor: Cursor) -> Stream:
         """Give the items of a base stream that are due from a cursor on, each with the position after it."""
-        base = self._base_rank(context, cursor.stream).context
+        base = replace(self._base_rank(context, cursor.stream).context, is_one_of_several=True)
         with_notes, position = base.with_notes_of(cursor.position)
         yield from deal_by_number(
             partial(self._node.run, base),

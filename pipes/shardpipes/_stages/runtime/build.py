@@ -10,8 +10,10 @@ from shardpipes._model.traversal import fold
 from shardpipes._plan.exclusions import DropStage
 from shardpipes._plan.nodes import FusedStages, PlanNode
 from shardpipes._plan.split import ResizeStage, TurnsStage
+from shardpipes._plan.users_objects import NoteObjectsStage
 from shardpipes._stages.runtime.deal import TakeTurns
 from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.noted_objects import NoteObjects
 from shardpipes._stages.runtime.placeholders import DropPlaceholders, Exclude
 from shardpipes._stages.runtime.resize import Resize
 from shardpipes._stages.runtime.run_in_chunks import RunInChunks
@@ -43,4 +45,6 @@ def _operator_for(stage: Stage) -> Any:
         return Exclude(stage.keys, stage.digest)
     if isinstance(stage, DropStage):
         return DropPlaceholders()
+    if isinstance(stage, NoteObjectsStage):
+        return NoteObjects()
     return TakeTurns() if isinstance(stage, TurnsStage) else stage

@@ -145,8 +145,10 @@ class Context:
     """The keys that `exclude` drops in place of its own, while a part of an earlier run is read again."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
-    first_own_states: Mapping[int, Any] = field(default_factory=dict, compare=False)
-    """By its seed, the `Start` of each object of the user's that the resumed state knows."""
+    object_starts: tuple[dict[Any, Any], ...] = field(default=(), compare=False)
+    """For each pass that this stream is a part of, how the user's objects began it. See `noted_objects`."""
+    is_one_of_several: bool = field(default=False, compare=False)
+    """Whether the rank reads other streams of the same stages side by side with this one."""
     unwanted: int = field(default=0, compare=False)
     """The reader will drop so many items from the start of the stream, and needs only their states."""
     run: Run = field(default_factory=Run, compare=False)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,13 +13,13 @@ from shardpipes._errors import PipeError, SampleError, StateError, summary
 from shardpipes._model import user_state
 from shardpipes._model.digests import extend_digest, value_identity
 from shardpipes._model.global_generators import seed_globals
-from shardpipes._model.item import Copied, Origin, State, Stream, locate, snapshot
+from shardpipes._model.item import Copied, Item, Origin, State, Stream, locate, snapshot
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count, load_state
-from shardpipes._model.state_notes import IDENTITY, POSITION, note_name, notes_in
+from shardpipes._model.state_notes import IDENTITY, POSITION, note_name, take_notes
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
-from shardpipes._stages.runtime.own_state import LastLoad, OwnState
+from shardpipes._stages.runtime.own_state import ObjectMemory, OwnState, Place, Start, state_if_any
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 
@@ -46,7 +47,10 @@ class UserCode:
         self.context = context
         self.salt = node.salt
         self.is_source = not node.inputs
-        self.state_hidden_by = node.state_hidden_by
+        self.stateful_object = node.stage.stateful_object
+        self.can_run_twice = node.stage.behaviour.can_run_twice
+        self.token = object()
+        """It stands for this stream in the object's memory, which must not keep the stream alive."""
         self._run = context.run
         self._seeded = node.stage.behaviour.seeds_globals
         self._calls = 0
@@ -74,16 +78,6 @@ class UserCode:
                 self.rng.bit_generator.state = user_state.from_text(at.rng)
 
 
-class Start(NamedTuple):
-    """The state of the user's object ahead of a pass, for a later stage that resumes from the very start."""
-
-    seed: int
-    """The seed of the user's code, which tells this pass from those of other stages, laps and ranks."""
-    own: str
-    following: int
-    """A digest of the first value, and of the object's state after it."""
-
-
 class Checkpoint(NamedTuple):
     """A place in a user's iterator from which it can start again, by the state of the user's own object."""
 
@@ -98,7 +92,6 @@ class Checkpoint(NamedTuple):
     following: int = 0
     """A digest of the last value that was given, and of the object's state after it."""
     inputs: Count = 0
-    start: Start | None = None
 
 
 OWN = "own"
@@ -108,8 +101,34 @@ StartIterator: TypeAlias = Callable[[OwnState], Iterable[Any]]
 """It starts the user's iterator, and offers `OwnState.attach` the objects that may have a state."""
 
 
-def replay(start: StartIterator, user_code: UserCode, state: State, last_load: LastLoad) -> Stream:
+def replay(start: StartIterator, user_code: UserCode, state: State, memory: ObjectMemory) -> Stream:
     """Give the values of `start` but for the first `state` of them. An item's data is the user's object.
+
+    An object has one position. So if another stream has read it in the meantime, this one resumes it.
+    """
+    while True:
+        memory.reader, stream = user_code.token, _resumed(start, user_code, state, memory)
+        for item, state in stream:
+            yield item, state
+            if memory.reader is not user_code.token and _holds_the_position(user_code, state):
+                break
+        else:
+            return
+        stream.close()
+
+
+def _holds_the_position(user_code: UserCode, state: State) -> bool:
+    """Whether the position is in an object that all streams share, and not in the iterator alone."""
+    notes, given = take_notes(state)
+    checkpoint = notes.get(note_name(OWN, user_code.salt))
+    is_in_state = checkpoint is not None and (checkpoint.given or given == 1)
+    return not user_code.can_run_twice or (user_code.stateful_object is not None and bool(is_in_state))
+
+
+def _resumed(
+    start: StartIterator, user_code: UserCode, state: State, memory: ObjectMemory
+) -> Generator[tuple[Item, State], None, None]:
+    """Start the user's iterator, and take it to a state.
 
     If the user's object has a state of its own, a resume starts from that state one value early. The last
     value that was given must come again, and leave the object in the same state as it did then. Otherwise the
@@ -120,15 +139,12 @@ def replay(start: StartIterator, user_code: UserCode, state: State, last_load: L
     context, state = user_code.context.with_notes_of(state)
     given = load_state(state, 0, user_code.label)
     checkpoint = load_state(context.notes.get(note_name(OWN, user_code.salt)), Checkpoint(), user_code.label)
-    if state is None and (first := context.first_own_states.get(user_code.seed)) is not None:
+    if state is None and (first := known_start(context, memory, user_code.seed)) is not None:
         checkpoint = Checkpoint(own=first.own, following=first.following)
-    attempts = [] if checkpoint.own is None else [checkpoint]
-    if attempts and not checkpoint.given:
-        # The state ahead of a pass may be left over from the one before it, so it is loaded only if need be.
-        attempts.insert(0, checkpoint._replace(own=None))
+    attempts, memory.is_in_place = _attempts(checkpoint), True
     for attempt in attempts:
         with suppress(PipeError):
-            next(stream := _values_after(given, start, user_code, context, last_load, attempt))
+            next(stream := _values_after(given, start, user_code, context, memory, attempt))
             break
     else:
         if checkpoint.given:
@@ -139,9 +155,49 @@ def replay(start: StartIterator, user_code: UserCode, state: State, last_load: L
                 "yield, and __iter__ must go on from a loaded state.",
             )
         if attempts:
-            last_load.undo()
-        next(stream := _values_after(given, start, user_code, context, last_load, Checkpoint()))
+            memory.undo()
+        next(stream := _values_after(given, start, user_code, context, memory, Checkpoint()))
     yield from stream
+
+
+def _attempts(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """Return the ways in which an object may be brought to a checkpoint, in the order in which to try them.
+
+    The state ahead of a pass is left over from the one before it, so it is loaded only if need be. Some
+    objects then go on with that earlier pass, and begin the wanted one when they are next iterated.
+    """
+    if checkpoint.own is None:
+        return []
+    as_it_is = checkpoint._replace(own=None)
+    return [checkpoint] if checkpoint.given else [as_it_is, checkpoint, as_it_is]
+
+
+def known_start(context: Context, memory: ObjectMemory, seed: int) -> Start | None:
+    """Return how the object began the pass with this seed, if it had begun it before a resume."""
+    starts = (of_pass.get(memory) for of_pass in context.object_starts)
+    return next((start for start in starts if start is not None and start.seed == seed), None)
+
+
+def run_to_place(start: StartIterator, user_code: UserCode, memory: ObjectMemory, place: Place) -> None:
+    """Take a source to where an earlier run left it, by running it through its last value again.
+
+    To load its state would not do, since its next pass might then start at the end of the last one.
+    """
+    context, given = user_code.context.with_notes_of(place.last)
+    checkpoint = load_state(context.notes.get(note_name(OWN, user_code.salt)), Checkpoint(), user_code.label)
+    if not checkpoint.given and given != 1:  # its state holds no position
+        user_code.stateful_object.load_state_dict(user_state.from_text(place.own))
+        return
+    user_code.seed, context = place.seed, replace(context, object_starts=())
+    for attempt in _attempts(checkpoint):
+        rest = _values_after(given, start, user_code, context, memory, attempt)
+        with suppress(PipeError), closing(rest):
+            next(rest)
+            if place.has_ended:
+                next(rest, None)
+            return
+    memory.undo()
+    raise StateError("after load_state_dict() it did not go on where it was.")
 
 
 def _values_after(
@@ -149,9 +205,9 @@ def _values_after(
     start: StartIterator,
     user_code: UserCode,
     context: Context,
-    last_load: LastLoad,
+    memory: ObjectMemory,
     at: Checkpoint,
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """Run the iterator from a checkpoint. Yield `None` when `given` values have gone by, then the rest."""
     check = ReplayCheck(user_code.label, user_code.salt, context, IDENTITY)
     count, so_far, note = at.given, at.digest, note_name(OWN, user_code.salt)
@@ -159,8 +215,8 @@ def _values_after(
     checked_at = given or int(bool(at.following))
     if not checked_at:
         yield None
-    usable, expected, first = at, at.following, at.start
-    for count, (value, own, first_own) in enumerate(_values(start, user_code, last_load, at), at.given + 1):
+    usable, expected = at, at.following
+    for count, (value, own, first_own) in enumerate(_values(start, user_code, memory, at), at.given + 1):
         # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
         identity = value_identity(value) if user_code.is_source else user_code.taken + _key_of(value)
         so_far = extend_digest(so_far, identity)
@@ -169,11 +225,16 @@ def _values_after(
         # The state of a source that stays the same from one value to the next is no position.
         if count == 1 or own is None:
             usable = Checkpoint(own=own and first_own)
-            first = None if usable.own is None else Start(user_code.seed, usable.own, following)
+            for of_pass in context.object_starts if usable.own is not None else ():
+                of_pass.setdefault(memory, Start(user_code.seed, usable.own, following))
         elif before.own is not None and (own != before.own or not user_code.is_source):
             usable = before
-        if count == 1 and own is not None and user_code.state_hidden_by and not context.laps:
-            _warn_if_state_lasts(user_code, last_load, own)
+        notes = usable.own and {POSITION: count, note: usable._replace(following=following)}
+        state = check.record(notes or count, so_far)
+        if user_code.stateful_object is not None:
+            # Only a source is taken to its place by running it, for which it needs the stream's state.
+            last = state if user_code.is_source else count
+            memory.place = None if own is None else Place(own, user_code.seed, last)
         if count == checked_at:
             check.verify(so_far)
             if expected and expected != following:
@@ -181,61 +242,51 @@ def _values_after(
             user_code.is_replaying = False
             yield None
         if count > given:
-            notes = {note: usable._replace(following=following, start=first)}
-            position = count if usable.own is None else {POSITION: count, **notes}
-            yield (user_code.seed + count, (None, count - 1), Copied, value), check.record(position, so_far)
+            yield (user_code.seed + count, (None, count - 1), Copied, value), state
     if count < checked_at:
         raise StateError(
             f"it ends after {count} items, but the state was saved after {given}.", stage=user_code.label
         )
 
 
-def _warn_if_state_lasts(user_code: UserCode, last_load: LastLoad, own: str) -> None:
-    """`own` is the state after an epoch's first value, which is the same each time unless something lasts."""
-    epoch, earlier = user_code.context.epoch, last_load.latest_start
-    last_load.latest_start = epoch, own
-    if earlier is not None and earlier[0] != epoch and earlier[1] != own:
-        user_code.context.run.report_warning(
-            user_code.label,
-            f"its state_dict() differs from one epoch to the next, and {user_code.state_hidden_by} after it "
-            "cannot save that. A resumed run would start it as a new object. Make it depend on nothing but "
-            "the global random generators, which are seeded for each epoch.",
-        )
-
-
 def _values(
-    start: StartIterator, user_code: UserCode, last_load: LastLoad, at: Checkpoint
+    start: StartIterator, user_code: UserCode, memory: ObjectMemory, at: Checkpoint
 ) -> Iterator[tuple[Any, str | None, str | None]]:
     """Give the user's values from a checkpoint on, with its object's state after each and at the start."""
-    own_state = OwnState(user_code.label, user_code.context.run, last_load, at.own)
+    own_state = OwnState(user_code.label, user_code.context.run, memory, at.own)
     user_code.restore(at)
-    is_first = True
+    is_first, has_ended = True, False
     try:
         user_code.begin()
         for value in start(own_state):
             user_code.end()
             own = own_state.capture()
             if is_first and at.own is not None:
-                last_load.first_state_after = own if at.given else None
-            elif is_first and last_load.holder is not None and own and own == last_load.first_state_after:
+                memory.first_state_after = own if at.given else None
+            elif is_first and memory.holder is not None and own and own == memory.first_state_after:
                 # Some objects, such as Hugging Face's datasets, start every later pass at a loaded state too.
-                last_load.undo()
-                yield from _values(start, user_code, last_load, at)
+                memory.undo()
+                yield from _values(start, user_code, memory, at)
                 return
             is_first = False
             yield value, own, own_state.at_start
             user_code.begin()
+        has_ended = True
     except PipeError:
         raise
     except Exception as error:
         raise locate(SampleError(summary(error)), user_code.label, user_code.origin) from error
     finally:
         user_code.end()
+        if memory.reader is user_code.token and user_code.stateful_object is not None:
+            _note_rest(user_code, memory, has_ended=has_ended)
 
 
-def checkpoints_in(state: State) -> Iterator[Checkpoint]:
-    """Give the checkpoints of users' objects that are in a state, or in a collection of states."""
-    return (load_state(note, Checkpoint(), "of your own") for _, note in notes_in(state, OWN))
+def _note_rest(user_code: UserCode, memory: ObjectMemory, *, has_ended: bool) -> None:
+    """An iterator may change its object once more when it ends or is dropped."""
+    if (own := state_if_any(user_code.stateful_object)) is not None:
+        place = memory.place or Place(own)
+        memory.place = place._replace(own=own, has_ended=place.has_ended or has_ended)
 
 
 def with_snapshots(stream: Stream) -> Stream:

@@ -5,8 +5,9 @@ That function is in `_compat`, because it recognises the datasets of other libra
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +19,9 @@ from shardpipes._model.digests import sequence_digest, value_identity
 from shardpipes._model.item import Copied, State, Stream
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.own_state import LastLoad, OwnState
-from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
+from shardpipes._stages.runtime.noted_objects import RunsAnObject
+from shardpipes._stages.runtime.own_state import ObjectMemory, OwnState, Place, if_stateful
+from shardpipes._stages.runtime.user_iterator import UserCode, replay, run_to_place, with_snapshots
 from shardpipes._stages.sources.indexed_source import IndexedSource
 
 _MOST_ITEMS_IN_DIGEST = 4096
@@ -66,20 +68,31 @@ class SequenceSource(IndexedSource):
 
 
 @dataclass
-class IterableSource(SequenceSource):
+class IterableSource(SequenceSource, RunsAnObject):
     """Gives the items of any iterable. It resumes by its own state, or else by reading it again."""
 
-    start: Callable[[], Iterable[Any]]
-    """This function is called at the start of each pass, and returns the iterable to read."""
+    start: Callable[[Any], Iterable[Any]]
+    """This function is called on the items at the start of each pass, and returns the iterable to read."""
     behaviour: Behaviour = field()
-    last_load: LastLoad = field(default_factory=LastLoad)
+    memory: ObjectMemory = field(default_factory=ObjectMemory)
+
+    def __post_init__(self) -> None:
+        self.stateful_object = if_stateful(self.items)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        def start(own_state: OwnState) -> Iterable[Any]:
-            own_state.attach(self.items)
-            return self.start()
+        source = self
+        if context.is_one_of_several and not self.behaviour.can_run_twice and self.stateful_object is None:
+            # It could take turns between the streams only by starting again each time.
+            source = replace(self, items=copy.deepcopy(self.items), memory=ObjectMemory())
+        source.prepare_object(node, context, state)
+        yield from with_snapshots(replay(source._started, UserCode(node, context), state, source.memory))
 
-        return with_snapshots(replay(start, UserCode(node, context), state, self.last_load))
+    def move_object(self, node: Node, context: Context, place: Place) -> None:
+        run_to_place(self._started, UserCode(node, context), self.memory, place)
+
+    def _started(self, own_state: OwnState) -> Iterable[Any]:
+        own_state.attach(self.items)
+        return self.start(self.items)
 
     def contents(self) -> dict[str, Any]:
         return {}  # `replay` checks the items as it reads them again
