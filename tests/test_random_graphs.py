@@ -8,6 +8,7 @@ import inspect
 import json
 import logging
 import os
+import re
 import tempfile
 import warnings
 from collections import Counter
@@ -133,22 +134,27 @@ def check_change(pipe, case, data, folder, expected):
 
 
 def check_exclusion(case, data, folder, expected):
-    """Samples that are excluded on resume stop coming, and all others come as often as ever."""
+    """Samples that are excluded on resume stop coming, and all others come as often as ever.
+
+    The exceptions are those that a warning names, and those inside items that do not name their samples.
+    """
     if not random_graphs.reads_shards(case):
         return
     numbers = st.frozensets(
         st.sampled_from([-1, *(n for n in expected if n not in random_graphs.SECOND_BRANCH)])
     )
-    seen, states, ever_excluded, may_come = Counter(), None, set(), False
+    seen, states, ever_excluded, keys = Counter(), None, set(), random_graphs.sample_keys(case)
+    is_untraced = False
     for steps in *data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=2), label="steps"), None:
         excluded = None if states is None else data.draw(numbers, label="excluded")
         pipe = build(replace(case, excluded=excluded), folder)
         with warnings.catch_warnings(record=True, action="always") as caught:
             found, errors, states = run_ranks(pipe, case.seed, 2, states, steps)
-        may_come |= any("may still come" in str(warning.message) for warning in caught)
+        warned = " ".join(str(warning.message) for warning in caught)
+        is_untraced |= bool(re.search(r"Samples that (compose|scan|pack|zip)\S* has taken", warned))
         if errors:  # all that a stage has left may be bad
             return
-        assert may_come or not found.keys() & (excluded or ())
+        assert is_untraced or all(repr(keys[n]) in warned for n in found.keys() & (excluded or ()))
         seen, ever_excluded = seen + found, ever_excluded.union(excluded or ())
     assert all(
         seen[n] <= expected[n] if n in ever_excluded else seen[n] == expected[n] for n in seen + expected
@@ -252,6 +258,11 @@ def check(case, data, folder):
         check_change(pipe, case, data, folder, expected)
         try:
             check_exclusion(case, data, folder, expected)
+        except sp.StateError as refusal:
+            is_dealt_late = "has just dealt" in str(refusal) and case.split_at > 0
+            if not is_dealt_late and refusal.stage != "in_memory_cache":
+                raise
+        try:
             check_chain_of_changes(case, data, folder)
         except sp.StateError:
             event("a run could not go on after a change")

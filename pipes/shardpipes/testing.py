@@ -87,7 +87,7 @@ def _assert_same_pass(loader: DataLoader2, expected: list[tuple[Any, dict[str, A
 
 
 def _exact_part(state: dict[str, Any]) -> Any:
-    """Leave out the notes that depend on how far workers read ahead, or on an object's earlier passes."""
+    """Leave out the states of the user's objects, which may hold leftovers of their earlier passes."""
     position, graph, _, tables = restore(state)
     if not has_own_states(position.rank_positions):
         return state

@@ -100,7 +100,7 @@ def _description(saved: SavedState) -> Iterator[str]:
     yield f"It was saved on {plural(position.world_size, 'rank')}.{lacking}"
     if position.resizes or position.ledger is not None:
         yield "The run has been changed earlier in this epoch."
-    if position.exclusions:
+    if position.exclusions.digest:
         yield "Some keys were excluded."
     if len({at.steps for at in position.rank_positions.values()}) > 1:
         for rank, at in sorted(position.rank_positions.items())[:_MOST_RANKS_SHOWN]:

@@ -75,7 +75,7 @@ class _ResumableNode:
     def __iter__(self) -> Iterator[Any]:
         loaded, self._loaded, self._has_started = self._loaded, None, True
         self._node.reset(*([] if loaded is None else [loaded]))
-        return iter(self._node)
+        yield from self._node
 
     def __len__(self) -> int:
         return len(self._node)

@@ -15,8 +15,9 @@ from torch.utils.data import IterableDataset
 from shardpipes._errors import suggestion
 from shardpipes._graph.methods import PipeMethods
 from shardpipes._graph.shared_epoch import SharedEpoch
-from shardpipes._graph.stage import ExcludeStage, Stage
+from shardpipes._graph.stage import Stage, exclusions_in
 from shardpipes._io.urls import Shard
+from shardpipes._model.exclusions import Exclusions
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.stream_info import StreamInfo
 from shardpipes._model.traversal import inputs_first
@@ -135,6 +136,5 @@ def carries(pipe: Pipe) -> bool:
     return any(part._stage.carries for part in pipes_in(pipe))
 
 
-def exclusions_digest(pipe: Pipe) -> int:
-    """A number that stands for the keys which the graph excludes. It is 0 if there are none."""
-    return sum(part._stage.digest for part in pipes_in(pipe) if isinstance(part._stage, ExcludeStage))
+def exclusions_of(pipe: Pipe) -> Exclusions:
+    return exclusions_in(part._stage for part in pipes_in(pipe))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from shardpipes._io.urls import Shard
+from shardpipes._model.exclusions import MOST_KEYS_SAVED, Exclusions
 from shardpipes._model.shard_table import Dataset
 
 if TYPE_CHECKING:
@@ -88,6 +89,8 @@ class Stage:
     """The length of its items if they are packed rows, whose tokens a later stage can count."""
     drops_placeholders: bool = False
     """Whether it wants to see the placeholders of excluded samples, and drops them itself."""
+    keeps_placeholders: bool = False
+    """Whether it hands those placeholders on in their places, although it loads its other items."""
     stateful_object: Any = None
     """The object of the user's that it runs in every pass, if that has `state_dict` and `load_state_dict`."""
     stands_for: Pipe | None = None
@@ -138,6 +141,13 @@ class ExcludeStage(Stage):
 
     def signature(self) -> None:
         return None
+
+
+def exclusions_in(stages: Iterable[Stage]) -> Exclusions:
+    excludes = [stage for stage in stages if isinstance(stage, ExcludeStage)]
+    are_few = sum(len(stage.keys) for stage in excludes) <= MOST_KEYS_SAVED
+    keys = tuple(sorted({key for stage in excludes for key in stage.keys})) if are_few else None
+    return Exclusions(sum(stage.digest for stage in excludes), keys)
 
 
 class LookUpStage(Stage):

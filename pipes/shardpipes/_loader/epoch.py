@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from shardpipes._errors import GraphError, SampleError, StateError, plural
 from shardpipes._exec.read import read
 from shardpipes._exec.services.distributed import Ranks
-from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of, label_of, pipes_in, stage_of
+from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, label_of, pipes_in, stage_of
 from shardpipes._graph.rewrite import without
 from shardpipes._graph.stage import Effect
 from shardpipes._loader.position import LoaderPosition
@@ -96,7 +96,7 @@ class Epoch:
         self.context = replace(context_of(pipe, ranks, start), run=run)
         service_digest = _checked_service_digest(pipe, served, start)
         self.start = start._replace(
-            counted=self.context.counted, service_digest=service_digest, exclusions=exclusions_digest(pipe)
+            counted=self.context.counted, service_digest=service_digest, exclusions=exclusions_of(pipe)
         )
         self._earlier_exclusions = start.exclusions if start.under_way else self.start.exclusions
         self._carries = carries(pipe)
@@ -166,7 +166,7 @@ class Epoch:
     def _caught_up_as_excluded_then(self) -> tuple[int, State]:
         """Pass over the steps by which the stream is behind, as they were before `exclude` changed."""
         steps, taken, stream = self._position
-        if self._earlier_exclusions:
+        if (excluded := self._earlier_exclusions.stand_in(self.start.exclusions)) is None:
             warnings.warn(
                 f"The excluded keys have changed, and the state has this rank's position as it was "
                 f"{plural(steps - taken, 'step')} before it was saved. For each changed key in those steps, "
@@ -174,7 +174,7 @@ class Epoch:
                 stacklevel=5,
             )
             return taken, stream
-        context = replace(self.context, unwanted=steps - taken, excluded=frozenset())
+        context = replace(self.context, unwanted=steps - taken, excluded=excluded)
         with closing(read(self._served, context, stream)) as pairs:
             for _, stream in islice(pairs, steps - taken):  # noqa: B007
                 taken += 1
@@ -193,7 +193,7 @@ class Epoch:
             "list of filters": filters,
             "number of resizes": len(self.start.resizes),
             "digest of the samples given before a change": self.start.ledger and self.start.ledger.digest,
-            "digest of the excluded keys": self.start.exclusions,
+            "digest of the excluded keys": self.start.exclusions.digest,
         }
 
     def _choose_step_policy(self) -> equal_steps.StepPolicy:
@@ -207,7 +207,7 @@ class Epoch:
                 steps is None
                 and self._rendezvous is None
                 and self._ranks.uneven == "pad"
-                and self.start.exclusions
+                and self.start.exclusions.digest
             ):
                 # Without its exclusions, the graph has at least as many steps.
                 steps = common_length(without(self._pipe, "exclude"), self._ranks, self.context, proven=True)

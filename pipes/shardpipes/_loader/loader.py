@@ -16,7 +16,7 @@ from typing import Any
 
 from shardpipes._errors import StateError
 from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
-from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of, shared_epoch_of
+from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, shared_epoch_of
 from shardpipes._loader import state
 from shardpipes._loader.changes.continuation import OnChange, continued, on_ranks
 from shardpipes._loader.devices.placement import Placement
@@ -123,7 +123,7 @@ class Loader:
             start = current() if self._has_failed and callable(current) else self.schedule.upcoming
             start = self._on_todays_ranks(start)
             if not start.under_way:
-                start = start._replace(exclusions=exclusions_digest(session.pipe))
+                start = start._replace(exclusions=exclusions_of(session.pipe))
             counted = context_of(session.pipe, ranks, start).counted
             self.schedule.skip_to(start.skipping(count, ranks.world_size, counted=counted))
 

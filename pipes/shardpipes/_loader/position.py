@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardpipes._errors import StateError
+from shardpipes._model.exclusions import NO_EXCLUSIONS, Exclusions
 from shardpipes._model.ledger import Ledger
 from shardpipes._model.state import RankPosition, ResizeRecord
 from shardpipes._stages.runtime.context import Context
@@ -30,8 +31,8 @@ class LoaderPosition(NamedTuple):
     """A digest of the graph as the reading service has changed it, or `None` if that is not recorded."""
     ledger: Ledger | None = None
     """What had been given before a change, and ahead of the parts in `resizes`."""
-    exclusions: int = 0
-    """A digest of the keys that were excluded on the way to these positions."""
+    exclusions: Exclusions = NO_EXCLUSIONS
+    """The keys that were excluded on the way to these positions."""
 
     @property
     def under_way(self) -> bool:

@@ -28,6 +28,7 @@ from shardpipes._errors import StateError
 from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe, carries, pipes_in, stage_of
 from shardpipes._loader.position import LoaderPosition
+from shardpipes._model.exclusions import Exclusions
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Ledger, from_text, to_text
@@ -74,12 +75,15 @@ class StateWriter:
             "eras": [resize.stops for resize in position.resizes],
             "served": position.service_digest,
         }
-        if any(resize.batch_sizes or resize.excludes for resize in position.resizes):
-            fields["graphs of eras"] = [(resize.batch_sizes, resize.excludes) for resize in position.resizes]
+        if any(resize.batch_sizes or resize.excluded != () for resize in position.resizes):
+            fields["graphs of eras"] = [
+                (resize.batch_sizes, resize.excluded is None or resize.excluded)
+                for resize in position.resizes
+            ]
         if (base := base_number(position.resizes)) is not None:
             fields["base era"] = base
-        if position.exclusions:
-            fields["excluded"] = position.exclusions
+        if position.exclusions.digest:
+            fields["excluded"], fields["excluded keys"] = position.exclusions
         appendix = _Appendix("", {})
         # A rank that has finished may have to hand its parts to others that have not.
         if position.under_way or (position.finished and (self._carries or is_own)):
@@ -264,7 +268,8 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
     numbers = {name: record[name] for name in ("seed", "epoch", "step", "world_size")}
     if any(type(number) is not int or number < 0 for number in numbers.values()):
         raise ValueError("seed, epoch, step and world_size must be whole numbers")
-    graphs = record.get("graphs of eras", [(None, False)] * len(record["eras"]))
+    graphs = record.get("graphs of eras", [(None, ())] * len(record["eras"]))
+    keys = record.get("excluded keys", None if "excluded" in record else ())
     return LoaderPosition(
         **numbers,
         counted=list(_SPLIT_NAMES)[list(_SPLIT_NAMES.values()).index(record["split"])],
@@ -273,14 +278,14 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
             ResizeRecord(
                 tuple(RankPosition(*fields) for fields in stops),
                 sizes and tuple(sizes),
-                excludes,
+                None if excluded is True else tuple(excluded or ()),  # true stands for too many keys
                 is_base=number == record.get("base era"),
             )
-            for number, (stops, (sizes, excludes)) in enumerate(zip(record["eras"], graphs, strict=True))
+            for number, (stops, (sizes, excluded)) in enumerate(zip(record["eras"], graphs, strict=True))
         ),
         finished=bool(record["finished"]),
         service_digest=record.get("served"),
-        exclusions=record.get("excluded", 0),
+        exclusions=Exclusions(record.get("excluded", 0), None if keys is None else tuple(keys)),
     )
 
 

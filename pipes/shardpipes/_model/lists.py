@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -26,6 +27,14 @@ def make_batch(members: list[Any]) -> Item:
     if bytes in kinds:
         members = list(map(as_item, members))
     return list_item(members)
+
+
+def keeping_members(batch: Item, is_kept: list[bool]) -> Item | None:
+    """Return a batch with only some of its members, or `None` if there are none."""
+    uid, origins, form, data = batch
+    form, members = (form, data) if form is _ListOfItems else (None, load(batch))
+    kept = list(compress(members, is_kept))
+    return (uid, list(compress(origins, is_kept)), form, kept) if kept else None
 
 
 class _ListOfItems(Composite):

@@ -62,8 +62,8 @@ class ResizeRecord(NamedTuple):
     """The position at which each rank stopped."""
     batch_sizes: tuple[int, ...] | None = None
     """The sizes of the graph's final batches, from the output backwards, or `None` if they are as today."""
-    excludes: bool = False
-    """Whether the graph excluded any keys then."""
+    excluded: tuple[str, ...] | None = ()
+    """The keys that the graph excluded then, or `None` if they were too many to save."""
     is_base: bool = False
     """Whether all later parts of the epoch divide these ranks' streams directly. See `base_streams.py`."""
 

@@ -29,6 +29,8 @@ CONTENTS = "contents"
 COUNTS = "counts"
 """The note with the numbers of samples in the latest shards, where no index has them."""
 
+TAKEN = "taken"
+"""The kind of note with the state of the input of a user's stage, for counting what remains."""
 
 SOURCES = "sources"
 """The kind of note with the name, items, tokens and repeats of each input of a weighted `mux`."""

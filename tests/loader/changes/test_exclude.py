@@ -1,6 +1,8 @@
 """`exclude`, on its own and when it changes on resume."""
 
 import os
+import re
+import warnings
 from collections import Counter, deque
 
 import pytest
@@ -54,6 +56,7 @@ GRAPHS = {
     "skipping": lambda data, read, keys: (
         shuffled(data).decode(on_error="skip").map(read).batch(3).exclude(keys)
     ),
+    "cached": lambda data, read, keys: shuffled(data).map(read).in_memory_cache().batch(3).exclude(keys),
     "two laps": lambda data, read, keys: (
         shuffled(data).cycle(2).detshuffle(4).map(read).batch(3).exclude(keys)
     ),
@@ -96,6 +99,14 @@ HOLDERS = {
     "flatmap and compose": lambda pipe: (
         pipe.flatmap(lambda sample: [sample] * 2).compose(held_back).map(number)
     ),
+    "scan": lambda pipe: pipe.scan(lambda _, sample: (None, [sample] * 3), None).map(number),
+    "batches": lambda pipe: pipe.batch(3).detshuffle(3).unbatch().compose(iter).map(number),
+    "batches of values": lambda pipe: (
+        pipe.map(dict).batch(3).detshuffle(3).unbatch().compose(iter).map(number)
+    ),
+    "a batch that is partly given": lambda pipe: (
+        pipe.batch(4).unbatch().scan(lambda _, s: (0, [s]), 0).map(number)
+    ),
 }
 
 
@@ -120,14 +131,37 @@ def test_samples_that_a_stage_holds_after_reading_them_may_be_excluded(data, nam
     assert all(seen[n] <= due[n] if n in ever_excluded else seen[n] == due[n] for n in EVERY)
 
 
-def test_batches_that_a_shuffle_holds_keep_their_samples_with_a_warning(data):
-    pipe, excluded = batches(data, 2).detshuffle(3), set(EVERY[::2])
+def test_collated_batches_that_a_shuffle_holds_keep_their_samples_with_a_warning_that_names_them(data):
+    pipe, excluded = (
+        batches(data, 2).collate().detshuffle(3).map(lambda batch: batch.tolist()),
+        set(EVERY[::2]),
+    )
     first, states = run(pipe, 1, steps=2)
-    with pytest.warns(UserWarning, match="Samples that it holds already may still come"):
+    with warnings.catch_warnings(record=True, action="always") as caught:
         second, states = run(pipe.exclude(keys(excluded)), 1, states, 2)
-    rest, _ = run(pipe.exclude(keys(excluded)), 1, states)
+        rest, _ = run(pipe.exclude(keys(excluded)), 1, states)
     taken_before = set(flat(batches(data, 2).header(2 + 3)))
     assert sorted(flat(first, second, rest)) == sorted(set(EVERY) - (excluded - taken_before))
+    named = {int(key) for warning in caught for key in re.findall(r"'(\d+)'", str(warning.message))}
+    assert named == excluded & set(flat(second, rest)) != set()
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("has_been_dealt", [False, True])
+def test_it_may_be_added_ahead_of_ranks_that_take_items_in_turn(data, caplog, has_been_dealt, lag):
+    excluded = EVERY[2::3] if has_been_dealt else EVERY[20::3]
+    pipe = samples(data).flatmap(lambda sample: [number(sample)] * 2).sharding_filter().batch(2)
+    _, states = run(pipe, 3, steps=3, lag=lag)
+    rest, _ = run(pipe.exclude(keys(excluded)), 3, states, on_change="raise")
+    assert sorted(flat(rest)) == [n for n in EVERY[9:] if n not in excluded for _ in range(2)]
+    assert ("dealt again" in caplog.text) == has_been_dealt
+
+
+def test_ranks_that_cannot_be_dealt_their_items_again_refuse_with_the_reason(data):
+    pipe = samples(data).compose(held_back).map(number).sharding_filter()
+    _, states = run(pipe, 2, steps=5)
+    with pytest.raises(sp.StateError, match=r"has just dealt.*at its stage compose"):
+        run(pipe.exclude(keys([2])), 2, states)
 
 
 def test_a_resize_may_follow_at_once_and_another_change_is_asked_to_wait(data):
@@ -162,8 +196,17 @@ def test_it_may_be_added_in_an_epoch_that_has_been_resized(data):
     assert sorted(flat(rest)) == sorted(set(EVERY[1::2]) - set(flat(first, second)))
 
 
-def test_a_change_of_keys_warns_if_the_position_is_behind(data):
-    _, states = run(batches(data).exclude(["00001"]), 1, steps=3, lag=1)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_change_of_keys_is_exact_although_the_position_is_behind(data, ranks):
+    before, after = EVERY[::2], EVERY[::3]
+    first, states = run(batches(data).exclude(keys(before)), 1, steps=3, lag=2)
+    rest, _ = run(batches(data).exclude(keys(after)), ranks, states)
+    whole = flat(batches(data))
+    assert sorted(flat(rest)) == sorted(set(whole[whole.index(first[-1][-1]) + 1 :]) - set(after))
+
+
+def test_a_change_to_a_list_that_was_too_long_to_save_warns_if_the_position_is_behind(data):
+    _, states = run(batches(data).exclude(keys(range(40, 1100))), 1, steps=3, lag=1)
     with pytest.warns(UserWarning, match="excluded keys have changed"):
         run(batches(data).exclude(["00002"]), 1, states)
 

@@ -84,6 +84,19 @@ def test_without_an_index_the_log_estimates_how_many_samples_remain(tmp_path, ca
     assert "Of epoch 0, about 900 samples remain," in caplog.text
 
 
+@pytest.mark.parametrize("name", ["compose", "scan"])
+def test_behind_a_stage_of_the_users_the_log_counts_the_samples_that_it_has_not_taken(tmp_path, caplog, name):
+    numbers = shuffled(numbered_shards(tmp_path, [100] * 12)).map(number)
+    twice = {
+        "compose": numbers.compose(lambda items: (n for n in items for _ in range(2))),
+        "scan": numbers.scan(lambda _, n: (None, [n, n]), None),
+    }[name]
+    _, states = run(twice.batch(6), 2, steps=50)
+    with caplog.at_level(logging.WARNING, "shardpipes"):
+        run(twice.batch(3), 3, states, steps=1)
+    assert "Of epoch 0, about 900 samples remain," in caplog.text
+
+
 @pytest.mark.parametrize(
     ("limit", "words"),
     [

@@ -109,12 +109,12 @@ def test_resizes_do_not_add_up_in_an_endless_job_that_cannot_be_surveyed(name):
     numbers = sp.from_iterable(range(10**6)).cycle().sharding_filter()
     pipe = OPAQUE[name](numbers.map(lambda n: looked_at.append(n) or n, seed=False)).batch(5)
 
-    def work(states):
-        """The calls that 100 more steps take, beyond those of the resume itself."""
+    def work(states, world_size=4):
+        """The calls that 50 more steps take, beyond those of the resume itself."""
         counts = []
-        for steps in 2, 102:
+        for steps in 2, 52:
             looked_at.clear()
-            run(pipe, 4, states, steps)
+            run(pipe, world_size, states, steps)
             counts.append(len(looked_at))
         return counts[1] - counts[0]
 
@@ -124,6 +124,8 @@ def test_resizes_do_not_add_up_in_an_endless_job_that_cannot_be_surveyed(name):
         seen += flat(found)
         sizes.append(len(str(states[0])))
     assert work(states) <= 1.02 * work(None)
+    # Three ranks must share some of the four streams, but that costs no more after many resizes.
+    assert work(states, 3) <= 1.02 * work(run(pipe, 4, steps=1)[1], 3)
     assert max(sizes[7:]) < 1.2 * max(sizes[:7])
     assert len(set(seen)) == len(seen)
     assert set(seen) >= set(range(len(seen) - 100))

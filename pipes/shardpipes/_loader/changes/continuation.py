@@ -17,16 +17,21 @@ import numpy as np
 
 from shardpipes._errors import GraphError, PipeError, StateError, plural
 from shardpipes._exec.services.distributed import Ranks
-from shardpipes._graph.pipe import Pipe, carries, exclusions_digest, info_of
+from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of
 from shardpipes._graph.stage import BatchStage, Drops, Effect
 from shardpipes._loader.changes.comparison import Comparison
-from shardpipes._loader.changes.remaining import SampleCount, samples_left, steps_of_short_epoch
+from shardpipes._loader.changes.remaining import (
+    SampleCount,
+    samples_left,
+    steps_of_short_epoch,
+    up_to_users_stage,
+)
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.state import SavedState
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.state import ResizeRecord, base_number
-from shardpipes._plan.nodes import PlanNode, nodes_of
+from shardpipes._plan.nodes import PlanNode, SplitMethod, nodes_of
 from shardpipes._plan.planner import planned
 from shardpipes._plan.split import ResizeStage
 from shardpipes._stages.read.recent_counts import noted_counts
@@ -53,7 +58,7 @@ def continued(
     in_stream = position._replace(finished=False) if position.finished and carries(pipe) else position
     comparison = Comparison(saved._replace(position=in_stream), pipe, is_thorough=on_change == "continue")
     if not comparison.changes:
-        return position
+        return position if has_added_stages else _with_new_exclusions(position, pipe, ranks)
     if has_added_stages and in_stream.under_way:
         comparison.obstacles.append("the reading service changes the graph, or keeps a position of its own.")
     if on_change == "raise" or comparison.obstacles:
@@ -93,6 +98,46 @@ def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_st
     return _with_record(position, pipe).on(ranks.world_size)
 
 
+def _with_new_exclusions(position: LoaderPosition, pipe: Pipe, ranks: Ranks) -> LoaderPosition:
+    """Ranks that take items in turn go by their numbers, which a newly excluded sample may have shifted."""
+    is_complete = position.under_way and len(position.rank_positions) == position.world_size > 1
+    if not is_complete or position.exclusions == exclusions_of(pipe) or _resumes_in_turn(position, pipe):
+        return position
+    try:
+        changed = _with_ledger(position, nodes_of(pipe), pipe, is_resize=True)
+    except PipeError as obstacle:
+        raise StateError(
+            "The excluded keys have changed for a sample that sharding_filter has just dealt, which shifts "
+            f"the items of all ranks. They cannot be dealt again, because {_in_words(obstacle)} Exclude only "
+            "samples that the run has not reached, or change the keys between epochs. With sharding_filter "
+            "ahead of load_tar, they may change at any time."
+        ) from None
+    log.log(
+        logging.WARNING if ranks.rank == 0 else logging.INFO,
+        "The excluded keys have changed for a sample that sharding_filter has just dealt. The rest of "
+        "epoch %d is dealt again, in another order.",
+        position.epoch,
+    )
+    return changed
+
+
+def _resumes_in_turn(position: LoaderPosition, pipe: Pipe) -> bool:
+    """Try the first rank and the last. The others stand between them, so they read the same samples again."""
+    root = build(planned(nodes_of(pipe)))
+    if not any(node.split is SplitMethod.DEAL_ITEMS and node.depends_on_functions for node in root.walk()):
+        return True
+    for rank in 0, position.world_size - 1:
+        context = replace(
+            position.context(rank, position.world_size, counted=True), run=Run(trial=Trial("", 0))
+        )
+        try:
+            with globals_kept():
+                next(root.run(context, position.rank_positions[rank].stream), None)
+        except PipeError as error:
+            return not isinstance(error, StateError)
+    return True
+
+
 def _changed(position: LoaderPosition, comparison: Comparison) -> LoaderPosition:
     if missing := set(range(position.world_size)) - set(position.rank_positions):
         raise StateError(f"the state lacks rank {min(missing)}. Load a list of all ranks' states.")
@@ -120,7 +165,7 @@ def _prefers_a_ledger(position: LoaderPosition, pipe: Pipe) -> bool:
         has_changed_before
         or info_of(pipe).endless
         or carries(pipe)
-        or position.exclusions != exclusions_digest(pipe)
+        or position.exclusions != exclusions_of(pipe)
     )
 
 
@@ -139,7 +184,7 @@ def _with_record(position: LoaderPosition, pipe: Pipe) -> LoaderPosition:
     if base is not None and all(stop.stream is not None for stop in stops):
         records = records[: base + 1]  # these stops say all that the records after the base have said
     is_base = base is None and (bool(records) or _may_be_endless(nodes_of(pipe)))
-    record = ResizeRecord(stops, excludes=bool(position.exclusions), is_base=is_base)
+    record = ResizeRecord(stops, excluded=position.exclusions.keys, is_base=is_base)
     return position.afresh()._replace(resizes=(*records, record))
 
 
@@ -164,7 +209,7 @@ def _with_ledger(
     )
     context = replace(
         position.context(0, position.world_size, counted=True),
-        excluded=None if position.exclusions else frozenset(),
+        excluded=position.exclusions.stand_in(exclusions_of(pipe)),
         run=Run(memo={}, trial=Trial("", 0)),
     )
     ranks = [
@@ -174,7 +219,7 @@ def _with_ledger(
     with globals_kept():
         root.survey(ranks, survey)
     return position.afresh()._replace(
-        counted=info_of(pipe).counted, resizes=(), ledger=survey.ledger, exclusions=exclusions_digest(pipe)
+        counted=info_of(pipe).counted, resizes=(), ledger=survey.ledger, exclusions=exclusions_of(pipe)
     )
 
 
@@ -202,12 +247,14 @@ def _what_remains(before: LoaderPosition, after: LoaderPosition, comparison: Com
 def _estimate_from_first_rank(position: LoaderPosition, comparison: Comparison) -> SampleCount | None:
     """Survey one rank, which takes no longer than a resume, and assume that all have given as much."""
     pipe, start = comparison.pipe, position.afresh()
-    only_first = start._replace(rank_positions={**start.rank_positions, 0: position.rank_positions[0]})
-    rest = samples_left(pipe, _with_ledger(only_first, comparison.saved_graph(), pipe, is_resize=False))
+    graph, first = up_to_users_stage(comparison.saved_graph(), position.rank_positions[0])
+    only_first = start._replace(rank_positions={**start.rank_positions, 0: first})
+    rest = samples_left(pipe, _with_ledger(only_first, graph, pipe, is_resize=False))
     if rest is None or (whole := samples_left(pipe, start)) is None:
         return None
     given = (whole.samples - rest.samples) * position.world_size
-    return SampleCount(max(whole.samples - given, 0), rest.is_exact and position.world_size == 1)
+    is_exact = rest.is_exact and position.world_size == 1 and first is position.rank_positions[0]
+    return SampleCount(max(whole.samples - given, 0), is_exact)
 
 
 def _remain(count: int, noun: str) -> str:

@@ -10,7 +10,9 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.shard_slice import slice_to_read
-from shardpipes._plan.nodes import nodes_of
+from shardpipes._model.state import RankPosition
+from shardpipes._model.state_notes import TAKEN, note_name, notes_in
+from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.planner import planned
 from shardpipes._stages.order.short_epochs import WithEpoch
 from shardpipes._stages.read.read_shards import ReadShards
@@ -45,6 +47,16 @@ def samples_left(pipe: Pipe, start: LoaderPosition) -> SampleCount | None:
         estimates: list[Node] = []
         count = _of_single_samples(root, estimates).length(context)
     return None if count is None else SampleCount(count, is_exact=not estimates)
+
+
+def up_to_users_stage(graph: PlanNode, at: RankPosition) -> tuple[PlanNode, RankPosition]:
+    """Nobody knows what a `compose` or `scan` has given, so count from what the first of them has taken."""
+    notes, node, found = dict(reversed(list(notes_in(at.stream, TAKEN)))), graph, (graph, at)
+    while len(node.inputs) == 1 and node.effect is not Effect.RENUMBERS:
+        if (taken := notes.get(note_name(TAKEN, node.salt))) is not None:
+            found = node.input, RankPosition(stream=taken)
+        node = node.input
+    return found
 
 
 def _of_single_samples(node: Node, estimates: list[Node]) -> Node:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, repeat
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from shardpipes._errors import PipeError, SampleError, summary
-from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage
+from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.epoch_argument import current_epoch
 from shardpipes._model.item import Excluded, Item, State, Stream, locate, view
 from shardpipes._model.state_notes import take_notes
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
+from shardpipes._stages.runtime.excluded_now import ExcludedNow
 from shardpipes._stages.runtime.node import Node, TracedByRank
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.survey import GIVEN, NOT_GIVEN, Progress, Survey, check_whole_groups
@@ -62,7 +63,7 @@ class Regrouper(TracedByRank, Generic[T]):
         return NOT_GIVEN
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        if node.gets_placeholders:
+        if node.notes_exclusions or node.gets_placeholders:
             groups = _Reading(self, node, context, state).groups()
         else:
             groups = self.groups(
@@ -136,9 +137,10 @@ class _Reading(Generic[T]):
         self._stage, self._node, self._context, self._state = stage, node, context, state
         self._only_held, self._keeps_inputs = only_held, keeps_inputs
         self._notes = ReplayCheck(node.label, node.salt, context, "excluded")
-        excludes = [part.stage for part in node.walk() if isinstance(part.stage, ExcludeStage)]
-        self._key_sets = [one.keys for one in excludes] if context.excluded is None else [context.excluded]
-        self._digest = sum(one.digest for one in excludes) if context.excluded is None else None
+        self._excluded_now = ExcludedNow(node, context)
+        self._digest = self._excluded_now.digest if context.excluded is None else None
+        noted: tuple[int | None, Sequence[str]] = self._notes.saved or (0, ())
+        self._noted_digest, self._noted_keys = noted
         # These are about the inputs after `_oldest`, each of which is known by the state after it.
         self._oldest = self._latest = stage.input_state(node, state)
         self._states: deque[State] = deque()
@@ -146,17 +148,30 @@ class _Reading(Generic[T]):
         self._read_as_noted = 0
 
     def groups(self) -> Groups:
+        now = self._excluded_now
         for group, state in self._stage.groups(self._node, self._context, self._state, self._inputs()):
-            if self._read_as_noted:
-                group = [one for one in group if not any(one[1][1] in keys for keys in self._key_sets)]
+            if self._read_as_noted and now.sees_placeholders:
+                group = [one for one in group if one[1][1] not in now]
+            elif self._read_as_noted:
+                now.warn_of_samples_in([one[1] for one in group])
             self._forget_up_to(take_notes(state)[1].input_state)
             if group:
                 digest = None if self._read_as_noted else self._digest
-                yield group, self._notes.record(state, (digest, [key for _, key in self._excluded]))
+                yield group, self._notes.record(state, (digest, self._keys_to_note()))
+
+    def _keys_to_note(self) -> Sequence[str]:
+        """Where the samples have been dropped at an earlier stage, any of the keys may have been met."""
+        if self._excluded_now.sees_placeholders:
+            return [key for _, key in self._excluded]
+        return self._noted_keys if self._read_as_noted else self._excluded_now.keys or ()
 
     def _inputs(self) -> Inputs[T]:
-        digest, keys = self._notes.saved or (0, ())
-        has_changed = self._node.gets_placeholders and (digest is None or digest != self._digest)
+        digest, keys, node = self._noted_digest, self._noted_keys, self._node
+        has_changed = (node.gets_placeholders or node.notes_exclusions) and (
+            digest is None or digest != self._digest
+        )
+        if has_changed and self._state is not None and not self._excluded_now.sees_placeholders:
+            self._excluded_now.warn_of_untraced_items()
         if has_changed or self._only_held:
             as_noted = replace(self._context, excluded=frozenset(keys)) if has_changed else self._context
             yield from self._stage.held(

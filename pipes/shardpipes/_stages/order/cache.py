@@ -12,7 +12,7 @@ from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.digests import extend_digest, item_identity
-from shardpipes._model.item import Deferred, Item, Origin, State, Stream, copied, load
+from shardpipes._model.item import Deferred, Excluded, Item, Origin, State, Stream, copied, load
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state_notes import comparable
 from shardpipes._stages.runtime.context import Context
@@ -64,7 +64,7 @@ class _CachedStream:
         The items of a user's iterator are only numbered, so their digest includes the iterator's state, which
         tells them apart.
         """
-        self.items.append((*item[:2], _CachedValue, load(item)))
+        self.items.append(item if item[2] is Excluded else (*item[:2], _CachedValue, load(item)))
         identity = item_identity(item) + (digest(comparable(after)) if is_from_iterator else 0)
         self.digests.append(extend_digest(self.digests[-1] if self.digests else 0, identity))
         self.last_state = after
@@ -78,9 +78,10 @@ class _Cache(Operator):
 
     name = "in_memory_cache"
     behaviour = Behaviour(Effect.WRAPS)
+    keeps_placeholders = True
 
     def __init__(self) -> None:
-        self._streams: dict[Context, _CachedStream] = {}
+        self._streams: dict[object, _CachedStream] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Cache, ()
@@ -116,8 +117,8 @@ class _Cache(Operator):
 
         Only the most recently used streams are kept.
         """
-        context = replace(context, run=None)  # type: ignore[arg-type]
-        cached = self._streams[context] = self._streams.pop(context, _CachedStream())
+        key = replace(context, run=None), context.excluded  # type: ignore[arg-type]
+        cached = self._streams[key] = self._streams.pop(key, _CachedStream())
         if len(self._streams) > _MOST_STREAMS:
             del self._streams[next(iter(self._streams))]
         return cached

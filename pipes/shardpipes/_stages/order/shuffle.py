@@ -15,7 +15,7 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.stage import Behaviour, Effect
-from shardpipes._model.item import Excluded, State, Stream
+from shardpipes._model.item import Excluded, Item, State, Stream
 from shardpipes._model.keyed_random import digest, permutation, permuted
 from shardpipes._model.state_notes import take_notes
 from shardpipes._stages.order.sliding_shuffle import (
@@ -86,18 +86,21 @@ class _Shuffle(TracedByRank):
         return shuffle_sliding(source, seed, self.size, start, check, is_selected=node.depends_on_functions)
 
     def _as_excluded_then(self, node: Node, context: Context, state: State) -> Stream:
-        exclusions = EarlierExclusions(node, context)
+        exclusions = EarlierExclusions(node, context, state)
         first, taken = self._held_inputs(node, state)
-        if state is not None and exclusions.has_just_changed and not exclusions.sees_placeholders:
-            exclusions.warn_of_held_items("since an earlier stage has made other items of them")
 
         def source(before: State) -> Stream:
             return exclusions.inputs(node.input.run, before, first, taken.__gt__)
 
         for item, after in self._shuffled(node, context, state, source):
-            is_excluded = exclusions.sees_placeholders and exclusions.still_excludes(item[1][1])
+            kept: Item | None = item
+            if not exclusions.now.sees_placeholders:
+                kept = exclusions.without_excluded(item, node.info.kind)
+            elif exclusions.still_excludes(item[1][1]):
+                kept = (*item[:2], Excluded, None)
             oldest = 0 if self.size is None else first_input(self.size, *take_notes(after)[1][1])
-            yield (*item[:2], Excluded, None) if is_excluded else item, exclusions.record(after, oldest)
+            if kept is not None:
+                yield kept, exclusions.record(after, oldest)
 
     def _held_inputs(self, node: Node, state: State) -> tuple[int, int]:
         """Return the number of the first input that a resume reads again, and how many had been taken."""

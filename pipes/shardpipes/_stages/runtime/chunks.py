@@ -43,13 +43,13 @@ def chunks_of(source: Stream, size: int, run: Run, last_reports: list[Report]) -
     while True:
         pairs: list[Any] = []
         held, error = _HeldReports(pairs), None
-        outer, run.held_reports = run.held_reports, held
+        outer, run.report_to = run.report_to, held.append
         try:
             pairs.extend(islice(source, size))
         except PipeError as upstream:
             error = upstream
         finally:
-            run.held_reports = outer
+            run.report_to = outer
         last_reports += [report for position, report in held if position == len(pairs)]
         count = len(pairs)
         if pairs:

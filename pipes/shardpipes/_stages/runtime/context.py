@@ -41,6 +41,14 @@ class Report(NamedTuple):
     message: str
 
 
+class ObjectMoved(NamedTuple):
+    """An object of the user's has given a value or ended. It travels as a report, to keep its place."""
+
+    memory: Any
+    start: Any
+    place: Any
+
+
 class Trial(NamedTuple):
     """A second, silent run of a stage, which ends once the named error budget has seen so many items."""
 
@@ -62,8 +70,8 @@ class Run:
     inside: tuple[str, Origin] | None = None
     """While a user's iterator runs, this has its stage and its latest input, in a new tuple for each call."""
     trial: Trial | None = None
-    held_reports: list[Report] | None = None
-    """While a pool reads ahead, reports wait here for the stream to reach their place."""
+    report_to: Callable[[Any], None] | None = None
+    """While a pool reads ahead, this holds the reports until the stream has reached their place."""
     _warned: set[Report] = field(default_factory=set)
     _warnings_at_end: list[Report] = field(default_factory=list)
 
@@ -88,11 +96,12 @@ class Run:
     def report_at_end(self, stage: str, message: str) -> None:
         self.report(Report("warning at the end", stage, message))
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report | ObjectMoved) -> None:
         """Deliver a report, unless it must wait for its place in the stream or comes from a trial."""
-        if self.held_reports is not None:
-            self.held_reports.append(report)
-        elif self.trial is None:
+        (self.report_to or self.report_now)(report)
+
+    def report_now(self, report: Report | ObjectMoved) -> None:
+        if self.trial is None and isinstance(report, Report):
             self.deliver(report)
 
     def deliver(self, report: Report) -> None:

@@ -1,7 +1,7 @@
 """Reading a stage's input again as it was, although the excluded keys have changed since.
 
 A placeholder keeps the place of one sample. But nobody knows how many items an unread sample would have made
-in a `flatmap`, or whether a filter would have kept it. So a shuffle or a `compose` after such a stage reads
+in a `flatmap`, or whether a filter would have kept it. So a shuffle, `scan` or `compose` after it reads
 the inputs that it had taken under the keys that it had then, and only the later ones under today's keys.
 """
 
@@ -12,17 +12,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardpipes._graph.stage import ExcludeStage
-from shardpipes._model.item import Excluded, State, Stream
+from shardpipes._model.exclusions import MOST_KEYS_SAVED
+from shardpipes._model.item import Excluded, Item, State, Stream
 from shardpipes._model.state import Count, load_state
-from shardpipes._plan.exclusions import DropStage
+from shardpipes._model.state_notes import take_notes
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.excluded_now import STAND_IN_KEYS, ExcludedNow
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import ReplayCheck
-
-_MOST_KEYS_NOTED = 1000
-_STAND_IN_KEYS = -1
-"""The digest of keys that a later stage has put in the place of today's."""
 
 
 class ExclusionsNote(NamedTuple):
@@ -31,35 +29,26 @@ class ExclusionsNote(NamedTuple):
     digest: int = 0
     """It stands for the latest list of keys."""
     later_keys: tuple[str, ...] | None = ()
-    """The keys that the latest list has met, or `None` if they are too many or not known."""
+    """The keys that the latest list has met, or else the whole list. It is `None` if both are too long."""
 
 
 class EarlierExclusions:
     """The input of one stage in one pass. The inputs are numbered, placeholders included."""
 
-    def __init__(self, node: Node, context: Context) -> None:
-        self._node, self._context = node, context
+    def __init__(self, node: Node, context: Context, state: State) -> None:
+        self._context = context
         self._notes = ReplayCheck(node.label, node.salt, context, "excluded")
-        excludes = [part.stage for part in node.walk() if isinstance(part.stage, ExcludeStage)]
-        if context.excluded is None:
-            self._key_sets, digest = [one.keys for one in excludes], sum(one.digest for one in excludes)
-        else:
-            self._key_sets, digest = [context.excluded], _STAND_IN_KEYS if context.excluded else 0
-        self.sees_placeholders = not any(
-            isinstance(part.stage, DropStage) or (part.gets_placeholders and part.stage.drops_placeholders)
-            for part in node.input.walk()
-        )
+        self.now = ExcludedNow(node, context)
+        digest = self.now.digest
         saved = load_state(self._notes.saved, ExclusionsNote(), node.label)
         self._has_changed = saved.later_keys is not None and (
-            saved.digest != digest or digest == _STAND_IN_KEYS
+            saved.digest != digest or digest == STAND_IN_KEYS
         )
         self._saved, self._earlier, self._digest = saved, list(saved.earlier), digest
-        self._later: deque[tuple[int, str]] = deque(maxlen=_MOST_KEYS_NOTED)
+        self._later: deque[tuple[int, str]] = deque(maxlen=MOST_KEYS_SAVED)
         self._later_keys: tuple[str, ...] | None = ()
-
-    @property
-    def has_just_changed(self) -> bool:
-        return self._has_changed and self._context.excluded is None
+        if state is not None and saved.digest != digest and context.excluded is None:
+            self.now.warn_of_untraced_items()
 
     def inputs(
         self,
@@ -86,24 +75,40 @@ class EarlierExclusions:
                 self._later_keys = None
             yield pair
 
+    def finishing_an_input(self, run: Callable[[Context, State], Stream], state: State) -> Stream:
+        """Run a stage that has a `PartlyGiven` state, and takes batches apart. It holds only one of them."""
+        if _is_partly_given(state) and (self._earlier or self._has_changed):
+            self._earlier = self._earlier or [(1, self._saved.later_keys or ())]
+            no_workers = replace(self._context.run, pool=None)  # they would read ahead under the earlier keys
+            as_then = replace(self._context, excluded=frozenset(self._earlier[0][1]), run=no_workers)
+            for item, state in run(as_then, state):  # noqa: B020
+                if (kept := self.without_excluded(item)) is not None:
+                    yield kept, self.record(state, 0) if _is_partly_given(state) else state
+                if not _is_partly_given(state):
+                    break
+        self._earlier = []
+        for item, after in run(self._context, state):
+            yield item, self.record(after, 0) if _is_partly_given(after) else after
+
     def still_excludes(self, key: object) -> bool:
         """Whether an item with this key, which was taken before the keys changed, must not be given."""
-        return bool(self._earlier) and any(key in keys for keys in self._key_sets)
+        return bool(self._earlier) and key in self.now
+
+    def without_excluded(self, item: Item, kind: Kind = Kind.UNKNOWN) -> Item | None:
+        return self.now.removed_from(item, kind) if self._earlier else item
 
     def record(self, state: State, oldest: int) -> State:
         """Add the note to a state from which a resume reads the inputs from number `oldest` on."""
         while self._later and self._later[0][0] < oldest:
             self._later.popleft()
             self._later_keys = None
-        is_known = len(self._later) < _MOST_KEYS_NOTED and (self.sees_placeholders or not self._digest)
+        is_known = len(self._later) < MOST_KEYS_SAVED and (self.now.sees_placeholders or not self._digest)
         if is_known and self._later_keys is None:
             self._later_keys = tuple(key for _, key in self._later)
         self._earlier = [stretch for stretch in self._earlier if stretch[0] > oldest]
-        note = tuple(self._earlier), self._digest, self._later_keys if is_known else None
+        note = tuple(self._earlier), self._digest, self._later_keys if is_known else self.now.keys
         return self._notes.record(state, note)
 
-    def warn_of_held_items(self, which: str) -> None:
-        self._context.run.report_warning(
-            self._node.label,
-            f"the excluded keys have changed. Samples that it holds already may still come, {which}.",
-        )
+
+def _is_partly_given(state: State) -> bool:
+    return state is not None and bool(take_notes(state)[1][1])

@@ -19,12 +19,13 @@ def reporting_in_step(on_workers: Callable[[Stream], Results], source: Stream, r
 
     def holding() -> Stream:
         while True:
-            outer, run.held_reports = run.held_reports, []
+            reports: list[Report] = []
+            outer, run.report_to = run.report_to, reports.append
             try:
                 pair = next(source, None)
             finally:
-                held.append(run.held_reports)
-                run.held_reports = outer
+                held.append(reports)
+                run.report_to = outer
             if pair is None:
                 return
             yield pair

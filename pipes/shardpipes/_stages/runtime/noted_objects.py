@@ -2,8 +2,7 @@
 
 An object that a resume finds in the middle of its pass gets its state from the stream's own. But one that has
 ended, has not begun, or is read again from its start needs its state too. So each state of a pass has a note
-with every object's `Start` in that pass, and with the `Place` that the object has reached. Where workers read
-ahead, that place is ahead of the stream, but it is used only if the object does not run again.
+with every object's `Start` in that pass, and with the `Place` that the object has reached.
 """
 
 from __future__ import annotations
@@ -12,10 +11,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardpipes._errors import summary
-from shardpipes._model.item import State, Stream
+from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.state import load_state
 from shardpipes._plan.users_objects import NoteObjectsStage
-from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.context import Context, ObjectMoved, Report, Run
 from shardpipes._stages.runtime.node import Node, OneForOne, Operator
 from shardpipes._stages.runtime.own_state import ObjectMemory, Place, Start, state_if_any
 from shardpipes._stages.runtime.replay_check import ReplayCheck
@@ -56,6 +55,7 @@ class RunsAnObject(Operator):
                 f"it starts its next pass without what it had kept from the last one. {summary(error)}",
             )
         memory.place, memory.is_in_place = place, True
+        memory.state_at_rest = state_if_any(self.stateful_object)
 
     def check_place(self) -> None:
         """Call this between two passes, when the user's program may have changed the object.
@@ -64,8 +64,8 @@ class RunsAnObject(Operator):
         """
         memory, own = self.memory, state_if_any(self.stateful_object)
         if memory.reader is None and memory.place is None:
-            memory.place = None if own is None else Place(own)
-        elif memory.is_in_place and memory.place is not None and memory.place.own != own:
+            memory.place, memory.state_at_rest = None if own is None else Place(own), own
+        elif memory.is_in_place and memory.state_at_rest != own:
             memory.place = None
 
 
@@ -76,16 +76,46 @@ class NoteObjects(NoteObjectsStage, OneForOne):
             for part in node.walk()
             if isinstance(part.stage, RunsAnObject) and part.stage.stateful_object is not None
         }
-        notes, starts = ReplayCheck(self.name, 0, context, OBJECTS), dict[ObjectMemory, Start]()
+        notes, tracker = ReplayCheck(self.name, 0, context, OBJECTS), _Tracker(context.run)
         saved = load_state(notes.saved, ObjectsNote(), self.name)
         for memory, (start, place) in zip(stages, saved.objects, strict=False):
             memory.place, memory.is_in_place = place, False
-            starts |= {} if start is None else {memory: start}
-        for stage, _ in stages.values() if state is None else ():
-            stage.check_place()
-        inner = replace(context, object_starts=(*context.object_starts, starts))
-        for item, after in node.input.run(inner, state):
-            note = ObjectsNote(tuple((starts.get(memory), memory.place) for memory in stages))
-            yield item, notes.record(after, note)
+            tracker.starts |= {} if start is None else {memory: start}
+        for memory, (stage, _) in stages.items():
+            if state is None:
+                stage.check_place()
+            tracker.places[memory] = memory.place
+        stream = node.input.run(
+            replace(context, object_starts=(*context.object_starts, tracker.starts)), state
+        )
+        while (pair := tracker.next_of(stream)) is not None:
+            note = ObjectsNote(
+                tuple((tracker.starts.get(memory), tracker.places[memory]) for memory in stages)
+            )
+            yield pair[0], notes.record(pair[1], note)
         for stage, part in stages.values():
             stage.put_object_in_place(part, context)
+
+
+class _Tracker:
+    """Follows the objects as far as the stream has got, although workers may have read further ahead."""
+
+    def __init__(self, run: Run) -> None:
+        self.starts: dict[ObjectMemory, Start] = {}
+        self.places: dict[ObjectMemory, Place | None] = {}
+        self._run = run
+        self._outer = run.report_to
+
+    def next_of(self, stream: Stream) -> tuple[Item, State] | None:
+        self._outer, self._run.report_to = self._run.report_to, self._see
+        try:
+            return next(stream, None)
+        finally:
+            self._run.report_to = self._outer
+
+    def _see(self, report: Report | ObjectMoved) -> None:
+        if isinstance(report, ObjectMoved):
+            self.places[report.memory] = report.place
+            if report.start is not None:
+                self.starts.setdefault(report.memory, report.start)
+        (self._outer or self._run.report_now)(report)

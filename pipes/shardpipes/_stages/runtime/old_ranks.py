@@ -40,11 +40,11 @@ class OldRank(NamedTuple):
         """Return where the items begin that it had not given, or `None` if it had run out.
 
         Its saved stream may be some steps behind. Those are passed over as it took them, in its own batches
-        and before any `exclude`.
+        and under the keys that it excluded.
         """
         (steps, taken, state), context = self.stop, self.context
         if behind := steps - taken:
-            excluded = context.excluded if self.record.excludes else frozenset()
+            excluded = context.excluded if self.record.excluded is None else frozenset(self.record.excluded)
             stream = _with_batch_sizes(root, self.record.batch_sizes or ()).run(
                 replace(context, unwanted=behind, excluded=excluded), state
             )

@@ -72,6 +72,8 @@ class ObjectMemory:
     first_state_after: str | None = None
     """The object's state after the first item that it gave from the loaded state."""
     place: Place | None = None
+    state_at_rest: str | None = None
+    """The object's state when its last iterator ended or was dropped."""
     is_in_place: bool = True
     """This is false after a resume, until the object has been run or has been put in its place."""
     reader: object = None

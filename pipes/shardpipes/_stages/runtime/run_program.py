@@ -17,8 +17,10 @@ from shardpipes._plan.nodes import DownloadMode, FusedStages, Site
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, Run, Trial
 from shardpipes._stages.runtime.downloads import with_downloads
+from shardpipes._stages.runtime.earlier_exclusions import EarlierExclusions
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank, can_run_twice
+from shardpipes._stages.runtime.excluded_now import ExcludedNow
 from shardpipes._stages.runtime.fan_out import FanOut, label_of_input, without_given_outputs
 from shardpipes._stages.runtime.held_reports import reporting_in_step
 from shardpipes._stages.runtime.meter import Meter
@@ -33,6 +35,16 @@ class RunProgram(FusedStages, OneForOne):
     """Its state shows neither how the stages were fused nor how a service has cut the work into tasks."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
+        if (
+            self.program.fans_out
+            and node.notes_exclusions
+            and not ExcludedNow(node, context).sees_placeholders
+        ):
+            # Only a state that is in the middle of an input has a note of the keys.
+            exclusions = EarlierExclusions(node, context, state if state and state[1] else None)
+            return exclusions.finishing_an_input(
+                lambda then, before: self._outputs(node, *then.with_notes_of(before)), state
+            )
         stream = self._outputs(node, context, state)
         return compacted(node, stream) if self.program.only_filters else stream
 
@@ -158,7 +170,10 @@ class RunProgram(FusedStages, OneForOne):
         if run.pool is None or node.site is not Site.WORKER:
             return run_here(self.program, key, source, meter.clock(self.program))
         on_workers = partial(run.pool.results, self.program, key, meter=meter)
-        if any(Drops.BAD_ITEMS in part.drops for part in node.input.walk()):
+        if any(
+            Drops.BAD_ITEMS in part.drops or part.stage.stateful_object is not None
+            for part in node.input.walk()
+        ):
             return reporting_in_step(on_workers, source, run)
         return on_workers(source)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,7 +16,7 @@ from shardpipes._model.item import Copied, Item, Origin, State, Stream, locate, 
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import IDENTITY, POSITION, note_name, take_notes
-from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.context import Context, ObjectMoved
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.own_state import ObjectMemory, OwnState, Place, Start, state_if_any
 from shardpipes._stages.runtime.replay_check import ReplayCheck
@@ -188,7 +187,7 @@ def run_to_place(start: StartIterator, user_code: UserCode, memory: ObjectMemory
     if not checkpoint.given and given != 1:  # its state holds no position
         user_code.stateful_object.load_state_dict(user_state.from_text(place.own))
         return
-    user_code.seed, context = place.seed, replace(context, object_starts=())
+    user_code.seed = place.seed
     for attempt in _attempts(checkpoint):
         rest = _values_after(given, start, user_code, context, memory, attempt)
         with suppress(PipeError), closing(rest):
@@ -225,8 +224,6 @@ def _values_after(
         # The state of a source that stays the same from one value to the next is no position.
         if count == 1 or own is None:
             usable = Checkpoint(own=own and first_own)
-            for of_pass in context.object_starts if usable.own is not None else ():
-                of_pass.setdefault(memory, Start(user_code.seed, usable.own, following))
         elif before.own is not None and (own != before.own or not user_code.is_source):
             usable = before
         notes = usable.own and {POSITION: count, note: usable._replace(following=following)}
@@ -235,6 +232,8 @@ def _values_after(
             # Only a source is taken to its place by running it, for which it needs the stream's state.
             last = state if user_code.is_source else count
             memory.place = None if own is None else Place(own, user_code.seed, last)
+            first = Start(user_code.seed, usable.own, following) if count == 1 and usable.own else None
+            context.run.report(ObjectMoved(memory, first, memory.place))
         if count == checked_at:
             check.verify(so_far)
             if expected and expected != following:
@@ -279,14 +278,11 @@ def _values(
     finally:
         user_code.end()
         if memory.reader is user_code.token and user_code.stateful_object is not None:
-            _note_rest(user_code, memory, has_ended=has_ended)
-
-
-def _note_rest(user_code: UserCode, memory: ObjectMemory, *, has_ended: bool) -> None:
-    """An iterator may change its object once more when it ends or is dropped."""
-    if (own := state_if_any(user_code.stateful_object)) is not None:
-        place = memory.place or Place(own)
-        memory.place = place._replace(own=own, has_ended=place.has_ended or has_ended)
+            # An iterator may change its object once more when it ends or is dropped.
+            memory.state_at_rest = own = state_if_any(user_code.stateful_object)
+            if has_ended and own is not None:
+                memory.place = (memory.place or Place(own))._replace(own=own, has_ended=True)
+                user_code.context.run.report(ObjectMoved(memory, None, memory.place))
 
 
 def with_snapshots(stream: Stream) -> Stream:

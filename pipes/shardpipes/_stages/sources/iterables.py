@@ -17,7 +17,7 @@ import torch
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.digests import sequence_digest, value_identity
 from shardpipes._model.item import Copied, State, Stream
-from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.context import Context, Trial
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.noted_objects import RunsAnObject
 from shardpipes._stages.runtime.own_state import ObjectMemory, OwnState, Place, if_stateful
@@ -88,7 +88,8 @@ class IterableSource(SequenceSource, RunsAnObject):
         yield from with_snapshots(replay(source._started, UserCode(node, context), state, source.memory))
 
     def move_object(self, node: Node, context: Context, place: Place) -> None:
-        run_to_place(self._started, UserCode(node, context), self.memory, place)
+        silent = replace(context, run=replace(context.run, trial=Trial("", 0), report_to=None))
+        run_to_place(self._started, UserCode(node, silent), self.memory, place)
 
     def _started(self, own_state: OwnState) -> Iterable[Any]:
         own_state.attach(self.items)

@@ -23,14 +23,17 @@ from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.epoch_argument import takes_epoch
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import Excluded, State, Stream, load
+from shardpipes._model.state_notes import TAKEN
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.earlier_exclusions import EarlierExclusions
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
+from shardpipes._stages.runtime.excluded_now import key_of
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.noted_objects import RunsAnObject
 from shardpipes._stages.runtime.own_state import ObjectMemory, OwnState, Place, if_stateful, state_if_any
+from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
 from shardpipes._stages.transform.functions import label_with_function
 
@@ -90,17 +93,14 @@ class _Compose(RunsAnObject):
         return self._as_excluded_then(node, user_code, state)
 
     def _as_excluded_then(self, node: Node, user_code: UserCode, state: State) -> Stream:
-        exclusions = EarlierExclusions(node, user_code.context)
-        if state is not None and exclusions.has_just_changed:
-            exclusions.warn_of_held_items('unless its items are dicts with a "__key__"')
+        exclusions = EarlierExclusions(node, user_code.context, state)
 
         def source(before: State) -> Stream:
             run = partial(with_downloads, node.input)
             return exclusions.inputs(run, before, user_code.inputs, lambda _: user_code.is_replaying)
 
         for item, after in self._outputs(node, user_code, state, source):
-            key = item[3].get("__key__") if type(item[3]) is dict else None
-            if not (isinstance(key, str) and exclusions.still_excludes(key)):
+            if not exclusions.still_excludes(key_of(item[3])):
                 yield item, exclusions.record(after, 0)
 
     def _outputs(
@@ -138,7 +138,9 @@ class _Compose(RunsAnObject):
                 guard.misses = 0
                 yield output
 
-        return with_snapshots(replay(outputs, user_code, state, self.memory))
+        taken = ReplayCheck(node.label, node.salt, context, TAKEN)
+        for item, after in with_snapshots(replay(outputs, user_code, state, self.memory)):
+            yield item, taken.record(after, user_code.input_state)
 
 
 class _InputWanted(Exception):

@@ -19,15 +19,17 @@ from shardpipes._model import user_state
 from shardpipes._model.digests import extend_digest, origin_identity
 from shardpipes._model.epoch_argument import takes_epoch
 from shardpipes._model.global_generators import seed_globals, takes_rng
-from shardpipes._model.item import Copied, Origin, State, Stream, load, locate, snapshot
+from shardpipes._model.item import Copied, Excluded, Origin, State, Stream, load, locate, snapshot
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.state import Count
+from shardpipes._model.state_notes import TAKEN, take_notes
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
+from shardpipes._stages.runtime.earlier_exclusions import EarlierExclusions
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.replay_check import replay_failure
+from shardpipes._stages.runtime.replay_check import ReplayCheck, replay_failure
 from shardpipes._stages.transform.functions import label_with_function
 
 _NO_ORIGIN = None, None
@@ -73,6 +75,10 @@ class ScanState(NamedTuple):
     """How many items have been given since. A resume makes the call that they came from again."""
     call: int = 0
     """A digest of that call's input and of its number of items, which must come out the same."""
+    inputs: Count = 0
+    """How many inputs come ahead of `input_state`, with the placeholders of excluded samples."""
+    inputs_of_call: Count = 0
+    """How many inputs had been taken at the call that is partly given."""
 
 
 class _Call(NamedTuple):
@@ -83,6 +89,7 @@ class _Call(NamedTuple):
     items: list[Any]
     after: ScanState | None
     """This is `None` for the call of `flush`."""
+    inputs_taken: int
 
 
 @dataclass
@@ -92,40 +99,64 @@ class _Scan(Operator):
     flush: Callable[[Any], Iterable[Any]] | None
     seeded: bool
     name = "scan"
+    drops_placeholders = True
 
     def __post_init__(self) -> None:
         self.behaviour = Behaviour(Effect.ITERATES, Drops.BY_FUNCTION, self.seeded)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         start = node.load_state(state, ScanState(self.first_state, None, 0))
-        for first_uid, origin, items, after in self._calls(node, context, start):
+        if node.notes_exclusions:
+            outputs = self._as_excluded_then(node, context, state, start)
+        else:
+            outputs = self._outputs(
+                node, context, start, with_downloads(node.input, context, start.input_state)
+            )
+        taken = ReplayCheck(node.label, node.salt, context, TAKEN)
+        return ((item, taken.record(after, take_notes(after)[1].input_state)) for item, after in outputs)
+
+    def _as_excluded_then(self, node: Node, context: Context, state: State, start: ScanState) -> Stream:
+        """The call that a resume makes again needs the input that it had, even if that is excluded now."""
+        exclusions = EarlierExclusions(node, context, state)
+        run = partial(with_downloads, node.input)
+        inputs = exclusions.inputs(run, start.input_state, start.inputs, start.inputs_of_call.__gt__)
+        for item, after in self._outputs(node, context, start, inputs):
+            if (kept := exclusions.without_excluded(item)) is not None:
+                yield kept, exclusions.record(after, after.inputs)
+
+    def _outputs(self, node: Node, context: Context, start: ScanState, inputs: Stream) -> Stream:
+        for first_uid, origin, items, after, taken in self._calls(node, context, start, inputs):
             call = extend_digest(first_uid + origin_identity(origin), len(items))
             if start.given and call != start.call:
                 raise replay_failure(node.label)
             for count, value in enumerate(items[start.given :], start.given + 1):
-                partly_given = start._replace(given=count, call=call)
+                partly_given = start._replace(given=count, call=call, inputs_of_call=taken)
                 is_finished = after is not None and count == len(items)
                 yield (first_uid + count, origin, Copied, value), after if is_finished else partly_given
             start = after or start._replace(given=0)
         if start.given:
             raise replay_failure(node.label)
 
-    def _calls(self, node: Node, context: Context, start: ScanState) -> Iterator[_Call]:
+    def _calls(self, node: Node, context: Context, start: ScanState, inputs: Stream) -> Iterator[_Call]:
         own, seed = user_state.from_text(start.own), context.item_seed() + node.salt
         fn = partial(self.fn, epoch=context.epoch) if takes_epoch(self.fn, own, "item") else self.fn
         wants_rng = takes_rng(self.fn)
         advice = "Check that its function returns items."
         guard = EmptyStreamGuard(context.run, node.label, endless=False, advice=lambda: advice)
-        for item, input_state in with_downloads(node.input, context, start.input_state):
+        taken = start.inputs
+        for item, input_state in inputs:
+            taken += 1
+            if item[2] is Excluded:
+                continue
             uid, origin, value = item[0], item[1], load(item)
             with self._user_code(node, context, origin, mix(seed + uid)):
                 options: dict[str, Any] = {"rng": np.random.default_rng(mix(seed + uid))} if wants_rng else {}
                 own, returned = _checked_pair(fn(own, value, **options))
                 items = _copied_items(returned)
-                after = ScanState(user_state.to_text(own), input_state, 0) if items else None
+                after = ScanState(user_state.to_text(own), input_state, 0, inputs=taken) if items else None
             if items:
                 guard.misses = 0
-                yield _Call(mix(uid), origin, items, after)
+                yield _Call(mix(uid), origin, items, after, taken)
             else:
                 guard.count_miss()
         if self.flush is not None:
@@ -133,7 +164,7 @@ class _Scan(Operator):
             with self._user_code(node, context, _NO_ORIGIN, last_seed):
                 options = {"epoch": context.epoch} if takes_epoch(self.flush, own) else {}
                 items = _copied_items(self.flush(own, **options))
-            yield _Call(last_seed, _NO_ORIGIN, items, None)
+            yield _Call(last_seed, _NO_ORIGIN, items, None, taken)
 
     @contextmanager
     def _user_code(self, node: Node, context: Context, origin: Origin, seed: int) -> Iterator[None]:
