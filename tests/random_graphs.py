@@ -77,6 +77,7 @@ STEPS = (
         "with_length",
         "map_batches",
         "scan",
+        "split_by_key",
     ),
     *("header", "slice", "resample", "with_epoch"),
 )
@@ -271,6 +272,12 @@ def shard_number(name):
     return int(Path(name).stem)
 
 
+def parts_together(pipe, step):
+    with_keys = pipe.map(lambda sample: {"__key__": str(number(sample)), "cls": number(sample)})
+    first, second = with_keys.split_by_key(a=0.3, b=0.7, seed=step.b).values()
+    return first.concat(second)
+
+
 def add_shard_step(pipe, step):
     return {
         "detshuffle": lambda: pipe.detshuffle(step.a, seed=step.b),
@@ -327,6 +334,7 @@ def add_step(pipe, step, skip, is_split):
         "weighted mux": lambda: pipe.mux(other, weights=[step.a, step.b + 1]),
         "bucket by total": lambda: pipe.bucket(key, max_total=4 + step.b, buffer_size=3 * step.a).unbatch(),
         "zip": lambda: pipe.zip(pipe).map(lambda pair: pair[step.b % 2]),
+        "split_by_key": lambda: parts_together(pipe, step),
         "cycle": lambda: pipe.cycle(step.a % 2 + 1),
         "in_memory_cache": pipe.in_memory_cache,
         "with_length": lambda: pipe.with_length(step.a),

@@ -136,7 +136,7 @@ def check_change(pipe, case, data, folder, expected):
 def check_exclusion(case, data, folder, expected):
     """Samples that are excluded on resume stop coming, and all others come as often as ever.
 
-    The exceptions are those that a warning names, and those inside items that do not name their samples.
+    The exceptions are those that a warning names, and those that a stage of the user's has taken.
     """
     if not random_graphs.reads_shards(case):
         return
@@ -151,7 +151,7 @@ def check_exclusion(case, data, folder, expected):
         with warnings.catch_warnings(record=True, action="always") as caught:
             found, errors, states = run_ranks(pipe, case.seed, 2, states, steps)
         warned = " ".join(str(warning.message) for warning in caught)
-        is_untraced |= bool(re.search(r"Samples that (compose|scan|pack|zip)\S* has taken", warned))
+        is_untraced |= bool(re.search(r"Samples that (compose|scan)\S* has taken", warned))
         if errors:  # all that a stage has left may be bad
             return
         assert is_untraced or all(repr(keys[n]) in warned for n in found.keys() & (excluded or ()))

@@ -81,7 +81,7 @@ def images_in(sample: Mapping[str, Any], record: Mapping[str, Any], folder: str 
     ]:
         return [bytes(sample[name]) for name in sorted(members, key=lambda name: (len(name), name))]
     found = record.get("images") or record.get("image") or []
-    folder = os.path.dirname(sample["__url__"]) if folder is None else folder
+    folder = os.path.dirname(sample.get("__url__", "")) if folder is None else folder
     return [_bytes_or_path(image, folder) for image in (found if isinstance(found, list) else [found])]
 
 

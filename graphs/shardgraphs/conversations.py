@@ -66,10 +66,13 @@ def conversations(
             "Pass a chat_template that does.",
             stacklevel=3,
         )
+    encoding = reading.get("encoding")
     folder = None if image_folder is None else os.fspath(image_folder)
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     pipe = pipe.map(
-        partial(tokenize, chat, vision, messages_field.split(";"), folder), on_error=on_error, seed=False
+        partial(tokenize, chat, vision, messages_field.split(";"), folder, encoding),
+        on_error=on_error,
+        seed=False,
     )
     fit = partial(fit_to_row, length, vision, truncates=overlong == "truncate")
     pipe = pipe.map(fit, on_error="raise" if overlong == "raise" else sp.Skip(share=1), seed=False)
@@ -97,19 +100,28 @@ def _chat_of(processor: Any, template: str | None) -> Chat:
 
 
 def tokenize(
-    chat: Chat, vision: Vision | None, fields: list[str], folder: str | None, sample: Mapping[str, Any]
+    chat: Chat,
+    vision: Vision | None,
+    fields: list[str],
+    folder: str | None,
+    encoding: str | None,
+    sample: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Return a sample's tokens and labels, and its images still encoded."""
-    record = json.loads(sample["json"]) if isinstance(sample.get("json"), bytes) else sample
+    record: Any = sample
+    if isinstance(member := sample.get("json"), bytes):
+        record = json.loads(member if encoding is None else member.decode(encoding))
+    elif isinstance(member, dict | list) and not any(field in sample for field in fields):
+        record = member  # the source has decoded it
     record = {fields[0]: record} if isinstance(record, list) else record
-    if (turns := next(filter(None, map(record.get, fields)), None)) is None:
+    if (turns := next(filter(None, (_at_path(record, field) for field in fields)), None)) is None:
         raise ValueError(f"it has no messages under {' or '.join(fields)}. Its fields are {list(record)}")
     images = images_in(sample, record, folder)
     turns, tools = (
         json.loads(one) if isinstance(one, str) and one[:1] == "[" else one
         for one in (turns, record.get("tools"))
     )
-    if sample["__url__"].endswith(".parquet"):
+    if sample.get("__url__", "").endswith(".parquet"):
         turns, tools = without_nulls([turns, tools])
     messages = messages_of(turns)
     if record.get("system") and messages[0]["role"] != "system":
@@ -123,8 +135,16 @@ def tokenize(
         copies = np.where(is_image, vision.tokens, 1)
         tokens, labels = tokens.repeat(copies), np.where(is_image, IGNORED, labels).repeat(copies)
     labels[0] = IGNORED  # a model would predict it from the conversation before this one
-    names = {name: sample[name] for name in ("__key__", "__url__")}
+    names = {name: sample[name] for name in ("__key__", "__url__") if name in sample}
     return names | {"input_ids": tokens, "labels": labels, "images": msgpack.packb(images)}
+
+
+def _at_path(record: Mapping[str, Any], name: str) -> Any:
+    """Return a field, or else the value at a path such as "json.meta.turns", or `None`."""
+    value: Any = record
+    for part in [name] if name in record else name.removeprefix("json.").split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
+    return value
 
 
 def fit_to_row(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import shardpipes as sp
+from shardgraphs._shared import columns_for, transformed
 
 
 def embeddings(
@@ -14,6 +15,8 @@ def embeddings(
     batch_size: int = 1024,
     train: bool = True,
     fields: str | Sequence[str] = ("npy", "cls"),
+    transform: Callable[..., Any] | None = None,
+    allow_pickle: bool = False,
     drop_last: bool = False,
     on_error: sp.OnError = "raise",
     **reading: Any,
@@ -21,11 +24,17 @@ def embeddings(
     """Batches that are a tuple of these fields, each decoded by its extension and stacked.
 
     Args:
+        transform: A function to apply to the first field of each sample.
+        allow_pickle: Whether to load pickles, which can run code.
         **reading: Any other option goes to the `samples` graph.
     """
     fields = fields.split() if isinstance(fields, str) else fields
-    pipe = sp.graph(
-        "samples", urls, train=train, on_error=on_error, **{"columns": fields, "arrays": True} | reading
+    reading = {"columns": list(map(columns_for, fields)), "arrays": True} | reading
+    pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
+    encoding = str(reading.get("encoding", "utf-8"))
+    pipe = pipe.decode(None, only=fields, encoding=encoding, allow_pickle=allow_pickle, on_error=on_error)
+    return (
+        transformed(pipe.to_tuple(*fields, on_error=on_error), transform)
+        .batch(batch_size, drop_last)
+        .collate()
     )
-    pipe = pipe.decode(None, only=fields, on_error=on_error).to_tuple(*fields, on_error=on_error)
-    return pipe.batch(batch_size, drop_last).collate()

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import shardpipes as sp
-
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+from shardgraphs._shared import Normalize, check_device, transformed, with_decoded
 
 
 def image_classification(
@@ -19,7 +17,7 @@ def image_classification(
     batch_size: int = 64,
     image_size: int = 224,
     train: bool = True,
-    normalize: bool | tuple[Sequence[float], Sequence[float]] = False,
+    normalize: Normalize = False,
     transform: Callable[..., Any] | None = None,
     image_field: str = "jpg;jpeg;png;webp",
     label_field: str = "cls",
@@ -38,11 +36,10 @@ def image_classification(
         decode_device: Decode, crop and normalise whole batches on this device, such as `"cuda"`.
         **reading: Any other option goes to the `samples` graph.
     """
-    if transform is not None and decode_device is not None:
-        raise sp.GraphError("transform needs each image on the CPU, so it cannot be used with decode_device.")
+    check_device(transform, decode_device)
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     codecs = {label_field: "cls"} if transform is None else {label_field: "cls", image_field: "pil"}
-    pipe = pipe.decode(fields=codecs, only=list(codecs), on_error=on_error)
+    pipe = with_decoded(pipe, codecs, on_error, reading)
     if transform is None:
         crop = pipe.decode_random_crop if train else pipe.decode_center_crop
         on_device: dict[str, Any] = (
@@ -50,23 +47,5 @@ def image_classification(
         )
         pipe = crop(image_size, field=image_field, on_error=on_error, **on_device)
     pipe = pipe.to_tuple(image_field, label_field, on_error=on_error)
-    if transform is not None:
-        pipe = pipe.map_tuple(transform)
-    if normalize and decode_device is None:
-        pipe = pipe.map_tuple(partial(_normalize, *_mean_and_std(normalize)), seed=False)
+    pipe = transformed(pipe, transform, decode_device is None and normalize)
     return pipe.batch(batch_size, drop_last).collate()
-
-
-def _mean_and_std(normalize: Any) -> torch.Tensor:
-    values = _IMAGENET if normalize is True else normalize
-    try:
-        return torch.tensor(values, dtype=torch.float32).view(2, 3, 1, 1)
-    except (RuntimeError, TypeError, ValueError):
-        raise sp.GraphError(
-            f"normalize must be True or (three means, three stds), not {normalize!r}."
-        ) from None
-
-
-def _normalize(mean: torch.Tensor, std: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
-    floats = image.float().div_(255) if image.dtype == torch.uint8 else image.clone()
-    return floats.sub_(mean).div_(std)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import shardpipes as sp
 
@@ -16,6 +16,9 @@ def samples(
     interleave: int | None = None,
     shuffle_buffer: int | None = 20_000,
     join: Any = None,
+    missing: Literal["raise", "skip", "keep"] = "raise",
+    prefix: str = "",
+    key: Any = "first_dot",
     exclude: Iterable[str] | str | os.PathLike[str] | None = None,
     on_error: sp.OnError = "raise",
     cache_dir: str | os.PathLike[str] | None = None,
@@ -27,28 +30,43 @@ def samples(
 ) -> sp.Pipe:
     """This rank's samples, still encoded, for stages of your own. Each shard's extension chooses its reader.
 
+    `urls` may also be a pipe of samples, which is split among the ranks and shuffled unless it has been.
+
     Args:
         train: Shuffle shards and samples. Otherwise keep their order.
         interleave: How many shards are read at a time. The default is 32 for training, and otherwise 1.
         shuffle_buffer: The size of the buffer that shuffles samples for training. `None` shuffles the
             rank's whole share.
         join: Parallel shards, whose fields are added to the samples that have the same key.
+        missing: What to do with a sample whose key those shards lack.
+        prefix: It goes before the names of their fields.
+        key: Where the key ends in the name of a tar's member, as for `group_by_key`.
         exclude: The keys of samples to leave out, or a text file of them. They may change on any resume.
         columns: The only fields to read of JSONL and Parquet files.
-        encoding: The encoding of JSONL and text files.
+        encoding: The encoding of JSONL and text files. The other graphs also use it for text in tars.
         arrays: Give the lists of numbers in JSONL and Parquet files as NumPy arrays.
     """
-    shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
-    pipe = shards.sharding_filter().load_by_extension(
-        columns=columns,
-        encoding=encoding,
-        arrays=arrays,
-        interleave=(32 if train else 1) if interleave is None else interleave,
-        on_error=on_error,
-        cache_dir=cache_dir,
-        cache_size=cache_size,
-        whole_shards=whole_shards,
-    )
-    pipe = pipe if join is None else pipe.join(join)
-    pipe = pipe.detshuffle(shuffle_buffer) if train else pipe
+    given = sp.describe(urls)
+    reading: dict[str, Any] = {"cache_dir": cache_dir, "cache_size": cache_size, "whole_shards": whole_shards}
+    if given.has_samples:
+        chosen = reading | {"interleave": interleave, "key": None if key == "first_dot" else key}
+        if unused := [name for name, value in chosen.items() if value is not None]:
+            raise sp.GraphError(
+                f"The source has been read already, so pass {unused[0]} to the stage that reads it."
+            )
+        pipe: sp.Pipe = urls
+    else:
+        shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
+        pipe = shards.sharding_filter().load_by_extension(
+            key=key,
+            columns=columns,
+            encoding=encoding,
+            arrays=arrays,
+            interleave=(32 if train else 1) if interleave is None else interleave,
+            on_error=on_error,
+            **reading,
+        )
+    pipe = pipe if join is None else pipe.join(join, prefix=prefix, missing=missing)
+    pipe = pipe.sharding_filter() if given.has_samples and not given.is_split else pipe
+    pipe = pipe.detshuffle(shuffle_buffer) if train and not given.has_shuffled_samples else pipe
     return pipe if exclude is None else pipe.exclude(exclude)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 import shardpipes as sp
+from shardgraphs._shared import columns_for, with_decoded
 
 _TEXTS_A_CALL = 64
 
@@ -48,12 +49,12 @@ def text_packed(
     tokenize_many = _batch_call(tokenizer)
     if tokenizer is not None and tokenize_many is None and not callable(tokenizer):
         raise sp.GraphError(f"tokenizer must be a function, such as a tokenizer's encode: {tokenizer!r:.40}")
-    reading = {"columns": text_field} | reading
+    reading = {"columns": columns_for(text_field)} | reading
 
     def rows_of(source: Any) -> sp.Pipe:
         pipe = sp.graph("samples", source, train=train, on_error=on_error, **reading)
         codec = "txt" if json_key is None else "json"
-        pipe = pipe.decode(fields={text_field: codec}, only=text_field, on_error=on_error)
+        pipe = with_decoded(pipe, {text_field: codec}, on_error, reading)
         pipe = pipe.to_tuple(text_field, on_error=on_error)
         if tokenize_many is None:
             pipe = pipe.map(partial(_tokenize, tokenizer, json_key, eos_id), on_error=on_error)

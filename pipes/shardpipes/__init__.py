@@ -15,8 +15,10 @@ from shardpipes._exec.services.threaded import ThreadedReadingService
 from shardpipes._graph.named_graphs import graph, list_graphs, register_graph
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.skip_policy import OnError, Skip
+from shardpipes._inspect.describe import describe
 from shardpipes._inspect.dry_run_view import DryRun
 from shardpipes._inspect.profile_view import Profile
+from shardpipes._loader.random_access import open_dataset
 from shardpipes._stages.sources.list_shards import list_shards
 from shardpipes._stages.sources.mix import mix
 from shardpipes._stages.transform.compose import functional_datapipe
@@ -48,12 +50,14 @@ __all__ = [
     "TarWriter",
     "ThreadedReadingService",
     "WorkerError",
+    "describe",
     "from_iterable",
     "functional_datapipe",
     "graph",
     "list_graphs",
     "list_shards",
     "mix",
+    "open_dataset",
     "register_codec",
     "register_graph",
     "testing",

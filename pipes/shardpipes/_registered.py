@@ -10,6 +10,7 @@ import shardpipes._inspect.dry_run
 import shardpipes._inspect.explain
 import shardpipes._inspect.gallery
 import shardpipes._inspect.graph_view
+import shardpipes._inspect.keys
 import shardpipes._inspect.profile
 import shardpipes._stages
 import shardpipes._writing.save

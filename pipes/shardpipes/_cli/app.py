@@ -12,6 +12,7 @@ from shardpipes._cli.explain import explain
 from shardpipes._cli.graphs import graphs
 from shardpipes._cli.index import index
 from shardpipes._cli.inspect import inspect
+from shardpipes._cli.keys import keys
 from shardpipes._cli.pack import pack
 from shardpipes._cli.run import run
 from shardpipes._cli.state import state
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, pack, index, check, inspect, graphs, explain, run, state):
+for command in (demo, pack, index, check, inspect, graphs, explain, run, state, keys):
     app.command()(command)
 
 
@@ -32,4 +33,4 @@ def main() -> None:
     try:
         app(prog_name="shardpipes")
     except PipeError as error:
-        sys.exit(printable(f"{type(error).__name__}: {error}"))
+        sys.exit(printable("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])))

@@ -12,11 +12,12 @@ import typer
 
 import shardpipes as sp
 from shardpipes._cli.arguments import AsJson, Shards, Workers
+from shardpipes._cli.odd_shards import Layout, differences
 from shardpipes._cli.shard_contents import decode_field, rows_in
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import audio, images, table, video
 from shardpipes._codecs.losses import LossWarning
-from shardpipes._errors import PipeError, SampleError, ShardError, plural, summary
+from shardpipes._errors import PipeError, SampleError, ShardError, plural, shown, summary
 from shardpipes._exec.cores import usable_cores
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.each_shard import each_shard
@@ -45,7 +46,7 @@ def check(
     workers: Workers = None,
     as_json: AsJson = False,
 ) -> None:
-    """List every damaged shard and sample, and every stale index entry."""
+    """List every damaged shard and sample, every stale index entry, and shards unlike the rest."""
     shards = find_shards("check", urls, None, None)
     codecs = (
         table.codecs("native", encoding=encoding, allow_pickle=False, exif_rotate=False) if decode else {}
@@ -63,31 +64,40 @@ def check(
         min(usable_cores() if workers is None else workers, len(shards))
     )
     errors: list[PipeError] = []
-    samples = 0
+    samples, layouts = 0, dict[str, Layout]()
     with sp.DataLoader2(
         sp.from_iterable(shards).map(partial(_check_shard, codecs, encoding)), reading_service=service
     ) as loader:
-        for count, found in tracked(loader, len(shards), "shards"):
+        for (count, found, layout), shard in zip(tracked(loader, len(shards), "shards"), shards, strict=True):
             samples += count
             errors += found
+            layouts[shown(shard.url)] = layout
+    odd = [{"shard": url, "difference": words} for url, words in differences(layouts)]
+    lines = [f"shard {one['shard']!r} differs: {one['difference']}" for one in odd]
     verdict = plural(len(errors), "problem") if errors else "no problems"
-    line = f"Checked {plural(samples, 'sample')} in {plural(len(shards), 'shard')}: {verdict}."
-    finish({"shards": len(shards), "samples": samples}, [line], errors, as_json)
+    verdict += f", {plural(len(odd), 'difference')}" if odd else ""
+    lines.append(f"Checked {plural(samples, 'sample')} in {plural(len(shards), 'shard')}: {verdict}.")
+    finish({"shards": len(shards), "samples": samples, "differences": odd}, lines, errors, as_json)
 
 
-def _check_shard(codecs: dict[str, table.Codec], encoding: str, shard: Shard) -> tuple[int, list[PipeError]]:
-    """Decode a shard's samples and compare them with its index. Return their number and the errors."""
+def _check_shard(
+    codecs: dict[str, table.Codec], encoding: str, shard: Shard
+) -> tuple[int, list[PipeError], Layout]:
+    """Decode a shard's samples and compare them with its index. Return their number, errors and layout."""
     errors: list[PipeError] = []
-    count, shard_format = 0, format_of(shard.url)
+    count, shard_format, layout = 0, format_of(shard.url), Layout()
     try:
         for sample in (
             _rows(shard, shard_format, encoding) if isinstance(shard_format, RowFormat) else _samples(shard)
         ):
             count += 1
-            errors += [sample] if isinstance(sample, PipeError) else _decoding_errors(codecs, shard, *sample)
+            if isinstance(sample, PipeError):
+                errors.append(sample)
+            else:
+                layout.add(_decoded(codecs, shard, *sample, errors))
     except ShardError as error:
         errors.append(ShardError(error.args[0], url=shard.url, key=error.key))
-    return count, errors
+    return count, errors, layout
 
 
 def _samples(shard: Shard) -> Iterator[_Sample]:
@@ -122,15 +132,16 @@ def _rows(shard: Shard, row_format: RowFormat, encoding: str) -> Iterator[_Sampl
         raise stale_index()
 
 
-def _decoding_errors(
-    codecs: dict[str, table.Codec], shard: Shard, key: str, fields: dict[str, Any]
-) -> list[PipeError]:
-    errors: list[PipeError] = []
+def _decoded(
+    codecs: dict[str, table.Codec], shard: Shard, key: str, fields: dict[str, Any], errors: list[PipeError]
+) -> dict[str, Any]:
+    """Decode a sample's fields. One that fails stays as it is, and its error is added to `errors`."""
+    decoded = dict(fields)
     for field, data in fields.items():
         try:
-            # The decoded value is thrown away, so it does not matter what decoding loses.
+            # Only the shape of the value is used, so it does not matter what decoding loses.
             with warnings.catch_warnings(action="ignore", category=LossWarning):
-                decode_field(codecs, field, data)
+                decoded[field] = decode_field(codecs, field, data)
         except Exception as error:
             errors.append(SampleError(summary(error), url=shard.url, key=key, field=field))
-    return errors
+    return decoded

@@ -12,34 +12,43 @@ from PIL import Image
 from rich.filesize import decimal
 
 from shardpipes._cli.arguments import AsJson, Shards
+from shardpipes._cli.distributions import lines_of_sizes, sizes_of, summary_of_sizes, with_bars
 from shardpipes._cli.shard_contents import contents_of, decode_field
 from shardpipes._cli.terminal import finish, tracked
-from shardpipes._codecs import table
+from shardpipes._codecs import images, table
 from shardpipes._codecs.losses import LossWarning
 from shardpipes._codecs.text import decode_text
-from shardpipes._errors import PipeError, SampleError, plural, shown, summary
+from shardpipes._errors import PipeError, SampleError, ShardError, plural, shown, summary
 from shardpipes._io.urls import protocol
+from shardpipes._model.field_paths import outer_fields
 from shardpipes._stages.sources.shard_lists import find_shards
+from shardpipes._stages.transform.fields import value_of
 
 _CODECS = table.codecs("pilnative", encoding="utf-8", allow_pickle=False, exif_rotate=False)
 _ARRAY_CODECS = table.codecs("native", encoding="utf-8", allow_pickle=False, exif_rotate=False)
 _LONGEST_TEXT = 80
+_IMAGE_FIELDS = {*images.EXTENSIONS, "image", "images"}
 
 
 def inspect(
     urls: Shards,
     first: Annotated[int, typer.Option(min=0, help="How many samples to show.")] = 3,
     count: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="Count the values of this field.")
+        str | None,
+        typer.Option(metavar="FIELD", help="Count the values of this field, such as cls or json.label."),
     ] = None,
+    image_sizes: Annotated[bool, typer.Option("--sizes", help="Show how large the images are.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show the numbers of shards and samples, their sizes and fields, and the first samples."""
     shards = find_shards("inspect", urls, None, None)
     indexed = all(shard.samples is not None for shard in shards)
-    if count is not None:  # one pass over a remote shard is quicker than a request for each sample
+    if (
+        count is not None or image_sizes
+    ):  # one pass over a remote shard is quicker than a request for each sample
         shards = [shard._replace(offsets=None) if protocol(shard.url) else shard for shard in shards]
     occurrences, sizes, values = Counter[str](), Counter[str](), Counter[str]()
+    shapes, countable = Counter[tuple[int, int]](), [] if count is None else [count, *outer_fields(count)]
     lengths = []
     examples: list[dict[str, str]] = []
     errors: list[PipeError] = []
@@ -59,13 +68,18 @@ def inspect(
                     name: _describe(name, field.read(), field.size) for name, field in fields.items()
                 }
                 examples.append({"__key__": key, "__url__": shown(shard.url), **described})
-            if count in fields:
-                data = fields[count].read()
+            for name in fields:
                 try:
-                    values[_value_to_count(count, data)] += 1
+                    if count is not None and name == next(filter(fields.__contains__, countable), None):
+                        values[_value_to_count(name, fields[name].read(), count)] += 1
+                    if image_sizes and name.rpartition(".")[2] in _IMAGE_FIELDS:
+                        shapes.update(sizes_of(fields[name].read()))
+                except ShardError:
+                    raise
                 except Exception as error:
-                    errors.append(SampleError(summary(error), url=shard.url, key=key, field=count))
-    if count is not None and count not in occurrences:
+                    problem = error.args[0] if isinstance(error, SampleError) else summary(error)
+                    errors.append(SampleError(problem, url=shard.url, key=key, field=name))
+    if count is not None and occurrences.keys().isdisjoint(countable):
         errors.append(SampleError(f"No sample has a field {count!r}. The fields are {list(occurrences)}."))
     known_sizes = [shard.size for shard in shards if shard.size is not None]
     report: dict[str, Any] = {
@@ -81,12 +95,15 @@ def inspect(
         report["counts"] = dict(
             sorted(values.items(), key=lambda pair: (not pair[0].isdecimal(), pair[0].zfill(20)))
         )
+    if image_sizes:
+        report["image_sizes"] = summary_of_sizes(shapes)
     finish(report, _report_lines(report), errors, as_json)
 
 
-def _value_to_count(field: str, data: Any) -> str:
-    """Decode a field, and return the text under which `--count` counts its value."""
+def _value_to_count(field: str, data: Any, path: str) -> str:
+    """Decode a field, and return the text under which `--count` counts the value at this path."""
     value = (table.for_field(field, _CODECS) or decode_text)(data) if isinstance(data, bytes) else data
+    value = value_of({field: value}, (path,))
     if hasattr(value, "tolist"):
         value = value.tolist()
     return value.strip() if isinstance(value, str) else json.dumps(value, sort_keys=True, default=_summarise)
@@ -134,6 +151,8 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
     for example in report["first"]:
         lines.append(f"\nSample {example['__key__']!r}:")
         lines += [f"  {name!r}: {text}" for name, text in example.items() if not name.startswith("__")]
-    if report.get("counts"):
-        lines += ["\nCounts:", *(f"  {value!r}: {number:,}" for value, number in report["counts"].items())]
+    if counts := report.get("counts"):
+        lines += ["\nCounts:", *with_bars({f"{value!r}": number for value, number in counts.items()})]
+    if "image_sizes" in report:
+        lines += ["", *lines_of_sizes(report["image_sizes"])]
     return lines

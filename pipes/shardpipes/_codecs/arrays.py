@@ -19,7 +19,7 @@ LARGEST_UNPACKED = 1 << 30
 """The limit, in bytes, on what one field may unpack or decode to."""
 _SMALL_NPY = 16 << 10
 _TEN_MAGIC = b"~TenBin~"
-_PICKLE_ADVICE = "Pickles can run code when loaded. If you trust these shards, use decode(allow_pickle=True)."
+_PICKLE_ADVICE = "Pickles can run code when loaded. If you trust these shards, pass allow_pickle=True."
 
 
 def too_large() -> ValueError:

@@ -14,7 +14,8 @@ class LossWarning(UserWarning):
 
 def warn_of_image_loss(what_happens: str, what_to_keep: str) -> None:
     warnings.warn(
-        f'{what_happens}. To keep {what_to_keep}, name the field, as in decode(fields={{"png": "native"}}).',
+        f"{what_happens}. To keep {what_to_keep}, name the field in a pipe of your own, as in "
+        'decode(fields={"png": "native"}).',
         LossWarning,
         stacklevel=1,
     )

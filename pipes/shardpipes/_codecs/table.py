@@ -51,6 +51,24 @@ def for_field(name: str, table: dict[str, Codec]) -> Codec | None:
     return table.get(extension)
 
 
+def has_parts(field: str) -> bool:
+    """Whether a field decodes to dicts and lists, so that a name can be a path into it."""
+    extension = field.removesuffix(".gz").rpartition(".")[2]
+    return extension in (
+        "json",
+        "jsn",
+        "mp",
+        "msg",
+        "msgpack",
+        "npz",
+        "pth",
+        "safetensors",
+        "pkl",
+        "pickle",
+        "pyd",
+    )
+
+
 def is_gzipped(field: str, data: bytes) -> bool:
     """Whether a field is named `.gz` and is still compressed. An earlier `decode` may have unpacked it."""
     return data.startswith(GZIP_MAGIC) and has_gzip_name(field)

@@ -25,7 +25,7 @@ def decode_text(data: bytes, encoding: str = "utf-8") -> str:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"byte {error.start} is not {encoding}. Name the encoding, as in decode(encoding='cp1252')."
+            f"byte {error.start} is not {encoding}. Name the encoding, as in encoding='cp1252'."
         ) from None
 
 
@@ -47,7 +47,7 @@ def decode_class(data: bytes, encoding: str = "utf-8") -> int:
     except ValueError:
         raise ValueError(
             f"{text[:40]!r} is not a whole number. For other values name a codec for this field, "
-            "with decode(fields={its name: 'txt'})."
+            "in a pipe of your own, with decode(fields={its name: 'txt'})."
         ) from None
 
 

@@ -55,7 +55,7 @@ class Tiff:
         if any((page.shape, page.dtype) != (first.shape, first.dtype) for page in pages):
             warnings.warn(
                 "The pages of a TIFF file differ in size or type, so only the first is decoded. To keep "
-                'them all, decode it with a function of your own, as in decode(fields={"tif": function}).',
+                'them all, decode it in a pipe of your own, with decode(fields={"tif": function}).',
                 losses.LossWarning,
                 stacklevel=1,
             )

@@ -111,7 +111,7 @@ def _pixels(scaler: Any, frame: Any, aspect: float, size: int | None) -> NDArray
     if frame.format.components[0].bits > 8:
         warnings.warn(
             "A video with more than 8 bits a value is being reduced to 8. To keep its depth, decode it "
-            'with a function of your own, as in decode(fields={"mp4": function}).',
+            'in a pipe of your own, with decode(fields={"mp4": function}).',
             LossWarning,
             stacklevel=1,
         )

@@ -15,7 +15,7 @@ from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.read import read
 from shardpipes._graph.pipe import Pipe, info_of, pipes_in, shared_epoch_of, stage_of
 from shardpipes._loader.devices.decode import DeviceDecoder
-from shardpipes._model.item import State
+from shardpipes._model.item import Origin, State
 from shardpipes._plan.fingerprint import difference, fingerprint
 from shardpipes._stages.runtime.context import Context
 
@@ -77,6 +77,11 @@ class PipeIterator(Iterator[Any]):
             raise StopIteration
         value, self._state = pair
         return DeviceDecoder()(value) if info_of(self._pipe).device_stages else value
+
+    @property
+    def origin(self) -> Origin:
+        """Where the latest item came from."""
+        return self._context.run.latest_origin
 
     def state_dict(self) -> dict[str, Any]:
         context = self._context

@@ -33,7 +33,7 @@ def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[A
                 pair = next(stream, None)
             if pair is None:
                 return
-            value = load(pair[0])
+            value, context.run.latest_origin = load(pair[0]), pair[0][1]
         finally:
             traffic.reset(token)
         yield value, pair[1]

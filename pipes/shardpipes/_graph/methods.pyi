@@ -8,6 +8,7 @@ from shardpipes._compat.torchdata import exports as _exports
 from shardpipes._inspect import dry_run as _dry_run
 from shardpipes._inspect import explain as _explain
 from shardpipes._inspect import gallery as _gallery
+from shardpipes._inspect import keys as _keys
 from shardpipes._inspect import profile as _profile
 from shardpipes._stages.batch import batch as _batch
 from shardpipes._stages.batch import bucket as _bucket
@@ -21,6 +22,7 @@ from shardpipes._stages.order import mux as _mux
 from shardpipes._stages.order import repeat as _repeat
 from shardpipes._stages.order import shuffle as _shuffle
 from shardpipes._stages.order import split as _split
+from shardpipes._stages.order import split_by_key as _split_by_key
 from shardpipes._stages.order import zip as _zip
 from shardpipes._stages.read import group_by_key as _group_by_key
 from shardpipes._stages.read import join as _join
@@ -60,6 +62,7 @@ class PipeMethods:
     header = _limit.header
     in_memory_cache = _cache.in_memory_cache
     join = _join.join
+    keys_at = _keys.keys_at
     load_by_extension = _load_rows.load_by_extension
     load_jsonl = _load_rows.load_jsonl
     load_lines = _load_rows.load_lines
@@ -80,6 +83,7 @@ class PipeMethods:
     sharding_filter = _split.sharding_filter
     shuffle = _shuffle.detshuffle
     slice = _limit.slice
+    split_by_key = _split_by_key.split_by_key
     to_datapipe = _exports.to_datapipe
     to_node = _exports.to_node
     to_tuple = _fields.to_tuple

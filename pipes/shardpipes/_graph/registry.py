@@ -18,12 +18,14 @@ _ADDED_SINCE_FIRST_RELEASE = frozenset(
     [
         "exclude",
         "explain",
+        "keys_at",
         "load_by_extension",
         "load_jsonl",
         "load_lines",
         "load_parquet",
         "map_batches",
         "scan",
+        "split_by_key",
     ]
 )
 """A program may have had a stage of its own under one of these names first, so it may still take the name."""

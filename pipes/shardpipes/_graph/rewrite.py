@@ -23,13 +23,14 @@ def rewritten(pipe: Pipe, replacement: Callable[[Pipe], Pipe | None]) -> Pipe:
     if (new := replacement(pipe)) is not None:
         return new
     if (recipe := pipe._recipe) is None:
-        return pipe
+        inputs = tuple(rewritten(source, replacement) for source in pipe._inputs)
+        return pipe if inputs == pipe._inputs else type(pipe)(pipe._stage, inputs, pipe._info, pipe._label)
 
     def again(value: Any) -> Any:
         return rewritten(value, replacement) if isinstance(value, Pipe) else value
 
     kwargs = {name: again(value) for name, value in recipe.kwargs.items()}
-    made: Pipe = getattr(again(recipe.source), recipe.name)(*map(again, recipe.args), **kwargs)
+    made: Pipe = getattr(Pipe, recipe.name)(again(recipe.source), *map(again, recipe.args), **kwargs)
     made._label = pipe._label
     return made
 

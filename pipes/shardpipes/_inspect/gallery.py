@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -17,6 +17,9 @@ from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._inspect.markup import LINE, Html, clipped, page, size, table, tag
 from shardpipes._inspect.media import media
+from shardpipes._inspect.overlays import annotated
+from shardpipes._model.item import Origin
+from shardpipes._model.origins import samples_in
 from shardpipes._stages.batch.batch import rows_of
 
 _MOST_ITEMS, _MOST_BATCHES, _MOST_ROWS, _MOST_FIELDS = 100, 8, 16, 24
@@ -35,7 +38,11 @@ _brief.maxdict = _brief.maxlist = 8
 @builtin
 def peek(pipe: Pipe, n: int = 1) -> list[Any]:
     """Return the first `n` items, in a list that a notebook shows as a gallery or a table."""
-    items = Peek(islice(pipe, whole_number("peek", "n", n)))
+    items, iterator = Peek(), iter(pipe)
+    items.origins = []
+    for value in islice(iterator, whole_number("peek", "n", n)):
+        items.append(value)
+        items.origins.append(getattr(iterator, "origin", None))
     items.batched = info_of(pipe).batched
     return items
 
@@ -44,6 +51,8 @@ class Peek(list[Any]):
     """The result of `pipe.peek`, which is a list that shortens long bytes in print and displays as HTML."""
 
     batched = False
+    origins: Sequence[Origin] = ()
+    """Where each item came from, so that its key can be shown although it no longer has that field."""
 
     def __repr__(self) -> str:
         return _LONG_BYTES.sub(r"\1…\2", super().__repr__())
@@ -53,13 +62,14 @@ class Peek(list[Any]):
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
+        origins = self.origins if len(self.origins) == len(self) else [None] * len(self)
         if not self.batched:
-            return page(_items_html(self, _MOST_ITEMS))
-        batches = [_batch_html(number, batch) for number, batch in enumerate(self[:_MOST_BATCHES])]
+            return page(_items_html(self, origins, _MOST_ITEMS))
+        batches = [_batch_html(at, batch, origins[at]) for at, batch in enumerate(self[:_MOST_BATCHES])]
         return page(*batches, _more_note(len(self) - _MOST_BATCHES, "batches"))
 
 
-def _batch_html(number: int, batch: Any) -> Html:
+def _batch_html(number: int, batch: Any, origin: Origin) -> Html:
     """Show a batch as a title with the types and shapes of its fields, followed by its first rows."""
     shapes = [f"{name}: {_describe_type(value)}" for name, value in _fields(batch).items()]
     try:
@@ -67,12 +77,15 @@ def _batch_html(number: int, batch: Any) -> Html:
     except SampleError:  # a collate function may give anything
         rows = [batch]
     title = tag("div", tag("b", f"Batch {number}"), "  " + ", ".join(shapes), style="margin:8px 0 4px")
-    return tag("div", title, _items_html(rows, _MOST_ROWS))
+    is_for_rows = origin is not None and type(origin) is not tuple and len(origin) == len(rows)
+    return tag(
+        "div", title, _items_html(rows, list(origin) if is_for_rows else [None] * len(rows), _MOST_ROWS)
+    )
 
 
-def _items_html(items: list[Any], most: int) -> Html:
+def _items_html(items: list[Any], origins: Sequence[Origin], most: int) -> Html:
     """Show at most `most` items, as cards if any has a picture, and otherwise as a table."""
-    rows = [_cells(item) for item in items[:most]]
+    rows = list(map(_cells, items[:most], origins))
     if not rows:
         return tag("div", "No items.")
     if any((picture or "").startswith("<img") for row in rows for picture, _ in row.values()):
@@ -85,8 +98,13 @@ def _items_html(items: list[Any], most: int) -> Html:
     return tag("div", body, _more_note(len(items) - most, "items"))
 
 
-def _cells(item: Any) -> _Cells:
-    return {name: (media(value), _caption(name, value)) for name, value in _fields(item).items()}
+def _cells(item: Any, origin: Origin) -> _Cells:
+    fields = _fields(item)
+    keys = [] if origin is None else [key for url, key, *_ in samples_in(origin) if url and key]
+    if keys and "__key__" not in fields:
+        fields = {"__key__": ", ".join(dict.fromkeys(keys)), **fields}
+    pictures = fields | annotated(fields)
+    return {name: (media(pictures[name]), _caption(name, value)) for name, value in fields.items()}
 
 
 def _card(row: _Cells) -> Html:

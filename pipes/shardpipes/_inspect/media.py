@@ -32,40 +32,49 @@ _SOUND_TYPES = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mpeg",
 def media(value: Any) -> Html | None:
     """Return thumbnails or an audio player for a value, or `None` if it is neither a picture nor a sound."""
     if isinstance(value, Audio):
-        return _player(_wav(value), "wav") if _is_array(value.samples) and value.samples.ndim <= 2 else None
-    if isinstance(value, bytes):
-        return _encoded_media(value)
+        return _player(_wav(value), "wav") if is_array(value.samples) and value.samples.ndim <= 2 else None
+    if isinstance(value, bytes) and not _is_image_file(value):
+        return _encoded_sound(value)
+    return joined(map(_thumbnail, pictures)) if (pictures := pictures_in(value)) else None
+
+
+def pictures_in(value: Any) -> list[Image.Image]:
+    """Return the image that a value holds, or some frames of its video, or nothing."""
+    if isinstance(value, bytes) and _is_image_file(value):
+        try:
+            with warnings.catch_warnings(action="ignore", category=LossWarning):  # it is only a thumbnail
+                return [open_image(value, "RGB")]
+        except Exception:  # whoever looks into a dataset wants to see its damaged samples too
+            return []
     if isinstance(value, Image.Image) and min(value.size):
-        return _thumbnail(value if value.mode[0] not in "IF" else _to_image(np.asarray(value)[..., None]))
-    if not _is_array(value) or value.ndim not in (3, 4) or min(value.shape) == 0:
-        return None
+        return [value if value.mode[0] not in "IF" else _to_image(np.asarray(value)[..., None])]
+    if not is_array(value) or value.ndim not in (3, 4) or min(value.shape) == 0:
+        return []
     frames = value[None] if value.ndim == 3 else value[:: math.ceil(len(value) / _MOST_FRAMES)]
     frames = frames.detach().cpu().double().numpy() if isinstance(frames, torch.Tensor) else frames
     # Tensors have their channels first as a rule, and arrays last.
     channels_first, channels_last = (frames.shape[axis] in (1, 3, 4) for axis in (1, 3))
     if not (channels_first or channels_last):
-        return None
+        return []
     if channels_first and (isinstance(value, torch.Tensor) or not channels_last):
         frames = frames.transpose(0, 2, 3, 1)
     eight_bits = str(value.dtype).endswith("uint8")
-    return joined(_thumbnail(_to_image(frame.astype(np.uint8) if eight_bits else frame)) for frame in frames)
+    return [_to_image(frame.astype(np.uint8) if eight_bits else frame) for frame in frames]
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     """Return whether the value is a dense tensor or array of real numbers that can be read."""
     if isinstance(value, torch.Tensor):
         return not (value.is_meta or value.is_complex() or value.is_sparse or value.is_nested)
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
-def _encoded_media(data: bytes) -> Html | None:
-    """Return a thumbnail or an audio player for the bytes of a file, if its format is recognised."""
-    if data.startswith(_IMAGE_SIGNATURES) and data[8:12] != b"WAVE":
-        try:
-            with warnings.catch_warnings(action="ignore", category=LossWarning):  # it is only a thumbnail
-                return _thumbnail(open_image(data, "RGB"))
-        except Exception:  # whoever looks into a dataset wants to see its damaged samples too
-            return None
+def _is_image_file(data: bytes) -> bool:
+    return data.startswith(_IMAGE_SIGNATURES) and data[8:12] != b"WAVE"
+
+
+def _encoded_sound(data: bytes) -> Html | None:
+    """Return an audio player for the bytes of a file, if its format is recognised."""
     kind = next((kind for signature, kind in _SOUND_TYPES.items() if data.startswith(signature)), None)
     kind = "mp4" if data.startswith(b"ftypM4A", 4) else kind
     return _player(data, kind) if kind and len(data) <= _LARGEST_SOUND_BYTES else None

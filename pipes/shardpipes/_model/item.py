@@ -5,7 +5,8 @@ An item is a plain tuple of four parts, because the planner makes and pickles on
 - `uid` is its identity in this epoch, from which its seeds are derived.
 - `origin` says where it came from, for error messages. It is `(url, key)` for a sample, `(None, position)`
   for an item of no shard, and a list of origins for a batch. A shard's origin has a third element, its
-  `ShardSlice`. So has that of a sample from a mixture, namely the name of its source.
+  `ShardSlice`. So has that of a sample from a mixture, namely the name of its source, and that of a
+  packed row, which is described in `origins.py`.
 - `form` is `None` if `data` is the value itself. Otherwise it is the `Form` that turns `data` into the value.
 - `data` is the value, or a cheap reference to it.
 """

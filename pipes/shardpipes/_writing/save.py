@@ -14,6 +14,7 @@ from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage, info_of, shards_of
 from shardpipes._graph.registry import builtin
 from shardpipes._loader.loader import temporary_loader
+from shardpipes._writing.each_shard import is_for_each_shard, output_names, save_each_shard
 from shardpipes._writing.samples import encoded
 from shardpipes._writing.shard_writer import ShardWriter, could_write
 
@@ -31,11 +32,15 @@ def save(
 
     The graph and the encoding run on `reading_service`, by default a worker for each usable core. The bytes
     do not depend on it. The other options are those of `ShardWriter`.
+
+    A pattern such as `"embeddings/{shard}.tar"` writes one shard for each input shard, which `join` pairs
+    again. The ranks then divide the shards, each returns the names of its own, and those that exist are kept.
     """
     checks.needs_samples("save", pipe)
     checks.needs_an_end("save", pipe, "Add .header(n).")
     if info_of(pipe).device_stages:
         raise GraphError("it encodes images in the workers. Leave out the crop's device.", stage="save")
+    outputs = output_names(pipe, pattern) if is_for_each_shard(pattern) else None
     if own := next((shard for shard in shards_of(pipe) if could_write(pattern, shard.path)), None):
         raise GraphError(
             "the graph reads it, so it cannot be written before the graph has ended. Save under other names.",
@@ -45,6 +50,9 @@ def save(
     if reading_service is None:
         reading_service = MultiProcessingReadingService(0 if sys.platform == "win32" else "auto")
     samples, seed = add_stage(pipe, ItemStage("save", encoded)), checks.whole_number("save", "seed", seed)
+    if outputs is not None:
+        with temporary_loader(samples, reading_service, seed) as loader:
+            return save_each_shard(loader, outputs, **options)
     with (
         temporary_loader(samples, reading_service, seed) as loader,
         ShardWriter(pattern, **options) as writer,

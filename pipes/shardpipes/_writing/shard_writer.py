@@ -16,7 +16,7 @@ from shardpipes._io import objects, settings, urls
 from shardpipes._writing.samples import EncodedSample, encoded
 from shardpipes._writing.tar_writer import END_OF_ARCHIVE, TarWriter, Writer
 
-_NUMBER = re.compile(r"%(0\d+)?d")
+NUMBER = re.compile(r"%(0\d+)?d")
 
 
 def could_write(pattern: str | os.PathLike[str], url: str) -> bool:
@@ -24,7 +24,7 @@ def could_write(pattern: str | os.PathLike[str], url: str) -> bool:
     template, url = (
         name if urls.protocol(name) else os.path.realpath(name) for name in (urls.absolute(pattern), url)
     )
-    return re.fullmatch(r"\d+".join(map(re.escape, _NUMBER.split(template)[::2])), url) is not None
+    return re.fullmatch(r"\d+".join(map(re.escape, NUMBER.split(template)[::2])), url) is not None
 
 
 class ShardWriter(Writer):
@@ -52,7 +52,7 @@ class ShardWriter(Writer):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         name = type(self).__name__
-        if not isinstance(pattern, str | os.PathLike) or len(_NUMBER.findall(os.fspath(pattern))) != 1:
+        if not isinstance(pattern, str | os.PathLike) or len(NUMBER.findall(os.fspath(pattern))) != 1:
             raise GraphError(
                 f'the pattern needs one number, as in "train-%06d.tar", but is {shown(str(pattern))!r}.',
                 stage=name,
@@ -108,7 +108,7 @@ class ShardWriter(Writer):
             self._finish_shard()
 
     def _next_url(self) -> str:
-        *_, number = _NUMBER.finditer(self._pattern)  # the working directory's name may hold a `%d` too
+        *_, number = NUMBER.finditer(self._pattern)  # the working directory's name may hold a `%d` too
         before, after = self._pattern[: number.start()], self._pattern[number.end() :]
         return before + number[0] % (self._start_shard + len(self.shards)) + after
 

@@ -56,8 +56,17 @@ def test_a_field_in_both_sets_needs_a_prefix(pair):
 def test_graphs_that_cannot_be_joined(pair):
     with pytest.raises(sp.GraphError, match="each of the pipe's 2, not 1"):
         samples(pair[0]).join(pair[1] / "0.tar")
-    with pytest.raises(sp.GraphError, match="right after group_by_key"):
-        samples(pair[0]).detshuffle().join(pair[1])
+    with pytest.raises(sp.GraphError, match="only shuffles and filters in between"):
+        samples(pair[0]).map(dict).join(pair[1])
+
+
+def test_a_join_after_shuffles_and_filters_moves_ahead_of_them(pair):
+    def later(pipe):
+        return pipe.sharding_filter().filter(bool).detshuffle(3)
+
+    assert list(later(samples(pair[0])).join(pair[1], missing="keep")) == list(
+        later(samples(pair[0]).join(pair[1], missing="keep"))
+    )
 
 
 def test_shards_of_the_same_name_are_a_pair_in_any_order(pair):

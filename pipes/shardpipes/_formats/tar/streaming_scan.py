@@ -29,7 +29,7 @@ class _MembersApart(ShardError):
     def __init__(self, key: str | None) -> None:
         super().__init__(
             "a sample's members are apart or repeated, and the first of them have already been yielded. "
-            "Use load_tar(whole_shards=True), which waits for each shard's end.",
+            "Pass whole_shards=True, which waits for each shard's end.",
             key=key,
         )
 

@@ -212,7 +212,7 @@ class Spool:
             f"this node needs at least {needed:,} bytes of spool for its open shards and shuffle buffers, "
             f"and the budget is {self.budget:,}. Raise SHARDPIPES_SPOOL_SIZE, point SHARDPIPES_SPOOL_DIR at "
             "a larger disk, lower `interleave` or the shuffle buffer, or index the shards. Shards whose "
-            "samples have one field each are held whole, unless load_tar(whole_shards=False)."
+            "samples have one field each are held whole, unless you pass whole_shards=False."
         )
 
 

@@ -99,8 +99,8 @@ def _collate(values: Sequence[Any], path: str) -> Any:
         columns = [_collate(column, f"{path}[{at}]") for at, column in enumerate(zip(*values, strict=True))]
         return getattr(first, "_make", tuple)(columns)
     raise BatchItemError(
-        f"{path} is a {type(first).__name__}, which cannot be stacked. Turn it into a tensor first "
-        '(for images, decode("torchrgb8") or a transform), or pass a function to collate.'
+        f"{path} is a {type(first).__name__}, which cannot be stacked. Turn it into a tensor first. "
+        'A pipe of your own can do that for images with decode("torchrgb8"), or pass a function to collate.'
     )
 
 

@@ -18,6 +18,7 @@ from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Item, Origin, State, locate
 from shardpipes._model.keyed_random import MASK, mix
 from shardpipes._model.ledger import Given, Piece, to_bits, to_flags
+from shardpipes._model.origins import made_of
 from shardpipes._model.packed_rows import PackedRow, RowParts
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
@@ -155,10 +156,10 @@ class _Pack(Regrouper[Tokens]):
         return tokens[: self.size] if self.overlong == "truncate" else _DROPPED
 
     def assemble(self, group: list[_Chunk]) -> Item:
-        uid, origin, start, _ = group[0]
+        uid, _, start, _ = group[0]
         return (
             mix(uid) + start,
-            origin,
+            made_of([chunk[1] for chunk in group]),
             PackedRow,
             RowParts(self.size, self.pad_id, self.fields, [part for *_, part in group]),
         )

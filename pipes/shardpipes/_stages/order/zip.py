@@ -12,6 +12,7 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import Composite, Origin, State, Stream, load
+from shardpipes._model.origins import made_of
 from shardpipes._stages.order.branches import (
     branch_salts,
     combine,
@@ -49,7 +50,7 @@ class _Zipped(Composite):
 
 @dataclass
 class _Zip(Operator):
-    """Puts one item of each input into a tuple, which has the identity and origin of its first item."""
+    """Puts one item of each input into a tuple, which has the identity of its first item."""
 
     strict: bool
     name = "zip"
@@ -66,8 +67,7 @@ class _Zip(Operator):
                     raise SampleError(f"input {pairs.index(None)} ended before the others.", stage=node.label)
                 return
             items, states = builtins.zip(*present, strict=True)
-            uid, origin, _, _ = items[0]
-            yield (uid, origin, _Zipped, items), states
+            yield (items[0][0], made_of([item[1] for item in items]), _Zipped, items), states
 
     def length(self, node: Node, context: Context) -> int | None:
         lengths = input_lengths(node, context, branch_salts(node))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from shardpipes._errors import GraphError, SampleError
-from shardpipes._formats.tar.member_names import KEY_RULES, first_dot
+from shardpipes._formats.tar.member_names import KEY_RULES, KeyRule, first_dot
 from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, label_of, stage_of
 from shardpipes._graph.registry import builtin
@@ -23,19 +23,23 @@ from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
+Key: TypeAlias = Literal["first_dot", "last_dot"] | Callable[[str], tuple[str, str] | None]
+
+
+def key_rule(stage: str, key: Key) -> KeyRule:
+    if not callable(key) and key not in KEY_RULES:
+        raise GraphError(f'key must be "first_dot", "last_dot" or a function, not {key!r}.', stage=stage)
+    return key if callable(key) else KEY_RULES[key]
+
 
 @builtin
-def group_by_key(
-    pipe: Pipe, key: Literal["first_dot", "last_dot"] | Callable[[str], tuple[str, str] | None] = "first_dot"
-) -> Pipe:
+def group_by_key(pipe: Pipe, key: Key = "first_dot") -> Pipe:
     """Group members into dicts of `__key__`, `__url__`, and each member's bytes under its extension.
 
     Extensions are put in lower case. `key` says where in a file's base name the key ends. It may also be a
     function from a member's name to `(key, field)`, or to `None` for a member to leave out.
     """
-    name = _Group.name
-    if not callable(key) and key not in KEY_RULES:
-        raise GraphError(f'key must be "first_dot", "last_dot" or a function, not {key!r}.', stage=name)
+    name, rule = _Group.name, key_rule(_Group.name, key)
     if info_of(pipe).kind is not Kind.MEMBERS:
         advice = " Put .load_tar() before it." if info_of(pipe).kind is not Kind.SAMPLES else ""
         raise GraphError(f"it works on tar members, but gets {info_of(pipe).kind.value}.{advice}", stage=name)
@@ -49,7 +53,7 @@ def group_by_key(
             )
         between = inputs_of(between)[0]
     skips = Drops.BAD_ITEMS in stage_of(between).behaviour.drops
-    samples = TarFormat(rule=key if callable(key) else KEY_RULES[key], skips_bad_samples=skips)
+    samples = TarFormat(rule=rule, skips_bad_samples=skips)
     return add_stage(pipe, _Group(samples, between is pipe), kind=Kind.SAMPLES, shard_format=samples)
 
 

@@ -13,13 +13,15 @@ from typing import Any, Literal
 from shardpipes._errors import GraphError, SampleError, ShardError, shown
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.shard_format import ShardFormat
-from shardpipes._graph.pipe import Pipe, add_stage, info_of, pipes_in, shards_of, stage_of
+from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, pipes_in, shards_of, stage_of
 from shardpipes._graph.registry import builtin
+from shardpipes._graph.rewrite import rewritten
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard, split
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._model.references import StoredSample
+from shardpipes._model.stream_info import Kind
 from shardpipes._stages.read.read_shards import ReadShards
 from shardpipes._stages.read.shard_log import warn_of_replaced_shards
 from shardpipes._stages.read.shard_reader import as_indexed_for
@@ -31,6 +33,8 @@ from shardpipes._stages.sources.list_shards import list_shards
 from shardpipes._stages.sources.shard_lists import shards_signature
 
 _SUSPICIOUSLY_MANY_MISSES = 100
+_JOINED_AHEAD_OF = "detshuffle", "sharding_filter", "exclude", "filter", "split_by_key"
+"""A join moves ahead of these stages, to the reader, where few shards are open at a time."""
 
 
 @builtin
@@ -51,11 +55,15 @@ def join(
         prefix: Goes before the added fields' names, as in `"new."`, where both sets have the same.
         missing: What to do with a sample whose key the other shard lacks.
     """
+    if stage_of(pipe).name in _JOINED_AHEAD_OF and info_of(pipe).kind is Kind.SAMPLES:
+        source = inputs_of(pipe)[0]
+        joined = source.join(urls, prefix=prefix, missing=missing)
+        return rewritten(pipe, lambda part: joined if part is source else None)
     name, parts = _Join.name, list(pipes_in(pipe))
     stages = [stage_of(part).name for part in parts]
     if "group_by_key" not in stages or set(stages[stages.index("group_by_key") + 1 :]) - {name}:
         raise GraphError(
-            "it joins tars, so put it right after group_by_key, where few shards are open at a time.",
+            "it joins tars, so put it after group_by_key with only shuffles and filters in between.",
             stage=name,
         )
     if missing not in ("raise", "skip", "keep"):

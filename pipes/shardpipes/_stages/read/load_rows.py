@@ -21,6 +21,7 @@ from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
 from shardpipes._model.columns import Columns, Values
 from shardpipes._model.rows import BrokenRow
+from shardpipes._stages.read.group_by_key import Key, key_rule
 from shardpipes._stages.read.read_shards import read_shards
 
 
@@ -103,6 +104,7 @@ def load_parquet(
 def load_by_extension(
     pipe: Pipe,
     *,
+    key: Key = "first_dot",
     columns: str | Sequence[str] | None = None,
     encoding: str = "utf-8",
     arrays: bool = False,
@@ -114,14 +116,14 @@ def load_by_extension(
 ) -> Pipe:
     """Read each shard in the format that its extension suggests, so that a mixture may have several.
 
-    Where all shards are tars, this is `load_tar().group_by_key()`. Each option goes to the formats that have
-    it.
+    Where all shards are tars, this is `load_tar().group_by_key(key)`. Each option goes to the formats that
+    have it.
     """
     name, skips = FormatByName.stage_name, on_error != "raise"
     encoding, arrays = _encoding(name, encoding), checks.flag(name, "arrays", arrays)
     chosen = _columns(name, columns)
     formats = (
-        TarFormat(skips_bad_samples=skips),
+        TarFormat(rule=key_rule(name, key), skips_bad_samples=skips),
         ParquetFormat(columns=chosen, arrays=arrays, skips_bad_samples=skips),
         JsonLinesFormat(columns=chosen, encoding=encoding, arrays=arrays, skips_bad_samples=skips),
         LinesFormat(encoding=encoding, skips_bad_samples=skips),
@@ -136,7 +138,7 @@ def load_by_extension(
         cache_size=cache_size,
         whole_shards=whole_shards,
     )
-    return members.group_by_key()
+    return members.group_by_key(key)
 
 
 def _read_rows(

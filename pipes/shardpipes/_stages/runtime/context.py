@@ -69,6 +69,8 @@ class Run:
     """While lengths are worked out, this keeps the results that are the same for every rank."""
     inside: tuple[str, Origin] | None = None
     """While a user's iterator runs, this has its stage and its latest input, in a new tuple for each call."""
+    latest_origin: Origin = None
+    """The origin of the item that was read last."""
     trial: Trial | None = None
     report_to: Callable[[Any], None] | None = None
     """While a pool reads ahead, this holds the reports until the stream has reached their place."""
@@ -158,6 +160,8 @@ class Context:
     """For each pass that this stream is a part of, how the user's objects began it. See `noted_objects`."""
     is_one_of_several: bool = field(default=False, compare=False)
     """Whether the rank reads other streams of the same stages side by side with this one."""
+    only_shard: int | None = None
+    """The place of the one listed shard to read, for a job that writes an output for each."""
     unwanted: int = field(default=0, compare=False)
     """The reader will drop so many items from the start of the stream, and needs only their states."""
     run: Run = field(default_factory=Run, compare=False)

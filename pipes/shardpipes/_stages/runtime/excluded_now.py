@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from shardpipes._graph.stage import Drops, Effect, ExcludeStage, exclusions_in
+from shardpipes._graph.stage import Effect, ExcludeStage, exclusions_in
 from shardpipes._model.item import Item, Origin, downloads, load
 from shardpipes._model.lists import keeping_members
+from shardpipes._model.origins import keys_in
 from shardpipes._model.stream_info import Kind
 from shardpipes._plan.exclusions import DropStage
 from shardpipes._stages.runtime.context import Context
@@ -35,7 +34,7 @@ class ExcludedNow:
 
     def removed_from(self, item: Item, kind: Kind = Kind.UNKNOWN) -> Item | None:
         """Take the excluded samples out of an item that was made of samples, or else warn of them."""
-        if not (keys := [key for key in _keys_in(item[1]) if key in self]):
+        if not (keys := [key for key in keys_in(item[1]) if key in self]):
             return item
         if kind is Kind.BATCHES and all(type(origin) is tuple for origin in item[1]):
             return keeping_members(item, [origin[1] not in keys for origin in item[1]])
@@ -45,14 +44,16 @@ class ExcludedNow:
         return None if own_key in self else item
 
     def warn_of_samples_in(self, origin: Origin) -> None:
-        if keys := ", ".join(repr(key) for key in _keys_in(origin) if key in self):
+        if keys := ", ".join(repr(key) for key in keys_in(origin) if key in self):
             self._run.report_warning(
                 self._node.label, f"an item that was made with the excluded {keys} still comes."
             )
 
     def warn_of_untraced_items(self) -> None:
-        """Call this when the keys have changed. Some stages make items that do not name all their samples."""
-        hides = [part for part in self._node.walk() if part.notes_exclusions and _hides_samples(part)]
+        """Call this when the keys have changed. A user's stage may keep samples, or hide them in items."""
+        hides = [
+            part for part in self._node.walk() if part.notes_exclusions and part.effect is Effect.ITERATES
+        ]
         if hides and self.digest != STAND_IN_KEYS:
             self._run.report_warning(
                 self._node.label,
@@ -64,16 +65,3 @@ class ExcludedNow:
 def key_of(value: object) -> str | None:
     key = value.get("__key__") if type(value) is dict else None
     return key if isinstance(key, str) else None
-
-
-def _keys_in(origin: Origin) -> Iterator[object]:
-    if type(origin) is tuple:
-        yield origin[1]
-    else:
-        for part in origin:
-            yield from _keys_in(part)
-
-
-def _hides_samples(node: Node) -> bool:
-    is_zip = node.effect is Effect.MERGES and Drops.BY_POSITION in node.drops
-    return node.effect is Effect.ITERATES or bool(node.stage.row_length) or is_zip

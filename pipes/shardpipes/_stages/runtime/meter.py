@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from shardpipes._graph.stage import Effect
 from shardpipes._model.columns import Columns
+from shardpipes._model.field_paths import outer_fields
 from shardpipes._model.item import Stream
 from shardpipes._plan.nodes import PlanNode
 from shardpipes._plan.program import Program
@@ -63,7 +64,7 @@ class Clock:
             samples = [] if samples.are_tuples else [samples.fields]
         for sample in samples if wanted else ():
             if isinstance(sample, Mapping):
-                found = [names for names in wanted if any(name in sample for name in names)]
+                found = [names for names in wanted if any(_is_in(sample, name) for name in names)]
                 self.unseen_fields.difference_update((index, names) for names in found)
                 if not (wanted := [names for names in wanted if names not in found]):
                     return
@@ -194,3 +195,7 @@ class Meter:
 def _sources_first(nodes: dict[PlanNode, _Gauge]) -> list[PlanNode]:
     """The nodes in the order in which data meets them."""
     return list({part: None for node in nodes for part in node.walk() if part in nodes})
+
+
+def _is_in(sample: Mapping[str, Any], name: str) -> bool:
+    return name in sample or any(field in sample for field in outer_fields(name))

@@ -10,16 +10,17 @@ from typing import Any
 
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard
-from shardpipes._model.item import Item
+from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Numbering, SourceRecord
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.shard_table import Dataset
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.sources.mix import mix
 from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards, shards_signature
 from shardpipes._stages.sources.shard_source import PLAIN_LIST, ShardSource, first_uid
@@ -77,7 +78,7 @@ class ListShards(ShardSource):
         record = context.ledger.sources.get(context.scope()) if context.ledger else None
         if (latest := self._latest_items) is None or latest[0] is not record:
             latest = self._latest_items = record, list(super()._items(node, context))
-        return iter(latest[1])
+        return iter(latest[1] if context.only_shard is None else [latest[1][context.only_shard]])
 
     def length(self, node: Node, context: Context) -> int:
         return len(self.shards) if context.ledger is None else super().length(node, context)
@@ -96,3 +97,18 @@ class ListShards(ShardSource):
     @cached_property
     def _signature(self) -> dict[str, Any]:
         return shards_signature(self.shards)
+
+
+@dataclass
+class OneSlice(Operator):
+    """Gives one part of one shard, for a look-up outside any loader."""
+
+    part: ShardSlice
+    name = ListShards.name
+    behaviour = Behaviour(Effect.LISTS)
+
+    def __post_init__(self) -> None:
+        self.shards = [self.part.shard]
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        yield (0, (self.part.shard.url, None, self.part), None, self.part.shard.url), 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
 from shardpipes._model.columns import Columns, Values, as_columns
+from shardpipes._model.field_paths import outer_fields
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.fields import alternatives, find_field
 
@@ -47,7 +49,7 @@ def decode(
         fields: How to decode particular fields. Each value is a function of the field's bytes, or the name of
             a codec: an extension, an image form, `"audio"`, `"video"`, `"pt"` or `"bytes"`. A `.gz` field is
             unpacked for a named codec, but a function and `"bytes"` get it as it is stored.
-        only: Decode these fields and no others.
+        only: Decode these fields and no others. For a path such as `"json.label"`, that is `json`.
         encoding: The encoding of text that has no byte-order mark.
         allow_pickle: Whether to load pickles, which can run code.
         exif_rotate: Whether to rotate images as their EXIF tag says.
@@ -87,6 +89,10 @@ def decode(
             name: chosen.get(name) or table.for_field(name, by_extension) or of_files for name in wanted
         }
     decoder = _Decoder(dict(chosen), *((by_extension, of_files) if only is None else (None, None)))
+    for name in chosen if only is not None else ():
+        for outer in outer_fields(name):
+            if outer not in chosen and table.has_parts(outer):
+                decoder.holders.setdefault(outer, (table.for_field(outer, by_extension), []))[1].append(name)
     seeded = any(callable(codec) for codec in (fields or {}).values())
     skip = skip_policy("decode", on_error)
     named = tuple(alternatives("decode", names) for names in mentioned)
@@ -185,6 +191,8 @@ class _Decoder:
     """The codecs for all other fields, or `None` if `only` was given."""
     of_files: table.Codec | None
     """The codec for the files in any other column of a Parquet file, or `None` if `only` was given."""
+    holders: dict[str, tuple[table.Codec | None, list[str]]] = dataclasses.field(default_factory=dict)
+    """The codec of each field into which some names in `only` may be paths, with those names."""
 
     def __call__(self, sample: Any) -> dict[str, Any]:
         if type(sample) is not dict and not isinstance(sample, Mapping):
@@ -194,7 +202,11 @@ class _Decoder:
             is_file = type(value) is not bytes and holds_files(value)
             if not is_file and not isinstance(value, bytes):
                 continue
-            if codec := self.by_field.get(field) or self._find_codec(field) or (is_file and self.of_files):
+            if (
+                codec := self.by_field.get(field)
+                or self._find_codec(field, sample)
+                or (is_file and self.of_files)
+            ):
                 try:
                     decoded[field] = list(map(codec, value)) if type(value) is list else codec(value)
                 except ShardError:
@@ -215,7 +227,7 @@ class _Decoder:
             kinds = set(map(type, column)) if type(column) is list else set()
             if (StoredFile in kinds or list in kinds) and any(map(holds_files, column)):
                 return None
-            codec = self.by_field.get(field) or self._find_codec(field)
+            codec = self.by_field.get(field) or self._find_codec(field, columns.fields)
             if codec and any(issubclass(kind, bytes) for kind in kinds):
                 if kinds != {bytes} or (convert := table.for_columns(codec)) is None:
                     return None
@@ -226,8 +238,11 @@ class _Decoder:
             decoded[field] = values
         return Columns(decoded)
 
-    def _find_codec(self, field: str) -> table.Codec | None:
+    def _find_codec(self, field: str, sample: Mapping[str, Any]) -> table.Codec | None:
         """Look up a field's codec by its extension, and remember the answer."""
+        if field in self.holders:
+            codec, paths = self.holders[field]
+            return None if all(path in sample for path in paths) else codec
         if self.by_extension is None or field in self.by_field:
             return None
         codec = table.for_field(str(field), self.by_extension)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 from shardpipes._errors import GraphError, SampleError
@@ -13,6 +14,7 @@ from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError, skip_policy
 from shardpipes._model.columns import Columns, Values, as_columns
+from shardpipes._model.field_paths import outer_fields
 from shardpipes._model.stream_info import Kind
 
 
@@ -33,13 +35,54 @@ def find_field(sample: Any, names: tuple[str, ...]) -> str:
     present = [field for field in sample if not str(field).startswith("__")]
     problem = f"the sample has no such field. Its fields are {present}."
     if any(str(field).endswith(f".{name}") for field in present for name in names):
-        problem += ' A key ends at the first dot of a file\'s name; see group_by_key(key="last_dot").'
+        problem += ' A key ends at the first dot of a file\'s name; for keys with dots, pass key="last_dot".'
     raise SampleError(problem, field=";".join(names))
+
+
+def find_path(sample: Any, names: tuple[str, ...]) -> list[Any]:
+    """Return the keys that lead to the first of `names` which is a field, or else a path inside a field."""
+    if not isinstance(sample, Mapping) or any(name in sample for name in names):
+        return [find_field(sample, names)]
+    problem = None
+    for name in names:
+        for field in filter(sample.__contains__, outer_fields(name)):
+            try:
+                return [field, *_keys_inside(sample[field], field, name[len(field) + 1 :].split("."))]
+            except LookupError as missing:
+                problem = problem or SampleError(missing.args[0], field=";".join(names))
+    if problem is not None:
+        raise problem
+    return [find_field(sample, names)]
+
+
+def _keys_inside(value: Any, reached: str, parts: list[str]) -> Iterator[Any]:
+    for part in parts:
+        key: Any = part
+        if isinstance(value, bytes):
+            raise LookupError(f"the sample has no such field, and {reached!r} has not been decoded.")
+        if isinstance(value, list | tuple) and part.isdecimal() and int(part) < len(value):
+            key = int(part)
+        elif not isinstance(value, Mapping) or part not in value:
+            found = (
+                f"Its keys are {list(value)[:20]}" if isinstance(value, Mapping) else f"It is {value!r:.40}"
+            )
+            raise LookupError(f"the sample has no such field, and {reached!r} has no {part!r}. {found}.")
+        yield key
+        value, reached = value[key], f"{reached}.{part}"
+
+
+def value_of(sample: Any, names: tuple[str, ...]) -> Any:
+    for name in names if type(sample) is dict else ():
+        if name in sample:
+            return sample[name]
+    return reduce(getitem, find_path(sample, names), sample)
 
 
 @builtin
 def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
     """Turn each sample into a tuple of these fields. `"jpg;png"` picks the first of those that it has.
+
+    Where a sample has no field `"json.meta.label"`, that is the value at this path in its decoded `json`.
 
     >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).to_tuple("jpg;png", "cls"))
     [(b'', 3)]
@@ -69,7 +112,7 @@ def rename(pipe: Pipe, /, *, keep: bool = True, on_error: OnError = "raise", **f
 
 
 def _to_tuple(fields: list[tuple[str, ...]], sample: Any) -> tuple[Any, ...]:
-    return tuple([sample[find_field(sample, names)] for names in fields])
+    return tuple([value_of(sample, names) for names in fields])
 
 
 def _to_tuples(fields: list[tuple[str, ...]], samples: Values) -> Columns | None:
@@ -84,10 +127,10 @@ def _to_tuples(fields: list[tuple[str, ...]], samples: Values) -> Columns | None
 
 
 def _rename(fields: dict[str, tuple[str, ...]], keep: bool, sample: Any) -> dict[str, Any]:
-    sources = {new: find_field(sample, names) for new, names in fields.items()}
+    sources = {new: find_path(sample, names) for new, names in fields.items()}
     rest = {
         name: value
         for name, value in sample.items()
-        if str(name).startswith("__") or (keep and name not in sources.values())
+        if str(name).startswith("__") or (keep and [name] not in sources.values())
     }
-    return rest | {new: sample[old] for new, old in sources.items()}
+    return rest | {new: reduce(getitem, path, sample) for new, path in sources.items()}

@@ -20,7 +20,7 @@ from shardpipes._model.epoch_argument import with_current_epoch
 from shardpipes._model.global_generators import takes_rng
 from shardpipes._model.item import snapshot
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.transform.fields import alternatives, find_field
+from shardpipes._stages.transform.fields import alternatives, find_path
 
 _Call = tuple[Callable[..., Any], bool]
 """A user's function, and whether it takes an `rng` argument."""
@@ -186,14 +186,22 @@ def _add_part_calls(
 def _map_dict(calls: dict[tuple[str, ...], _Call], sample: Any, rng: Generator | None = None) -> Any:
     mapped = dict(sample)
     for names, (fn, wants_rng) in calls.items():
-        field = find_field(sample, names)
+        path = find_path(sample, names)
         try:
-            mapped[field] = fn(mapped[field], rng=rng) if wants_rng else fn(mapped[field])
+            mapped[path[0]] = _mapped_at(mapped[path[0]], path[1:], partial(fn, rng=rng) if wants_rng else fn)
         except StillEncodedError:
             raise
         except Exception as error:
-            raise SampleError(summary(error), field=field) from error
+            raise SampleError(summary(error), field=".".join(str(key) for key in path)) from error
     return mapped
+
+
+def _mapped_at(value: Any, path: list[Any], fn: Callable[[Any], Any]) -> Any:
+    if not path:
+        return fn(value)
+    copy: Any = dict(value) if isinstance(value, Mapping) else list(value)
+    copy[path[0]] = _mapped_at(value[path[0]], path[1:], fn)
+    return copy
 
 
 def _map_tuple(calls: dict[int, _Call], item: Any, rng: Generator | None = None) -> tuple[Any, ...]:
