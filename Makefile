@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= jpeg records text rows large_files audio bucket planner many_workers scaling metering remote resume changes mixing trainer accelerated
+BENCHMARKS ?= jpeg records text rows large_files audio bucket planner many_workers scaling metering remote resume changes ported mixing trainer accelerated
 GRAPHS ?= 2000
 
 .PHONY: demo test lint bench gpu fuzz
@@ -21,7 +21,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-bench: $(VENV)/peers/.installed
+bench: $(VENV)/peers/.installed $(VENV)/torchdata-0.9
+	export SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9); \
 	status=0; for name in $(BENCHMARKS); do \
 		PYTHONPATH=tests $(VENV)/peers/bin/python tests/benchmarks/$$name.py || status=1; \
 	done; exit $$status
@@ -48,7 +49,8 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 
 # The last release that has DataLoader2, beside the current one. It has wheels up to Python 3.12.
 $(VENV)/torchdata-0.9: | $(BIN)/python
-	$(BIN)/python -m pip install --no-deps --only-binary :all: --python-version 3.11 --target $@ torchdata==0.9.0
+	$(BIN)/python -m pip install --no-deps --only-binary :all: --python-version 3.11 --target $@ \
+		torchdata==0.9.0 portalocker==2.10.1
 
 # The oldest trainers that are supported (transformers 4.57.0 was withdrawn), with the dependencies of which
 # they need other versions than the current trainers do.

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 
 import shardpipes._compat.bare_pipe
+import shardpipes._compat.ported.keywords
 import shardpipes._compat.torchdata.adapter
 import shardpipes._compat.torchdata.exports
 import shardpipes._inspect.dry_run

@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data import graph as torch_graph
-from torch.utils.data import graph_settings
 
 from shardpipes._compat.dataloader import DataLoader2
-from shardpipes._compat.torchdata.datapipe_graph import with_replacements
+from shardpipes._compat.ported.pipe import PortedPipe, with_shuffling
+from shardpipes._compat.torchdata.datapipe_graph import sharding_points, with_replacements
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.distributed import DistributedReadingService, SequentialReadingService
 from shardpipes._exec.services.in_process import InProcessReadingService
@@ -25,15 +27,18 @@ from shardpipes._exec.services.interface import (
 )
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
 from shardpipes._exec.services.seed_generator import SeedGenerator
-from shardpipes._graph.pipe import Pipe, info_of, stage_of
+from shardpipes._graph.checks import seconds
+from shardpipes._graph.pipe import Pipe, info_of, recipe_of, stage_of
 from shardpipes._graph.rewrite import given_inputs, rewritten, without
 from shardpipes._loader.iterator import DataLoader2Iterator
 
 __all__ = [
     "Adapter",
+    "CacheTimeout",
     "CheckpointableReadingServiceInterface",
     "DataLoader2",
     "DataLoader2Iterator",
+    "DataPipe",
     "DataPipeGraph",
     "DistributedReadingService",
     "InProcessReadingService",
@@ -43,13 +48,17 @@ __all__ = [
     "SequentialReadingService",
     "Shuffle",
     "WorkerInfo",
+    "dist_share_seed",
     "find_dps",
     "list_dps",
     "remove_dp",
     "replace_dp",
+    "set_datapipes_seed",
+    "set_graph_random_seed",
     "traverse_dps",
 ]
 
+DataPipe: TypeAlias = Pipe | IterDataPipe[Any] | MapDataPipe[Any]
 DataPipeGraph: TypeAlias = "dict[int, tuple[Any, DataPipeGraph]]"
 """Maps the `id` of each datapipe to that datapipe and the graph of its inputs."""
 
@@ -74,9 +83,55 @@ class Shuffle(Adapter):
     def __call__(self, datapipe: Any) -> Any:
         if not isinstance(datapipe, Pipe):
             return graph_settings.apply_shuffle_settings(datapipe, self.enable)
-        if self.enable and not info_of(datapipe).shuffled:
+        if isinstance(datapipe, PortedPipe) and self.enable is not None:
+            datapipe = with_shuffling(datapipe, self.enable)
+        elif self.enable and not info_of(datapipe).shuffled:
             raise GraphError("the graph has no shuffle to turn on. Add .detshuffle(n).", stage="Shuffle")
         return datapipe if self.enable or self.enable is None else without(datapipe, "detshuffle")
+
+
+class CacheTimeout(Adapter):
+    """Set how many seconds each `end_caching` waits for another process that is making the same file."""
+
+    def __init__(self, timeout: float | None = None) -> None:
+        self.timeout = seconds("CacheTimeout", "timeout", timeout)
+
+    def __call__(self, datapipe: Any) -> Any:
+        def with_timeout(part: Pipe) -> Pipe | None:
+            if (recipe := recipe_of(part)) is None or recipe.name != "end_caching":
+                return None
+            return recipe.call(self(recipe.source), *recipe.args, **recipe.kwargs | {"timeout": self.timeout})
+
+        return rewritten(datapipe, with_timeout) if isinstance(datapipe, Pipe) else datapipe
+
+
+def set_datapipes_seed(
+    datapipes: Iterable[Any], seed_generator: SeedGenerator, distributed_shared: bool
+) -> None:
+    """Give a new seed to each datapipe that has `set_seed`, from the sequence that all ranks share or not."""
+    draw = seed_generator.generate_shared_seed if distributed_shared else seed_generator.generate_seed
+    for datapipe in datapipes:
+        if hasattr(type(datapipe), "set_seed"):
+            datapipe.set_seed(draw())
+
+
+def set_graph_random_seed(datapipe: Any, seed_generator: SeedGenerator) -> Any:
+    """Seed the next pass over a graph: alike on all ranks up to its `sharding_filter`, and not after it."""
+    if isinstance(datapipe, Pipe):  # a pipe has one seed, from which the stages after a split get their own
+        set_datapipes_seed([datapipe], seed_generator, distributed_shared=True)
+        return datapipe
+    points = sharding_points(datapipe)
+    shared = {id(part): part for point in points for part in list_dps(traverse_dps(point))}
+    set_datapipes_seed(shared.values(), seed_generator, distributed_shared=True)
+    set_datapipes_seed(list_dps(traverse_dps(datapipe), points), seed_generator, distributed_shared=False)
+    return datapipe
+
+
+def dist_share_seed(seed: int, process_group: Any = None) -> int:
+    """Return the seed of the group's first rank. Every rank of the group must call this."""
+    seeds = [seed]
+    dist.broadcast_object_list(seeds, group=process_group, group_src=0)
+    return seeds[0]
 
 
 def traverse_dps(datapipe: Any) -> DataPipeGraph:
@@ -104,8 +159,11 @@ def list_dps(graph: DataPipeGraph, exclude_dps: Any = None) -> list[Any]:
     return found
 
 
-def find_dps(graph: DataPipeGraph, dp_type: type | str) -> list[Any]:
+def find_dps(graph: DataPipeGraph, dp_type: Any) -> list[Any]:
     """Return the datapipes of exactly this class, or the pipes whose stage has this name."""
+    if (name := getattr(dp_type, "functional_name", None)) is not None:  # from shardpipes.datapipes.iter
+        recipes = [(part, recipe_of(part)) for part in list_dps(graph) if isinstance(part, Pipe)]
+        return [part for part, recipe in recipes if recipe is not None and recipe.name == name]
     if isinstance(dp_type, str):
         return [part for part in list_dps(graph) if isinstance(part, Pipe) and stage_of(part).name == dp_type]
     return [part for part in list_dps(graph) if type(part) is dp_type]

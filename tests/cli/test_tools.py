@@ -97,12 +97,17 @@ def test_check_lists_every_damaged_shard_and_sample(broken):
     assert len(report("check", broken, "--no-decode", status=1)["problems"]) == 1
     text = command("check", broken).stdout
     assert "\x1b" not in text
-    assert text.endswith("Checked 4 samples in 3 shards: 4 problems.\n")
+    assert text.endswith("Checked 4 samples in 3 shards: 4 problems, 4 differences.\n")
 
 
 def test_check_passes_clean_shards_and_finds_a_stale_index(s3, tmp_path):
     report("index", numbered_shards(tmp_path, [2, 3]))
-    assert report("check", s3.upload(tmp_path)) == {"shards": 2, "samples": 5, "problems": []}
+    assert report("check", s3.upload(tmp_path)) == {
+        "shards": 2,
+        "samples": 5,
+        "problems": [],
+        "differences": [],
+    }
     [problem] = report("check", numbered_shards(tmp_path, [2, 4]), status=1)["problems"]
     assert "does not match its index" in problem["problem"]
 
@@ -170,4 +175,9 @@ def test_check_passes_a_member_whose_header_ends_a_segment_of_the_spool(tmp_path
     monkeypatch.setenv("SHARDPIPES_SPOOL_SIZE", str(128 << 16))  # which makes segments of 64 KiB
     members = [("a.bin", bytes((64 << 10) - 1024)), ("b.bin", b"starts at byte 65,536")]
     shard = write_tar(tmp_path / "a.tar", members)
-    assert report("check", f"pipe:cat {shard}", "--workers", 0) == {"shards": 1, "samples": 2, "problems": []}
+    assert report("check", f"pipe:cat {shard}", "--workers", 0) == {
+        "shards": 1,
+        "samples": 2,
+        "problems": [],
+        "differences": [],
+    }

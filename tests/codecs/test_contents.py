@@ -50,7 +50,7 @@ def test_json_null_nan_and_gzip():
 
 
 def test_another_encoding_is_an_error_that_names_the_option():
-    with pytest.raises(sp.SampleError, match=r"field 'txt'.*decode\(encoding="):
+    with pytest.raises(sp.SampleError, match=r"field 'txt'.*as in encoding="):
         decoded("txt", "café".encode("cp1252"))
     assert decoded("txt", "café".encode("cp1252"), encoding="cp1252") == "café"
 

@@ -81,6 +81,7 @@ RANDOM = {
     "detshuffle": lambda shards, _: N.detshuffle(),
     "shuffle": lambda shards, _: sp.from_iterable(range(30)).shuffle(3),
     "resample": lambda shards, _: N.resample(9),
+    "split_by_key": lambda shards, _: samples(shards).split_by_key(train=0.7, val=0.3)["train"].detshuffle(),
     "cycle": lambda shards, _: N.detshuffle(3).cycle().header(17),
     "compose": lambda shards, _: N.compose(lambda items: (item + random.random() for item in items)),
     "scan": lambda *_: N.detshuffle(3).scan(lambda x, n, rng: (x + rng.random(), [x, random.random()]), 0),

@@ -20,7 +20,7 @@ from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import Graph, GraphTransform, ReadingServiceInterface, check_service
 from shardpipes._graph.checks import flag, whole_number
-from shardpipes._graph.pipe import Pipe, carries
+from shardpipes._graph.pipe import Pipe, carries, loader_options_of
 from shardpipes._inspect.profile_view import Profile
 from shardpipes._loader.changes.continuation import OnChange, checked_on_change
 from shardpipes._loader.devices.placement import Placement
@@ -82,12 +82,14 @@ class DataLoader2(DataLoader[Any]):
         on_change: OnChange = "raise",
         **rebuilt: Any,
     ) -> None:
+        given = datapipe_adapter_fn if isinstance(datapipe_adapter_fn, Iterable) else [datapipe_adapter_fn]
+        self.datapipe_adapter_fns = None if datapipe_adapter_fn is None else list(given)
         if not isinstance(handle := rebuilt.get("dataset"), LoaderHandle):
             _refuse_torch_arguments(rebuilt)
             service = InProcessReadingService() if reading_service is None else check_service(reading_service)
-            session = ServiceSession(_adapted(datapipe, datapipe_adapter_fn), copy.copy(service))
+            session = ServiceSession(_adapted(datapipe, self.datapipe_adapter_fns or ()), copy.copy(service))
             schedule = Schedule(whole_number("DataLoader2", "seed", seed), carries=carries(session.pipe))
-            placement = Placement(device, pin_memory)
+            placement = Placement(device, pin_memory or "pin_memory" in loader_options_of(session.pipe))
             mark_padding = flag("DataLoader2", "mark_padding", mark_padding)
             handle = LoaderHandle(
                 Loader(session, schedule, placement, mark_padding, checked_on_change(on_change))
@@ -218,10 +220,10 @@ class DataLoader2(DataLoader[Any]):
         self.shutdown()
 
 
-def _adapted(datapipe: Graph, adapters: GraphTransform | Iterable[GraphTransform] | None) -> Graph:
+def _adapted(datapipe: Graph, adapters: Iterable[GraphTransform | None]) -> Graph:
     """Check the graph, and return it with the adapters applied in turn."""
     graph = _private_copy(checked_graph(datapipe, "DataLoader2 was given"))
-    for adapter in filter(None, adapters if isinstance(adapters, Iterable) else [adapters]):
+    for adapter in filter(None, adapters):
         if not callable(adapter):
             raise GraphError(f"{adapter!r} is not an adapter. Pass a service as reading_service=...")
         graph = checked_graph(adapter(graph), "An adapter returned")

@@ -7,17 +7,16 @@ from typing import Any
 
 import cloudpickle
 
+from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.shared_epoch import SharedEpoch
 
 
 def dumps(graph: Any) -> bytes:
-    kind = type(graph)
-
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
             """The pipes within go into this pickle, not each into one of its own."""
-            if type(obj) is kind:
-                return object.__new__, (kind,), {**vars(obj), "_epoch": None}, None, None, _fill
+            if Pipe in type(obj).__mro__:
+                return object.__new__, (type(obj),), {**vars(obj), "_epoch": None}, None, None, _fill
             return super().reducer_override(obj)
 
     stream = io.BytesIO()

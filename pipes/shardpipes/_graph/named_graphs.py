@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 from shardpipes._errors import GraphError, suggestion
-from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.pipe import Pipe, as_class
 from shardpipes._graph.registry import definition
 
 F = TypeVar("F", bound=Callable[..., Pipe])
@@ -59,7 +59,8 @@ def graph(name: str, urls: Any, **options: Any) -> Pipe:
     for option, value in options.items():
         if option in known and isinstance(known[option].default, bool) and isinstance(value, str):
             raise GraphError(f"Graph {name!r}: {option} must be True or False, not the text {value!r}.")
-    pipe = builder(urls, **options)
+    # A ported pipe has torchdata's stages under some of the names that the builder uses.
+    pipe = builder(as_class(Pipe, urls) if isinstance(urls, Pipe) else urls, **options)
     if not isinstance(pipe, Pipe):
         raise GraphError(f"Graph {name!r} returned {type(pipe).__name__}, not a pipe.")
     return pipe

@@ -6,9 +6,9 @@ They are functions because every public attribute of a pipe is the name of a sta
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch.utils.data import IterableDataset
 
@@ -22,7 +22,9 @@ from shardpipes._model.keyed_random import digest
 from shardpipes._model.stream_info import StreamInfo
 from shardpipes._model.traversal import inputs_first
 
-_IN_PLACE_OF = {
+P = TypeVar("P", bound="Pipe")
+
+IN_PLACE_OF = {
     "batched": ".batch(n).collate()",
     "unbatched": ".unbatch()",
     "select": ".filter(fn)",
@@ -30,6 +32,7 @@ _IN_PLACE_OF = {
     "load_from_tar": ".load_tar()",
     "webdataset": ".group_by_key()",
 }
+"""What to write in place of the stages that other libraries have."""
 
 
 class Recipe(NamedTuple):
@@ -39,6 +42,13 @@ class Recipe(NamedTuple):
     source: Pipe
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    method: Callable[..., Any] | None = None
+    """The function that was called, if that is not the method of `Pipe` with this name."""
+
+    @property
+    def call(self) -> Callable[..., Pipe]:
+        """The function to call with a source and arguments, to add the stage again."""
+        return self.method or getattr(Pipe, self.name)
 
 
 class Pipe(PipeMethods, IterableDataset[Any]):
@@ -71,9 +81,7 @@ class Pipe(PipeMethods, IterableDataset[Any]):
         return True
 
     def __copy__(self) -> Pipe:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _epoch=self._epoch.detached())
-        return twin
+        return copy_as(type(self), self)
 
     def __deepcopy__(self, memo: object) -> Pipe:
         return self.__copy__()  # all else is immutable
@@ -82,13 +90,24 @@ class Pipe(PipeMethods, IterableDataset[Any]):
 
         def __getattr__(self, name):
             hint = suggestion(name, [known for known in vars(Pipe) if known[0] != "_"])
-            hint = f" In its place use {_IN_PLACE_OF[name]}." if name in _IN_PLACE_OF else hint
+            hint = f" In its place use {IN_PLACE_OF[name]}." if name in IN_PLACE_OF else hint
             raise AttributeError(f"A pipe has no stage or attribute {name!r}.{hint}")
 
 
 def add_stage(pipe: Pipe, stage: Stage, label: str | None = None, **changes: Any) -> Pipe:
     """A new pipe that ends in this stage. `changes` are the fields of `StreamInfo` that the stage changes."""
-    return Pipe(stage, (pipe,), replace(pipe._info, **changes), label)
+    return type(pipe)(stage, (pipe,), replace(pipe._info, **changes), label)
+
+
+def copy_as(kind: type[P], pipe: Pipe) -> P:
+    """The same graph as an object of this class, whose methods are the stages that can be added to it."""
+    twin = object.__new__(kind)
+    vars(twin).update(vars(pipe), _epoch=pipe._epoch.detached())
+    return twin
+
+
+def as_class(kind: type[P], pipe: Pipe) -> P:
+    return pipe if type(pipe) is kind else copy_as(kind, pipe)
 
 
 def stage_of(pipe: Pipe) -> Stage:
@@ -117,6 +136,10 @@ def recipe_of(pipe: Pipe) -> Recipe | None:
     return pipe._recipe
 
 
+def set_recipe(pipe: Pipe, recipe: Recipe) -> None:
+    pipe._recipe = recipe
+
+
 def shared_epoch_of(pipe: Pipe) -> SharedEpoch:
     return pipe._epoch
 
@@ -138,3 +161,7 @@ def carries(pipe: Pipe) -> bool:
 
 def exclusions_of(pipe: Pipe) -> Exclusions:
     return exclusions_in(part._stage for part in pipes_in(pipe))
+
+
+def loader_options_of(pipe: Pipe) -> dict[str, Any]:
+    return {name: value for part in pipes_in(pipe) for name, value in part._stage.loader_options.items()}

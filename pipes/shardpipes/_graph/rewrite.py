@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from shardpipes._graph.pipe import Pipe, Recipe, pipes_in
+from shardpipes._graph.pipe import Pipe, Recipe, as_class, pipes_in
 from shardpipes._graph.stage import Stage
 
 
@@ -30,9 +30,9 @@ def rewritten(pipe: Pipe, replacement: Callable[[Pipe], Pipe | None]) -> Pipe:
         return rewritten(value, replacement) if isinstance(value, Pipe) else value
 
     kwargs = {name: again(value) for name, value in recipe.kwargs.items()}
-    made: Pipe = getattr(Pipe, recipe.name)(again(recipe.source), *map(again, recipe.args), **kwargs)
+    made = recipe.call(again(recipe.source), *map(again, recipe.args), **kwargs)
     made._label = pipe._label
-    return made
+    return as_class(type(pipe), made)
 
 
 def without(pipe: Pipe, name: str) -> Pipe:
@@ -42,7 +42,7 @@ def without(pipe: Pipe, name: str) -> Pipe:
 
 def flattened(pipe: Pipe, stage: Stage, inputs: Sequence[Pipe]) -> Pipe:
     """A pipe that gives the same items as `pipe`, from one call of its last stage on all of these inputs."""
-    flat = Pipe(stage, tuple(inputs), pipe._info)
+    flat = type(pipe)(stage, tuple(inputs), pipe._info)
     flat._epoch.epoch, flat._recipe = pipe._epoch.epoch, Recipe(stage.name, inputs[0], tuple(inputs[1:]), {})
     return flat
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from shardpipes._io.urls import Shard
@@ -93,6 +94,10 @@ class Stage:
     """Whether it hands those placeholders on in their places, although it loads its other items."""
     stateful_object: Any = None
     """The object of the user's that it runs in every pass, if that has `state_dict` and `load_state_dict`."""
+    reads_parts_of_shards: bool = True
+    """For a reader, whether ranks may share a shard, because each of its items stands by itself."""
+    loader_options: Mapping[str, Any] = MappingProxyType({})
+    """What it asks of the loader that reads the graph: `pin_memory`, or the ranks' `uneven` and `timeout`."""
     stands_for: Pipe | None = None
     """The pipe that it stands in for, if its effect is `DELEGATES`."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import reprlib
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 
 from shardpipes._errors import printable, shown
 from shardpipes._graph.item_stage import ItemStage
-from shardpipes._graph.pipe import Pipe, info_of, label_of, recipe_of, stage_of
+from shardpipes._graph.pipe import Pipe, Recipe, info_of, label_of, recipe_of, stage_of
 from shardpipes._graph.registry import attach
 from shardpipes._graph.rewrite import given_inputs
 from shardpipes._inspect.diagram import Box, diagram
@@ -49,19 +50,19 @@ def _call(pipe: Pipe) -> tuple[str, str]:
         return name, printable(_describe_source(pipe))
     arguments = [_argument(value) for value in recipe.args if not isinstance(value, Pipe)]
     for key, value in recipe.kwargs.items():
-        if not _is_default(recipe.name, key, value):
+        if not _is_default(recipe, key, value) and not isinstance(value, Pipe):
             arguments.append(f"{key}={_argument(value)}")
-    name = name if name == recipe.name else f"{name}: {recipe.name}"
+    name = recipe.name if name == recipe.name or recipe.method else f"{name}: {recipe.name}"
     return name, printable(clipped(", ".join(arguments), _LONGEST_ARGUMENTS))
 
 
-def _is_default(stage: str, key: str, value: Any) -> bool:
+def _is_default(recipe: Recipe, key: str, value: Any) -> bool:
     """Return whether a keyword argument of a stage has its default value.
 
     Such arguments are not shown, because named graphs pass on every option, and the defaults would hide the
     rest.
     """
-    defaults = getattr(Pipe, stage).__wrapped__.__kwdefaults__ or {}
+    defaults = inspect.unwrap(recipe.call).__kwdefaults__ or {}
     return key in defaults and type(value) is type(defaults[key]) and value == defaults[key]
 
 

@@ -13,7 +13,7 @@ from shardpipes._exec.services.datapipe_support import Datapipes, graph_for
 from shardpipes._exec.services.distributed import Ranks, SequentialReadingService, ranks_of
 from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
 from shardpipes._exec.services.seed_generator import SeedGenerator
-from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.pipe import Pipe, info_of, loader_options_of
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
@@ -45,6 +45,8 @@ class ServiceSession:
         self.graph = graph
         self.pipe = as_pipe(graph)
         self.service = service
+        options = loader_options_of(self.pipe)
+        self._rank_options = {name: options[name] for name in ("uneven", "timeout") if name in options}
         self._served: Graph = None
         """The graph that the service has returned, or `None` until the service is initialized."""
         self._checkpoint: bytes | None = None
@@ -55,7 +57,7 @@ class ServiceSession:
 
     @property
     def ranks(self) -> Ranks:
-        return ranks_of(self.service)
+        return ranks_of(self.service)._replace(**self._rank_options)
 
     @property
     def alive(self) -> bool:

@@ -42,7 +42,8 @@ def choose_splits(root: PlanNode) -> PlanNode:
 
 def splits_ahead_of(reader: PlanNode) -> Iterator[PlanNode]:
     """The splits whose items reach this node one by one, from right to left, if it is a reader of shards."""
-    waiting = list(reader.inputs) if reader.effect is Effect.READS else []
+    is_reader = reader.effect is Effect.READS and reader.stage.reads_parts_of_shards
+    waiting = list(reader.inputs) if is_reader else []
     while waiting:
         node = waiting.pop()
         if isinstance(node.stage, SplitStage):

@@ -24,6 +24,8 @@ _DISPATCHER = "ShardingRoundRobinDispatcherIterDataPipe"  # torchdata 0.9's shar
 
 def checked_datapipe(graph: Any, source: str) -> Graph:
     """Return the graph as an iterable datapipe, or raise an error whose message starts with `source`."""
+    if hasattr(type(graph), "_as_ported_pipe"):  # a subclass of shardpipes.datapipes.iter.IterDataPipe
+        return graph._as_ported_pipe()
     if isinstance(graph, MapDataPipe):
         return IterableWrapper(range(len(graph))).map(graph.__getitem__)
     if not isinstance(graph, IterDataPipe):

@@ -21,8 +21,13 @@ class InProcessReadingService(BuiltInService):
     def __init__(
         self, prefetch_cnt: int = 0, init_fn: InitFn | None = None, reset_fn: ResetFn | None = None
     ) -> None:
-        self._hooks = Hooks(init_fn, reset_fn)
+        self.worker_init_fn = init_fn
+        self.worker_reset_fn = reset_fn
         self._hooked_pipe: Pipe | None = None
+
+    @property
+    def _hooks(self) -> Hooks:
+        return Hooks(self.worker_init_fn, self.worker_reset_fn)
 
     def _serve(self, graph: Graph) -> Graph:
         if not any(self._hooks):

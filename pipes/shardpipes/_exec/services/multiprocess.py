@@ -59,36 +59,40 @@ class MultiProcessingReadingService(InProcessReadingService):
         self._cpus = cores.chosen_cpus(name, affinity)
         self._spread = affinity == "spread"
         self._stall_timeout = time_limit(name, "stall_timeout", stall_timeout)
-        method = multiprocessing_context or ("fork" if sys.platform == "linux" else "spawn")
+        self.multiprocessing_context = multiprocessing_context
+        self._start_method()  # a wrong one raises now
+        if self.num_workers and sys.platform == "win32":
+            raise GraphError("worker processes need Linux or macOS. Use num_workers=0.", stage=name)
+        self.worker_prefetch_cnt = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt)
+        self.main_prefetch_cnt = whole_number(name, "main_prefetch_cnt", main_prefetch_cnt)
+        self._prefetch_bytes = whole_number(name, "prefetch_bytes", prefetch_bytes, least=1)
+
+    def _start_method(self) -> str:
+        method = self.multiprocessing_context or ("fork" if sys.platform == "linux" else "spawn")
         method = method.get_start_method() if isinstance(method, BaseContext) else method
         if method not in ("fork", "spawn", "forkserver"):
             problem = f'multiprocessing_context must be "fork" or "spawn", not {method!r}.'
-            raise GraphError(problem, stage=name)
-        if self.num_workers and sys.platform == "win32":
-            raise GraphError("worker processes need Linux or macOS. Use num_workers=0.", stage=name)
-        self._method = method
-        self._worker_prefetch = whole_number(name, "worker_prefetch_cnt", worker_prefetch_cnt) or 1
-        self._main_prefetch = whole_number(name, "main_prefetch_cnt", main_prefetch_cnt) or 1
-        self._prefetch_bytes = whole_number(name, "prefetch_bytes", prefetch_bytes, least=1)
+            raise GraphError(problem, stage=type(self).__name__)
+        return method
 
     def _serve(self, graph: Graph) -> Graph:
         workers = self.num_workers = self.num_workers  # from now on, "auto" is the number that is running
         if not workers:
             return super()._serve(graph)
         if not isinstance(graph, Pipe):
-            served = Datapipes.to_pipe(graph, self._hooks, workers, self._method, self._stall_timeout)
+            served = Datapipes.to_pipe(graph, self._hooks, workers, self._start_method(), self._stall_timeout)
         else:
             job = Job(
                 graph,
                 workers,
-                self._worker_prefetch,
-                self._main_prefetch,
+                self.worker_prefetch_cnt or 1,
+                self.main_prefetch_cnt or 1,
                 self._prefetch_bytes,
                 self._stall_timeout,
                 self._cpus,
                 cores.one_cpu_per_worker(self._cpus, workers) if self._spread else [self._cpus] * workers,
                 self._hooks,
             )
-            served = Pipe(RunInProcesses(job, fork=self._method == "fork"), (), info_of(graph))
+            served = Pipe(RunInProcesses(job, fork=self._start_method() == "fork"), (), info_of(graph))
         self._running = stage_of(served)
         return served

@@ -40,7 +40,7 @@ def combine(
         shard_format=next((info.shard_format for info in infos if info.shard_format), None),
         device_stages=frozenset().union(*(info.device_stages for info in infos)),
     )
-    return Pipe(stage, (pipe, *others), info)
+    return type(pipe)(stage, (pipe, *others), info)
 
 
 def branch_salts(node: Node) -> list[int | None]:

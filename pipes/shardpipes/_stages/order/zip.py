@@ -40,7 +40,7 @@ class ZipState(tuple[State, ...]):
         return len(self) == inputs
 
 
-class _Zipped(Composite):
+class Zipped(Composite):
     """The form of an item that holds one item of each input, and loads as a tuple of their values."""
 
     @staticmethod
@@ -67,7 +67,7 @@ class _Zip(Operator):
                     raise SampleError(f"input {pairs.index(None)} ended before the others.", stage=node.label)
                 return
             items, states = builtins.zip(*present, strict=True)
-            yield (items[0][0], made_of([item[1] for item in items]), _Zipped, items), states
+            yield (items[0][0], made_of([item[1] for item in items]), Zipped, items), states
 
     def length(self, node: Node, context: Context) -> int | None:
         lengths = input_lengths(node, context, branch_salts(node))

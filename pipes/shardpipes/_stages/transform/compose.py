@@ -14,7 +14,7 @@ import numpy as np
 
 from shardpipes._errors import GraphError
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe, add_stage
+from shardpipes._graph.pipe import Pipe, add_stage, as_class
 from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.rewrite import label_added_stages
 from shardpipes._graph.stage import Behaviour, Drops, Effect
@@ -166,7 +166,8 @@ def functional_datapipe(name: str) -> Callable[[F], F]:
         takes_stream = inspect.isgeneratorfunction(target) or inspect.isclass(target)
 
         @functools.wraps(target, updated=())
-        def method(pipe: Pipe, /, *args: Any, **kwargs: Any) -> Pipe:
+        def method(source: Pipe, /, *args: Any, **kwargs: Any) -> Pipe:
+            pipe = as_class(Pipe, source)  # a ported pipe has torchdata's stages under some names
             if takes_stream:
                 result = compose(pipe, _StreamCall(target, args, kwargs))
             else:
@@ -175,7 +176,7 @@ def functional_datapipe(name: str) -> Callable[[F], F]:
                 raise GraphError(f"it returned {type(result).__name__}, not a pipe.", stage=name)
             given = [value for value in (pipe, *args, *kwargs.values()) if isinstance(value, Pipe)]
             label_added_stages(result, given, name)
-            return result
+            return as_class(type(source), result)
 
         register(name, method, definition(target))
         return target

@@ -1,0 +1,78 @@
+"""Stages that make several pipes of one. Each of those reads the input for itself, so none buffers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._graph import checks
+from shardpipes._graph.item_stage import ItemStage, Returns
+from shardpipes._graph.pipe import Pipe, add_stage
+from shardpipes._graph.stage import Behaviour, Effect
+from shardpipes._model.item import State, Stream
+from shardpipes._stages.order import limit
+from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.node import Node, Operator
+
+
+class _Shared(Operator):
+    """Gives the same random draws in every branch, where the inputs of a `zip` would each get their own."""
+
+    name = "fork"
+    behaviour = Behaviour(Effect.PASSES)
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        return node.input.run(replace(context, branches=()), state)
+
+
+def fork(datapipe: Pipe, num_instances: int, buffer_size: int = 1000, copy: str | None = None) -> Any:
+    """Return `num_instances` pipes that give the same items, or the pipe itself for one instance."""
+    count = checks.whole_number("fork", "num_instances", num_instances, least=1)
+    return datapipe if count == 1 else [add_stage(datapipe, _Shared()) for _ in range(count)]
+
+
+def demux(
+    datapipe: Pipe,
+    num_instances: int,
+    classifier_fn: Callable[[Any], int | None],
+    drop_none: bool = False,
+    buffer_size: int = 1000,
+) -> list[Pipe]:
+    """Return `num_instances` pipes. Each item goes to the one whose number `classifier_fn` returns."""
+    count = checks.whole_number("demux", "num_instances", num_instances, least=1)
+    goes_to = partial(_goes_to, checks.function("demux", classifier_fn), count, drop_none)
+    stages = [ItemStage("demux", partial(goes_to, own), Returns.VERDICT, seeded=True) for own in range(count)]
+    return [add_stage(add_stage(datapipe, stage), _Shared()) for stage in stages]
+
+
+def _goes_to(classify: Callable[[Any], int | None], count: int, drop_none: bool, own: int, item: Any) -> bool:
+    number = classify(item)
+    if number not in range(count) and not (number is None and drop_none):
+        advice = " Pass drop_none=True to drop such items." if number is None else ""
+        raise SampleError(f"classifier_fn has returned {number!r}, not a number below {count}.{advice}")
+    return bool(number == own)
+
+
+def round_robin_demux(datapipe: Pipe, num_instances: int, buffer_size: int = 1000) -> Any:
+    """Return `num_instances` pipes that get the items in turn, or the pipe itself for one instance."""
+    count = checks.whole_number("round_robin_demux", "num_instances", num_instances, least=1)
+    shared = add_stage(datapipe, _Shared())
+    return datapipe if count == 1 else [limit.slice(shared, first, None, count) for first in range(count)]
+
+
+def unzip(
+    source_datapipe: Pipe,
+    sequence_length: int,
+    buffer_size: int = 1000,
+    columns_to_skip: Sequence[int] | None = None,
+) -> list[Pipe]:
+    """Return a pipe for each column of the items, but for `columns_to_skip`."""
+    count = checks.whole_number("unzip", "sequence_length", sequence_length)
+    if not (columns := [column for column in range(count) if column not in (columns_to_skip or ())]):
+        raise GraphError("no column is left. Check sequence_length and columns_to_skip.", stage="unzip")
+    shared = add_stage(source_datapipe, _Shared())
+    return [add_stage(shared, ItemStage("unzip", operator.itemgetter(column))) for column in columns]
