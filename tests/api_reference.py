@@ -13,10 +13,18 @@ from shardpipes._graph.named_graphs import find_graph
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 GRAPHS = sorted(path.stem for path in PAGE.parent.parent.glob("graphs/shardgraphs/[a-z]*.py"))
-MODULES = ["shardpipes.testing", "shardpipes.dataloader2", "shardpipes.lightning", "shardpipes.huggingface"]
+ADAPTERS = ["shardpipes.lightning", "shardpipes.huggingface"]
+PORTED = [
+    "shardpipes.datapipes",
+    "shardpipes.datapipes.iter",
+    "shardpipes.datapipes.map",
+    "shardpipes.datapipes.utils",
+]
+MODULES = ["shardpipes.testing", "shardpipes.dataloader2", *ADAPTERS, *PORTED]
 MADE_BY_THE_LIBRARY = {"Pipe", "Profile", "DryRun", "DataLoader2Iterator"}
 ALIASES = {
     "OnError": '`"raise"`, `"skip"` or a `Skip`.',
+    "DataPipe": "A pipe, or one of torch's datapipes.",
     "DataPipeGraph": "By `id`, each datapipe with the graph of its inputs.",
 }
 HEAD = """# API reference
@@ -26,8 +34,20 @@ private, as are the modules of `shardgraphs`. `help()` shows types and explains 
 """
 
 
+class Name(str):
+    def __repr__(self):
+        return str(self)
+
+
+def with_plain_default(parameter):
+    """A function's text has its address in it, so one that is a default is shown by its name."""
+    is_function = callable(parameter.default) and parameter.default is not parameter.empty
+    return parameter.replace(default=Name(parameter.default.__name__)) if is_function else parameter
+
+
 def signature(target, skip):
     parameters = list(inspect.signature(target).parameters.values())[skip:]
+    parameters = [with_plain_default(one) for one in parameters if not one.name.startswith("_")]
     return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters]))
 
 
@@ -58,14 +78,18 @@ def rows(module):
             yield f"| `{name}` | {ALIASES[name]} |"
         elif inspect.ismodule(target):
             continue
+        elif target.__module__.startswith("torch."):
+            yield f"| `{name}` | torch's own. |"
         elif module is not sp and getattr(sp, name, None) is target:
             yield f"| `{name}` | As in `shardpipes`. |"
         elif inspect.isclass(target):
             plain = (
-                name in MADE_BY_THE_LIBRARY or module.__name__ in MODULES[2:] or issubclass(target, Exception)
+                name in MADE_BY_THE_LIBRARY
+                or module.__name__ in ADAPTERS + PORTED
+                or issubclass(target, Exception)
             )
             yield row(name, target, callable=not plain)
-            if target is not sp.Pipe and module.__name__ not in MODULES[2:]:
+            if target is not sp.Pipe and module.__name__ not in ADAPTERS + PORTED:
                 yield from members(target, name)
         else:
             yield row(name, target)

@@ -67,6 +67,10 @@ class RowCheck(ItemStage):
         return None
 
 
+class Conversion(ItemStage):
+    """A step that puts a reader's samples into another shape. The planner moves it as late as it can."""
+
+
 class BatchItemError(SampleError):
     """Raised by a stage that works on a batch, to put the blame on one item of it."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from shardpipes._graph.item_stage import ItemStage, Returns, RowCheck
+from shardpipes._graph.item_stage import Conversion, ItemStage, Returns, RowCheck
 from shardpipes._graph.stage import Drops, Effect, LookUpStage
 from shardpipes._plan.nodes import PlanNode, SplitMethod
 
@@ -15,6 +15,15 @@ def defer_look_ups(root: PlanNode) -> PlanNode:
 
 def _ahead_of_look_up(node: PlanNode) -> PlanNode:
     is_movable = _ignores_values(node) and isinstance(node.input.stage, LookUpStage)
+    return _swapped_with_input(node) if is_movable else node
+
+
+def defer_conversions(root: PlanNode) -> PlanNode:
+    return root.transform(_ahead_of_conversion)
+
+
+def _ahead_of_conversion(node: PlanNode) -> PlanNode:
+    is_movable = _ignores_values(node) and isinstance(node.input.stage, Conversion)
     return _swapped_with_input(node) if is_movable else node
 
 

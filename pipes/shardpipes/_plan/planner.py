@@ -8,7 +8,7 @@ from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.stage import Effect
 from shardpipes._model.stream_info import DeviceStage
 from shardpipes._plan.choose import choose_fast_paths
-from shardpipes._plan.defer import defer_look_ups, defer_row_checks
+from shardpipes._plan.defer import defer_conversions, defer_look_ups, defer_row_checks
 from shardpipes._plan.exclusions import drop_placeholders_late, exclude_early
 from shardpipes._plan.fuse import fuse
 from shardpipes._plan.nodes import PlanNode, nodes_of
@@ -55,6 +55,7 @@ def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
     root = exclude_early(root)
     root = choose_splits(root)
     root = defer_row_checks(root)
+    root = defer_conversions(root)
     root = fuse(root)
     root = add_later_splits(root, takes_turns=target.takes_turns)
     root = drop_placeholders_late(root)

@@ -122,7 +122,7 @@ def test_each_class_takes_torchdatas_parameters_or_names_its_replacement(torchda
 
 def test_the_manual_has_a_row_for_every_name(torchdata):
     page = (ROOT / "docs" / "migrating.md").read_text()
-    rows = dict(re.findall(r"^\| `(\w+)` \| ([^|]*) \|", page.partition("### Every name")[2], re.MULTILINE))
+    rows = dict(re.findall(r"^\| `(\w+)` \| ([^|]*) \|", page.partition("## Every name")[2], re.MULTILINE))
     assert public_functional_names(torchdata) | {"to_iter_datapipe"} <= set(rows)
     for class_name, name in torchdata["classes"].items():
         assert f"`{class_name}`" in (page if name is None else rows[name])

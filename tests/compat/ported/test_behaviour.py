@@ -66,10 +66,25 @@ def test_tars_behind_a_plain_opener_are_read_by_name(numbered):
     assert "open_files" in opened.map(tuple).load_from_tar().explain()
 
 
+def test_samples_stay_references_until_their_batch(numbered):
+    batches = samples_of(FileLister(str(numbered))).shuffle(buffer_size=5).map(len).batch(4)
+    plan = batches.explain(sp.MultiProcessingReadingService(1))
+    assert plan.index("detshuffle") < plan.index("webdataset > map(len) > batch")
+
+
+def test_a_run_goes_on_with_another_batch_size_and_excluded_keys(numbered):
+    samples = samples_of(sorted(map(str, numbered.glob("*.tar")))).shuffle(buffer_size=5)
+    first = sp.DataLoader2(samples.batch(4))
+    given = numbers_in(next(iter(first)))
+    resumed = sp.DataLoader2(samples.exclude(["00022"]).batch(3), on_change="continue")
+    resumed.load_state_dict(first.state_dict())
+    assert sorted(given + [number for batch in resumed for number in numbers_in(batch)]) == list(range(22))
+
+
 def test_a_filter_of_paths_reads_no_member(numbered):
     members = FileLister(str(numbered)).open_files("b").load_from_tar()
     assert "filtering of unread samples" in members.filter(lambda member: "cls" in member[0]).explain()
-    even = members.webdataset().filter(lambda sample: int(sample[".cls"].read()) % 2 == 0)
+    even = members.filter(bool).webdataset().filter(lambda sample: int(sample[".cls"].read()) % 2 == 0)
     assert numbers_in(even) == list(range(0, 23, 2))
 
 

@@ -58,7 +58,8 @@ def functional_datapipe(name: str, enable_df_api_tracing: bool = False) -> Calla
 
         @functools.wraps(kind, updated=())
         def method(pipe: PortedPipe, /, *args: Any, **kwargs: Any) -> Any:
-            return ported_result(kind(pipe, *args, **kwargs))
+            make: Callable[..., Any] = kind
+            return ported_result(make(pipe, *args, **kwargs))
 
         _owners[name] = owner
         setattr(PortedPipe, name, method)

@@ -19,8 +19,8 @@ from shardpipes._compat.ported import (
     positions,
     saving,
     shuffles,
-    tar_members,
     text,
+    webdataset,
 )
 
 STAGES: dict[str, Callable[..., Any]] = {
@@ -89,7 +89,7 @@ STAGES: dict[str, Callable[..., Any]] = {
     "to_map_datapipe": combining.to_map_datapipe,
     "unbatch": batches.unbatch,
     "unzip": branches.unzip,
-    "webdataset": tar_members.webdataset,
+    "webdataset": webdataset.webdataset,
     "zip": combining.zip,
     "zip_longest": combining.zip_longest,
     "zip_with_iter": combining.zip_with_iter,

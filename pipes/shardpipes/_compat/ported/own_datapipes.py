@@ -47,7 +47,8 @@ class _Slot:
     values: Any = None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.values)
+        values: Iterable[Any] = self.values
+        return iter(values)
 
     def __len__(self) -> int:
         return len(self.values)

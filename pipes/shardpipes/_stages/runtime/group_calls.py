@@ -18,9 +18,10 @@ from shardpipes._model.keyed_random import MASK
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Clock
 from shardpipes._stages.runtime.step_calls import CurrentCall, call_on_all, call_step, may_skip
+from shardpipes._traffic import traffic
 
 _FIRST_GROUP, _LARGEST_GROUP = 1, 256
-_GROUP_SECONDS = 0.01
+_GROUP_SECONDS, _GROUP_BYTES = 0.01, 512 << 10
 
 
 _group_sizes: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
@@ -62,15 +63,16 @@ def load_input(program: Program, seed: int, item: Item, clock: Clock) -> Any:
 def run_on_members(program: Program, seed: int, items: Sequence[Item], clock: Clock) -> Outcome:
     """Run a program that gives at most one value for each item.
 
-    Quick items go through each step in groups, which saves calls. Slow ones go through all steps one at a
-    time, and so stay in the CPU's cache. The outcome is the same however they are grouped.
+    Quick items go through each step in groups, which saves calls. Slow or large ones go through all steps one
+    at a time, and so stay in the CPU's cache. The outcome is the same however they are grouped.
     """
-    outcome, size = Outcome(), _group_sizes.get(program, _FIRST_GROUP)
+    outcome, size, counts = Outcome(), _group_sizes.get(program, _FIRST_GROUP), traffic.get()
     while outcome.finished < len(items) and outcome.error is None:
         group = list(items[outcome.finished : outcome.finished + max(size, program.list_size)])
-        started = perf_counter()
+        started, read_before = perf_counter(), counts.read
         _Group(program, seed, group, outcome.finished).run(clock, outcome)
-        room = int(len(group) * _GROUP_SECONDS / max(perf_counter() - started, 1e-9))
+        used = max((perf_counter() - started) / _GROUP_SECONDS, (counts.read - read_before) / _GROUP_BYTES)
+        room = int(len(group) / max(used, 1e-9))
         _group_sizes[program] = size = max(1, min(room, 2 * size, _LARGEST_GROUP))
     return outcome
 
