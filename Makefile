@@ -5,12 +5,12 @@ BIN := $(VENV)/bin
 BENCHMARKS ?= jpeg records text rows large_files audio bucket planner many_workers scaling metering remote resume changes ported mixing trainer accelerated
 GRAPHS ?= 2000
 
-.PHONY: demo test lint bench gpu fuzz
+.PHONY: demo test lint docs notebooks bench gpu fuzz
 
 demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
 
-test: $(VENV)/.installed-dev $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers
+test: $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers build/site/index.html
 	SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9) \
 	SHARDPIPES_OLDEST_TRAINERS=$(abspath $(VENV)/oldest-trainers) \
 		$(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -20,6 +20,17 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# A warning, such as one for a broken link, fails the build. Nothing is kept from an earlier one.
+docs: $(VENV)/.installed-dev
+	rm -rf build/site build/doctrees
+	$(BIN)/sphinx-build --quiet --fail-on-warning --doctree-dir build/doctrees docs build/site
+
+build/site/index.html: $(VENV)/.installed-dev $(shell find docs notebooks -type f)
+	$(MAKE) docs
+
+notebooks: $(VENV)/.installed-dev
+	$(BIN)/python tests/notebook_runs.py
 
 bench: $(VENV)/peers/.installed $(VENV)/torchdata-0.9
 	export SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9); \

@@ -27,10 +27,11 @@ ALIASES = {
     "DataPipe": "A pipe, or one of torch's datapipes.",
     "DataPipeGraph": "By `id`, each datapipe with the graph of its inputs.",
 }
-HEAD = """# API reference
+HEAD = """# All public names
 
 These names, arguments and flags are the public surface, and keep working in later releases. Anything else is
-private, as are the modules of `shardgraphs`. `help()` shows types and explains each argument.
+private, as are the modules of `shardgraphs`. [The Python reference](reference/python/index.rst) explains
+each argument.
 """
 
 

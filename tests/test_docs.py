@@ -1,39 +1,25 @@
-"""The examples in the documentation run, and its links lead somewhere."""
+"""The manual's links lead somewhere, and what it lists agrees with the code."""
 
+import ast
 import json
 import re
-import shutil
 
 import pytest
 
+from manual import DOCS, PAGES, name_of
 from support import ROOT, run_script
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def links(page):
     return re.findall(r"\]\((?!https:)([^)# ]*)#?([^) ]*)[ )]", page.read_text())
 
 
-def test_examples_and_links_are_found():
-    """If a pattern matched nothing, the tests below would pass without a look at anything."""
-    assert "import shardpipes" in examples(ROOT / "README.md")[0]
-    assert ("migrating.md", "from-torchdata-09") in links(ROOT / "docs" / "loader.md")
+def test_links_are_found():
+    """If the pattern matched nothing, the test below would pass without a look at anything."""
+    assert ("docs/reference/storage.md", "the-spool") in links(ROOT / "README.md")
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, pictures, tmp_path):
-    (tmp_path / "data").mkdir()
-    for number in range(6):
-        shutil.copy(pictures / f"{number % 3}.tar", tmp_path / "data" / f"train-{number:03d}.tar")
-    assert run_script("\n".join([*examples(page), "print('done')"]), cwd=tmp_path).endswith("done\n")
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in links(page):
         target = page.parent / path if path else page
@@ -43,6 +29,27 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+@pytest.fixture(scope="module")
+def strings():
+    """All the string constants of the source, in one text."""
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("pipes/**/*.py"))
+    constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return "\n".join(value for value in constants if isinstance(value, str))
+
+
+def test_troubleshooting_quotes_real_messages(strings):
+    quoted = re.findall(r"^### `(.*)`$", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 15
+    assert [message for message in quoted if message not in strings] == []
+
+
+def test_every_environment_variable_is_listed(strings):
+    listed = re.findall(
+        r"^\| `(SHARDPIPES_\w+)`", (DOCS / "reference/environment.md").read_text(), re.MULTILINE
+    )
+    assert set(listed) == set(re.findall(r"SHARDPIPES_\w+", strings))
 
 
 @pytest.fixture(scope="module")

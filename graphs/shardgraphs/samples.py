@@ -66,7 +66,7 @@ def samples(
             on_error=on_error,
             **reading,
         )
-    pipe = pipe if join is None else pipe.join(join, prefix=prefix, missing=missing)
     pipe = pipe.sharding_filter() if given.has_samples and not given.is_split else pipe
     pipe = pipe.detshuffle(shuffle_buffer) if train and not given.has_shuffled_samples else pipe
-    return pipe if exclude is None else pipe.exclude(exclude)
+    pipe = pipe if exclude is None else pipe.exclude(exclude)
+    return pipe if join is None else pipe.join(join, prefix=prefix, missing=missing)

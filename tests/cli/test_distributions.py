@@ -40,7 +40,8 @@ def test_inspect_shows_the_distribution_of_labels_and_image_sizes(tmp_path):
     text = output(*arguments)
     assert f"'cat': 8  80.0% {'#' * 30}\n" in text
     assert "width: least 8, 5% 8, median 8, 95% 20, most 20" in text
-    assert "'json.meta' has no 'lable'" in output("inspect", tmp_path, "--count", "json.meta.lable", status=1)
+    misspelt = output("inspect", tmp_path, "--count", "json.meta.lable", status=1)
+    assert misspelt.count("'json.meta' has no 'lable'") == 1
 
 
 @pytest.mark.parametrize(

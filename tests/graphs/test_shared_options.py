@@ -167,3 +167,18 @@ def test_aspect_ratios_crop_so_that_a_circle_stays_round(tmp_path, train):
         [1] * 7, abs=0.02
     )
     assert {len(images) for images, _ in graph("image_text", shard, drop_last=True, **options)} == {2}
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "wanted"),
+    [
+        ("image_classification", {"label_field": "json.meta.caption"}, "a whole number, not 'café0'"),
+        *[
+            (name, {"text_field": "json.meta.label"}, "text, not 0")
+            for name in ("image_text", "audio_text", "video_text")
+        ],
+    ],
+)
+def test_a_value_from_json_must_be_of_the_right_kind(shards, name, option, wanted):
+    with pytest.raises(sp.SampleError, match=f"key '0', field 'json.meta.*must be {wanted}"):
+        list(graph(name, shards["plain"], **option))

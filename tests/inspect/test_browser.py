@@ -1,32 +1,18 @@
 """What a notebook shows, in a real browser."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 import shardpipes as sp
+from browser import chromium_page
 from support import encoded, film, noise_image, samples, sound, tone, write_tar
 
 MARKUP = "<b id='injected'>\"&amp;<img src=x onerror=window.ran=1>"
 AXES = ("x", "width"), ("y", "height")
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
 
 
 @pytest.fixture(scope="module")
 def show():
-    if (path := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        pytest.skip("there is no chromium on the PATH")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=path, args=OFFLINE).new_page()
+    with chromium_page() as page:
 
         def show(value, colours=""):
             page.set_content(f"<body style='{colours}'>{value._repr_html_()}</body>")

@@ -26,7 +26,7 @@ def test_the_documentation_shows_the_real_text(pictures):
         .explain(sp.MultiProcessingReadingService(2))
     )
     shown = text.replace("3 shards from '0.tar'", "6 shards from 'train-000.tar'")
-    assert f"```text\n{shown}\n```" in (ROOT / "docs" / "exploring.md").read_text()
+    assert f"```text\n{shown}\n```" in (ROOT / "docs" / "reference" / "inspection.md").read_text()
     assert repr(text) == str(text)
 
 

@@ -74,3 +74,19 @@ def test_the_command_gives_the_keys_of_every_rank(data):
     assert json.loads(CliRunner().invoke(app, [*arguments, "--rank", "1", "--json"]).output) == {
         "1": expected[1]
     }
+
+
+def test_the_command_names_the_ranks_that_only_pad(tmp_path):
+    arguments = [
+        "keys",
+        "samples",
+        str(numbered_shards(tmp_path, [2, 2])),
+        "-o",
+        "train=false",
+        "--world-size",
+        "3",
+    ]
+    result = CliRunner().invoke(app, [*arguments, "--step", "1"])
+    assert (result.exit_code, len(result.stdout.split())) == (0, 1)
+    assert result.stderr.count("later steps are padding") == 2
+    assert CliRunner().invoke(app, [*arguments, "--step", "2"]).exit_code == 1

@@ -63,3 +63,8 @@ def test_samples_that_are_missing_or_not_unique(tmp_path):
     write_tar(tmp_path / "a.tar", [("other.txt", b"")])
     with pytest.raises(sp.ShardError, match=r"a\.tar"):
         dataset[0]
+
+
+def test_in_looks_for_a_key(numbered):
+    dataset = sp.open_dataset(numbered)
+    assert ["00007" in dataset, "00099" in dataset, 7 in dataset] == [True, False, False]

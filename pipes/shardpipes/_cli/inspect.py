@@ -79,6 +79,8 @@ def inspect(
                 except Exception as error:
                     problem = error.args[0] if isinstance(error, SampleError) else summary(error)
                     errors.append(SampleError(problem, url=shard.url, key=key, field=name))
+    if count is not None and not values and len(errors) > 1 and len({error.args for error in errors}) == 1:
+        del errors[1:]  # the path is misspelt, which every sample would say
     if count is not None and occurrences.keys().isdisjoint(countable):
         errors.append(SampleError(f"No sample has a field {count!r}. The fields are {list(occurrences)}."))
     known_sizes = [shard.size for shard in shards if shard.size is not None]

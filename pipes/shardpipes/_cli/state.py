@@ -73,8 +73,9 @@ def _read(file: Path) -> Any:
             return torch.load(file, map_location="meta", weights_only=True)
     except Exception as error:
         raise StateError(
-            f"{file} is neither a .json file nor a checkpoint that can be read without running its code "
-            f"({type(error).__name__}). Load it yourself, and save the loader's state with json.dump."
+            f"{file} is damaged, or is neither a .json file nor a checkpoint that can be read without "
+            f"running its code ({type(error).__name__}). Load it yourself, and save the loader's state with "
+            "json.dump."
         ) from None
 
 
@@ -101,7 +102,8 @@ def _description(saved: SavedState) -> Iterator[str]:
     if position.resizes or position.ledger is not None:
         yield "The run has been changed earlier in this epoch."
     if position.exclusions.digest:
-        yield "Some keys were excluded."
+        keys = position.exclusions.keys
+        yield f"It excludes {'very many keys' if keys is None else plural(len(keys), 'key')}."
     if len({at.steps for at in position.rank_positions.values()}) > 1:
         for rank, at in sorted(position.rank_positions.items())[:_MOST_RANKS_SHOWN]:
             yield f"  Rank {rank} has taken {plural(at.steps, 'step')}."

@@ -61,7 +61,7 @@ def _from_reiterable(items: Iterable[Any]) -> Pipe:
     can_run_twice = not _is_node(items) and not isinstance(items, IterDataPipe)
     behaviour = Behaviour(Effect.ITERATES, drops, seeds_globals=True, can_run_twice=can_run_twice)
     source = _ResumableNode(items) if _is_node(items) else items
-    return Pipe(IterableSource(source, _start, behaviour), (), StreamInfo())
+    return Pipe(IterableSource(source, as_one_stream, behaviour), (), StreamInfo())
 
 
 class _ResumableNode:
@@ -88,8 +88,8 @@ class _ResumableNode:
         self._loaded = state
 
 
-def _start(items: Any) -> Iterable[Any]:
-    """Return the items for one pass."""
+def as_one_stream(items: Any) -> Iterable[Any]:
+    """Return all the items for one pass, even those of a dataset that would split itself among workers."""
     return items if get_worker_info() is None else _without_worker_info(items)
 
 

@@ -24,6 +24,10 @@ from shardpipes._stages.runtime.node import Node
 _NAME = "keys_at"
 
 
+class NoSuchStep(GraphError):
+    """The rank has run out of batches before the step that was asked for."""
+
+
 @builtin
 def keys_at(
     pipe: Pipe, step: int, *, epoch: int = 0, seed: int = 0, rank: int = 0, world_size: int = 1
@@ -49,7 +53,7 @@ def keys_at(
         for count, (item, _) in enumerate(islice(stream, step + 1), 1):
             if count > step:
                 return _keys_of(as_item(item), needs_value=needs_values)
-    raise GraphError(
+    raise NoSuchStep(
         f"rank {rank} has {plural(count, 'step')} of its own in this epoch, so there is no step {step}. Any "
         "later steps are padding, which repeats the rank's batches from its first.",
         stage=_NAME,

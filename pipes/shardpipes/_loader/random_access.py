@@ -80,6 +80,9 @@ class ShardDataset(Dataset[dict[str, Any]]):
         place = bisect_right(self._starts, number := number % len(self)) - 1
         return self._sample(place, number - self._starts[place])
 
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and bool(self._with_key(key))
+
     def _sample(self, place: int, number: int) -> dict[str, Any]:
         shard = self._shards[place]
         if place not in self._local:
@@ -95,15 +98,18 @@ class ShardDataset(Dataset[dict[str, Any]]):
         pipe = Pipe(OneSlice(wanted), (), info_of_shards([shard])).load_by_extension()
         return dict(next(read(pipe, Context()))[0])
 
-    def _by_key(self, key: str) -> dict[str, Any]:
+    def _with_key(self, key: str) -> dict[int, dict[str, Any]]:
+        """Return the samples that have this key, by their numbers."""
         hashes, numbers = self._keys_of_tars
         wanted = np.uint64(digest(key))
         candidates = numbers[hashes.searchsorted(wanted) : hashes.searchsorted(wanted, "right")].tolist()
         prefix, _, row = key.rpartition("/")
         for place in self._files_of_rows.get(f"{prefix}/", ()) if row.isdecimal() else ():
             candidates += [self._starts[place] + int(row)] * (int(row) < (self._shards[place].samples or 0))
-        found = {number: sample for number in candidates if (sample := self[number])["__key__"] == key}
-        if len(found) == 1:
+        return {number: sample for number in candidates if (sample := self[number])["__key__"] == key}
+
+    def _by_key(self, key: str) -> dict[str, Any]:
+        if len(found := self._with_key(key)) == 1:
             return found.popitem()[1]
         places = ", ".join(f"{number} in {shown(sample['__url__'])!r}" for number, sample in found.items())
         raise KeyError(f"Several samples have the key {key!r}. Ask by number: {places}." if found else key)

@@ -65,6 +65,7 @@ def _unsplit_branches(root: PlanNode) -> Iterator[Problem]:
         for number, source in enumerate(node.inputs, 1):
             # An endless input of `zip` supplies something for each item of the others, such as a constant.
             is_companion = node.stage.name == "zip" and source.info.endless
+            is_companion |= node.stage.name == "zip_with_iter" and number == 2  # it is a table to look in
             if len(node.inputs) > 1 and not source.info.differs_by_rank and not is_companion:
                 message = (
                     f"its input number {number} is not split among the ranks, though another is, so every "

@@ -3,6 +3,8 @@
 import copy
 import gzip
 import hashlib
+import importlib
+import json
 import pickle
 import random
 import threading
@@ -28,7 +30,7 @@ from shardpipes.datapipes.iter import (
     Shuffler,
 )
 from shardpipes.datapipes.utils import StreamWrapper
-from support import bulky_members, epochs, loader, ranked, tar_bytes, until_error, write_tar
+from support import ROOT, bulky_members, epochs, loader, ranked, tar_bytes, torchrun, until_error, write_tar
 
 NUMBERS = list(range(40))
 
@@ -134,7 +136,30 @@ def test_branches_of_a_fork_get_the_same_random_values():
 
 def test_a_random_demux_sends_each_item_one_way():
     heads, tails = IterableWrapper(NUMBERS).demux(2, lambda _: random.randrange(2))
-    assert sorted(heads.concat(tails)) == NUMBERS
+    assert sorted(heads.concat(tails)) == sorted([*heads, *tails]) == NUMBERS
+
+
+@pytest.mark.parametrize("read", [iter, sp.DataLoader2, lambda pipe: DataLoader(pipe, batch_size=None)])
+def test_branches_that_are_read_side_by_side_agree_in_every_epoch(read):
+    images, others = IterableWrapper([(n, (n, n)) for n in NUMBERS]).shuffle().unzip(2)
+    branches = [images, *others.unzip(2)]
+    loaders = branches if read is iter else [read(branch) for branch in branches]
+    first, second = (list(zip(*loaders, strict=True)) for _ in range(2))
+    assert sorted(first) == sorted(second) == [(n, n, n) for n in NUMBERS]
+    assert first != second
+
+
+def test_two_ranks_under_torchrun(tmp_path):
+    result = torchrun(2, ROOT / "tests/compat/jobs/ported.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert first["seed"] == second["seed"] == 2**63 + 5
+    assert (first["with a loader"], second["with a loader"]) == ([0, 2, 4], [1, 3, 5])
+    assert (first["bare"], second["bare"]) == ([0, 2, 4], [1, 3, 5])
+    for epoch in range(2):
+        assert sorted(first["epochs"][epoch] + second["epochs"][epoch]) == NUMBERS
+    assert first["epochs"][0] != first["epochs"][1]
+    assert "each pass over a bare datapipe has the same order" in first["warning"]
 
 
 def test_sample_multiplexer_keeps_the_proportions():
@@ -306,6 +331,14 @@ class TestOwnDatapipes:
         one, other = IterableWrapper(range(3)).doubled_numbers().fork(2)
         assert list(pickle.loads(pickle.dumps(one.zip(other)))) == [(0, 0), (2, 2), (4, 4)]
 
+    def test_one_that_splits_itself_among_workers_loses_nothing(self):
+        class ByWorker(IterDataPipe):
+            def __iter__(self):
+                worker = torch.utils.data.get_worker_info()
+                yield from NUMBERS if worker is None else NUMBERS[worker.id :: worker.num_workers]
+
+        assert list(DataLoader(ByWorker().map(abs), batch_size=None, num_workers=2)) == NUMBERS
+
     def test_a_name_cannot_be_taken_twice(self):
         for name in ("map", "doubled_numbers"):
             with pytest.raises(sp.GraphError, match="is taken"):
@@ -360,6 +393,14 @@ class TestDataloader2Names:
         (first_before, first_after), (second_before, second_after) = orders(0), orders(1)
         assert first_before == second_before != NUMBERS
         assert first_after != second_after
+
+    @pytest.mark.parametrize(
+        ("module", "name"), [("adapter", "Shuffle"), ("graph", "find_dps"), ("random", "SeedGenerator")]
+    )
+    def test_torchdatas_modules_are_there(self, module, name):
+        assert getattr(importlib.import_module(f"shardpipes.dataloader2.{module}"), name) is getattr(
+            dataloader2, name
+        )
 
     def test_a_ported_pipe_is_seeded(self):
         pipe = IterableWrapper(NUMBERS).shuffle()

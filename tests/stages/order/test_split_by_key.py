@@ -47,3 +47,12 @@ def test_wrong_shares(numbered, shares):
 def test_items_with_no_key(numbered):
     with pytest.raises(sp.SampleError, match="__key__"):
         list(samples(numbered).map(number).split_by_key()["train"])
+
+
+def test_a_part_can_be_divided_further():
+    pipe = sp.from_iterable([{"__key__": str(n), "cls": n} for n in range(1000)])
+    two, three = parts_of(pipe, train=0.8, val=0.2), parts_of(pipe, train=0.8, val=0.1, test=0.1)
+    assert (two["train"], two["val"]) == (three["train"], three["val"] | three["test"])
+    halves = parts_of(pipe.split_by_key(train=0.8, val=0.2)["val"], dev=0.5, test=0.5)
+    assert halves["dev"] | halves["test"] == two["val"]
+    assert 0.4 < len(halves["dev"]) / len(two["val"]) < 0.6

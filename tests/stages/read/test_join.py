@@ -84,3 +84,25 @@ def test_a_named_graph_takes_the_other_shards(pair):
     pipe = sp.graph("embeddings", pair[0], fields="cls", join=sp.list_shards(pair[1]), train=False)
     with pytest.raises(sp.SampleError, match="stage join.*key '00007'"):
         list(pipe)
+
+
+@pytest.mark.parametrize(
+    "without_7",
+    [
+        lambda pipe, extra: pipe.filter(lambda sample: sample["cls"] != b"7").detshuffle(3).join(extra),
+        lambda pipe, extra: pipe.exclude(iter(["00007"])).join(extra),
+        lambda pipe, extra: sp.graph("samples", pipe, join=extra, exclude=["00007"]),
+    ],
+)
+def test_a_sample_that_was_dropped_first_needs_no_partner(pair, without_7):
+    assert sorted(captions(without_7(samples(pair[0]), pair[1]))) == EXPECTED[:7] + EXPECTED[8:]
+
+
+def test_a_sample_that_passes_a_filter_still_needs_its_partner(pair):
+    with pytest.raises(sp.SampleError, match="key '00007'.*lacks this key"):
+        epochs(samples(pair[0]).filter(bool).join(pair[1]).decode(on_error="skip").batch(3), workers=1)
+
+
+def test_some_shards_find_their_partners_by_name_among_more(pair, tmp_path):
+    some = samples(pair[0].joinpath("000.tar").rename(tmp_path / "0.tar"))
+    assert list(captions(some.join(pair[1]))) == EXPECTED[:5]

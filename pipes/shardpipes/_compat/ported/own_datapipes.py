@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterDataPipe
 
-from shardpipes._compat.iterables import from_iterable
+from shardpipes._compat.iterables import as_one_stream, from_iterable
 from shardpipes._compat.ported.over_inputs import over_inputs
 from shardpipes._compat.torchdata.datapipe_graph import with_replacements
 from shardpipes._graph.pipe import Pipe
@@ -87,7 +87,7 @@ class _Passes:
         with passes._filled(inputs) as datapipe:
             if hasattr(type(datapipe), "set_seed"):  # the global generator has been seeded for this epoch
                 datapipe.set_seed(int(torch.randint(2**62, (), device="cpu")))
-            yield from datapipe
+            yield from as_one_stream(datapipe)
 
     def length(self, *inputs: Iterable[Any]) -> int | None:
         with self._filled(inputs) as datapipe:

@@ -17,6 +17,7 @@ from shardpipes._compat.bare_pipe import bare_context
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.pipe_iterator import PipeIterator
 from shardpipes._compat.ported import shuffles
+from shardpipes._compat.ported.branches import seed_shared_by_branches
 from shardpipes._compat.ported.names import STAGES, advice_on
 from shardpipes._compat.ported.own_datapipes import pipe_of
 from shardpipes._errors import GraphError, suggestion
@@ -80,7 +81,7 @@ class PortedPipe(Pipe):
         context = replace(context, rank=rank, world_size=world_size)
         context = replace(context, seed=self._seed_of_pass(context))
         options = loader_options_of(self)
-        if options and get_worker_info() is None and SHARDING_PRIORITIES.MULTIPROCESSING not in shares:
+        if options and get_worker_info() is None and not self._shares_workers:
             return _through_a_loader(self, context)
         if "uneven" in options and world_size > 1:
             problem = (
@@ -92,9 +93,11 @@ class PortedPipe(Pipe):
     def _seed_of_pass(self, context: Context) -> int:
         """Each pass gets a new seed, as in torchdata. But all who divide a stream must have the same."""
         given = [vars(part).pop("_next_seed") for part in pipes_in(self) if "_next_seed" in vars(part)]
-        if given:
+        worker = get_worker_info()
+        is_shared_by_ranks = context.world_size > 1 and info_of(self).split
+        if given and (worker is not None or is_shared_by_ranks or self._shares_workers):
             return int(given[-1])
-        if context.world_size > 1 and info_of(self).split:
+        if is_shared_by_ranks:
             if info_of(self).shuffled and self._latest_shared_pass == (context.seed, context.epoch):
                 warnings.warn(
                     "On several ranks, each pass over a bare datapipe has the same order. Call its "
@@ -103,9 +106,16 @@ class PortedPipe(Pipe):
                 )
             self._latest_shared_pass = context.seed, context.epoch
             return context.seed
-        if (worker := get_worker_info()) is not None:
+        if worker is not None:
             return worker.seed - worker.id
-        return int(torch.randint(2**62, (), device="cpu"))
+        return seed_shared_by_branches(
+            self, given[-1] if given else int(torch.randint(2**62, (), device="cpu"))
+        )
+
+    @property
+    def _shares_workers(self) -> bool:
+        """Whether a loader has said that this is one of the copies in its workers."""
+        return SHARDING_PRIORITIES.MULTIPROCESSING in (self._shares or {})
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """torch finds the datapipes of a graph by pickling it, with a hook that each of them must call."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from shardpipes._errors import GraphError, shown
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
@@ -29,6 +29,8 @@ def exclude(pipe: Pipe, keys: Iterable[str] | str | os.PathLike[str]) -> Pipe:
             "it works on the samples of shards, so put it after group_by_key. For other items, use filter."
         )
         raise GraphError(problem, stage=ExcludeStage.name)
+    if isinstance(keys, Iterator):  # the graph may be built again from this call's arguments
+        return exclude(pipe, list(keys))
     found = _read_keys(os.fspath(keys)) if isinstance(keys, str | os.PathLike) else _checked_keys(keys)
     checksums = (zlib.crc32(key.encode("utf-8", "surrogatepass")) + 1 for key in found)
     return add_stage(pipe, ExcludeStage(found, sum(checksums)))

@@ -13,7 +13,7 @@ from typing import Any
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage, Returns
-from shardpipes._graph.pipe import Pipe, add_stage
+from shardpipes._graph.pipe import Pipe, add_stage, pipes_in, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._model.keyed_random import digest
 
@@ -37,7 +37,10 @@ def split_by_key(pipe: Pipe, /, *, seed: int = 0, **shares: float) -> dict[str, 
     are_shares = all(isinstance(share, Real) and float(share) >= 0 for share in shares.values())
     if not are_shares or not math.isclose(sum(shares.values()), 1):
         raise GraphError(f"the shares must be numbers that add up to 1, not {shares}.", stage=_NAME)
-    names = sorted(shares)  # so that the order of the arguments does not matter
+    # The order of the arguments does not matter, and dividing a small part further leaves the others alone.
+    names = sorted(shares, key=lambda name: (-shares[name], name))
+    if earlier_splits := sum(isinstance(stage_of(part), _Part) for part in pipes_in(pipe)):
+        seed = digest(seed, earlier_splits) % _HASHES  # the same hash would put a whole part into one share
     ends = [round(end * _HASHES) for end in accumulate(shares[name] for name in names[:-1])]
     hashes = dict(zip(names, pairwise([0, *ends, _HASHES]), strict=True))
     return {name: add_stage(pipe, _part(seed, *hashes[name]), f"{_NAME}({name})") for name in shares}

@@ -47,18 +47,22 @@ def join(
 ) -> Pipe:
     """Add to each sample the fields under its key in another set of shards, such as captions or embeddings.
 
-    Shards are paired by file name if both sets have the same names, else by their order. Within a shard the
-    keys may be in any order.
+    Shards are paired by file name if the other set has all the names, else by their order. Within a shard
+    the keys may be in any order.
 
     Args:
         urls: As for `list_shards`, or its result.
         prefix: Goes before the added fields' names, as in `"new."`, where both sets have the same.
         missing: What to do with a sample whose key the other shard lacks.
     """
-    if stage_of(pipe).name in _JOINED_AHEAD_OF and info_of(pipe).kind is Kind.SAMPLES:
-        source = inputs_of(pipe)[0]
-        joined = source.join(urls, prefix=prefix, missing=missing)
-        return rewritten(pipe, lambda part: joined if part is source else None)
+    source = pipe
+    while stage_of(source).name in _JOINED_AHEAD_OF and info_of(source).kind is Kind.SAMPLES:
+        source = inputs_of(source)[0]
+    joined = _add_join(source, urls, prefix, missing, has_moved=source is not pipe)
+    return rewritten(pipe, lambda part: joined if part is source else None)
+
+
+def _add_join(pipe: Pipe, urls: listing.Urls | Pipe, prefix: str, missing: str, *, has_moved: bool) -> Pipe:
     name, parts = _Join.name, list(pipes_in(pipe))
     stages = [stage_of(part).name for part in parts]
     if "group_by_key" not in stages or set(stages[stages.index("group_by_key") + 1 :]) - {name}:
@@ -70,21 +74,20 @@ def join(
         raise GraphError(f'missing must be "raise", "skip" or "keep", not {missing!r}.', stage=name)
     other = list_shards(urls)
     own, extra = list(dict.fromkeys(shard.url for shard in shards_of(pipe))), stage_of(other).shards
-    if len(own) != len(extra):
-        raise GraphError(
-            f"it needs one listed shard for each of the pipe's {len(own)}, not {len(extra)}.", stage=name
-        )
     reader = next(stage for stage in map(stage_of, parts) if isinstance(stage, ReadShards))
     shard_format = replace(info_of(pipe).shard_format or reader.shard_format, skips_bad_samples=False)
     sources = sum(len(stage_of(part).datasets) for part in parts if info_of(part).mixed)
-    stage = _Join(_paired(own, extra), prefix.lower(), missing, reader, shard_format, sources)
+    stage = _Join(_paired(own, extra), prefix.lower(), missing, reader, shard_format, sources, has_moved)
     return add_stage(pipe, stage, remote=info_of(pipe).remote or info_of(other).remote)
 
 
 def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
     """Map the URL of each of the pipe's own shards to its partner in the other set."""
     names, by_name = [split(url)[1] for url in own], {split(shard.url)[1]: shard for shard in extra}
-    alike = len(by_name) == len(own) and by_name.keys() == set(names)
+    alike = len(by_name) == len(extra) and len(by_name.keys() & names) == len(own)
+    if not alike and len(own) != len(extra):
+        problem = f"it needs one listed shard for each of the pipe's {len(own)}, not {len(extra)}."
+        raise GraphError(problem, stage=_Join.name)
     return dict(zip(own, [by_name[name] for name in names] if alike else extra, strict=True))
 
 
@@ -101,6 +104,23 @@ class _Joined(Composite):
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
         return MappingProxyType(ChainMap(view(data[0]), view(data[1])))
+
+
+class _WithoutPartner(Composite):
+    """The form of a sample that lacks a partner, which is an error unless a later stage drops the sample.
+
+    Its data is the sample's own item, and an item that has the error's message.
+    """
+
+    may_be_spooled = True
+
+    @staticmethod
+    def load(origin: Origin, data: Any) -> Any:
+        raise SampleError(load(data[1]), stage=_Join.name, url=origin[0], key=origin[1])
+
+    @classmethod
+    def view(cls, origin: Origin, data: Any) -> Any:
+        return view(data[0])
 
 
 def _added(origin: Origin, sample: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
@@ -121,6 +141,8 @@ class _Join(OneForOne):
     shard_format: ShardFormat
     mixed_sources: int
     """How many sources a mixture ahead of it has. Each of them keeps shards open."""
+    has_moved: bool
+    """Whether it has moved ahead of other stages. The samples that those drop need no partner."""
     name = "join"
 
     def __post_init__(self) -> None:
@@ -163,13 +185,13 @@ class _Join(OneForOne):
                     context.run.report_skip(node.label, f"{shown(url)!r}: join finds no key {key!r}")
                     guard.count_miss()
                 else:
-                    raise SampleError(
+                    problem = (
                         f"{shown(self.partners[url].url)!r} lacks this key. "
-                        'If they are a pair, allow that with missing="skip" or "keep".',
-                        stage=node.label,
-                        url=url,
-                        key=key,
+                        'If they are a pair, allow that with missing="skip" or "keep".'
                     )
+                    if not self.has_moved:
+                        raise SampleError(problem, stage=node.label, url=url, key=key)
+                    yield (item[0], item[1], _WithoutPartner, (item, (0, None, None, problem))), after
         if context.is_whole_pass(state) and not found_any:
             guard.report_empty_pass()
 

@@ -185,9 +185,7 @@ class _Scan(Operator):
 
 def _checked_pair(returned: Any) -> tuple[Any, Any]:
     if not isinstance(returned, tuple) or len(returned) != 2:
-        raise GraphError(
-            f"its function must return the pair (state, items), not a {type(returned).__name__}."
-        )
+        raise GraphError(f"its function must return the pair (state, items), not {type(returned).__name__}.")
     return returned
 
 
@@ -195,5 +193,5 @@ def _copied_items(returned: Any) -> list[Any]:
     """Copy the items, since they may be parts of the state, which the next call may change."""
     if not isinstance(returned, Iterable) or isinstance(returned, Mapping | str | bytes):
         kind = type(returned).__name__
-        raise GraphError(f"the items must be in a list, not a {kind}. Use [item] for one, and [] for none.")
+        raise GraphError(f"the items must be in a list, not {kind}. Use [item] for one, and [] for none.")
     return [snapshot(item) for item in returned]
