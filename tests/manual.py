@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import pairwise
 
 from support import ROOT, encoded, film, noise_image, sound, tone, write_tar
 
@@ -29,8 +30,9 @@ def write_data(folder, pictures):
 
     for name in ("data", "pairs", "speech", "clips", "corpus"):
         (folder / name).mkdir(parents=True)
-    for number in range(6):
-        shutil.copy(pictures / f"{number % 3}.tar", folder / "data" / f"train-{number:03d}.tar")
+    for shard, (first, end) in enumerate(pairwise([0, 13, 17, 30, 43, 47, 60])):
+        pairs = [((f"{n}.jpg", encoded(noise_image(n))), (f"{n}.cls", b"%d" % n)) for n in range(first, end)]
+        write_tar(folder / "data" / f"train-{shard:03d}.tar", [member for pair in pairs for member in pair])
     shutil.copytree(pictures, folder / "validation")
     media = {
         "pairs": lambda n: {"jpg": encoded(noise_image(n)), "json": b'{"width": %d}' % (30 + n)},

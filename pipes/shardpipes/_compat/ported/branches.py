@@ -35,19 +35,26 @@ def seed_shared_by_branches(pipe: Pipe, new_seed: int) -> int:
 
     So `zip(images, labels)` pairs the right items. A branch that is read again begins a new round.
     """
-    branches = [stage for stage in map(stage_of, pipes_in(pipe)) if isinstance(stage, _Shared)]
+    branches = _branches_in(pipe)
     reader, rounds = frozenset(branches), [branch.round for branch in branches]
     is_read_again = any(reader in one.readers for one in rounds)
     under_way = [one.seed for one in rounds if one.seed is not None and not is_read_again]
     seed = under_way[0] if under_way else new_seed
-    for one in rounds:
-        one.seed, one.readers = seed, {reader, *(one.readers if one.seed == seed and under_way else ())}
+    for one in set(rounds):
+        earlier_readers = one.readers if under_way and one.seed == seed else set()
+        one.seed, one.readers = seed, earlier_readers | {reader}
     return seed
 
 
 def _branches(inputs: Iterable[Pipe]) -> list[Pipe]:
-    shared_round = _Round()
-    return [add_stage(pipe, _Shared(shared_round)) for pipe in inputs]
+    """The branches of a branch belong to its rounds, since they must agree with its siblings too."""
+    pipes = list(inputs)
+    shared_round = next((branch.round for branch in _branches_in(pipes[0])), _Round())
+    return [add_stage(pipe, _Shared(shared_round)) for pipe in pipes]
+
+
+def _branches_in(pipe: Pipe) -> list[_Shared]:
+    return [stage for stage in map(stage_of, pipes_in(pipe)) if isinstance(stage, _Shared)]
 
 
 @dataclass(eq=False)
