@@ -65,7 +65,10 @@ def as_pairs(pipe: sp.Pipe, field: str, target_field: str, kind: type, on_error:
 
 
 def _of_kind(field: str, kind: type, value: Any) -> Any:
-    if kind is int and isinstance(value, str) and value.isdecimal():
+    is_whole = (
+        value.isdecimal() if isinstance(value, str) else isinstance(value, float) and value.is_integer()
+    )
+    if kind is int and is_whole:  # a label may have been saved as "3" or as 3.0
         return int(value)
     if not isinstance(value, kind):
         wanted = "a whole number" if kind is int else "text"

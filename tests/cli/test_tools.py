@@ -181,3 +181,15 @@ def test_check_passes_a_member_whose_header_ends_a_segment_of_the_spool(tmp_path
         "problems": [],
         "differences": [],
     }
+
+
+def test_pack_says_what_is_unusual_about_a_folder_of_classes(tmp_path):
+    for name in ("cat/0.jpg", "cat/0.png", "cat/1.bmp", "cat/2.jpg", "dog/0.jpg", "dog/1.jpg", "dog/2.jpg"):
+        (path := tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        noise_image(0).save(path)
+    assert 'image_field="bmp;jpg;png"' in command("pack", tmp_path / "photos", tmp_path / "a/%d.tar").stdout
+    (tmp_path / "photos/cat/notes.txt").write_text("")
+    assert (
+        "since 'cat/notes.txt' is no image"
+        in command("pack", tmp_path / "photos", tmp_path / "b/%d.tar").stdout
+    )

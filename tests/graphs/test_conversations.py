@@ -276,3 +276,12 @@ def test_images_are_never_left_out_in_silence_and_wrong_options_are_refused(llav
     ]:
         with pytest.raises(sp.GraphError, match=words):
             graph(llava, **options)
+
+
+def test_it_takes_a_filtered_pipe_of_samples_and_turns_inside_json(tmp_path):
+    expected = learnt(graph(jsonl(tmp_path, [{"messages": chat} for chat in chats(6)[::2]])))
+    nested = jsonl(
+        tmp_path, [{"keep": n % 2 == 0, "data": {"turns": chat}} for n, chat in enumerate(chats(6))]
+    )
+    kept = sp.graph("samples", nested).filter(lambda row: row["keep"])
+    assert learnt(graph(kept, messages_field="data.turns")) == expected != []

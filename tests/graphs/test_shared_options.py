@@ -182,3 +182,14 @@ def test_aspect_ratios_crop_so_that_a_circle_stays_round(tmp_path, train):
 def test_a_value_from_json_must_be_of_the_right_kind(shards, name, option, wanted):
     with pytest.raises(sp.SampleError, match=f"key '0', field 'json.meta.*must be {wanted}"):
         list(graph(name, shards["plain"], **option))
+
+
+def test_a_label_in_json_may_be_digits_or_a_whole_float(tmp_path):
+    fields = [
+        {"jpg": encoded(noise_image(0)), "json": b'{"label": %s}' % label} for label in (b'"3"', b"4.0")
+    ]
+    shard = write_tar(
+        tmp_path / "0.tar", [(f"{n}.{name}", data) for n in range(2) for name, data in fields[n].items()]
+    )
+    [(_, labels)] = graph("image_classification", shard, label_field="json.label")
+    assert (labels.dtype, labels.tolist()) == (torch.int64, [3, 4])

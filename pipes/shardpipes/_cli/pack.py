@@ -11,9 +11,13 @@ import typer
 import shardpipes as sp
 from shardpipes._cli.arguments import AsJson
 from shardpipes._cli.terminal import finish, tracked
+from shardpipes._codecs.images import EXTENSIONS
 from shardpipes._errors import plural, shown
 from shardpipes._io import objects, urls
 from shardpipes._writing import folders
+
+_USUAL_IMAGE_FIELDS = {"jpg", "jpeg", "png", "webp"}
+"""The named graphs look for these by default."""
 
 
 def pack(
@@ -51,6 +55,9 @@ def pack(
         objects.write(listing, None, json.dumps(labels, indent=0).encode())
         lines.append(f"There are {len(labels):,} classes in cls, from {labels[0]!r} to {labels[-1]!r}.")
         lines.append(f"Their names are in {shown(listing)!r}.")
+        fields = {field for sample in samples for field in sample if field in EXTENSIONS}
+        if fields - _USUAL_IMAGE_FIELDS:
+            lines.append(f'To read all of the images, give a graph image_field="{";".join(sorted(fields))}".')
     elif classes is None and (odd := folders.first_non_image(samples, names)):
         lines.append(f"Subfolders were not taken as classes, since {odd!r} is no image. --classes does that.")
     if left_out:

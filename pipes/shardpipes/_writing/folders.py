@@ -53,9 +53,9 @@ def look_like_classes(names: list[str]) -> bool:
 def first_non_image(samples: list[dict[str, Any]], names: list[str]) -> str | None:
     """Return the first file in a subfolder that is not an image, if the subfolders could be classes.
 
-    They could be if there are several of them and each sample is a single file.
+    They could be if there are several of them and most samples are a single file.
     """
-    single = len(samples) == len(names) and len(_subfolders(names)) > 1
+    single = 1.25 * len(samples) >= len(names) and len(_subfolders(names)) > 1
     return next((name for name in names if "/" in name and not _is_image(name)), None) if single else None
 
 
