@@ -368,6 +368,19 @@ def parameters_of(kind):
     ]
 
 
+def refusals_of_torchdatas_services():
+    """The errors for a ported pipe under each of torchdata's own reading services."""
+    from torchdata import dataloader2
+
+    import shardpipes.datapipes
+
+    for service in (dataloader2.MultiProcessingReadingService(1), dataloader2.DistributedReadingService()):
+        try:
+            iter(dataloader2.DataLoader2(numbers(shardpipes.datapipes).sharding_filter(), None, service))
+        except shardpipes.GraphError as error:
+            yield str(error)
+
+
 if __name__ == "__main__":
     import torch.distributed
     import torchdata.datapipes
@@ -389,5 +402,6 @@ if __name__ == "__main__":
         "functional names": list(functions),
         "classes": names,
         "parameters": parameters,
+        "refusals": list(refusals_of_torchdatas_services()),
     }
     Path(sys.argv[2]).write_bytes(pickle.dumps(found | {"version": torchdata.__version__}))

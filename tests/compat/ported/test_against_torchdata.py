@@ -93,6 +93,10 @@ def test_a_program_resumes_at_every_step_and_gives_the_same_on_workers(name, pla
         assert len(states) == 1 or items_of(on_workers) == whole[(len(states) + 1) // 2 :]
 
 
+def test_torchdatas_own_services_are_refused(torchdata):
+    assert ["from shardpipes.dataloader2" in message for message in torchdata["refusals"]] == [True, True]
+
+
 def public_functional_names(torchdata):
     return {name for name in torchdata["functional names"] if name[0] != "_"} - {"paired_twice"}
 

@@ -16,6 +16,7 @@ import torch
 import torch.utils.data
 from torch.utils.data import DataLoader
 from torch.utils.data.datapipes import iter as torch_datapipes
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipes as sp
 from shardpipes import dataloader2
@@ -279,6 +280,10 @@ class TestOtherLoops:
         pipe = torch_datapipes.Mapper(IterableWrapper(NUMBERS).shuffle().sharding_filter(), abs)
         given = [number for rank in range(2) for number in ranked(pipe, rank, 2, workers=2)]
         assert sorted(given) == NUMBERS
+
+    def test_the_stateful_loader_is_refused(self):
+        with pytest.raises(sp.GraphError, match="would resume this datapipe in another order"):
+            iter(StatefulDataLoader(IterableWrapper(NUMBERS).shuffle()))
 
     def test_fullsync_ends_all_ranks_with_the_shortest(self):
         pipe = IterableWrapper(range(7)).sharding_filter().fullsync()

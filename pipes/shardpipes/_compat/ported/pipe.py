@@ -14,6 +14,7 @@ from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from shardpipes._compat.bare_pipe import bare_context
+from shardpipes._compat.callers import callers
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.pipe_iterator import PipeIterator
 from shardpipes._compat.ported import shuffles
@@ -33,6 +34,20 @@ from shardpipes._graph.pipe import (
     shared_epoch_of,
 )
 from shardpipes._stages.runtime.context import Context
+
+_UNFIT_READERS = {
+    "torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader._get_iterator": (
+        "StatefulDataLoader would resume this datapipe in another order"
+    ),
+    **dict.fromkeys(
+        [
+            "torchdata.dataloader2.reading_service:MultiProcessingReadingService.initialize",
+            "torchdata.dataloader2.reading_service:DistributedReadingService.initialize",
+        ],
+        "torchdata's own reading services would shuffle each copy of this datapipe in its own way",
+    ),
+}
+"""These functions look for the datapipes of a graph, on behalf of loaders that would read it wrongly."""
 
 
 class PortedPipe(Pipe):
@@ -121,6 +136,11 @@ class PortedPipe(Pipe):
         """torch finds the datapipes of a graph by pickling it, with a hook that each of them must call."""
         if IterDataPipe.reduce_ex_hook is None:
             return self.__reduce__()
+        if problem := next((_UNFIT_READERS[name] for name, _ in callers() if name in _UNFIT_READERS), None):
+            raise GraphError(
+                f"{problem}, which loses and repeats items. Import DataLoader2 and the reading services from "
+                "shardpipes.dataloader2."
+            )
         with suppress(NotImplementedError):
             return IterDataPipe.reduce_ex_hook(self)
         return object, ()  # torch is looking for the inputs of this pipe, which are none of its concern
