@@ -16,7 +16,10 @@ def outputs_of(notebook):
 
 
 def kinds_of_output(notebook):
-    return [[output.output_type for output in cell.get("outputs", [])] for cell in notebook.cells]
+    """Printed text is left out, since a warning of some library may add to it."""
+    return [
+        {output.output_type for output in cell.get("outputs", [])} - {"stream"} for cell in notebook.cells
+    ]
 
 
 @EACH_NOTEBOOK
@@ -31,5 +34,7 @@ def test_a_notebook_runs_and_gives_the_kinds_of_output_that_it_shows(path):
 @EACH_NOTEBOOK
 def test_the_saved_outputs_are_small_and_have_no_paths(path):
     text = re.sub(r"base64,[\w+/=]+", "", json.dumps(outputs_of(nbformat.read(path, 4))))
-    assert not re.findall(r"(?<![\w.])/(?:tmp|home|root|Users|var|work|usr|private)/\S*|site-packages", text)
+    assert not re.findall(
+        r"(?<![\w.])/(?:tmp|home|root|Users|var|work|usr|private)/\S*|site-packages|tmp\w{8}", text
+    )
     assert path.stat().st_size < 400_000
