@@ -93,10 +93,10 @@ def test_a_state_comes_back_with_its_types(value):
 @pytest.mark.parametrize(
     ("fn", "error", "message"),
     [
-        (lambda own, n: (object(), [n]), sp.SampleError, "a object cannot be saved in a state"),
-        (lambda own, n: [own, n], sp.GraphError, r"the pair \(state, items\), not a list"),
-        (lambda own, n: (own, {"n": n}), sp.GraphError, r"not a dict. Use \[item\]"),
-        (lambda own, n: (own, n), sp.GraphError, "not a int"),
+        (lambda own, n: (object(), [n]), sp.SampleError, "the type object cannot be saved in a state"),
+        (lambda own, n: [own, n], sp.GraphError, r"the pair \(state, items\), not list"),
+        (lambda own, n: (own, {"n": n}), sp.GraphError, r"not dict. Use \[item\]"),
+        (lambda own, n: (own, n), sp.GraphError, "in a list, not int"),
         (lambda own, n: (own, [1 / n]), sp.SampleError, "ZeroDivisionError"),
     ],
 )
@@ -106,7 +106,7 @@ def test_scan_names_the_item_in_its_errors(fn, error, message):
 
 
 def test_scan_refuses_a_first_state_that_cannot_be_saved():
-    with pytest.raises(sp.GraphError, match="init cannot be used: a Random cannot be saved"):
+    with pytest.raises(sp.GraphError, match="init cannot be used: .* Random cannot be saved"):
         NUMBERS.scan(print, random.Random())
 
 

@@ -80,8 +80,8 @@ def _pack_extension(value: Any) -> msgpack.ExtType:
     code = _CODES.get(np.generic if isinstance(value, np.generic) else type(value))
     if code is None:
         raise TypeError(
-            f"a {type(value).__name__} cannot be saved in a state. Use numbers, text, bytes, arrays and "
-            "tensors, in plain lists, tuples, dicts and sets."
+            f"a value of the type {type(value).__name__} cannot be saved in a state. Use numbers, text, "
+            "bytes, arrays and tensors, in plain lists, tuples, dicts and sets."
         )
     return msgpack.ExtType(code, _pack(_EXTENSIONS[code].simplify(value)))
 

@@ -37,8 +37,9 @@ def test_each_rank_keeps_its_own_part(numbered):
 
 
 def test_a_shuffle_ahead_of_it_warns():
-    with pytest.warns(UserWarning, match="same order in every epoch"):
+    with pytest.warns(UserWarning, match="same order in every epoch") as caught:
         sp.from_iterable(range(3)).detshuffle().in_memory_cache()
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_so_does_editing_a_sound_or_an_image():

@@ -35,7 +35,8 @@ def in_memory_cache(pipe: Pipe) -> Pipe:
     """
     checks.needs_an_end("in_memory_cache", pipe, "Put it ahead of the stage that repeats.")
     if info_of(pipe).shuffled:
-        warnings.warn("A shuffle ahead of in_memory_cache gives the same order in every epoch.", stacklevel=3)
+        # Two wrappers stand between here and the user: the registry's, and the one for torchdata's keywords.
+        warnings.warn("A shuffle ahead of in_memory_cache gives the same order in every epoch.", stacklevel=4)
     return add_stage(pipe, _Cache(), decoded=False)
 
 
