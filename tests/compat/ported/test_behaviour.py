@@ -4,6 +4,7 @@ import copy
 import gzip
 import hashlib
 import importlib
+import io
 import json
 import pickle
 import random
@@ -107,6 +108,52 @@ def test_a_truncated_tar_raises_after_its_whole_members(tmp_path, compress):
     members, error = until_error(FileLister(str(tmp_path)).open_files("b").load_from_tar())
     assert [stream.read() for _, stream in members] == [b"0"]
     assert (error.stage, error.url) == ("load_from_tar", str(tmp_path / "a.tar"))
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("route", ["a stream", "a stream that cannot seek", "decompress"])
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        (lambda tar: tar[:1024], "header at byte 1024"),
+        (lambda tar: tar[:1100], "header at byte 1024"),
+        (lambda tar: tar[:1024] + b"?" + tar[1025:], "header at byte 1024"),
+        (lambda tar: tar[:1024] + bytes(1024) + tar, "goes on after the end"),
+    ],
+    ids=["cut ahead of a header", "cut within a header", "a wrong checksum", "a second archive"],
+)
+def test_a_damaged_tar_from_any_stream_raises(tmp_path, compress, route, damage, problem):
+    def without_seek(pair):
+        stream = io.BytesIO(pair[1].read())
+        stream.seekable = lambda: False
+        return pair[0], stream
+
+    opened = FileLister(str(tmp_path)).open_files("b")
+    streams = {
+        "a stream": opened.map(tuple),
+        "a stream that cannot seek": opened.map(without_seek),
+        "decompress": opened.decompress(),
+    }
+    pipe, content = streams[route].load_from_tar(), tar_bytes([("0.cls", b"0"), ("1.txt", b"")])
+    (tmp_path / "a.tar").write_bytes(compress(content))
+    assert [stream.read() for _, stream in pipe] == [b"0", b""]
+
+    (tmp_path / "a.tar").write_bytes(compress(damage(content)))
+    members, error = until_error(pipe)
+    assert [stream.read() for _, stream in members] == [b"0"]
+    assert (error.stage, error.url) == ("load_from_tar", str(tmp_path / "a.tar"))
+    assert problem in str(error)
+
+
+@pytest.mark.parametrize("mode", ["a", "ab", "x", "r+"])
+def test_a_mode_that_would_keep_a_files_content_is_refused(mode):
+    pairs = IterableWrapper([("a.txt", "text")])
+    with pytest.raises(sp.GraphError, match="stage save_to_disk: it always replaces a whole file"):
+        pairs.save_to_disk(mode)
+    with pytest.raises(sp.GraphError, match="stage save_by_fsspec: it always replaces a whole file"):
+        pairs.save_by_fsspec(mode)
+    with pytest.raises(sp.GraphError, match="stage end_caching: it always replaces a whole file"):
+        pairs.on_disk_cache().end_caching(mode)
 
 
 def test_a_resume_notices_other_files_and_other_lines(tmp_path):

@@ -12,13 +12,13 @@ import zipfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from shardpipes._compat.ported.expand import Outputs, expand
 from shardpipes._compat.ported.listers import with_declared_length
-from shardpipes._compat.ported.streams import LazyStream, path_and_data, stream_of_bytes
+from shardpipes._compat.ported.streams import LazyStream, blocks_of, path_and_data, stream_of_bytes
 from shardpipes._compat.ported.tar_members import member_path, read_members_by_name
-from shardpipes._errors import GraphError, SampleError
+from shardpipes._errors import GraphError, SampleError, ShardError
 from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage
 
@@ -86,9 +86,30 @@ def _tar_members(mode: str, item: Any) -> Outputs:
         if not isinstance(tar, tarfile.TarFile):  # else `decompress` has opened it
             reading: Any = mode if stream.seekable() else mode.replace(":", "|")
             tar = tarfile.open(fileobj=stream, mode=reading)  # noqa: SIM115
+        tar.tarinfo = _CheckedHeader
         for member in tar:
             if member.isfile():
                 yield _member(path, member.name, tar.extractfile(member).read())  # type: ignore[union-attr]
+        # Reading to the end also has the checksum of a compressed tar compared.
+        if any(block.strip(b"\0") for block in blocks_of(tar.fileobj)):
+            raise ShardError(
+                "it goes on after the end of its first archive. To read several archives in one file, put "
+                "load_from_tar right after the opener."
+            )
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    """`tarfile` takes a damaged or missing header for the end of the archive. This makes it an error."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            problem = f"the header at byte {tar.offset} is damaged or cut off. Get the file again."
+            raise ShardError(problem) from error
 
 
 def load_from_zip(datapipe: Pipe, length: int = -1) -> Pipe:

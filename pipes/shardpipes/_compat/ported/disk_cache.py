@@ -14,7 +14,7 @@ import filelock
 
 from shardpipes._compat.iterables import from_iterable
 from shardpipes._compat.ported.expand import Outputs, as_they_are, expand
-from shardpipes._compat.ported.saving import checked_hash_type, write_file
+from shardpipes._compat.ported.saving import check_replacing_mode, checked_hash_type, write_file
 from shardpipes._compat.ported.streams import path_and_data
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._exec.read import read
@@ -82,6 +82,7 @@ def end_caching(
 
     `timeout` is how many seconds to wait for another process that is making the same file.
     """
+    check_replacing_mode("end_caching", mode)
     if filepath_fn is not None and same_filepath_fn:
         raise GraphError("pass filepath_fn or same_filepath_fn=True, but not both.", stage="end_caching")
     starts = [part for part in pipes_in(datapipe) if isinstance(stage_of(part), _CacheStart)]

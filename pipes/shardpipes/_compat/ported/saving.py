@@ -22,6 +22,16 @@ def checked_hash_type(stage: str, hash_type: str) -> str:
     return hash_type
 
 
+def check_replacing_mode(stage: str, mode: str) -> None:
+    """Workers write in any order, and a resume may write a file again, so nothing can be appended."""
+    if "w" not in mode:
+        raise GraphError(
+            f'it always replaces a whole file, so mode must be "w" or "wb", not {mode!r}. To append, write '
+            "the items in the loop that reads the pipe.",
+            stage=stage,
+        )
+
+
 def check_hash(
     source_datapipe: Pipe, hash_dict: Mapping[str, str], hash_type: str = "sha256", rewind: bool = True
 ) -> Pipe:
@@ -71,6 +81,7 @@ def save_to_disk(
     source_datapipe: Pipe, mode: str = "w", filepath_fn: Callable[[Any], str] | None = None
 ) -> Pipe:
     """Write the data of each `(name, data)` to `filepath_fn(name)`, and give that path. Text is UTF-8."""
+    check_replacing_mode("save_to_disk", mode)
     return add_stage(source_datapipe, ItemStage("save_to_disk", partial(_saved, write_file, filepath_fn)))
 
 
@@ -83,6 +94,7 @@ def save_by_fsspec(
     **kwargs: Any,
 ) -> Pipe:
     """Do as `save_to_disk` does, on an fsspec filesystem that gets `kwargs`."""
+    check_replacing_mode("save_by_fsspec", mode)
     open_file = partial(open_by_fsspec, mode=mode, options=kwargs, kwargs_for_open=kwargs_for_open or {})
     save = partial(_saved, partial(_write_with, open_file), filepath_fn)
     return add_stage(source_datapipe, ItemStage("save_by_fsspec", save))
