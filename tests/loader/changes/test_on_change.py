@@ -379,3 +379,16 @@ def test_the_golden_states_of_changed_runs_go_on_and_can_be_changed_again(data):
         states = golden[name]["states"]
         assert run(second, 3, states, on_change="raise")[0] == golden[name]["rest"] != []
         assert run(third, 2, states)[0] == golden[name]["rest after another change"] != []
+
+
+@pytest.mark.parametrize("buffer", [3, None])
+@pytest.mark.parametrize("weights", [None, [1, 1]])
+def test_a_run_goes_on_after_one_input_of_a_mux_has_ended(buffer, weights):
+    def pipe(seed):
+        short, long = (sp.from_iterable(part).sharding_filter() for part in (range(3), range(3, 30)))
+        return short.detshuffle(buffer).mux(long.detshuffle(4, seed=seed), weights=weights).batch(1)
+
+    first, states = run(pipe(0), 2, steps=7)
+    assert {0, 1, 2} < set(flat(first))
+    rest, _ = run(pipe(1), 3, states)
+    assert sorted(flat(first, rest)) == list(range(30))

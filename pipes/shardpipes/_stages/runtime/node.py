@@ -128,7 +128,11 @@ class Node(PlanNode):
 
     def survey(self, ranks: list[Progress], survey: Survey) -> None:
         """Note in the survey's ledger what the ranks have given of the node's items."""
-        plain = [Progress(*own.context.with_notes_of(own.state), *own[2:]) for own in ranks]
+        # A complete stream is handed on without being traced, so its state may be that of a later stage.
+        plain = [
+            Progress(*own.context.with_notes_of(None if own.is_complete else own.state), *own[2:])
+            for own in ranks
+        ]
         self.stage.survey(self, plain, survey)
 
     def count_after(self, context: Context, state: State, limit: int, survey: Survey) -> int:
