@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardpipes as sp
 from loader.changes.runs import batches, flat, run, shuffled
-from support import bulky_members, epochs, loader, number, numbered_shards, samples, write_tar
+from support import bulky_members, epochs, loader, number, numbered_shards, ranked, samples, write_tar
 
 SIZES = [14, 9, 17, 6]
 EVERY = range(sum(SIZES))
@@ -155,6 +155,30 @@ def test_it_may_be_added_ahead_of_ranks_that_take_items_in_turn(data, caplog, ha
     rest, _ = run(pipe.exclude(keys(excluded)), 3, states, on_change="raise")
     assert sorted(flat(rest)) == [n for n in EVERY[9:] if n not in excluded for _ in range(2)]
     assert ("dealt again" in caplog.text) == has_been_dealt
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+@pytest.mark.parametrize("later_stage", ["bucket", "mux"])
+def test_a_shift_of_the_turns_is_found_behind_a_stage_that_reads_its_input_later(data, later_stage, steps):
+    """A bucket first gives what it had held, and a mux may begin with its other input."""
+    dealt = samples(data).flatmap(lambda sample: [number(sample)] * 3).sharding_filter()
+    others = [] if later_stage == "bucket" else list(range(100, 120))
+    if later_stage == "bucket":
+        pipe = dealt.detshuffle(1).bucket(int, batch_size=1, buffer_size=8)
+    else:
+        pipe = dealt.mux(sp.from_iterable(others).sharding_filter()).map(lambda n: [n])
+    first, states = run(pipe, 2, steps=steps)
+    rest, _ = run(pipe.exclude(keys([0])), 2, states, on_change="raise")
+    assert sorted(n for n in flat(first, rest) if n) == sorted([*EVERY[1:]] * 3 + others)
+
+
+def test_looking_for_a_shift_does_not_read_on_to_a_later_part_of_a_concat(data):
+    part, decoded = samples(data).filter(number).sharding_filter(), []
+    pipe = part.concat(part).map(lambda sample: decoded.append(number(sample)))
+    _, states = run(pipe, 2, steps=3)
+    decoded.clear()
+    ranked(pipe.exclude(keys([40])), 0, 2).load_state_dict(states)
+    assert sorted(decoded) == [7, 8, 9, 10]  # each rank's next two samples
 
 
 def test_ranks_that_cannot_be_dealt_their_items_again_refuse_with_the_reason(data):

@@ -11,6 +11,7 @@ from __future__ import annotations
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -40,6 +41,8 @@ from shardpipes._stages.runtime.context import Run, Trial, log
 from shardpipes._stages.runtime.survey import GIVEN, CannotSurvey, Progress, Survey
 
 OnChange: TypeAlias = Literal["raise", "continue"]
+
+_MOST_STEPS_TO_TRY = 1000
 
 
 def checked_on_change(value: Any) -> OnChange:
@@ -122,17 +125,25 @@ def _with_new_exclusions(position: LoaderPosition, pipe: Pipe, ranks: Ranks) -> 
 
 
 def _resumes_in_turn(position: LoaderPosition, pipe: Pipe) -> bool:
-    """Try the first rank and the last. The others stand between them, so they read the same samples again."""
+    """Try the first rank and the last. The others stand between them, so they read the same samples again.
+
+    A `mux` may begin with any of its inputs, so a try takes a step for each source. A stage such as `bucket`
+    first gives what it had held, so the try then goes on until the splits are read under today's keys. A
+    split that it has not reached still checks its position when it runs.
+    """
     root = build(planned(nodes_of(pipe)))
     if not any(node.split is SplitMethod.DEAL_ITEMS and node.depends_on_functions for node in root.walk()):
         return True
+    sources = sum(not node.inputs for node in root.walk())
     for rank in 0, position.world_size - 1:
-        context = replace(
-            position.context(rank, position.world_size, counted=True), run=Run(trial=Trial("", 0))
-        )
+        run = Run(trial=Trial("", 0))
+        context = replace(position.context(rank, position.world_size, counted=True), run=run)
         try:
             with globals_kept():
-                next(root.run(context, position.rank_positions[rank].stream), None)
+                steps = islice(root.run(context, position.rank_positions[rank].stream), _MOST_STEPS_TO_TRY)
+                for count, _ in enumerate(steps, 1):
+                    if count >= sources and all(run.deals_under_todays_keys.values()):
+                        break
         except PipeError as error:
             return not isinstance(error, StateError)
     return True

@@ -119,6 +119,7 @@ class Split(SplitStage, Operator):
 
         `_compat/pipe_iterator.py` looks for this generator on the call stack, so it must keep its name.
         """
+        context.run.deals_under_todays_keys[id(node)] = context.excluded is None
         yield from deal_by_number(
             partial(node.input.run, _unsplit(context)),
             lambda number: number % context.world_size == context.rank,

@@ -72,6 +72,8 @@ class Run:
     latest_origin: Origin = None
     """The origin of the item that was read last."""
     trial: Trial | None = None
+    deals_under_todays_keys: dict[int, bool] = field(default_factory=dict)
+    """For the `id` of each node that deals items, whether it last began under today's excluded keys."""
     report_to: Callable[[Any], None] | None = None
     """While a pool reads ahead, this holds the reports until the stream has reached their place."""
     _warned: set[Report] = field(default_factory=set)

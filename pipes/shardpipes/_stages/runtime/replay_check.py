@@ -52,10 +52,10 @@ class ReplayCheck:
 def replay_failure(stage: str) -> StateError:
     return StateError(
         "the items that it reads again on resume are not those that it had when the state was saved, so "
-        "going on would lose or repeat samples. The data has changed, or a function in or ahead of this "
-        "stage now keeps, skips or measures items differently. Resume with the original data and functions. "
-        "A filter may change freely only after the last stage that holds items, such as a shuffle. Or call "
-        "loader.set_epoch with the next epoch, which gives up the rest of this one.",
+        "going on would lose or repeat samples. The data has changed, or a function or an exclude in or "
+        "ahead of this stage now keeps, skips or measures items differently. Resume with the original data "
+        "and functions. A filter may change freely only after the last stage that holds items, such as a "
+        "shuffle. Or call loader.set_epoch with the next epoch, which gives up the rest of this one.",
         stage=stage,
     )
 
