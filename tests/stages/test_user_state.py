@@ -304,6 +304,8 @@ LATER_STAGES = {
     "compose": lambda make: make().compose(iter),
     "flatmap": lambda make: make().flatmap(lambda n: [n, -n]).batch(3),
     "concat": lambda make: make().concat(make()).batch(2),
+    "one object twice": lambda make: (pipe := make()).concat(pipe.detshuffle()).batch(2),
+    "one object twice, shuffled whole": lambda make: (pipe := make()).concat(pipe).detshuffle().batch(3),
     "mux": lambda make: make().mux(NUMBERS.header(9), make()).batch(3),
     "zip": lambda make: make().zip(NUMBERS.header(3)),
     "pack": lambda make: (
@@ -354,6 +356,23 @@ def test_the_notes_about_objects_do_not_show_how_far_workers_have_read_ahead(lat
             return [running.state_dict() for _ in range(2) for _ in running]
 
     assert states(sp.ThreadedReadingService(2)) == states(None)
+
+
+def test_an_object_makes_a_new_pass_for_a_later_part_of_a_concat():
+    pipe = sp.from_iterable(CountsAtTheStart())
+    assert list(loader(pipe.concat(pipe))) == [101, 102, 103, 104, 201, 202, 203, 204]
+
+
+@pytest.mark.parametrize("make", [CountsAtTheStart, lambda: Counting(9)])
+def test_branches_that_read_an_object_side_by_side_get_the_same_pass_on_any_service(make):
+    def pairs_and_states(service):
+        pipe = sp.from_iterable(make()).filter(bool)
+        with sp.DataLoader2(pipe.zip(pipe), reading_service=service) as running:
+            return [(pair, running.state_dict()) for pair in running]
+
+    in_process = pairs_and_states(None)
+    assert [pair for pair, _ in in_process] == [(item, item) for item in loader(sp.from_iterable(make()))]
+    assert pairs_and_states(sp.ThreadedReadingService(2)) == in_process
 
 
 def test_what_the_program_does_to_its_object_between_epochs_is_not_undone():

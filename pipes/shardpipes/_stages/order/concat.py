@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -83,7 +83,9 @@ class _Concat(Operator):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         salts, (first, before) = self._salts(node), self._load_state(node, state)
         for index in range(first, len(node.inputs)):
-            for item, after in run_salted(node.inputs[index], salts[index], context, before):
+            part = digest(context.concat_part, salts[index]) if index else context.concat_part
+            in_part = replace(context, concat_part=part)
+            for item, after in run_salted(node.inputs[index], salts[index], in_part, before):
                 yield item, self._state(index, after)
             before = None
 

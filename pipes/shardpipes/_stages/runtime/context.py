@@ -158,6 +158,8 @@ class Context:
     """The keys that `exclude` drops in place of its own, while a part of an earlier run is read again."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
+    concat_part: int = field(default=0, compare=False)
+    """It tells apart the inputs of `concat`, in each of which a user's object makes a pass of its own."""
     object_starts: tuple[dict[Any, Any], ...] = field(default=(), compare=False)
     """For each pass that this stream is a part of, how the user's objects began it. See `noted_objects`."""
     is_one_of_several: bool = field(default=False, compare=False)

@@ -25,7 +25,7 @@ OBJECTS = "objects"
 
 
 class ObjectsNote(NamedTuple):
-    objects: tuple[tuple[Start | None, Place | None], ...] = ()
+    objects: tuple[tuple[tuple[Start, ...], Place | None], ...] = ()
 
 
 class RunsAnObject(Operator):
@@ -78,9 +78,9 @@ class NoteObjects(NoteObjectsStage, OneForOne):
         }
         notes, tracker = ReplayCheck(self.name, 0, context, OBJECTS), _Tracker(context.run)
         saved = load_state(notes.saved, ObjectsNote(), self.name)
-        for memory, (start, place) in zip(stages, saved.objects, strict=False):
+        for memory, (starts, place) in zip(stages, saved.objects, strict=False):
             memory.place, memory.is_in_place = place, False
-            tracker.starts |= {} if start is None else {memory: start}
+            tracker.starts |= {(memory, start.concat_part): start for start in starts}
         for memory, (stage, _) in stages.items():
             if state is None:
                 stage.check_place()
@@ -90,7 +90,7 @@ class NoteObjects(NoteObjectsStage, OneForOne):
         )
         while (pair := tracker.next_of(stream)) is not None:
             note = ObjectsNote(
-                tuple((tracker.starts.get(memory), tracker.places[memory]) for memory in stages)
+                tuple((tracker.starts_of(memory), tracker.places[memory]) for memory in stages)
             )
             yield pair[0], notes.record(pair[1], note)
         for stage, part in stages.values():
@@ -101,10 +101,14 @@ class _Tracker:
     """Follows the objects as far as the stream has got, although workers may have read further ahead."""
 
     def __init__(self, run: Run) -> None:
-        self.starts: dict[ObjectMemory, Start] = {}
+        self.starts: dict[tuple[ObjectMemory, int], Start] = {}
+        """The first start of each object in each part of a `concat`."""
         self.places: dict[ObjectMemory, Place | None] = {}
         self._run = run
         self._outer = run.report_to
+
+    def starts_of(self, memory: ObjectMemory) -> tuple[Start, ...]:
+        return tuple(start for (owner, _), start in self.starts.items() if owner is memory)
 
     def next_of(self, stream: Stream) -> tuple[Item, State] | None:
         self._outer, self._run.report_to = self._run.report_to, self._see
@@ -117,5 +121,5 @@ class _Tracker:
         if isinstance(report, ObjectMoved):
             self.places[report.memory] = report.place
             if report.start is not None:
-                self.starts.setdefault(report.memory, report.start)
+                self.starts.setdefault((report.memory, report.start.concat_part), report.start)
         (self._outer or self._run.report_now)(report)

@@ -50,6 +50,7 @@ class Start(NamedTuple):
     own: str
     following: int
     """A digest of the first value, and of the object's state after it."""
+    concat_part: int
 
 
 class Place(NamedTuple):

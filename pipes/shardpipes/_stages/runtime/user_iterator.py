@@ -173,7 +173,7 @@ def _attempts(checkpoint: Checkpoint) -> list[Checkpoint]:
 
 def known_start(context: Context, memory: ObjectMemory, seed: int) -> Start | None:
     """Return how the object began the pass with this seed, if it had begun it before a resume."""
-    starts = (of_pass.get(memory) for of_pass in context.object_starts)
+    starts = (of_pass.get((memory, context.concat_part)) for of_pass in context.object_starts)
     return next((start for start in starts if start is not None and start.seed == seed), None)
 
 
@@ -215,6 +215,8 @@ def _values_after(
     if not checked_at:
         yield None
     usable, expected = at, at.following
+    # A pass that is made again keeps its first start, since another branch may have moved the object since.
+    known = known_start(context, memory, user_code.seed) if expected else None
     for count, (value, own, first_own) in enumerate(_values(start, user_code, memory, at), at.given + 1):
         # What a generator makes of its inputs may change with a map ahead of it, which a resume allows.
         identity = value_identity(value) if user_code.is_source else user_code.taken + _key_of(value)
@@ -223,7 +225,7 @@ def _values_after(
         following = 0 if own is None else digest(own, value_identity(value))
         # The state of a source that stays the same from one value to the next is no position.
         if count == 1 or own is None:
-            usable = Checkpoint(own=own and first_own)
+            usable = Checkpoint(own=own and (first_own if known is None else known.own))
         elif before.own is not None and (own != before.own or not user_code.is_source):
             usable = before
         notes = usable.own and {POSITION: count, note: usable._replace(following=following)}
@@ -232,7 +234,9 @@ def _values_after(
             # Only a source is taken to its place by running it, for which it needs the stream's state.
             last = state if user_code.is_source else count
             memory.place = None if own is None else Place(own, user_code.seed, last)
-            first = Start(user_code.seed, usable.own, following) if count == 1 and usable.own else None
+            first = None
+            if count == 1 and usable.own:
+                first = Start(user_code.seed, usable.own, following, context.concat_part)
             context.run.report(ObjectMoved(memory, first, memory.place))
         if count == checked_at:
             check.verify(so_far)
