@@ -62,11 +62,12 @@ def run_ranks(pipe, seed, world_size, states=None, steps=None):
     return numbers, [error for _, error, _ in runs if error], [state for _, _, state in runs]
 
 
-def check_services_and_resume(pipe, case, data, whole, error):
+def check_services_and_resume(new_pipe, case, data, whole, error):
+    """A state tells where earlier runs have left the user's objects, so the two that are compared are new."""
     service = data.draw(st.sampled_from(["threads", "processes"]), label="service")
     steps = data.draw(st.integers(0, len(whole)), label="steps")
-    first, _, state = run(pipe, case.seed, service, steps=steps)
-    assert (first, state) == (whole[:steps], run(pipe, case.seed, steps=steps)[2])
+    first, _, state = run(pipe := new_pipe(), case.seed, service, steps=steps)
+    assert (first, state) == (whole[:steps], run(new_pipe(), case.seed, steps=steps)[2])
     more = data.draw(st.integers(0, len(whole) - steps), label="further steps")
     second, _, state = run(pipe, 0, data.draw(services, label="second service"), state=state, steps=more)
     rest, last_error, _ = run(pipe, 0, service, state=state)
@@ -248,7 +249,7 @@ def check(case, data, folder):
     pipe = built(case, folder)
     whole, error, _ = run(pipe, case.seed)
     assert error is None or any(words in error for words in ("have failed", "nothing to", "nothing passed"))
-    check_services_and_resume(pipe, case, data, whole, error)
+    check_services_and_resume(lambda: build(case, folder), case, data, whole, error)
     check_ranks_resume(pipe, case, data)
     if error is None:
         check_skips(pipe, case, data, whole)

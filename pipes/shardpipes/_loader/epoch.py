@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
+from collections import deque
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeAlias
 
-from shardpipes._errors import GraphError, SampleError, StateError, plural
+from shardpipes._errors import GraphError, PipeError, SampleError, StateError, plural
 from shardpipes._exec.read import read
 from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, label_of, pipes_in, stage_of
@@ -56,6 +58,15 @@ def common_length(pipe: Pipe, ranks: Ranks, context: Context, *, proven: bool = 
     """Return the number of steps of every rank after padding or dropping, if all lengths are known."""
     lengths = lengths_of(pipe, context, range(ranks.world_size), proven=proven)
     return None if lengths is None else max(lengths) if ranks.uneven == "pad" else min(lengths)
+
+
+def most_dropped(pipe: Pipe, ranks: Ranks, steps: int) -> int:
+    """Return how many items a rank reads past its last step at most, so that the user's objects end.
+
+    Ranks seldom differ by much. The limit keeps a source that never ends from being read for ever.
+    """
+    drops = ranks.uneven == "drop" and needs_equal_steps(pipe, ranks) and not info_of(pipe).endless
+    return steps + 1 if drops else 0
 
 
 def is_datapipe(pipe: Pipe) -> bool:
@@ -132,9 +143,17 @@ class Epoch:
                 # The stream is behind after a skip, or if another rank has saved this one's position.
                 for _, stream in islice(pairs, steps - taken):  # noqa: B007
                     taken += 1
-                for value, stream in policy.own_items(pairs, steps):
-                    steps, taken = steps + 1, taken + 1
-                    yield value, False, RankPosition(steps, taken, stream)
+                try:
+                    for value, stream in policy.own_items(pairs, steps):
+                        steps, taken = steps + 1, taken + 1
+                        yield value, False, RankPosition(steps, taken, stream)
+                except GeneratorExit:
+                    # A trainer that knows the length does not ask for the end.
+                    if not sys.is_finalizing() and has_own_states(stream) and self._is_last(steps):
+                        self._let_objects_end(pairs, steps)
+                    raise
+                if has_own_states(stream):
+                    self._let_objects_end(pairs, steps)
             with closing(self._padding_items(taken, steps - taken)) as repeats:
                 while policy.should_pad(steps + 1):
                     steps, padding = steps + 1, padding + 1
@@ -162,6 +181,15 @@ class Epoch:
         self._previous_position, self._position = self._position, position
         if self._exchange and self._exchange.publish(position) and self._rendezvous:
             self._rendezvous.check_arrivals()
+
+    def _is_last(self, step: int) -> bool:
+        """Return whether the trainer has had this step, and the epoch is known to end with it."""
+        return step == self._position.steps == epoch_length(self._pipe, self._ranks, self.context)
+
+    def _let_objects_end(self, pairs: equal_steps.Items, steps: int) -> None:
+        """An object of the user's may count its passes as they end, which all ranks must do alike."""
+        with suppress(PipeError):  # it concerns an item that the trainer does not get
+            deque(islice(pairs, most_dropped(self._pipe, self._ranks, steps) + 1), maxlen=0)
 
     def _caught_up_as_excluded_then(self) -> tuple[int, State]:
         """Pass over the steps by which the stream is behind, as they were before `exclude` changed."""
@@ -227,7 +255,7 @@ class Epoch:
         `own_count` is the number of the rank's own items, and `padding_given` that of its padding steps so
         far.
         """
-        this_rank = replace(self.context, run=Run())
+        this_rank = replace(self.context, run=Run(), keeps_objects_in_place=True)
         if own_count:
             sources, skip = [(self._served, this_rank)], padding_given % own_count
         else:

@@ -21,7 +21,7 @@ from shardpipes._loader import state
 from shardpipes._loader.changes.continuation import OnChange, continued, on_ranks
 from shardpipes._loader.devices.placement import Placement
 from shardpipes._loader.devices.prefetch import prefetcher_for
-from shardpipes._loader.epoch import Epoch, Steps, context_of, epoch_length
+from shardpipes._loader.epoch import Epoch, Steps, context_of, epoch_length, most_dropped
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.schedule import Schedule
@@ -181,6 +181,14 @@ class Loader:
             )
         return self._resized[1]
 
+    def _dropped_after(self, earlier: LoaderPosition) -> int:
+        """Return how many items this rank may have dropped at a position, if that is an epoch's last."""
+        pipe, ranks = self.session.pipe, self.session.ranks
+        dropped = most_dropped(pipe, ranks, earlier.step)
+        if not dropped or earlier.finished:
+            return dropped
+        return dropped if earlier.step == epoch_length(pipe, ranks, context_of(pipe, ranks, earlier)) else 0
+
     def _items(self) -> Generator[Any, None, None]:
         """Give the items of one pass.
 
@@ -197,7 +205,7 @@ class Loader:
             earlier = schedule.loaded_before(start)
             # What the user's program has done to its objects since the load, such as `set_epoch`, must stay.
             if earlier is not None and present_states(session.pipe) == self._objects_at_load:
-                end_earlier_epoch(served, earlier, session.ranks.rank)
+                end_earlier_epoch(served, earlier, session.ranks.rank, self._dropped_after(earlier))
             warn_if_own_states_are_missing(start, session.ranks.rank)
             epoch = Epoch(
                 session.pipe,

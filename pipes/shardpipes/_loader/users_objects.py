@@ -36,12 +36,13 @@ def present_states(pipe: Pipe) -> list[str | None]:
     return [state_if_any(one) for one in objects if one is not None]
 
 
-def end_earlier_epoch(served: Pipe, earlier: LoaderPosition, rank: int) -> None:
+def end_earlier_epoch(served: Pipe, earlier: LoaderPosition, rank: int, dropped: int) -> None:
+    """Resume an epoch and let it end. `dropped` is the most items that the rank may have left unused."""
     rank %= earlier.world_size
     if rank not in earlier.rank_positions or not has_own_states(earlier.rank_positions[rank]):
         return
     steps, taken, stream = earlier.rank_positions[rank]
-    wanted = steps - taken + 1  # the stream may be behind, and it ends only when it is asked for more
+    wanted = steps - taken + dropped + 1  # the stream may be behind, and ends only when it is asked for more
     context = earlier.context(rank, earlier.world_size, counted=info_of(served).counted)
     try:
         with closing(read(served, replace(context, unwanted=wanted, run=Run()), stream)) as pairs:

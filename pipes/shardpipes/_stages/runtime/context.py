@@ -162,6 +162,8 @@ class Context:
     """It tells apart the inputs of `concat`, in each of which a user's object makes a pass of its own."""
     object_starts: tuple[dict[Any, Any], ...] = field(default=(), compare=False)
     """For each pass that this stream is a part of, how the user's objects began it. See `noted_objects`."""
+    keeps_objects_in_place: bool = field(default=False, compare=False)
+    """Whether this is an extra pass, such as one for padding, which must leave no trace in those objects."""
     is_one_of_several: bool = field(default=False, compare=False)
     """Whether the rank reads other streams of the same stages side by side with this one."""
     only_shard: int | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -199,6 +199,14 @@ def run_to_place(start: StartIterator, user_code: UserCode, memory: ObjectMemory
     raise StateError("after load_state_dict() it did not go on where it was.")
 
 
+def opening_of_a_pass(start: StartIterator, user_code: UserCode, memory: ObjectMemory) -> int:
+    """Begin a pass and drop it. Return a digest of its first value and state, as `Start.following` has."""
+    with suppress(PipeError), closing(_values(start, user_code, memory, Checkpoint())) as values:
+        for value, own, _ in values:
+            return digest(own, value_identity(value))
+    return 0
+
+
 def _values_after(
     given: int,
     start: StartIterator,
@@ -254,7 +262,7 @@ def _values_after(
 
 def _values(
     start: StartIterator, user_code: UserCode, memory: ObjectMemory, at: Checkpoint
-) -> Iterator[tuple[Any, str | None, str | None]]:
+) -> Generator[tuple[Any, str | None, str | None], None, None]:
     """Give the user's values from a checkpoint on, with its object's state after each and at the start."""
     own_state = OwnState(user_code.label, user_code.context.run, memory, at.own)
     user_code.restore(at)

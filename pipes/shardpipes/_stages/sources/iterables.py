@@ -21,7 +21,13 @@ from shardpipes._stages.runtime.context import Context, Trial
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.noted_objects import RunsAnObject
 from shardpipes._stages.runtime.own_state import ObjectMemory, OwnState, Place, if_stateful
-from shardpipes._stages.runtime.user_iterator import UserCode, replay, run_to_place, with_snapshots
+from shardpipes._stages.runtime.user_iterator import (
+    UserCode,
+    opening_of_a_pass,
+    replay,
+    run_to_place,
+    with_snapshots,
+)
 from shardpipes._stages.sources.indexed_source import IndexedSource
 
 _MOST_ITEMS_IN_DIGEST = 4096
@@ -88,8 +94,12 @@ class IterableSource(SequenceSource, RunsAnObject):
         yield from with_snapshots(replay(source._started, UserCode(node, context), state, source.memory))
 
     def move_object(self, node: Node, context: Context, place: Place) -> None:
-        silent = replace(context, run=replace(context.run, trial=Trial("", 0), report_to=None))
-        run_to_place(self._started, UserCode(node, silent), self.memory, place)
+        run_to_place(self._started, _silent_user_code(node, context), self.memory, place)
+
+    def try_a_pass(self, node: Node, context: Context, seed: int) -> int | None:
+        user_code = _silent_user_code(node, context)
+        user_code.seed = seed
+        return opening_of_a_pass(self._started, user_code, self.memory)
 
     def _started(self, own_state: OwnState) -> Iterable[Any]:
         own_state.attach(self.items)
@@ -100,3 +110,7 @@ class IterableSource(SequenceSource, RunsAnObject):
 
     survey = Operator.survey
     count_after = Operator.count_after
+
+
+def _silent_user_code(node: Node, context: Context) -> UserCode:
+    return UserCode(node, replace(context, run=replace(context.run, trial=Trial("", 0), report_to=None)))
