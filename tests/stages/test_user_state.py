@@ -392,6 +392,37 @@ def test_what_the_program_does_to_its_object_between_epochs_is_not_undone():
         assert [item for item, _ in epochs_from(whole[at][1])] == [item for item, _ in whole[at + 1 :]]
 
 
+class HidesANewEpoch:
+    """As with Hugging Face's datasets, `set_epoch` shows in the state only once a pass has begun."""
+
+    epoch, state, loaded = 0, (0, 0), (None, 0)
+
+    def __iter__(self):
+        self.state = self.loaded if self.loaded[0] == self.epoch else (self.epoch, 0)
+        for position in range(self.state[1], 12):
+            self.state = self.epoch, position + 1
+            yield 100 * self.epoch + position
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+@pytest.mark.filterwarnings("ignore:Your own sources and stages may start without")
+@pytest.mark.parametrize("rank", range(3))
+def test_a_failed_attempt_to_end_the_earlier_epoch_takes_no_item_from_the_next(rank):
+    def new_loader(source):
+        return ranked(sp.from_iterable(source).map(abs).sharding_filter(), rank, 3)
+
+    first, again = new_loader(HidesANewEpoch()), new_loader(source := HidesANewEpoch())
+    assert list(first) == list(range(rank, 12, 3))
+    again.load_state_dict(first.state_dict())
+    source.epoch = 1
+    assert list(again) == list(range(100 + rank, 112, 3))
+
+
 def test_assert_resumable_finds_what_a_state_leaves_out():
     class Forgetful(CountsEpochs):
         def state_dict(self):

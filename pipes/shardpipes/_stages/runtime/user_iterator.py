@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -140,8 +140,8 @@ def _resumed(
     checkpoint = load_state(context.notes.get(note_name(OWN, user_code.salt)), Checkpoint(), user_code.label)
     if state is None and (first := known_start(context, memory, user_code.seed)) is not None:
         checkpoint = Checkpoint(own=first.own, following=first.following)
-    attempts, memory.is_in_place = _attempts(checkpoint), True
-    for attempt in attempts:
+    memory.is_in_place = True
+    for attempt in _attempts(checkpoint, user_code.stateful_object, memory):
         with suppress(PipeError):
             next(stream := _values_after(given, start, user_code, context, memory, attempt))
             break
@@ -153,22 +153,30 @@ def _resumed(
                 "that place. Its state_dict() must hold its position and any buffer as they are at each "
                 "yield, and __iter__ must go on from a loaded state.",
             )
-        if attempts:
+        if checkpoint.own is not None:
             memory.undo()
         next(stream := _values_after(given, start, user_code, context, memory, Checkpoint()))
     yield from stream
 
 
-def _attempts(checkpoint: Checkpoint) -> list[Checkpoint]:
-    """Return the ways in which an object may be brought to a checkpoint, in the order in which to try them.
+def _attempts(checkpoint: Checkpoint, holder: Any, memory: ObjectMemory) -> Iterator[Checkpoint]:
+    """Give the ways in which an object may be brought to a checkpoint, in the order in which to try them.
 
     The state ahead of a pass is left over from the one before it, so it is loaded only if need be. Some
     objects then go on with that earlier pass, and begin the wanted one when they are next iterated.
     """
     if checkpoint.own is None:
-        return []
-    as_it_is = checkpoint._replace(own=None)
-    return [checkpoint] if checkpoint.given else [as_it_is, checkpoint, as_it_is]
+        return
+    if checkpoint.given:
+        yield checkpoint
+        return
+    as_it_is, before = checkpoint._replace(own=None), state_if_any(holder)
+    yield as_it_is
+    if before is not None and memory.holder is not holder:
+        # That attempt has taken a value, which an undo must give back too.
+        memory.holder, memory.state_before = holder, user_state.from_text(before)
+    yield checkpoint
+    yield as_it_is
 
 
 def known_start(context: Context, memory: ObjectMemory, seed: int) -> Start | None:
@@ -188,7 +196,7 @@ def run_to_place(start: StartIterator, user_code: UserCode, memory: ObjectMemory
         user_code.stateful_object.load_state_dict(user_state.from_text(place.own))
         return
     user_code.seed = place.seed
-    for attempt in _attempts(checkpoint):
+    for attempt in _attempts(checkpoint, user_code.stateful_object, memory):
         rest = _values_after(given, start, user_code, context, memory, attempt)
         with suppress(PipeError), closing(rest):
             next(rest)
