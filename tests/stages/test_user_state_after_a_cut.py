@@ -173,3 +173,21 @@ def test_all_ranks_are_in_the_same_pass_after_padding_or_dropping(
     again = new_loader()
     again.load_state_dict(states[0])
     assert passes(again, None if exhausts else steps, first=1)[0] == items[1:]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Source("starts"), lambda: Source("ends"), lambda: KeepsALoadedState("nothing")]
+)
+def test_a_rank_that_pads_resumes_at_every_step(make):
+    def steps_from(state):
+        with ranked(sp.from_iterable(make()).sharding_filter(), 3, 4, uneven="pad") as running:
+            if state is not None:
+                running.load_state_dict(state)
+            for epoch in range(running.epoch, 3):
+                running.set_epoch(epoch)
+                yield from ((item, running.state_dict()) for item in running)
+
+    whole = list(steps_from(None))
+    assert len(whole) == 6
+    for given, (_, state) in enumerate(whole, 1):
+        assert [item for item, _ in steps_from(state)] == [item for item, _ in whole[given:]]
