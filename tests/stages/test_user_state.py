@@ -363,11 +363,20 @@ def test_an_object_makes_a_new_pass_for_a_later_part_of_a_concat():
     assert list(loader(pipe.concat(pipe))) == [101, 102, 103, 104, 201, 202, 203, 204]
 
 
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda pairs: pairs,
+        lambda pairs: pairs.map(tuple).header(99),
+        lambda pairs: pairs.map_batches(list, 2).header(99),
+    ],
+    ids=["nothing", "workers", "chunks"],
+)
 @pytest.mark.parametrize("make", [CountsAtTheStart, lambda: Counting(9)])
-def test_branches_that_read_an_object_side_by_side_get_the_same_pass_on_any_service(make):
+def test_branches_that_read_an_object_side_by_side_get_the_same_pass_on_any_service(make, later):
     def pairs_and_states(service):
         pipe = sp.from_iterable(make()).filter(bool)
-        with sp.DataLoader2(pipe.zip(pipe), reading_service=service) as running:
+        with sp.DataLoader2(later(pipe.zip(pipe)), reading_service=service) as running:
             return [(pair, running.state_dict()) for pair in running]
 
     in_process = pairs_and_states(None)

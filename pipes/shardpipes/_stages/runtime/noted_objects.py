@@ -124,7 +124,7 @@ class NoteObjects(NoteObjectsStage, OneForOne):
                 stage, part = stages[memory]
                 stage.take_object_back(part, context, place, next(iter(tracker.starts_of(memory)), None))
 
-        object_starts = (*context.object_starts, tracker.starts)
+        object_starts = (*context.object_starts, dict(tracker.starts))
         stream = node.input.run(
             replace(context, object_starts=object_starts, keeps_objects_in_place=False), state
         )

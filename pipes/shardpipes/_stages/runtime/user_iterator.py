@@ -253,6 +253,9 @@ def _values_after(
             first = None
             if count == 1 and usable.own:
                 first = Start(user_code.seed, usable.own, following, context.concat_part)
+                # Another branch may begin before the report arrives, which workers hold back.
+                for of_pass in context.object_starts if context.run.trial is None else ():
+                    of_pass.setdefault((memory, context.concat_part), first)
             context.run.report(ObjectMoved(memory, first, memory.place))
         if count == checked_at:
             check.verify(so_far)
