@@ -47,6 +47,20 @@ def test_scan_resumes_without_calling_its_function_on_earlier_items():
     assert calls == [*range(15, 20), *range(20)]
 
 
+@pytest.mark.parametrize("last", [5, None], ids=["a call", "the flush"])
+def test_scan_refuses_to_finish_a_call_whose_earlier_inputs_have_changed(last):
+    def hold(held, n):
+        return ([], [*held, n]) if n == last else ([*held, n], [])
+
+    def without(dropped):
+        return NUMBERS.header(6).filter(lambda n: n != dropped).scan(hold, [], flush=list)
+
+    state, _ = state_after(without(0), 2)
+    assert resumed(without(0), state)[0] == [3, 4, 5]
+    with pytest.raises(sp.StateError, match="not those that it had when the state was saved"):
+        resumed(without(4), state)  # it would give 2 again, and never 0
+
+
 def test_scan_may_edit_its_state_and_give_parts_of_it():
     def keep_last_two(window, n):
         window["items"].append(n)

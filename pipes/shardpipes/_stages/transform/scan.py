@@ -74,7 +74,7 @@ class ScanState(NamedTuple):
     given: Count
     """How many items have been given since. A resume makes the call that they came from again."""
     call: int = 0
-    """A digest of that call's input and of its number of items, which must come out the same."""
+    """A digest of the inputs up to that call and of its number of items, which must come out the same."""
     inputs: Count = 0
     """How many inputs come ahead of `input_state`, with the placeholders of excluded samples."""
     inputs_of_call: Count = 0
@@ -90,6 +90,8 @@ class _Call(NamedTuple):
     after: ScanState | None
     """This is `None` for the call of `flush`."""
     inputs_taken: int
+    absorbed: int
+    """A digest of the inputs just ahead of this one that gave no items, which a resume reads again too."""
 
 
 @dataclass
@@ -125,8 +127,8 @@ class _Scan(Operator):
                 yield kept, exclusions.record(after, after.inputs)
 
     def _outputs(self, node: Node, context: Context, start: ScanState, inputs: Stream) -> Stream:
-        for first_uid, origin, items, after, taken in self._calls(node, context, start, inputs):
-            call = extend_digest(first_uid + origin_identity(origin), len(items))
+        for first_uid, origin, items, after, taken, absorbed in self._calls(node, context, start, inputs):
+            call = extend_digest(first_uid + origin_identity(origin) + absorbed, len(items))
             if start.given and call != start.call:
                 raise replay_failure(node.label)
             for count, value in enumerate(items[start.given :], start.given + 1):
@@ -143,7 +145,7 @@ class _Scan(Operator):
         wants_rng = takes_rng(self.fn)
         advice = "Check that its function returns items."
         guard = EmptyStreamGuard(context.run, node.label, endless=False, advice=lambda: advice)
-        taken = start.inputs
+        taken, absorbed = start.inputs, 0
         for item, input_state in inputs:
             taken += 1
             if item[2] is Excluded:
@@ -156,15 +158,17 @@ class _Scan(Operator):
                 after = ScanState(user_state.to_text(own), input_state, 0, inputs=taken) if items else None
             if items:
                 guard.misses = 0
-                yield _Call(mix(uid), origin, items, after, taken)
+                yield _Call(mix(uid), origin, items, after, taken, absorbed)
+                absorbed = 0
             else:
+                absorbed = extend_digest(absorbed, uid + origin_identity(origin))
                 guard.count_miss()
         if self.flush is not None:
             last_seed = mix(context.order_seed(node.salt))
             with self._user_code(node, context, _NO_ORIGIN, last_seed):
                 options = {"epoch": context.epoch} if takes_epoch(self.flush, own) else {}
                 items = _copied_items(self.flush(own, **options))
-            yield _Call(last_seed, _NO_ORIGIN, items, None, taken)
+            yield _Call(last_seed, _NO_ORIGIN, items, None, taken, absorbed)
 
     @contextmanager
     def _user_code(self, node: Node, context: Context, origin: Origin, seed: int) -> Iterator[None]:
