@@ -131,9 +131,8 @@ def test_padding_gives_no_state_to_such_an_object_either(workers):
 def test_a_torchdata_node_goes_through_its_epochs_as_it_does_with_no_workers(count):
     def items(service):
         node = nodes.SamplerWrapper(DistributedSampler(range(9), 1, 0))
-        return passes(sp.DataLoader2(sp.from_iterable(node).map(abs).header(count), reading_service=service))[
-            0
-        ]
+        pipe = sp.from_iterable(node).map(abs).header(count)
+        return passes(sp.DataLoader2(pipe, reading_service=service))[0]
 
     expected = items(None)
     assert expected[0] != expected[1]

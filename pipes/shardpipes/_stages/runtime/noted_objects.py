@@ -140,7 +140,7 @@ class NoteObjects(NoteObjectsStage, OneForOne):
                 with globals_kept():
                     take_back(places_before)
         if not context.keeps_objects_in_place:
-            take_back(tracker.places_behind_the_workers())
+            take_back(tracker.places_behind_the_workers(places_before))
         for stage, part in stages.values():
             stage.put_object_in_place(part, context)
 
@@ -152,17 +152,18 @@ class _Tracker:
         self.starts: dict[tuple[ObjectMemory, int], Start] = {}
         """The first start of each object in each part of a `concat`."""
         self.places: dict[ObjectMemory, Place | None] = {}
-        self._seen: set[ObjectMemory] = set()
         self._read_to: dict[ObjectMemory, Place | None] = {}
         self._run = run
         self._outer = run.report_to
 
-    def places_behind_the_workers(self) -> dict[ObjectMemory, Place | None]:
-        """Return the places that this stream has reached, but for objects that another has moved since."""
+    def places_behind_the_workers(
+        self, places_before: dict[ObjectMemory, Place | None]
+    ) -> dict[ObjectMemory, Place | None]:
+        """Return the new places that this stream has reached, unless another has moved the object since."""
         return {
             memory: self.places[memory]
             for memory, read_to in self._read_to.items()
-            if memory in self._seen and memory.place is read_to
+            if memory.place is read_to and self.places[memory] is not places_before[memory]
         }
 
     def starts_of(self, memory: ObjectMemory) -> tuple[Start, ...]:
@@ -180,7 +181,6 @@ class _Tracker:
     def _see(self, report: Report | ObjectMoved) -> None:
         if isinstance(report, ObjectMoved):
             self.places[report.memory] = report.place
-            self._seen.add(report.memory)
             if report.start is not None:
                 self.starts.setdefault((report.memory, report.start.concat_part), report.start)
         (self._outer or self._run.report_now)(report)

@@ -211,7 +211,7 @@ def opening_of_a_pass(start: StartIterator, user_code: UserCode, memory: ObjectM
     """Begin a pass and drop it. Return a digest of its first value and state, as `Start.following` has."""
     with suppress(PipeError), closing(_values(start, user_code, memory, Checkpoint())) as values:
         for value, own, _ in values:
-            return digest(own, value_identity(value))
+            return _following(own, value)
     return 0
 
 
@@ -238,7 +238,7 @@ def _values_after(
         identity = value_identity(value) if user_code.is_source else user_code.taken + _key_of(value)
         so_far = extend_digest(so_far, identity)
         before, at = at, Checkpoint() if own is None else user_code.checkpoint(count, so_far, own)
-        following = 0 if own is None else digest(own, value_identity(value))
+        following = 0 if own is None else _following(own, value)
         # The state of a source that stays the same from one value to the next is no position.
         if count == 1 or own is None:
             usable = Checkpoint(own=own and (first_own if known is None else known.own))
@@ -311,6 +311,11 @@ def _values(
 def with_snapshots(stream: Stream) -> Stream:
     """Copy each value, since a user's iterator may change it later, while it still waits in a buffer."""
     return (((uid, origin, form, snapshot(value)), state) for (uid, origin, form, value), state in stream)
+
+
+def _following(own: str | None, value: Any) -> int:
+    """Return the digest of a value, and of the object's state after it."""
+    return digest(own, value_identity(value))
 
 
 def _key_of(value: Any) -> int:
