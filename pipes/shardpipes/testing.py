@@ -19,11 +19,11 @@ from PIL import Image
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.interface import ReadingServiceInterface
-from shardpipes._graph.pipe import Pipe, info_of
+from shardpipes._graph.pipe import Pipe, info_of, objects_of
 from shardpipes._loader.state import restore
-from shardpipes._loader.users_objects import has_own_states, present_states
+from shardpipes._loader.users_objects import has_own_states
 from shardpipes._model.state_notes import without_notes
-from shardpipes._stages.runtime.noted_objects import OBJECTS
+from shardpipes._stages.runtime.noted_objects import PLACES
 from shardpipes._stages.runtime.user_iterator import OWN
 
 __all__ = ["assert_resumable", "assert_same"]
@@ -71,7 +71,7 @@ def assert_resumable(
 
 def _maker_of_copies(pipe: Pipe) -> Callable[[], Pipe]:
     """A restarted program has new objects, which know only what their states tell them."""
-    if isinstance(pipe, Pipe) and present_states(pipe):
+    if isinstance(pipe, Pipe) and objects_of(pipe):
         with suppress(TypeError, pickle.PicklingError):
             return partial(pickle.loads, cloudpickle.dumps(pipe))
     return lambda: pipe
@@ -88,10 +88,10 @@ def _assert_same_pass(loader: DataLoader2, expected: list[tuple[Any, dict[str, A
 
 def _exact_part(state: dict[str, Any]) -> Any:
     """Leave out the states of the user's objects, which may hold leftovers of their earlier passes."""
-    position, graph, _, tables = restore(state)
+    position, graph, _, tables, _ = restore(state)
     if not has_own_states(position.rank_positions):
         return state
-    at = {rank: without_notes(own, (OBJECTS, OWN)) for rank, own in position.rank_positions.items()}
+    at = {rank: without_notes(own, (PLACES, OWN)) for rank, own in position.rank_positions.items()}
     return position._replace(rank_positions=at), graph, tables
 
 

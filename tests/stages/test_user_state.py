@@ -458,20 +458,21 @@ def test_assert_resumable_finds_what_a_state_leaves_out():
             return (n + 0.5 for n in super().__iter__())
 
     sp.testing.assert_resumable(sp.from_iterable(CountsEpochs(True)).compose(iter))
-    with pytest.raises(AssertionError, match="2.5 is not 102.5"):
+    with pytest.raises(AssertionError, match="3.5 is not 103.5"):
         sp.testing.assert_resumable(sp.from_iterable(Forgetful(True)))
 
 
-def test_a_rank_whose_position_lacks_its_objects_state_warns():
-    pipe = sp.from_iterable(CountsEpochs(True)).sharding_filter()
-    first, second = (ranked(pipe, rank, 2) for rank in range(2))
+def test_a_rank_whose_position_lacks_its_objects_state_refuses_it():
+    first, second = (
+        ranked(sp.from_iterable(CountsEpochs(True)).sharding_filter(), rank, 2) for rank in range(2)
+    )
     first.set_epoch(1)
     next(iter(first))
     position = restore(first.state_dict()).position
     unpublished = position._replace(rank_positions={**position.rank_positions, 1: RankPosition(steps=1)})
-    second._loader.schedule.restore(unpublished)
-    with pytest.warns(UserWarning, match="no position of this rank"):
-        list(second)
+    state = first._loader._writer.save(unpublished, first._loader.session.ranks, is_own=False)
+    with pytest.raises(sp.StateError, match="before rank 1 had taken a step"):
+        second.load_state_dict(state)
 
 
 def test_a_lasting_state_is_restored_before_a_skip_into_the_next_epoch():

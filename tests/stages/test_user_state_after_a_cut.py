@@ -139,7 +139,7 @@ def test_a_torchdata_node_goes_through_its_epochs_as_it_does_with_no_workers(cou
     assert items(SERVICES["threads"]) == expected
 
 
-def test_an_object_that_cannot_be_taken_back_warns_and_begins_a_whole_pass():
+def test_an_object_that_hides_its_counter_begins_a_whole_pass():
     class HidesItsCounter(Source):
         def state_dict(self):
             return self.position
@@ -148,8 +148,7 @@ def test_an_object_that_cannot_be_taken_back_warns_and_begins_a_whole_pass():
             self.start, self.base = state, 100 * self.counter
 
     pipe = sp.from_iterable(HidesItsCounter("starts")).map(lambda item: item % 100).header(2)
-    with pytest.warns(UserWarning, match="without what it had kept"):
-        assert passes(sp.DataLoader2(pipe, reading_service=SERVICES["threads"]))[0] == [[1, 2]] * 3
+    assert passes(sp.DataLoader2(pipe, reading_service=SERVICES["threads"]))[0] == [[1, 2]] * 3
 
 
 @pytest.mark.parametrize("workers", [0, 1])

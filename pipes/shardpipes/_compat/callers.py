@@ -55,7 +55,9 @@ def ranks_per_model(strategy: Any) -> int:
 
 
 def splits_itself_by_rank(dataset: object) -> bool:
-    """Return whether the dataset is a webdataset pipeline that contains `split_by_node`."""
+    """Return whether the dataset has webdataset's `split_by_node`, or is from `split_dataset_by_node`."""
+    if isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+        return int(getattr(vars(dataset).get("_distributed"), "world_size", 1)) > 1
     pipeline = getattr(dataset, "pipeline", None)
     steps = pipeline if isinstance(pipeline, list) else []
     names = [(getattr(step, "__module__", None), getattr(step, "__name__", None)) for step in steps]

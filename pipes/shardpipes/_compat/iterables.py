@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, IterDataPipe, MapDataPipe, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from shardpipes._compat.callers import splits_itself_by_rank
@@ -17,6 +20,7 @@ from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.stream_info import StreamInfo
+from shardpipes._stages.runtime.users_object import has_state
 from shardpipes._stages.sources.datasets import DatasetIndexes, DatasetItems
 from shardpipes._stages.sources.iterables import IterableSource, SequenceSource
 
@@ -43,11 +47,32 @@ def from_iterable(items: Iterable[Any]) -> Pipe:
             "whose __iter__ starts afresh.",
             stage=stage,
         )
+    if _is_map_style(items):
+        first_row = partial(_first_row, items) if _is_table_of_datasets(items) else None
+        return add_stage(Pipe(DatasetIndexes(items, first_row), (), StreamInfo()), DatasetItems(items))
     if isinstance(items, Iterable):
         return _from_reiterable(items)
-    if hasattr(items, "__getitem__") and hasattr(items, "__len__"):
-        return add_stage(Pipe(DatasetIndexes(items), (), StreamInfo()), DatasetItems(items))
     raise GraphError(f"{type(items).__name__} is not iterable.", stage=stage)
+
+
+def _is_map_style(items: Any) -> bool:
+    """Return whether to read an object by index. If it can be iterated too, that takes a dataset's class."""
+    if not hasattr(items, "__getitem__") or not hasattr(items, "__len__"):
+        return False
+    is_torchs = isinstance(items, Dataset) and not isinstance(items, IterableDataset | MapDataPipe)
+    return (
+        not isinstance(items, Iterable)
+        or _is_table_of_datasets(items)
+        or (is_torchs and not has_state(items))
+    )
+
+
+def _is_table_of_datasets(items: object) -> bool:
+    return isinstance(items, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def _first_row(table: Any) -> Any:
+    return table.with_format("arrow")[0].to_pylist()[0]
 
 
 def _is_node(items: object) -> bool:
@@ -70,11 +95,13 @@ class _ResumableNode:
     def __init__(self, node: Any) -> None:
         self._node = node
         self._loaded: Any = None
-        self._has_started = False
+        self._first: Any = None
 
     def __iter__(self) -> Iterator[Any]:
-        loaded, self._loaded, self._has_started = self._loaded, None, True
+        loaded, self._loaded = self._loaded, None
         self._node.reset(*([] if loaded is None else [loaded]))
+        if self._first is None:
+            self._first = copy.deepcopy(self._node.get_state())
         yield from self._node
 
     def __len__(self) -> int:
@@ -82,10 +109,10 @@ class _ResumableNode:
 
     def state_dict(self) -> Any:
         """A node that has not been reset has no state, and asking for one would start it."""
-        return self._node.get_state() if self._has_started else None
+        return self._node.get_state() if self._first is not None else None
 
     def load_state_dict(self, state: Any) -> None:
-        self._loaded = state
+        self._loaded = copy.deepcopy(self._first) if state is None else state
 
 
 def as_one_stream(items: Any) -> Iterable[Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,13 +17,15 @@ from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.read import read
 from shardpipes._graph.pipe import Pipe, info_of, pipes_in, shared_epoch_of, stage_of
 from shardpipes._loader.devices.decode import DeviceDecoder
+from shardpipes._loader.users_objects import ObjectsInPass
+from shardpipes._migrations.states import upgraded
 from shardpipes._model.item import Origin, State
 from shardpipes._plan.fingerprint import difference, fingerprint
 from shardpipes._stages.runtime.context import Context
 
 FORMAT = "shardpipes-iterator"
-VERSION = 2
-"""Version 2 added the notes of `state_notes` to the stream's state. Version 1 is read as it is."""
+VERSION = 3
+"""The versions are those of a loader's state."""
 
 SPLITTERS = {
     "accelerate.data_loader:DataLoaderDispatcher.__iter__": {"ranks"},
@@ -91,6 +95,7 @@ class PipeIterator(Iterator[Any]):
             "seed": context.seed,
             "epoch": context.epoch,
             "counted": context.counted,
+            "earlier format": context.is_from_an_earlier_format,
             "reader": self._reader_name,
             "graph": self._graph,
             "stream": json.dumps(self._state),
@@ -98,8 +103,8 @@ class PipeIterator(Iterator[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         is_ours = isinstance(state, Mapping) and state.get("format") == FORMAT
-        if not is_ours or state.get("version") not in (1, VERSION):
-            raise StateError(f"This is not a pipe iterator's state in format version 1 or {VERSION}.")
+        if not is_ours or state.get("version") not in range(1, VERSION + 1):
+            raise StateError(f"This is not a pipe iterator's state in format version 1 to {VERSION}.")
         if changed := difference(json.loads(state["graph"]), json.loads(self._graph)):
             raise StateError(f"The state is from another graph or other data: {changed}.")
         if state["reader"] != self._reader_name:
@@ -108,8 +113,11 @@ class PipeIterator(Iterator[Any]):
                 "own, or use sp.DataLoader2, whose state fits any rank and any number of workers."
             )
         seed, epoch, counted = state["seed"], state["epoch"], state["counted"]
-        self._context = replace(self._context, seed=seed, epoch=epoch, counted=counted)
         self._state, self._pairs = json.loads(state["stream"]), None
+        if is_earlier := state["version"] < VERSION:
+            self._state = upgraded(self._state, self._pipe)
+        context = replace(self._context, is_from_an_earlier_format=is_earlier or state["earlier format"])
+        self._context = replace(context, seed=seed, epoch=epoch, counted=counted)
 
     @cached_property
     def _graph(self) -> str:
@@ -132,10 +140,31 @@ class PipeIterator(Iterator[Any]):
                 "Give Lightning sp.DataLoader2(pipe), which splits among the data-parallel ranks alone."
             )
         if num_workers == 1:
-            return read(pipe, context, self._state)
+            return _pairs(pipe, context, self._state)
         counts_by_rank = any(stage_of(part).name in _COUNTED_BY_RANK for part in pipes_in(pipe))
         if info.split and info.remote and not context.counted and not counts_by_rank:
             # Each worker acts as a rank of its own, so that it downloads only its share of the shards.
             rank, world_size = context.rank * num_workers + worker, context.world_size * num_workers
-            return read(pipe, replace(context, rank=rank, world_size=world_size), self._state)
-        return read(pipe, replace(context, turn=self._turn), self._state)
+            return _pairs(pipe, replace(context, rank=rank, world_size=world_size), self._state)
+        return _pairs(pipe, replace(context, turn=self._turn), self._state)
+
+
+def _pairs(pipe: Pipe, context: Context, state: State) -> Iterator[tuple[Any, State]]:
+    objects = ObjectsInPass(pipe, state)
+    return (
+        _leaving(objects, pipe, objects.in_context(context), state) if objects else read(pipe, context, state)
+    )
+
+
+def _leaving(
+    objects: ObjectsInPass, pipe: Pipe, context: Context, state: State
+) -> Iterator[tuple[Any, State]]:
+    """Read a pipe, and leave the user's objects at its last item. A look at one item uses up nothing."""
+    count = 0
+    try:
+        with closing(read(pipe, context, state)) as pairs:
+            for count, pair in enumerate(objects.following(pairs, context), 1):  # noqa: B007
+                yield pair
+    finally:
+        if not sys.is_finalizing():
+            objects.leave(objects.noted(None), runs_here=True, was_a_look=count < 2 and not objects.has_ended)

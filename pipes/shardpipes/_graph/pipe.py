@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from shardpipes._errors import suggestion
 from shardpipes._graph.methods import PipeMethods
 from shardpipes._graph.shared_epoch import SharedEpoch
-from shardpipes._graph.stage import Stage, exclusions_in
+from shardpipes._graph.stage import Stage, exclusions_in, objects_in
 from shardpipes._io.urls import Shard
 from shardpipes._model.exclusions import Exclusions
 from shardpipes._model.keyed_random import digest
@@ -152,6 +152,17 @@ def pipes_in(pipe: Pipe) -> Iterator[Pipe]:
 def shards_of(pipe: Pipe) -> list[Shard]:
     """The shards that the graph's sources list."""
     return [shard for part in pipes_in(pipe) for shard in part._stage.shards]
+
+
+def stages_in(pipe: Pipe) -> Iterator[Stage]:
+    """Every stage of the graph, also within the parts that a reading service runs."""
+    for part in pipes_in(pipe):
+        yield from () if part._stage.stands_for is None else stages_in(part._stage.stands_for)
+        yield part._stage
+
+
+def objects_of(pipe: Pipe) -> list[Any]:
+    return objects_in(stages_in(pipe))
 
 
 def carries(pipe: Pipe) -> bool:

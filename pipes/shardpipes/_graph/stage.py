@@ -92,8 +92,10 @@ class Stage:
     """Whether it wants to see the placeholders of excluded samples, and drops them itself."""
     keeps_placeholders: bool = False
     """Whether it hands those placeholders on in their places, although it loads its other items."""
-    stateful_object: Any = None
-    """The object of the user's that it runs in every pass, if that has `state_dict` and `load_state_dict`."""
+    users_object: Any = None
+    """The `UsersObject` that it runs in every pass, if it has one."""
+    makes_several_passes: bool = False
+    """Whether it reads an input again, or reads its inputs one after another."""
     reads_parts_of_shards: bool = True
     """For a reader, whether ranks may share a shard, because each of its items stands by itself."""
     loader_options: Mapping[str, Any] = MappingProxyType({})
@@ -146,6 +148,12 @@ class ExcludeStage(Stage):
 
     def signature(self) -> None:
         return None
+
+
+def objects_in(stages: Iterable[Stage]) -> list[Any]:
+    """Return each of the user's objects that has a state, once, in the order in which states list them."""
+    objects = (stage.users_object for stage in stages)
+    return list(dict.fromkeys(one for one in objects if one is not None and one.has_state))
 
 
 def exclusions_in(stages: Iterable[Stage]) -> Exclusions:

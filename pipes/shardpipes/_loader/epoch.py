@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections import deque
-from collections.abc import Generator
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeAlias
@@ -21,7 +20,7 @@ from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks import equal_steps
 from shardpipes._loader.ranks.position_exchange import PositionExchange
 from shardpipes._loader.ranks.rendezvous import Rendezvous
-from shardpipes._loader.users_objects import has_own_states
+from shardpipes._loader.users_objects import ObjectsInPass, has_own_states, own_position
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
@@ -113,6 +112,10 @@ class Epoch:
         self._carries = carries(pipe)
         self._first_position = start.rank_positions.get(ranks.rank, RankPosition())
         self._position = self._previous_position = self._first_position
+        self._objects = ObjectsInPass(served, own_position(start, ranks.rank).stream)
+        self.context = self._objects.in_context(self.context)
+        self._end: RankPosition | None = None
+        """The position after the last step, with the places at which the end has left the user's objects."""
         self._pipe = pipe
         self._served = served
         self._ranks = ranks
@@ -122,10 +125,11 @@ class Epoch:
             self._exchange = PositionExchange(ranks, loader_name, self.start)
             if _is_split(pipe, ranks) or _is_split(served, ranks):
                 self._rendezvous = Rendezvous(ranks, self._settings())
+                run.compare_with_ranks = self._rendezvous.compare
 
     def position(self, *, finished: bool = False, before_last_item: bool = False) -> LoaderPosition:
         """Return the loader's position after the last item that it gave, or before that item."""
-        own = self._previous_position if before_last_item else self._position
+        own = self._own_position(before_last_item)
         needs_others = not finished or self._carries or has_own_states(own)
         by_rank = self._exchange.collect(own) if self._exchange and needs_others else {self._ranks.rank: own}
         step = self.start.step + own.steps - self._first_position.steps
@@ -139,21 +143,19 @@ class Epoch:
             if steps > taken and self._earlier_exclusions != self.start.exclusions:
                 taken, stream = self._caught_up_as_excluded_then()
             self._earlier_exclusions = self.start.exclusions
-            with closing(read(self._served, replace(self.context, unwanted=steps - taken), stream)) as pairs:
+            with self._reading(replace(self.context, unwanted=steps - taken), stream) as pairs:
                 # The stream is behind after a skip, or if another rank has saved this one's position.
                 for _, stream in islice(pairs, steps - taken):  # noqa: B007
                     taken += 1
-                try:
-                    for value, stream in policy.own_items(pairs, steps):
-                        steps, taken = steps + 1, taken + 1
-                        yield value, False, RankPosition(steps, taken, stream)
-                except GeneratorExit:
-                    # A trainer that knows the length does not ask for the end.
-                    if not sys.is_finalizing() and has_own_states(stream) and self._is_last(steps):
-                        self._let_objects_end(pairs, steps)
-                    raise
-                if has_own_states(stream):
-                    self._let_objects_end(pairs, steps)
+                last_step = epoch_length(self._pipe, self._ranks, self.context) if self._objects else None
+                for value, stream in policy.own_items(pairs, steps):
+                    steps, taken = steps + 1, taken + 1
+                    if steps == last_step and self._length_is_proven():  # the trainer may not ask for the end
+                        stream = self._with_objects_ended(pairs, steps, stream)
+                    yield value, False, RankPosition(steps, taken, stream)
+                if self._objects:
+                    stream = self._with_objects_ended(pairs, steps, stream)
+                    self._end = RankPosition(steps, taken, stream)
             with closing(self._padding_items(taken, steps - taken)) as repeats:
                 while policy.should_pad(steps + 1):
                     steps, padding = steps + 1, padding + 1
@@ -182,14 +184,34 @@ class Epoch:
         if self._exchange and self._exchange.publish(position) and self._rendezvous:
             self._rendezvous.check_arrivals()
 
-    def _is_last(self, step: int) -> bool:
-        """Return whether the trainer has had this step, and the epoch is known to end with it."""
-        return step == self._position.steps == epoch_length(self._pipe, self._ranks, self.context)
+    def leave(self, *, runs_here: bool, was_a_look: bool, before_last_item: bool) -> LoaderPosition | None:
+        """Leave the user's objects at the last item that the trainer has used. Return how far a look got."""
+        if not self._objects:
+            return None
+        own = self._own_position(before_last_item and self._end is None)
+        self._objects.leave(own.stream, runs_here=runs_here, was_a_look=was_a_look)
+        if self._exchange:
+            self._exchange.publish(own, at_once=True)
+        return self.start._replace(rank_positions={self._ranks.rank: own}) if was_a_look else None
 
-    def _let_objects_end(self, pairs: equal_steps.Items, steps: int) -> None:
+    def _own_position(self, before_last_item: bool) -> RankPosition:
+        own = self._previous_position if before_last_item else self._position
+        return self._end if self._end is not None and self._end.steps == own.steps else own
+
+    @contextmanager
+    def _reading(self, context: Context, state: State) -> Iterator[equal_steps.Items]:
+        context = self._objects.in_context(context)
+        with closing(read(self._served, context, state)) as pairs:
+            yield self._objects.following(pairs, context) if self._objects else pairs
+
+    def _length_is_proven(self) -> bool:
+        return length_of(self._served, self.context, proven=True) is not None
+
+    def _with_objects_ended(self, pairs: equal_steps.Items, steps: int, state: State) -> State:
         """An object of the user's may count its passes as they end, which all ranks must do alike."""
         with suppress(PipeError):  # it concerns an item that the trainer does not get
             deque(islice(pairs, most_dropped(self._pipe, self._ranks, steps) + 1), maxlen=0)
+        return self._objects.noted(state)
 
     def _caught_up_as_excluded_then(self) -> tuple[int, State]:
         """Pass over the steps by which the stream is behind, as they were before `exclude` changed."""
@@ -203,7 +225,7 @@ class Epoch:
             )
             return taken, stream
         context = replace(self.context, unwanted=steps - taken, excluded=excluded)
-        with closing(read(self._served, context, stream)) as pairs:
+        with self._reading(context, stream) as pairs:
             for _, stream in islice(pairs, steps - taken):  # noqa: B007
                 taken += 1
         return taken, stream
@@ -255,7 +277,7 @@ class Epoch:
         `own_count` is the number of the rank's own items, and `padding_given` that of its padding steps so
         far.
         """
-        this_rank = replace(self.context, run=Run(), keeps_objects_in_place=True)
+        this_rank = self._objects.in_context(replace(self.context, run=Run()))
         if own_count:
             sources, skip = [(self._served, this_rank)], padding_given % own_count
         else:

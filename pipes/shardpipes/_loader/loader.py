@@ -6,6 +6,7 @@ Nothing here holds a strong reference to either of them, so each is collected as
 from __future__ import annotations
 
 import copy
+import sys
 import time
 import weakref
 from collections import Counter, deque
@@ -16,7 +17,7 @@ from typing import Any
 
 from shardpipes._errors import StateError
 from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
-from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, shared_epoch_of
+from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, objects_of, shared_epoch_of
 from shardpipes._loader import state
 from shardpipes._loader.changes.continuation import OnChange, continued, on_ranks
 from shardpipes._loader.devices.placement import Placement
@@ -27,11 +28,17 @@ from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.statistics import PassStatistics
-from shardpipes._loader.users_objects import end_earlier_epoch, present_states, warn_if_own_states_are_missing
+from shardpipes._loader.users_objects import (
+    ObjectsInPass,
+    check_has_own_states,
+    end_earlier_epoch,
+    own_position,
+)
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
 from shardpipes._plan.planner import make_plan
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.noted_objects import outermost_note
 
 _loaders_by_graph: Counter[int] = Counter()
 """How many loaders this process has made for each graph, by the digest of its fingerprint."""
@@ -68,7 +75,9 @@ class Loader:
         """How many steps the user has skipped since the running pass gave its last item."""
         self._has_failed = False
         """Whether the latest pass has ended with an error."""
-        self._objects_at_load = present_states(session.pipe)
+        self._unfinished: LoaderPosition | None = None
+        """A position that has been loaded or peeked at, until a pass has used it."""
+        self._has_left_objects = False
         self._length: int | None = None
         self._length_context: Context | None = None
         graph = digest(fingerprint(session.pipe))
@@ -97,7 +106,8 @@ class Loader:
 
     def load(self, saved: Any, *, restart_on_resize: bool = False, on_change: OnChange | None = None) -> None:
         """End any running pass, and make the next one continue from a state or a list of states."""
-        restored, session, ranks = state.restore(saved), self.session, self.session.ranks
+        session, ranks = self.session, self.session.ranks
+        restored = state.restore(saved).upgraded_for(session.pipe)
         position = restored.position
         if restart_on_resize and position.under_way and position.world_size != ranks.world_size:
             restored = restored._replace(position=LoaderPosition(position.seed, position.epoch))
@@ -106,9 +116,14 @@ class Loader:
             restored, session.pipe, on_change or self.on_change, ranks, has_added_stages=has_added_stages
         )
         position.check_has(ranks.rank, ranks.world_size)
+        check_has_own_states(position, ranks.rank)
         self.end_pass("a state has been loaded")
         self.schedule.restore(self.session.without_checkpoint(position))
-        self._objects_at_load = present_states(session.pipe)
+        self._unfinished, self._has_left_objects = position, True
+        stream = own_position(position, ranks.rank).stream
+        # At the end of an epoch the objects move at once, so that the program can then change them.
+        has_ended = (note := outermost_note(stream)) is not None and note.has_ended
+        ObjectsInPass(session.pipe, stream).leave(stream, runs_here=session.plans_here and has_ended)
 
     def skip(self, count: int) -> None:
         """Pass over the next items of a pass that is running or has failed, or else of the next pass."""
@@ -125,7 +140,7 @@ class Loader:
             if not start.under_way:
                 start = start._replace(exclusions=exclusions_of(session.pipe))
             counted = context_of(session.pipe, ranks, start).counted
-            self.schedule.skip_to(start.skipping(count, ranks.world_size, counted=counted))
+            self.schedule.restore(start.skipping(count, ranks.world_size, counted=counted))
 
     def length(self) -> int | None:
         """Return the length of the whole epoch that is running or comes next, if it is known.
@@ -181,13 +196,32 @@ class Loader:
             )
         return self._resized[1]
 
-    def _dropped_after(self, earlier: LoaderPosition) -> int:
-        """Return how many items this rank may have dropped at a position, if that is an epoch's last."""
-        pipe, ranks = self.session.pipe, self.session.ranks
-        dropped = most_dropped(pipe, ranks, earlier.step)
-        if not dropped or earlier.finished:
-            return dropped
-        return dropped if earlier.step == epoch_length(pipe, ranks, context_of(pipe, ranks, earlier)) else 0
+    def _prepare_objects(self, served: Pipe, start: LoaderPosition) -> None:
+        """Bring the user's objects up to date, if the pass from `start` leaves an unfinished epoch."""
+        session, earlier = self.session, self._unfinished
+        if not (objects := objects_of(served)):
+            return
+        for one in objects if self._has_left_objects and not session.plans_here else ():
+            one.note(None, one.state())  # the workers have their own copy, so changes to this one are moot
+        if (
+            earlier is None
+            or (earlier.seed, earlier.epoch) == (start.seed, start.epoch)
+            or carries(session.pipe)
+        ):
+            return
+        pipe, ranks = session.pipe, session.ranks
+        is_over = earlier.finished or earlier.step == epoch_length(
+            pipe, ranks, context_of(pipe, ranks, earlier)
+        )
+        unused = most_dropped(pipe, ranks, earlier.step) * is_over + 1
+        end_earlier_epoch(served, earlier, ranks.rank, unused, runs_here=session.plans_here)
+
+    def _leave_objects(self, epoch: Epoch, *, was_a_look: bool) -> None:
+        runs_here, reads_ahead = self.session.plans_here, self.trainer_reads_ahead
+        self._unfinished = epoch.leave(
+            runs_here=runs_here, was_a_look=was_a_look, before_last_item=reads_ahead
+        )
+        self._has_left_objects = True
 
     def _items(self) -> Generator[Any, None, None]:
         """Give the items of one pass.
@@ -202,11 +236,7 @@ class Loader:
         try:
             if start.finished:
                 return schedule.count_pass(start)
-            earlier = schedule.loaded_before(start)
-            # What the user's program has done to its objects since the load, such as `set_epoch`, must stay.
-            if earlier is not None and present_states(session.pipe) == self._objects_at_load:
-                end_earlier_epoch(served, earlier, session.ranks.rank, self._dropped_after(earlier))
-            warn_if_own_states_are_missing(start, session.ranks.rank)
+            self._prepare_objects(served, start)
             epoch = Epoch(
                 session.pipe,
                 served,
@@ -237,7 +267,9 @@ class Loader:
             self._has_failed = True
             raise
         finally:
-            schedule.running = self._epoch = None
+            epoch_or_none, schedule.running, self._epoch = self._epoch, None, None
+            if epoch_or_none is not None and not sys.is_finalizing():
+                self._leave_objects(epoch_or_none, was_a_look=schedule.upcoming is start)
             session.end()
 
     def _steps(self, epoch: Epoch) -> Steps:

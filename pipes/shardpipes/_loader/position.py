@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardpipes._errors import StateError
@@ -33,6 +34,8 @@ class LoaderPosition(NamedTuple):
     """What had been given before a change, and ahead of the parts in `resizes`."""
     exclusions: Exclusions = NO_EXCLUSIONS
     """The keys that were excluded on the way to these positions."""
+    is_from_an_earlier_format: bool = False
+    """Whether the epoch began under state format 1 or 2."""
 
     @property
     def under_way(self) -> bool:
@@ -69,9 +72,8 @@ class LoaderPosition(NamedTuple):
     def context(self, rank: int, world_size: int, *, counted: bool) -> Context:
         """Return the context in which a rank runs this epoch. `counted` says if the shards have counts."""
         counted = counted and self.counted is not False
-        return Context(
-            self.seed, self.epoch, rank, world_size, counted, resizes=self.resizes, ledger=self.ledger
-        )
+        context = Context(self.seed, self.epoch, rank, world_size, counted, resizes=self.resizes)
+        return replace(context, ledger=self.ledger, is_from_an_earlier_format=self.is_from_an_earlier_format)
 
     def skipping(self, count: int, world_size: int, *, counted: bool) -> LoaderPosition:
         """Return the position `count` steps later, in an epoch whose shards are split as `counted` says."""

@@ -20,8 +20,6 @@ class Schedule:
         self.running: LoaderPosition | None = None
         """Where the pass that is under way started."""
         self._restored: LoaderPosition | None = None
-        self._loaded: LoaderPosition | None = None
-        """The position that the user has loaded, which a skip leaves as it is."""
         self._carries = carries
         self._reached: list[LoaderPosition | Callable[..., LoaderPosition]] = []
         """The start of the latest pass and its latest position, from which a pipe that carries goes on."""
@@ -46,14 +44,9 @@ class Schedule:
 
     def restore(self, position: LoaderPosition) -> None:
         """Make the next pass continue from a position, or start the next epoch if that one is finished."""
-        self.current = self._restored = self._loaded = position
+        self.current = self._restored = position
         self._reached = [position]
         self.upcoming = LoaderPosition(position.seed, position.epoch + 1) if position.finished else position
-
-    def skip_to(self, position: LoaderPosition) -> None:
-        loaded = self._restored and self._loaded
-        self.restore(position)
-        self._loaded = loaded
 
     def begin(self) -> LoaderPosition:
         """Note that a pass begins, and return its start."""
@@ -82,12 +75,6 @@ class Schedule:
                 return earlier._replace(epoch=start.epoch, step=0, finished=False, rank_positions=streams)
         return start
 
-    def loaded_before(self, start: LoaderPosition) -> LoaderPosition | None:
-        """Return the loaded position, if it is in the epoch before this start and no pass has used it."""
-        loaded = self._restored and self._loaded
-        is_next = loaded is not None and (loaded.seed, loaded.epoch + 1) == (start.seed, start.epoch)
-        return loaded if is_next and not self._carries else None
-
     def to_save(self, position: LoaderPosition) -> LoaderPosition:
         """Return the position with all that it needs of the epoch before it, if it is an epoch's start."""
         if self._carries or position.counted is not None or not self._reached:
@@ -104,7 +91,7 @@ class Schedule:
         """Return a copy that starts where the next pass would, and refers to no running one."""
         copy = Schedule(self.upcoming.seed, carries=self._carries)
         copy.current = copy.upcoming = self.carried(self.upcoming)
-        copy._restored, copy._loaded = self._restored, self._loaded
+        copy._restored = self._restored
         return copy
 
     def count_pass(self, start: LoaderPosition) -> None:

@@ -12,6 +12,7 @@ from shardpipes._exec.services.base import BuiltInService, under_own_loader
 from shardpipes._exec.services.datapipe_support import Datapipes, graph_for
 from shardpipes._exec.services.distributed import Ranks, SequentialReadingService, ranks_of
 from shardpipes._exec.services.interface import Graph, ReadingServiceInterface
+from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe, info_of, loader_options_of
 from shardpipes._loader.position import LoaderPosition
@@ -58,6 +59,12 @@ class ServiceSession:
     @property
     def ranks(self) -> Ranks:
         return ranks_of(self.service)._replace(**self._rank_options)
+
+    @property
+    def plans_here(self) -> bool:
+        """Whether the user's sources and stages run in this process, and not in a planner process."""
+        services = _services_in(self.service)
+        return not any(isinstance(one, MultiProcessingReadingService) and one.num_workers for one in services)
 
     @property
     def alive(self) -> bool:

@@ -11,8 +11,9 @@ change, so they are encoded only once, and the record has their digests. Where e
 own, each holds one part of the tables, and one part of a large ledger.
 
 In format version 1, the record's checksum had a key of its own, and the states of streams had no notes.
-Version 2 adds no key that every state must have, because a distributed checkpoint can only be loaded into a
-state whose keys are all in the checkpoint.
+Version 3 has other notes about the user's objects, and other rules for a few orders. No version adds a key
+that every state must have, because a distributed checkpoint can only be loaded into a state whose keys are
+all in the checkpoint.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from shardpipes._errors import StateError
 from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe, carries, pipes_in, stage_of
 from shardpipes._loader.position import LoaderPosition
+from shardpipes._migrations.states import upgraded
 from shardpipes._model.exclusions import Exclusions
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
@@ -37,7 +39,7 @@ from shardpipes._model.state import RankPosition, ResizeRecord, base_number
 from shardpipes._plan.fingerprint import difference, fingerprint
 
 FORMAT = "shardpipes"
-VERSION = 2
+VERSION = 3
 
 # The keys under which a position record is saved. They are part of the format.
 _SHARED_KEY, _OWN_KEY_PREFIX = "places", "places of rank "
@@ -82,6 +84,8 @@ class StateWriter:
             ]
         if (base := base_number(position.resizes)) is not None:
             fields["base era"] = base
+        if position.is_from_an_earlier_format:
+            fields["earlier format"] = True
         if position.exclusions.digest:
             fields["excluded"], fields["excluded keys"] = position.exclusions
         appendix = _Appendix("", {})
@@ -142,6 +146,22 @@ class SavedState(NamedTuple):
     names_shards: bool
     tables_text: str | None
     """This is `None` if the state names no shards, or if the parts of other ranks are missing."""
+    version: int = VERSION
+
+    def upgraded_for(self, pipe: Pipe) -> SavedState:
+        """Return the state as today's format has it."""
+        if self.version == VERSION:
+            return self
+
+        def stop(at: RankPosition) -> RankPosition:
+            return at._replace(stream=upgraded(at.stream, pipe))
+
+        position = self.position._replace(
+            rank_positions={rank: stop(at) for rank, at in self.position.rank_positions.items()},
+            resizes=tuple(one._replace(stops=tuple(map(stop, one.stops))) for one in self.position.resizes),
+            is_from_an_earlier_format=self.position.counted is not None,
+        )
+        return self._replace(position=position, version=VERSION)
 
     def shard_tables(self) -> list[list[ShardTable]] | None:
         """Return the tables of each source of shards, if the state has them."""
@@ -193,7 +213,7 @@ def restore(saved: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> SavedStat
             )
         position = position._replace(ledger=from_text(text, Ledger))
     tables = _whole_text(records, 0, first["shards"]) if "shards" in first else None
-    return SavedState(position, graph, "shards" in first, tables)
+    return SavedState(position, graph, "shards" in first, tables, states[0]["version"])
 
 
 def _merged(positions: list[LoaderPosition]) -> LoaderPosition:
@@ -217,7 +237,7 @@ def _records_in(saved: Any) -> list[_Record]:
     """Check that a state is intact, and return its position records."""
     if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
         raise StateError("This is not a shardpipes state. Pass what loader.state_dict() returned.")
-    if saved.get("version") not in (1, VERSION):
+    if saved.get("version") not in range(1, VERSION + 1):
         raise StateError(
             f"The state has format version {saved.get('version')!r}, and this shardpipes reads versions up "
             f"to {VERSION}. Upgrade shardpipes."
@@ -286,6 +306,7 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
         finished=bool(record["finished"]),
         service_digest=record.get("served"),
         exclusions=Exclusions(record.get("excluded", 0), None if keys is None else tuple(keys)),
+        is_from_an_earlier_format=bool(record.get("earlier format")),
     )
 
 

@@ -1,72 +1,99 @@
-"""Bringing the user's own objects up to date when a run resumes between two epochs.
-
-A source or stage with a state of its own may carry something from one epoch to the next, such as a counter or
-a random generator. So the loader first resumes the earlier epoch where it stopped, which loads those states,
-and lets it end.
-"""
+"""Taking the user's objects from one of a loader's passes to the next, also when a resume lies in between."""
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 
-from shardpipes._errors import PipeError
+from shardpipes._errors import PipeError, StateError
 from shardpipes._exec.read import read
-from shardpipes._graph.pipe import Pipe, info_of, pipes_in, stage_of
+from shardpipes._graph.pipe import Pipe, info_of, objects_of
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.item import State
-from shardpipes._model.state_notes import notes_in
-from shardpipes._stages.runtime.context import Run
-from shardpipes._stages.runtime.noted_objects import OBJECTS
-from shardpipes._stages.runtime.own_state import state_if_any
-from shardpipes._stages.runtime.user_iterator import OWN
+from shardpipes._model.state import RankPosition
+from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._stages.runtime.noted_objects import Tracker, outermost_note
 
 
 def has_own_states(state: State) -> bool:
     """Whether a state, or a collection of them, holds the state of an object of the user's."""
-    return any(notes_in(state, OBJECTS)) or any(notes_in(state, OWN))
+    return (note := outermost_note(state)) is not None and any(note.places)
 
 
-def present_states(pipe: Pipe) -> list[str | None]:
-    """Return the states that the user's objects have now, in this process."""
-    objects = (stage_of(part).stateful_object for part in pipes_in(pipe))
-    return [state_if_any(one) for one in objects if one is not None]
+class ObjectsInPass(Tracker):
+    """The objects of a pipe, in a pass that goes on from `state`, which is a state of the whole pipe."""
+
+    def __init__(self, pipe: Pipe, state: State) -> None:
+        self._objects = objects_of(pipe)
+        super().__init__({one.key: one.next_start() for one in self._objects}, outermost_note(state))
+        self._places_before = None if state is None else dict(self.places)
+
+    def __bool__(self) -> bool:
+        return bool(self._objects)
+
+    def in_context(self, context: Context) -> Context:
+        return replace(context, objects=dict(self.starts))
+
+    def leave(self, state: State, *, runs_here: bool, was_a_look: bool = False) -> None:
+        """Leave the objects as they were at the state of the last item that has been used.
+
+        After a mere look, the next pass gives those items again.
+        """
+        before = self._places_before or self.starts
+        used = Tracker(before, outermost_note(state)).places
+        for one in self._objects:
+            one.leave((before if was_a_look else used)[one.key], runs_here=runs_here, visible=used[one.key])
 
 
-def end_earlier_epoch(served: Pipe, earlier: LoaderPosition, rank: int, dropped: int) -> None:
-    """Resume an epoch and let it end. `dropped` is the most items that the rank may have left unused."""
-    rank %= earlier.world_size
-    if rank not in earlier.rank_positions or not has_own_states(earlier.rank_positions[rank]):
-        return
-    steps, taken, stream = earlier.rank_positions[rank]
-    wanted = steps - taken + dropped + 1  # the stream may be behind, and ends only when it is asked for more
-    context = earlier.context(rank, earlier.world_size, counted=info_of(served).counted)
-    try:
-        with closing(read(served, replace(context, unwanted=wanted, run=Run()), stream)) as pairs:
-            deque(islice(pairs, wanted), maxlen=0)
-    except PipeError:
-        warnings.warn(
-            f"Your own sources and stages may start without the states that they had after epoch "
-            f"{earlier.epoch}, because the graph or the data has changed since.",
-            stacklevel=4,
-        )
+def own_position(position: LoaderPosition, rank: int) -> RankPosition:
+    """Return the position that has this rank's objects, which is an old rank's just after a resize."""
+    own = position.rank_positions.get(rank % position.world_size, RankPosition())
+    if own.stream is None and position.resizes:
+        stops = position.resizes[-1].stops
+        return stops[rank % len(stops)]
+    return own
 
 
-def warn_if_own_states_are_missing(start: LoaderPosition, rank: int) -> None:
+def check_has_own_states(position: LoaderPosition, rank: int) -> None:
     """A state may have been saved before this rank had published any position in the epoch."""
-    own = start.rank_positions.get(rank)
-    if (
-        start.epoch
-        and own is not None
-        and own.steps
-        and not own.taken
-        and has_own_states(start.rank_positions)
-    ):
-        warnings.warn(
-            "The state has no position of this rank within its epoch, so your own sources and stages start "
-            "without anything that they kept from earlier epochs.",
-            stacklevel=4,
+    is_missing = outermost_note(own_position(position, rank).stream) is None
+    if position.epoch and is_missing and has_own_states(position.rank_positions):
+        raise StateError(
+            f"The state was saved before rank {rank} had taken a step of epoch {position.epoch}, so it lacks "
+            "what your own sources and stages had kept from earlier epochs. Load that rank's own state, or "
+            "another checkpoint."
         )
+
+
+def end_earlier_epoch(
+    served: Pipe, earlier: LoaderPosition, rank: int, unused: int, *, runs_here: bool
+) -> None:
+    """Leave the objects where an epoch has left them, for a pass that starts a later one.
+
+    The position may be some steps behind, and its stream may not have been asked for its end. So this reads
+    those steps, and then up to `unused` items more. Those count only if the stream ends with them.
+    """
+    steps, taken, stream = own_position(earlier, rank)
+    note = outermost_note(stream)
+    if note is None or any(one.has_been_changed() for one in objects_of(served)):
+        return  # what the user's program has done to its objects since then must stay
+    objects = ObjectsInPass(served, stream)
+    if not note.has_ended:
+        world_size, counted = earlier.world_size, info_of(served).counted
+        context = objects.in_context(earlier.context(rank % world_size, world_size, counted=counted))
+        context = replace(context, unwanted=steps - taken + unused, run=Run())
+        try:
+            with closing(read(served, context, stream)) as pairs:
+                items = objects.following(pairs, context)
+                deque(islice(items, steps - taken), maxlen=0)
+                stream = objects.noted(None)
+                deque(islice(items, unused), maxlen=0)
+        except PipeError as error:
+            raise StateError(
+                f"Your own sources and stages cannot be taken to the end of epoch {earlier.epoch}, because "
+                f"the graph or the data has changed ({error}). Resume with the original, take a step, and "
+                "save a new state. Or load no state, and call loader.seed and loader.set_epoch."
+            ) from None
+    objects.leave(objects.noted(None) if objects.has_ended else stream, runs_here=runs_here)

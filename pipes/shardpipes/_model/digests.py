@@ -47,26 +47,32 @@ def origin_identity(origin: Origin) -> int:
     return _checksum(key) if type(key) is str else key or 0
 
 
-def value_identity(value: Any, depth: int = 2) -> int:
+def text_identity(text: str, folder: str) -> int:
+    """A number that stands for a text, which may be a path or a signed URL within a folder that can move."""
+    return _checksum((text.partition("?")[0] if "://" in text else text).removeprefix(folder))
+
+
+def value_identity(value: Any, depth: int = 2, *, with_folder: bool = True) -> int:
     """A number that tells a user's items apart, as far as their keys, whole numbers and text do.
 
-    Floats and arrays count for nothing, since random augmentations change them. Of a path or URL only the
-    file name counts, since the data may move.
+    Floats and arrays count for nothing, since random augmentations change them. The data may move, so of a
+    path or URL only the names of the file and of its folder count. Earlier state formats left out the folder.
     """
     if isinstance(value, str):
-        return _checksum(value.partition("?")[0].rpartition("/")[2])
+        return _checksum("/".join(value.partition("?")[0].rsplit("/", 2)[-1 - with_folder :]))
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, torch.Tensor):
         is_whole_number = value.ndim == 0 and value.is_cpu and value.dtype is torch.int64
         return int(value) if is_whole_number else 0
     if hasattr(value, "__fspath__"):
-        return value_identity(str(value))
+        return value_identity(str(value), with_folder=with_folder)
     if depth and isinstance(value, Mapping):
         parts = [value["__key__"]] if "__key__" in value else islice(value.values(), _PARTS_LOOKED_AT)
-        return sum(value_identity(part, depth - 1) for part in parts)
+        return sum(value_identity(part, depth - 1, with_folder=with_folder) for part in parts)
     if depth and isinstance(value, list | tuple):
-        return sequence_digest(value_identity(part, depth - 1) for part in value[:_PARTS_LOOKED_AT])
+        first = value[:_PARTS_LOOKED_AT]
+        return sequence_digest(value_identity(part, depth - 1, with_folder=with_folder) for part in first)
     return 0
 
 

@@ -107,7 +107,7 @@ def shard_identity(item: Item) -> int:
         return mix(item[0])
     # The names of shards that were not listed are no part of the graph's fingerprint.
     is_listed = carried is not None and bool(carried.shard.url)
-    name = 0 if is_listed else value_identity(load(item))
+    name = 0 if is_listed else value_identity(load(item), with_folder=False)
     return digest(item[0], carried and (carried.share, carried.pick), name)
 
 

@@ -1,45 +1,35 @@
-"""The pass that gives the user's own objects a place in the state, whichever stages come after them.
+"""The pass that lets a user's object go on from one lap of a `cycle`, or input of a `concat`, to the next.
 
-A stage such as `concat` or `compose` does not keep the states of all its inputs. So a note about the
-objects is added at the end of the graph, and at the end of each part of it after which an object begins a new
-pass: a lap, or an input of a `concat` that reads the object again.
+Each of those is a pass over the object, and gets a note of its own. See `noted_objects.py`.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
-from shardpipes._graph.stage import Behaviour, Effect, Stage
+from shardpipes._graph.stage import Behaviour, Effect, Stage, objects_in
 from shardpipes._plan.nodes import PlanNode
-from shardpipes._plan.split import ResizeStage
 
 
+@dataclass(eq=False)
 class NoteObjectsStage(Stage):
-    """It notes where each of the user's objects ahead of it has begun this pass, and where it is now."""
+    """It notes where each of these objects has begun this pass, and where it is now."""
 
+    objects: list[Any]
     name = "note objects"
     behaviour = Behaviour(Effect.NONE)
 
 
 def note_users_objects(root: PlanNode) -> PlanNode:
-    def with_note(node: PlanNode) -> PlanNode:
-        repeats = node.effect is Effect.RENUMBERS and len(node.inputs) == 1
-        if not (repeats or isinstance(node.stage, ResizeStage) or _reads_an_object_in_two_parts(node)):
+    def with_notes(node: PlanNode) -> PlanNode:
+        if not node.stage.makes_several_passes or not (objects := _objects_of(node)):
             return node
-        noted = (
-            PlanNode(NoteObjectsStage(), (one,), one.info) if _objects_of(one) else one for one in node.inputs
-        )
-        return replace(node, inputs=tuple(noted))
+        stage = NoteObjectsStage(objects)
+        return replace(node, inputs=tuple(PlanNode(stage, (one,), one.info) for one in node.inputs))
 
-    return root.transform(with_note)
+    return root.transform(with_notes)
 
 
-def _reads_an_object_in_two_parts(node: PlanNode) -> bool:
-    if node.stage.name != "concat":
-        return False
-    objects = [one for part in node.inputs for one in _objects_of(part)]
-    return len(set(objects)) < len(objects)
-
-
-def _objects_of(root: PlanNode) -> set[int]:
-    return {id(part.stage.stateful_object) for part in root.walk() if part.stage.stateful_object is not None}
+def _objects_of(root: PlanNode) -> list[Any]:
+    return objects_in(part.stage for part in root.walk())

@@ -78,8 +78,8 @@ def _unsplit_branches(root: PlanNode) -> Iterator[Problem]:
 def _second_split(node: PlanNode) -> Iterator[Problem]:
     if isinstance(node.stage, SplitStage) and any(Drops.BY_RANK in part.drops for part in node.input.walk()):
         message = (
-            "the webdataset ahead of it splits itself among the ranks with split_by_node, and a second split "
-            "would lose data. Pass nodesplitter=None to the webdataset."
+            "the dataset ahead of it splits itself among the ranks, and a second split would lose data. Pass "
+            "nodesplitter=None to a webdataset, and leave out split_dataset_by_node for Hugging Face's."
         )
         yield Problem(When.ON_SEVERAL_RANKS, node.label, message, GraphError)
 

@@ -58,7 +58,7 @@ class _Expand(Operator):
         for item, after in with_downloads(node.input, context, before):
             first_uid, count, so_far = mix(item[0]), 0, 0
             for count, (origin, value) in enumerate(self._outputs_of(node, item), 1):
-                so_far = extend_digest(so_far, value_identity(value))
+                so_far = extend_digest(so_far, value_identity(value, with_folder=False))
                 if count == given:
                     check.verify(so_far)
                 elif count > given:

@@ -15,7 +15,7 @@ from shardpipes._stages.order.branches import branch_salts, combine, in_branch
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.own_state import ObjectMemory
+from shardpipes._stages.runtime.noted_objects import with_own_places
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
 
 
@@ -40,10 +40,11 @@ class _OverInputs(Operator):
     start: Callable[..., Iterable[Any]]
     declared_length: Callable[..., int | None]
     behaviour = Behaviour(Effect.ITERATES, Drops.BY_FUNCTION, seeds_globals=True)
+    makes_several_passes = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        user_code = UserCode(node, context)
-        values = replay(lambda _: self.start(*_inputs(node, user_code)), user_code, state, ObjectMemory())
+        user_code = UserCode(node, with_own_places(context))
+        values = replay(lambda _: self.start(*_inputs(node, user_code)), user_code, state)
         return with_snapshots(values)
 
     def length(self, node: Node, context: Context) -> int | None:

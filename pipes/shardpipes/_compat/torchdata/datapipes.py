@@ -37,7 +37,6 @@ from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.stream_info import StreamInfo
 from shardpipes._stages.runtime.context import Context, Run
 from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.own_state import ObjectMemory
 from shardpipes._stages.runtime.user_iterator import UserCode, replay
 
 _NO_HOOKS = Hooks()
@@ -109,7 +108,7 @@ class DatapipeGraph(Operator):
                 stage=self.name,
             )
         user_code = UserCode(node, context)
-        stream = replay(lambda _: self._start(context, user_code, workers), user_code, given, ObjectMemory())
+        stream = replay(lambda _: self._start(context, user_code, workers), user_code, given)
         for (uid, origin, _, value), count in stream:
             yield (uid, origin, None, value), DatapipeState(count, workers)
 

@@ -27,7 +27,7 @@ from shardpipes._model.item import Item, Origin, State, load, locate
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.planner import Plan
 from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context, Report, Run
+from shardpipes._stages.runtime.context import Context, Message, ObjectMoved, Run
 from shardpipes._stages.runtime.meter import Meter, Readings
 from shardpipes._traffic import traffic
 
@@ -44,7 +44,7 @@ class ResultMessage:
     """This is `None` if the processes themselves have failed, which concerns every pass."""
     items: list[tuple[SerialisedValue, int, Origin, State]] = field(default_factory=list)
     """Each item's value, its uid, where it came from, and the state after it."""
-    reports: list[tuple[int, Report]] = field(default_factory=list)
+    reports: list[tuple[int, Message]] = field(default_factory=list)
     """Each report comes with the number of `items` that precede it."""
     warnings: list[str] = field(default_factory=list)
     readings: Readings | None = None
@@ -58,9 +58,12 @@ class _ReportingRun(Run):
 
     planner: Planner
 
-    def deliver(self, report: Report) -> None:
-        message = self.planner.message
-        message.reports.append((len(message.items), report))
+    def deliver(self, report: Message) -> None:
+        reports, index = self.planner.message.reports, len(self.planner.message.items)
+        last = reports[-1][1] if reports and reports[-1][0] == index else None
+        if isinstance(last, ObjectMoved) and isinstance(report, ObjectMoved) and last.is_outdated_by(report):
+            reports.pop()  # of an object's places within one item, the trainer needs only the last
+        reports.append((index, report))
 
 
 class Planner:

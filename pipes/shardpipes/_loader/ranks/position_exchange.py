@@ -42,9 +42,9 @@ class PositionExchange:
         self._first: list[RankPosition] = []
         self._wait_until: float | None = None
 
-    def publish(self, position: RankPosition) -> bool:
+    def publish(self, position: RankPosition, *, at_once: bool = False) -> bool:
         """Publish the position unless it is too soon after the last one, and return whether it was time."""
-        if time.monotonic() < self._next_publication:
+        if time.monotonic() < self._next_publication and not at_once:
             return False
         self._next_publication = time.monotonic() + self._interval
         if not self._recent and has_own_states(position):
@@ -79,5 +79,7 @@ class PositionExchange:
             if pass_digest == self._pass_digest:
                 known += [RankPosition(*fields) for fields in recent]
             not_ahead = [position for position in known if position.taken <= own.steps]
-            positions[rank] = max(not_ahead, key=lambda position: position.taken)._replace(steps=own.steps)
+            positions[rank] = max(reversed(not_ahead), key=lambda position: position.taken)._replace(
+                steps=own.steps
+            )
         return positions | {self._ranks.rank: own}

@@ -15,9 +15,9 @@ from typing import Any
 from shardpipes._errors import PipeError, StateError, WorkerError
 from shardpipes._exec.services.distributed import Ranks
 from shardpipes._loader.ranks.rank_store import rank_store_of
-from shardpipes._model.keyed_random import digest
+from shardpipes._model.keyed_random import MASK, digest
 from shardpipes._plan.fingerprint import difference
-from shardpipes._stages.runtime.context import log
+from shardpipes._stages.runtime.context import SharedByRanks, log
 
 _POLL_SECONDS = 1
 _WARN_SECONDS = 30
@@ -37,6 +37,7 @@ class Rendezvous:
         # pass together, so they agree on that count.
         self.name = f"{self._settings_digest}.{counts[self._settings_digest]}"
         self._all_arrived = False
+        self._compared: dict[str, SharedByRanks] = {}
         self._started = time.monotonic()
         self._publish_status()
         if not counts[arrived := f"{self.name}/arrived"]:  # a rank that starts the pass again counts once
@@ -51,9 +52,25 @@ class Rendezvous:
         if time.monotonic() - self._started > self.ranks.timeout and not self._have_all_arrived():
             raise self._diagnosis(self._other_statuses())
 
+    def compare(self, shared: SharedByRanks) -> None:
+        """Raise if another rank has found other items in a source that the ranks divide."""
+        self._compared[shared.name] = shared
+        with contextlib.suppress(WorkerError):  # if rank 0 has ended, reading can go on without it
+            # The digests of all ranks are equal if this one is both the highest and the lowest.
+            for side, number in ("high", shared.digest + 1), ("low", MASK + 1 - shared.digest):
+                if self.rank_store.raise_to(f"{self.name}/{side}/{shared.name}", number) != number:
+                    raise StateError(
+                        "it gives other items on this rank than on another, so sharding_filter would lose "
+                        "some and repeat others. Give its shuffles the same seed on all ranks, or turn them "
+                        "off and use detshuffle. If it has been split already, leave that split out.",
+                        stage=shared.stage,
+                    )
+
     def end(self) -> None:
         """Wait until all ranks have at least started this pass, and count it as ended."""
         self.wait(self._have_all_arrived)
+        for shared in list(self._compared.values()):  # before it had heard from rank 0, a rank saw no other
+            self.compare(shared)
         self.rank_store.local_counts[self._settings_digest] += 1
 
     def wait(self, done: Callable[[], bool]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from shardpipes._stages.order.branches import (
 )
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.noted_objects import with_own_places
 from shardpipes._stages.runtime.survey import Progress, Survey
 
 _LONGEST_NESTED_CHAIN = 8
@@ -79,13 +80,13 @@ class _Concat(Operator):
 
     name = "concat"
     behaviour = Behaviour(Effect.RENUMBERS)
+    makes_several_passes = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         salts, (first, before) = self._salts(node), self._load_state(node, state)
+        context = with_own_places(context)
         for index in range(first, len(node.inputs)):
-            part = digest(context.concat_part, salts[index]) if index else context.concat_part
-            in_part = replace(context, concat_part=part)
-            for item, after in run_salted(node.inputs[index], salts[index], in_part, before):
+            for item, after in run_salted(node.inputs[index], salts[index], context, before):
                 yield item, self._state(index, after)
             before = None
 

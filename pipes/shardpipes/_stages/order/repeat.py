@@ -18,6 +18,7 @@ from shardpipes._model.state import Count
 from shardpipes._stages.order.short_epochs import WithEpoch
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator, total
+from shardpipes._stages.runtime.noted_objects import with_own_places
 from shardpipes._stages.runtime.replay_check import ReplayCheck, read_whole_input
 from shardpipes._stages.runtime.survey import Progress, Survey
 
@@ -129,11 +130,12 @@ class Cycle(Operator):
     laps: int | None
     name = "cycle"
     behaviour = Behaviour(Effect.RENUMBERS)
+    makes_several_passes = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         unfinished, last_begun = _changed_laps(node, context)
         first, after = node.load_state(state, CycleState(unfinished, None))
-        unwanted = context.unwanted
+        unwanted, context = context.unwanted, with_own_places(context)
         for lap in _numbers(first, self.laps):
             salt, lap_context = self._start_lap(node, replace(context, unwanted=max(unwanted, 0)), lap)
             for (uid, origin, form, data), after in node.input.run(lap_context, after):  # noqa: B020

@@ -10,7 +10,7 @@ from functools import partial
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Effect, SplitStage
+from shardpipes._graph.stage import Effect, SplitStage, objects_in
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.ledger import Given, to_bits
@@ -127,6 +127,7 @@ class Split(SplitStage, Operator):
             ReplayCheck.of(node, context),
             context.world_size,
             depends_on_functions=node.depends_on_functions,
+            in_whole_rounds=bool(objects_in(part.stage for part in node.walk())),
         )
 
     def _cut_shards(self, node: Node, context: Context, state: State) -> Stream:
@@ -201,7 +202,8 @@ def _all_of(part: ShardSlice) -> Given:
 
 def _unsplit(context: Context) -> Context:
     """Return the context for the stages ahead of the split, where all ranks see the same stream."""
-    return replace(context, rank=0, world_size=1)
+    is_shared = context.is_shared_by_ranks or context.world_size > 1
+    return replace(context, rank=0, world_size=1, is_shared_by_ranks=is_shared)
 
 
 def count_samples(shards: Node, context: Context, stage: str) -> int | None:

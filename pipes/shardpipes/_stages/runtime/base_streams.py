@@ -16,6 +16,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+from shardpipes._graph.stage import objects_in
 from shardpipes._model.item import NO_VALUE, State, Stream
 from shardpipes._model.shares import Share
 from shardpipes._model.state import Count, ItemsSeen
@@ -70,7 +71,7 @@ class BaseStreams:
 
     def __init__(self, node: Node, root: Node, base: int) -> None:
         self._node, self._root, self._base = node, root, base
-        shares_an_object = any(part.stage.stateful_object is not None for part in node.walk())
+        shares_an_object = bool(objects_in(part.stage for part in node.walk()))
         self._turn = _LONG_TURN if shares_an_object else 1
         self._cursors_of_old_ranks: dict[tuple[int, int], dict[int, Cursor]] = {}
 

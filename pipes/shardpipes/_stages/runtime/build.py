@@ -46,5 +46,5 @@ def _operator_for(stage: Stage) -> Any:
     if isinstance(stage, DropStage):
         return DropPlaceholders()
     if isinstance(stage, NoteObjectsStage):
-        return NoteObjects()
+        return NoteObjects(stage.objects)
     return TakeTurns() if isinstance(stage, TurnsStage) else stage

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from shardpipes._model.item import Origin, State, Stream
 from shardpipes._model.keyed_random import digest
@@ -44,9 +44,24 @@ class Report(NamedTuple):
 class ObjectMoved(NamedTuple):
     """An object of the user's has given a value or ended. It travels as a report, to keep its place."""
 
-    memory: Any
-    start: Any
+    key: str
     place: Any
+    start: Any
+    """With the first value of a pass, this is the place where it began, and how."""
+
+    def is_outdated_by(self, later: ObjectMoved) -> bool:
+        return self.key == later.key and self.start is None
+
+
+class SharedByRanks(NamedTuple):
+    """A digest of what a source has given so far, which all ranks that divide its items must agree on."""
+
+    stage: str
+    name: str
+    digest: int
+
+
+Message: TypeAlias = Report | ObjectMoved | SharedByRanks
 
 
 class Trial(NamedTuple):
@@ -76,6 +91,7 @@ class Run:
     """For the `id` of each node that deals items, whether it last began under today's excluded keys."""
     report_to: Callable[[Any], None] | None = None
     """While a pool reads ahead, this holds the reports until the stream has reached their place."""
+    compare_with_ranks: Callable[[SharedByRanks], None] | None = None
     _warned: set[Report] = field(default_factory=set)
     _warnings_at_end: list[Report] = field(default_factory=list)
 
@@ -100,15 +116,19 @@ class Run:
     def report_at_end(self, stage: str, message: str) -> None:
         self.report(Report("warning at the end", stage, message))
 
-    def report(self, report: Report | ObjectMoved) -> None:
+    def report(self, report: Message) -> None:
         """Deliver a report, unless it must wait for its place in the stream or comes from a trial."""
         (self.report_to or self.report_now)(report)
 
-    def report_now(self, report: Report | ObjectMoved) -> None:
-        if self.trial is None and isinstance(report, Report):
+    def report_now(self, report: Message) -> None:
+        if self.trial is None:
             self.deliver(report)
 
-    def deliver(self, report: Report) -> None:
+    def deliver(self, report: Message) -> None:
+        if isinstance(report, SharedByRanks) and self.compare_with_ranks is not None:
+            self.compare_with_ranks(report)
+        if not isinstance(report, Report):
+            return
         if report.kind == "skip":
             self.skipped[report.stage] += 1
             log.warning("skipped: %s", report.message)
@@ -158,12 +178,12 @@ class Context:
     """The keys that `exclude` drops in place of its own, while a part of an earlier run is read again."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
-    concat_part: int = field(default=0, compare=False)
-    """It tells apart the inputs of `concat`, in each of which a user's object makes a pass of its own."""
-    object_starts: tuple[dict[Any, Any], ...] = field(default=(), compare=False)
-    """For each pass that this stream is a part of, how the user's objects began it. See `noted_objects`."""
-    keeps_objects_in_place: bool = field(default=False, compare=False)
-    """Whether this is an extra pass, such as one for padding, which must leave no trace in those objects."""
+    objects: dict[str, Any] = field(default_factory=dict, compare=False)
+    """For each of the user's objects, the place at which this pass starts. See `noted_objects`."""
+    is_shared_by_ranks: bool = field(default=False, compare=False)
+    """Whether several ranks read this very stream, in order to divide it."""
+    is_from_an_earlier_format: bool = field(default=False, compare=False)
+    """Whether the epoch began under state format 1 or 2. It then ends with the order that it had there."""
     is_one_of_several: bool = field(default=False, compare=False)
     """Whether the rank reads other streams of the same stages side by side with this one."""
     only_shard: int | None = None

@@ -37,6 +37,7 @@ def deal_by_number(
     world_size: int,
     *,
     depends_on_functions: bool,
+    in_whole_rounds: bool = False,
 ) -> Stream:
     """Give this rank's items from `start` on, each with a `ItemsSeen`, which is a plain tuple for speed.
 
@@ -44,6 +45,9 @@ def deal_by_number(
     places, the ranks number all later items differently, and some then go to two ranks and others to none. So
     each rank reads the last stretch of the stream again on resume, and checks that it arrives where it was.
     If a user's function selects the items, they must also have the recorded digest.
+
+    With `in_whole_rounds` an item is given only when all ranks' items of its round have been read. Ranks that
+    stop at the same step then leave the user's objects at the same place.
     """
     count, before = start
     if world_size == 1:
@@ -64,6 +68,7 @@ def deal_by_number(
         if number < count or not is_same_position(reached, before):
             raise check.failure()
         check.verify((None, so_far if depends_on_functions else None))
+    held = None
     for item, after in inputs:
         number += 1
         if depends_on_functions:
@@ -71,7 +76,12 @@ def deal_by_number(
         if number % stretch == 0:
             older, newer = newer, (number, after, so_far)
         if is_ours(number - 1):
-            yield item, check.record((number, after), (older, so_far if depends_on_functions else None))
+            held = item, check.record((number, after), (older, so_far if depends_on_functions else None))
+        if held is not None and not (in_whole_rounds and number % world_size):
+            yield held
+            held = None
+    if held is not None:
+        yield held
 
 
 class Hand(NamedTuple):

@@ -1,186 +1,107 @@
-"""Resuming what lasts in a user's object from one pass to the next, such as a count of epochs.
+"""Following the user's objects through a pass, as far as its items have been given.
 
-An object that a resume finds in the middle of its pass gets its state from the stream's own. But one that has
-ended, has not begun, or is read again from its start needs its state too. So each state of a pass has a note
-with every object's `Start` in that pass, and with the `Place` that the object has reached.
-
-Workers read an object further than the stream has got. If a stage such as `header` then ends the pass, the
-object is taken back, so that its next pass is the same on every reading service and after a resume.
+Workers read an object ahead of the trainer. So an object reports each place that it reaches, and the report
+travels with the item. The states of a pass have a note of where each object has started and where it has got.
+A resume needs the start if it reads the object from there again, and the next pass needs the other.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from shardpipes._errors import summary
-from shardpipes._model.global_generators import globals_kept
-from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.item import State, Stream
 from shardpipes._model.state import load_state
-from shardpipes._model.state_notes import take_notes
+from shardpipes._model.state_notes import POSITION, note_name, notes_in, take_notes
 from shardpipes._plan.users_objects import NoteObjectsStage
-from shardpipes._stages.runtime.context import Context, ObjectMoved, Report, Run
-from shardpipes._stages.runtime.node import Node, OneForOne, Operator
-from shardpipes._stages.runtime.own_state import ObjectMemory, Place, Start, state_if_any
-from shardpipes._stages.runtime.replay_check import ReplayCheck
-from shardpipes._stages.runtime.user_iterator import known_start
+from shardpipes._stages.runtime.context import Context, ObjectMoved
+from shardpipes._stages.runtime.node import Node, OneForOne
+from shardpipes._stages.runtime.users_object import Place
 
-OBJECTS = "objects"
-"""The kind of note that holds an `ObjectsNote`."""
+T = TypeVar("T")
 
-
-class ObjectsNote(NamedTuple):
-    objects: tuple[tuple[tuple[Start, ...], Place | None], ...] = ()
+PLACES = "places"
+"""The kind of note that holds a `PlacesNote`."""
+_NAME = note_name(PLACES, 0)
 
 
-class RunsAnObject(Operator):
-    """A stage that runs the same object of the user's in every pass."""
+class PlacesNote(NamedTuple):
+    """The objects are in the order of the graph."""
 
-    memory: ObjectMemory
+    starts: tuple[Place | None, ...] = ()
+    places: tuple[Place | None, ...] = ()
+    has_ended: bool = False
 
-    def move_object(self, node: Node, context: Context, place: Place) -> None:
-        """Leave the object as it would be if it had run up to this place."""
-        raise NotImplementedError
 
-    def try_a_pass(self, node: Node, context: Context, seed: int) -> int | None:
-        """Begin a pass and drop it. Return a digest of how it began, or `None` if it cannot run alone."""
-        return None
+def outermost_note(state: State) -> PlacesNote | None:
+    """Return the note that concerns a whole pass, from the state of the graph's last stage."""
+    notes = (load_state(note, PlacesNote(), NoteObjectsStage.name) for _, note in notes_in(state, PLACES))
+    return next(notes, None)
 
-    def take_object_back(
-        self, node: Node, context: Context, place: Place | None, start: Start | None
-    ) -> None:
-        """Undo the reading past a place, in a pass that began with `start`.
 
-        An object that still begins a pass in that way has kept nothing, and is left alone. That matters for
-        Hugging Face's datasets, which would begin all their later passes at a loaded state.
-        """
-        memory = self.memory
-        if place is None or place.last is None or place == memory.place:
-            return
-        if take_notes(place.last)[1] == 1:
-            return  # only a state from within a pass is a safe one to run on from
-        memory.reader = None
-        has_kept_nothing = start is not None and self.try_a_pass(node, context, start.seed) == start.following
-        memory.place, memory.is_in_place = place, has_kept_nothing
-        if not self.put_object_in_place(node, context):
-            self.try_a_pass(node, context, place.seed)  # or the next pass would go on from a loaded state
-        memory.state_at_rest = state_if_any(self.stateful_object)
+class Tracker:
+    """The places of some objects in one pass. It begins at `starts`, unless a saved note says otherwise."""
 
-    def prepare_object(self, node: Node, context: Context, state: State) -> None:
-        """Call this ahead of a run. If no state says how the object begins, its last place decides that."""
-        if state is None and known_start(context, self.memory, context.order_seed(node.salt)) is None:
-            self.put_object_in_place(node, context)
+    def __init__(self, starts: Mapping[str, Place | None], saved: PlacesNote | None) -> None:
+        self.starts = {**starts, **dict(zip(starts, saved.starts if saved else (), strict=False))}
+        self.places = {**starts, **dict(zip(starts, saved.places if saved else (), strict=False))}
+        self.has_ended = False
 
-    def put_object_in_place(self, node: Node, context: Context) -> bool:
-        """Move the object to the place that it should have. Warn and return false if that fails."""
-        memory, place, has_failed = self.memory, self.memory.place, False
-        if memory.is_in_place or place is None:
-            return True
-        try:
-            if state_if_any(self.stateful_object) != place.own:
-                self.move_object(node, context, place)
-        except Exception as error:
-            has_failed = True
-            context.run.report_warning(
-                node.label,
-                f"it starts its next pass without what it had kept from the last one. {summary(error)}",
-            )
-        memory.place, memory.is_in_place = place, True
-        memory.state_at_rest = state_if_any(self.stateful_object)
-        return not has_failed
+    def following(
+        self, pairs: Iterator[tuple[T, State]], context: Context
+    ) -> Generator[tuple[T, State], None, None]:
+        """Give the items of a stream that runs in this context, each with a note in its state."""
+        run, outer = context.run, None
 
-    def check_place(self) -> None:
-        """Call this between two passes, when the user's program may have changed the object.
+        def see(report: Any) -> None:
+            if isinstance(report, ObjectMoved) and report.key in self.places:
+                self.places[report.key], start = report.place, self.starts[report.key]
+                if (
+                    report.start is not None
+                    and start
+                    and not start.next_opening
+                    and start.is_at(report.start)
+                ):
+                    self.starts[report.key] = report.start
+            (outer or run.report_now)(report)
 
-        Such a change, as by a `set_epoch`, is made again after a resume, and an older state must not undo it.
-        """
-        memory, own = self.memory, state_if_any(self.stateful_object)
-        if memory.reader is None and memory.place is None:
-            memory.place, memory.state_at_rest = None if own is None else Place(own), own
-        elif memory.is_in_place and memory.state_at_rest != own:
-            memory.place = None
+        while True:
+            outer, run.report_to = run.report_to, see
+            try:
+                pair = next(pairs, None)
+            finally:
+                run.report_to = outer
+            if pair is None:
+                self.has_ended = True
+                return
+            yield pair[0], self.noted(pair[1])
+
+    def noted(self, state: State) -> State:
+        """Return the state with a note of the present places, in place of any that it has."""
+        notes, position = take_notes(state)
+        note = PlacesNote(tuple(self.starts.values()), tuple(self.places.values()), self.has_ended)
+        return {POSITION: position, **notes, _NAME: note}
+
+
+def starts_in(keys: Collection[str], state: State) -> dict[str, Place | None]:
+    """Return where these objects had started the pass that a state is from, as far as it says."""
+    note = outermost_note(state) if keys else None
+    return dict(zip(keys, note.starts if note else (), strict=False))
+
+
+def with_own_places(context: Context) -> Context:
+    """Return a context for a stage whose passes each start where the one before it has ended."""
+    return replace(context, objects=dict(context.objects)) if context.objects else context
 
 
 class NoteObjects(NoteObjectsStage, OneForOne):
+    """One of several passes of the stage that follows it, which has called `with_own_places`."""
+
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        stages = {
-            part.stage.memory: (part.stage, part)
-            for part in node.walk()
-            if isinstance(part.stage, RunsAnObject) and part.stage.stateful_object is not None
-        }
-        notes, tracker = ReplayCheck(self.name, 0, context, OBJECTS), _Tracker(context.run)
-        saved = load_state(notes.saved, ObjectsNote(), self.name)
-        for memory, (starts, place) in zip(stages, saved.objects, strict=False):
-            memory.place, memory.is_in_place = place, False
-            tracker.starts |= {(memory, start.concat_part): start for start in starts}
-        for memory, (stage, _) in stages.items():
-            if state is None:
-                stage.check_place()
-            tracker.places[memory] = memory.place
-        places_before = dict(tracker.places)
-
-        def take_back(places: dict[ObjectMemory, Place | None]) -> None:
-            for memory, place in places.items():
-                stage, part = stages[memory]
-                stage.take_object_back(part, context, place, next(iter(tracker.starts_of(memory)), None))
-
-        object_starts = (*context.object_starts, dict(tracker.starts))
-        stream = node.input.run(
-            replace(context, object_starts=object_starts, keeps_objects_in_place=False), state
-        )
-        try:
-            while (pair := tracker.next_of(stream)) is not None:
-                note = ObjectsNote(
-                    tuple((tracker.starts_of(memory), tracker.places[memory]) for memory in stages)
-                )
-                yield pair[0], notes.record(pair[1], note)
-        finally:
-            if context.keeps_objects_in_place:
-                del stream  # this drops the user's iterators, which may change their objects once more
-                with globals_kept():
-                    take_back(places_before)
-        if not context.keeps_objects_in_place:
-            take_back(tracker.places_behind_the_workers(places_before))
-        for stage, part in stages.values():
-            stage.put_object_in_place(part, context)
-
-
-class _Tracker:
-    """Follows the objects as far as the stream has got, although workers may have read further ahead."""
-
-    def __init__(self, run: Run) -> None:
-        self.starts: dict[tuple[ObjectMemory, int], Start] = {}
-        """The first start of each object in each part of a `concat`."""
-        self.places: dict[ObjectMemory, Place | None] = {}
-        self._read_to: dict[ObjectMemory, Place | None] = {}
-        self._run = run
-        self._outer = run.report_to
-
-    def places_behind_the_workers(
-        self, places_before: dict[ObjectMemory, Place | None]
-    ) -> dict[ObjectMemory, Place | None]:
-        """Return the new places that this stream has reached, unless another has moved the object since."""
-        return {
-            memory: self.places[memory]
-            for memory, read_to in self._read_to.items()
-            if memory.place is read_to and self.places[memory] is not places_before[memory]
-        }
-
-    def starts_of(self, memory: ObjectMemory) -> tuple[Start, ...]:
-        return tuple(start for (owner, _), start in self.starts.items() if owner is memory)
-
-    def next_of(self, stream: Stream) -> tuple[Item, State] | None:
-        self._outer, self._run.report_to = self._run.report_to, self._see
-        before = [(memory, memory.place) for memory in self.places]
-        try:
-            return next(stream, None)
-        finally:
-            self._read_to |= {memory: memory.place for memory, place in before if memory.place is not place}
-            self._run.report_to = self._outer
-
-    def _see(self, report: Report | ObjectMoved) -> None:
-        if isinstance(report, ObjectMoved):
-            self.places[report.memory] = report.place
-            if report.start is not None:
-                self.starts.setdefault((report.memory, report.start.concat_part), report.start)
-        (self._outer or self._run.report_now)(report)
+        saved = context.notes.get(_NAME)
+        starts = {one.key: context.objects.get(one.key) for one in self.objects}
+        tracker = Tracker(starts, saved and load_state(saved, PlacesNote(), self.name))
+        inner = replace(context, objects=context.objects | tracker.starts)
+        yield from tracker.following(node.input.run(inner, state), context)
+        context.objects.update(tracker.places)

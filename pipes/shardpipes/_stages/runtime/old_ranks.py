@@ -13,6 +13,7 @@ from shardpipes._model.state import ItemsSeen, RankPosition, ResizeRecord
 from shardpipes._plan.nodes import FusedStages
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
+from shardpipes._stages.runtime.noted_objects import starts_in
 
 EVERYTHING = Share(0, 1, 1)
 
@@ -25,9 +26,9 @@ class OldRank(NamedTuple):
     def of(cls, context: Context, record_number: int, rank: int) -> OldRank:
         """Return a rank of the part of the epoch that one of the context's records has ended."""
         record, earlier = context.resizes[record_number], context.resizes[:record_number]
-        return cls(
-            replace(context, rank=rank, world_size=len(record.stops), resizes=earlier, notes={}), record
-        )
+        objects = context.objects | starts_in(context.objects, record.stops[rank].stream)
+        context = replace(context, rank=rank, world_size=len(record.stops), resizes=earlier)
+        return cls(replace(context, notes={}, objects=objects), record)
 
     @property
     def stop(self) -> RankPosition:

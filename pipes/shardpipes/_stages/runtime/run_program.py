@@ -170,10 +170,7 @@ class RunProgram(FusedStages, OneForOne):
         if run.pool is None or node.site is not Site.WORKER:
             return run_here(self.program, key, source, meter.clock(self.program))
         on_workers = partial(run.pool.results, self.program, key, meter=meter)
-        if any(
-            Drops.BAD_ITEMS in part.drops or part.stage.stateful_object is not None
-            for part in node.input.walk()
-        ):
+        if any(Drops.BAD_ITEMS in part.drops or part.stage.users_object for part in node.input.walk()):
             return reporting_in_step(on_workers, source, run)
         return on_workers(source)
 

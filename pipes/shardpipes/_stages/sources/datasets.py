@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from shardpipes._errors import PipeError, SampleError, summary
@@ -22,6 +24,8 @@ class DatasetIndexes(IndexedSource):
     """Gives each index of a dataset, with the seed for the random numbers that its item may draw."""
 
     dataset: Any
+    first_row: Callable[[], Any] | None = None
+    """It reads the first item without running any of the user's code, if that can be done."""
     name = "from_iterable"
     behaviour = Behaviour(Effect.LISTS)
 
@@ -36,6 +40,16 @@ class DatasetIndexes(IndexedSource):
     def signature(self) -> dict[str, Any]:
         return {"length": len(self.dataset)}
 
+    def contents(self) -> dict[str, Any]:
+        return self._contents
+
+    @cached_property
+    def _contents(self) -> dict[str, Any]:
+        """Ranks notice by this that each has another part of a dataset, which they would split again."""
+        if self.first_row is None or not len(self.dataset):
+            return {}
+        return {"digest of the items": f"{value_identity(self.first_row()):016x}"}
+
 
 @dataclass
 class DatasetItems(LookUpStage, OneForOne):
@@ -49,13 +63,14 @@ class DatasetItems(LookUpStage, OneForOne):
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         check = ReplayCheck.of(node, context)
+        identity = partial(value_identity, with_folder=not context.is_from_an_earlier_format)
         if check.saved is not None:  # the dataset may have the same length as before, but another order
             index, seed, _ = check.saved
-            check.verify((None, None, value_identity(self._item(node, context, index, seed))))
+            check.verify((None, None, identity(self._item(node, context, index, seed))))
         for item, after in node.input.run(context, state):
             index, seed = load(item)
             value = snapshot(self._item(node, context, index, seed))
-            yield (*item[:2], Copied, value), check.record(after, (index, seed, value_identity(value)))
+            yield (*item[:2], Copied, value), check.record(after, (index, seed, identity(value)))
 
     def _item(self, node: Node, context: Context, index: int, seed: int) -> Any:
         seed_globals(seed)

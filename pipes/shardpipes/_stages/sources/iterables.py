@@ -6,8 +6,9 @@ That function is in `_compat`, because it recognises the datasets of other libra
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,19 +16,13 @@ import numpy as np
 import torch
 
 from shardpipes._graph.stage import Behaviour, Effect
-from shardpipes._model.digests import sequence_digest, value_identity
+from shardpipes._model.digests import sequence_digest, text_identity, value_identity
 from shardpipes._model.item import Copied, State, Stream
-from shardpipes._stages.runtime.context import Context, Trial
+from shardpipes._model.shard_table import common_folder
+from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.noted_objects import RunsAnObject
-from shardpipes._stages.runtime.own_state import ObjectMemory, OwnState, Place, if_stateful
-from shardpipes._stages.runtime.user_iterator import (
-    UserCode,
-    opening_of_a_pass,
-    replay,
-    run_to_place,
-    with_snapshots,
-)
+from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
+from shardpipes._stages.runtime.users_object import UsersObject
 from shardpipes._stages.sources.indexed_source import IndexedSource
 
 _MOST_ITEMS_IN_DIGEST = 4096
@@ -70,47 +65,38 @@ class SequenceSource(IndexedSource):
         if not isinstance(self.items, list | tuple | range | str | np.ndarray | torch.Tensor):
             return {}  # getting an item of any other dataset may be costly
         sampled = self.items[:: len(self.items) // _MOST_ITEMS_IN_DIGEST + 1]
-        return {"digest of the items": f"{sequence_digest(map(value_identity, sampled)):016x}"}
+        paths = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in sampled]
+        folder = common_folder([item for item in paths if isinstance(item, str)])
+        within = (
+            text_identity(item, folder) if isinstance(item, str) else value_identity(item) for item in paths
+        )
+        by_name = (value_identity(item, with_folder=False) for item in sampled)  # as earlier formats have it
+        return {
+            "digest of the items": f"{sequence_digest(by_name):016x}",
+            "digest of the items with their folders": f"{sequence_digest(within):016x}",
+        }
 
 
 @dataclass
-class IterableSource(SequenceSource, RunsAnObject):
+class IterableSource(SequenceSource):
     """Gives the items of any iterable. It resumes by its own state, or else by reading it again."""
 
     start: Callable[[Any], Iterable[Any]]
     """This function is called on the items at the start of each pass, and returns the iterable to read."""
     behaviour: Behaviour = field()
-    memory: ObjectMemory = field(default_factory=ObjectMemory)
 
     def __post_init__(self) -> None:
-        self.stateful_object = if_stateful(self.items)
+        self.users_object = UsersObject.of(self.items, self.start)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        source = self
-        if context.is_one_of_several and not self.behaviour.can_run_twice and self.stateful_object is None:
+        user_code, shared = UserCode(node, context), self.users_object
+        if context.is_one_of_several and not self.behaviour.can_run_twice and not shared.has_state:
             # It could take turns between the streams only by starting again each time.
-            source = replace(self, items=copy.deepcopy(self.items), memory=ObjectMemory())
-        source.prepare_object(node, context, state)
-        yield from with_snapshots(replay(source._started, UserCode(node, context), state, source.memory))
-
-    def move_object(self, node: Node, context: Context, place: Place) -> None:
-        run_to_place(self._started, _silent_user_code(node, context), self.memory, place)
-
-    def try_a_pass(self, node: Node, context: Context, seed: int) -> int | None:
-        user_code = _silent_user_code(node, context)
-        user_code.seed = seed
-        return opening_of_a_pass(self._started, user_code, self.memory)
-
-    def _started(self, own_state: OwnState) -> Iterable[Any]:
-        own_state.attach(self.items)
-        return self.start(self.items)
+            shared = user_code.users_object = UsersObject(copy.deepcopy(self.items), self.start)
+        return with_snapshots(replay(lambda _: self.start(shared.target), user_code, state))
 
     def contents(self) -> dict[str, Any]:
         return {}  # `replay` checks the items as it reads them again
 
     survey = Operator.survey
     count_after = Operator.count_after
-
-
-def _silent_user_code(node: Node, context: Context) -> UserCode:
-    return UserCode(node, replace(context, run=replace(context.run, trial=Trial("", 0), report_to=None)))

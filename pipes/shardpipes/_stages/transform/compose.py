@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -18,7 +17,6 @@ from shardpipes._graph.pipe import Pipe, add_stage, as_class
 from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.rewrite import label_added_stages
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model import user_state
 from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.epoch_argument import takes_epoch
 from shardpipes._model.global_generators import takes_rng
@@ -30,11 +28,10 @@ from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.earlier_exclusions import EarlierExclusions
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.excluded_now import key_of
-from shardpipes._stages.runtime.node import Node
-from shardpipes._stages.runtime.noted_objects import RunsAnObject
-from shardpipes._stages.runtime.own_state import ObjectMemory, OwnState, Place, if_stateful, state_if_any
+from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
+from shardpipes._stages.runtime.users_object import UsersStage, has_state
 from shardpipes._stages.transform.functions import label_with_function
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,36 +54,21 @@ def compose(pipe: Pipe, fn: Callable[..., Iterable[Any]], *, seed: bool = True) 
 
 
 @dataclass
-class _Compose(RunsAnObject):
+class _Compose(Operator):
     """Runs a user's function on an iterator over the values of its input."""
 
     fn: Callable[..., Iterable[Any]]
     seeded: bool
-    memory: ObjectMemory = field(default_factory=ObjectMemory)
     name = "compose"
     drops_placeholders = True
 
     def __post_init__(self) -> None:
         self.behaviour = Behaviour(Effect.ITERATES, Drops.BY_FUNCTION, self.seeded)
         self._call = self.fn if isinstance(self.fn, _StreamCall) else _StreamCall(self.fn)
-        self.stateful_object = if_stateful(self._call.target)
-
-    def move_object(self, node: Node, context: Context, place: Place) -> None:
-        """Load the state, and begin a pass that is dropped, in case the object resets all passes but that."""
-
-        def no_input() -> Iterator[Any]:
-            raise _InputWanted
-            yield
-
-        self.stateful_object.load_state_dict(user_state.from_text(place.own))
-        if place.last is not None:
-            with suppress(_InputWanted):
-                next(iter(self._call.start(no_input(), np.random.default_rng(0), context.epoch)), None)
-            if state_if_any(self.stateful_object) != place.own:
-                self.stateful_object.load_state_dict(user_state.from_text(place.own))
+        if has_state(self._call.target):
+            self.users_object = UsersStage.of(self._call.target, self._call.start_with_no_input)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        self.prepare_object(node, context, state)
         user_code = UserCode(node, context)
         if not node.notes_exclusions:
             return self._outputs(node, user_code, state, partial(with_downloads, node.input, context))
@@ -130,16 +112,15 @@ class _Compose(RunsAnObject):
 
         user_code.rng = np.random.default_rng(user_code.seed) if "rng" in self._call.wanted() else None
 
-        def outputs(own_state: OwnState) -> Iterator[Any]:
-            own_state.attach(self._call.target)  # it may be an object that can be called
+        def outputs(offer: Callable[[Any], None]) -> Iterator[Any]:
             made = self._call.start(values(), user_code.rng, context.epoch)
-            own_state.attach(made)  # or a class, whose instance this is
+            offer(made)  # it may be the instance of a class that has a state
             for output in made:
                 guard.misses = 0
                 yield output
 
         taken = ReplayCheck(node.label, node.salt, context, TAKEN)
-        for item, after in with_snapshots(replay(outputs, user_code, state, self.memory)):
+        for item, after in with_snapshots(replay(outputs, user_code, state)):
             yield item, taken.record(after, user_code.input_state)
 
 
@@ -198,6 +179,13 @@ class _StreamCall:
     def start(self, items: Iterator[Any], rng: np.random.Generator | None, epoch: int) -> Iterable[Any]:
         offered = {"rng": rng, "epoch": epoch}
         return self(items, **{name: offered[name] for name in self.wanted()})
+
+    def start_with_no_input(self, target: object) -> Iterable[Any]:
+        def no_input() -> Iterator[Any]:
+            raise _InputWanted
+            yield
+
+        return self.start(no_input(), np.random.default_rng(0), 0)
 
     def wanted(self) -> Iterator[str]:
         """The names of the parameters that are left for the library to fill."""
