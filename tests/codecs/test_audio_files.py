@@ -148,11 +148,35 @@ def test_a_cut_file_raises(kind):
         decoded(data[:-1500])
 
 
-def test_an_ogg_file_that_ends_between_pages_warns():
-    data = ffmpeg("ogg", "libopus")
-    with pytest.warns(UserWarning, match="may be cut short"):
-        samples = decoded(data[: data.rindex(b"OggS")]).samples
-    sp.testing.assert_same(samples, decoded(data).samples[:, : samples.shape[1]])
+@pytest.mark.parametrize("kind", ["OGG", "Opus in Ogg", "FLAC in Ogg"])
+def test_an_ogg_file_that_lacks_any_page_raises(kind):
+    data = (LOSSLESS | LOSSY)[kind]() if " " in kind else exact(kind)
+    last = data.rindex(b"OggS")
+    before = data.rindex(b"OggS", 0, last)
+    for damaged in (
+        data[:last],
+        data[: last + 3],
+        data[:last] + data,
+        data[:before] + data[last:],
+        patched(data, last - 40, b"scratch"),
+    ):
+        with pytest.raises(sp.SampleError, match="cut short"):
+            decoded(damaged)
+    sp.testing.assert_same(decoded(data + ID3V1), decoded(data))
+
+
+@pytest.mark.parametrize("options", [{}, VARIABLE_RATE])
+@pytest.mark.parametrize("tag", [ID3V1, b"APETAGEX\xd0\7\0\0\x20" + bytes(19)], ids=["ID3v1", "APE"])
+def test_a_tag_between_mp3_frames_costs_none_of_them(options, tag):
+    data = ffmpeg("mp3", "libmp3lame", muxer={"id3v2_version": "0"}, **options)
+    assert decoded(data + tag + data).samples.shape[1] == 2 * decoded(data).samples.shape[1]
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_an_mp3_file_with_a_hole_raises(piped):
+    data = ffmpeg("mp3", "libmp3lame", piped=piped, **VARIABLE_RATE)
+    with pytest.raises(sp.SampleError, match="damaged"):
+        decoded(patched(data, len(data) - 1500, bytes(800)))
 
 
 def test_sound_of_unknown_length_is_refused_at_the_limit():

@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import struct
+import traceback
 import zipfile
 import zlib
 
@@ -27,8 +28,8 @@ def saved(save, *arguments, **options):
     return stream.getvalue()
 
 
-def png(width, height, depth, colour, rows):
-    chunks = [(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0))]
+def png(width, height, depth, colour, rows, *further):
+    chunks = [(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)), *further]
     chunks += [(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows))), (b"IEND", b"")]
     body = (
         len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4) for kind, data in chunks
@@ -87,9 +88,22 @@ def test_native_keeps_16_bits(colour, shape):
     assert decoded("png", data, "torchnative").dtype == torch.uint16
 
 
-def test_clipping_warns():
-    with pytest.warns(UserWarning, match='clipped at 255.*"native"'):
-        decoded("png", encoded(Image.fromarray(np.full((2, 2), 999, np.uint16)), "PNG"), "l8")
+@pytest.mark.parametrize(
+    ("depth", "colour", "row", "key", "expected"),
+    [
+        (1, 0, b"\x40", b"\0\0", [255, 255]),
+        (2, 0, b"\x60", b"\0\1", [255, 170]),
+        (4, 0, b"\x12", b"\0\1", [255, 34]),
+        (8, 0, b"\1\2", b"\0\1", [255, 2]),
+        (16, 0, b"\x10\1\x10\2", b"\x10\1", [255, 16]),
+        (8, 2, b"\1\1\1\2\2\2", b"\0\1" * 3, [255, 2]),
+        (16, 2, b"\x10\1" * 5 + b"\x10\2", b"\x10\1" * 3, [255, 16]),
+    ],
+)
+def test_a_transparent_colour_is_found_at_every_depth(depth, colour, row, key, expected):
+    data = png(2, 1, depth, colour, [row], (b"tRNS", key))
+    assert decoded("png", data, "rgb8")[0, :, 0].tolist() == expected
+    assert decoded("png", data, "rgba8")[0, :, 3].tolist() == [0, 255]
 
 
 def test_native_keeps_palette_numbers_and_alpha():
@@ -137,10 +151,20 @@ class Trap:
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_pickles_load_only_on_opt_in(field, data):
-    with pytest.raises(sp.SampleError, match="allow_pickle|weights_only"):
+    with pytest.raises(sp.SampleError, match="pass allow_pickle=True"):
         decoded(field, data)
     value = decoded(field, data, allow_pickle=True)
     assert (value["arr_0"] if field == "npz" else value)[0] == os.getpid()
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize(("protocol", "cause"), [(2, "it needs numpy"), (4, "own unpickler")])
+def test_a_pth_field_with_an_array_names_the_option_that_loads_it(protocol, cause):
+    data = saved(lambda stream: torch.save({"x": np.arange(3)}, stream, pickle_protocol=protocol))
+    with pytest.raises(sp.SampleError, match=f"{cause}.*pass allow_pickle=True") as caught:
+        decoded("pth", data)
+    assert "weights_only" not in "".join(traceback.format_exception(caught.value))
+    assert decoded("pth", data, allow_pickle=True)["x"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])

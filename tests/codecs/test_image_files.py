@@ -1,6 +1,11 @@
-"""Pages, bands and bit depth are kept, or their loss is announced. So too when they are written back."""
+"""An image is decoded to the picture that a viewer shows, or to all its values, and is written back whole."""
 
+import base64
 import io
+import json
+import re
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 
 import av
@@ -8,10 +13,10 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageOps, ImageSequence, PngImagePlugin
 
 import shardpipes as sp
-from support import encoded, noise_image
+from support import command, encoded, noise_image, write_tar
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 same = sp.testing.assert_same
@@ -130,10 +135,24 @@ def test_thumbnails_and_pyramid_levels_are_no_pages(pages, form):
     same(decoded(tiff_of_sizes(pixels, *pages), form), pixels)
 
 
-def test_pages_of_different_sizes_warn():
-    pixels = values((16, 16, 3), "u1")
-    with pytest.warns(UserWarning, match="pages .* differ in size"):
-        same(decoded(tiff_of_sizes(pixels, (16, 0), (9, 0)), "native"), pixels)
+def test_pages_of_different_sizes_are_refused():
+    with pytest.raises(sp.SampleError, match="2 pages differ in size.*function of your own"):
+        decoded(tiff_of_sizes(values((16, 16, 3), "u1"), (16, 0), (9, 0)), "native")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"metadata": None}, {"imagej": True, "truncate": True}, {"volumetric": True}]
+)
+def test_a_stack_is_no_picture(options):
+    data = tiff(values((5, 16, 16), "u1"), **options)
+    for decode in (cropped, *(partial(decoded, form=form) for form in ("pil", "l8", "pilnative"))):
+        with pytest.raises(sp.SampleError, match='stack of 5 pages.*"native"'):
+            decode(data)
+
+
+def test_an_imagej_stack_that_lists_one_page_and_is_cut_raises():
+    with pytest.raises(sp.SampleError, match="cut short"):
+        decoded(tiff(values((5, 16, 16), "u1"), imagej=True, truncate=True)[:-300], "native")
 
 
 @pytest.mark.parametrize("kept", [0.2, 0.5, 0.7])
@@ -143,38 +162,128 @@ def test_a_cut_stack_gives_no_fewer_pages(kept):
         decoded(data[: int(len(data) * kept)], "native")
 
 
-def test_eight_bit_forms_say_what_a_tiff_loses():
-    four, deep = values((6, 7, 4), "u1"), values((3, 6, 7), "u2")
-    shares = np.array([[[0, 0.2, 1]]], "f4")
-    for data, warning, expected in [
-        (tiff(four, "rgb", extrasamples=[0]), "more bands", four[..., :3]),
-        (tiff(deep, "rgb", planarconfig="separate"), "reduced to 8", deep.transpose(1, 2, 0) >> 8),
-        (tiff(shares, "rgb"), "reduced to 8", np.array([[[0, 51, 255]]])),
-        (tiff(np.array([[-3, 9]], "i1")), "negative values", np.array([[[0] * 3, [9] * 3]])),
-        (tiff(np.array([[0.5, 9]], "f4")), "fractions", np.array([[[0] * 3, [9] * 3]])),
-    ]:
-        with pytest.warns(UserWarning, match=f'{warning}.*"native"'):
-            same(decoded(data, "rgb8"), expected.astype("u1"))
-    with pytest.raises(sp.SampleError, match='5 × uint8 .*"native"'):
-        decoded(tiff(values((6, 7, 5), "u1"), planarconfig="contig"), "rgb8")
+def assert_grey_in_every_form(data, expected):
+    """`expected` has one row of values."""
+    for form in ("pil", "pill", "l8", "rgb8", "torchrgb8", "rgb", "torchl"):
+        found = np.asarray(decoded(data, form), float) * (1 if form[-1] == "8" or form[0] == "p" else 255)
+        found = found.transpose(1, 2, 0) if form == "torchrgb8" else np.atleast_3d(found)
+        assert found[0, :, -1].round().tolist() == expected, form
+    same(cropped(data), cropped(encoded(Image.fromarray(np.array([expected], "u1")), "PNG")))
+
+
+DIM = np.array([[0, 255, 256, 4096, 40_000]], "u2")
+DEEP_GREY = {
+    "PNG": lambda: encoded(Image.fromarray(DIM), "PNG"),
+    "PGM": lambda: b"P5 5 1 65535\n" + DIM.astype(">u2").tobytes(),
+    "PGM of 10 bits": lambda: b"P5 5 1 1023\n" + (DIM >> 6).astype(">u2").tobytes(),
+    "JPEG 2000": lambda: encoded(Image.fromarray(DIM), "JPEG2000"),
+    "TIFF": lambda: tiff(DIM),
+    "big-endian TIFF": lambda: tiff(DIM, byteorder=">", compression="zlib"),
+    "TIFF with LZW": lambda: encoded(Image.fromarray(DIM), "TIFF", compression="tiff_lzw"),
+    "TIFF with white as zero": lambda: tiff(~DIM, "miniswhite"),
+    "signed TIFF": lambda: tiff((DIM.astype(int) - 2**15).astype("i2")),
+    "TIFF of signed bytes": lambda: tiff(((DIM >> 8).astype(int) - 128).astype("i1")),
+    "TIFF of floats": lambda: tiff((DIM >> 8).astype("f4") / 255),
+    "TIFF of bytes in 32 bits": lambda: tiff((DIM >> 8).astype("i4")),
+    "PFM": lambda: encoded(Image.fromarray((DIM >> 8).astype("f4") / 255), "PPM"),
+}
+
+
+@pytest.mark.parametrize("kind", DEEP_GREY)
+def test_deep_grey_is_scaled_by_the_range_of_its_type(kind):
+    assert_grey_in_every_form(DEEP_GREY[kind](), [0, 0, 1, 16, 156])
+
+
+def test_a_tiff_of_twelve_bits_is_scaled_by_twelve():
+    with tifffile.TiffFile(stream := io.BytesIO(tiff(np.array([[0x0F10, 0x00FF]], "<u2")))) as file:
+        file.pages[0].tags["BitsPerSample"].overwrite(12)  # which makes the values 0x100 and 0xFFF
+    assert_grey_in_every_form(stream.getvalue(), [16, 255])
+
+
+def test_deep_colour_in_a_tiff_is_scaled():
+    planes = values((3, 6, 7), "u2")
+    same(
+        decoded(tiff(planes, "rgb", planarconfig="separate"), "rgb8"),
+        (planes >> 8).astype("u1").transpose(1, 2, 0),
+    )
+    assert decoded(tiff(np.array([[[0, 0.2, 1]]], "f4"), "rgb"), "rgb8").tolist() == [[[0, 51, 255]]]
+
+
+@pytest.mark.parametrize(
+    ("pixels", "options"),
+    [
+        (values((6, 7, 4), "u1"), {"photometric": "rgb", "extrasamples": [0]}),
+        (values((6, 7, 5), "u1"), {"planarconfig": "contig"}),
+        (np.array([[0.5, 9]], "f4"), {}),
+        (np.array([[0.5, np.nan]], "f4"), {}),
+        (np.array([[0, 70_000]], "i4"), {}),
+    ],
+)
+def test_measurements_that_make_no_picture_are_refused(pixels, options):
+    with pytest.raises(sp.SampleError, match=r'decode\("native"\)'):
+        decoded(tiff(pixels, **options), "pil")
+
+
+INK = np.array([[[0, 0, 0, 0], [0, 0, 0, 255], [0, 0, 0, 51], [100, 100, 100, 255]]], "u1")
+
+
+def in_palette(format, transparency):
+    image = Image.fromarray(np.array([[0, 1, 2, 3]], "u1"))
+    image.putpalette(INK[..., :3].tobytes())
+    return encoded(image, format, transparency=transparency)
+
+
+TRANSPARENT = {
+    "RGBA": lambda: encoded(Image.fromarray(INK), "PNG"),
+    "LA": lambda: encoded(Image.fromarray(INK[..., 2:]), "PNG"),
+    "palette": lambda: in_palette("PNG", INK[..., 3].tobytes()),
+    "16 bits": lambda: ffmpeg_image("png", INK * np.uint16(257), "rgba64be"),
+    "WebP": lambda: encoded(Image.fromarray(INK), "WEBP", lossless=True),
+    "TGA": lambda: encoded(Image.fromarray(INK), "TGA"),
+    "TIFF": lambda: tiff(INK, "rgb"),
+    "deep grey TIFF": lambda: tiff(INK[..., 2:] * np.uint16(257), extrasamples=[2]),
+    "premultiplied TIFF": lambda: tiff(INK / np.float32(255), "rgb", extrasamples=[1]),
+}
+
+
+@pytest.mark.parametrize("kind", TRANSPARENT)
+def test_transparency_is_laid_on_white_unless_the_form_has_alpha(kind):
+    data = TRANSPARENT[kind]()
+    assert_grey_in_every_form(data, [255, 0, 204, 100])
+    same(decoded(data, "rgba8"), INK)
+
+
+def test_the_transparent_colour_of_a_gif_is_white():
+    assert_grey_in_every_form(in_palette("GIF", 0), [255, 0, 0, 100])
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": lambda image: torch.from_numpy(np.array(image))}])
+@pytest.mark.parametrize("graph", ["image_classification", "image_text"])
+def test_the_named_graphs_give_the_same_pictures(tmp_path, graph, options):
+    clear, grey = Image.new("RGBA", (8, 8)), Image.new("I;16", (8, 8), 0x4000)
+    members = [
+        (f"{number}.{field}", data)
+        for number, image in enumerate([clear, grey])
+        for field, data in (("png", encoded(image, "PNG")), ("cls", b"0"), ("txt", b"plain"))
+    ]
+    [(images, _)] = sp.graph(graph, write_tar(tmp_path / "a.tar", members), train=False, **options)
+    assert [image.unique().tolist() for image in images] == [[255], [64]]
 
 
 FRAMES = [Image.new("RGB", (16, 16), (60 * number, 90, 200)) for number in range(3)]
-ANIMATED = {"gif": "GIF", "png": "PNG", "webp": "WEBP", "avif": "AVIF", "jpg": "MPO", "tif": "TIFF"}
+ANIMATED = {"gif": "GIF", "png": "PNG", "webp": "WEBP", "avif": "AVIF", "jpg": "MPO"}
 
 
 @pytest.mark.parametrize(("field", "format"), ANIMATED.items())
-def test_native_gives_every_frame_and_other_forms_warn(field, format):
+def test_native_gives_every_frame_and_other_forms_the_first(field, format):
     data = animation(format, FRAMES)
     stack = decoded(data, "native")
     np.testing.assert_allclose(stack.astype(int), np.stack(FRAMES), atol=6)
     np.testing.assert_allclose(decoded(written(field, stack), "native").astype(int), stack, atol=6)
     for form in ("pil", "pilnative", "rgb8"):
-        with pytest.warns(UserWarning, match="first page or frame"):
-            first = decoded(data, form)
+        first = decoded(data, form)
         same(first if form == "rgb8" else np.array(first.convert("RGB")), stack[0])
-    with pytest.warns(UserWarning, match="first page or frame"):
-        np.testing.assert_allclose(cropped(data)[:, 4, 4].int(), stack[0, 8, 8], atol=2)
+    np.testing.assert_allclose(cropped(data)[:, 4, 4].int(), stack[0, 8, 8], atol=2)
 
 
 def test_a_photographs_preview_is_no_frame():
@@ -197,14 +306,12 @@ DEEP_FILES = {
 
 
 @pytest.mark.parametrize("field", DEEP_FILES)
-def test_sixteen_bit_colour_is_kept_or_its_loss_is_announced(field):
+def test_sixteen_bit_colour_is_kept_or_scaled(field):
     data = DEEP_FILES[field]()
     same(decoded(data, "native"), DEEP)
     same(decoded(written(field, DEEP), "native"), DEEP)
-    with pytest.warns(UserWarning, match="reduced to 8"):
-        np.testing.assert_allclose(decoded(data, "rgb8").astype(int), DEEP >> 8, atol=1)
-    with pytest.warns(UserWarning, match="reduced to 8"):
-        cropped(data)
+    np.testing.assert_allclose(decoded(data, "rgb8").astype(int), DEEP >> 8, atol=1)
+    same(cropped(data), cropped(encoded(decoded(data, "pil"), "PNG")))
     with pytest.raises(sp.SampleError, match='"native" keeps'):
         decoded(data, "pilnative")
 
@@ -212,8 +319,7 @@ def test_sixteen_bit_colour_is_kept_or_its_loss_is_announced(field):
 def test_sixteen_bit_grey_with_alpha():
     pixels = values((6, 7, 2), "u2")
     data = written("png", pixels)
-    with pytest.warns(UserWarning, match="reduced to 8"):
-        same(decoded(data, "rgba8")[..., 2:], (pixels >> 8).astype("u1"))
+    same(decoded(data, "rgba8")[..., 2:], (pixels >> 8).astype("u1"))
     same(decoded(data, "native"), pixels)
 
 
@@ -226,8 +332,7 @@ def test_a_ten_bit_avif_has_more_than_256_levels():
     pixels = decoded(stream.getvalue(), "native")
     np.testing.assert_allclose(pixels.astype(int), ramp, atol=700)
     assert len(np.unique(pixels[..., 1])) > 500
-    with pytest.warns(UserWarning, match="reduced to 8"):
-        np.testing.assert_allclose(decoded(stream.getvalue(), "rgb8").astype(int), ramp >> 8, atol=3)
+    np.testing.assert_allclose(decoded(stream.getvalue(), "rgb8").astype(int), ramp >> 8, atol=3)
 
 
 @pytest.mark.parametrize("chunk", [b"iCCP", b"zTXt", b"iTXt"])
@@ -264,18 +369,119 @@ def test_an_array_that_a_format_cannot_hold_is_refused(field, value):
         written(field, value)
 
 
-def test_writing_warns_where_pillow_would_drop_something():
-    for field, value, warning in [
-        ("webp", values((6, 7), "u2"), "full depth"),
-        ("ppm", values((6, 7, 4), "u1"), "alpha"),
-        ("gif", Image.open(io.BytesIO(animation("GIF", FRAMES))), "further pages"),
-    ]:
-        with pytest.warns(UserWarning, match=warning):
+@pytest.mark.parametrize("field", [*ANIMATED, "tif"])
+@pytest.mark.parametrize("format", [*ANIMATED.values(), "TIFF"])
+def test_an_open_animation_is_written_with_every_frame(tmp_path, field, format):
+    (tmp_path / "file").write_bytes(animation(format, FRAMES))
+    with Image.open(tmp_path / "file") as image:
+        image.load()
+        data = written(field, image)
+        assert (image.tell(), written(field, image)) == (0, data)
+    np.testing.assert_allclose(decoded(data, "native").astype(int), np.stack(FRAMES), atol=6)
+
+
+@pytest.mark.parametrize("field", ["gif", "png", "webp"])
+@pytest.mark.parametrize("format", ["GIF", "PNG"])
+def test_an_animation_keeps_its_timing_and_its_transparency(field, format):
+    dots = np.zeros((3, 4, 4, 4), "u1")
+    for number in range(3):
+        dots[number, number, number] = 255
+    data = animation(
+        format, map(Image.fromarray, dots), duration=[30, 500, 70], loop=4, disposal=1 + (format == "GIF")
+    )
+    data = written(field, Image.open(io.BytesIO(data)))
+    same(decoded(data, "native")[..., 3], dots[..., 3])
+    frames = [frame.copy() for frame in ImageSequence.Iterator(Image.open(io.BytesIO(data)))]
+    assert ([frame.info["duration"] for frame in frames], frames[0].info["loop"]) == ([30, 500, 70], 4)
+
+
+def test_frames_are_never_dropped_by_guessing():
+    image = Image.open(io.BytesIO(animation("GIF", FRAMES)))
+    deep = Image.open(io.BytesIO(tiff(values((2, 6, 7), "u2"))))
+    for field, value in [("bmp", image), ("npy", image), ("pkl", image), ("png", deep)]:
+        with pytest.raises(sp.SampleError, match="frames.*Name the field tif"):
             written(field, value)
+    same(decoded(written("tif", deep), "native"), values((2, 6, 7), "u2"))
+    image.seek(1)
+    with pytest.raises(sp.SampleError, match=r"Pass image.copy\(\)"):
+        written("png", image)
+    same(decoded(written("png", image.copy()), "rgb8"), np.array(FRAMES[1]))
 
 
-def test_values_that_a_tiff_stores_with_white_as_zero_are_not_inverted_without_a_word():
-    mask = np.eye(8, dtype=bool)
-    same(decoded(tiff(mask), "native"), mask)
-    with pytest.warns(UserWarning, match="inverted.*minisblack"):
-        same(decoded(tiff(mask, "miniswhite"), "native"), ~mask)
+FIELDS = ["png", "jpg", "gif", "webp", "avif", "bmp", "ico", "jp2", "ppm", "pcx", "tga", "tif"]
+WITH_ALPHA = {"png", "webp", "avif", "ico", "jp2", "tga", "tif"}
+
+
+def accepted(image, form):
+    """What is read back from each format that takes the image."""
+    found = {}
+    for field in FIELDS:
+        with suppress(sp.SampleError):
+            found[field] = written(field, image)
+    return {field: decoded(data, form) for field, data in found.items()}
+
+
+@pytest.mark.parametrize("kind", ["RGBA", "LA", "palette", "one colour"])
+def test_every_format_keeps_transparency_or_refuses_it(kind):
+    data = encoded(Image.fromarray(INK[..., :3]), "PNG", transparency=(0, 0, 0))
+    data = data if kind == "one colour" else TRANSPARENT[kind]()
+    found = accepted(Image.open(io.BytesIO(data)), "rgba8")
+    assert found.keys() == WITH_ALPHA | ({"gif"} if kind == "one colour" else set())
+    for pixels in found.values():
+        np.testing.assert_allclose(pixels[..., 3].astype(int), decoded(data, "rgba8")[..., 3], atol=4)
+
+
+def test_an_alpha_band_that_hides_nothing_is_no_loss():
+    assert list(accepted(FRAMES[0].convert("RGBA"), "rgb8")) == FIELDS
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "i4"])
+def test_every_format_keeps_deep_grey_or_refuses_it(dtype):
+    found = accepted(Image.fromarray(DIM.astype(dtype)), "native")
+    assert {field: pixels.tolist() for field, pixels in found.items()} == dict.fromkeys(
+        ["png", "jp2", "ppm", "tif"], DIM.tolist()
+    )
+
+
+def test_grey_floats_are_rounded_only_by_the_formats_for_photographs():
+    depths = np.linspace(0, 1, 1000, dtype="f4").reshape(20, 50)
+    assert accepted(depths, "native").keys() == {"jpg", "webp", "avif", "tif"}
+    data = encoded(noise_image(0).convert("L"), "PNG")
+    same(decoded(written("png", decoded(data, "l")), "l8"), decoded(data, "l8"))
+
+
+def test_sound_of_whole_numbers_is_not_written_as_floats():
+    with pytest.raises(sp.SampleError, match="floats from -1 to 1, not torch.int16"):
+        written("wav", sp.Audio(torch.tensor([[900, -900]], dtype=torch.int16), 8000))
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("stored", [np.array([[True, False, False]]), np.array([[255, 0, 0]], "u1")])
+def test_white_as_zero_shows_in_a_picture_and_leaves_an_array_as_stored(stored, compression):
+    for photometric, shown in ("miniswhite", [0, 255, 255]), ("minisblack", [255, 0, 0]):
+        data = tiff(stored, photometric, compression=compression)
+        same(decoded(data, "native"), stored)
+        same(decoded(data, "torchnative"), torch.from_numpy(stored))
+        assert_grey_in_every_form(data, shown)
+    same(decoded(tiff(stack := np.stack([stored, ~stored]), "miniswhite"), "native"), stack)
+
+
+def test_inspect_shows_the_whole_shape_of_what_is_not_one_picture(tmp_path):
+    members = [("a.gif", animation("GIF", FRAMES)), ("a.png", encoded(FRAMES[0], "PNG"))]
+    members += [("a.tif", tiff(values((2, 6, 7, 5), "f4"), planarconfig="contig"))]
+    report = json.loads(
+        command("inspect", write_tar(tmp_path / "a.tar", members), "--sizes", "--json").stdout
+    )
+    assert [report["first"][0][field] for field in ("gif", "png", "tif")] == [
+        "uint8 array (3, 16, 16, 3)",
+        "RGB image, 16x16",
+        "float32 array (2, 6, 7, 5)",
+    ]
+    assert report["image_sizes"]["commonest"] == {"16x16": 2, "7x6": 1}
+
+
+def test_a_thumbnail_has_a_white_ground():
+    clear = Image.new("RGBA", (8, 8))
+    for value in (clear, np.array(clear), encoded(clear, "PNG")):
+        [jpeg] = re.findall(r"base64,([\w+/=]+)", sp.from_iterable([{"png": value}]).peek()._repr_html_())
+        assert decoded(base64.b64decode(jpeg), "l8").min() == 255

@@ -1,5 +1,7 @@
 import io
+import itertools
 import json
+import random
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 import shardpipes as sp
 from shardpipes._codecs import table, video
+from shardpipes._codecs.files import stored_files
 from support import command, epochs, film, frame_numbers, sound, tone, write_tar
 
 
@@ -94,6 +97,50 @@ def test_a_registered_codec_reaches_the_workers(monkeypatch, context):
     assert epochs(one("a.csv", b"1,2").decode().to_tuple("a.csv"), 1, 1, context) == [[([b"1", b"2"],)]]
     with pytest.raises(sp.GraphError, match="needs extensions"):
         sp.register_codec(len)
+
+
+def test_a_registered_codec_draws_the_same_numbers_on_any_workers(monkeypatch):
+    monkeypatch.setattr(table, "registered", {})
+    sp.register_codec("noisy")(lambda data: random.random())
+    pipe = sp.from_iterable([{"noisy": b""}] * 20).decode().to_tuple("noisy")
+    [alone] = epochs(pipe, 1)
+    assert (epochs(pipe, 1, 2), len(set(alone))) == ([alone], 20)
+
+
+@pytest.mark.parametrize("codecs", [None, {"files": "json"}])
+def test_a_missing_file_in_a_list_leaves_the_others_decoded(codecs):
+    file = {"bytes": b"[1]", "path": "a.json"}
+    rows = [{"files": stored_files(files)} for files in ([None, file], [file, None], [None])]
+    found = [row["files"] for row in sp.from_iterable(rows).decode(fields=codecs)]
+    assert found == [[None, [1]], [[1], None], [None]]
+
+
+def test_a_value_is_the_same_alone_and_beside_any_other():
+    def npy(array):
+        np.save(stream := io.BytesIO(), array)
+        return stream.getvalue()
+
+    ramp = np.arange(6).reshape(2, 3)
+    arrays = [ramp, ramp.T, ramp.astype(">i8"), ramp.astype("f8"), ramp.reshape(3, 2), ramp[:0], ramp[0, 1]]
+    arrays += [ramp.astype("U1"), ramp.astype("M8[s]"), ramp.view("i4,f4"), ramp > 2]
+    columns = {
+        "npy": [*map(npy, arrays), None],
+        "cls": [b"7", b"007", b" 7\n", b"-7", "7".encode("utf-16"), b"9" * 30, "7", 7, None],
+        "json": [b"1", b"1.0", b"null", b"[1, null]", b"%d" % 2**64, "[1]", None],
+    }
+    for field, column in columns.items():
+        alone = [one(field, value).decode().peek()[0][field] for value in column]
+        for first, second in itertools.product(range(len(column)), repeat=2):
+            order = [first, first, first, second, first, second, second, second]
+            rows = sp.from_iterable([{field: column[n]} for n in order]).decode()
+            sp.testing.assert_same([row[field] for row in rows], [alone[n] for n in order])
+
+
+def test_an_ogg_video_that_is_cut_raises():
+    whole = film(30, format="ogg", codec="libvpx")
+    assert len(one("mp4", whole).decode_video().peek()[0]["mp4"]) == 30
+    with pytest.raises(sp.SampleError, match="cut short"):
+        list(one("mp4", whole[: whole.rindex(b"OggS")]).decode_video())
 
 
 @pytest.mark.parametrize("format", ["WAV", "MP3", "matroska", "avi"])

@@ -12,6 +12,8 @@ from PIL import Image
 import shardpipes as sp
 from support import encoded
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 PICTURE = np.kron(np.arange(8).reshape(2, 4) * 30, np.ones((16, 16))).astype(np.uint8)
 
 
@@ -58,9 +60,19 @@ def test_the_display_matrix_turns_and_mirrors(matrix, expected):
     assert_shows(shown(data, size=16), centre[::2, ::2])
 
 
-def test_another_angle_warns_and_gets_the_nearest_quarter_turn():
-    with pytest.warns(UserWarning, match="no multiple of 90 degrees"):
-        assert_shows(shown(video((0.17, 0.98, -0.98, 0.17))), np.rot90(PICTURE, -1))
+def test_another_angle_is_refused_unless_it_is_a_matter_of_rounding():
+    with pytest.raises(sp.SampleError, match="turned by 80 degrees"):
+        shown(video((0.17, 0.98, -0.98, 0.17)))
+    assert_shows(shown(video((0.001, 1, -1, 0.001))), np.rot90(PICTURE, -1))
+
+
+def test_transparent_parts_are_laid_on_white():
+    with av.open(stream := io.BytesIO(), "w", format="mov") as container:
+        track = container.add_stream("qtrle", rate=5)
+        track.width, track.height, track.pix_fmt = 64, 32, "argb"
+        black_ink = np.dstack([0 * PICTURE] * 3 + [PICTURE])
+        container.mux(track.encode(av.VideoFrame.from_ndarray(black_ink, "rgba")) + track.encode())
+    sp.testing.assert_same(shown(stream.getvalue()), 255 - PICTURE)
 
 
 def test_pixels_that_are_not_square_are_stretched():
@@ -70,9 +82,8 @@ def test_pixels_that_are_not_square_are_stretched():
     sp.testing.assert_same(shown(video(aspect="120/121")), shown(video()))
 
 
-def test_ten_bits_become_eight_with_a_warning():
-    with pytest.warns(UserWarning, match="more than 8 bits"):
-        assert_shows(shown(video(pixel_format="yuv420p10le")), PICTURE)
+def test_ten_bits_become_eight():
+    assert_shows(shown(video(pixel_format="yuv420p10le")), PICTURE)
 
 
 @pytest.mark.parametrize(("orientation", "quarter_turns"), [(1, 0), (6, -1)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +15,6 @@ from shardpipes._cli.odd_shards import Layout, differences
 from shardpipes._cli.shard_contents import decode_field, rows_in
 from shardpipes._cli.terminal import finish, tracked
 from shardpipes._codecs import audio, images, table, video
-from shardpipes._codecs.losses import LossWarning
 from shardpipes._errors import PipeError, SampleError, ShardError, plural, shown, summary
 from shardpipes._exec.cores import usable_cores
 from shardpipes._formats.catalog import Catalog
@@ -139,9 +137,7 @@ def _decoded(
     decoded = dict(fields)
     for field, data in fields.items():
         try:
-            # Only the shape of the value is used, so it does not matter what decoding loses.
-            with warnings.catch_warnings(action="ignore", category=LossWarning):
-                decoded[field] = decode_field(codecs, field, data)
+            decoded[field] = decode_field(codecs, field, data)
         except Exception as error:
             errors.append(SampleError(summary(error), url=shard.url, key=key, field=field))
     return decoded

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipes._codecs.images import identify
+from shardpipes._codecs.images import size_of
 from shardpipes._errors import plural
 
 _BAR_WIDTH = 30
@@ -18,11 +18,7 @@ _QUANTILES = {"least": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "most": 1}
 
 def sizes_of(value: Any) -> list[tuple[int, int]]:
     """Return the width and the height of each image file in a field, from its header alone."""
-    return [
-        identify(one).size
-        for one in (value if isinstance(value, list) else [value])
-        if isinstance(one, bytes)
-    ]
+    return [size_of(one) for one in (value if isinstance(value, list) else [value]) if isinstance(one, bytes)]
 
 
 def summary_of_sizes(sizes: Counter[tuple[int, int]]) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections import Counter
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -15,8 +15,7 @@ from shardpipes._cli.arguments import AsJson, Shards
 from shardpipes._cli.distributions import lines_of_sizes, sizes_of, summary_of_sizes, with_bars
 from shardpipes._cli.shard_contents import contents_of, decode_field
 from shardpipes._cli.terminal import finish, tracked
-from shardpipes._codecs import images, table
-from shardpipes._codecs.losses import LossWarning
+from shardpipes._codecs import images, table, tiff
 from shardpipes._codecs.text import decode_text
 from shardpipes._errors import PipeError, SampleError, ShardError, plural, shown, summary
 from shardpipes._io.urls import protocol
@@ -24,10 +23,21 @@ from shardpipes._model.field_paths import outer_fields
 from shardpipes._stages.sources.shard_lists import find_shards
 from shardpipes._stages.transform.fields import value_of
 
-_CODECS = table.codecs("pilnative", encoding="utf-8", allow_pickle=False, exif_rotate=False)
-_ARRAY_CODECS = table.codecs("native", encoding="utf-8", allow_pickle=False, exif_rotate=False)
 _LONGEST_TEXT = 80
 _IMAGE_FIELDS = {*images.EXTENSIONS, "image", "images"}
+
+
+def _whole_image(data: bytes) -> Any:
+    """Decode an image. One that Pillow cannot hold whole becomes an array, to show its full shape."""
+    with suppress(ValueError):
+        if data.startswith(tiff.MAGIC) or not images.has_frames(images.identify(data)):
+            return images.decode_image(data, "pilnative")
+    return images.decode_image(data, "native")
+
+
+_CODECS = dict.fromkeys(images.EXTENSIONS, _whole_image) | table.codecs(
+    None, encoding="utf-8", allow_pickle=False, exif_rotate=False
+)
 
 
 def inspect(
@@ -114,19 +124,10 @@ def _value_to_count(field: str, data: Any, path: str) -> str:
 def _describe(field: str, data: Any, size: int) -> str:
     """Describe a field's value in a short line, or say why it could not be decoded."""
     try:
-        text = _summarise(_decoded(field, data))
+        text = _summarise(decode_field(_CODECS, field, data))
     except Exception as error:
         return f"{decimal(size)}, not decoded: {summary(error)}"
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({decimal(size)})"
-
-
-def _decoded(field: str, data: Any) -> Any:
-    """Decode a field. An image that Pillow cannot hold whole becomes an array, to show its full shape."""
-    try:
-        with warnings.catch_warnings(action="error", category=LossWarning):
-            return decode_field(_CODECS, field, data)
-    except (LossWarning, ValueError):
-        return decode_field(_ARRAY_CODECS, field, data)
 
 
 def _summarise(value: Any) -> str:

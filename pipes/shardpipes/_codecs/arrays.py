@@ -6,6 +6,7 @@ import functools
 import io
 import math
 import pickle
+import re
 import struct
 import zipfile
 from typing import Any
@@ -99,7 +100,17 @@ def decode_pickle(data: bytes, allow_pickle: bool = False) -> Any:
 def decode_torch(data: bytes, allow_pickle: bool = False) -> Any:
     if data.startswith(b"PK"):
         _open_zip_within_limit(data).close()
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        if allow_pickle or "weights_only" not in str(error):
+            raise
+        # torch's message advises options of its own, which `decode` does not have.
+        needed = re.search(r"GLOBAL ([\w.]+)", str(error))
+    problem = f"it needs {needed[1]}" if needed else "it is damaged, or it needs Python's own unpickler"
+    raise ValueError(
+        f"only tensors and plain values are loaded from a pth field, but {problem}. {_PICKLE_ADVICE}"
+    )
 
 
 def decode_msgpack(data: bytes) -> Any:

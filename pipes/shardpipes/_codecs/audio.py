@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipes._codecs import joined_audio, lengths
+from shardpipes._codecs import joined_audio, lengths, ogg
 from shardpipes._codecs.audio_parts import Allowance, AudioPart
 from shardpipes._codecs.ffmpeg_audio import read_with_ffmpeg
 from shardpipes._errors import import_extra
@@ -26,6 +26,8 @@ _UNKNOWN_LENGTH = 2**63 - 1
 _ID3V1_SIZE = 128
 _MP3_GRANULE = 576
 """An MP3 frame has this many samples, or twice as many."""
+_MP3_PADDING = 4 * _MP3_GRANULE
+"""Encoders and decoders may disagree by so many samples about the length of a file."""
 _MP3_FRAME = re.compile(rb"(TAG.{125})?\xff[\xe0-\xff]", re.DOTALL)
 _WAV_METADATA = re.compile(rb"\0{0,3}(?:TAG|ID3|APETAGEX|[\w ]{4}(?P<size>.{4}))", re.DOTALL)
 
@@ -77,7 +79,7 @@ def _split_joined_files(data: bytes) -> list[bytes]:
 
     Joined FLAC and MP3 files take longer to find, so they are split only after a decoder has stopped early.
     """
-    if data.startswith(lengths.OGG_PAGE):
+    if data.startswith(ogg.PAGE):
         return joined_audio.split_ogg(data)
     return joined_audio.split_wav(data) if data.startswith(b"RIFF") else [data]
 
@@ -96,8 +98,6 @@ def _read_files(files: list[bytes], allowance: Allowance) -> list[AudioPart]:
 def _read_file(data: bytes, allowance: Allowance) -> list[AudioPart]:
     """Decode one file with the decoder that suits it, and raise if the file is cut short."""
     lengths.check_whole(data)
-    if data.startswith(lengths.OGG_PAGE):
-        lengths.check_whole_ogg(data)
     if data.startswith(b"fLaC", start := lengths.after_id3_tags(data)):
         return _read_flac(data[start:], allowance)
     stream = io.BytesIO(data)
@@ -148,6 +148,12 @@ def _read(file: Any, allowance: Allowance, length: int | None) -> AudioPart:
     return AudioPart(_next_samples(file, min(length, most)), file.samplerate)
 
 
+def _check_length(part: AudioPart, allowance: Allowance, stated: int, slack: int = 0) -> None:
+    """Raise if sound is missing, as it is when the decoder has passed over a damaged stretch."""
+    if (found := len(part.samples)) + slack < min(stated, allowance.samples(part.rate)):
+        raise ValueError(f"it is cut short or damaged: it has {found:,} of {stated:,} samples")
+
+
 def _next_samples(file: Any, count: int) -> NDArray[np.float32]:
     """Return what `file.read` would, with less overhead for each call."""
     samples = np.empty((count, file.channels), np.float32)
@@ -180,8 +186,7 @@ def _read_flac(data: bytes, allowance: Allowance) -> list[AudioPart]:
         with _forward_reader()(io.BytesIO(without_length)) as file:
             parts.append(first := _read(file, allowance, length or None))
             if length and not allowance.is_filled_by(first):
-                if len(first.samples) < length:
-                    raise ValueError(f"it is cut short: it has {len(first.samples):,} of {length:,} samples")
+                _check_length(first, allowance, length)
                 if len(beyond := _next_samples(file, 1)):
                     parts.append(AudioPart(beyond, first.rate))
                     parts.append(_read(file, allowance.after(parts), None))
@@ -198,8 +203,10 @@ def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) 
 
     libsndfile stops at the length in a Xing header, or else at a guess from the first frame's bit rate.
     """
-    guessed = lengths.xing_header(data) is None or file.frames == _UNKNOWN_LENGTH
+    guessed = not lengths.counts_mp3_frames(data) or file.frames == _UNKNOWN_LENGTH
     part = _read(file, allowance, None if guessed else file.frames)
+    if not guessed:
+        _check_length(part, allowance, file.frames, _MP3_PADDING)
     count, end = len(part.samples), stream.tell()
     inside_a_frame = guessed and count == file.frames and count % _MP3_GRANULE
     if allowance.is_filled_by(part) or (end == len(data) and not inside_a_frame):
@@ -211,7 +218,7 @@ def _read_mp3(file: Any, stream: io.BytesIO, data: bytes, allowance: Allowance) 
     if not (inside_a_frame or _MP3_FRAME.match(data, end) or _MP3_FRAME.match(data, end - 4)):
         return [part]
     whole = read_with_ffmpeg(data, allowance)
-    padding = 0 if guessed else 4 * _MP3_GRANULE  # a Xing header tells the decoder to leave this out
+    padding = 0 if guessed else _MP3_PADDING  # a Xing header tells the decoder to leave this out
     return whole if sum(len(each.samples) for each in whole) > count + padding else [part]
 
 

@@ -18,7 +18,9 @@ def encode_audio(extension: str, audio: Audio) -> bytes:
             "decoded sound is stored as wav or flac, which lose nothing. Rename the field, as in "
             f"rename(wav={extension!r}), or save it without decoding it"
         )
-    samples = torch.atleast_2d(torch.as_tensor(audio.samples)).float().numpy(force=True).T
+    if not (given := torch.as_tensor(audio.samples)).is_floating_point():
+        raise TypeError(f"samples must be floats from -1 to 1, not {given.dtype}. Divide them by their range")
+    samples = torch.atleast_2d(given).float().numpy(force=True).T
     in_16_bits = np.rint(np.nan_to_num(samples) * 2**15).clip(-(2**15), 2**15 - 1)
     if (in_16_bits == samples * 2**15).all():
         samples, subtype = in_16_bits.astype(np.int16), "PCM_16"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes._codecs import jpeg
-from shardpipes._codecs.images import identify, is_rotated, open_image, warn_of_further_frames
+from shardpipes._codecs.images import identify, is_rotated, open_image
 from shardpipes._codecs.resizers import as_image, resize
 
 
@@ -41,8 +41,6 @@ def decode_crop(
         shrink = 8 if scale >= 8 else 4 if scale >= 4 else 2 if scale >= 2 else 1
         pixels = jpeg.decode_top(data, frame, math.ceil(crop.top + crop.height + _margin(crop, size)), shrink)
         if pixels is not None:
-            if frame.lists_other_pictures:
-                warn_of_further_frames(identify(data))
             left, top, width, height = (edge / shrink for edge in crop[:4])
             return _resize(pixels, Crop(left, top, width, height, *crop[4:]), size), crop
     image = open_image(data, "RGB", exif_rotate)

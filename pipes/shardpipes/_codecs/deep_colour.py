@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import io
-import warnings
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -74,13 +72,6 @@ def restore_highlights(image: ImageFile.ImageFile, data: bytes) -> None:
     """Repair the brightest values of a deep JPEG 2000 image, which Pillow rounds to 256 and stores as 0."""
     pixels = np.array(image)
     if pixels.all() or image.mode not in _FFMPEG_FORMATS:
-        return
-    if not find_spec("av"):
-        warnings.warn(
-            "Pillow may turn the brightest values of a JPEG 2000 image with more than 8 bits black. To "
-            "correct them, install shardpipes with its `video` extra.",
-            stacklevel=1,
-        )
         return
     pixels[(pixels == 0) & (_read_with_ffmpeg(image, data) >= 0xFF00)] = 255
     image.frombytes(pixels.tobytes())

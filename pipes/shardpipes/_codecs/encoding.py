@@ -14,6 +14,7 @@ from typing import Any
 import msgpack
 import numpy as np
 import torch
+from PIL import Image
 
 from shardpipes._codecs import arrays, audio, images, table
 from shardpipes._codecs.audio_encoding import encode_audio
@@ -38,6 +39,8 @@ def encode(field: str, value: Any) -> bytes:
         return gzip.compress(encode(rest, value), mtime=0)
     if isinstance(value, audio.Audio) and extension not in _ENCODERS:
         return encode_audio(extension, value)
+    if isinstance(value, Image.Image) and extension not in images.EXTENSIONS and images.has_frames(value):
+        raise TypeError("this image has several frames, which only an image format keeps. Name the field tif")
     return _ENCODERS.get(extension, _text_or_number)(value)
 
 

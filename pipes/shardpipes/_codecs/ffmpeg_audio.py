@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,7 +48,7 @@ def _frames(av: Any, container: Any) -> Iterator[Any]:
     if (codec := stream.codec_context) is None:
         raise ValueError("FFmpeg has no decoder for its codec")
     codec.thread_count = 1
-    count, skipped = 0, False
+    count, has_begun, has_ended = 0, False, False
     for packet in container.demux(stream):
         # A WAV file is read in blocks, and FFmpeg marks the last block if it is not full.
         if packet.is_corrupt and container.format.name != "wav":
@@ -60,13 +59,11 @@ def _frames(av: Any, container: Any) -> Iterator[Any]:
         except av.InvalidDataError:
             if container.format.name != "mp3":
                 raise
-            skipped = True  # MP3 files have tags between and after their frames
+            has_ended = has_begun  # an MP3 file may have other bytes before and after its frames
             continue
-        if skipped and frames:
-            warnings.warn(
-                "An MP3 file has a tag or damage between its frames. The frame there is left out.",
-                stacklevel=1,
-            )
+        if has_ended and frames:
+            raise ValueError(f"it is damaged, after {count - 1:,} packets of sound")
+        has_begun = has_begun or bool(frames)
         yield from frames
     if "mp4" in container.format.name and count < (listed := len(stream.index_entries)):
         raise ValueError(f"it is cut short: it has {count:,} of {listed:,} packets of sound")

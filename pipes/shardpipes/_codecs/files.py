@@ -30,8 +30,17 @@ def stored_files(value: Any) -> Any:
 
 
 def holds_files(value: Any) -> bool:
-    """Whether a value is a `StoredFile` or a list of them."""
-    return type(value) is StoredFile or (type(value) is list and bool(value) and type(value[0]) is StoredFile)
+    """Whether a value is a `StoredFile` or a list of them, in which some may be missing."""
+    if type(value) is list and value:
+        value = next((part for part in value if part is not None), None) if value[0] is None else value[0]
+    return type(value) is StoredFile
+
+
+def decode_each(codec: Codec, value: Any) -> Any:
+    """Decode some bytes, or all those in a list of files."""
+    if type(value) is list:
+        return [codec(part) if isinstance(part, bytes) else part for part in value]
+    return codec(value)
 
 
 def decode_file(table: dict[str, Codec], data: bytes) -> Any:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import io
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from shardpipes._codecs import deep_colour, losses, orientation, png_metadata, tiff
+from shardpipes._codecs import deep_colour, orientation, pictures, png_metadata, tiff
 from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
 
 T = TypeVar("T")
@@ -22,6 +21,8 @@ T = TypeVar("T")
 EXTENSIONS = frozenset(
     "apng avif bmp dib gif ico j2k jfif jp2 jpe jpeg jpg pbm pcx pgm png pnm ppm tga tif tiff webp".split()  # noqa: SIM905
 )
+_PNG_BIT_DEPTH = 24
+"""The offset of that byte in a PNG file."""
 
 # A file's content decides its format, not its name. Pillow knows more formats than these, but some of the
 # others start external programs.
@@ -65,6 +66,14 @@ def identify(data: bytes) -> ImageFile.ImageFile:
         raise ValueError(f"not an image in a known format: it starts with {data[:24]!r}") from None
 
 
+def size_of(data: bytes) -> tuple[int, int]:
+    """Return an image's width and height, from its header alone."""
+    if data.startswith(tiff.MAGIC):  # Pillow cannot open every TIFF
+        page = tiff.Tiff(data).pages[0]
+        return page.imagewidth, page.imagelength
+    return identify(data).size
+
+
 def is_rotated(image: Image.Image) -> bool:
     """Whether the image's EXIF orientation asks for it to be turned or mirrored."""
     try:
@@ -74,14 +83,14 @@ def is_rotated(image: Image.Image) -> bool:
 
 
 def open_image(data: bytes, mode: str, exif_rotate: bool = False) -> Image.Image:
-    """Decode the first page or frame in this Pillow mode, or in the file's own mode if `mode` is empty."""
+    """Decode an image, or an animation's first frame, in this Pillow mode or else in the file's own."""
     if data.startswith(tiff.MAGIC):
-        return _load_in_mode(tiff.Tiff(data).first_page(keep_mode=not mode), mode, exif_rotate)
+        return _load_in_mode(tiff.Tiff(data).only_page(keep_mode=not mode), mode, exif_rotate)
     return _open_and_read(partial(_first_frame, mode, exif_rotate), data)
 
 
-def decode_image(data: bytes, form: str, exif_rotate: bool = False) -> Any:
-    """Decode an image into one of the `FORMS`."""
+def decode_image(data: bytes, form: str = "pil", exif_rotate: bool = False) -> Any:
+    """Decode the bytes of an image file into one of the forms that the `decode` stage takes."""
     container, mode, floats = FORMS[form]
     if container == "pil":
         return open_image(data, mode, exif_rotate)
@@ -100,9 +109,18 @@ def decode_image(data: bytes, form: str, exif_rotate: bool = False) -> Any:
     return torch.from_numpy(pixels) if container == "torch" else pixels
 
 
-def warn_of_further_frames(image: Image.Image) -> None:
-    if len(_frame_numbers(image, most=2)) > 1:
-        losses.warn_of_lost_pages()
+def has_frames(image: Image.Image) -> bool:
+    """Whether an open file has more than one frame or page."""
+    return len(_frame_numbers(image, most=2)) > 1
+
+
+def frames_of(file: Image.Image) -> Iterator[Image.Image]:
+    """Yield a copy of each frame or page of an open file. This moves the file to its last frame."""
+    # Each frame of a GIF may have a palette of its own, so its palette numbers mean nothing.
+    mode = ("RGBA" if file.has_transparency_data else "RGB") if file.format == "GIF" else None
+    for number in _frame_numbers(file):
+        file.seek(number)
+        yield file.convert(mode or file.mode)
 
 
 def _open_and_read(read: Callable[[ImageFile.ImageFile, bytes], T], data: bytes) -> T:
@@ -124,30 +142,39 @@ def _open_and_read(read: Callable[[ImageFile.ImageFile, bytes], T], data: bytes)
 
 
 def _first_frame(mode: str, exif_rotate: bool, file: ImageFile.ImageFile, data: bytes) -> Image.Image:
-    if deep_colour.is_deep(file, data):
-        if not mode:
-            raise ValueError(
-                f'Pillow would cut this {file.format} to 8 bits. The form "native" keeps it whole.'
-            )
-        losses.warn_of_lost_depth()
-        if file.format == "JPEG2000":
-            deep_colour.restore_highlights(file, data)
-    warn_of_further_frames(file)
+    is_deep = deep_colour.is_deep(file, data)
+    if is_deep and not mode:
+        raise ValueError(f'Pillow would cut this {file.format} to 8 bits. The form "native" keeps it whole.')
+    if is_deep and file.format == "JPEG2000":
+        deep_colour.restore_highlights(file, data)
+    has_colour_key = file.format == "PNG" and file.mode not in ("1", "P") and "transparency" in file.info
+    if mode and has_colour_key:
+        return _load_in_mode(_with_colour_key_as_alpha(file, data, is_deep), mode, exif_rotate)
     return _load_in_mode(file, mode, exif_rotate)
+
+
+def _with_colour_key_as_alpha(file: ImageFile.ImageFile, data: bytes, is_deep: bool) -> Image.Image:
+    """Make an alpha band of the colour that a PNG names as transparent, which Pillow finds only at 8 bits."""
+    values = np.atleast_3d(deep_colour.read(file, data) if is_deep else np.asarray(file))
+    key, bits = np.array(file.info["transparency"]), data[_PNG_BIT_DEPTH]
+    if bits < 8:  # Pillow has scaled the values up, but not the key
+        key *= 255 // (2**bits - 1)
+    alpha = (values != key).any(2)
+    image = Image.fromarray(np.dstack([pictures.eight_bits(values), pictures.eight_bits(alpha)]))
+    image.info = {name: value for name, value in file.info.items() if name != "transparency"}
+    return image
 
 
 def _all_frames(exif_rotate: bool, file: ImageFile.ImageFile, data: bytes) -> tuple[NDArray[Any], bool]:
     """Return the unconverted values of all frames, and whether their last axis is the bands of a pixel."""
     is_deep = deep_colour.is_deep(file, data)
-    numbers = _frame_numbers(file)
-    if len(numbers) > 1:
+    if has_frames(file):
         if is_deep:
-            warnings.warn(
-                "An animation with more than 8 bits a value is being reduced to 8.",
-                losses.LossWarning,
-                stacklevel=1,
+            raise ValueError(
+                "an animation in colour of more than 8 bits cannot be decoded whole. The form "
+                '"rgb8" gives its first frame, and decode(fields=...) takes a function of your own.'
             )
-        stack = _stack_frames(file, numbers, exif_rotate)
+        stack = _stack_frames(file, exif_rotate)
         return stack, stack.ndim == 4
     if not is_deep:
         pixels = np.asarray(_load_in_mode(file, "", exif_rotate))
@@ -168,42 +195,35 @@ def _frame_numbers(image: Any, most: int | None = None) -> Sequence[int]:
     size, numbers = image.size, [0]
     for number in range(1, image.n_frames):
         with suppress(OSError, SyntaxError, ValueError):
-            other = Image.open(io.BytesIO(image.fp.getvalue()), formats=("JPEG",))
+            other = Image.open(image._fp, formats=("JPEG",))  # `fp` is gone once the image is loaded
             other.seek(number)
             if other.size == size and other.mode == image.mode:
                 numbers.append(number)
     return numbers
 
 
-def _stack_frames(file: ImageFile.ImageFile, numbers: Sequence[int], exif_rotate: bool) -> NDArray[Any]:
-    if 4 * len(numbers) * file.width * file.height > LARGEST_UNPACKED:
+def _stack_frames(file: ImageFile.ImageFile, exif_rotate: bool) -> NDArray[Any]:
+    if 4 * len(_frame_numbers(file)) * file.width * file.height > LARGEST_UNPACKED:
         raise too_large()
-    # Each frame of a GIF may have a palette of its own, so palette indices cannot be stacked.
-    mode = file.mode
-    if file.format == "GIF":
-        mode = "RGBA" if file.has_transparency_data else "RGB"
     exif_orientation = file.getexif()[orientation.TAG] if exif_rotate and is_rotated(file) else None
-    frames = []
-    for number in numbers:
-        file.seek(number)
-        frames.append(np.asarray(file.convert(mode)))
-    return orientation.oriented(np.stack(frames), exif_orientation, has_bands=frames[0].ndim == 3)
+    stack = np.stack([np.asarray(frame) for frame in frames_of(file)])
+    return orientation.oriented(stack, exif_orientation, has_bands=stack.ndim == 4)
 
 
 def _load_in_mode(image: Image.Image, mode: str, exif_rotate: bool) -> Image.Image:
-    """Load an image and convert it to `mode`, with a warning if values are clipped or truncated."""
+    """Load an image, and unless `mode` is empty reduce it to a picture in that mode."""
     image.load()
+    is_ppm = image.format == "PPM"
+    if getattr(image, "is_animated", False):
+        image = image.copy()  # which is this frame alone
     if exif_rotate and is_rotated(image):
         image = ImageOps.exif_transpose(image)
-    if mode and image.mode[0] in "IF":
+    if not mode:
+        return image
+    if pictures.is_deep_grey(image):
         values = np.asarray(image)
-        if values.max() > 255:
-            losses.warn_of_image_loss(
-                "An image with more than 8 bits a value is being clipped at 255", "its depth"
-            )
-        elif values.min() < 0 or (image.mode == "F" and (values != np.floor(values)).any()):
-            losses.warn_of_image_loss(
-                "An image with fractions or negative values is being cut to whole numbers from 0", "its depth"
-            )
-    mode = mode or image.mode
-    return image if image.mode == mode and not getattr(image, "is_animated", False) else image.convert(mode)
+        if is_ppm and image.mode == "I":  # Pillow scales a deep PGM to 16 bits, but holds it in 32
+            values = values.astype(np.uint16)
+        info, image = image.info, Image.fromarray(pictures.eight_bits(values))
+        image.info = info
+    return pictures.in_mode(image, mode)

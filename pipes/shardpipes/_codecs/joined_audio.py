@@ -5,13 +5,17 @@ from __future__ import annotations
 import re
 from itertools import pairwise
 
-from shardpipes._codecs.lengths import OGG_PAGE, after_id3_tags
+from shardpipes._codecs import ogg
+from shardpipes._codecs.lengths import after_id3_tags
 
-_OGG_FIRST_PAGE = OGG_PAGE + b"\x02"
+_OGG_FIRST_PAGE = ogg.PAGE + b"\x02"
 _FLAC_START = re.compile(rb"fLaC[\x00\x80]\x00\x00\x22")
-# An MP3 file starts with an ID3v2 tag, or with the empty frame that holds a Xing header.
+# An MP3 file starts with an ID3v2 tag, with the empty frame that holds a Xing header, or with the first frame
+# after the ID3v1 or APE tag that ends another file.
 _MP3_START = re.compile(
-    rb"ID3[\x02-\x04]\x00.[\x00-\x7f]{4}|\xff[\xe2-\xfb]..\x00{9,32}(?:Xing|Info)", re.DOTALL
+    rb"ID3[\x02-\x04]\x00.[\x00-\x7f]{4}"
+    rb"|\xff[\xe2-\xfb](?:..\x00{9,32}(?:Xing|Info)|(?<=TAG.{127})|(?<=APETAGEX.{26}))",
+    re.DOTALL,
 )
 
 
@@ -22,7 +26,7 @@ def split_ogg(data: bytes) -> list[bytes]:
     """
     starts, at = [0], 0
     while (at := data.find(_OGG_FIRST_PAGE, at + 1)) > 0:
-        if not data.startswith(_OGG_FIRST_PAGE, data.rfind(OGG_PAGE, 0, at)):
+        if not data.startswith(_OGG_FIRST_PAGE, data.rfind(ogg.PAGE, 0, at)):
             starts.append(at)
     return _split(data, starts)
 

@@ -12,7 +12,7 @@ from PIL import Image
 _BASELINE_FRAME = 0xC0
 _HUFFMAN_FRAMES = (_BASELINE_FRAME, 0xC1, 0xC2)  # the others are extended and progressive
 _START_OF_SCAN = 0xDA
-_APP2 = 0xE2
+_APP1 = 0xE1
 _END_OF_IMAGE = b"\xff\xd9"
 _ALLOWED_IN_SCAN = bytes([0, *range(0xD0, 0xD8)])
 """What may follow the byte 0xFF within a scan: a zero, which escapes it, or a restart marker."""
@@ -28,8 +28,6 @@ class Frame(NamedTuple):
     height: int
     height_offset: int
     """Where in the file the height is stored."""
-    lists_other_pictures: bool
-    """Whether this is an MPO file, such as a stereo pair or a photograph with its preview."""
 
 
 def read_frame(data: bytes) -> Frame | None:
@@ -40,15 +38,13 @@ def read_frame(data: bytes) -> Frame | None:
     """
     if not data.startswith(b"\xff\xd8") or not data.endswith(_END_OF_IMAGE):
         return None
-    at, lists_other_pictures = 2, False
+    at = 2
     while at + 10 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
         if data[at + 1] in _HUFFMAN_FRAMES:
             height, width = int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9])
             usual = data[at + 4] == 8 and data[at + 9] in (1, 3)
             fits = 0 < width * height <= (Image.MAX_IMAGE_PIXELS or width * height)
-            return Frame(width, height, at + 5, lists_other_pictures) if usual and fits else None
-        if data[at + 1] == _APP2 and data.startswith(b"MPF\0", at + 4):
-            lists_other_pictures = True
+            return Frame(width, height, at + 5) if usual and fits else None
         at += 2 + int.from_bytes(data[at + 2 : at + 4])
     return None
 
@@ -81,6 +77,18 @@ def suits_a_gpu(data: bytes, frame: Frame) -> bool:
     except (ValueError, KeyError) as error:
         return "extraneous bytes before marker 0xd" in str(error)
     return True
+
+
+def without_exif(data: bytes) -> bytes:
+    """Return a file that suits a GPU without its EXIF data, by which torchcodec would always turn it."""
+    kept, start, at = [], 0, 2
+    while at + 4 < len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
+        end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if data[at + 1] == _APP1:
+            kept.append(data[start:at])
+            start = end
+        at = end
+    return b"".join([*kept, data[start:]])
 
 
 def _has_stray_marker(scan: NDArray[np.uint8]) -> bool:

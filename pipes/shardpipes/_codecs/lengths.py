@@ -3,38 +3,20 @@
 from __future__ import annotations
 
 import re
-import warnings
+
+from shardpipes._codecs import ogg
 
 _MATROSKA_SEGMENT = b"\x18S\x80g"
 _PLACEHOLDER_SIZE = 0x7F000000
 """A writer that cannot go back to fill in the length leaves a number at least this large."""
 
-OGG_PAGE = b"OggS\0"
-_OGG_PAGE_HEADER = 27
-_OGG_END_OF_STREAM = 4
-
 
 def check_whole(data: bytes) -> None:
-    """Raise if a file is shorter than its header claims."""
+    """Raise if a file is shorter than its header claims, or lacks the end that its format has."""
+    if data.startswith(ogg.PAGE):
+        ogg.check_pages(data)
     if (claimed := _claimed_size(data)) > len(data):
         raise ValueError(f"it is cut short: it has {len(data):,} of {claimed:,} bytes")
-
-
-def check_whole_ogg(data: bytes) -> None:
-    """Raise if an Ogg file ends inside a page, and warn if its last page is not marked as the last.
-
-    An Ogg file does not state its length, but each page states its own.
-    """
-    at = data.rfind(OGG_PAGE)
-    body = at + _OGG_PAGE_HEADER + int.from_bytes(data[at + 26 : at + 27])
-    if body + sum(data[at + _OGG_PAGE_HEADER : body]) > len(data):
-        raise ValueError("it is cut short: it ends inside an Ogg page")
-    if not data[at + 5] & _OGG_END_OF_STREAM:
-        warnings.warn(
-            "An Ogg file lacks the mark that ends a stream, so it may be cut short. All the sound that it "
-            "holds is decoded.",
-            stacklevel=1,
-        )
 
 
 def after_id3_tags(data: bytes, start: int = 0) -> int:
@@ -46,7 +28,13 @@ def after_id3_tags(data: bytes, start: int = 0) -> int:
     return start
 
 
-def xing_header(data: bytes) -> int | None:
+def counts_mp3_frames(data: bytes) -> bool:
+    """Whether an MP3 file states how many frames it has."""
+    xing = _xing_header(data)
+    return xing is not None and bool(int.from_bytes(data[xing + 4 : xing + 8]) & 1)
+
+
+def _xing_header(data: bytes) -> int | None:
     """Return the offset of an MP3's Xing header, which counts its frames and bytes, or `None`."""
     start = after_id3_tags(data)
     if data[start : start + 1] != b"\xff":
@@ -78,7 +66,7 @@ def _claimed_size(data: bytes) -> int:
         case b"NIST":
             size = _sphere_size(data[:1024])
         case _:
-            xing = xing_header(data)
+            xing = _xing_header(data)
             counts_bytes = xing and int.from_bytes(data[xing + 4 : xing + 8]) & 3 == 3
             size = int.from_bytes(data[xing + 12 : xing + 16]) if xing and counts_bytes else 0
     return size if size < _PLACEHOLDER_SIZE else 0

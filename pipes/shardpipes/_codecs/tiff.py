@@ -5,20 +5,20 @@ from __future__ import annotations
 import io
 import math
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipes._codecs import deep_colour, losses
+from shardpipes._codecs import deep_colour, pictures
 from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
 from shardpipes._codecs.orientation import TAG, oriented
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
-_MIN_IS_WHITE, _RGB, _CMYK = 0, 2, 5
+_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _CMYK = 0, 1, 2, 5
+_PREMULTIPLIED_ALPHA, _ALPHA = 1, 2
 _SEPARATE_PLANES = 2
 _IN_NATIVE_ORDER = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 """The raw mode to use in place of each one that Pillow gets wrong for compressed files.
@@ -26,7 +26,18 @@ _IN_NATIVE_ORDER = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 Decompressed values reach Pillow in the machine's byte order, but in these modes it takes them as big-endian.
 """
 _FIT_PILLOWS_GREY = ("bool", "uint8", "int8", "uint16", "int16", "int32", "float16", "float32")
-_BAND_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_PICTURE_MODES: dict[tuple[int, tuple[int, ...]], str] = {
+    (_MIN_IS_WHITE, ()): "L",
+    (_MIN_IS_WHITE, (_ALPHA,)): "LA",
+    (_MIN_IS_BLACK, ()): "L",
+    (_MIN_IS_BLACK, (_ALPHA,)): "LA",
+    (_MIN_IS_BLACK, (_PREMULTIPLIED_ALPHA,)): "La",
+    (_RGB, ()): "RGB",
+    (_RGB, (_ALPHA,)): "RGBA",
+    (_RGB, (_PREMULTIPLIED_ALPHA,)): "RGBa",
+    (_CMYK, ()): "CMYK",
+}
+"""Pillow's mode for a page, by its kind of colours and the meanings of its further bands."""
 
 
 class Tiff:
@@ -50,25 +61,18 @@ class Tiff:
 
     def pixels(self) -> NDArray[Any]:
         """Decode every page into one array, with the pages first and the bands last."""
-        first = self.pages[0]
-        pages = self.pages
+        first, pages = self.pages[0], self.pages
         if any((page.shape, page.dtype) != (first.shape, first.dtype) for page in pages):
-            warnings.warn(
-                "The pages of a TIFF file differ in size or type, so only the first is decoded. To keep "
-                'them all, decode it in a pipe of your own, with decode(fields={"tif": function}).',
-                losses.LossWarning,
-                stacklevel=1,
+            raise ValueError(
+                f"its {len(pages)} pages differ in size or type, so they make no array. Decode it with a "
+                'function of your own, as in decode(fields={"tif": function}).'
             )
-            pages = [first]
         self._check_size(len(pages) * first.size)
         if (series := self._described_series()) is not None and len(pages) < series.size // first.size:
             self._check_size(series.size)  # ImageJ lists only the first page of a large stack
             return self._arranged(series.asarray(maxworkers=1).reshape(-1, *first.shape), first)
-        if self._file.is_imagej and self._file.imagej_metadata.get("images", 1) > len(self.pages):
-            warnings.warn(
-                "A TIFF file from ImageJ holds fewer pages than it states, so it may be cut short.",
-                stacklevel=1,
-            )
+        if (stated := self._pages_stated_by_imagej()) > len(pages):
+            raise ValueError(f"it is cut short: it has {len(pages):,} of the {stated:,} pages that it states")
         if len(pages) == 1:
             return self._page_pixels(first)
         stack = np.stack([self._page_pixels(page) for page in pages])
@@ -76,26 +80,34 @@ class Tiff:
             return stack.reshape(*series.shape[: -first.ndim], *stack.shape[1:])
         return stack
 
-    def first_page(self, keep_mode: bool) -> Image.Image:
-        """Decode as much of the first page as Pillow can hold, and warn of anything that is lost."""
+    def only_page(self, keep_mode: bool) -> Image.Image:
+        """Decode a file that is one picture, with its own depth or else with 8 bits. A stack is refused."""
         page = self.pages[0]
         series = self._described_series() if len(self.pages) == 1 else None
-        if len(self.pages) > 1 or page.imagedepth > 1 or (series is not None and series.size > page.size):
-            losses.warn_of_lost_pages()
+        described = 1 if series is None else series.size // page.size
+        if (count := max(len(self.pages) * page.imagedepth, described, self._pages_stated_by_imagej())) > 1:
+            raise ValueError(
+                f"this TIFF file is a stack of {count:,} pages, and not one picture. The form "
+                '"native" gives them all, as in decode("native").'
+            )
         image: Image.Image | None = self._open_with_pillow(page)
-        if image is not None and _pillow_keeps_all(image, page):
-            return image
-        if keep_mode and (page.samplesperpixel > 1 or str(page.dtype) not in _FIT_PILLOWS_GREY):
-            raise ValueError(f'Pillow has no mode for {_describe(page)}. The form "native" keeps them whole.')
-        if image is not None and page.samplesperpixel > 1 and not _pillow_misreads(image, page):
-            if len(image.getbands()) < page.samplesperpixel:
-                _warn_of_lost_bands()
-            if page.bitspersample > 8:
-                losses.warn_of_lost_depth()
+        if keep_mode:
+            if image is not None and _pillow_keeps_all(image, page):
+                return image
+            if page.samplesperpixel > 1 or str(page.dtype) not in _FIT_PILLOWS_GREY:
+                raise ValueError(
+                    f'Pillow has no mode for {_describe(page)}. The form "native" keeps them whole.'
+                )
+        elif image is not None and _pillow_shows(image, page):
             return image
         self._check_size(page.size)
         pixels = self._page_pixels(page)
-        return _as_image(pixels[0] if page.imagedepth > 1 else pixels, page)
+        if not keep_mode:
+            return _as_picture(pixels, page)
+        return Image.fromarray(pixels.astype({"i": "i4", "f": "f4"}.get(pixels.dtype.kind, pixels.dtype)))
+
+    def _pages_stated_by_imagej(self) -> int:
+        return int(self._file.imagej_metadata.get("images", 1)) if self._file.is_imagej else 1
 
     def _check_whole(self, pages: list[Any]) -> None:
         """Raise if a page lies beyond the end of the file, which tifffile would only log."""
@@ -141,13 +153,8 @@ class Tiff:
         # Pillow converts what has 8 bits or fewer, such as YCbCr, and is needed for JPEG and LZW.
         image = self._open_with_pillow(page) if np.max(page.bitspersample) <= 8 else None
         if image is not None and _pillow_keeps_all(image, page):
-            if page.photometric == _MIN_IS_WHITE:
-                warnings.warn(
-                    "A TIFF file is marked as min-is-white, so its values are inverted, as a viewer would "
-                    'show them. If it holds a mask or labels, write it with photometric="minisblack".',
-                    stacklevel=1,
-                )
-            return np.asarray(image)
+            # Pillow inverts a page in which zero is white, to show it. An array has the stored values.
+            return ~np.asarray(image) if page.photometric == _MIN_IS_WHITE else np.asarray(image)
         try:
             return self._arranged(page.asarray(maxworkers=1), page)
         except (ValueError, NotImplementedError, ImportError) as error:
@@ -207,30 +214,26 @@ def _pillow_keeps_all(image: Any, page: Any) -> bool:
     return bool(page.bitspersample <= 8 and len(image.getbands()) == page.samplesperpixel)
 
 
-def _as_image(pixels: NDArray[Any], page: Any) -> Image.Image:
-    """Convert a page that Pillow cannot read itself to the nearest of Pillow's modes."""
-    if pixels.ndim == 2 and (pixels.dtype.kind == "b" or pixels.dtype == np.uint8):
-        return Image.fromarray(pixels)
-    if pixels.ndim == 2 and pixels.dtype.kind in "iuf":
-        fits = pixels.dtype.kind != "f" and pixels.max() < 2**31
-        return Image.fromarray(pixels.astype(np.int32 if fits else np.float32))
-    colours = {_RGB: 3, _CMYK: 4}.get(page.photometric)
-    are_fractions = pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1
-    has_alpha = page.extrasamples[:1] in ((1,), (2,)) and page.photometric != _CMYK
-    if (colours is None and not has_alpha) or not (are_fractions or pixels.dtype.name in ("uint8", "uint16")):
-        raise ValueError(f'{_describe(page)} do not fit an 8-bit image. The form "native" keeps them whole.')
-    bands = (colours or 1) + has_alpha
-    if bands < page.samplesperpixel:
-        _warn_of_lost_bands()
-    if pixels.dtype != np.uint8:
-        losses.warn_of_lost_depth()
-        pixels = np.rint(pixels * 255) if are_fractions else pixels >> 8
-    mode = "CMYK" if page.photometric == _CMYK else _BAND_MODES[bands]
-    return Image.frombytes(mode, pixels.shape[1::-1], pixels[..., :bands].astype(np.uint8).tobytes())
+def _pillow_shows(image: Any, page: Any) -> bool:
+    """Whether Pillow makes the right 8-bit picture of this page, with all of its bands."""
+    has_all_bands = len(image.getbands()) == page.samplesperpixel
+    return has_all_bands and not pictures.is_deep_grey(image) and not _pillow_misreads(image, page)
 
 
-def _warn_of_lost_bands() -> None:
-    losses.warn_of_image_loss("A TIFF file has more bands than its colours, and they are left out", "them")
+def _as_picture(pixels: NDArray[Any], page: Any) -> Image.Image:
+    """Make an 8-bit image of the stored values of a page."""
+    mode = _PICTURE_MODES.get((page.photometric, page.extrasamples))
+    if mode is None or len(mode) != page.samplesperpixel:
+        raise ValueError(
+            f"{_describe(page)} are not just grey or colours with alpha, so they make no picture. The form "
+            '"native" keeps them whole, as in decode("native").'
+        )
+    bits = page.bitspersample if isinstance(page.bitspersample, int) else None
+    pixels = np.atleast_3d(pictures.eight_bits(pixels, bits)).copy()
+    if page.photometric == _MIN_IS_WHITE:
+        pixels[..., 0] = ~pixels[..., 0]
+    # Pillow's `convert` divides by a premultiplied alpha.
+    return Image.frombytes(mode, pixels.shape[1::-1], pixels.tobytes()).convert(mode.upper())
 
 
 def _describe(page: Any) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -13,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from shardpipes._codecs.arrays import LARGEST_UNPACKED, too_large
 from shardpipes._codecs.lengths import check_whole
-from shardpipes._codecs.losses import LossWarning
+from shardpipes._codecs.pictures import in_mode
 from shardpipes._errors import import_extra
 
 FIELDS = "mp4;webm;mkv;mov;avi"
@@ -108,18 +108,13 @@ def _pixel_aspect(stream: Any) -> float:
 
 def _pixels(scaler: Any, frame: Any, aspect: float, size: int | None) -> NDArray[np.uint8]:
     """Return a frame's RGB pixels as a player shows them, scaled and cropped if there is a `size`."""
-    if frame.format.components[0].bits > 8:
-        warnings.warn(
-            "A video with more than 8 bits a value is being reduced to 8. To keep its depth, decode it "
-            'in a pipe of your own, with decode(fields={"mp4": function}).',
-            LossWarning,
-            stacklevel=1,
-        )
     scale = 1 if size is None else size / min(frame.width * aspect, frame.height)
     width, height = max(round(frame.width * aspect * scale), 1), round(frame.height * scale)
     if 3 * width * height > LARGEST_UNPACKED:
         raise too_large()
-    pixels = _upright(scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray(), frame)
+    has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    pixels = scaler.reformat(frame, width, height, "rgba" if has_alpha else "rgb24", threads=1).to_ndarray()
+    pixels = _upright(np.asarray(in_mode(Image.fromarray(pixels), "RGB")) if has_alpha else pixels, frame)
     if size is None:
         return pixels
     top, left = ((side - size) // 2 for side in pixels.shape[:2])
@@ -142,12 +137,13 @@ def _display_matrix(frame: Any) -> tuple[float, float, float, float]:
 
 
 def _upright(pixels: NDArray[np.uint8], frame: Any) -> NDArray[np.uint8]:
-    """Turn and mirror a frame's pixels as its display matrix says, to the nearest 90 degrees."""
+    """Turn and mirror a frame's pixels as its display matrix says."""
     a, b, c, d = _display_matrix(frame)
-    if (a or d) and (b or c):
-        warnings.warn(
-            "A video is tagged with a rotation that is no multiple of 90 degrees. The nearest is applied.",
-            stacklevel=1,
+    angle = math.degrees(math.atan2(b, a))
+    if abs(math.remainder(angle, 90)) > 1:
+        raise ValueError(
+            f"it is to be shown turned by {angle:.0f} degrees, and only quarter turns are applied. Encode it "
+            "again with FFmpeg, which turns its frames."
         )
     if abs(b) > abs(a):
         pixels, a, d = pixels.transpose(1, 0, 2), c, b

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import io
 import math
-import warnings
 import wave
 from typing import Any
 
@@ -16,7 +15,7 @@ from PIL import Image
 
 from shardpipes._codecs.audio import Audio
 from shardpipes._codecs.images import open_image
-from shardpipes._codecs.losses import LossWarning
+from shardpipes._codecs.pictures import in_mode, is_deep_grey
 from shardpipes._inspect.markup import Html, joined, tag
 
 _THUMBNAIL_PIXELS = 128
@@ -42,12 +41,11 @@ def pictures_in(value: Any) -> list[Image.Image]:
     """Return the image that a value holds, or some frames of its video, or nothing."""
     if isinstance(value, bytes) and _is_image_file(value):
         try:
-            with warnings.catch_warnings(action="ignore", category=LossWarning):  # it is only a thumbnail
-                return [open_image(value, "RGB")]
+            return [open_image(value, "RGB")]
         except Exception:  # whoever looks into a dataset wants to see its damaged samples too
             return []
     if isinstance(value, Image.Image) and min(value.size):
-        return [value if value.mode[0] not in "IF" else _to_image(np.asarray(value)[..., None])]
+        return [_to_image(np.asarray(value)[..., None]) if is_deep_grey(value) else value]
     if not is_array(value) or value.ndim not in (3, 4) or min(value.shape) == 0:
         return []
     frames = value[None] if value.ndim == 3 else value[:: math.ceil(len(value) / _MOST_FRAMES)]
@@ -93,7 +91,7 @@ def _to_image(pixels: NDArray[Any]) -> Image.Image:
 
 
 def _thumbnail(image: Image.Image) -> Html:
-    small, stream = image.convert("RGB"), io.BytesIO()
+    small, stream = in_mode(image, "RGB").copy(), io.BytesIO()
     small.thumbnail((2 * _THUMBNAIL_PIXELS, 2 * _THUMBNAIL_PIXELS))
     small.save(stream, "JPEG", quality=80)
     width = max(small.width * (_THUMBNAIL_PIXELS / max(small.size)), 1)

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from shardpipes._codecs.pictures import in_mode
 from shardpipes._inspect.media import is_array, pictures_in
 
 _MASK_NAME = re.compile(r"(?i)mask|seg|label")
@@ -42,7 +43,7 @@ def annotated(fields: Mapping[str, Any]) -> dict[str, Image.Image]:
     name, found = next((pair for pair in pictures if len(pair[1]) == 1), ("", []))
     if not found:
         return {}
-    image = original = found[0].convert("RGB")
+    image = original = in_mode(found[0], "RGB")
     parts = list(_parts({other: value for other, value in fields.items() if other != name}, "", _DEEPEST))
     for part, value in parts:
         if (labels := _as_mask(part, value, image.size)) is not None:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from shardpipes._codecs import audio, table, video
-from shardpipes._codecs.files import StoredFile, decode_file, holds_files
+from shardpipes._codecs.files import StoredFile, decode_each, decode_file, holds_files
 from shardpipes._codecs.images import FORMS, decode_image
 from shardpipes._errors import GraphError, SampleError, ShardError, suggestion, summary
 from shardpipes._graph import checks
@@ -46,6 +46,7 @@ def decode(
     Args:
         images: The form of images: `pil`, `rgb8`, `rgb`, `torchrgb8`, `torchrgb`, or the same with `l` or
             `rgba`, or with `native` to keep each file's mode, depth and pages. `None` leaves them encoded.
+            All but `native` give one picture of 8 bits, and `l` and `rgb` lay transparency on white.
         fields: How to decode particular fields. Each value is a function of the field's bytes, or the name of
             a codec: an extension, an image form, `"audio"`, `"video"`, `"pt"` or `"bytes"`. A `.gz` field is
             unpacked for a named codec, but a function and `"bytes"` get it as it is stored.
@@ -93,7 +94,8 @@ def decode(
         for outer in outer_fields(name):
             if outer not in chosen and table.has_parts(outer):
                 decoder.holders.setdefault(outer, (table.for_field(outer, by_extension), []))[1].append(name)
-    seeded = any(callable(codec) for codec in (fields or {}).values())
+    # A user's own codec may draw random numbers, which must not depend on the worker that runs it.
+    seeded = bool(table.registered) or any(callable(codec) for codec in (fields or {}).values())
     skip = skip_policy("decode", on_error)
     named = tuple(alternatives("decode", names) for names in mentioned)
     stage = ItemStage("decode", decoder, skip=skip, seeded=seeded, on_all=decoder.on_all, named_fields=named)
@@ -208,7 +210,7 @@ class _Decoder:
                 or (is_file and self.of_files)
             ):
                 try:
-                    decoded[field] = list(map(codec, value)) if type(value) is list else codec(value)
+                    decoded[field] = decode_each(codec, value) if is_file else codec(value)
                 except ShardError:
                     raise  # a function could not get the bytes that the field names, which is never skipped
                 except Exception as error:
