@@ -93,7 +93,7 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     options = parser.parse_args()
     data()
-    harness.describe_machine("torch", "torchvision")
+    harness.describe_machine("torch", "torchvision", "torchcodec")
     print(f"{torch.cuda.get_device_name()}, {options.workers} workers, batches of {BATCH}")
     loaders = {
         "decode_device": ours(options.workers, decode_device="cuda"),

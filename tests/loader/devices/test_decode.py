@@ -9,13 +9,14 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import default_collate
+from torchcodec.decoders import decode_jpeg
 from torchvision.transforms import v2
 
 import shardpipes as sp
 from shardpipes._loader.devices import decode
 from support import IMAGE_KINDS, encoded, epochs, loader, noise_image, ranked, until_error, write_tar
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*EXIF", "ignore:.*[Tt]orch[Cc]odec:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*EXIF")
 
 TAKEN_BY_THE_DEVICE = {"4:2:0", "4:2:2", "4:4:4", "restart markers", "grey", "a bad metadata tag"}
 MEAN_ERROR = {"cpu": 0, "cuda": 2}
@@ -134,6 +135,16 @@ def test_an_image_that_must_be_rotated_is(photos, device):
     assert_close(found["jpg"], expected["jpg"], device)
 
 
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_the_device_turns_no_image_that_was_not_to_be_rotated(photos, device, decoder_calls, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    source = sp.from_iterable([{"jpg": encoded(photos[1], exif=exif, xmp=b"<x/>", comment="a note")}])
+    [found], [expected] = (source.decode_center_crop(device=d) for d in (device, None))
+    assert_close(found["jpg"], expected["jpg"], device)
+    assert decoder_calls == [1]
+
+
 def mutations(data, count):
     """Copies of a file with a changed byte in its headers, a changed byte anywhere, or a stretch missing."""
     rng = random.Random(0)
@@ -174,6 +185,28 @@ def test_a_file_that_the_decoder_refuses_goes_through_the_cpu_alone(photos, devi
         found = list(running)
     assert_same_batches(found, list(source.decode_center_crop(64).batch(7).collate()), device)
     assert running.stats()["fallbacks"][0].startswith("1 of 7 images")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="nvJPEG can start here")
+def test_a_decoder_that_cannot_start_is_an_error(pictures, monkeypatch):
+    monkeypatch.setattr(decode, "decode_jpegs", lambda files, _: decode_jpeg(files, device="cuda"))
+    with pytest.raises(sp.GraphError, match="cannot decode even a good JPEG.*with no device"):
+        epochs(sp.graph("image_classification", pictures, decode_device="cpu"), 1)
+
+
+def test_a_lack_of_memory_is_not_taken_for_a_bad_file(photos, device, monkeypatch):
+    real = decode.decode_jpegs
+
+    def with_little_memory(files, device):
+        images = real(files, device)
+        if sum(image.numel() for image in images) > 10_000:
+            raise RuntimeError("an allocation has failed")
+        return images
+
+    monkeypatch.setattr(decode, "decode_jpegs", with_little_memory)
+    source = sp.from_iterable([{"jpg": encoded(photos[0].resize((90, 60)))}] * 4)
+    with pytest.raises(sp.GraphError, match="good JPEG of 90×60 pixels.*allocation has failed.*memory"):
+        list(source.decode_center_crop(16, device=device, on_error="skip").batch(4).collate())
 
 
 @pytest.fixture

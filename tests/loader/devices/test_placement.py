@@ -140,7 +140,7 @@ def test_an_object_that_moves_itself_is_asked_to():
     assert (moved.values.is_meta, moved.lengths.is_cpu, value.values.is_cpu) == (True, True, True)
 
 
-def test_a_method_named_to_that_means_something_else_is_warned_of():
+def test_a_method_named_to_that_means_something_else_is_refused():
     @dataclass
     class Distance:
         metres: torch.Tensor
@@ -148,8 +148,8 @@ def test_a_method_named_to_that_means_something_else_is_warned_of():
         def to(self, unit):
             return self.metres * {"km": 0.001}[unit]
 
-    with pytest.warns(UserWarning, match=r"Distance.to\(\) failed with KeyError"):
-        assert placed(Distance(ONES)).metres.is_meta
+    with pytest.raises(sp.GraphError, match=r"Distance.to\(\).*failed with KeyError.*into tensors"):
+        placed(Distance(ONES))
 
 
 def test_pinning_comes_first_and_asks_objects_that_pin_themselves(monkeypatch):

@@ -1,5 +1,6 @@
 """A batch is put on its device ahead of time, and that shows neither in the batches nor in the states."""
 
+import functools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,9 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import shardpipes as sp
-from shardpipes._loader.devices import decode
+from shardpipes._loader.devices import decode, prefetch
 from shardpipes._loader.devices.prefetch import DevicePrefetcher
 from support import ROOT, epochs, eventually, loader, plain_torchrun, until_error
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*[Tt]orch[Cc]odec:DeprecationWarning")
 
 BLOCKS = sp.from_iterable(range(40)).map(lambda n: torch.full((1_000_000,), n)).batch(2).collate()
 
@@ -82,6 +81,7 @@ def test_a_copy_is_pinned_and_finished_on_the_side_stream_before_the_trainer_is_
     )
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: False)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: cuda.record_stream(stream))
+    monkeypatch.setattr(prefetch, "_side_stream", functools.cache(prefetch._side_stream.__wrapped__))
     steps = [({"plain": torch.ones(2), "packed": pack_sequence([torch.ones(2)])}, False, None)]
     [(batch, _, _)] = DevicePrefetcher((), meta, copies=True, reads_ahead=True)(iter(steps))
     assert (batch["plain"].is_meta, batch["packed"].data.is_cpu) == (True, True)
@@ -90,6 +90,8 @@ def test_a_copy_is_pinned_and_finished_on_the_side_stream_before_the_trainer_is_
         *("Stream().synchronize", "current_stream", "record_stream"),
     ]
     cuda.pin.assert_called_once_with(True)
+    list(DevicePrefetcher((), meta, copies=True, reads_ahead=True)(iter(steps)))
+    assert (cuda.stream.call_count, cuda.Stream.call_count) == (2, 1)  # a second pass makes no new stream
 
 
 def keep_busy():
@@ -132,6 +134,16 @@ def test_copies_use_a_side_stream_and_a_few_pinned_buffers():
     assert len(sums) == 20
     assert not {event.device_resource_id for event in copies} & {event.device_resource_id for event in sums}
     assert torch.cuda.host_memory_stats()["num_host_alloc"] == allocations > 0
+
+
+@pytest.mark.gpu
+def test_many_passes_take_the_memory_of_a_few():
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in range(32):
+        for batch in sp.DataLoader2(BLOCKS.header(3), device="cuda"):
+            batch.sum().item()
+    assert torch.cuda.memory_reserved() - before < 16 * batch.nbytes
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The GPU's kernel gives the pixels of the CPU's resizer. With no GPU, Triton's interpreter runs it."""
 
 import json
+import math
 
 import pytest
 
@@ -38,3 +39,37 @@ def test_no_value_differs_by_more_than_rounding(device):
     interprets = str(int(device == "cpu"))
     *resized, copied = json.loads(run_script(SCRIPT, device, env={"TRITON_INTERPRET": interprets}))
     assert (max(resized), copied) == (1, 0)
+
+
+COMPILING = """
+    import json
+    import torch, triton
+    from triton.backends.compiler import GPUTarget
+    from shardpipes._codecs.crops import Crop
+    from shardpipes._loader.devices import resize_kernel
+
+    class AbsentGpu:
+        '''What Triton asks of a driver in order to compile.'''
+        get_current_device = get_current_stream = lambda *_: 0
+        get_current_target = lambda _: GPUTarget("cuda", 90, 32)
+        get_active_torch_device = lambda _: torch.device("cpu")
+
+    class CompilesInsteadOfRunning:
+        def __getitem__(self, grid, kernel=resize_kernel._resize):
+            return lambda *arguments: launches.append(
+                [len(kernel.warmup(*arguments, grid=grid).asm["cubin"]), grid]
+            )
+
+    triton.runtime.driver.set_active(AbsentGpu())
+    resize_kernel._resize, launches = CompilesInsteadOfRunning(), []
+    for count, side in (2, 4096), (70_000, 2):
+        out = torch.empty((count, 3, side, side), dtype=torch.uint8)
+        resize_kernel.resize_crops([out[0]] * count, [Crop(0, 0, 1, 1)] * count, out)
+    print(json.dumps(launches))
+"""
+
+
+def test_the_kernel_compiles_and_its_grid_fits_cuda_for_large_images_and_large_batches(tmp_path):
+    launches = json.loads(run_script(COMPILING, env={"TRITON_CACHE_DIR": str(tmp_path)}))
+    assert [(size > 0, math.prod(grid)) for size, grid in launches] == [(True, 2 * 65_536), (True, 70_000)]
+    assert all(extent <= 65_535 for _, grid in launches for extent in grid[1:])

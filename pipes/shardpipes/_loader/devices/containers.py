@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
-import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType, SimpleNamespace
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipes._errors import summary
+from shardpipes._errors import GraphError, summary
 
 _HOLD_NO_TENSORS = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, ModuleType)
 _BUILT_IN_BASES = (OrderedDict, defaultdict, dict, list, tuple, deque, SimpleNamespace, object)
@@ -66,12 +65,12 @@ class _TensorMapper:
                 return self._by_own_method(value)
             except RuntimeError:  # such as a device that is out of memory
                 raise
-            except Exception as error:  # the method may mean something else, such as a change of units
-                warnings.warn(
-                    f"{type(value).__name__}.{self.method_name}() failed with {summary(error)}. The object "
-                    "is treated as if it had no such method.",
-                    stacklevel=2,
-                )
+            except Exception as error:
+                raise GraphError(
+                    f"the loader calls {type(value).__name__}.{self.method_name}() to place that part of a "
+                    f"batch, and it failed with {summary(error)}. If the method means something else, turn "
+                    "the object into tensors in the pipe, or move the batch in your own loop."
+                ) from error
         is_container = isinstance(value, Mapping | Sequence | SimpleNamespace) or dataclasses.is_dataclass(
             value
         )

@@ -12,12 +12,14 @@ import simplejpeg
 import torch
 
 from shardpipes._codecs.crops import Crop, resize_planes
-from shardpipes._errors import import_extra, summary
+from shardpipes._errors import GraphError, import_extra, summary
 from shardpipes._loader.devices.containers import map_all_tensors
 from shardpipes._model.encoded_images import EncodedImages, Entry
 
 _GROUP_PIXELS = 64_000_000
 """So many pixels are decoded at a time, which takes 192 MB however large the images of a batch are."""
+_DECODER_ERRORS = RuntimeError, OSError
+"""The second is raised by a build of torchcodec that is for another version of CUDA."""
 
 
 @dataclass
@@ -63,26 +65,45 @@ class DeviceDecoder:
             return decode_jpegs(files, device)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
+        except _DECODER_ERRORS as error:
             if len(files) > 1:  # the error does not say which file it is about
                 half = len(files) // 2
                 return self._decode_jpegs(files[:half], device) + self._decode_jpegs(files[half:], device)
-            warnings.warn(
-                f"A JPEG was not decoded on {device}, and goes through the CPU instead: {summary(error)}",
-                stacklevel=1,
-            )
+            refusal = summary(error)
         # The worker has checked that libjpeg-turbo finds nothing in this file that it cannot get past.
-        self.left_to_cpu += 1
         pixels = simplejpeg.decode_jpeg(files[0].numpy(), strict=False)
+        _check_decoder(pixels.shape, device)
+        warnings.warn(
+            f"A JPEG was not decoded on {device}, and goes through the CPU instead: {refusal}", stacklevel=1
+        )
+        self.left_to_cpu += 1
         return [torch.from_numpy(pixels).to(device).permute(2, 0, 1)]
 
 
+def _check_decoder(shape: tuple[int, ...], device: torch.device) -> None:
+    """Raise unless the device decodes a good file of this shape.
+
+    torchcodec raises the same `RuntimeError` for a bad file, for a lack of memory and for a decoder that
+    cannot start.
+    """
+    good = bytearray(simplejpeg.encode_jpeg(np.zeros(shape, np.uint8)))
+    try:
+        decode_jpegs([torch.frombuffer(good, dtype=torch.uint8)], device)
+    except _DECODER_ERRORS as error:
+        raise GraphError(
+            f"{device} cannot decode even a good JPEG of {shape[1]}×{shape[0]} pixels ({summary(error)}). If "
+            "its memory is full, free some. Otherwise install the build of torchcodec for your version of "
+            "CUDA, or decode in the workers, with no device."
+        ) from error
+
+
 def decode_jpegs(files: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """Decode with nvJPEG on a GPU, and with libjpeg-turbo on the CPU."""
+    """Decode with nvJPEG on a GPU, and with libjpeg-turbo on the CPU. The files must have no EXIF data."""
     if device.type == "cuda":
-        # The decoder writes on a stream of its own, into memory that the last resize may still be reading.
+        # The hardware decoder does not wait for the stream, and would write into freed memory that the last
+        # resize is still reading.
         torch.cuda.current_stream(device).synchronize()
-    return list(import_extra("torchvision.io", "gpu").decode_jpeg(files, "RGB", device))
+    return list(import_extra("torchcodec.decoders", "gpu").decode_jpeg(files, mode="RGB", device=device))
 
 
 def _groups(entries: list[Entry]) -> Iterator[slice]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -44,7 +45,6 @@ class DevicePrefetcher:
     """How long the thread has worked."""
     waited: float = 0
     """The seconds that the trainer has waited for the thread, after the first batch."""
-    _stream: torch.cuda.Stream | None = field(default=None, init=False)
 
     @property
     def label(self) -> str:
@@ -78,8 +78,7 @@ class DevicePrefetcher:
 
     def _prepare_on_gpu(self, value: Any) -> _Prepared:
         torch.cuda.set_device(self.gpu)  # or this thread would start CUDA on GPU 0 too, on every rank
-        # The high priority lets its short kernels in between those of the training step.
-        self._stream = self._stream or torch.cuda.Stream(self.gpu, priority=-1)
+        stream = _side_stream(self.gpu)
         made: list[torch.Tensor] = []
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
@@ -92,11 +91,11 @@ class DevicePrefetcher:
                 made.append(tensor := staged.to(self.gpu, non_blocking=True))
             return tensor
 
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(stream):
             value = self.decoder(value, made.append) if self.device_stages else value
             # An object with a `to` method is left to `Placement`, because it hides its tensors.
             value = map_tensors(value, place, "to", lambda to: None)
-        self._stream.synchronize()
+        stream.synchronize()
         return _Prepared(value, [tensor for tensor in made if tensor.device == self.gpu])
 
     def _take(self, prepared: _Prepared) -> Any:
@@ -118,6 +117,17 @@ def prefetcher_for(
     if gpu is not None and gpu.index is None:  # each thread has a current GPU of its own
         gpu = torch.device("cuda", torch.cuda.current_device())
     return DevicePrefetcher(device_stages, gpu, copies, reads_ahead)
+
+
+@functools.cache
+def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
+    """Return the stream that all passes of this process use on a GPU.
+
+    torch's allocator keeps freed memory for the stream that took it, so a new stream for each pass would
+    strand a few batches of memory each time. The high priority lets the short kernels of this stream in
+    between those of the training step.
+    """
+    return torch.cuda.Stream(gpu, priority=-1)
 
 
 def _use_one_core() -> None:

@@ -23,7 +23,8 @@ def resize_crops(images: list[torch.Tensor], crops: list[Crop], out: torch.Tenso
     """Write a crop of each uint8 image, 3×H×W, into a row of `out`, which must be contiguous."""
     count, _, height, width = out.shape
     table = torch.from_numpy(_table(images, crops, height, width)).to(out.device)
-    grid = count, triton.cdiv(height * width, _PIXELS_PER_PROGRAM)
+    # CUDA allows only 65,535 programs along a grid's other dimensions, so all of them go in the first.
+    grid = (count * triton.cdiv(height * width, _PIXELS_PER_PROGRAM),)
     _resize[grid](table, out, height, width, _PIXELS_PER_PROGRAM)
 
 
@@ -47,7 +48,8 @@ def _table(images: list[torch.Tensor], crops: list[Crop], out_height: int, out_w
 
 @triton.jit(do_not_specialize=["height", "width"])  # type: ignore[untyped-decorator]
 def _resize(table: tl.tensor, out: tl.tensor, height: int, width: int, block: tl.constexpr) -> None:
-    image = tl.program_id(0).to(tl.int64)
+    programs_per_image = (height * width + block - 1) // block
+    image = (tl.program_id(0) // programs_per_image).to(tl.int64)
     row = table + image * _COLUMNS
     source = tl.load(row).to(tl.int64).to(tl.pointer_type(tl.uint8))
     plane_stride = tl.load(row + 1).to(tl.int32)
@@ -56,7 +58,7 @@ def _resize(table: tl.tensor, out: tl.tensor, height: int, width: int, block: tl
     step_x, step_y = tl.load(row + 5).to(tl.float32), tl.load(row + 7).to(tl.float32)
     end_x, end_y = tl.load(row + 9).to(tl.int32), tl.load(row + 11).to(tl.int32)
 
-    pixel = tl.program_id(1) * block + tl.arange(0, block)
+    pixel = tl.program_id(0) % programs_per_image * block + tl.arange(0, block)
     is_inside = pixel < height * width
     centre_x = tl.load(row + 4).to(tl.float32) + (pixel % width + 0.5) * step_x
     centre_y = tl.load(row + 6).to(tl.float32) + (pixel // width + 0.5) * step_y

@@ -193,8 +193,8 @@ class _Cropper:
         frame = upright_jpeg(data, self.exif_rotate)
         if frame is not None and jpeg.suits_a_gpu(data, frame):
             crop, size = self._choose_crop(seed, frame.width, frame.height)
-            contents = np.frombuffer(data, np.uint8)
-            entry = Entry(len(data), frame.width * frame.height, crop)
+            contents = np.frombuffer(jpeg.without_exif(data), np.uint8)
+            entry = Entry(len(contents), frame.width * frame.height, crop)
         else:
             planes, crop = decode_crop(data, partial(self._choose_crop, seed), self.exif_rotate)
             contents, size = planes.reshape(-1), planes.shape[1:]
