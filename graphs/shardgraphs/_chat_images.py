@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -112,7 +111,7 @@ def decoded(transform: Callable[[Image.Image], Any], packed: bytes) -> list[torc
     pixels = []
     for image in msgpack.unpackb(packed):
         data = _read(image) if isinstance(image, str) else image
-        pixels.append(torch.as_tensor(transform(Image.open(io.BytesIO(data)).convert("RGB"))))
+        pixels.append(torch.as_tensor(transform(sp.decode_image(data))))
     return pixels
 
 

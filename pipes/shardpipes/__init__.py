@@ -2,6 +2,7 @@
 
 from shardpipes import _registered, testing  # noqa: F401
 from shardpipes._codecs.audio import Audio
+from shardpipes._codecs.images import decode_image
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.iterables import from_iterable
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
@@ -50,6 +51,7 @@ __all__ = [
     "TarWriter",
     "ThreadedReadingService",
     "WorkerError",
+    "decode_image",
     "describe",
     "from_iterable",
     "functional_datapipe",

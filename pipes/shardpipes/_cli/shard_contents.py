@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple, cast
 
 from shardpipes._codecs import table
-from shardpipes._codecs.files import decode_file, holds_files
+from shardpipes._codecs.files import decode_each, decode_file, holds_files
 from shardpipes._errors import Damage, PipeError
 from shardpipes._formats.each_shard import each_shard
 from shardpipes._formats.registry import format_of
@@ -91,4 +91,4 @@ def decode_field(codecs: dict[str, table.Codec], field: str, value: Any) -> Any:
     if not isinstance(value, bytes) and not holds_files(value):
         return value
     codec = table.for_field(field, codecs) or partial(decode_file, codecs)
-    return list(map(codec, value)) if isinstance(value, list) else codec(value)
+    return decode_each(codec, value)
