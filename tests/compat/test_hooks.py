@@ -9,11 +9,10 @@ import pytest
 import torch
 
 import shardpipes as sp
-from shardpipes._compat.callers import ACCELERATE_SKIPPER, FABRIC_SETUP, TRAINER_RUN
-from shardpipes._compat.dataloader import LIGHTNING_SAVER
-from shardpipes._compat.pipe_iterator import SPLITTERS
+from shardpipes._compat.callers import ACCELERATE_SKIPPER, FABRIC_SETUP, SPLITTERS, TRAINER_RUN
 from shardpipes._compat.trainers.accelerate import ACCELERATE_PREPARER
 from shardpipes._compat.trainers.handle import FABRIC_ITER, LIGHTNING_RESTORER
+from shardpipes._compat.trainers.lightning_resume import LIGHTNING_SETUP
 from support import run_script, until_error
 
 LOOPS = "lightning.pytorch.loops"
@@ -36,7 +35,18 @@ RELIED_ON = {
     "lightning.pytorch.strategies:ModelParallelStrategy": ("self._device_mesh", "def num_processes"),
     "accelerate:Accelerator": ("self.state.ds_device_mesh",),
     LIGHTNING_RESTORER: ("_load_state_dicts(",),
-    LIGHTNING_SAVER: ("_state_dicts()",),
+    LIGHTNING_SETUP: ("iter(self._data_fetcher)",),
+    f"{LOOPS}.evaluation_loop:_EvaluationLoop": ("def setup_data", "def run"),
+    f"{LOOPS}.prediction_loop:_PredictionLoop": ("def setup_data", "def run"),
+    "torch.utils.data.dataloader:_BaseDataLoaderIter": (
+        "self._index_sampler = loader._index_sampler",
+        "self._next_data()",
+        "self._num_yielded += 1",
+        "self._num_workers =",
+    ),
+    "torch.utils.data.dataloader:DataLoader": ("self._iterator._reset(self)",),
+    "torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader": ("self._iterator._finished",),
+    "datasets.iterable_dataset:IterableDataset": ("self._distributed.world_size", '"examples_iterable"'),
     "accelerate.state:GradientState": ("def _add_dataloader", "def _remove_dataloader", ".end_of_dataloader"),
     "accelerate.data_loader:skip_first_batches": ("dataloader.dataset", "SkipDataLoader("),
     f"{LOOPS}.fit_loop:_FitLoop": ("self._data_fetcher", "self._combined_loader", "self.max_batches"),

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from shardpipes._compat.pipe_iterator import PipeIterator, refuse_second_split
+from shardpipes._compat.torch_passes import Passes, calling_passes
 from shardpipes._graph import graph_pickle
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.pipe import Pipe, info_of, shared_epoch_of
 from shardpipes._graph.registry import attach, builtin
+from shardpipes._graph.shared_epoch import SharedEpoch
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.lengths import known_length, length_of
 
 
 @attach("__iter__")
 def iterate(pipe: Pipe) -> Iterator[Any]:
-    return PipeIterator(pipe, bare_context(pipe))
+    context, passes = bare_context(pipe), calling_passes()
+    return PipeIterator(
+        pipe, replace(context, epoch=passes.epoch(shared_epoch_of(pipe))) if passes else context
+    )
 
 
 @attach("__len__")
@@ -28,7 +35,7 @@ def length(pipe: Pipe) -> int:
 def set_epoch(pipe: Pipe, epoch: int) -> None:
     """Choose the epoch that this pipe gives when it is iterated directly.
 
-    A `DataLoader2` has an epoch of its own.
+    Each pass of one of torch's loaders goes on to the next. A `DataLoader2` has an epoch of its own.
     """
     # Accelerate calls this on every rank, but iterates on only one, so only here can all ranks raise.
     refuse_second_split(pipe, bare_context(pipe).world_size)
@@ -39,7 +46,13 @@ def set_epoch(pipe: Pipe, epoch: int) -> None:
 def _reduce(pipe: Pipe) -> tuple[Any, ...]:
     # The check is made now, because a spawned worker cannot see who started it on its own call stack.
     refuse_second_split(pipe, bare_context(pipe).world_size)
-    return graph_pickle.loads, (graph_pickle.dumps(pipe), shared_epoch_of(pipe))
+    passes = calling_passes() if get_spawning_popen() is not None else None
+    return _loaded, (graph_pickle.dumps(pipe), shared_epoch_of(pipe), passes)
+
+
+def _loaded(pickled: bytes, epoch: SharedEpoch, passes: Passes | None) -> Any:
+    """The passes have told the worker of themselves by being unpickled."""
+    return graph_pickle.loads(pickled, epoch)
 
 
 def bare_context(pipe: Pipe) -> Context:

@@ -15,6 +15,16 @@ ACCELERATE_SKIPPER = "accelerate.data_loader:SkipDataLoader.__iter__"
 TRAINER_RUN = "lightning.pytorch.trainer.trainer:Trainer._run"
 FABRIC_SETUP = "lightning.fabric.fabric:Fabric._setup_dataloader"
 
+SPLITTERS = {
+    "accelerate.data_loader:DataLoaderDispatcher.__iter__": {"ranks"},
+    "accelerate.data_loader:IterableDatasetShard.__iter__": {"ranks"},
+    "webdataset.shardlists:split_by_node": {"ranks"},
+    "webdataset.shardlists:split_by_worker": {"workers"},
+    "torch.utils.data.datapipes.iter.sharding:ShardingFilterIterDataPipe.__iter__": {"ranks", "workers"},
+    "shardpipes._stages.order.split:Split._deal_items": {"ranks"},
+}
+"""The functions that split a dataset which they iterate, each with the readers that it splits among."""
+
 
 def callers() -> Iterator[tuple[str, FrameType]]:
     """Give each calling frame with its `module:qualified name`, starting from the innermost.
@@ -33,6 +43,11 @@ def callers() -> Iterator[tuple[str, FrameType]]:
 def find_caller(*names: str) -> FrameType | None:
     """Return the innermost calling frame that has one of these names, if there is any."""
     return next((frame for name, frame in callers() if name in names), None)
+
+
+def is_split_by_a_caller() -> bool:
+    """Return whether one of the callers divides what it reads among the ranks."""
+    return any("ranks" in SPLITTERS.get(name, ()) for name, _ in callers())
 
 
 def batches_to_skip() -> int:

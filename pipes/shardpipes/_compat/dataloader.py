@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import copy
-import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterDataPipe
 
-from shardpipes._compat.callers import find_caller
 from shardpipes._compat.torchdata.datapipes import identity
 from shardpipes._compat.trainers.accelerate import apply_accelerator
 from shardpipes._compat.trainers.handle import LoaderHandle
+from shardpipes._compat.trainers.lightning_resume import add_resume_hooks
 from shardpipes._compat.trainers.lightning_strategy import FabricHook, follow_lightning_strategy
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.in_process import InProcessReadingService
@@ -28,8 +26,6 @@ from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.loader import Loader
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession, checked_graph
-
-LIGHTNING_SAVER = "lightning.pytorch.loops.fit_loop:_FitLoop.on_save_checkpoint"
 
 _ALTERNATIVES = {
     "num_workers": "reading_service=sp.MultiProcessingReadingService(n)",
@@ -53,6 +49,8 @@ class DataLoader2(DataLoader[Any]):
         datapipe: A pipe, or a torch `IterDataPipe` or `MapDataPipe`.
         datapipe_adapter_fn: A function from a pipe to a pipe, or several of them, to apply to the graph.
         reading_service: Where the work runs. By default it runs in the calling thread.
+        seed: It decides the order and the augmentations. It is 0 by default, but for datapipes it follows
+            `torch.manual_seed`, as in torchdata.
         device: Where to put the tensors of each batch. A CUDA device gets them ahead of time.
         pin_memory: Pin the tensors that are still on the CPU, so that copying them does not block.
         mark_padding: Give `(item, is_padding)`. A rank pads with repeated items while others have more.
@@ -75,7 +73,7 @@ class DataLoader2(DataLoader[Any]):
         datapipe_adapter_fn: GraphTransform | Iterable[GraphTransform] | None = None,
         reading_service: ReadingServiceInterface | None = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
         mark_padding: bool = False,
@@ -88,7 +86,13 @@ class DataLoader2(DataLoader[Any]):
             _refuse_torch_arguments(rebuilt)
             service = InProcessReadingService() if reading_service is None else check_service(reading_service)
             session = ServiceSession(_adapted(datapipe, self.datapipe_adapter_fns or ()), copy.copy(service))
-            schedule = Schedule(whole_number("DataLoader2", "seed", seed), carries=carries(session.pipe))
+            follows_torch = seed is None and isinstance(session.graph, IterDataPipe)
+            seed = (
+                torch.initial_seed()
+                if follows_torch
+                else whole_number("DataLoader2", "seed", 0 if seed is None else seed)
+            )
+            schedule = Schedule(seed, carries=carries(session.pipe), has_own_seed=follows_torch)
             placement = Placement(device, pin_memory or "pin_memory" in loader_options_of(session.pipe))
             mark_padding = flag("DataLoader2", "mark_padding", mark_padding)
             handle = LoaderHandle(
@@ -135,15 +139,7 @@ class DataLoader2(DataLoader[Any]):
 
         Under a process group, any one rank's state resumes all ranks, and this call waits for no other rank.
         """
-        loader = self._loader
-        frame = None if loader.trainer_reads_ahead else find_caller(LIGHTNING_SAVER)
-        if frame is not None and frame.f_locals["self"].max_batches == math.inf:
-            warnings.warn(
-                "Without a length Lightning reads ahead, so this checkpoint would not resume exactly. "
-                "Give the Trainer callbacks=[shardpipes.lightning.ExactResume()], or index the shards.",
-                stacklevel=2,
-            )
-        return loader.save()
+        return self._loader.save()
 
     def load_state_dict(
         self,
@@ -164,7 +160,7 @@ class DataLoader2(DataLoader[Any]):
         """
         if on_resize not in ("continue", "restart_epoch"):
             raise GraphError(f'on_resize must be "continue" or "restart_epoch", not {on_resize!r}.')
-        follow_lightning_strategy(self.reading_service)
+        follow_lightning_strategy(self._loader)
         on_change = None if on_change is None else checked_on_change(on_change)
         self._loader.load(state_dict, restart_on_resize=on_resize == "restart_epoch", on_change=on_change)
         self._handle.on_state_loaded()
@@ -175,7 +171,7 @@ class DataLoader2(DataLoader[Any]):
         Call it on every rank: before a pass, between two of its items, or after an error, in which case the
         next pass goes on with that epoch. A state counts the items as given.
         """
-        follow_lightning_strategy(self.reading_service)
+        follow_lightning_strategy(self._loader)
         self._loader.skip(whole_number("skip", "n", n))
 
     def stats(self) -> Profile:
@@ -190,7 +186,8 @@ class DataLoader2(DataLoader[Any]):
         self._loader.shutdown()
 
     def __iter__(self) -> DataLoader2Iterator:  # type: ignore[override]
-        follow_lightning_strategy(self.reading_service)
+        follow_lightning_strategy(self._loader)
+        add_resume_hooks()
         return self._loader.new_pass()
 
     def __len__(self) -> int:

@@ -12,7 +12,14 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from shardpipes._compat.callers import callers, lightning_strategy, ranks_per_model
+from shardpipes._compat.callers import (
+    SPLITTERS,
+    callers,
+    is_split_by_a_caller,
+    lightning_strategy,
+    ranks_per_model,
+)
+from shardpipes._compat.torch_passes import calling_passes
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.read import read
 from shardpipes._graph.pipe import Pipe, info_of, pipes_in, shared_epoch_of, stage_of
@@ -21,21 +28,13 @@ from shardpipes._loader.users_objects import ObjectsInPass
 from shardpipes._migrations.states import upgraded
 from shardpipes._model.item import Origin, State
 from shardpipes._plan.fingerprint import difference, fingerprint
+from shardpipes._plan.validate import refuse_unsplit
 from shardpipes._stages.runtime.context import Context
 
 FORMAT = "shardpipes-iterator"
 VERSION = 3
 """The versions are those of a loader's state."""
 
-SPLITTERS = {
-    "accelerate.data_loader:DataLoaderDispatcher.__iter__": {"ranks"},
-    "accelerate.data_loader:IterableDatasetShard.__iter__": {"ranks"},
-    "webdataset.shardlists:split_by_node": {"ranks"},
-    "webdataset.shardlists:split_by_worker": {"workers"},
-    "torch.utils.data.datapipes.iter.sharding:ShardingFilterIterDataPipe.__iter__": {"ranks", "workers"},
-    "shardpipes._stages.order.split:Split._deal_items": {"ranks"},
-}
-"""The functions that split a dataset which they iterate, each with the readers that it splits among."""
 _COUNTED_BY_RANK = {"header", "slice", "with_epoch", "with_length", "resample", "zip", "mux", "concat"}
 """Stages that count a rank's items, and so would give other results if each worker acted as a rank."""
 
@@ -70,6 +69,7 @@ class PipeIterator(Iterator[Any]):
         self._pipe = pipe
         self._context = context
         self._turn = (worker.id, worker.num_workers) if worker else turn
+        self._passes = calling_passes()
         self._state: State = None
         self._pairs: Iterator[tuple[Any, State]] | None = None
 
@@ -118,6 +118,8 @@ class PipeIterator(Iterator[Any]):
             self._state = upgraded(self._state, self._pipe)
         context = replace(self._context, is_from_an_earlier_format=is_earlier or state["earlier format"])
         self._context = replace(context, seed=seed, epoch=epoch, counted=counted)
+        if self._passes is not None:
+            self._passes.note_loaded(epoch)
 
     @cached_property
     def _graph(self) -> str:
@@ -132,6 +134,13 @@ class PipeIterator(Iterator[Any]):
         pipe, context, info = self._pipe, self._context, info_of(self._pipe)
         worker, num_workers = self._turn
         refuse_second_split(pipe, context.world_size, num_workers)
+        is_for_a_loader = self._passes is not None and not self._passes.is_split_by_a_caller
+        if (
+            is_for_a_loader
+            and context.world_size > 1
+            and not (context.is_from_an_earlier_format or is_split_by_a_caller())
+        ):
+            refuse_unsplit(pipe)
         _, all_ranks = shared_epoch_of(pipe).place
         is_split_among_all = info.differs_by_rank and context.world_size == all_ranks > 1
         if is_split_among_all and ranks_per_model(lightning_strategy()) > 1:

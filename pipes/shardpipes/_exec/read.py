@@ -21,7 +21,12 @@ from shardpipes._traffic import traffic
 def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[Any, State], None, None]:
     """Yield each of the pipe's values together with the state that continues after it."""
     plan = make_plan(pipe, Target(takes_turns=context.turn[1] > 1))
-    report_problems(plan.problems, world_size=context.world_size, is_resized=bool(context.resizes))
+    report_problems(
+        plan.problems,
+        world_size=context.world_size,
+        is_resized=bool(context.resizes),
+        is_earlier=context.is_from_an_earlier_format,
+    )
     seeds_globals = any(node.stage.behaviour.seeds_globals for node in plan.root.walk())
     guard = globals_kept if seeds_globals else nullcontext
     stream = with_downloads(build(plan.root), context, state)

@@ -20,6 +20,7 @@ from shardpipes._stages.order import exclude as _exclude
 from shardpipes._stages.order import limit as _limit
 from shardpipes._stages.order import mux as _mux
 from shardpipes._stages.order import repeat as _repeat
+from shardpipes._stages.order import replicate as _replicate
 from shardpipes._stages.order import shuffle as _shuffle
 from shardpipes._stages.order import split as _split
 from shardpipes._stages.order import split_by_key as _split_by_key
@@ -77,6 +78,7 @@ class PipeMethods:
     peek = _gallery.peek
     profile = _profile.profile
     rename = _fields.rename
+    replicate = _replicate.replicate
     resample = _repeat.resample
     save = _save.save
     scan = _scan.scan

@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 from shardpipes._errors import GraphError, suggestion
-from shardpipes._graph.pipe import Pipe, as_class
+from shardpipes._graph.pipe import Pipe, as_class, for_evaluation
 from shardpipes._graph.registry import definition
 
 F = TypeVar("F", bound=Callable[..., Pipe])
@@ -63,7 +63,7 @@ def graph(name: str, urls: Any, **options: Any) -> Pipe:
     pipe = builder(as_class(Pipe, urls) if isinstance(urls, Pipe) else urls, **options)
     if not isinstance(pipe, Pipe):
         raise GraphError(f"Graph {name!r} returned {type(pipe).__name__}, not a pipe.")
-    return pipe
+    return pipe if options.get("train", True) else for_evaluation(pipe)
 
 
 def options_of(name: str) -> dict[str, inspect.Parameter]:

@@ -96,7 +96,15 @@ class Pipe(PipeMethods, IterableDataset[Any]):
 
 def add_stage(pipe: Pipe, stage: Stage, label: str | None = None, **changes: Any) -> Pipe:
     """A new pipe that ends in this stage. `changes` are the fields of `StreamInfo` that the stage changes."""
+    changes |= {"is_for_evaluation": False} if changes.get("shuffled") else {}
     return type(pipe)(stage, (pipe,), replace(pipe._info, **changes), label)
+
+
+def for_evaluation(pipe: Pipe) -> Pipe:
+    """The same graph, marked as one whose samples must each count once."""
+    twin = copy_as(type(pipe), pipe)
+    twin._info = replace(pipe._info, is_for_evaluation=True)
+    return twin
 
 
 def copy_as(kind: type[P], pipe: Pipe) -> P:

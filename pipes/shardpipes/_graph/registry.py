@@ -14,7 +14,7 @@ from shardpipes._graph.pipe import Pipe, Recipe
 F = TypeVar("F", bound=Callable[..., Any])
 
 _owners: dict[str, str] = {}
-_ADDED_SINCE_FIRST_RELEASE = frozenset(
+_ADDED_LATER = frozenset(
     [
         "exclude",
         "explain",
@@ -24,6 +24,7 @@ _ADDED_SINCE_FIRST_RELEASE = frozenset(
         "load_lines",
         "load_parquet",
         "map_batches",
+        "replicate",
         "scan",
         "split_by_key",
     ]
@@ -40,7 +41,7 @@ def register(name: str, method: Callable[..., Any], owner: str) -> None:
     """Add a method to `Pipe`, unless another `owner` has taken its name."""
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name[0] == "_":
         raise GraphError(f"{name!r} cannot name a stage: it must be able to name a public method.")
-    gives_way = name in _ADDED_SINCE_FIRST_RELEASE and _owners.get(name, "").startswith("shardpipes.")
+    gives_way = name in _ADDED_LATER and _owners.get(name, "").startswith("shardpipes.")
     if hasattr(Pipe, name) and _owners.get(name) != owner and not gives_way:
         raise GraphError(f"The name {name!r} is taken by {_owners.get(name, 'Pipe')}. Choose another.")
     _owners[name] = owner

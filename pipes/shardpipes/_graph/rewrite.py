@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from shardpipes._graph.pipe import Pipe, Recipe, as_class, pipes_in
+from shardpipes._graph.pipe import Pipe, Recipe, as_class, for_evaluation, pipes_in
 from shardpipes._graph.stage import Stage
 
 
@@ -32,7 +32,7 @@ def rewritten(pipe: Pipe, replacement: Callable[[Pipe], Pipe | None]) -> Pipe:
     kwargs = {name: again(value) for name, value in recipe.kwargs.items()}
     made = recipe.call(again(recipe.source), *map(again, recipe.args), **kwargs)
     made._label = pipe._label
-    return as_class(type(pipe), made)
+    return as_class(type(pipe), for_evaluation(made) if pipe._info.is_for_evaluation else made)
 
 
 def without(pipe: Pipe, name: str) -> Pipe:

@@ -7,7 +7,9 @@ import mmap
 import multiprocessing
 import os
 import pickle
+import time
 import weakref
+from collections.abc import Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -21,8 +23,10 @@ _cells: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()
 class SharedEpoch:
     """An epoch number that child processes follow. It takes shared memory only once a child is started."""
 
-    def __init__(self, epoch: int, mirror: bytes | None = None, place: tuple[int, int] | None = None) -> None:
-        self._epoch = epoch
+    def __init__(
+        self, epoch: int, mirror: bytes | None = None, place: tuple[int, int] | None = None, set_at: int = 1
+    ) -> None:
+        self._epoch, self._set_at = epoch, set_at
         self._owner = os.getpid() if mirror is None else None
         self._mirrors: dict[str, Any] = {} if mirror is None else {"spawn": pickle.loads(mirror)}
         self._place = place
@@ -30,15 +34,24 @@ class SharedEpoch:
 
     @property
     def epoch(self) -> int:
-        if self._owner != os.getpid() and get_worker_info() is not None:
-            return next((mirror.value for mirror in self._mirrors.values()), self._epoch)
-        return self._epoch
+        return self._latest()[0]
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._epoch, self._set_at = epoch, time.monotonic_ns()
         for mirror in self._own_mirrors().values():
-            mirror.value = epoch
+            mirror[:] = self._epoch, self._set_at
+
+    @property
+    def set_at(self) -> int:
+        """When the epoch was set last, by `time.monotonic_ns`."""
+        return self._latest()[1]
+
+    def _latest(self) -> Sequence[int]:
+        mirrors = (
+            self._mirrors.values() if self._owner != os.getpid() and get_worker_info() is not None else ()
+        )
+        return next(iter(mirrors), (self._epoch, self._set_at))
 
     @property
     def place(self) -> tuple[int, int]:
@@ -54,10 +67,10 @@ class SharedEpoch:
         if get_spawning_popen() is None:
             return SharedEpoch, (self.epoch,)
         if "spawn" not in self._own_mirrors():
-            self._mirrors["spawn"] = multiprocessing.RawValue(ctypes.c_uint64, self._epoch)
+            self._mirrors["spawn"] = multiprocessing.RawArray(ctypes.c_uint64, (self._epoch, self._set_at))
         # The pickler that is at work may be older than multiprocessing's reducers for shared values.
         mirror = bytes(ForkingPickler.dumps(self._mirrors["spawn"]))
-        return SharedEpoch, (self._epoch, mirror, process_group())
+        return SharedEpoch, (self._epoch, mirror, process_group(), self._set_at)
 
     def _own_mirrors(self) -> dict[str, Any]:
         """The shared copies of the epoch. A child that sets an epoch or starts workers gets its own."""
@@ -75,10 +88,10 @@ def process_group() -> tuple[int, int]:
 
 def _before_fork() -> None:
     if get_worker_info() is None and (cells := [c for c in list(_cells) if "fork" not in c._own_mirrors()]):
-        memory = mmap.mmap(-1, 8 * len(cells))
+        memory = mmap.mmap(-1, 16 * len(cells))
         for number, cell in enumerate(cells):
-            cell._mirrors["fork"] = ctypes.c_uint64.from_buffer(memory, 8 * number)
-            cell.epoch = cell._epoch
+            cell._mirrors["fork"] = (ctypes.c_uint64 * 2).from_buffer(memory, 16 * number)
+            cell._mirrors["fork"][:] = cell._epoch, cell._set_at
 
 
 if hasattr(os, "register_at_fork"):

@@ -94,6 +94,16 @@ class Stage:
     """Whether it hands those placeholders on in their places, although it loads its other items."""
     users_object: Any = None
     """The `UsersObject` that it runs in every pass, if it has one."""
+    seed_of_draws: int | None = None
+    """The seed that the user has given it, if it draws items with replacement."""
+    reorders: bool = False
+    """Whether it gives its items in a new order in every epoch."""
+    keeps_first_epoch: bool = False
+    """Whether it gives in every epoch what its input gave in the first."""
+    divides_by_position: bool = False
+    """Whether it keeps one of several parts of its input, which must never share an item."""
+    streamed_inputs: int | None = None
+    """How many of its inputs it takes items from, if the later ones are tables to look in."""
     makes_several_passes: bool = False
     """Whether it reads an input again, or reads its inputs one after another."""
     reads_parts_of_shards: bool = True
@@ -161,6 +171,16 @@ def exclusions_in(stages: Iterable[Stage]) -> Exclusions:
     are_few = sum(len(stage.keys) for stage in excludes) <= MOST_KEYS_SAVED
     keys = tuple(sorted({key for stage in excludes for key in stage.keys})) if are_few else None
     return Exclusions(sum(stage.digest for stage in excludes), keys)
+
+
+class ReplicateStage(Stage):
+    """A stage that says that its input is not to be split among the ranks."""
+
+    name = "replicate"
+    behaviour = Behaviour(Effect.NONE)
+
+    def signature(self) -> None:
+        return None
 
 
 class LookUpStage(Stage):

@@ -18,10 +18,11 @@ from shardpipes._loader.loader import temporary_loader
 from shardpipes._model.stream_info import DeviceStage, Kind
 from shardpipes._model.traversal import fold, inputs_first
 from shardpipes._plan.exclusions import DropStage
-from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
+from shardpipes._plan.nodes import PlanNode, Site, SplitMethod, nodes_of
 from shardpipes._plan.planner import make_plan
 from shardpipes._plan.split import ResizeStage
 from shardpipes._plan.users_objects import NoteObjectsStage
+from shardpipes._plan.validate import is_divided
 from shardpipes._stages.runtime.meter import READING
 
 _NOTE_WIDTH = 88
@@ -47,8 +48,8 @@ def explain(pipe: Pipe, reading_service: ReadingServiceInterface | None = None) 
     with temporary_loader(pipe, reading_service or InProcessReadingService()) as loader:
         plan = make_plan(loader.session.pipe_as_served())
     remarks = [f"{problem.when.value}, stage {problem.stage}: {problem.message}" for problem in plan.problems]
-    if not info_of(pipe).differs_by_rank:
-        remarks.append("There is no sharding_filter, so on several ranks every rank reads all of the data.")
+    if not is_divided(nodes_of(pipe)):
+        remarks.append("There is no sharding_filter, which a loader needs on several ranks.")
     last = _boxes(plan.root)
     for stage in plan.device_stages:
         last = Box(stage.label, "", Site.TRAINER.value, [last], _wrapped(_device_notes(stage, pipe)))

@@ -217,13 +217,12 @@ class Epoch:
         """Pass over the steps by which the stream is behind, as they were before `exclude` changed."""
         steps, taken, stream = self._position
         if (excluded := self._earlier_exclusions.stand_in(self.start.exclusions)) is None:
-            warnings.warn(
+            raise StateError(
                 f"The excluded keys have changed, and the state has this rank's position as it was "
-                f"{plural(steps - taken, 'step')} before it was saved. For each changed key in those steps, "
-                "one sample may be lost or repeated.",
-                stacklevel=5,
+                f"{plural(steps - taken, 'step')} before it was saved. It cannot pass over those steps, "
+                "since the earlier keys were too many to save. Load a list of all ranks' states, or resume "
+                "with the earlier keys and change them between two epochs."
             )
-            return taken, stream
         context = replace(self.context, unwanted=steps - taken, excluded=excluded)
         with self._reading(context, stream) as pairs:
             for _, stream in islice(pairs, steps - taken):  # noqa: B007

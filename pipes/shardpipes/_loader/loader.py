@@ -15,7 +15,7 @@ from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from typing import Any
 
-from shardpipes._errors import StateError
+from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
 from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, objects_of, shared_epoch_of
 from shardpipes._loader import state
@@ -25,6 +25,7 @@ from shardpipes._loader.devices.prefetch import prefetcher_for
 from shardpipes._loader.epoch import Epoch, Steps, context_of, epoch_length, most_dropped
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.position import LoaderPosition
+from shardpipes._loader.ranks.rendezvous import seed_of_rank_0
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.statistics import PassStatistics
@@ -57,13 +58,16 @@ class Loader:
     ) -> None:
         self.session = session
         self.schedule = schedule
+        schedule.may_go_back = info_of(session.pipe).is_for_evaluation
         self.placement = placement or Placement(None, pin_memory=False)
         self.statistics = PassStatistics()
         self.lookahead: Callable[[Steps], Steps] | None = None
         """If set, this wraps the steps of each pass, for a trainer that must be told of its progress."""
         self.trainer_reads_ahead = False
         """Whether the trainer holds an item that it has not used yet, which a state must leave out."""
-        self.mark_padding = mark_padding
+        self.mark_padding = session.marks_padding = mark_padding
+        self.why_no_padding: str | None = None
+        """If this is set, the trainer can neither do without padding nor leave it out of its results."""
         self.on_change = on_change
         self._writer = state.StateWriter(session.pipe)
         self._resized: tuple[LoaderPosition, LoaderPosition] | None = None
@@ -79,7 +83,7 @@ class Loader:
         """A position that has been loaded or peeked at, until a pass has used it."""
         self._has_left_objects = False
         self._length: int | None = None
-        self._length_context: Context | None = None
+        self._length_context: tuple[Context, str | None] | None = None
         graph = digest(fingerprint(session.pipe))
         _loaders_by_graph[graph] += 1
         self._instance_number = _loaders_by_graph[graph]
@@ -134,6 +138,7 @@ class Loader:
             self._epoch.skip(count)
             self._to_skip += count
         elif count:
+            self._agree_on_the_seed()
             current = self.schedule.current
             start = current() if self._has_failed and callable(current) else self.schedule.upcoming
             start = self._on_todays_ranks(start)
@@ -150,8 +155,8 @@ class Loader:
         ranks, start = self.session.ranks, self.schedule.running or self.schedule.upcoming
         pipe = self.session.pipe_with_added_stages()
         context = context_of(pipe, ranks, start._replace(resizes=(), ledger=None))
-        if context != self._length_context:
-            self._length, self._length_context = epoch_length(pipe, ranks, context), context
+        if (context, ranks.uneven) != self._length_context:
+            self._length, self._length_context = epoch_length(pipe, ranks, context), (context, ranks.uneven)
         return self._length
 
     def steps_left(self) -> int | None:
@@ -196,6 +201,10 @@ class Loader:
             )
         return self._resized[1]
 
+    def _agree_on_the_seed(self) -> None:
+        if self.schedule.has_own_seed and (ranks := self.session.ranks).world_size > 1:
+            self.schedule.agree_on(seed_of_rank_0(ranks, self.schedule.upcoming.seed))
+
     def _prepare_objects(self, served: Pipe, start: LoaderPosition) -> None:
         """Bring the user's objects up to date, if the pass from `start` leaves an unfinished epoch."""
         session, earlier = self.session, self._unfinished
@@ -230,6 +239,7 @@ class Loader:
         """
         schedule, session = self.schedule, self.session
         requested_at = time.perf_counter()
+        self._agree_on_the_seed()
         start, self._has_failed = schedule.begin(), False
         statistics = self.statistics = PassStatistics(started=requested_at)
         served = session.begin(start)
@@ -252,6 +262,8 @@ class Loader:
             self._epoch = epoch
             with closing(self._steps(epoch)) as steps:
                 for value, is_padding, rank_position in steps:
+                    if is_padding and self.why_no_padding:
+                        raise GraphError(self.why_no_padding)
                     value = self.placement(value)
                     if statistics.items:  # a peek at the first item does not use up the epoch
                         schedule.count_pass(start)
@@ -298,9 +310,8 @@ class Loader:
 @contextmanager
 def temporary_loader(pipe: Pipe, service: ReadingServiceInterface, seed: int = 0) -> Iterator[Loader]:
     """Make a loader for a tool that reads a pipe once, in the epoch that the pipe is set to."""
-    loader = Loader(
-        ServiceSession(pipe, copy.copy(check_service(service))), Schedule(seed, carries=carries(pipe))
-    )
+    session = ServiceSession(pipe, copy.copy(check_service(service)), is_for_a_tool=True)
+    loader = Loader(session, Schedule(seed, carries=carries(pipe)))
     loader.schedule.set_epoch(shared_epoch_of(pipe).epoch)
     try:
         yield loader

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from shardpipes._errors import StateError
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.users_objects import has_own_states
 from shardpipes._model.state import RankPosition
@@ -12,7 +13,9 @@ from shardpipes._model.state import RankPosition
 class Schedule:
     """Keeps track of a loader's seed and epoch, and of a loaded state until a pass has used it."""
 
-    def __init__(self, seed: int, *, carries: bool = False) -> None:
+    def __init__(self, seed: int, *, carries: bool = False, has_own_seed: bool = False) -> None:
+        self.has_own_seed = has_own_seed
+        """Whether the seed is that of this process, which the ranks have yet to agree on."""
         self.upcoming = LoaderPosition(seed, 0)
         """Where the next pass starts."""
         self.current: LoaderPosition | Callable[..., LoaderPosition] = self.upcoming
@@ -20,6 +23,8 @@ class Schedule:
         self.running: LoaderPosition | None = None
         """Where the pass that is under way started."""
         self._restored: LoaderPosition | None = None
+        self.may_go_back = False
+        """Whether the loader is for evaluation, where to repeat an epoch does no harm."""
         self._carries = carries
         self._reached: list[LoaderPosition | Callable[..., LoaderPosition]] = []
         """The start of the latest pass and its latest position, from which a pipe that carries goes on."""
@@ -31,6 +36,12 @@ class Schedule:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, which keeps a loaded position that is in that epoch."""
+        if self._restored is not None and epoch < self._restored.epoch and not self.may_go_back:
+            raise StateError(
+                f"The loaded state is in epoch {self._restored.epoch}, and set_epoch({epoch}) would drop it "
+                "and repeat that data. Start your loop at loader.epoch, as in `for epoch in "
+                "range(loader.epoch, epochs)`. To go back on purpose, use a loader that has loaded no state."
+            )
         if self._restored is not None and self._restored.epoch == epoch:
             self.current = self.upcoming = self._restored
         else:
@@ -38,14 +49,25 @@ class Schedule:
 
     def set_seed(self, seed: int) -> None:
         """Start over at epoch 0 of this seed, unless it is the seed of the loaded state."""
+        self.has_own_seed = False
         if self._restored is None or self._restored.seed != seed:
+            if self._restored is self.upcoming and self.upcoming.under_way:
+                raise StateError(
+                    f"The loaded state is in the middle of an epoch with the seed {self.upcoming.seed}, and "
+                    f"seed({seed}) would drop it. Call seed before load_state_dict, or with the state's own "
+                    "seed. To give up the rest of that epoch, call set_epoch(loader.epoch + 1) first."
+                )
             self.current = self.upcoming = LoaderPosition(seed, 0)
             self._restored = None
+
+    def agree_on(self, seed: int) -> None:
+        self.current = self.upcoming = self.upcoming._replace(seed=seed)
+        self.has_own_seed = False
 
     def restore(self, position: LoaderPosition) -> None:
         """Make the next pass continue from a position, or start the next epoch if that one is finished."""
         self.current = self._restored = position
-        self._reached = [position]
+        self._reached, self.has_own_seed = [position], False
         self.upcoming = LoaderPosition(position.seed, position.epoch + 1) if position.finished else position
 
     def begin(self) -> LoaderPosition:
@@ -89,7 +111,7 @@ class Schedule:
 
     def detached(self) -> Schedule:
         """Return a copy that starts where the next pass would, and refers to no running one."""
-        copy = Schedule(self.upcoming.seed, carries=self._carries)
+        copy = Schedule(self.upcoming.seed, carries=self._carries, has_own_seed=self.has_own_seed)
         copy.current = copy.upcoming = self.carried(self.upcoming)
         copy._restored = self._restored
         return copy

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
-import warnings
 import weakref
 from typing import Any
+
+import torch
 
 from shardpipes._errors import StateError
 from shardpipes._exec.services.base import BuiltInService, under_own_loader
@@ -18,6 +19,7 @@ from shardpipes._graph.pipe import Pipe, info_of, loader_options_of
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
+from shardpipes._plan.validate import refuse_unsplit
 
 _FROM_SERVICE = "The reading service returned"
 
@@ -42,12 +44,23 @@ def _services_in(service: object) -> list[object]:
 class ServiceSession:
     """A graph with its reading service, which is initialized when first needed and finalized once."""
 
-    def __init__(self, graph: Graph, service: ReadingServiceInterface) -> None:
+    def __init__(
+        self, graph: Graph, service: ReadingServiceInterface, *, is_for_a_tool: bool = False
+    ) -> None:
+        """A tool such as `save` reads this rank's items alone, with no padding and no word to other ranks."""
         self.graph = graph
         self.pipe = as_pipe(graph)
         self.service = service
         options = loader_options_of(self.pipe)
-        self._rank_options = {name: options[name] for name in ("uneven", "timeout") if name in options}
+        self._rank_options: dict[str, Any] = {
+            name: options[name] for name in ("uneven", "timeout") if name in options
+        }
+        self._rank_options |= {"uneven": "allow", "group": None} if is_for_a_tool else {}
+        self._is_for_a_tool = is_for_a_tool
+        self.marks_padding = False
+        """Whether the loader or a trainer tells the user's code which items are padding."""
+        self.trainer_evaluates: bool | None = None
+        """Whether the loop that reads the loader is an evaluation, if a trainer has told."""
         self._served: Graph = None
         """The graph that the service has returned, or `None` until the service is initialized."""
         self._checkpoint: bytes | None = None
@@ -58,7 +71,25 @@ class ServiceSession:
 
     @property
     def ranks(self) -> Ranks:
-        return ranks_of(self.service)._replace(**self._rank_options)
+        ranks = ranks_of(self.service)._replace(**self._rank_options)
+        return ranks._replace(uneven=ranks.uneven or ("allow" if self._evaluates_unmarked() else "pad"))
+
+    @property
+    def leaves_out_padding(self) -> bool:
+        """Whether the ranks take unequal steps although the user has not asked for that."""
+        return (
+            self._rank_options.get("uneven", ranks_of(self.service).uneven) is None
+            and self._evaluates_unmarked()
+        )
+
+    def _evaluates_unmarked(self) -> bool:
+        """Padding that nothing marks would count some samples twice in an evaluation."""
+        if self.marks_padding or self.trainer_evaluates is not None:
+            return not self.marks_padding and bool(self.trainer_evaluates)
+        info = info_of(self.pipe)
+        return info.is_for_evaluation or not (
+            torch.is_grad_enabled() or info.shuffled or not isinstance(self.graph, Pipe)
+        )
 
     @property
     def plans_here(self) -> bool:
@@ -74,6 +105,8 @@ class ServiceSession:
         """Tell the service that a pass begins, and return the pipe to read in that pass."""
         if self._served is None:
             self._served = self._initialize()
+        if self.ranks.world_size > 1 and not (self._is_for_a_tool or start.is_from_an_earlier_format):
+            self._refuse_unsplit()
         change = self.service.initialize_iteration(SeedGenerator(digest(start.seed, start.epoch)))
         return as_pipe(self._served if change is None else checked_graph(change(self._served), _FROM_SERVICE))
 
@@ -153,11 +186,15 @@ class ServiceSession:
     def _is_third_party_with(self, method: str) -> bool:
         return not isinstance(self.service, BuiltInService) and hasattr(self.service, method)
 
+    def _refuse_unsplit(self) -> None:
+        if not isinstance(self.graph, Pipe):
+            Datapipes.refuse_unsplit(self.graph)
+        else:  # a service may have added the split
+            refuse_unsplit(self._served if isinstance(self._served, Pipe) else self.pipe)
+
     def _initialize(self) -> Graph:
         """Start the service on the graph, and return the graph that it gives back."""
         ranks, service = self.ranks, self.service
-        if ranks.world_size > 1 and not info_of(self.pipe).differs_by_rank:
-            warnings.warn("The graph has no sharding_filter, so every rank reads all data.", stacklevel=5)
         graph = graph_for(service, self.graph)
         if ranks.world_size > 1 and not isinstance(graph, Pipe):
             # This must come before the service makes copies of the datapipe.

@@ -49,6 +49,8 @@ class StreamInfo:
     resampled: bool = False
     batched: bool = False
     """Each item is a batch, as a list or collated."""
+    is_for_evaluation: bool = False
+    """It is from a named graph with `train=False`, and has not been shuffled since."""
     decodes_each: bool = False
     """The batches are lists of `bucket(max_total=)`, in which a decoding stage works on each sample."""
     shard_format: ShardFormat | None = None

@@ -76,6 +76,10 @@ class PlanNode:
     """Its input has a placeholder for each excluded sample. See `exclusions.py`."""
     notes_exclusions: bool = False
     """Whether excluding a sample shifts its items, so a resume must read under the keys that it had."""
+    repeats_an_epoch: bool = False
+    """It is a source of a graph for evaluation, and so chooses the same samples in every epoch."""
+    earlier_twins: int = 0
+    """How many earlier branches of the graph would make the same random draws as this node."""
     fast_paths: Mapping[str, str | None] = field(default_factory=dict)
     """By name, each fast path that could apply here, with the reason why it does not, or else `None`."""
 

@@ -9,6 +9,7 @@ from shardpipes._graph.stage import Effect
 from shardpipes._model.stream_info import DeviceStage
 from shardpipes._plan.choose import choose_fast_paths
 from shardpipes._plan.defer import defer_conversions, defer_look_ups, defer_row_checks
+from shardpipes._plan.draws import choose_draws
 from shardpipes._plan.exclusions import drop_placeholders_late, exclude_early
 from shardpipes._plan.fuse import fuse
 from shardpipes._plan.nodes import PlanNode, nodes_of
@@ -52,6 +53,7 @@ def make_plan(pipe: Pipe, target: Target = IN_PROCESS) -> Plan:
 
 def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
     """Take a graph as the user wrote it through the passes."""
+    root = choose_draws(root)
     root = exclude_early(root)
     root = choose_splits(root)
     root = defer_row_checks(root)

@@ -6,14 +6,13 @@ A mistake that shows in a single stage, such as a wrong argument, has been refus
 from __future__ import annotations
 
 import enum
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardpipes._errors import GraphError, PipeError, StateError
 from shardpipes._graph.item_stage import ItemStage, Returns
-from shardpipes._graph.stage import Drops, Effect, SplitStage, Stage
-from shardpipes._model.keyed_random import digest
+from shardpipes._graph.pipe import Pipe
+from shardpipes._graph.stage import Drops, Effect, ReplicateStage, SplitStage
 from shardpipes._plan.nodes import PlanNode, nodes_of
 
 
@@ -29,29 +28,58 @@ class Problem(NamedTuple):
     when: When
     stage: str
     message: str
-    error: type[PipeError] | None = None
-    """What to raise. Without it the problem is a warning, because the graph may be meant as it is."""
+    error: type[PipeError] = GraphError
+    was_allowed: bool = False
+    """Whether an earlier release ran such a graph. An epoch that it began may still be finished."""
 
 
 def validate(root: PlanNode) -> Iterator[Problem]:
     yield from _unsplit_branches(root)
     yield from _stages_after_the_workers(root)
     yield from _state_after_carrying(root)
+    yield from _frozen_shuffles(root)
     for node in root.walk():
         yield from _second_split(node)
-        yield from _equal_draws(node)
+        yield from _parts_that_overlap(node)
         if node.stage.stands_for is not None:
             yield from validate(nodes_of(node.stage.stands_for))
 
 
-def report_problems(problems: Iterable[Problem], *, world_size: int, is_resized: bool) -> None:
-    """Raise or warn for each problem that arises in this run."""
+def report_problems(
+    problems: Iterable[Problem], *, world_size: int, is_resized: bool, is_earlier: bool = False
+) -> None:
+    """Raise for the first problem that arises in this run. `is_earlier` is for an earlier release's epoch."""
     arises = {When.ALWAYS: True, When.ON_SEVERAL_RANKS: world_size > 1, When.AFTER_A_RESIZE: is_resized}
-    for when, stage, message, error in problems:
-        if arises[when] and error is not None:
-            raise error(message, stage=stage)
-        if arises[when]:
-            warnings.warn(f"stage {stage}: {message}", stacklevel=2)
+    for problem in problems:
+        if arises[problem.when] and not (is_earlier and problem.was_allowed):
+            raise problem.error(problem.message, stage=problem.stage)
+
+
+def refuse_unsplit(pipe: Pipe) -> None:
+    """Raise if all ranks would get the same items. A loop of the user's may do that, but no loader."""
+    if not is_divided(nodes_of(pipe)):
+        raise GraphError(
+            "The graph has no sharding_filter, so every rank would read all the data. Add "
+            ".sharding_filter(). If that is meant, or you have divided the data yourself, add .replicate()."
+        )
+
+
+def is_divided(root: PlanNode) -> bool:
+    """Whether some part of a graph differs between the ranks, or says that it should not."""
+    return root.info.differs_by_rank or any(
+        _ends_the_search(node)
+        or (node.stage.stands_for is not None and is_divided(nodes_of(node.stage.stands_for)))
+        for node in root.walk()
+    )
+
+
+def _ends_the_search(node: PlanNode) -> bool:
+    stage = node.stage
+    return (
+        isinstance(stage, SplitStage | ReplicateStage)
+        or stage.seed_of_draws is not None
+        or Drops.BY_RANK in node.drops
+    )
 
 
 def _unsplit_branches(root: PlanNode) -> Iterator[Problem]:
@@ -59,20 +87,44 @@ def _unsplit_branches(root: PlanNode) -> Iterator[Problem]:
     waiting = [root]
     while waiting:
         node = waiting.pop()
-        if not node.info.differs_by_rank or node.stage.name in ("sharding_filter", "resample"):
-            continue  # all ranks are meant to see the same stream ahead of these two
+        if _ends_the_search(node):
+            continue
         waiting += node.inputs
-        for number, source in enumerate(node.inputs, 1):
-            # An endless input of `zip` supplies something for each item of the others, such as a constant.
-            is_companion = node.stage.name == "zip" and source.info.endless
-            is_companion |= node.stage.name == "zip_with_iter" and number == 2  # it is a table to look in
-            if len(node.inputs) > 1 and not source.info.differs_by_rank and not is_companion:
-                message = (
-                    f"its input number {number} is not split among the ranks, though another is, so every "
-                    "rank reads all of it. Add .sharding_filter() to that input, or split once, after "
-                    f"{node.stage.name}."
-                )
-                yield Problem(When.ON_SEVERAL_RANKS, node.label, message)
+        streams = node.inputs[: node.stage.streamed_inputs]
+        divided = list(map(is_divided, streams)) if len(streams) > 1 else []
+        if any(divided) and not all(divided):
+            message = (
+                f"its input number {divided.index(False) + 1} is not split among the ranks, so every rank "
+                "would read all of it. Add .sharding_filter() to that input, or split once, after "
+                f"{node.stage.name}. If that is meant, add .replicate() to it."
+            )
+            yield Problem(When.ON_SEVERAL_RANKS, node.label, message, was_allowed=True)
+
+
+def _frozen_shuffles(root: PlanNode) -> Iterator[Problem]:
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        if node.stage.keeps_first_epoch and node.info.shuffled:
+            message = (
+                "it keeps the order that the shuffle ahead of it has in epoch 0, so all epochs would be the "
+                "same. Shuffle after it, or build a named graph with train=False."
+            )
+            yield Problem(When.ALWAYS, node.label, message, was_allowed=True)
+        elif not node.stage.reorders:
+            waiting += node.inputs
+
+
+def _parts_that_overlap(node: PlanNode) -> Iterator[Problem]:
+    if not node.stage.divides_by_position:
+        return
+    message = "it goes by position, and {}, so its parts would overlap. Put it ahead of that stage."
+    if node.info.shuffled:
+        cause = "a shuffle ahead of it moves the items in every epoch"
+        yield Problem(When.ALWAYS, node.label, message.format(cause), was_allowed=True)
+    elif node.info.split:
+        cause = "a sharding_filter ahead of it moves the items when the number of ranks changes"
+        yield Problem(When.ON_SEVERAL_RANKS, node.label, message.format(cause), was_allowed=True)
 
 
 def _second_split(node: PlanNode) -> Iterator[Problem]:
@@ -81,7 +133,7 @@ def _second_split(node: PlanNode) -> Iterator[Problem]:
             "the dataset ahead of it splits itself among the ranks, and a second split would lose data. Pass "
             "nodesplitter=None to a webdataset, and leave out split_dataset_by_node for Hugging Face's."
         )
-        yield Problem(When.ON_SEVERAL_RANKS, node.label, message, GraphError)
+        yield Problem(When.ON_SEVERAL_RANKS, node.label, message)
 
 
 def _state_after_carrying(node: PlanNode) -> Iterator[Problem]:
@@ -92,26 +144,7 @@ def _state_after_carrying(node: PlanNode) -> Iterator[Problem]:
         message = (
             "it follows with_epoch(carry=True), as only stages such as map and batch may. Move it ahead."
         )
-        yield Problem(When.ALWAYS, node.label, message, GraphError)
-
-
-def _equal_draws(node: PlanNode) -> Iterator[Problem]:
-    """The draws of `resample` do not depend on its branch, and saved states rest on that."""
-    earlier: dict[int, Stage] = {}
-    for branch in node.inputs if len(node.inputs) > 1 and node.info.resampled else ():
-        resamples = [part for part in branch.walk() if part.stage.name == "resample"]
-        own = {digest(part.salt, (part.stage.signature() or {})["seed"]): part.stage for part in resamples}
-        # `p.zip(p)` is meant to pair equal items.
-        if any(
-            own[key] is not earlier[key] or node.stage.name != "zip" for key in own.keys() & earlier.keys()
-        ):
-            message = (
-                "two of its inputs resample with the same seed, so they draw the same places in their data. "
-                "Give each its own, as in resample(seed=1)."
-            )
-            yield Problem(When.ALWAYS, node.label, message)
-            return
-        earlier |= own
+        yield Problem(When.ALWAYS, node.label, message)
 
 
 def _stages_after_the_workers(node: PlanNode) -> Iterator[Problem]:

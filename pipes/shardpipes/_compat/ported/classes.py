@@ -6,20 +6,27 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Number
 from typing import Any, TypeVar
 
 import torch.utils.data
+from PIL.Image import Image
 
 from shardpipes._compat.iterables import from_iterable
 from shardpipes._compat.ported.names import STAGES, advice_on
 from shardpipes._compat.ported.pipe import PortedPipe, ported, ported_result
 from shardpipes._errors import GraphError
+from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import definition
+from shardpipes._model.item import copied
+from shardpipes._model.stream_info import StreamInfo
 from shardpipes._stages.order.mux import mux
+from shardpipes._stages.sources.iterables import CopiedSequence
 
 T_co = TypeVar("T_co", covariant=True)
 C = TypeVar("C", bound=type)
 
+_ITEMS_LOOKED_AT = 8
 _owners: dict[str, str] = {}
 
 
@@ -85,8 +92,17 @@ def constructor(name: str) -> Callable[..., Any]:
 
 
 def IterableWrapper(iterable: Iterable[Any], deepcopy: bool = True) -> PortedPipe:
-    """Make a datapipe of anything that can be iterated again. Functions get copies of plain items."""
+    """Make a datapipe of anything that can be iterated again. With `deepcopy`, each pass gets new items."""
+    if deepcopy and isinstance(iterable, list | tuple) and _holds_objects(iterable[:_ITEMS_LOOKED_AT]):
+        return ported(Pipe(CopiedSequence(iterable), (), StreamInfo()))
     return ported(iterable)
+
+
+def _holds_objects(items: Any) -> bool:
+    """Whether there is anything that could be changed in place, and that functions get no copy of anyway."""
+    others: list[Any] = []
+    copied(items, others.append)
+    return not all(isinstance(other, str | bytes | Number | os.PathLike | Image | None) for other in others)
 
 
 def SampleMultiplexer(pipes_to_weights_dict: Mapping[Any, float], seed: int | None = None) -> PortedPipe:

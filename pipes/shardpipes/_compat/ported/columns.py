@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -16,7 +15,7 @@ from shardpipes._graph.pipe import Pipe, add_stage
 
 def drop(datapipe: Pipe, indices: Hashable | list[Hashable]) -> Pipe:
     """Take the columns with these positions or keys out of each item."""
-    return add_stage(datapipe, ItemStage("drop", partial(_selected, "drop", _as_list(indices), False)))
+    return add_stage(datapipe, ItemStage("drop", partial(_selected, _as_list(indices), False)))
 
 
 def slice(datapipe: Pipe, index: Any, stop: int | None = None, step: int | None = None) -> Pipe:
@@ -30,35 +29,29 @@ def _as_list(indices: Any) -> list[Any]:
 
 def _sliced(bounds: builtins.slice, item: Any) -> Any:
     if isinstance(bounds.start, list) or (isinstance(item, dict) and bounds.start in item):
-        return _selected("slice", _as_list(bounds.start), True, item)
+        return _selected(_as_list(bounds.start), True, item)
     if isinstance(item, tuple | list):
         return item[bounds]
-    _warn("slice", f"an item of type {type(item).__name__} has no such columns, and is left as it is.")
-    return item
+    raise SampleError(f"an item of type {type(item).__name__} has no such columns.")
 
 
-def _selected(stage: str, indices: list[Any], keeps_them: bool, item: Any) -> Any:
+def _selected(indices: list[Any], keeps_them: bool, item: Any) -> Any:
     if not isinstance(item, tuple | list | dict):
-        _warn(stage, f"an item of type {type(item).__name__} has no columns, and is left as it is.")
-        return item
-    columns = _columns_of(stage, item, indices)
+        raise SampleError(f"an item of type {type(item).__name__} has no columns.")
+    columns = _columns_of(item, indices if keeps_them else [])  # a column to drop may be absent
     kept = {index: value for index, value in columns.items() if (index in indices) == keeps_them}
     return kept if isinstance(item, dict) else _sequence_like(item)(kept.values())
 
 
-def _columns_of(stage: str, item: Any, named: list[Any]) -> dict[Any, Any]:
+def _columns_of(item: Any, named: list[Any]) -> dict[Any, Any]:
     columns = item if isinstance(item, dict) else dict(enumerate(item))
     if missing := [index for index in named if index not in columns]:
-        _warn(stage, f"an item has no column {missing[0]!r}.")
+        raise SampleError(f"an item has no column {missing[0]!r}.")
     return columns
 
 
 def _sequence_like(item: Any) -> Callable[[Iterable[Any]], Any]:
     return tuple if isinstance(item, tuple) else list
-
-
-def _warn(stage: str, message: str) -> None:
-    warnings.warn(f"stage {stage}: {message}", stacklevel=1)
 
 
 def flatten(datapipe: Pipe, indices: Hashable | list[Hashable] | None = None) -> Pipe:
@@ -68,7 +61,7 @@ def flatten(datapipe: Pipe, indices: Hashable | list[Hashable] | None = None) ->
 
 
 def _flattened(indices: list[Any], item: Any) -> Any:
-    columns = _columns_of("flatten", item, indices)
+    columns = _columns_of(item, indices)
     nested = dict if isinstance(item, dict) else list | tuple
     chosen = {index for index in indices or columns if isinstance(columns.get(index), nested)}
     if not isinstance(item, dict):
@@ -77,10 +70,9 @@ def _flattened(indices: list[Any], item: Any) -> Any:
     flat = {}
     for index, value in columns.items():
         for key, inner in value.items() if index in chosen else [(index, value)]:
-            if index in chosen and (key in item or key in flat):
-                _warn("flatten", f"an item has the key {key!r} twice, and only one of its values is kept.")
-            if index not in chosen or key not in item:
-                flat[key] = inner
+            if key in flat:
+                raise SampleError(f"an item has the key {key!r} twice, and would lose one of its values.")
+            flat[key] = inner
     return flat
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -103,7 +102,9 @@ def zip_with_iter(
         checks.whole_number("zip_with_iter", "buffer_size", buffer_size, least=1)
     matching = _Matching(checks.function("zip_with_iter", key_fn), merge_fn, keep_key)
     start = partial(_matched_in_stream, matching, ref_key_fn or key_fn, buffer_size)
-    return over_inputs("zip_with_iter", [source_datapipe, ref_datapipe], start, _length_of_first)
+    return over_inputs(
+        "zip_with_iter", [source_datapipe, ref_datapipe], start, _length_of_first, streamed_inputs=1
+    )
 
 
 def _length_of_first(items: Any, partners: Any) -> int | None:
@@ -176,7 +177,8 @@ class _Table(MapDataPipe[Any]):
         for item, _ in self._read(Context()):
             key, value = item if self._to_pair is None else self._to_pair(item)
             if key in values:
-                warnings.warn(f"stage to_map_datapipe: the key {key!r} comes twice.", stacklevel=1)
+                problem = f"the key {key!r} comes twice, and a table can keep only one of its values."
+                raise SampleError(problem, stage="to_map_datapipe")
             values[key] = value
         return values
 

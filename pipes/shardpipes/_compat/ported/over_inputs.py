@@ -20,14 +20,18 @@ from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snap
 
 
 def over_inputs(
-    name: str, inputs: list[Pipe], start: Callable[..., Iterable[Any]], length: Callable[..., int | None]
+    name: str,
+    inputs: list[Pipe],
+    start: Callable[..., Iterable[Any]],
+    length: Callable[..., int | None],
+    streamed_inputs: int | None = None,
 ) -> Pipe:
     """Make a pipe that gives the values of `start(*iterables)`, with an iterable for each input.
 
     It runs in the planner, and resumes by running again from the start of the epoch. `length` gets the same
     arguments as `start`.
     """
-    stage = _OverInputs(name, start, length)
+    stage = _OverInputs(name, start, length, streamed_inputs)
     if not inputs:
         return Pipe(stage, (), StreamInfo())
     info = info_of(combine(stage, inputs[0], tuple(inputs[1:]), shortest=True))
@@ -39,6 +43,7 @@ class _OverInputs(Operator):
     name: str
     start: Callable[..., Iterable[Any]]
     declared_length: Callable[..., int | None]
+    streamed_inputs: int | None = field()
     behaviour = Behaviour(Effect.ITERATES, Drops.BY_FUNCTION, seeds_globals=True)
     makes_several_passes = True
 

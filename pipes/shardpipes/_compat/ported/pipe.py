@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Self, SupportsIndex
 
 import torch
@@ -59,7 +60,6 @@ class PortedPipe(Pipe):
 
     _next_seed: int | None = None
     _shares: dict[Any, tuple[int, int]] | None = None
-    _latest_shared_pass: tuple[int, int] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "apply_sharding" and info_of(self).split:  # torch looks for it to find where to split
@@ -94,7 +94,21 @@ class PortedPipe(Pipe):
         shares, context = self._shares or {}, bare_context(self)
         rank, world_size = shares.get(SHARDING_PRIORITIES.DISTRIBUTED, (context.rank, context.world_size))
         context = replace(context, rank=rank, world_size=world_size)
-        context = replace(context, seed=self._seed_of_pass(context))
+        is_seeded_by_epoch = not self._has_a_seed_for_all() and context.world_size > 1 and info_of(self).split
+        items = self._pass(replace(context, seed=self._seed_of_pass(context)))
+        return self._moving_on(items, context.epoch) if is_seeded_by_epoch else items
+
+    def _has_a_seed_for_all(self) -> bool:
+        return any("_next_seed" in vars(part) for part in pipes_in(self))
+
+    def _moving_on(self, items: Iterator[Any], epoch: int) -> Iterator[Any]:
+        """Let the next pass be the next epoch, unless this one is a look at the first item."""
+        yield from islice(items, 1)
+        shared_epoch_of(self).epoch = epoch + 1
+        yield from items
+
+    def _pass(self, context: Context) -> Iterator[Any]:
+        shares, world_size = self._shares or {}, context.world_size
         options = loader_options_of(self)
         if options and get_worker_info() is None and not self._shares_workers:
             return _through_a_loader(self, context)
@@ -113,13 +127,6 @@ class PortedPipe(Pipe):
         if given and (worker is not None or is_shared_by_ranks or self._shares_workers):
             return int(given[-1])
         if is_shared_by_ranks:
-            if info_of(self).shuffled and self._latest_shared_pass == (context.seed, context.epoch):
-                warnings.warn(
-                    "On several ranks, each pass over a bare datapipe has the same order. Call its "
-                    "set_epoch(epoch) on every rank, or read it with DataLoader2.",
-                    stacklevel=3,
-                )
-            self._latest_shared_pass = context.seed, context.epoch
             return context.seed
         if worker is not None:
             return worker.seed - worker.id

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import random
-import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,7 +13,7 @@ from shardpipes._compat.ported.expand import Outputs, as_they_are, expand
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage
-from shardpipes._graph.pipe import Pipe, add_stage, info_of
+from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import State, Stream
 from shardpipes._model.state import ItemsSeen
@@ -97,12 +96,6 @@ def random_split(
         raise GraphError(f"weights must be at least 0, and not all 0: {weights!r}.", stage=_Part.name)
     if target is not None and target not in weights:
         raise GraphError(f"target must be one of {list(weights)}, not {target!r}.", stage=_Part.name)
-    if info_of(source_datapipe).shuffled:
-        warnings.warn(
-            "stage random_split: it goes by position, and a shuffle ahead of it moves the items in every "
-            "epoch, so the parts will overlap. Split first, and shuffle after.",
-            stacklevel=3,
-        )
     try:
         total = len(source_datapipe) if total_length is None else total_length
     except TypeError:
@@ -144,6 +137,7 @@ class _Part(Operator):
     number: int
     name = "random_split"
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
+    divides_by_position = True
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         return compacted(node, self._own_items(node, context, state))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardpipes._compat.torchdata.datapipe_graph import checked_datapipe, shard_by_rank
+from shardpipes._compat.torchdata.datapipe_graph import checked_datapipe, refuse_unsplit, shard_by_rank
 from shardpipes._compat.torchdata.datapipes import datapipe_as_pipe
 from shardpipes._compat.torchdata.exported import exported
 from shardpipes._errors import GraphError
@@ -86,4 +86,5 @@ Datapipes.checked = checked_datapipe
 Datapipes.to_pipe = datapipe_as_pipe
 Datapipes.from_pipe = exported
 Datapipes.shard_by_rank = shard_by_rank
+Datapipes.refuse_unsplit = refuse_unsplit
 Datapipes.make_adapter = TorchdataAdapter

@@ -92,7 +92,7 @@ def shard_by_rank(datapipe: IterDataPipe[Any], rank: int, world_size: int) -> No
 
 
 def _check_split_among_ranks(datapipe: Any) -> None:
-    """Raise if the graph would be split among ranks twice, and warn of any branch that is not split."""
+    """Raise if the graph would be split among ranks twice."""
     points = sharding_points(datapipe)
     for point in points:
         if _splits_among(point, _RANKS) and any(map(_wraps_split_by_node, parts_of(point))):
@@ -102,8 +102,14 @@ def _check_split_among_ranks(datapipe: Any) -> None:
                 "split only among workers with sharding_filter(SHARDING_PRIORITIES.MULTIPROCESSING).",
                 stage="datapipe",
             )
-    if points:  # the loader itself warns of a graph that has none
-        _warn_of_unsplit_sources(datapipe, "rank", _splits_among_ranks)
+
+
+def refuse_unsplit(datapipe: Any) -> None:
+    """Raise for a branch that every rank would read whole. A split among workers alone permits that."""
+    refuse_sources(
+        unsplit_sources(datapipe, lambda part: hasattr(part, "apply_sharding") or _wraps_split_by_node(part)),
+        "rank",
+    )
 
 
 class Layout(NamedTuple):
@@ -116,6 +122,12 @@ class Layout(NamedTuple):
     """The part that runs once, in the trainer's process, if there is one."""
     worker_output: WorkerOutput | None = None
     """What the tail reads in place of the head."""
+
+    def unsplit_sources(self) -> list[str]:
+        """Return the names of the sources that several workers would each read whole."""
+        return (
+            unsplit_sources(self.head, lambda part: _splits_among(part, _WORKERS)) if self.workers > 1 else []
+        )
 
 
 class WorkerOutput(IterDataPipe[Any]):
@@ -198,7 +210,6 @@ def _usable_workers(head: Any, workers: int) -> int:
     elif not any(_splits_among(part, _WORKERS) for part in parts):
         problem = "The datapipe has no sharding_filter that splits it among workers"
     else:
-        _warn_of_unsplit_sources(head, "worker", lambda part: _splits_among(part, _WORKERS))
         return workers
     warnings.warn(
         f"{problem}, so one worker runs all of the graph. To use {workers} workers, split it with "
@@ -216,19 +227,12 @@ def _splits_among(part: Any, group: SHARDING_PRIORITIES) -> bool:
     return is_exported or getattr(part, "sharding_group_filter", None) in (None, group)
 
 
-def _splits_among_ranks(part: Any) -> bool:
-    return _splits_among(part, _RANKS) or _wraps_split_by_node(part)
-
-
 def _wraps_split_by_node(part: Any) -> bool:
     return any(map(splits_itself_by_rank, vars(part).values()))
 
 
-def _warn_of_unsplit_sources(datapipe: Any, reader: str, splits: Callable[[Any], bool]) -> None:
-    """Warn of each source whose items reach the output without passing a part that `splits` them.
-
-    This is not an error, because such a branch may be intended, as a constant to zip with the samples is.
-    """
+def unsplit_sources(datapipe: Any, splits: Callable[[Any], bool]) -> list[str]:
+    """Return the name of each source whose items reach the output without passing a part that `splits`."""
 
     def unsplit(graph: DataPipeGraph) -> Iterator[str]:
         for part, inputs in graph.values():
@@ -237,10 +241,15 @@ def _warn_of_unsplit_sources(datapipe: Any, reader: str, splits: Callable[[Any],
                 streams = {key: entry for key, entry in inputs.items() if isinstance(entry[0], IterDataPipe)}
                 yield from unsplit(streams) if streams else [type(part).__name__]
 
-    if names := sorted(set(unsplit(traverse_dps(datapipe)))):
-        warnings.warn(
-            f"The branch that starts at {' and '.join(names)} has no sharding_filter that splits it among "
-            f"{reader}s, so every {reader} reads all of it. Its items are then repeated, or paired with the "
-            "wrong ones. Put one sharding_filter() after the branches have met, or one in each branch.",
-            stacklevel=5,
+    return sorted(set(unsplit(traverse_dps(datapipe))))
+
+
+def refuse_sources(names: list[str], reader: str) -> None:
+    if names:
+        raise GraphError(
+            f"the branch that starts at {' and '.join(names)} has no sharding_filter, so every {reader} "
+            "would read all of it. Put one sharding_filter() after the branches have met, or one in each "
+            "branch. If that is meant, build the graph from shardpipes.datapipes, and add .replicate() to "
+            "the branch.",
+            stage="datapipe",
         )

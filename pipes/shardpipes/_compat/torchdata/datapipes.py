@@ -23,6 +23,7 @@ from shardpipes._compat.torchdata.datapipe_graph import (
     lay_out,
     length_on_rank,
     parts_of,
+    refuse_sources,
     sharding_points,
 )
 from shardpipes._compat.torchdata.exported import ExportedPipe
@@ -107,6 +108,8 @@ class DatapipeGraph(Operator):
                 "state and call set_epoch.",
                 stage=self.name,
             )
+        if not context.is_from_an_earlier_format:
+            refuse_sources(self._layout.unsplit_sources(), "worker")
         user_code = UserCode(node, context)
         stream = replay(lambda _: self._start(context, user_code, workers), user_code, given)
         for (uid, origin, _, value), count in stream:

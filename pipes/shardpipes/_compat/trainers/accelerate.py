@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from shardpipes._compat.callers import find_caller
-from shardpipes._errors import GraphError, PipeError
+from shardpipes._errors import GraphError, PipeError, StateError
 from shardpipes._exec.services.distributed import set_ranks_per_model
 from shardpipes._loader.epoch import Steps
 from shardpipes._loader.loader import Loader
@@ -42,6 +41,7 @@ def apply_accelerator(loader: Loader) -> None:
     if loader.placement.device is None and moves_batches:
         loader.placement.device = accelerator.device
     loader.lookahead = Lookahead(accelerator.gradient_state)
+    loader.session.marks_padding = True
     split_among_models(loader, accelerator)
     if "gather_for_metrics" not in vars(accelerator):
         accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
@@ -162,6 +162,7 @@ def _load(accelerator: Any, models: object, folder: str) -> None:
         if paths := sorted(Path(folder).glob(f"shardpipes-{number}-*.json")):
             loader.load([json.loads(path.read_text()) for path in paths])
         else:
-            warnings.warn(
-                f"{folder} has no state for loader {number}, whose position is unchanged.", stacklevel=3
+            raise StateError(
+                f"The checkpoint {folder} has no state for loader {number}, which would start its data anew. "
+                "If that is meant, prepare the loader after load_state."
             )

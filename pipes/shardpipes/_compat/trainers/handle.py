@@ -65,7 +65,7 @@ class LoaderHandle(IterableDataset[Any]):
                 "A DataLoader2 cannot run in another loader's workers. Give it a reading service."
             )
         session = self.loader.session
-        follow_lightning_strategy(session.service)
+        follow_lightning_strategy(self.loader)
         refuse_second_split(session.pipe, session.ranks.world_size)
         # Accelerate's skip_first_batches drops items. A loaded state has already passed over some of them, so
         # those are replaced by placeholders.
@@ -73,5 +73,5 @@ class LoaderHandle(IterableDataset[Any]):
         return chain(placeholders, self.loader.new_pass())
 
     def __len__(self) -> int:
-        follow_lightning_strategy(self.loader.session.service)
+        follow_lightning_strategy(self.loader)
         return known_length(self.loader.session.pipe, self.loader.length())

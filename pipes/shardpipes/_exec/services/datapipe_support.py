@@ -32,6 +32,7 @@ class Datapipes:
     """It makes a pipe that runs a datapipe, in the calling thread or as a copy in each worker."""
     from_pipe: ClassVar[Callable[[Pipe], Graph]]
     shard_by_rank: ClassVar[Callable[[Graph, int, int], None]]
+    refuse_unsplit: ClassVar[Callable[[Graph], None]]
     make_adapter: ClassVar[Callable[[Any, Graph], ForeignLoaderAdapter]]
 
 

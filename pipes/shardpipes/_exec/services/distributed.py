@@ -22,7 +22,8 @@ class Ranks(NamedTuple):
     world_size: int
     group: Any
     """The process group through whose store the ranks talk, or `None` if they do not talk."""
-    uneven: str
+    uneven: str | None
+    """What the user has chosen, if anything, until a loader has filled in its default."""
     timeout: float
     named: bool
     """Whether the user has asked for the split by passing a `DistributedReadingService`."""
@@ -43,7 +44,8 @@ class DistributedReadingService(BuiltInService):
         group: The data-parallel group, if that is not the whole world. Under the tensor or context
             parallelism of Lightning, Accelerate or Hugging Face's Trainer, the loader finds it by itself.
         uneven: `"pad"` repeats items up to the longest rank's number, `"drop"` stops at the shortest's, and
-            `"allow"` does neither.
+            `"allow"` does neither. The default is `"pad"`, except in an evaluation whose padding would not be
+            marked, where it is `"allow"`.
     """
 
     def __init__(
@@ -53,10 +55,10 @@ class DistributedReadingService(BuiltInService):
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
-        uneven: Literal["pad", "drop", "allow"] = "pad",
+        uneven: Literal["pad", "drop", "allow"] | None = None,
     ) -> None:
         name = type(self).__name__
-        if uneven not in ("pad", "drop", "allow"):
+        if uneven not in ("pad", "drop", "allow", None):
             raise GraphError(f'uneven must be "pad", "drop" or "allow", not {uneven!r}.', stage=name)
         self._rank_and_size: tuple[int, int] | None = None
         if rank is not None or world_size is not None:

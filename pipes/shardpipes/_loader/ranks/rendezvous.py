@@ -141,6 +141,20 @@ class Rendezvous:
         )
 
 
+def seed_of_rank_0(ranks: Ranks, own: int) -> int:
+    """Return the seed with which rank 0 has first called this. Ranks that cannot talk all take 0."""
+    if ranks.group is None:
+        return 0
+    store, deadline = rank_store_of(ranks), time.monotonic() + ranks.timeout
+    if ranks.rank == 0 and not store.has("seed/0"):
+        store.put("seed/0", own)
+    while not (seeds := store.values_by_rank("seed", 1)):
+        if time.monotonic() > deadline:
+            raise WorkerError(f"Rank 0 has not started a pass, and so has not told its seed. {_ALONE_HINT}")
+        time.sleep(0.01)
+    return int(seeds[0])
+
+
 def _disagreement(theirs: dict[str, Any], ours: dict[str, Any]) -> str | None:
     """Describe the first setting in which another rank differs from this one, if there is any."""
     for setting, value in ours.items():

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe, add_stage, info_of
+from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.digests import extend_digest, item_identity
@@ -34,9 +33,6 @@ def in_memory_cache(pipe: Pipe) -> Pipe:
     ['a', 'b']
     """
     checks.needs_an_end("in_memory_cache", pipe, "Put it ahead of the stage that repeats.")
-    if info_of(pipe).shuffled:
-        # Two wrappers stand between here and the user: the registry's, and the one for torchdata's keywords.
-        warnings.warn("A shuffle ahead of in_memory_cache gives the same order in every epoch.", stacklevel=4)
     return add_stage(pipe, _Cache(), decoded=False)
 
 
@@ -79,7 +75,7 @@ class _Cache(Operator):
 
     name = "in_memory_cache"
     behaviour = Behaviour(Effect.WRAPS)
-    keeps_placeholders = True
+    keeps_placeholders = keeps_first_epoch = True
 
     def __init__(self) -> None:
         self._streams: dict[object, _CachedStream] = {}

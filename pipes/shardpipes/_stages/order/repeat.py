@@ -28,7 +28,7 @@ def resample(pipe: Pipe, n: int | None = None, *, seed: int = 0) -> Pipe:
     """Draw items from the input with replacement, `n` times or for ever.
 
     Each rank makes its own draws. If a `sharding_filter` follows, the ranks share out one sequence of draws
-    instead. Two branches of a graph draw the same positions in their inputs, unless each has its own `seed`.
+    instead. Each branch of a graph makes its own draws, except that `p.zip(p)` pairs equal items.
 
     >>> len(list(sp.from_iterable("ab").resample(5)))
     5
@@ -78,10 +78,16 @@ class _Resample(Operator):
     seed: int
     name = "resample"
     behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
+    reorders = True
+
+    def __post_init__(self) -> None:
+        self.seed_of_draws = self.seed
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         seed = context.order_seed(node.salt)
         seed = digest(seed, self.seed) if self.seed else seed
+        if node.earlier_twins and not context.is_from_an_earlier_format:
+            seed = digest(seed, "twin", node.earlier_twins)
         check = ReplayCheck.of(node, context)
         items, contents = read_whole_input(
             node.input, node.input.run(replace(context, ledger=None)), context, check

@@ -71,6 +71,7 @@ class _Shuffle(TracedByRank):
     seed: int
     name = "detshuffle"
     behaviour = Behaviour(Effect.PASSES)
+    reorders = True
     changeable: ClassVar = {"buffer_size": "size", "seed": "seed"}
 
     def run(self, node: Node, context: Context, state: State) -> Stream:

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipes._errors import SampleError
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.digests import sequence_digest, text_identity, value_identity
-from shardpipes._model.item import Copied, State, Stream
+from shardpipes._model.item import Copied, State, Stream, locate
 from shardpipes._model.shard_table import common_folder
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
@@ -75,6 +76,20 @@ class SequenceSource(IndexedSource):
             "digest of the items": f"{sequence_digest(by_name):016x}",
             "digest of the items with their folders": f"{sequence_digest(within):016x}",
         }
+
+
+class CopiedSequence(SequenceSource):
+    """Gives deep copies of the items, so that a stream among them, for example, is unread in every pass."""
+
+    def run(self, node: Node, context: Context, state: State) -> Stream:
+        copies: dict[int, Any] = {}
+        for (uid, origin, form, value), after in super().run(node, context, state):
+            try:
+                value = copy.deepcopy(value, copies)
+            except TypeError as error:
+                problem = f"the item cannot be copied for each pass ({error}). Pass deepcopy=False."
+                raise locate(SampleError(problem), node.label, origin) from None
+            yield (uid, origin, form, value), after
 
 
 @dataclass

@@ -102,6 +102,8 @@ class Mix(ShardSource):
     def slices(
         self, node: Node, context: Context, numberings: list[Numbering]
     ) -> Iterator[tuple[int, ShardSlice]]:
+        if node.repeats_an_epoch and not (self.takes_up or context.is_from_an_earlier_format):
+            context = replace(context, epoch=0)
         for dataset, numbering in zip(self.datasets, numberings, strict=True):
             if self.takes_up:
                 yield from _next_stretch(dataset, numbering, context.seed, context.pass_number)
