@@ -13,6 +13,7 @@ def samples(
     urls: Any,
     *,
     train: bool = True,
+    split: str | None = None,
     interleave: int | None = None,
     shuffle_buffer: int | None = 20_000,
     join: Any = None,
@@ -34,6 +35,7 @@ def samples(
 
     Args:
         train: Shuffle shards and samples. Otherwise keep their order.
+        split: Take only the files of this split of a folder, as for `list_shards`.
         interleave: How many shards are read at a time. The default is 32 for training, and otherwise 1.
         shuffle_buffer: The size of the buffer that shuffles samples for training. `None` shuffles the
             rank's whole share.
@@ -49,14 +51,19 @@ def samples(
     given = sp.describe(urls)
     reading: dict[str, Any] = {"cache_dir": cache_dir, "cache_size": cache_size, "whole_shards": whole_shards}
     if given.has_samples:
-        chosen = reading | {"interleave": interleave, "key": None if key == "first_dot" else key}
+        chosen = reading | {
+            "split": split,
+            "interleave": interleave,
+            "key": None if key == "first_dot" else key,
+        }
         if unused := [name for name, value in chosen.items() if value is not None]:
             raise sp.GraphError(
                 f"The source has been read already, so pass {unused[0]} to the stage that reads it."
             )
         pipe: sp.Pipe = urls
     else:
-        shards = sp.list_shards(urls).detshuffle() if train else sp.list_shards(urls)
+        shards = sp.list_shards(urls, split=split)
+        shards = shards.detshuffle() if train else shards
         pipe = shards.sharding_filter().load_by_extension(
             key=key,
             columns=columns,

@@ -16,7 +16,7 @@ from shardpipes._compat.callers import batches_to_skip
 from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.torchdata.datapipes import identity
 from shardpipes._compat.trainers.accelerate import Lookahead, split_among_models
-from shardpipes._compat.trainers.packed_inputs import for_model
+from shardpipes._compat.trainers.packed_inputs import check_documents_stay_apart, for_model
 from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
@@ -41,6 +41,7 @@ class ShardTrainerMixin(_Base):
         super().__init__(*args, **kwargs)
         self._evaluation_loaders: dict[Any, DataLoader2] = {}
         self._loss_rows: int | None = None
+        self._keeps_documents_apart = False
         self._on_change = checked_on_change(on_change)
         self.add_callback(_LoaderPosition())
 
@@ -71,14 +72,22 @@ class ShardTrainerMixin(_Base):
         return int(len(dataloader) * size * self.args.world_size // self._ranks_per_model())
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().compute_loss(model, for_model(self.model, inputs), *args, **kwargs)
+        return super().compute_loss(model, self._for_model(model, inputs), *args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        loss, *rest = super().prediction_step(model, for_model(self.model, inputs), *args, **kwargs)
+        loss, *rest = super().prediction_step(model, self._for_model(model, inputs), *args, **kwargs)
         if isinstance(self.accelerator.gradient_state.active_dataloader, Lookahead):
             self._loss_rows = None if loss is None else find_batch_size(inputs)
             self.gather_function = self._gather
         return loss, *rest
+
+    def _for_model(self, wrapped: Any, inputs: Any) -> Any:
+        arguments = for_model(self.model, inputs)
+        if arguments is not inputs and not self._keeps_documents_apart:
+            is_mixed = self.accelerator.mixed_precision != "no"
+            check_documents_stay_apart(self.model, wrapped, is_mixed_precision=is_mixed)
+            self._keeps_documents_apart = True
+        return arguments
 
     def _gather(self, data: Any) -> Any:
         """Gather evaluation results from all ranks, with one copy of the loss for each row of the batch."""

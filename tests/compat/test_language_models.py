@@ -1,6 +1,7 @@
 """Hugging Face's Trainer on packed rows, with no collator."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -105,3 +106,28 @@ def test_flash_attention_is_told_where_the_documents_are(data):
     sp.testing.assert_same(
         [arguments["cu_seq_lens_q"], arguments["max_length_k"]], [batch["cu_seqlens"], batch["max_seqlen"]]
     )
+
+
+SMALL = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 1}
+LLAMA_LIKE = SMALL | {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_refused"),
+    [
+        ("mpt", {"vocab_size": 300, "d_model": 32, "n_layers": 1, "n_heads": 2}, True),
+        ("bloom", SMALL | {"n_head": 2}, True),
+        ("mamba", SMALL, True),
+        ("lfm2", LLAMA_LIKE | {"layer_types": ["conv"]}, True),
+        ("mixtral", LLAMA_LIKE, False),
+        ("gpt2", {"vocab_size": 300, "n_embd": 32, "n_layer": 1, "n_head": 2}, False),
+    ],
+)
+def test_a_model_that_lets_documents_see_each_other_is_refused(tmp_path, name, options, is_refused):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **options))
+    running = trainer(
+        model, sp.from_iterable([[1, 2, 3], [4, 5]]).pack(8).batch(1).collate(), tmp_path, max_steps=1
+    )
+    with pytest.raises(sp.GraphError, match="see each other") if is_refused else nullcontext():
+        assert running.train().global_step == 1

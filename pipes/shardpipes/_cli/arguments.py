@@ -14,6 +14,7 @@ from shardpipes._graph.pipe import Pipe
 Shards = Annotated[
     list[str], typer.Argument(help="Shards: paths, URLs, braces, globs, folders or pipe: commands.")
 ]
+Split = Annotated[str | None, typer.Option(help="Take only the files of this split, such as train.")]
 Workers = Annotated[int | None, typer.Option(min=0, help="Default: one for each usable core.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import shardpipes as sp
-from shardpipes._cli.arguments import AsJson, Shards, Workers
+from shardpipes._cli.arguments import AsJson, Shards, Split, Workers
 from shardpipes._cli.odd_shards import Layout, differences
 from shardpipes._cli.shard_contents import decode_field, rows_in
 from shardpipes._cli.terminal import finish, tracked
@@ -42,10 +42,11 @@ def check(
         str, typer.Option(help="The encoding of text that has no byte-order mark.")
     ] = "utf-8",
     workers: Workers = None,
+    split: Split = None,
     as_json: AsJson = False,
 ) -> None:
     """List every damaged shard and sample, every stale index entry, and shards unlike the rest."""
-    shards = find_shards("check", urls, None, None)
+    shards = find_shards("check", urls, None, None, split=split)
     codecs = (
         table.codecs("native", encoding=encoding, allow_pickle=False, exif_rotate=False) if decode else {}
     )

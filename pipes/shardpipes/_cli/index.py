@@ -11,6 +11,7 @@ from shardpipes._cli.terminal import finish, tracked
 from shardpipes._errors import PipeError, ShardError, plural
 from shardpipes._formats.counts import write_index
 from shardpipes._formats.discovery import discover_shards
+from shardpipes._formats.folder_rule import EVERY_FILE
 from shardpipes._io.urls import absolute
 
 
@@ -22,7 +23,7 @@ def index(
     as_json: AsJson = False,
 ) -> None:
     """Record how many samples each shard has, and where they are."""
-    shards = discover_shards(urls)
+    shards = discover_shards(urls, split=EVERY_FILE)
     errors: list[PipeError] = []
     indexed = samples = 0
     try:

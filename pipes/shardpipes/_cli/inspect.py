@@ -11,7 +11,7 @@ import typer
 from PIL import Image
 from rich.filesize import decimal
 
-from shardpipes._cli.arguments import AsJson, Shards
+from shardpipes._cli.arguments import AsJson, Shards, Split
 from shardpipes._cli.distributions import lines_of_sizes, sizes_of, summary_of_sizes, with_bars
 from shardpipes._cli.shard_contents import contents_of, decode_field
 from shardpipes._cli.terminal import finish, tracked
@@ -48,10 +48,11 @@ def inspect(
         typer.Option(metavar="FIELD", help="Count the values of this field, such as cls or json.label."),
     ] = None,
     image_sizes: Annotated[bool, typer.Option("--sizes", help="Show how large the images are.")] = False,
+    split: Split = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the numbers of shards and samples, their sizes and fields, and the first samples."""
-    shards = find_shards("inspect", urls, None, None)
+    shards = find_shards("inspect", urls, None, None, split=split)
     indexed = all(shard.samples is not None for shard in shards)
     if (
         count is not None or image_sizes

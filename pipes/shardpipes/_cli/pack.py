@@ -15,6 +15,7 @@ from shardpipes._codecs.images import EXTENSIONS
 from shardpipes._errors import plural, shown
 from shardpipes._io import objects, urls
 from shardpipes._writing import folders
+from shardpipes._writing.labels import METADATA_FILES, add_metadata, classes_in, training_folder
 
 _USUAL_IMAGE_FIELDS = {"jpg", "jpeg", "png", "webp"}
 """The named graphs look for these by default."""
@@ -26,6 +27,10 @@ def pack(
     classes: Annotated[
         bool | None, typer.Option(help="Treat subfolders as classes. Default: if they hold only images.")
     ] = None,
+    classes_from: Annotated[
+        Path | None,
+        typer.Option(exists=True, help="The folder or classes file of training, by which to number classes."),
+    ] = None,
     shuffle: bool = True,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     max_count: Annotated[int, typer.Option(min=1, help="The most samples in a shard.")] = 100_000,
@@ -36,12 +41,21 @@ def pack(
     """Write a folder's files to indexed shards, with a sample for each stem or a class for each subfolder."""
     target = urls.split(urls.absolute(pattern))[0]
     names, left_out = folders.files_in(folder, avoid=target)
-    labels = None
-    if folders.look_like_classes(names) if classes is None else classes:
-        samples, labels = folders.by_class(folder, names)
+    tables = [name for name in names if name.rpartition("/")[2] in METADATA_FILES]
+    names, labels = [name for name in names if name not in tables], None
+    training = classes_from or training_folder(folder)
+    if classes is None:
+        # A validation folder may have one class alone.
+        has_classes = folders.look_like_classes(names, least=1 if training else 2)
+        classes = classes_from is not None or (has_classes and not tables) or None
+    if classes:
+        labels = classes_in(training) if training else sorted(folders.subfolders(names))
+        samples = folders.by_class(folder, names, labels)
         left_out += [name for name in names if "/" not in name]
     else:
         samples = folders.by_stem(folder, names)
+    if tables:
+        add_metadata(folder, tables, samples)
     if not samples:
         raise sp.SampleError(f"{str(folder)!r} holds no file to pack.")
     pipe = sp.from_iterable(samples).detshuffle() if shuffle else sp.from_iterable(samples)
@@ -54,15 +68,17 @@ def pack(
         listing = urls.join(urls.split(writer.shards[0])[0], _classes_name(pattern))
         objects.write(listing, None, json.dumps(labels, indent=0).encode())
         lines.append(f"There are {len(labels):,} classes in cls, from {labels[0]!r} to {labels[-1]!r}.")
+        lines += [f"They are numbered as in {str(training)!r}."] * (training is not None)
         lines.append(f"Their names are in {shown(listing)!r}.")
         fields = {field for sample in samples for field in sample if field in EXTENSIONS}
         if fields - _USUAL_IMAGE_FIELDS:
             lines.append(f'To read all of the images, give a graph image_field="{";".join(sorted(fields))}".')
-    elif classes is None and (odd := folders.first_non_image(samples, names)):
+    elif classes is None and not tables and (odd := folders.first_non_image(samples, names)):
         lines.append(f"Subfolders were not taken as classes, since {odd!r} is no image. --classes does that.")
     if left_out:
         lines.append(
-            f"Left out {plural(len(left_out), 'file')} with no extension or class, such as {left_out[0]!r}."
+            f"Left out {plural(len(left_out), 'file')} that no sample has a place for, such as "
+            f"{left_out[0]!r}."
         )
     shards = [shown(url) for url in writer.shards]
     finish(

@@ -2,51 +2,49 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterable
+import os
 from itertools import islice
 
-from shardpipes._errors import ShardError, shown
+from shardpipes._errors import ShardError
+from shardpipes._formats.folder_rule import EVERY_FILE, one_split, shards_in_folder
 from shardpipes._formats.registry import FORMATS, format_of
-from shardpipes._formats.rows.json_lines import JsonLinesFormat
-from shardpipes._formats.rows.parquet import ParquetFormat
+from shardpipes._formats.shard_format import file_name
 from shardpipes._io import listing, urls
 from shardpipes._io.urls import Options, Shard
 
 _MOST_PEEKS = 4
-_log = logging.getLogger("shardpipes")
 
 
-def discover_shards(given: listing.Urls, options: Options = None) -> list[Shard]:
+def discover_shards(given: listing.Urls, options: Options = None, split: str | None = None) -> list[Shard]:
     """Expand paths, URLs and patterns into a list of shards, in the order in which they were given."""
-    names = listing.expand_names(given)
-    shards = listing.find_files(names, options, _shards_in_folder)
+    names, from_folders = listing.expand_names(given), set()
+
+    def choose(folder: str, files: list[str]) -> list[str]:
+        chosen = shards_in_folder(folder, files, split)
+        from_folders.update(urls.join(folder, name) for name in chosen)
+        return chosen
+
+    shards = listing.find_files(names, options, choose)
     if not shards:
         raise ShardError("the list of shards is empty.")
+    if split not in (None, EVERY_FILE) and (
+        named := [shard.url for shard in shards if shard.url not in from_folders]
+    ):
+        wanted = from_folders | _of_split(named, str(split))
+        shards = [shard for shard in shards if shard.url in wanted]
     _reject_non_shards(shards, {name for name, _ in names if not name.endswith(FORMATS[0].extension)})
     return shards
 
 
-def _shards_in_folder(folder: str, names: Iterable[str]) -> list[str]:
-    """Pick the shards among a folder's files: those of the first format in `FORMATS` that has any."""
-    in_order = sorted(names)
-    for shard_format in FORMATS:
-        if shards := list(filter(shard_format.is_listed_from_folders, in_order)):
-            if isinstance(shard_format, ParquetFormat) and any(
-                map(JsonLinesFormat().is_listed_from_folders, in_order)
-            ):
-                _log.warning(
-                    "%r has Parquet and JSONL files, and only the former are listed. A glob can choose.",
-                    shown(folder),
-                )
-            return shards
-    extension = FORMATS[0].extension
-    example = shown(urls.join(folder, f"**/*{extension}"))
-    raise ShardError(
-        f"the folder {shown(folder)!r} holds no file that ends in {extension}, .parquet, .jsonl or .txt, "
-        "compressed or not. "
-        f"For other names or for subfolders, use a glob such as {example!r}."
-    )
+def _of_split(named: list[str], split: str) -> set[str]:
+    """Return those of the files from globs and lists that belong to a split."""
+    paths = [
+        file_name(url) if urls.protocol(url) == "pipe" else urls.without_query(url).replace(os.sep, "/")
+        for url in named
+    ]
+    folder = urls.common_folder(paths)
+    chosen = set(one_split(folder, [path.removeprefix(folder) for path in paths], split))
+    return {url for url, path in zip(named, paths, strict=True) if path.removeprefix(folder) in chosen}
 
 
 def _may_list_shards(url: str) -> bool:

@@ -54,6 +54,7 @@ class _OffsetsFile(NamedTuple):
 
     entry: Entry
     catalog: Catalog
+    series: int | None
 
 
 class Index(NamedTuple):
@@ -87,8 +88,16 @@ class Index(NamedTuple):
         found = _read_offsets_file(self.offsets_url(shard), self.options)
         return found.entry if found else None
 
-    def write_counts(self, entries: Mapping[str, Entry | None]) -> None:
-        """Merge these entries into `counts.json`. A value of `None` removes that shard's entry.
+    def read_series(self, shard: Shard) -> int | None:
+        """Return the first number of the `ShardWriter` that has written a shard, if that is known."""
+        found = _read_offsets_file(self.offsets_url(shard), self.options)
+        return found.series if found and found.entry.size == shard.size else None
+
+    def has_counts(self) -> bool:
+        return objects.exists(urls.join(self.folder, "counts.json"), self.options)
+
+    def write_counts(self, entries: Mapping[str, Entry | None]) -> int:
+        """Merge these entries into `counts.json`, and return how many it has. `None` removes an entry.
 
         If two writers race, readers find the lost counts in the offsets files.
         """
@@ -97,10 +106,12 @@ class Index(NamedTuple):
         lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(_as_dict(entry))}" for name, entry in merged)
         text = f'{{"format": "{FORMAT}", "version": {VERSION}, "shards": {{\n{lines}\n}}}}\n'
         objects.write(urls.join(self.folder, "counts.json"), self.options, text.encode())
+        return len(merged)
 
-    def write_offsets(self, shard: Shard, entry: Entry, catalog: Catalog) -> None:
+    def write_offsets(self, shard: Shard, entry: Entry, catalog: Catalog, series: int | None = None) -> None:
         content = {"format": FORMAT, "version": VERSION, "shard": _as_dict(entry)}
         content |= {"end": catalog.end, "pages": catalog.pages if entry.offsets else []}
+        content |= {} if series is None else {"series": series}
         objects.write(self.offsets_url(shard), self.options, zlib.compress(msgpack.packb(content)))
 
 
@@ -159,7 +170,7 @@ def _read_offsets_file(url: str, options: Options) -> _OffsetsFile | None:
             raise ValueError("it is cut short")
         entry = _parse_entry(content["shard"])
         catalog = Catalog(end=int(content["end"]), count=entry.samples, pages=list(content["pages"]))
-        return _OffsetsFile(entry, catalog)
+        return _OffsetsFile(entry, catalog, content.get("series"))
     except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
         _warn_of_damage(url, error)
         return None

@@ -11,7 +11,7 @@ from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._formats.tar.tar_format import TarFormat
 
 FORMATS: list[ShardFormat] = [TarFormat(), ParquetFormat(), JsonLinesFormat(), LinesFormat()]
-"""A new format goes at the end. Where a folder has files of several formats, the first one counts."""
+"""The first is also that of the shards whose names suggest none."""
 
 
 def format_of(url: str) -> ShardFormat:

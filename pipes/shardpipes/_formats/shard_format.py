@@ -101,10 +101,6 @@ class ShardFormat:
             is not None
         )
 
-    def is_listed_from_folders(self, url: str) -> bool:
-        """Whether a file of this name is one of its folder's shards, if those are of this format."""
-        return self.has_own_extension(url)
-
     def for_shard(self, url: str) -> ShardFormat:
         """The format in which this shard is read. It is another only where names choose the formats."""
         return self

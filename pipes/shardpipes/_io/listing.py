@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -23,8 +23,8 @@ from shardpipes._io.urls import INDEX_FOLDER, Options, Shard
 
 Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
-ChooseShards: TypeAlias = Callable[[str, Iterable[str]], list[str]]
-"""A function from a folder's name and the names of its files to the names that are shards."""
+ChooseShards: TypeAlias = Callable[[str, list[str]], list[str]]
+"""A function from a folder, and the relative paths of the files in and under it, to those of its shards."""
 
 _MIN_NAMES_TO_LIST = 64
 """A remote folder with this many of the names is listed once, instead of asking about each name."""
@@ -71,6 +71,36 @@ def peek_at(shard: Shard) -> bytes:
     return b""
 
 
+def files_under(folder: str | os.PathLike[str], avoid: str | None = None) -> list[str]:
+    """List the files in and under a local folder, as sorted relative paths with slashes.
+
+    Hidden files, indexes and the subfolder `avoid` are left out. A folder that links lead to counts once.
+    """
+    seen, found = {os.path.realpath(name) for name in (folder, avoid) if name is not None}, []
+    waiting = deque([(os.fspath(folder), "", False)])
+    while waiting:
+        path, prefix, is_link = waiting.popleft()
+        if is_link and os.path.realpath(path) in seen:
+            continue
+        seen.add(os.path.realpath(path))
+        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+            if not entry.is_dir():
+                found += [prefix + entry.name] * _is_visible(entry.name)
+            elif entry.is_symlink():  # links come last, so that a folder keeps its own name
+                waiting += [(entry.path, f"{prefix}{entry.name}/", True)] * _is_visible(f"{entry.name}/")
+            elif _is_visible(f"{entry.name}/") and os.path.realpath(entry) not in seen:
+                waiting.appendleft((entry.path, f"{prefix}{entry.name}/", False))
+    return sorted(found)
+
+
+def _is_visible(path: str) -> bool:
+    """Spark and others keep their own files in folders such as `_temporary`."""
+    *folders, name = path.split("/")
+    return name[:1] != "." and not any(
+        one[:1] == "." or one == INDEX_FOLDER or (one[:1] == "_" and "=" not in one) for one in folders
+    )
+
+
 def _literal_path(path: str) -> str:
     """Put `./` before a local path that would otherwise be taken for a command or a `file:` URL."""
     return os.path.join(os.curdir, path) if path.startswith(("pipe:", "file:")) else path
@@ -90,7 +120,7 @@ def _match_local(name: str, pattern: str, choose: ChooseShards) -> Iterator[Shar
             if not stat.S_ISDIR(found.st_mode):
                 yield _local_shard(name, found)
                 return
-            paths = choose(name, [os.path.join(name, base) for base in os.listdir(name)])
+            paths = [os.path.join(name, path) for path in choose(name, files_under(name))]
         for path in paths:
             yield _local_shard(_literal_path(path), os.stat(path))
     except OSError as error:
@@ -161,8 +191,12 @@ def _match_one(name: str, options: Options, choose: ChooseShards) -> list[Shard]
         except Missing:
             if urls.is_http(name) or not _is_folder(name, options):
                 raise
-    listed = _list_remote(name, options, "glob" if is_glob else "ls")
-    chosen = _glob_matches(name, sorted(listed)) if is_glob else choose(name, listed)
+    listed = _list_remote(name, options, "glob" if is_glob else "find")
+    if is_glob:
+        chosen = _glob_matches(name, sorted(listed))
+    else:
+        paths = (url.removeprefix(urls.join(name, "")) for url in sorted(listed))
+        chosen = [urls.join(name, path) for path in choose(name, list(filter(_is_visible, paths)))]
     if urls.is_http(name):  # a page of links gives no sizes
         return concurrently(lambda url: _stat_remote(url, options), chosen)
     return [listed[url] for url in chosen]
@@ -182,7 +216,7 @@ def _is_folder(url: str, options: Options) -> bool:
 
 
 def _list_remote(url: str, options: Options, method: str) -> dict[str, Shard]:
-    """Call the filesystem's `ls` or `glob` method, and return the files that it finds by their full URLs."""
+    """Call the filesystem's `ls`, `find` or `glob`, and return the files that it finds by their full URLs."""
 
     def entries(filesystem: Any, path: str) -> tuple[str, Iterable[Mapping[str, Any]]]:
         found = getattr(filesystem, method)(path, detail=True)

@@ -115,3 +115,9 @@ def split(url: str) -> tuple[str, str]:
 
 def join(folder: str, name: str) -> str:
     return f"{folder.rstrip('/')}/{name}" if protocol(folder) else os.path.join(folder, name)
+
+
+def common_folder(names: list[str]) -> str:
+    """Return the longest start that all names share and that ends with a slash."""
+    prefix = os.path.commonprefix(names)  # noqa: RUF071 (the prefix is then cut at a slash)
+    return prefix[: prefix.rfind("/") + 1]

@@ -109,6 +109,9 @@ class Epoch:
             counted=self.context.counted, service_digest=service_digest, exclusions=exclusions_of(pipe)
         )
         self._earlier_exclusions = start.exclusions if start.under_way else self.start.exclusions
+        self.context = replace(
+            self.context, has_new_exclusions=self.start.exclusions.adds_to(self._earlier_exclusions)
+        )
         self._carries = carries(pipe)
         self._first_position = start.rank_positions.get(ranks.rank, RankPosition())
         self._position = self._previous_position = self._first_position

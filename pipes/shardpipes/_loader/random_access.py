@@ -43,6 +43,7 @@ _NAME = "open_dataset"
 def open_dataset(
     urls: listing.Urls,
     *,
+    split: str | None = None,
     index: bool | str | os.PathLike[str] = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ShardDataset:
@@ -53,7 +54,7 @@ def open_dataset(
     """
     if index in (False, None):
         raise GraphError("it needs an index. Pass True, or a folder to keep one in.", stage=_NAME)
-    return ShardDataset(find_shards(_NAME, urls, index, storage_options))
+    return ShardDataset(find_shards(_NAME, urls, index, storage_options, split=split))
 
 
 class ShardDataset(Dataset[dict[str, Any]]):

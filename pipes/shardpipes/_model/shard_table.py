@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardpipes._errors import redact
-from shardpipes._io.urls import Shard, protocol, without_query
+from shardpipes._io.urls import Shard, common_folder, protocol, without_query
 from shardpipes._model.keyed_random import digest
 
 _HIDDEN = "?"
@@ -69,12 +69,6 @@ def plain_names(shards: Sequence[Shard]) -> list[str]:
     """Return the shards' URLs without the parts that may change from run to run, such as signatures."""
     urls = [shard.url for shard in shards]
     return [redact(u) if protocol(u) == "pipe" else without_query(u).replace(os.sep, "/") for u in urls]
-
-
-def common_folder(names: list[str]) -> str:
-    """Return the longest start that all names share and that ends with a slash."""
-    prefix = os.path.commonprefix(names)  # noqa: RUF071 (the prefix is then cut at a slash)
-    return prefix[: prefix.rfind("/") + 1]
 
 
 def is_hidden(name: str) -> bool:

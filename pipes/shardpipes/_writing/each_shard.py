@@ -1,18 +1,17 @@
 """Writing one shard for each input shard, on any number of ranks and over any number of attempts.
 
 Each input shard goes through the graph by itself. So an output does not depend on which rank wrote it or
-on what else was missing, and since it appears whole or not at all, one that exists needs no more work.
+on what else was missing, and one whose receipt is for today's input needs no more work.
 """
 
 from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from itertools import compress
 from typing import Any
 
 from shardpipes._errors import GraphError, plural, shown
@@ -23,10 +22,13 @@ from shardpipes._graph.pipe import Pipe, info_of, inputs_of, label_of, pipes_in,
 from shardpipes._graph.stage import BatchStage, Drops, Effect
 from shardpipes._io import objects, urls
 from shardpipes._io.thread_pool import concurrently
+from shardpipes._io.urls import common_folder
 from shardpipes._loader.loader import Loader
-from shardpipes._model.shard_table import common_folder, plain_names
+from shardpipes._model.shard_table import plain_names
 from shardpipes._stages.runtime.context import Run, log
 from shardpipes._stages.sources.list_shards import ListShards
+from shardpipes._writing.counts_file import note_indexed, write_waiting_counts
+from shardpipes._writing.receipts import read_receipt, write_receipt
 from shardpipes._writing.shard_writer import NUMBER
 from shardpipes._writing.tar_writer import TarWriter
 
@@ -96,30 +98,41 @@ def save_each_shard(
     session, start, run = loader.session, loader.schedule.upcoming, Run()
     # The shards are dealt before any is looked for, since a quicker rank may have written some by now.
     own = range(session.ranks.rank, len(outputs), session.ranks.world_size)
-    exists = partial(objects.exists, options=storage_options)
-    kept = (
-        [False] * len(own)
-        if checks.flag("save", "overwrite", overwrite)
-        else concurrently(exists, [outputs[at] for at in own])
-    )
+    sources = shards_of(session.pipe)
+    targets = {place: urls.Shard(outputs[place], options=storage_options) for place in own}
+    kept = [False] * len(own)
+    if not checks.flag("save", "overwrite", overwrite):
+        kept = concurrently(lambda place: _is_done(targets[place], sources[place]), list(own))
     if any(kept):
         log.warning(
             "save keeps %s that exist. To write them again, pass overwrite=True.", plural(sum(kept), "shard")
         )
-    context = start.context(0, 1, counted=info_of(session.pipe).counted)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The graph has no sharding_filter")
-        served = session.begin(start)
-    for place in (place for place, is_kept in zip(own, kept, strict=True) if not is_kept):
-        with (
-            TarWriter(
-                outputs[place], overwrite=overwrite, index=index, storage_options=storage_options
-            ) as writer,
-            closing(read(served, replace(context, only_shard=place, run=run))) as samples,
-        ):
-            for sample, _ in samples:
-                writer._add(sample)
-        if post is not None:
-            post(outputs[place])
+    context, served = start.context(0, 1, counted=info_of(session.pipe).counted), session.begin(start)
+    try:
+        for place in compress(own, kept) if index else ():
+            note_indexed(targets[place])  # an earlier call may have been killed before it wrote the counts
+        for place in (place for place, is_kept in zip(own, kept, strict=True) if not is_kept):
+            write_receipt(targets[place], sources[place], is_done=False)
+            with (
+                TarWriter(
+                    outputs[place], overwrite=True, index=index, storage_options=storage_options
+                ) as writer,
+                closing(read(served, replace(context, only_shard=place, run=run))) as samples,
+            ):
+                for sample, _ in samples:
+                    writer._add(sample)
+            if post is not None:
+                post(outputs[place])
+            write_receipt(targets[place], sources[place], is_done=True)
+    finally:
+        write_waiting_counts()
     run.finish()
     return [outputs[place] for place in own]
+
+
+def _is_done(output: urls.Shard, source: urls.Shard) -> bool:
+    """An output that has no receipt is not known to be this library's, and is never written over unasked."""
+    if not objects.exists(output.url, output.options):
+        return False
+    receipt = read_receipt(output)
+    return receipt is None or (receipt.is_done and receipt.is_for(source))

@@ -2,52 +2,42 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardpipes._codecs.encoding import FileContents
 from shardpipes._codecs.images import EXTENSIONS
 from shardpipes._errors import SampleError, ShardError
+from shardpipes._formats.folder_rule import is_document
 from shardpipes._formats.tar.member_names import is_junk
-from shardpipes._io.urls import INDEX_FOLDER
+from shardpipes._io.listing import files_under
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.DOTALL)
 
 
 def files_in(root: Path, avoid: str) -> tuple[list[str], list[str]]:
-    """List the files under `root` by relative name: first those with an extension, then those without.
+    """List the files under `root` by relative name: first those to pack, then those to leave out.
 
-    Hidden files, junk, indexes and the subfolder `avoid` are left out.
+    Those are the files with no extension, and a README or the like at the top. Hidden files, junk, indexes
+    and the subfolder `avoid` are not listed at all.
     """
     try:
-        names = sorted(
-            name for name in _walk(root, "", frozenset([os.path.realpath(avoid)])) if not is_junk(name)
-        )
+        names = [name for name in files_under(root, avoid) if not is_junk(name)]
     except OSError as error:
         raise ShardError(f"{error.filename!r} cannot be listed: {error.strerror}.") from None
-    return [n for n in names if _EXTENSION.fullmatch(n)], [n for n in names if not _EXTENSION.fullmatch(n)]
+    others = [
+        name for name in names if not _EXTENSION.fullmatch(name) or ("/" not in name and is_document(name))
+    ]
+    return sorted(set(names).difference(others)), others
 
 
-def _walk(folder: Path, prefix: str, excluded: frozenset[str]) -> Iterator[str]:
-    excluded |= {os.path.realpath(folder)}  # links may lead in a circle
-    for entry in list(os.scandir(folder)):
-        if entry.name.startswith(".") or entry.name == INDEX_FOLDER:
-            continue
-        if not entry.is_dir():
-            yield prefix + entry.name
-        elif os.path.realpath(entry) not in excluded:
-            yield from _walk(Path(entry), f"{prefix}{entry.name}/", excluded)
-
-
-def look_like_classes(names: list[str]) -> bool:
-    """Whether there are several subfolders that hold only images, and no images beside them."""
+def look_like_classes(names: list[str], least: int) -> bool:
+    """Whether there are at least so many subfolders, which hold only images, and no images beside them."""
     inner = [name for name in names if "/" in name]
     no_top_images = not any(_is_image(name) for name in names if "/" not in name)
-    return no_top_images and all(map(_is_image, inner)) and len(_subfolders(names)) > 1
+    return no_top_images and all(map(_is_image, inner)) and len(subfolders(names)) >= least
 
 
 def first_non_image(samples: list[dict[str, Any]], names: list[str]) -> str | None:
@@ -55,16 +45,17 @@ def first_non_image(samples: list[dict[str, Any]], names: list[str]) -> str | No
 
     They could be if there are several of them and most samples are a single file.
     """
-    single = 1.25 * len(samples) >= len(names) and len(_subfolders(names)) > 1
+    single = 1.25 * len(samples) >= len(names) and len(subfolders(names)) > 1
     return next((name for name in names if "/" in name and not _is_image(name)), None) if single else None
 
 
-def by_class(root: Path, names: list[str]) -> tuple[list[dict[str, Any]], list[str]]:
-    """Make a sample of each file in a subfolder, and return the samples and the names of the classes.
-
-    Classes are numbered as torchvision's `ImageFolder` numbers them.
-    """
-    classes = sorted(_subfolders(names))
+def by_class(root: Path, names: list[str], classes: list[str]) -> list[dict[str, Any]]:
+    """Make a sample of each file in a subfolder, with the place of that subfolder among the classes."""
+    if unknown := sorted(subfolders(names).difference(classes)):
+        raise SampleError(
+            f"the class {unknown[0]!r} is not one of the {len(classes):,} that training has, so it has no "
+            "number. Name other classes with --classes-from, or pass --no-classes."
+        )
     numbers = {name: number for number, name in enumerate(classes)}
     samples = [
         {"__key__": stem, field.lower(): root / name, "cls": numbers[name.partition("/")[0]]}
@@ -72,7 +63,7 @@ def by_class(root: Path, names: list[str]) -> tuple[list[dict[str, Any]], list[s
         if "/" in name
         for stem, field in [_split_extension(name)]
     ]
-    return _with_usable_keys(samples), classes
+    return _with_usable_keys(samples)
 
 
 def by_stem(root: Path, names: list[str]) -> list[dict[str, Any]]:
@@ -102,7 +93,7 @@ def read_files(sample: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _subfolders(names: list[str]) -> set[str]:
+def subfolders(names: list[str]) -> set[str]:
     return {name.partition("/")[0] for name in names if "/" in name}
 
 

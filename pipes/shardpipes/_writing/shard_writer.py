@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 from shardpipes._errors import GraphError, ShardError, shown
 from shardpipes._formats import index as indexes
+from shardpipes._formats.discovery import discover_shards
 from shardpipes._graph import checks
 from shardpipes._io import objects, settings, urls
+from shardpipes._writing.counts_file import note_indexed, write_waiting_counts
+from shardpipes._writing.open_writers import Writer
 from shardpipes._writing.samples import EncodedSample, encoded
-from shardpipes._writing.tar_writer import END_OF_ARCHIVE, TarWriter, Writer
+from shardpipes._writing.tar_writer import END_OF_ARCHIVE, TarWriter
 
 NUMBER = re.compile(r"%(0\d+)?d")
 
@@ -36,7 +39,7 @@ class ShardWriter(Writer):
         max_size: The most bytes in a shard before any compression, unless one sample is larger.
         post: A function that is called with the name of each shard once it is in place.
         start_shard: The number of the first shard.
-        overwrite: Replace shards that exist.
+        overwrite: Replace shards that exist, and delete those of the earlier series that are left over.
     """
 
     def __init__(
@@ -67,12 +70,12 @@ class ShardWriter(Writer):
             "index": index,
             "storage_options": storage_options,
         }
-        self._entries: defaultdict[str, dict[str, indexes.Entry]] = defaultdict(dict)
         self.shards: list[str] = []
         """The names of the finished shards."""
         self._closed = False
         # The first shard is opened now, so that a name that is taken is an error before any work is done.
         self._current: TarWriter | None = self._open()
+        self._close_at_the_latest()
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample: a dict of `__key__` and fields, which are encoded by their extensions.
@@ -86,14 +89,10 @@ class ShardWriter(Writer):
             return
         try:
             self._finish_shard()
+            if self._options["overwrite"]:
+                self._remove_left_overs()
         finally:
             self._abandon()
-        if self._options["overwrite"] and objects.exists(self._next_url(), self._options["storage_options"]):
-            warnings.warn(
-                f"{shown(self._next_url())!r} was there before and is not one of the new shards. A glob or a "
-                "folder would read it with them.",
-                stacklevel=2,
-            )
 
     def _add(self, sample: EncodedSample) -> None:
         if self._closed:
@@ -107,24 +106,44 @@ class ShardWriter(Writer):
         if len(self._current._samples or ()) >= self._max_count:
             self._finish_shard()
 
-    def _next_url(self) -> str:
+    def _remove_left_overs(self) -> None:
+        """Delete the rest of a longer series of these names, which a folder or a glob would read too."""
+        options = self._options["storage_options"]
+        for later in count(len(self.shards)):
+            if not objects.exists(url := self._url(later), options):
+                return
+            [shard] = discover_shards([Path(url)] if not urls.protocol(url) else url, options)
+            if (series := (index := indexes.beside(shard)).read_series(shard)) is None:
+                raise ShardError(
+                    "the new shards are complete, but this one was there before, and would be read with "
+                    "them. It is not known to be of the series that they replace, so delete it and those "
+                    "after it.",
+                    url=url,
+                )
+            if series != self._start_shard:  # another writer's numbers begin here
+                return
+            objects.remove(url, options)
+            objects.remove(index.offsets_url(shard), options)
+            note_indexed(shard)
+
+    def _url(self, place: int) -> str:
         *_, number = NUMBER.finditer(self._pattern)  # the working directory's name may hold a `%d` too
         before, after = self._pattern[: number.start()], self._pattern[number.end() :]
-        return before + number[0] % (self._start_shard + len(self.shards)) + after
+        return before + number[0] % (self._start_shard + place) + after
 
     def _open(self) -> TarWriter:
-        return TarWriter(self._next_url(), **self._options)
+        writer = TarWriter(self._url(len(self.shards)), **self._options)
+        writer._owner_pid = 0  # this writer closes it
+        return writer
 
     def _finish_shard(self) -> None:
         """Publish the current shard, unless it is empty, and call `post` with its name."""
         if self._current is None or not self._current._samples:
             return
         shard = self._current._shard
-        entry = self._current._finish()
+        self._current._finish(self._start_shard)
         self._current = None
         self.shards.append(shard.url)
-        if entry is not None:
-            self._entries[indexes.beside(shard).folder][indexes.entry_name(shard)] = entry
         if self._post is not None:
             self._post(shard.url)
 
@@ -133,6 +152,4 @@ class ShardWriter(Writer):
         self._closed = True
         if self._current is not None:
             self._current._abandon()
-        while self._entries:
-            folder, entries = self._entries.popitem()
-            indexes.Index(folder, self._options["storage_options"]).write_counts(entries)
+        write_waiting_counts()

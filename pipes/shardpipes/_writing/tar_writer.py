@@ -6,43 +6,25 @@ import bz2
 import lzma
 import os
 import re
-import warnings
 import zlib
 from collections.abc import Mapping
-from typing import IO, Any, Self
+from typing import IO, Any
 
 from shardpipes._errors import GraphError, SampleError, ShardError
 from shardpipes._formats import index as indexes
 from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.folder_rule import format_in_name
 from shardpipes._formats.tar.headers import BLOCK
 from shardpipes._graph import checks
-from shardpipes._io import urls
+from shardpipes._io import objects, urls
 from shardpipes._io.compression import zstd_module
 from shardpipes._io.objects import NewFile
 from shardpipes._io.stores import Fields
+from shardpipes._writing.counts_file import note_indexed
+from shardpipes._writing.open_writers import Writer
 from shardpipes._writing.samples import EncodedSample, encoded
 
 END_OF_ARCHIVE = bytes(2 * BLOCK)
-
-
-class Writer:
-    """A context manager that closes the writer, or abandons the current shard if the block raises."""
-
-    def close(self) -> None:
-        """Finish the current shard and write the index. Leaving a `with` block does this too."""
-        raise NotImplementedError
-
-    def _abandon(self) -> None:
-        raise NotImplementedError
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self._abandon()
 
 
 class TarWriter(Writer):
@@ -62,6 +44,7 @@ class TarWriter(Writer):
 
     _samples: dict[str, Fields] | None = None
     """The places of the fields written so far, by key. It is `None` unless the writer is open."""
+    _overwrite = False
 
     def __init__(
         self,
@@ -76,7 +59,8 @@ class TarWriter(Writer):
         self._index = checks.flag("TarWriter", "index", index)
         if isinstance(path_or_stream, str | os.PathLike):
             self._shard = urls.Shard(urls.absolute(path_or_stream), options=storage_options)
-            overwrite = checks.flag("TarWriter", "overwrite", overwrite)
+            _check_name(self._shard.url)
+            overwrite = self._overwrite = checks.flag("TarWriter", "overwrite", overwrite)
             self._file = NewFile(self._shard.url, storage_options, overwrite=overwrite)
         elif not hasattr(path_or_stream, "write"):
             raise GraphError(
@@ -86,6 +70,7 @@ class TarWriter(Writer):
         self._compressor = _compressor(self._shard.url)
         self._offset = 0
         self._samples = {}
+        self._close_at_the_latest()
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample: a dict of `__key__` and fields, which are encoded by their extensions.
@@ -95,8 +80,7 @@ class TarWriter(Writer):
         self._add(encoded(sample))
 
     def close(self) -> None:
-        if (entry := self._finish()) is not None:
-            indexes.beside(self._shard).write_counts({indexes.entry_name(self._shard): entry})
+        self._finish(None)
 
     def _add(self, sample: EncodedSample) -> None:
         if self._samples is None:
@@ -125,10 +109,10 @@ class TarWriter(Writer):
             self._abandon()
             raise
 
-    def _finish(self) -> indexes.Entry | None:
-        """Publish the shard and its offsets, and return its entry for `counts.json` if it is indexed."""
+    def _finish(self, series: int | None) -> None:
+        """Publish the shard and index it. `series` is the first number of a `ShardWriter`."""
         if self._samples is None:
-            return None
+            return
         catalog = Catalog(end=self._offset)
         catalog.add(self._samples.items())
         self._write_bytes(END_OF_ARCHIVE, last=True)
@@ -136,26 +120,34 @@ class TarWriter(Writer):
         if self._file is None:
             if hasattr(self._stream, "flush"):
                 self._stream.flush()
-            return None
+            return
+        index = indexes.beside(self._shard)
+        earlier = index.read_entry(self._shard) if self._overwrite else None
         self._file.publish()
-        if not self._index:
-            return None
         entry = indexes.Entry(self._file.size, catalog.count, offsets=self._compressor is None)
-        indexes.beside(self._shard).write_offsets(self._shard, entry, catalog)
-        return entry
+        if self._index:
+            index.write_offsets(self._shard, entry, catalog, series)
+        elif earlier is not None:
+            objects.remove(index.offsets_url(self._shard), index.options)
+        if self._index or earlier is not None:
+            # Readers trust an earlier count for as long as the size fits.
+            is_misleading = earlier is not None and (
+                not self._index or (earlier != entry and earlier.size == entry.size)
+            )
+            note_indexed(self._shard, at_once=is_misleading)
 
     def _abandon(self) -> None:
         self._samples = None
         if self._file is not None:
             self._file.discard()
 
-    def __del__(self) -> None:
-        if self._samples:
-            warnings.warn(
-                f"{self._shard.url!r} was never closed, so its {len(self._samples)} samples are lost. Use "
-                "the writer in a `with` block.",
-                stacklevel=1,
-            )
+
+def _check_name(url: str) -> None:
+    if (kind := format_in_name(urls.split(url)[1])) not in (None, ".tar"):
+        problem = (
+            f"the writer writes tars, which nothing could read under a name with {kind}. End it with .tar."
+        )
+        raise GraphError(problem, url=url)
 
 
 def _compressor(url: str) -> Any:

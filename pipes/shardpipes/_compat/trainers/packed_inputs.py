@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from shardpipes._errors import GraphError
+
 _IGNORED = -100
 _UNKNOWN_TO_MODELS = "document_ids", "cu_seqlens", "max_seqlen"
 
@@ -35,6 +37,44 @@ def for_model(model: Any, inputs: Any) -> Any:
     if "flash" in str(getattr(model.config, "_attn_implementation", "")):
         arguments |= _flash_arguments(documents)
     return arguments
+
+
+def check_documents_stay_apart(model: Any, wrapped: Any, *, is_mixed_precision: bool) -> None:
+    """Raise if the model lets a packed document see the one ahead of it, as recurrent models and ALiBi do.
+
+    No setting shows that, so the model is tried on two rows that differ only in their first document.
+    `wrapped` is the model as the trainer calls it.
+    """
+    modes, weights = {part: part.training for part in wrapped.modules()}, next(model.parameters())
+    wrapped.eval()
+    try:
+        with torch.no_grad():
+            one, other = (
+                _second_document(model, wrapped, first, weights.device) for first in ([5, 6, 7], [8, 7, 5])
+            )
+    finally:
+        for part, is_training in modes.items():
+            part.training = is_training
+    if one is None or other is None:
+        return
+    # A mixture of experts rounds a token's numbers differently beside other tokens.
+    kinds = [torch.bfloat16] * is_mixed_precision + [weights.dtype] * weights.is_floating_point()
+    rounding = max([1e-5, *(4 * torch.finfo(kind).eps for kind in kinds)])
+    if (one - other).abs().max() > rounding * one.abs().max():
+        raise GraphError(
+            f"{type(model).__name__} lets the documents of a packed row see each other, whatever their "
+            "position_ids. Give it one document in each row, with a pipe that does not pack."
+        )
+
+
+def _second_document(model: Any, wrapped: Any, first: list[int], device: torch.device) -> torch.Tensor | None:
+    row = {"input_ids": [*first, 6, 8, 7], "position_ids": [0, 1, 2] * 2, "document_ids": [1, 1, 1, 2, 2, 2]}
+    arguments = for_model(
+        model, {name: torch.tensor([values], device=device) for name, values in row.items()}
+    )
+    arguments.pop("labels", None)
+    logits = getattr(wrapped(**arguments), "logits", None)
+    return logits[0, 3:].float() if logits is not None and logits.shape[:2] == (1, 6) else None
 
 
 def _flash_arguments(document_ids: torch.Tensor) -> dict[str, Any]:

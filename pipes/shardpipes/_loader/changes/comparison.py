@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardpipes._errors import StateError
+from shardpipes._errors import StateError, shown
+from shardpipes._formats.registry import format_of
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.stage import Effect
+from shardpipes._io.urls import common_folder
 from shardpipes._loader.changes.shards import compare_shards
 from shardpipes._loader.state import SavedState
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.shard_table import Dataset, ShardTable, match
+from shardpipes._model.shard_table import Dataset, ShardTable, match, plain_names
 from shardpipes._plan.fingerprint import between_epochs, changed_keys, describe, recorded_nodes, stage_names
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits
@@ -35,6 +37,8 @@ class Comparison:
     """Each difference, in words."""
     obstacles: list[str] = field(default_factory=list)
     """The reasons, if any, why the saved epoch cannot go on with these changes."""
+    advice: str = ""
+    """A sentence for the error, if the cause may be that a folder means something else now."""
     changed_nodes: dict[PlanNode, dict[str, Any]] = field(default_factory=dict)
     """The nodes of today's graph that have changed, each with the fields that it had."""
 
@@ -86,6 +90,8 @@ class Comparison:
             and _has_other_sources(tables, node.stage.datasets)
         ):
             changes = ["its mixture has other sources"]
+        if changes and position.is_from_an_earlier_format and then[0] == now[0]:
+            self.advice = _advice_on_folders(node.stage.datasets)
         self.changes += changes
         if changes and then[1].get("carry"):
             self.obstacles.append(
@@ -115,6 +121,19 @@ class Comparison:
             node.info, counted=all(s.samples is not None for s in stage.shards), mixed=name == Mix.name
         )
         self.changed_nodes[node] = {"stage": stage, "info": info, "salt": digest(name, 1), "label": name}
+
+
+def _advice_on_folders(datasets: Sequence[Dataset]) -> str:
+    names = [plain_names(dataset.shards) for dataset in datasets]
+    globs = [
+        shown(f"{common_folder(own)}*{format_of(min(own, key=lambda name: name.count('/'))).extension}*")
+        for own in names
+    ]
+    return (
+        " The release that saved it listed only the files of one format at the top of a folder. If the run "
+        "was given a folder, resume it with a glob for those files, such as "
+        f"{' and '.join(map(repr, globs[:3]))}."
+    )
 
 
 def _has_other_sources(tables: list[ShardTable] | None, datasets: Sequence[Dataset]) -> bool:

@@ -32,6 +32,7 @@ from shardpipes._loader.state import SavedState
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.state import ResizeRecord, base_number
+from shardpipes._model.stream_info import Kind
 from shardpipes._plan.nodes import PlanNode, SplitMethod, nodes_of
 from shardpipes._plan.planner import planned
 from shardpipes._plan.split import ResizeStage
@@ -102,9 +103,18 @@ def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_st
 
 
 def _with_new_exclusions(position: LoaderPosition, pipe: Pipe, ranks: Ranks) -> LoaderPosition:
-    """Ranks that take items in turn go by their numbers, which a newly excluded sample may have shifted."""
-    is_complete = position.under_way and len(position.rank_positions) == position.world_size > 1
-    if not is_complete or position.exclusions == exclusions_of(pipe) or _resumes_in_turn(position, pipe):
+    """Start the rest of the epoch anew if the ranks' positions would not do for the new keys.
+
+    Ranks that take items in turn go by their numbers, which a newly excluded sample may have shifted. And a
+    shuffle cannot take a sample out of a packed row or a collated batch that it holds.
+    """
+    is_complete = position.under_way and len(position.rank_positions) == position.world_size
+    if not is_complete or position.exclusions == exclusions_of(pipe):
+        return position
+    if exclusions_of(pipe).adds_to(position.exclusions) and _shuffles_combined_samples(pipe):
+        with suppress(PipeError):  # the shuffle then raises if it does hold an excluded sample
+            return _with_ledger(position, nodes_of(pipe), pipe, is_resize=True)
+    if position.world_size == 1 or _resumes_in_turn(position, pipe):
         return position
     try:
         changed = _with_ledger(position, nodes_of(pipe), pipe, is_resize=True)
@@ -122,6 +132,16 @@ def _with_new_exclusions(position: LoaderPosition, pipe: Pipe, ranks: Ranks) -> 
         position.epoch,
     )
     return changed
+
+
+def _shuffles_combined_samples(pipe: Pipe) -> bool:
+    return any(
+        node.stage.reorders
+        and node.notes_exclusions
+        and node.info.kind is not Kind.BATCHES
+        and any(part.effect in (Effect.MERGES, Effect.REGROUPS) or part.batch for part in node.walk())
+        for node in planned(nodes_of(pipe)).walk()
+    )
 
 
 def _resumes_in_turn(position: LoaderPosition, pipe: Pipe) -> bool:
@@ -296,5 +316,5 @@ def _refusal(comparison: Comparison, position: LoaderPosition, on_change: OnChan
     return StateError(
         f"The state is from another graph or other data: {'; '.join(comparison.changes)}. {advice} with the "
         f"original, or load no state and start an epoch with loader.seed({position.seed}), "
-        f"loader.set_epoch({position.epoch + position.finished})."
+        f"loader.set_epoch({position.epoch + position.finished}).{comparison.advice}"
     )

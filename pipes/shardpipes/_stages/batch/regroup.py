@@ -153,7 +153,7 @@ class _Reading(Generic[T]):
             if self._read_as_noted and now.sees_placeholders:
                 group = [one for one in group if one[1][1] not in now]
             elif self._read_as_noted:
-                now.warn_of_samples_in([one[1] for one in group])
+                now.refuse_samples_in([one[1] for one in group])
             self._forget_up_to(take_notes(state)[1].input_state)
             if group:
                 digest = None if self._read_as_noted else self._digest
@@ -170,8 +170,6 @@ class _Reading(Generic[T]):
         has_changed = (node.gets_placeholders or node.notes_exclusions) and (
             digest is None or digest != self._digest
         )
-        if has_changed and self._state is not None and not self._excluded_now.sees_placeholders:
-            self._excluded_now.warn_of_untraced_items()
         if has_changed or self._only_held:
             as_noted = replace(self._context, excluded=frozenset(keys)) if has_changed else self._context
             yield from self._stage.held(

@@ -87,7 +87,7 @@ class _Shuffle(TracedByRank):
         return shuffle_sliding(source, seed, self.size, start, check, is_selected=node.depends_on_functions)
 
     def _as_excluded_then(self, node: Node, context: Context, state: State) -> Stream:
-        exclusions = EarlierExclusions(node, context, state)
+        exclusions = EarlierExclusions(node, context)
         first, taken = self._held_inputs(node, state)
 
         def source(before: State) -> Stream:

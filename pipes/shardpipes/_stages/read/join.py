@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -10,7 +12,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal
 
-from shardpipes._errors import GraphError, SampleError, ShardError, shown
+from shardpipes._errors import GraphError, SampleError, ShardError, plural, shown
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, pipes_in, shards_of, stage_of
@@ -18,9 +20,10 @@ from shardpipes._graph.registry import builtin
 from shardpipes._graph.rewrite import rewritten
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._io import listing
-from shardpipes._io.urls import Shard, split
+from shardpipes._io.urls import Shard, common_folder
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._model.references import StoredSample
+from shardpipes._model.shard_table import plain_names
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.read.read_shards import ReadShards
 from shardpipes._stages.read.shard_log import warn_of_replaced_shards
@@ -47,8 +50,8 @@ def join(
 ) -> Pipe:
     """Add to each sample the fields under its key in another set of shards, such as captions or embeddings.
 
-    Shards are paired by file name if the other set has all the names, else by their order. Within a shard
-    the keys may be in any order.
+    Shards are paired by their names, or by the part in which the names of each set differ, such as a number.
+    Within a shard the keys may be in any order.
 
     Args:
         urls: As for `list_shards`, or its result.
@@ -83,12 +86,36 @@ def _add_join(pipe: Pipe, urls: listing.Urls | Pipe, prefix: str, missing: str, 
 
 def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
     """Map the URL of each of the pipe's own shards to its partner in the other set."""
-    names, by_name = [split(url)[1] for url in own], {split(shard.url)[1]: shard for shard in extra}
-    alike = len(by_name) == len(extra) and len(by_name.keys() & names) == len(own)
-    if not alike and len(own) != len(extra):
-        problem = f"it needs one listed shard for each of the pipe's {len(own)}, not {len(extra)}."
-        raise GraphError(problem, stage=_Join.name)
-    return dict(zip(own, [by_name[name] for name in names] if alike else extra, strict=True))
+    paths, other_paths = plain_names([Shard(url) for url in own]), plain_names(extra)
+    for identify in _file_names, _paths_within, _differing_parts:
+        wanted, partners = identify(paths), dict(zip(identify(other_paths), extra, strict=True))
+        if len(set(wanted)) == len(own) and len(partners) == len(extra) and partners.keys() >= set(wanted):
+            return {url: partners[name] for url, name in zip(own, wanted, strict=True)}
+    lacking = next((at for at, name in enumerate(wanted) if name not in partners), 0)
+    raise GraphError(
+        f"none of the {plural(len(extra), 'other shard')}, such as {shown(extra[0].url)!r}, is named as its "
+        "partner alone. Partners have the same name, or the same number or word where the names of each set "
+        "differ, as img-07.tar and caption-7.tar do. Rename them, or link to them by such names.",
+        stage=_Join.name,
+        url=own[lacking],
+    )
+
+
+def _file_names(paths: list[str]) -> list[str]:
+    return [path.rpartition("/")[2] for path in paths]
+
+
+def _paths_within(paths: list[str]) -> list[str]:
+    folder = common_folder(paths)
+    return [path.removeprefix(folder) for path in paths]
+
+
+def _differing_parts(paths: list[str]) -> list[str]:
+    """Return the words and numbers of each name, less those with which all of the names start and end."""
+    words = [[one.lstrip("0") or "0" for one in re.findall(r"\d+|[^\W\d_]+", path)] for path in paths]
+    start = len(os.path.commonprefix(words))  # noqa: RUF071 (these are lists)
+    end = len(os.path.commonprefix([one[start:][::-1] for one in words]))  # noqa: RUF071
+    return [" ".join(one[start : len(one) - end]) for one in words]
 
 
 class _Joined(Composite):

@@ -89,6 +89,8 @@ class Run:
     trial: Trial | None = None
     deals_under_todays_keys: dict[int, bool] = field(default_factory=dict)
     """For the `id` of each node that deals items, whether it last began under today's excluded keys."""
+    may_hold_excluded: set[int] = field(default_factory=set)
+    """The salts of the user's stages that may have taken a sample before it was excluded."""
     report_to: Callable[[Any], None] | None = None
     """While a pool reads ahead, this holds the reports until the stream has reached their place."""
     compare_with_ranks: Callable[[SharedByRanks], None] | None = None
@@ -176,6 +178,8 @@ class Context:
     """How many laps and epochs have come before this one, or `None` if that is the number of the epoch."""
     excluded: frozenset[str] | None = field(default=None, compare=False)
     """The keys that `exclude` drops in place of its own, while a part of an earlier run is read again."""
+    has_new_exclusions: bool = field(default=False, compare=False)
+    """Whether the pass resumes with excluded keys that its state did not have."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The notes that came with the state from which a stage resumes. See `state_notes`."""
     objects: dict[str, Any] = field(default_factory=dict, compare=False)

@@ -35,7 +35,7 @@ class ExclusionsNote(NamedTuple):
 class EarlierExclusions:
     """The input of one stage in one pass. The inputs are numbered, placeholders included."""
 
-    def __init__(self, node: Node, context: Context, state: State) -> None:
+    def __init__(self, node: Node, context: Context) -> None:
         self._context = context
         self._notes = ReplayCheck(node.label, node.salt, context, "excluded")
         self.now = ExcludedNow(node, context)
@@ -47,8 +47,6 @@ class EarlierExclusions:
         self._saved, self._earlier, self._digest = saved, list(saved.earlier), digest
         self._later: deque[tuple[int, str]] = deque(maxlen=MOST_KEYS_SAVED)
         self._later_keys: tuple[str, ...] | None = ()
-        if state is not None and saved.digest != digest and context.excluded is None:
-            self.now.warn_of_untraced_items()
 
     def inputs(
         self,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from shardpipes._errors import StateError
 from shardpipes._graph.stage import Effect, ExcludeStage, exclusions_in
-from shardpipes._model.item import Item, Origin, downloads, load
+from shardpipes._model.item import Copied, Excluded, Item, Origin, Stream, downloads, load
 from shardpipes._model.lists import keeping_members
 from shardpipes._model.origins import keys_in
 from shardpipes._model.stream_info import Kind
@@ -19,8 +20,12 @@ class ExcludedNow:
     def __init__(self, node: Node, context: Context) -> None:
         self._node, self._run = node, context.run
         excludes = [part.stage for part in node.walk() if isinstance(part.stage, ExcludeStage)]
+        self._todays, self._has_new_exclusions = [one.keys for one in excludes], context.has_new_exclusions
+        self._users_stages = [
+            one for one in node.walk() if one.notes_exclusions and one.effect is Effect.ITERATES
+        ]
         if context.excluded is None:
-            self._key_sets, (self.digest, self.keys) = [one.keys for one in excludes], exclusions_in(excludes)
+            self._key_sets, (self.digest, self.keys) = self._todays, exclusions_in(excludes)
         else:
             self._key_sets, self.keys = [context.excluded], tuple(sorted(context.excluded))
             self.digest = STAND_IN_KEYS if context.excluded else 0
@@ -33,33 +38,48 @@ class ExcludedNow:
         return any(key in keys for keys in self._key_sets)
 
     def removed_from(self, item: Item, kind: Kind = Kind.UNKNOWN) -> Item | None:
-        """Take the excluded samples out of an item that was made of samples, or else warn of them."""
-        if not (keys := [key for key in keys_in(item[1]) if key in self]):
+        """Take the excluded samples out of an item, or raise if that cannot be done."""
+        keys = [key for key in keys_in(item[1]) if key in self]
+        if not keys and not self._users_stages:
             return item
-        if kind is Kind.BATCHES and all(type(origin) is tuple for origin in item[1]):
+        if keys and kind is Kind.BATCHES and all(type(origin) is tuple for origin in item[1]):
             return keeping_members(item, [origin[1] not in keys for origin in item[1]])
-        own_key = None if downloads(item) else key_of(load(item))
-        if own_key is None:
-            self.warn_of_samples_in(item[1])
+        if (
+            own_key := None if downloads(item) else key_of(item[3] if item[2] is Copied else load(item))
+        ) is None:
+            self.refuse_samples_in(item[1])
         return None if own_key in self else item
 
-    def warn_of_samples_in(self, origin: Origin) -> None:
+    def refuse_samples_in(self, origin: Origin) -> None:
+        """Raise for an item that has or may have an excluded sample in it, and does not say where."""
+        if self.digest == STAND_IN_KEYS:  # a later stage only makes its items again, and checks them itself
+            return
         if keys := ", ".join(repr(key) for key in keys_in(origin) if key in self):
-            self._run.report_warning(
-                self._node.label, f"an item that was made with the excluded {keys} still comes."
+            problem = f"it holds an item that was made with {keys} before that was excluded."
+        elif holders := [one for one in self._users_stages if one.salt in self._run.may_hold_excluded]:
+            problem = (
+                f"{holders[0].label} may have taken a sample before it was excluded, and its items do not "
+                "say "
+                'which samples they stem from. Dicts with a "__key__" would.'
             )
+        else:
+            return
+        raise StateError(
+            f"{problem} Resume with the earlier keys, and change them later or between two epochs. To get "
+            "past one batch, use loader.skip.",
+            stage=self._node.label,
+        )
 
-    def warn_of_untraced_items(self) -> None:
-        """Call this when the keys have changed. A user's stage may keep samples, or hide them in items."""
-        hides = [
-            part for part in self._node.walk() if part.notes_exclusions and part.effect is Effect.ITERATES
-        ]
-        if hides and self.digest != STAND_IN_KEYS:
-            self._run.report_warning(
-                self._node.label,
-                f"the excluded keys have changed. Samples that {hides[0].label} has taken already may still "
-                'come, unless its items are dicts with a "__key__".',
-            )
+    def watching(self, inputs: Stream, *, remembers: bool) -> Stream:
+        """Note whether a user's stage may hold an excluded sample, as it takes one or `remembers` any."""
+        if remembers and self._has_new_exclusions:
+            self._run.may_hold_excluded.add(self._node.salt)
+        for item, after in inputs:
+            if item[2] is not Excluded and any(
+                not keys.isdisjoint(keys_in(item[1])) for keys in self._todays
+            ):
+                self._run.may_hold_excluded.add(self._node.salt)
+            yield item, after
 
 
 def key_of(value: object) -> str | None:

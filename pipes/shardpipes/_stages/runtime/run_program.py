@@ -40,9 +40,7 @@ class RunProgram(FusedStages, OneForOne):
             and node.notes_exclusions
             and not ExcludedNow(node, context).sees_placeholders
         ):
-            # Only a state that is in the middle of an input has a note of the keys.
-            exclusions = EarlierExclusions(node, context, state if state and state[1] else None)
-            return exclusions.finishing_an_input(
+            return EarlierExclusions(node, context).finishing_an_input(
                 lambda then, before: self._outputs(node, *then.with_notes_of(before)), state
             )
         stream = self._outputs(node, context, state)

@@ -17,9 +17,9 @@ import torch
 
 from shardpipes._errors import SampleError
 from shardpipes._graph.stage import Behaviour, Effect
+from shardpipes._io.urls import common_folder
 from shardpipes._model.digests import sequence_digest, text_identity, value_identity
 from shardpipes._model.item import Copied, State, Stream, locate
-from shardpipes._model.shard_table import common_folder
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots

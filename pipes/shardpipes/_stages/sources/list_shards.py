@@ -29,6 +29,7 @@ from shardpipes._stages.sources.shard_source import PLAIN_LIST, ShardSource, fir
 def list_shards(
     urls: listing.Urls | Pipe,
     *,
+    split: str | None = None,
     index: bool | str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Pipe:
@@ -38,6 +39,7 @@ def list_shards(
         urls: A path, an fsspec URL, a `pipe:` command, `{000..123}` braces, a glob, a folder, or a list of
             these. A pipe of shards is returned as it is, and a YAML file is read by `mix`, so that a named
             graph can be given either.
+        split: Take only the files of this split, such as "train", by their names and those of their folders.
         index: `None` uses an index beside the data if there is one, and `False` uses no index. `True` also
             scans the shards that have no index, once, and keeps the result in the user's cache folder. A
             path or URL names another place to keep that result.
@@ -45,13 +47,18 @@ def list_shards(
     """
     stage = ListShards.name
     if isinstance(urls, Pipe):
-        if info_of(urls).kind not in (Kind.SHARDS, Kind.UNKNOWN) or (index, storage_options) != (None, None):
+        if (
+            info_of(urls).kind not in (Kind.SHARDS, Kind.UNKNOWN)
+            or (split, index, storage_options) != (None,) * 3
+        ):
             raise GraphError("a pipe must hold shard names, and takes no other argument.", stage=stage)
         return urls
     names: list[Any] = urls if isinstance(urls, list) else [urls]
     if len(names) == 1 and str(names[0]).lower().endswith((".yaml", ".yml")):
+        if split is not None:
+            raise GraphError("a mixture takes no split. Give one to each of its entries.", stage=stage)
         return mix(names[0], index=True if index is None else index, storage_options=storage_options)
-    shards = find_shards(stage, urls, index, storage_options)
+    shards = find_shards(stage, urls, index, storage_options, split=split)
     return Pipe(ListShards(shards), (), info_of_shards(shards))
 
 

@@ -38,9 +38,9 @@ def mix(
 
     Args:
         spec: A YAML file with a list of `datasets`, or that list itself. Each entry has a `shard_path`, and
-            may have a `name`, which becomes its samples' `__source__`. Its amount is one of `choose`
-            (samples per epoch), `repeat` (times per epoch, which may be a fraction) and `proportion` (of
-            `epoch_size`).
+            may have a `split` of it, and a `name`, which becomes its samples' `__source__`. Its amount is one
+            of `choose` (samples per epoch), `repeat` (times per epoch, which may be a fraction) and
+            `proportion` (of `epoch_size`).
         index: Where to keep the counts of shards that have no index, as for `list_shards`.
         allow_commands: Whether to run the `pipe:` commands that a YAML file names.
         carry: Whether each epoch, or each lap of a `cycle`, goes on in every dataset where the one before it
@@ -56,7 +56,9 @@ def mix(
     sources = []
     for number, entry in enumerate(entries):
         try:
-            shards = find_shards(Mix.name, entry.paths, index, storage_options, commands=commands)
+            shards = find_shards(
+                Mix.name, entry.paths, index, storage_options, split=entry.split, commands=commands
+            )
             sources.append(_make_source(entry, shards, shares[number] if shares else None))
         except PipeError as error:
             error.stage, error.args = Mix.name, (f"{entry.label}: {error.args[0]}",)

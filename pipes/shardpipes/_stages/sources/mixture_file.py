@@ -15,7 +15,7 @@ from shardpipes._io import objects, patterns, urls
 from shardpipes._stages.sources.lookalikes import find_lookalike, lookalike_hint
 
 _AMOUNT_KEYS = ("choose", "repeat", "proportion")
-_ENTRY_KEYS = ("shard_path", "name", *_AMOUNT_KEYS)
+_ENTRY_KEYS = ("shard_path", "split", "name", *_AMOUNT_KEYS)
 _LARGEST_EXPONENT = 18
 _NOT_UTF8 = "it is not UTF-8 text. Save it as UTF-8."
 
@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     kind: str
     """The key that gave the amount: `choose`, `repeat` or `proportion`."""
     amount: Fraction
+    split: str | None
 
 
 Mixture: TypeAlias = tuple[list[Entry], int | None]
@@ -100,7 +101,7 @@ def _parse_entry(fields: Any, label: str, folder: str | None) -> Entry:
             label += f", whose shard_path holds {lookalike}"
         _warn_of_pasted_name(str(fields.get("name", "")), label)
         paths = [_resolve_path(folder, part) for path in paths for part in patterns.parts(path)]
-    return Entry(label, str(fields.get("name") or name), paths, kinds[0], amount)
+    return Entry(label, str(fields.get("name") or name), paths, kinds[0], amount, fields.get("split"))
 
 
 def _warn_of_pasted_name(name: str, label: str) -> None:

@@ -10,15 +10,21 @@ from shardpipes._errors import GraphError, ShardError
 from shardpipes._formats.counts import with_counts
 from shardpipes._formats.discovery import discover_shards
 from shardpipes._io import listing, settings
-from shardpipes._io.urls import Shard, absolute, protocol
+from shardpipes._io.urls import Shard, absolute, common_folder, protocol
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.shard_table import common_folder, plain_names
+from shardpipes._model.shard_table import plain_names
 from shardpipes._model.stream_info import Kind, StreamInfo
 
 
 def find_shards(
-    stage: str, urls: listing.Urls, index: Any, options: Mapping[str, Any] | None, *, commands: bool = True
+    stage: str,
+    urls: listing.Urls,
+    index: Any,
+    options: Mapping[str, Any] | None,
+    *,
+    split: str | None = None,
+    commands: bool = True,
 ) -> list[Shard]:
     """List the shards, with their numbers of samples as far as `index` allows. See `list_shards`.
 
@@ -28,9 +34,11 @@ def find_shards(
         raise GraphError(f"index must be None, True, False, a path or a URL, not {index!r}.", stage=stage)
     if not isinstance(options, Mapping | None):
         raise GraphError(f"storage_options must be a dict, not {type(options).__name__}.", stage=stage)
+    if not isinstance(split, str | None) or split == "":
+        raise GraphError(f'split must be a name such as "train", not {split!r}.', stage=stage)
     try:
         with collector_paused():
-            shards = discover_shards(urls, dict(options) if options else None)
+            shards = discover_shards(urls, dict(options) if options else None, split)
         if not commands and any(shard.trusted for shard in shards):
             raise GraphError("a file's commands are run only with mix(allow_commands=True).", stage=stage)
         if index is False:

@@ -27,7 +27,6 @@ from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
 from shardpipes._stages.runtime.earlier_exclusions import EarlierExclusions
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.excluded_now import key_of
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
@@ -75,14 +74,15 @@ class _Compose(Operator):
         return self._as_excluded_then(node, user_code, state)
 
     def _as_excluded_then(self, node: Node, user_code: UserCode, state: State) -> Stream:
-        exclusions = EarlierExclusions(node, user_code.context, state)
+        exclusions = EarlierExclusions(node, user_code.context)
 
         def source(before: State) -> Stream:
             run = partial(with_downloads, node.input)
-            return exclusions.inputs(run, before, user_code.inputs, lambda _: user_code.is_replaying)
+            inputs = exclusions.inputs(run, before, user_code.inputs, lambda _: user_code.is_replaying)
+            return exclusions.now.watching(inputs, remembers=user_code.inputs > 0)
 
         for item, after in self._outputs(node, user_code, state, source):
-            if not exclusions.still_excludes(key_of(item[3])):
+            if exclusions.now.removed_from(item) is not None:
                 yield item, exclusions.record(after, 0)
 
     def _outputs(

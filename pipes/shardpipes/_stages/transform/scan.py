@@ -109,7 +109,7 @@ class _Scan(Operator):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         start = node.load_state(state, ScanState(self.first_state, None, 0))
         if node.notes_exclusions:
-            outputs = self._as_excluded_then(node, context, state, start)
+            outputs = self._as_excluded_then(node, context, start)
         else:
             outputs = self._outputs(
                 node, context, start, with_downloads(node.input, context, start.input_state)
@@ -117,13 +117,14 @@ class _Scan(Operator):
         taken = ReplayCheck(node.label, node.salt, context, TAKEN)
         return ((item, taken.record(after, take_notes(after)[1].input_state)) for item, after in outputs)
 
-    def _as_excluded_then(self, node: Node, context: Context, state: State, start: ScanState) -> Stream:
+    def _as_excluded_then(self, node: Node, context: Context, start: ScanState) -> Stream:
         """The call that a resume makes again needs the input that it had, even if that is excluded now."""
-        exclusions = EarlierExclusions(node, context, state)
+        exclusions = EarlierExclusions(node, context)
         run = partial(with_downloads, node.input)
         inputs = exclusions.inputs(run, start.input_state, start.inputs, start.inputs_of_call.__gt__)
+        inputs = exclusions.now.watching(inputs, remembers=start.own != self.first_state)
         for item, after in self._outputs(node, context, start, inputs):
-            if (kept := exclusions.without_excluded(item)) is not None:
+            if (kept := exclusions.now.removed_from(item)) is not None:
                 yield kept, exclusions.record(after, after.inputs)
 
     def _outputs(self, node: Node, context: Context, start: ScanState, inputs: Stream) -> Stream:

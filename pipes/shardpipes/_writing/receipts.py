@@ -1,0 +1,62 @@
+"""What `save` notes of each output that stands for an input shard, so that a later call can go on from there.
+
+A receipt is written before its output is begun, and again when the output has been indexed and posted.
+"""
+
+from __future__ import annotations
+
+import zlib
+from functools import partial
+from typing import Literal
+
+import msgspec
+
+from shardpipes._formats import index as indexes
+from shardpipes._io import objects, urls
+from shardpipes._io.urls import Shard
+
+
+class Receipt(msgspec.Struct):
+    is_done: bool
+    size: int | None
+    """This and the next two describe the input."""
+    version: str | None
+    checksum: int | None
+    """A local input has one, since a copy of it has another version."""
+    format: Literal["shardpipes-receipt 1"] = "shardpipes-receipt 1"
+
+    def is_for(self, source: Shard) -> bool:
+        if self.size != source.size:
+            return False
+        return self.version == source.version or (
+            self.checksum is not None and self.checksum == _checksum(source)
+        )
+
+
+def read_receipt(output: Shard) -> Receipt | None:
+    """A receipt that cannot be understood vouches for nothing."""
+    if (data := objects.read_if_exists(_url(output), output.options)) is None:
+        return None
+    try:
+        return msgspec.json.decode(data, type=Receipt)
+    except msgspec.DecodeError:
+        return Receipt(False, None, None, None)
+
+
+def write_receipt(output: Shard, source: Shard, *, is_done: bool) -> None:
+    receipt = Receipt(is_done, source.size, source.version, _checksum(source) if is_done else None)
+    objects.write(_url(output), output.options, msgspec.json.encode(receipt))
+
+
+def _url(output: Shard) -> str:
+    return urls.join(indexes.beside(output).folder, f"{indexes.entry_name(output)}.receipt")
+
+
+def _checksum(source: Shard) -> int | None:
+    if urls.protocol(source.url):
+        return None
+    checksum = 0
+    with open(source.path, "rb") as file:
+        for block in iter(partial(file.read, 1 << 20), b""):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
