@@ -22,6 +22,8 @@ _INPUT_STEP = 64 << 10
 """Input is fed in fixed steps, so the output before damage does not depend on how the source is chunked."""
 _MAX_OUTPUT = 1 << 20
 _MAX_XZ_MEMORY = 1 << 30
+_MAX_ZSTD_WINDOW_LOG = 31
+"""Large corpora are packed with `zstd --long=31`, and the library's own limit would refuse them."""
 
 
 class Corrupt(Damage):
@@ -47,7 +49,8 @@ class ChunkReader:
                     self._unread = memoryview(next(self._chunks, b""))
                 finally:
                     self.ended = not self._unread
-            piece, self._unread = self._unread[:count], self._unread[count:]
+            # An empty view of a chunk would keep all of it in memory.
+            piece, self._unread = self._unread[:count], self._unread[count:] or memoryview(b"")
             count -= len(piece)
             yield piece
 
@@ -118,7 +121,8 @@ def _new_decompressor(name: str) -> Any:
         return bz2.BZ2Decompressor()
     if name == "xz":
         return lzma.LZMADecompressor(memlimit=_MAX_XZ_MEMORY)
-    return zstd_module().ZstdDecompressor()
+    zstd = zstd_module()
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _MAX_ZSTD_WINDOW_LOG})
 
 
 def zstd_module() -> Any:

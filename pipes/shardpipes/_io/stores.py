@@ -5,14 +5,14 @@ A store pickles to a few names and numbers, and can be read in any process.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import threading
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from shardpipes._traffic import traffic
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _SMALL = 32 << 10
 """A sample up to this size is read in one call. Beyond it, the copying costs more than a read per member."""
-_MAX_OPEN = 128
+_CACHED_FILES = 128
 
 ByteRange: TypeAlias = tuple[int, ...]
 """The offset and the size of a field's bytes. An index adds a third number, `checksum_before` that offset."""
@@ -66,28 +66,65 @@ def read_ranges(read: Read, places: Iterable[ByteRange]) -> list[bytes]:
     return found
 
 
+class _Descriptor:
+    """A file descriptor that closes with its last reference, so a thread can finish its read."""
+
+    def __init__(self, path: str) -> None:
+        self.fd = os.open(path, _READ_ONLY)
+        weakref.finalize(self, os.close, self.fd)
+
+
 class OpenFile:
-    """An open file that closes with its last reference, so a cache can drop it while a thread reads."""
+    """A file that is being read. However many there are, only those opened last hold a descriptor.
+
+    Each of the others opens its path again when it is next read, and raises if the file has changed.
+    """
+
+    _holders: ClassVar[deque[weakref.ref[OpenFile]]] = deque()
 
     def __init__(self, path: str, *, is_cache_entry: bool = False) -> None:
         """A cache entry is never written over, and its time changes whenever another job uses it."""
-        self._may_change = not is_cache_entry
-        self.fd = os.open(path, _READ_ONLY)
-        weakref.finalize(self, os.close, self.fd)
-        self.stat = os.fstat(self.fd)
+        self._path, self._may_change = path, not is_cache_entry
+        self._descriptor: _Descriptor | None = None
+        self.stat = os.fstat((descriptor := _Descriptor(path)).fd)
+        self._hold(descriptor)
+
+    def descriptor(self) -> _Descriptor:
+        """Return a descriptor of the file. Keep a reference to it for as long as its number is in use."""
+        if (descriptor := self._descriptor) is None:
+            self._check(descriptor := _Descriptor(self._path))
+            self._hold(descriptor)
+        return descriptor
 
     def read(self, offset: int, size: int) -> bytes:
         """Read `size` bytes at `offset`. Fewer are returned only at the end of the file."""
-        return _read(self.fd, offset, size)
+        descriptor = self._descriptor or self.descriptor()
+        return _read(descriptor.fd, offset, size)
 
     def check_unchanged(self) -> None:
         """Raise if the file has been modified since it was opened.
 
         Call this after reading. When a file is overwritten, its descriptors stay valid but give other bytes.
         """
-        now = os.fstat(self.fd)
+        self._check(self._descriptor or self.descriptor())
+
+    def _check(self, descriptor: _Descriptor) -> None:
+        now = os.fstat(descriptor.fd)
         if self._may_change and (now.st_mtime_ns, now.st_size) != (self.stat.st_mtime_ns, self.stat.st_size):
             raise _changed()
+
+    def _hold(self, descriptor: _Descriptor) -> None:
+        self._descriptor = descriptor
+        self._holders.append(weakref.ref(self))
+        for _ in range(len(self._holders) - _most_descriptors()):
+            if (oldest := self._holders.popleft()()) is not None:
+                oldest._descriptor = None
+
+
+def _most_descriptors() -> int:
+    """Shards may take a quarter of the descriptors that the process is allowed, and never more than 256."""
+    allowed = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1  # that stands for no limit
+    return allowed // 4 if 0 < allowed < 1024 else 256
 
 
 class LocalFile(NamedTuple):
@@ -134,18 +171,10 @@ def read_small(
     starts = np.maximum(places[:, :, 0].min(1) - CHECKED_BYTES, 0)
     firsts = places[:, :, 0] - starts[:, None]
     lasts = firsts + places[:, :, 1]
-    if lasts.max() > _SMALL or len(stores) > _MAX_OPEN or set(map(type, stores.values())) != {LocalFile}:
+    if lasts.max() > _SMALL:
         return None
     sizes = lasts.max(1).tolist()
-    try:
-        files = {name: _open_cached(cast(LocalFile, store)) for name, store in stores.items()}
-        fds = map({name: file.fd for name, file in files.items()}.__getitem__, store_keys)
-        spans = list(map(_pread, fds, sizes, starts.tolist()))
-        for file in files.values():
-            file.check_unchanged()
-    except (OSError, ShardError):
-        return None
-    if list(map(len, spans)) != sizes:
+    if (spans := _read_local(stores, store_keys, starts.tolist(), sizes)) is None:
         return None
     for field in range(places.shape[1]) if places.shape[2] > 2 else ():
         headers = _slices(spans, np.maximum(firsts[:, field] - CHECKED_BYTES, 0), firsts[:, field])
@@ -158,19 +187,32 @@ def read_small(
 def read_each(stores: Sequence[Store], offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
     """Read one range of bytes from each store."""
     distinct = dict(zip(map(id, stores), stores, strict=True))
-    if len(distinct) <= _MAX_OPEN and set(map(type, distinct.values())) == {LocalFile}:
-        with contextlib.suppress(OSError):  # reading them one by one says which file has failed
-            files = {key: _open_cached(cast(LocalFile, store)) for key, store in distinct.items()}
-            fds = map({key: file.fd for key, file in files.items()}.__getitem__, map(id, stores))
-            found = list(map(_pread, fds, sizes, offsets))
-            for file in files.values():
-                file.check_unchanged()
-            if sum(map(len, found)) == sum(sizes):
-                traffic.get().read += sum(sizes)
-                return found
+    if (found := _read_local(distinct, map(id, stores), offsets, sizes)) is not None:
+        traffic.get().read += sum(sizes)
+        return found
     return [
         store.read_fields([(at, size)])[0] for store, at, size in zip(stores, offsets, sizes, strict=True)
     ]
+
+
+def _read_local(
+    stores: Mapping[Any, Store], keys: Iterable[Any], offsets: Sequence[int], sizes: Sequence[int]
+) -> list[bytes] | None:
+    """Read a range from the store of each key, or return `None` unless they are a few sound local files."""
+    if len(stores) > min(_CACHED_FILES, _most_descriptors()) or set(map(type, stores.values())) != {
+        LocalFile
+    }:
+        return None
+    try:
+        files = {key: _open_cached(cast(LocalFile, store)) for key, store in stores.items()}
+        held = {key: file.descriptor() for key, file in files.items()}
+        fds = map({key: descriptor.fd for key, descriptor in held.items()}.__getitem__, keys)
+        found = list(map(_pread, fds, sizes, offsets))
+        for file in files.values():
+            file.check_unchanged()
+    except (OSError, ShardError):
+        return None  # reading them one by one says which file has failed
+    return found if sum(map(len, found)) == sum(sizes) else None
 
 
 def _slices(spans: list[bytes], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[bytes]:
@@ -255,13 +297,13 @@ def _changed() -> ShardError:
     return ShardError("the file changed while it was being read. Let the job that writes it finish first.")
 
 
-@functools.lru_cache(maxsize=_MAX_OPEN)
+@functools.lru_cache(maxsize=_CACHED_FILES)
 def _open_cached(file: LocalFile) -> OpenFile:
     """Open a local shard, and raise if it has changed since its headers were read."""
-    descriptor = OpenFile(file.path)
-    if (descriptor.stat.st_size, descriptor.stat.st_mtime_ns) != (file.size, file.modified):
+    opened = OpenFile(file.path)
+    if (opened.stat.st_size, opened.stat.st_mtime_ns) != (file.size, file.modified):
         raise _changed()
-    return descriptor
+    return opened
 
 
 def close_files() -> None:

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from row_files import parquet_bytes
-from support import contents, epochs, loader, ranked, tar_bytes, until_error
+from shardpipes._io.compression import zstd_module
+from support import contents, epochs, loader, ranked, until_error
 
 ROWS = [
     {"text": "café\u2028two", "n": 1},
@@ -27,11 +27,20 @@ def saved(lines, ending="\n"):
     return "".join(line + ending for line in lines).encode()
 
 
+def with_long_window(data):
+    zstd = zstd_module()
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    return packer.compress(data) + packer.flush()
+
+
 WAYS = {
     "clean": saved,
     "a byte order mark": lambda lines: BOM + saved(lines),
     "a byte order mark on a line of its own": lambda lines: BOM + b"\r\n" + saved(lines),
     "CRLF": lambda lines: saved(lines, "\r\n"),
+    "carriage returns": lambda lines: saved(lines, "\r"),
+    "carriage returns, blank lines and gzip": lambda lines: gzip.compress(saved(lines, "\r \r")[:-3]),
+    "zstd with a long window": lambda lines: with_long_window(saved(lines)),
     "blank lines": lambda lines: b"\n" + saved(lines, "\n\n \t\r\n") + b"  ",
     "no final newline": lambda lines: saved(lines)[:-1],
     "gzip": lambda lines: gzip.compress(saved(lines)),
@@ -100,17 +109,18 @@ json_values = st.recursive(
 @settings(max_examples=60)
 @given(
     st.lists(st.dictionaries(st.sampled_from("xyz"), json_values), max_size=12),
-    st.sampled_from(["lines", None, 0, 2]),
+    st.sampled_from(["\n", "\r", None, 0, 2]),
     st.integers(1, 40),
     st.integers(1, 3),
 )
 def test_rows_are_found_wherever_the_stretches_end(tmp_path_factory, rows, indent, stretch, world_size):
     folder = tmp_path_factory.mktemp("stretches")
-    text = "\n".join(map(json.dumps, rows)) if indent == "lines" else json.dumps(rows, indent=indent)
+    text = indent.join(map(json.dumps, rows)) if type(indent) is str else json.dumps(rows, indent=indent)
     (folder / "a.json").write_text(text)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardpipes._formats.rows.text.CHUNK_BYTES", stretch)
         patch.setattr("shardpipes._formats.rows.text.CHECKED_BYTES", 1)
+        patch.setattr("shardpipes._formats.rows.splitters._STEP", 7)
         pipe = sp.list_shards(folder / "a.json", index=folder / "index").sharding_filter().load_jsonl()
         found = [row for rank in range(world_size) for row in ranked(pipe, rank, world_size)]
     assert contents(found) == keyed(rows)
@@ -122,7 +132,7 @@ BROKEN = {
     "several lines": (b"{", "goes on over several lines"),
     "no object": (b'["a"]', "a list, and not a JSON object"),
     "wrong bytes": (b'{"text": "\xe9"}', "byte 10 is not utf-8"),
-    "too deep": (b'{"text": ' + b"[" * 100_000, "recursion"),
+    "too deep": (b'{"text": ' + b"[" * 100_000, "limit of 200 levels"),
 }
 
 
@@ -170,8 +180,8 @@ CUT = {
     "b.json": (b'[{"n": 1},\n 2, {"n": 3}]', 1, "at line 1, .* something other than objects"),
     "empty.jsonl.gz": (b"", 0, "it is empty"),
     "lfs.jsonl": (b"version https://git-lfs.github.com/spec/v1\n", 0, "a Git LFS pointer"),
-    "parquet.jsonl": (parquet_bytes([{"n": 1}]), 0, "load_parquet"),
-    "tar.jsonl": (tar_bytes([("a.txt", b"")]), 0, "a binary file"),
+    "wide.jsonl": ('{"n": 1}\n{"n": 2}\n'.encode("utf-16"), 0, "encoding='utf-16'"),
+    "two.json": (b'[{"n": 1}]\n[{"n": 2}]', 1, "another array"),
 }
 
 
@@ -209,6 +219,70 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
             tracemalloc.stop()
 
     assert peak(150_000) < 1.1 * peak(15_000)
+
+
+@pytest.mark.parametrize("stretch", [3, 1000])
+def test_a_nul_or_a_stray_carriage_return_stays_in_its_line(tmp_path, monkeypatch, stretch):
+    monkeypatch.setattr("shardpipes._formats.rows.text.CHUNK_BYTES", stretch)
+    texts = ["\0a\rb\rc, which ends after the first stretch", "d\0", "e\rf"]
+    pipe = rows_of(tmp_path / "a.txt", saved(texts)[:-1], "load_lines")
+    assert contents(pipe) == keyed({"text": text} for text in texts)
+
+
+def test_lines_that_end_in_carriage_returns_are_numbered_in_errors(tmp_path):
+    with pytest.raises(sp.SampleError, match="key 'a/1': line 3 cannot be read"):
+        list(rows_of(tmp_path / "a.jsonl", b"{}\r\rbroken\r"))
+
+
+def test_a_list_of_web_pages_is_text_and_a_list_of_shards_is_not(tmp_path):
+    assert (
+        len(list(rows_of(tmp_path / "a.txt", b"https://a.example/1\nhttps://b.example\n", "load_lines"))) == 2
+    )
+    with pytest.raises(sp.ShardError, match="list of shards"):
+        rows_of(tmp_path / "a.txt", b"s3://bucket/0.parquet\ns3://bucket/1.parquet\n", "load_lines")
+
+
+@pytest.mark.parametrize("columns", [None, "x"])
+def test_lists_become_arrays_only_where_no_number_changes(tmp_path, columns):
+    arrays = {"int64": [[1, -2], [3, 2**62]], "uint64": [2**63 + 1, 5], "float64": [1, 0.5]}
+    lists = [[2**63, -1], [2**64], [2**53 + 1, 0.5], [1, None], [[1], [2, 3]], [True], []]
+    data = saved(json.dumps({"x": value}) for value in [*arrays.values(), *lists])
+    [rows] = rows_of(tmp_path / "a.jsonl", data, columns=columns, arrays=True).batch(20)
+    assert {row["x"].dtype.name: row["x"].tolist() for row in rows[:3]} == arrays
+    assert [(type(row["x"]), row["x"]) for row in rows[3:]] == [(list, value) for value in lists]
+
+
+def nested(depth):
+    return '{"k":[' * (depth // 2) + "[]" * (depth % 2) + "]}" * (depth // 2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("columns", [None, ["depth", "x"]])
+def test_the_limit_on_nesting_is_the_same_with_workers(tmp_path, workers, columns):
+    data = saved(f'{{"depth": {n}, "x": {nested(n)}}}' for n in (2, 200, 201, 600, 960, 5000, 199))
+    [rows] = epochs(rows_of(tmp_path / "a.jsonl", data, columns=columns, on_error="skip"), 1, workers)
+    assert [(row["depth"], row["x"]) for row in rows] == [(n, json.loads(nested(n))) for n in (2, 200, 199)]
+
+
+def test_a_deep_field_that_is_left_out_does_not_depend_on_the_callers_stack(tmp_path):
+    pipe = rows_of(tmp_path / "a.jsonl", saved([f'{{"n": 1, "x": {nested(800)}}}']), columns="n")
+
+    def read_from_depth(calls):
+        return read_from_depth(calls - 1) if calls else contents(pipe)
+
+    assert read_from_depth(0) == read_from_depth(500) == keyed([{"n": 1}])
+
+
+def test_an_object_over_the_limit_is_refused_in_a_few_times_that_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardpipes._formats.rows.text.LONGEST_ROW", 16 << 20)
+    pipe = rows_of(tmp_path / "a.json", gzip.compress(b"[" + b"{" * (40 << 20), 1))
+    tracemalloc.start()
+    try:
+        with pytest.raises(sp.ShardError, match="limit of 16 MiB"):
+            list(pipe)
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_wrong_arguments(tmp_path):

@@ -7,18 +7,20 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec import UNSET
 
+from shardpipes._codecs.json_values import as_array, check_nesting, too_deep
 from shardpipes._formats.rows.row_format import Rows
 from shardpipes._formats.rows.splitters import ARRAY_START, Splitter, split_array, split_lines
 from shardpipes._formats.rows.text import Bookmark, LinesFormat
 from shardpipes._formats.shard_format import COMPRESSED, file_name
+from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard
 
 _NAME = re.compile(rf"(?is)[^.].*\.(jsonl?|ndjson)({COMPRESSED})?")
@@ -47,20 +49,34 @@ class JsonLinesFormat(LinesFormat):
         return split_array if is_array and _MAY_BE_AN_ARRAY.fullmatch(file_name(shard.url)) else split_lines
 
     def _parse(self, lines: list[bytes]) -> Rows:
+        try:
+            rows = self._parse_chosen(lines)
+        except RecursionError:
+            # A field that is left out has no limit but the parser's, which must not depend on the caller.
+            parsing = ThreadPool(1).submit(partial(self._parse_chosen, lines))
+            if isinstance(parsing.exception(), RecursionError):
+                raise too_deep() from None
+            rows = parsing.result()
+        if isinstance(rows, list):
+            if self.arrays:
+                rows = [{name: as_array(value) for name, value in row.items()} for row in rows]
+            check_nesting(list(chain.from_iterable(map(dict.values, rows))))
+        else:
+            if self.arrays:
+                rows = {name: list(map(as_array, column)) for name, column in rows.items()}
+            check_nesting(list(chain.from_iterable(rows.values())))
+        return rows
+
+    def _parse_chosen(self, lines: list[bytes]) -> Rows:
         if self.columns is None:
-            return [self._with_arrays(self._parse_row(line)) for line in lines]
+            return list(map(self._parse_row, lines))
         if (columns := self._parse_columns(lines)) is not None:
-            return (
-                {name: list(map(_as_array, one)) for name, one in columns.items()} if self.arrays else columns
-            )
+            return columns
         # Each line must have the result that it has alone, for which only chosen fields are checked.
         if len(lines) > 1:
             raise ValueError("the lines must be parsed one by one")
         row = self._parse_row(lines[0])
-        return [self._with_arrays({name: row[name] for name in self.chosen_columns(row)})]
-
-    def _with_arrays(self, row: dict[str, Any]) -> dict[str, Any]:
-        return {name: _as_array(value) for name, value in row.items()} if self.arrays else row
+        return [{name: row[name] for name in self.chosen_columns(row)}]
 
     def _parse_columns(self, lines: list[bytes]) -> dict[str, list[Any]] | None:
         """Parse lines that all have the same chosen fields, without making a dict for each."""
@@ -106,9 +122,3 @@ def _parse_object(text: str) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise ValueError(f"it is a {type(row).__name__}, and not a JSON object with fields.")
     return row
-
-
-def _as_array(value: Any) -> Any:
-    return (
-        np.array(value) if type(value) is list and value and set(map(type, value)) <= {int, float} else value
-    )

@@ -7,18 +7,17 @@ time and they go into the spool in Arrow's own format, from which a worker takes
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes._codecs.files import stored_files
-from shardpipes._errors import Damage, ShardError, import_extra
+from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.rows.arrow_values import arrow, values_of
 from shardpipes._formats.rows.row_format import (
     UNREADABLE,
     Block,
@@ -28,11 +27,11 @@ from shardpipes._formats.rows.row_format import (
     RowFormat,
     Rows,
     Selection,
-    UnreadableRows,
     open_alone,
     packed_records,
     unpacked_records,
 )
+from shardpipes._formats.rows.row_groups import RowGroups
 from shardpipes._formats.rows.shard_file import CHUNK_BYTES, LARGEST_REQUEST, ShardFile
 from shardpipes._formats.shard_format import errors_name_shard
 from shardpipes._formats.signatures import resemblance
@@ -41,16 +40,8 @@ from shardpipes._io.stores import CHECKED_BYTES, ByteRange, Read, Store
 from shardpipes._io.urls import Shard
 from shardpipes._traffic import traffic
 
-_BLOCK_BYTES, _MOST_BLOCK_ROWS = 2 << 20, 4096
 _FEW_ROWS = 32
 """A block with so few rows is mapped anew for each read, since large rows would otherwise fill the memory."""
-
-
-@cache
-def arrow() -> Any:
-    """Return the `pyarrow` package, with its Parquet reader imported."""
-    import_extra("pyarrow.parquet", "parquet")
-    return import_extra("pyarrow", "parquet")
 
 
 class ArrowBlock:
@@ -93,16 +84,15 @@ class ParquetFormat(RowFormat):
             columns = self.chosen_columns(reader.schema_arrow.names)
         except ValueError as error:
             raise ShardError(error.args[0]) from None
-        for group in range(reader.num_row_groups):
-            stop = start + reader.metadata.row_group(group).num_rows
-            if len(numbers := wanted.among(start, stop)):
-                yield from _blocks_of_group(reader, group, columns, start, numbers)
-            start = stop
+        groups = RowGroups(file, reader, columns, _block, self.spooled_ahead)
+        for group, count in enumerate(_rows_in_groups(reader)):
+            yield from groups.blocks(group, start, wanted.among(start, start + count))
+            start += count
         yield Block(start)
 
     def catalog(self, file: ShardFile) -> Catalog:
         try:
-            return Catalog(count=_open(file).metadata.num_rows)
+            return Catalog(count=sum(_rows_in_groups(_open(file))))
         except Damage as damage:
             return Catalog(damage=damage)
 
@@ -110,7 +100,7 @@ class ParquetFormat(RowFormat):
         """Read the count from the file's footer, unless that takes a whole download."""
         with errors_name_shard(shard), suppress(Damage):
             if (file := open_alone(shard)).size is not None:
-                return int(_open(file).metadata.num_rows)
+                return sum(_rows_in_groups(_open(file)))
         return None
 
     def store_in(self, segment: Segment) -> Store:
@@ -129,24 +119,12 @@ class ParquetFormat(RowFormat):
         columns = {}
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             try:
-                columns[name] = self._values(column)
+                columns[name] = values_of(column, arrays=self.arrays)
             except UNREADABLE as error:
                 raise ValueError(
                     f"its column {name!r}, which `columns` can leave out, has failed: {error}"
                 ) from None
         return columns
-
-    def _values(self, column: Any) -> list[Any]:
-        kind, types = column.type, arrow().types
-        is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-        if (
-            self.arrays
-            and is_list
-            and (types.is_integer(kind.value_type) or types.is_floating(kind.value_type))
-        ):
-            return [None if row is None else row.copy() for row in column.to_numpy(zero_copy_only=False)]
-        values: list[Any] = column.to_pylist()
-        return stored_files(values) if "bytes: " in str(kind) else values
 
 
 class _RandomAccessFile(io.RawIOBase):
@@ -170,7 +148,7 @@ class _RandomAccessFile(io.RawIOBase):
 
 
 def _open(file: ShardFile) -> Any:
-    """Read a file's footer. Pages are then read as they are needed, so no row group is ever held whole."""
+    """Read a file's footer. Pages are then read as they are needed."""
     pa, (read, size) = arrow(), file.random_access()
     try:
         return pa.parquet.ParquetFile(
@@ -181,6 +159,8 @@ def _open(file: ShardFile) -> Any:
         )
     except (OSError, pa.ArrowInvalid) as error:
         start = read(0, CHECKED_BYTES) if size else b""
+        if start.startswith(b"PARE"):
+            raise Damage("it is encrypted. Write a copy that is not.") from None
         if start.startswith(b"PAR1"):
             raise Damage(
                 f"its footer is damaged, or the file is cut short. Copy it again. ({error})"
@@ -190,34 +170,10 @@ def _open(file: ShardFile) -> Any:
         raise Damage(f"it is not a Parquet file: {found}") from None
 
 
-def _blocks_of_group(
-    reader: Any, group: int, columns: list[str], start: int, numbers: NDArray[np.intp]
-) -> Iterator[Block]:
-    """Give the rows with these numbers of a row group that begins at `start`."""
-    problem = "it has fewer rows than the footer says."
-    rows_in_block = _rows_in_block(reader.metadata.row_group(group), columns)
-    try:
-        for batch in reader.iter_batches(rows_in_block, [group], columns, use_threads=False):
-            own, numbers = np.split(numbers, [numbers.searchsorted(start + batch.num_rows)])
-            if len(own):
-                yield _block(batch, start, own)
-            if not len(numbers):
-                return
-            start += batch.num_rows
-    except (OSError, arrow().ArrowInvalid) as error:
-        problem = " ".join(str(error).split())
-    store = UnreadableRows(f"its row group {group} is damaged: {problem}")
-    for lost in np.split(numbers, range(_MOST_BLOCK_ROWS, len(numbers), _MOST_BLOCK_ROWS)):
-        yield Block(int(lost[-1]) + 1, lost.tolist(), packed_records(0, 0, lost), store)
-
-
-def _rows_in_block(group: Any, columns: list[str]) -> int:
-    """This must follow from the file alone, because it decides which rows of a damaged group can be read."""
-    chunks = map(group.column, range(group.num_columns))
-    prefixes = tuple(f"{name}." for name in columns)
-    size = sum(one.total_uncompressed_size for one in chunks if f"{one.path_in_schema}.".startswith(prefixes))
-    blocks = max(round(size / _BLOCK_BYTES), -(-group.num_rows // _MOST_BLOCK_ROWS))
-    return int(-(-group.num_rows // blocks))
+def _rows_in_groups(reader: Any) -> list[int]:
+    """The footer has a total too, which some writers leave at 0."""
+    metadata = reader.metadata
+    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
 
 
 def _block(batch: Any, start: int, numbers: NDArray[np.intp]) -> Block:

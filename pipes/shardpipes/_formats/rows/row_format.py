@@ -21,7 +21,7 @@ from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._formats.shard_format import COMPRESSED, ShardFormat, file_name
-from shardpipes._io.disk.spool import Segment
+from shardpipes._io.disk.spool import Segment, Spool
 from shardpipes._io.stores import ByteRange, LocalCopy, Store
 from shardpipes._io.urls import Shard
 
@@ -158,6 +158,10 @@ class RowFormat(ShardFormat):
         if segments[0].error is not None:
             raise segments[0].error
         return block._replace(contents=self.store_in(segments[0]))
+
+    def spooled_ahead(self, block: Block, room: Spool) -> Block:
+        """Return a block whose turn has not come, with its rows in the spool unless that is half full."""
+        return self.spooled(block, lambda ranges: room.try_allocate(ranges, 0.5))
 
 
 def key_prefix(url: str) -> str:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from itertools import count
 
-from shardpipes._formats.routes import ReadOptions, differs_from_listing, file_chunks
+from shardpipes._formats.routes import ReadOptions, differs_from_listing
 from shardpipes._io.compression import compression, decompressed
 from shardpipes._io.disk import spool
 from shardpipes._io.disk.cache import Cache, Pin
@@ -26,6 +26,7 @@ class ShardFile:
 
     def __init__(self, shard: Shard, options: ReadOptions, cancel: threading.Event) -> None:
         self.shard = shard
+        self.cancel = cancel
         self.size: int | None = None
         """The size of the file, if it can be read from any offset and needs no unpacking."""
         self.store: Store | None = None
@@ -54,7 +55,8 @@ class ShardFile:
     def chunks(self, start: int = 0) -> Chunks:
         """Yield the unpacked bytes. Only a file that has a `size` can start elsewhere than at 0."""
         if self._file is not None:
-            stored = file_chunks(self._file, start, CHUNK_BYTES)
+            offsets = range(start, self._file.stat.st_size, CHUNK_BYTES)
+            stored: Chunks = (self._read(offset, CHUNK_BYTES) for offset in offsets)
         else:
             stored = self._remote_chunks(start) if self._cache is None else self._caching(self._cache)
         return stored if self.size is not None else decompressed(stored)

@@ -8,9 +8,9 @@ import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -36,13 +36,15 @@ from shardpipes._formats.rows.shard_file import CHUNK_BYTES, ShardFile
 from shardpipes._formats.rows.splitters import Spans, Splitter, Stretch, split_lines
 from shardpipes._formats.shard_format import COMPRESSED, ShardFormat
 from shardpipes._formats.signatures import LFS_POINTER, resemblance
-from shardpipes._formats.tar.diagnosis import describe_shard_list
+from shardpipes._formats.tar.diagnosis import TAR_SUFFIX, describe_shard_list
 from shardpipes._io.compression import ChunkReader
 from shardpipes._io.remote.source import Chunks
 from shardpipes._io.stores import CHECKED_BYTES, Store, read_each, stale_index
 from shardpipes._io.urls import Shard, protocol
 
 LONGEST_ROW = 64 << 20
+_CR_FOR_LF = bytes.maketrans(b"\r\n", b"\n\r")
+_SHARD_NAME = re.compile(rf"(?i)({TAR_SUFFIX}|\.parquet|\.jsonl|\.json{COMPRESSED})\b".encode())
 
 
 class Bookmark(NamedTuple):
@@ -61,6 +63,17 @@ class _Scanned(NamedTuple):
     spans: Spans
 
 
+@dataclass
+class _Scan:
+    """All that a file keeps between two stretches. That is little, as thousands may wait for their turns."""
+
+    place: Bookmark
+    line_end: bytes | None
+    rest: bytes = b""
+    split: Splitter | None = None
+    problem: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class LinesFormat(RowFormat):
     stage_name = "load_lines"
@@ -70,19 +83,10 @@ class LinesFormat(RowFormat):
     encoding: str = "utf-8"
 
     def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
-        store = None if self._is_wide else file.store
-        for start, stretch, (starts, ends, *_) in self._scan(file, self._bookmark_for(file, wanted.first)):
-            stop = start.rows + len(starts)
-            numbers = wanted.among(start.rows, stop)
-            starts, ends = starts[numbers - start.rows], ends[numbers - start.rows]
-            lines = stretch.newlines.searchsorted(starts) + start.lines + 1
-            contents: Store | Pieces
-            contents, offsets = (
-                (store, starts + start.offset) if store else _joined(stretch.data, starts, ends)
-            )
-            records = packed_records(offsets, ends - starts, lines)
-            yield Block(stop, numbers.tolist(), records, contents)
-            if wanted.stop is not None and stop >= wanted.stop and not file.fills_cache:
+        stretches = self._scan(file, self._bookmark_for(file, wanted.first))
+        for block in map(partial(_block, None if self._is_wide else file.store, wanted), stretches):
+            yield block
+            if wanted.stop is not None and block.stop >= wanted.stop and not file.fills_cache:
                 return
 
     def catalog(self, file: ShardFile) -> Catalog:
@@ -106,7 +110,8 @@ class LinesFormat(RowFormat):
         return isinstance(other, LinesFormat) and not self._is_wide
 
     def objection_to(self, start: bytes) -> str | None:
-        return describe_shard_list(start)
+        """A list of shards is no text to train on, but a list of other URLs may be."""
+        return describe_shard_list(start) if _SHARD_NAME.search(start.replace(b"\0", b"")) else None
 
     def obstacle_to_index(self) -> str | None:
         return f"the text is converted from {self.encoding}" if self._is_wide else None
@@ -139,34 +144,68 @@ class LinesFormat(RowFormat):
         bookmarks = msgpack.unpackb(found[1].pages[0])
         return Bookmark(*bookmarks[bisect_right(bookmarks, row, key=lambda bookmark: bookmark[0]) - 1])
 
+    def _chunks(self, file: ShardFile, offset: int) -> Chunks:
+        return _as_utf8(file.chunks(), self.encoding) if self._is_wide else file.chunks(offset)
+
     def _scan(self, file: ShardFile, start: Bookmark) -> Iterator[_Scanned]:
         """Go through a file in stretches. The unfinished row at the end of one is the start of the next."""
         if file.size == 0 and re.search(f"{COMPRESSED}$", file.shard.url):
             raise Damage("it is empty (zero bytes), as no compressed file is. Copy it again.")
-        chunks = _as_utf8(file.chunks(), self.encoding) if self._is_wide else file.chunks(start.offset)
-        rest, split = b"", None
-        with closing(ChunkReader(chunks)) as reader:
-            while not reader.ended:
-                data, failure = _extended(rest, reader)
-                if split is None:
-                    _check_start(start, data)
-                    split = self._splitter(file.shard, start, data)
-                newlines = _line_feeds(data)
-                stretch = Stretch(data, newlines, not start.offset, reader.ended and failure is None)
-                spans = _within_limit(split(stretch), len(data))
-                yield _Scanned(start, stretch, spans)
-                lines = start.lines + int(newlines.searchsorted(spans.used))
-                start = Bookmark(start.rows + len(spans.starts), lines, start.offset + spans.used)
-                if (problem := spans.problem or failure) is not None:
-                    raise Damage(f"at line {lines + 1:,}, {problem}")
-                rest = data[spans.used :]
+        with closing(ChunkReader(self._chunks(file, max(start.offset - 1, 0)))) as reader:
+            # A bookmark lies just after a line, and so shows how the lines end.
+            scan = _Scan(start, line_end=b"".join(reader.take(1)) if start.offset else None)
+            while not reader.ended and scan.problem is None:
+                yield self._next_stretch(file, reader, scan)
+        if scan.problem is not None:
+            raise Damage(f"at line {scan.place.lines + 1:,}, {scan.problem}")
+
+    def _next_stretch(self, file: ShardFile, reader: ChunkReader, scan: _Scan) -> _Scanned:
+        start, (data, failure) = scan.place, _extended(scan.rest, reader)
+        if scan.split is None:
+            _check_start(start, data)
+            scan.split = self._splitter(file.shard, start, data)
+        scan.line_end = scan.line_end or self._line_end(file, data, is_whole=reader.ended)
+        newlines = _line_feeds(data.translate(_CR_FOR_LF) if scan.line_end == b"\r" else data)
+        stretch = Stretch(data, newlines, not start.offset, reader.ended and failure is None)
+        spans = _within_limit(scan.split(stretch), len(data))
+        lines = start.lines + int(newlines.searchsorted(spans.used))
+        scan.place = Bookmark(start.rows + len(spans.starts), lines, start.offset + spans.used)
+        scan.rest, scan.problem = data[spans.used :], spans.problem or failure
+        return _Scanned(start, stretch, spans)
+
+    def _line_end(self, file: ShardFile, data: bytes, *, is_whole: bool) -> bytes | None:
+        """Return the byte that ends the file's lines, or `None` if the data so far has no end of a line.
+
+        A carriage return does so only where no line feed comes within the length of the longest row.
+        """
+        if b"\n" in data:
+            return b"\n"
+        if b"\r" not in data:
+            return None
+        if not is_whole:
+            with closing(ChunkReader(self._chunks(file, 0))) as reader, suppress(Damage):
+                if any(b"\n" in piece.tobytes() for piece in reader.take(LONGEST_ROW + 1)):
+                    return b"\n"
+        return b"\r"
+
+
+def _block(store: Store | None, wanted: Selection, scanned: _Scanned) -> Block:
+    """Make a block of the wanted rows of a stretch. Without a `store`, it holds their bytes."""
+    start, stretch, (starts, ends, *_) = scanned
+    stop = start.rows + len(starts)
+    numbers = wanted.among(start.rows, stop)
+    starts, ends = starts[numbers - start.rows], ends[numbers - start.rows]
+    lines = stretch.newlines.searchsorted(starts) + start.lines + 1
+    contents: Store | Pieces
+    contents, offsets = (store, starts + start.offset) if store else _joined(stretch.data, starts, ends)
+    return Block(stop, numbers.tolist(), packed_records(offsets, ends - starts, lines), contents)
 
 
 def _extended(rest: bytes, reader: ChunkReader) -> tuple[bytes, str | None]:
     """Add the next bytes, and more of them to a long row. Return them with any damage that cut them short."""
     pieces: list[bytes | memoryview] = [rest]
     try:
-        pieces.extend(reader.take(max(CHUNK_BYTES, len(rest))))
+        pieces.extend(reader.take(max(CHUNK_BYTES, min(len(rest), LONGEST_ROW - len(rest)))))
     except Damage as damage:
         return b"".join(pieces), damage.args[0]
     return b"".join(pieces), None
@@ -179,11 +218,13 @@ def _line_feeds(data: bytes) -> NDArray[np.intp]:
 
 
 def _check_start(start: Bookmark, data: bytes) -> None:
+    """Refuse a stale index, and the two kinds of file whose lines could pass for the text that was meant."""
     if start.checksum not in (None, _checksum(data)):
         raise stale_index()
-    if not start.offset and (data.startswith(LFS_POINTER) or b"\0" in data[:CHECKED_BYTES]):
-        kind = resemblance(data[:CHECKED_BYTES]) or "a binary file. If it is text, pass encoding='utf-16'."
-        raise Damage(f"it has no lines of text, but looks like {kind}")
+    if not start.offset and data.startswith(LFS_POINTER):
+        raise Damage(f"it is {resemblance(LFS_POINTER)}")
+    if not start.offset and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Damage("it starts with the byte order mark of UTF-16. Pass encoding='utf-16'.")
 
 
 def _checksum(data: bytes) -> int:
@@ -196,9 +237,7 @@ def _within_limit(spans: Spans, size: int) -> Spans:
         return spans
     starts, ends = np.append(spans.starts, spans.used), np.append(spans.ends, size)
     for row in (ends - starts > LONGEST_ROW).nonzero()[0].tolist():
-        problem = (
-            f"a row is longer than the limit of {LONGEST_ROW >> 20} MiB. Check that line feeds end the rows."
-        )
+        problem = f"a row is longer than the limit of {LONGEST_ROW >> 20} MiB. Check how its rows end."
         return Spans(starts[:row], ends[:row], int(starts[row]), problem)
     return spans
 

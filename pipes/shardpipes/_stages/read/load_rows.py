@@ -9,8 +9,9 @@ from typing import Any
 
 from shardpipes._errors import GraphError, shown
 from shardpipes._formats.registry import FormatByName, format_of
+from shardpipes._formats.rows.arrow_values import arrow
 from shardpipes._formats.rows.json_lines import JsonLinesFormat
-from shardpipes._formats.rows.parquet import ParquetFormat, arrow
+from shardpipes._formats.rows.parquet import ParquetFormat
 from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._formats.tar.tar_format import TarFormat

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import threading
+import time
 import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain, repeat
@@ -42,16 +43,25 @@ from shardpipes._stages.read.shard_reader import as_indexed_for
 from shardpipes._stages.runtime.context import Run
 
 _LOCAL_THREADS, _REMOTE_THREADS = 4, 32
-_READ_AHEAD_SHARE = 0.5
-"""While the spool is fuller than this, a block waits in memory until its turn comes."""
 _DIGESTED_BYTES = 4096
-_under_way: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+_EXIT_SECONDS = 5
+_under_way: weakref.WeakKeyDictionary[Future[Any], threading.Event] = weakref.WeakKeyDictionary()
+"""The blocks that threads are making, each with the event that cancels its reader."""
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 @atexit.register
 def _let_threads_finish() -> None:
-    """A thread that is still inside pyarrow when Python exits would abort the process."""
-    wait([future for future in list(_under_way) if not future.cancel()], timeout=5)
+    """A thread that is still inside pyarrow when Python exits would abort the process.
+
+    Its future does not show that it has left, since it may go on to free the file of an abandoned reader.
+    """
+    for cancel in list(_under_way.values()):
+        cancel.set()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    wait(list(_under_way), _EXIT_SECONDS)
+    for thread in list(_threads):
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 class RowReader:
@@ -102,14 +112,15 @@ class RowReader:
 
     def _one_ahead(self, blocks: Iterator[Block], threads: ThreadPool) -> Iterator[Block]:
         def next_block() -> Block | None:
-            block = None if self._cancel.is_set() else next(blocks, None)
-            return block and self._format.spooled(
-                block, lambda size: self._spool().try_allocate(size, _READ_AHEAD_SHARE)
-            )
+            _threads.add(threading.current_thread())
+            if self._cancel.is_set():
+                raise CancelledError
+            block = next(blocks, None)
+            return block and self._format.spooled_ahead(block, self._spool())
 
         def request() -> Future[Block | None]:
             future = threads.submit(next_block)
-            _under_way.add(future)
+            _under_way[future] = self._cancel
             return future
 
         def arrivals(future: Future[Block | None]) -> Iterator[Block]:
