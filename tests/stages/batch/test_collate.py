@@ -41,6 +41,11 @@ def test_collate_agrees_with_torch(workers):
         ([({"a": 1},), ({"a": None},)], "key '1':"),
         ([{"a": 1}, {"b": 1}], "key '1'.*differs in fields"),
         ([1, 2**70], "key '1'.*too large"),
+        ([None, 1, 2], "key '0'.*differs in type"),
+        (["3", 4, 5], "key '0'.*differs in type"),
+        ([0.5, 2**53 + 1], "key '1'.*float64 cannot hold"),
+        ([np.ones(1, "f2"), np.array([4097])], "key '1'.*float16 cannot hold"),
+        ([np.ones(1, "u8"), np.array([-1])], "key '1'.*uint64 cannot hold"),
         ([1, None], "key '1'.*differs in type"),
         ([(noise_image(0),)], r"item\[0\] is a Image, which cannot be stacked"),
     ],
@@ -48,6 +53,11 @@ def test_collate_agrees_with_torch(workers):
 def test_an_item_that_does_not_fit_is_named(items, message):
     with pytest.raises(sp.SampleError, match=message):
         list(sp.from_iterable(items).batch(3).collate())
+
+
+def test_hashes_keep_their_digits_beside_smaller_numbers():
+    [batch] = sp.from_iterable([np.array([5]), np.array([2**63 + 1], "u8")]).batch(2).collate()
+    assert batch.tolist() == [[5], [2**63 + 1]]
 
 
 def test_unbatch_undoes_collate():

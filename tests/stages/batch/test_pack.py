@@ -63,6 +63,25 @@ def test_what_is_no_sequence_of_tokens_is_named(bad):
         list(sp.from_iterable([[1], bad]).pack(4))
 
 
+@pytest.mark.parametrize("fields", [None, {}, {"weight": 0.0}])
+def test_labels_are_carried_without_being_named(fields):
+    samples = [
+        {"input_ids": [1, 2, 3], "labels": [-100, -100, 3], "weight": [1, 1, 1]},
+        {"input_ids": [4, 5], "labels": [4, 5], "weight": [1, 1]},
+    ]
+    [batch] = sp.from_iterable(samples).pack(6, fields=fields).batch(1).collate()
+    assert batch["labels"].tolist() == [[-100, -100, 3, -100, 5, -100]]
+    assert ("cu_seqlens" in batch) == (fields is not None)
+
+
+@pytest.mark.parametrize(
+    ("other", "words"), [({"input_ids": [3]}, "others have none"), ({"input_ids": [3], "labels": 1}, "shape")]
+)
+def test_labels_that_cannot_be_carried_are_an_error(other, words):
+    with pytest.raises(sp.SampleError, match=f"stage pack.*field 'labels'.*{words}"):
+        list(sp.from_iterable([{"input_ids": [1, 2], "labels": [1, 2]}, other]).pack(4))
+
+
 def test_labels_and_other_fields_go_with_their_tokens():
     first = {"input_ids": [1, 2, 3], "labels": [1, -100, 3], "weight": [0.5, 1, 2]}
     second = {"input_ids": [4, 5], "labels": torch.tensor([[4, 5]]), "weight": [3, 4]}

@@ -22,6 +22,9 @@ from shardpipes._model.packed_rows import has_cumulative_lengths, joined_lengths
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.transform.functions import label_with_function
 
+_LISTED = str, bytes, type(None)
+"""A batch has values of these types as a list."""
+
 
 @builtin
 def collate(pipe: Pipe, fn: Callable[..., Any] | None = None) -> Pipe:
@@ -75,7 +78,9 @@ def _as_tensor(stacked: Any) -> torch.Tensor:
 def _collate(values: Sequence[Any], path: str) -> Any:
     """Merge the values that the items have in one place, which `path` names in errors, as in `item[0]`."""
     first = values[0]
-    if isinstance(first, str | bytes) or first is None:
+    if isinstance(first, _LISTED):
+        if not all(issubclass(kind, _LISTED) for kind in set(map(type, values))):
+            _check_alike(values, path, "type", lambda value: type(value).__name__)
         return list(values)
     if isinstance(first, torch.Tensor | np.ndarray | np.generic):
         return _stack(values, path)
@@ -86,10 +91,13 @@ def _collate(values: Sequence[Any], path: str) -> Any:
         has_floats = any(issubclass(kind, float | np.floating) for kind in kinds)
         dtype = np.float64 if has_floats else bool if kinds == {bool} else np.int64
         try:
-            return torch.from_numpy(np.array(values, dtype))
+            numbers = np.array(values, dtype)
         except OverflowError:
             index = max(range(len(values)), key=lambda at: abs(values[at]))
             raise BatchItemError(f"{path} is too large for 64 bits.", index) from None
+        if has_floats and len(kinds) > 1:
+            _check_whole_numbers(values, numbers, path)
+        return torch.from_numpy(numbers)
     if isinstance(first, Mapping):
         _check_alike(values, path, "fields", lambda value: set(value) if isinstance(value, Mapping) else None)
         return {name: _collate_field(values, path, name) for name in first}
@@ -139,12 +147,31 @@ def _stack(values: Sequence[Any], path: str) -> Any:
     # Promote types as torch does. NumPy would turn float32 and int32 into float64.
     floats = {dtype for dtype in dtypes if dtype.kind in "fc"}
     dtype = np.result_type(*(floats or dtypes)).newbyteorder("=")
+    if dtype.kind == "f" and not floats:  # NumPy has no integer for both uint64 and a signed type
+        dtype = np.dtype(np.uint64)
     out = batch_memory.empty_array((len(values), *first.shape), dtype)
     if first.ndim and first.size:
-        np.concatenate(values, out=out.reshape(-1, *first.shape[1:]))
+        np.concatenate(values, out=out.reshape(-1, *first.shape[1:]), casting="unsafe")
     else:
         out[...] = values
+    if len(dtypes) > 1:
+        _check_whole_numbers(values, out, path)
     return torch.from_numpy(out)
+
+
+def _check_whole_numbers(values: Sequence[Any], stacked: Any, path: str) -> None:
+    """Raise if the type that an item's neighbours have given the batch has changed its whole numbers."""
+    for index, value in enumerate(map(np.asarray, values)):
+        if (
+            value.dtype.kind in "iu"
+            and value.dtype != stacked.dtype
+            and value.tolist() != stacked[index].tolist()
+        ):
+            raise BatchItemError(
+                f"{path} has whole numbers that {stacked.dtype} cannot hold, and others in its batch need "
+                "that type. Give the items one type.",
+                index,
+            )
 
 
 def _check_alike(values: Sequence[Any], path: str, aspect: str, measure: Callable[[Any], Any]) -> None:

@@ -45,7 +45,7 @@ def token_sequence(value: Any) -> Tokens:
     return tokens
 
 
-def with_fields(tokens: Tokens, sample: Any, fields: dict[str, Any]) -> Tokens:
+def with_fields(tokens: Tokens, sample: Any, fields: Mapping[str, Any]) -> Tokens:
     """Return a structured array of the tokens and their other fields, so that all are cut alike."""
     dtypes = {name: _DTYPES[type(padding)] for name, padding in fields.items()}
     document = np.empty(len(tokens), [("input_ids", np.int64), *dtypes.items()])
@@ -53,10 +53,16 @@ def with_fields(tokens: Tokens, sample: Any, fields: dict[str, Any]) -> Tokens:
     for name, dtype in dtypes.items():
         values = _flat(sample[find_field(sample, (name,))])
         if values.shape != tokens.shape:
-            problem = f"it has the shape {values.shape}, but there are {len(tokens):,} tokens."
-            raise SampleError(problem, field=name)
+            raise SampleError(
+                f"it has the shape {values.shape}, but there are {len(tokens):,} tokens. Give it a value "
+                "for each token, or take it out of the sample ahead of this stage.",
+                field=name,
+            )
         if values.size and not np.can_cast(values.dtype, dtype, "same_kind"):
-            problem = f"its values are {values.dtype}, so its padding value must be of that kind too."
-            raise SampleError(problem, field=name)
+            raise SampleError(
+                f"its values are {values.dtype}, so its padding value must be of that kind too. Give one "
+                "in fields.",
+                field=name,
+            )
         document[name] = values
     return document

@@ -57,7 +57,8 @@ def pack(
     """Pack documents of any length into rows of exactly `length` tokens. By default no token is lost.
 
     A row is a dict of int64 tensors: `input_ids`; `position_ids`, from 0 in each document; and
-    `document_ids`, which count a row's documents from 1 and are 0 for padding.
+    `document_ids`, which count a row's documents from 1 and are 0 for padding. If the documents have
+    `labels`, so has the row. Its padding, and the first label of each document, are -100.
 
     Args:
         method: `"best_fit"` cuts only documents that are longer than a row, and fits the rest together.
@@ -66,8 +67,8 @@ def pack(
             array or a tensor of tokens.
         window: For `"best_fit"`, how many rows' worth of tokens are fitted at a time.
         fields: Further fields that have a value for each token, each with its value for padding, as in
-            `{"labels": -100}`. The first label of each document gets that value too. With this option, even
-            an empty one, a row also has `cu_seqlens`, the offsets at which its documents begin and end.
+            `{"weight": 0.0}`. With this option, even an empty one, a row also has `cu_seqlens`, the offsets
+            at which its documents begin and end.
         overlong: What to do with a document that is longer than a row. Dropped ones are logged, and counted
             among the skipped items of `stats()`.
 
@@ -106,6 +107,7 @@ class _Pack(Regrouper[Tokens]):
 
     def __post_init__(self) -> None:
         self.row_length = self.size
+        self._paddings = {"labels": -100} | (self.fields or {})
 
     def groups(self, node: Node, context: Context, state: State, inputs: Inputs[Tokens]) -> Groups:
         documents, stretches = _guarded(node, context, state, inputs), _stretches(node, context)
@@ -144,8 +146,9 @@ class _Pack(Regrouper[Tokens]):
         tokens = token_sequence(
             value[find_field(value, (self.field,))] if isinstance(value, Mapping) else value
         )
-        if self.fields is not None:
-            tokens = with_fields(tokens, value, self.fields)
+        has_labels = isinstance(value, Mapping) and "labels" in value and self.field != "labels"
+        if (fields := self._paddings if has_labels else self.fields) is not None:
+            tokens = with_fields(tokens, value, fields)
         if len(tokens) <= self.size or self.overlong == "split":
             return tokens
         if self.overlong == "raise":
@@ -161,7 +164,9 @@ class _Pack(Regrouper[Tokens]):
             mix(uid) + start,
             made_of([chunk[1] for chunk in group]),
             PackedRow,
-            RowParts(self.size, self.pad_id, self.fields, [part for *_, part in group]),
+            RowParts(
+                self.size, self.pad_id, self._paddings, self.fields is not None, [part for *_, part in group]
+            ),
         )
 
     def _concatenate(
