@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -54,23 +53,3 @@ def _mean_and_std(normalize: Any) -> torch.Tensor:
 def _normalize(mean: torch.Tensor, std: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
     floats = image.float().div_(255) if image.dtype == torch.uint8 else image.clone()
     return floats.sub_(mean).div_(std)
-
-
-def as_pairs(pipe: sp.Pipe, field: str, target_field: str, kind: type, on_error: sp.OnError) -> sp.Pipe:
-    """Make pairs of a field and its label or text. A value from inside JSON may be anything, so check it."""
-    pairs = pipe.to_tuple(field, target_field, on_error=on_error)
-    if "." not in target_field:
-        return pairs
-    return pairs.map_tuple(None, partial(_of_kind, target_field, kind), on_error=on_error, seed=False)
-
-
-def _of_kind(field: str, kind: type, value: Any) -> Any:
-    is_whole = (
-        value.isdecimal() if isinstance(value, str) else isinstance(value, float) and value.is_integer()
-    )
-    if kind is int and is_whole:  # a label may have been saved as "3" or as 3.0
-        return int(value)
-    if not isinstance(value, kind):
-        wanted = "a whole number" if kind is int else "text"
-        raise sp.SampleError(f"it must be {wanted}, not {reprlib.repr(value)}.", field=field)
-    return value

@@ -10,7 +10,7 @@ from torch import tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import shardpipes as sp
-from shardgraphs._shared import as_pairs, with_decoded
+from shardgraphs._shared import with_decoded
 
 
 def audio_text(
@@ -40,7 +40,7 @@ def audio_text(
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     pipe = with_decoded(pipe, {text_field: "txt"}, on_error, reading)
     pipe = pipe.decode_audio(rate, field=audio_field, mono=True, on_error=on_error)
-    pipe = as_pairs(pipe, audio_field, text_field, str, on_error)
+    pipe = pipe.to_tuple(audio_field, text_field, expect=[None, "text"], on_error=on_error)
     pad = _pad if transform is None else partial(_pad, transform=transform)
     if batch_seconds is None:
         return pipe.batch(batch_size, drop_last).collate(pad)

@@ -33,8 +33,6 @@ def embeddings(
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, **reading)
     encoding = str(reading.get("encoding", "utf-8"))
     pipe = pipe.decode(None, only=fields, encoding=encoding, allow_pickle=allow_pickle, on_error=on_error)
-    return (
-        transformed(pipe.to_tuple(*fields, on_error=on_error), transform)
-        .batch(batch_size, drop_last)
-        .collate()
-    )
+    expect: list[Any] = ["stackable" if at or transform is None else None for at in range(len(fields))]
+    pipe = pipe.to_tuple(*fields, expect=expect, on_error=on_error)
+    return transformed(pipe, transform).batch(batch_size, drop_last).collate()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import shardpipes as sp
-from shardgraphs._shared import Normalize, as_pairs, check_device, transformed, with_decoded
+from shardgraphs._shared import Normalize, check_device, transformed, with_decoded
 
 
 def image_classification(
@@ -46,6 +46,11 @@ def image_classification(
             {} if decode_device is None else {"device": decode_device, "normalize": normalize or False}
         )
         pipe = crop(image_size, field=image_field, on_error=on_error, **on_device)
-    pipe = as_pairs(pipe, image_field, label_field, int, on_error)
+    pipe = pipe.to_tuple(
+        image_field,
+        label_field,
+        expect=[None if transform is None else "image", "integer"],
+        on_error=on_error,
+    )
     pipe = transformed(pipe, transform, decode_device is None and normalize)
     return pipe.batch(batch_size, drop_last).collate()

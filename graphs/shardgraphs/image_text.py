@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import shardpipes as sp
-from shardgraphs._shared import Normalize, as_pairs, check_device, transformed, with_decoded
+from shardgraphs._shared import Normalize, check_device, transformed, with_decoded
 
 
 def image_text(
@@ -59,7 +59,9 @@ def image_text(
         pipe = pipe.decode_random_crop(size, scale=(0.9, 1), flip=0, **options)
     elif transform is None:
         pipe = pipe.decode_center_crop(size, resize=image_size if aspect_ratios is None else None, **options)
-    pipe = as_pairs(pipe, image_field, text_field, str, on_error)
+    pipe = pipe.to_tuple(
+        image_field, text_field, expect=[None if transform is None else "image", "text"], on_error=on_error
+    )
     pipe = transformed(pipe, transform, decode_device is None and normalize)
     if isinstance(size, list):
         edges = sorted({width / height for height, width in size})

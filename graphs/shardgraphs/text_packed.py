@@ -10,6 +10,7 @@ import numpy as np
 
 import shardpipes as sp
 from shardgraphs._shared import columns_for, with_decoded
+from shardgraphs._tokens import batch_call, checked_call, ended, tokens_in, without_limits
 
 _TEXTS_A_CALL = 64
 
@@ -37,29 +38,33 @@ def text_packed(
     Args:
         tokenizer: A function from a text to its tokens, or to a result with `input_ids` or `ids`. A
             `tokenizers.Tokenizer`, or a fast tokenizer of transformers, is given many texts at a time, which
-            is quicker. By default the tokens are the text's UTF-8 bytes.
+            is quicker. Its settings for truncation and padding are ignored. By default the tokens are the
+            text's UTF-8 bytes.
         method: How documents are fitted into rows, as for the `pack` stage.
-        eos_id: A token to end each document with.
+        eos_id: A token to end each document with, unless the tokenizer has ended it so.
         json_key: Decode the text field as JSON, and take the text from this key.
         labels: Add `labels` for a causal language model, and `cu_seqlens` and `max_seqlen` for attention.
         weights: The share of the tokens for each source. `urls` is then a list of sources, or both are dicts
             with the sources' names. For training, each source is repeated for ever.
         **reading: Any other option goes to the `samples` graph.
     """
-    tokenize_many = _batch_call(tokenizer)
+    tokenizer = without_limits(tokenizer)
+    tokenize_many = batch_call(tokenizer)
     if tokenizer is not None and tokenize_many is None and not callable(tokenizer):
         raise sp.GraphError(f"tokenizer must be a function, such as a tokenizer's encode: {tokenizer!r:.40}")
     reading = {"columns": columns_for(text_field)} | reading
+    paths = (f"{name.strip()}.{json_key}" for name in text_field.split(";"))
+    path = text_field if json_key is None else ";".join(paths)
 
     def rows_of(source: Any) -> sp.Pipe:
         pipe = sp.graph("samples", source, train=train, on_error=on_error, **reading)
         codec = "txt" if json_key is None else "json"
         pipe = with_decoded(pipe, {text_field: codec}, on_error, reading)
-        pipe = pipe.to_tuple(text_field, on_error=on_error)
+        pipe = pipe.to_tuple(path, expect=["text"], on_error=on_error)
         if tokenize_many is None:
-            pipe = pipe.map(partial(_tokenize, tokenizer, json_key, eos_id), on_error=on_error)
+            pipe = pipe.map(partial(_tokenize, tokenizer, eos_id), on_error=on_error)
         else:
-            pipe = pipe.map(partial(_text, json_key), on_error=on_error, seed=False)
+            pipe = pipe.map(_text, seed=False)
             pipe = pipe.map_batches(
                 partial(_tokenize_many, tokenize_many, eos_id), _TEXTS_A_CALL, on_error=on_error
             )
@@ -90,49 +95,15 @@ def _with_labels(tokens: Any) -> dict[str, Any]:
     return {"input_ids": tokens, "labels": tokens}
 
 
-def _batch_call(tokenizer: Any) -> Callable[[list[str]], Any] | None:
-    """The tokenizer's function for a list of texts, if it has one that gives each text its usual tokens."""
-    if hasattr(tokenizer, "encode_batch_fast"):  # this call does not work out the offsets of the tokens
-        if tokenizer.padding is not None:
-            raise sp.GraphError("the tokenizer pads, and packed rows need none. Call its no_padding() first.")
-        return partial(_encodings, tokenizer)
-    return (
-        partial(_input_ids, tokenizer)
-        if getattr(tokenizer, "is_fast", False) and callable(tokenizer)
-        else None
-    )
+def _tokenize(tokenizer: Callable[[str], Any] | None, eos_id: int | None, fields: tuple[str]) -> Any:
+    if tokenizer is None:
+        return ended(np.frombuffer(fields[0].encode(), np.uint8), eos_id)
+    return tokens_in(checked_call(tokenizer, fields[0]), eos_id)
 
 
-def _encodings(tokenizer: Any, texts: list[str]) -> Any:
-    return tokenizer.encode_batch_fast(texts)
-
-
-def _input_ids(tokenizer: Any, texts: list[str]) -> Any:
-    return tokenizer(texts)["input_ids"]
-
-
-def _tokenize(
-    tokenizer: Callable[[str], Any] | None, json_key: str | None, eos_id: int | None, fields: tuple[Any]
-) -> Any:
-    text = _text(json_key, fields)
-    return _tokens(np.frombuffer(text.encode(), np.uint8) if tokenizer is None else tokenizer(text), eos_id)
+def _text(fields: tuple[str]) -> str:
+    return fields[0]
 
 
 def _tokenize_many(tokenize: Callable[[list[str]], Any], eos_id: int | None, texts: list[str]) -> list[Any]:
-    return [_tokens(found, eos_id) for found in tokenize(texts)]
-
-
-def _text(json_key: str | None, fields: tuple[Any]) -> str:
-    text = fields[0] if json_key is None else fields[0][json_key]
-    if not isinstance(text, str):
-        raise TypeError(
-            f"{'the field' if json_key is None else repr(json_key)} holds {text!r:.40}, which is not text"
-        )
-    return text
-
-
-def _tokens(found: Any, eos_id: int | None) -> Any:
-    tokens = np.asarray(found["input_ids"] if isinstance(found, Mapping) else getattr(found, "ids", found))
-    if tokens.size and tokens.dtype.kind not in "iu":
-        raise TypeError(f"the tokenizer must give whole numbers, not {found!r:.60}")
-    return tokens if eos_id is None else np.append(tokens.astype(np.int64), eos_id)
+    return [tokens_in(result, eos_id) for result in tokenize(texts)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import shardpipes as sp
-from shardgraphs._shared import Normalize, as_pairs, transformed, with_decoded
+from shardgraphs._shared import Normalize, transformed, with_decoded
 
 
 def video_text(
@@ -38,5 +38,5 @@ def video_text(
     pipe = with_decoded(pipe, {text_field: "txt"}, on_error, reading).decode_video(
         frames, field=video_field, stride=stride, size=image_size, random=train, on_error=on_error
     )
-    pipe = as_pairs(pipe, video_field, text_field, str, on_error)
+    pipe = pipe.to_tuple(video_field, text_field, expect=[None, "text"], on_error=on_error)
     return transformed(pipe, transform, normalize).batch(batch_size, drop_last).collate()

@@ -241,10 +241,3 @@ def test_text_packed_uses_a_batch_call_and_keeps_its_rows_states_and_later_draws
     start = next(iter(first))
     second.load_state_dict(first.state_dict())
     sp.testing.assert_same([start, *second], list(one_by_one))
-
-
-def test_text_packed_refuses_a_tokenizer_that_pads(shards):
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.enable_padding()
-    with pytest.raises(sp.GraphError, match="no_padding"):
-        sp.graph("text_packed", shards, tokenizer=tokenizer)

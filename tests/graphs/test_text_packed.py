@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 import shardpipes as sp
@@ -73,3 +74,51 @@ def test_without_training_each_source_is_read_once(sources):
 def test_weights_that_do_not_fit_the_sources_are_refused(sources, weights):
     with pytest.raises(sp.GraphError, match="two dicts that have the same names"):
         sp.graph("text_packed", sources, weights=weights)
+
+
+def word_tokenizer():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0, "a": 1, "end": 2}, "pad"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return tokenizer
+
+
+def in_transformers(tokenizer):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_max_length=4)
+
+
+def tokens_of(tmp_path, tokenizer, **options):
+    (tmp_path / "a.txt").write_text("a " * 9 + "\na\n")
+    options |= {"tokenizer": tokenizer, "length": 50, "method": "concat", "train": False}
+    [batch] = sp.graph("text_packed", tmp_path, **options)
+    return batch["input_ids"][batch["document_ids"] > 0].tolist()
+
+
+FORMS = {"itself": lambda raw: raw, "its method": lambda raw: raw.encode, "transformers": in_transformers}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("setting", ["truncation", "padding"])
+def test_a_tokenizers_settings_change_no_token_and_stay_as_they_are(tmp_path, form, setting):
+    raw = word_tokenizer()
+    raw.enable_truncation(4) if setting == "truncation" else raw.enable_padding(length=12)
+    given = FORMS[form](raw)
+    backend = getattr(given, "backend_tokenizer", raw)
+    before = backend.to_str()
+    assert tokens_of(tmp_path, given) == [1] * 10
+    assert backend.to_str() == before
+
+
+def test_a_function_that_hides_a_truncating_tokenizer_is_refused(tmp_path):
+    (raw := word_tokenizer()).enable_truncation(4)
+    with pytest.raises(sp.SampleError, match="has truncated or padded"):
+        tokens_of(tmp_path, lambda text: raw.encode(text))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_end_token_that_the_tokenizer_adds_is_not_added_again(tmp_path, form):
+    raw = word_tokenizer()
+    raw.post_processor = tokenizers.processors.TemplateProcessing("$A end", special_tokens=[("end", 2)])
+    assert tokens_of(tmp_path, FORMS[form](raw), eos_id=2) == [*[1] * 9, 2, 1, 2]
+    assert tokens_of(tmp_path, FORMS[form](raw), eos_id=7) == [*[1] * 9, 2, 7, 1, 2, 7]

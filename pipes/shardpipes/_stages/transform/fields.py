@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from operator import getitem
 from typing import Any
@@ -16,6 +16,7 @@ from shardpipes._graph.skip_policy import OnError, skip_policy
 from shardpipes._model.columns import Columns, Values, as_columns
 from shardpipes._model.field_paths import outer_fields
 from shardpipes._model.stream_info import Kind
+from shardpipes._stages.transform.field_types import CONVERTERS, Expected, converted, converted_column
 
 
 def alternatives(stage: str, names: str) -> tuple[str, ...]:
@@ -56,8 +57,11 @@ def find_path(sample: Any, names: tuple[str, ...]) -> list[Any]:
 
 
 def _keys_inside(value: Any, reached: str, parts: list[str]) -> Iterator[Any]:
-    for part in parts:
+    for at, part in enumerate(parts):
         key: Any = part
+        if isinstance(value, Mapping) and part not in value and (rest := ".".join(parts[at:])) in value:
+            yield rest  # the last key may have dots of its own
+            return
         if isinstance(value, bytes):
             raise LookupError(f"the sample has no such field, and {reached!r} has not been decoded.")
         if isinstance(value, list | tuple) and part.isdecimal() and int(part) < len(value):
@@ -79,22 +83,37 @@ def value_of(sample: Any, names: tuple[str, ...]) -> Any:
 
 
 @builtin
-def to_tuple(pipe: Pipe, *fields: str, on_error: OnError = "raise") -> Pipe:
+def to_tuple(
+    pipe: Pipe, *fields: str, expect: Sequence[Expected | None] | None = None, on_error: OnError = "raise"
+) -> Pipe:
     """Turn each sample into a tuple of these fields. `"jpg;png"` picks the first of those that it has.
 
     Where a sample has no field `"json.meta.label"`, that is the value at this path in its decoded `json`.
 
-    >>> list(sp.from_iterable([{"png": b"", "cls": 3}]).to_tuple("jpg;png", "cls"))
+    Args:
+        expect: What each field must be, or `None` for anything. Another value is an error. `"text"` is a
+            string, in which half of a surrogate pair becomes U+FFFD. `"integer"` makes an int of `"3"` or
+            `3.0` too. `"image"` is a PIL image. `"stackable"` makes an array of a list of numbers, and
+            refuses other lists and `None`.
+
+    >>> samples = sp.from_iterable([{"png": b"", "cls": "3"}])
+    >>> list(samples.to_tuple("jpg;png", "cls", expect=[None, "integer"]))
     [(b'', 3)]
     """
     if info_of(pipe).kind is not Kind.MEMBERS:
         checks.needs_samples("to_tuple", pipe)
-    if len(fields) == 1 and isinstance(fields[0], str):
+    if len(fields) == 1 and isinstance(fields[0], str) and len(expect or ()) != 1:
         fields = tuple(fields[0].replace("; ", ";").split())  # webdataset allows "jpg;png cls"
     if not fields:
         raise GraphError("name at least one field.", stage="to_tuple")
     names = [alternatives("to_tuple", field) for field in fields]
-    fn, on_all = partial(_to_tuple, names), partial(_to_tuples, names)
+    if expect is not None and (
+        len(expect) != len(names) or any(one not in (None, *CONVERTERS) for one in expect)
+    ):
+        problem = f"expect must have None or one of {', '.join(CONVERTERS)} for each field, not {expect!r}."
+        raise GraphError(problem, stage="to_tuple")
+    fn = partial(_to_tuple, names) if expect is None else partial(_to_expected, names, tuple(expect))
+    on_all = partial(_to_tuples, names, tuple(expect or [None] * len(names)))
     stage = ItemStage("to_tuple", fn, skip=skip_policy("to_tuple", on_error), on_all=on_all)
     return add_stage(pipe, stage, kind=Kind.UNKNOWN)
 
@@ -115,15 +134,29 @@ def _to_tuple(fields: list[tuple[str, ...]], sample: Any) -> tuple[Any, ...]:
     return tuple([value_of(sample, names) for names in fields])
 
 
-def _to_tuples(fields: list[tuple[str, ...]], samples: Values) -> Columns | None:
+def _to_expected(
+    fields: list[tuple[str, ...]], expect: Sequence[Expected | None], sample: Any
+) -> tuple[Any, ...]:
+    values = []
+    for names, expected, value in zip(fields, expect, _to_tuple(fields, sample), strict=True):
+        try:
+            values.append(converted(expected, value))
+        except ValueError as error:
+            raise SampleError(error.args[0], field=".".join(map(str, find_path(sample, names)))) from None
+    return tuple(values)
+
+
+def _to_tuples(
+    fields: list[tuple[str, ...]], expect: Sequence[Expected | None], samples: Values
+) -> Columns | None:
     """Make the tuples of many samples at once. Return `None` unless all are dicts that have these fields."""
     if (columns := as_columns(samples)) is None or columns.are_tuples:
         return None
     try:
         chosen = [columns.fields[find_field(columns.fields, names)] for names in fields]
-    except SampleError:
+        return Columns(dict(enumerate(map(converted_column, expect, chosen))), are_tuples=True)
+    except (SampleError, ValueError):
         return None  # the plain code names the sample
-    return Columns(dict(enumerate(chosen)), are_tuples=True)
 
 
 def _rename(fields: dict[str, tuple[str, ...]], keep: bool, sample: Any) -> dict[str, Any]:
