@@ -76,6 +76,11 @@ def test_names_with_spaces_and_dots_and_half_of_an_emoji(tmp_path):
     assert bytes(batch["input_ids"][0].tolist()).decode() == "😀\ufffd"
 
 
+def test_one_of_several_captions_is_named_by_its_place(tmp_path):
+    source, _ = source_with(tmp_path, "parquet", [["a", "b"], ["c"]])
+    assert last_column("image_text", source, text_field="x.0") == ["a", "c"]
+
+
 def test_a_transform_gets_only_images(tmp_path):
     images = [{"bytes": MEDIA["jpg"], "path": None}, None, {"bytes": None, "path": "elsewhere.jpg"}]
     (tmp_path / "a.parquet").write_bytes(

@@ -199,9 +199,8 @@ def _read_local(
     stores: Mapping[Any, Store], keys: Iterable[Any], offsets: Sequence[int], sizes: Sequence[int]
 ) -> list[bytes] | None:
     """Read a range from the store of each key, or return `None` unless they are a few sound local files."""
-    if len(stores) > min(_CACHED_FILES, _most_descriptors()) or set(map(type, stores.values())) != {
-        LocalFile
-    }:
+    are_too_many = len(stores) > 1 and len(stores) > min(_CACHED_FILES, _most_descriptors())
+    if are_too_many or set(map(type, stores.values())) != {LocalFile}:
         return None
     try:
         files = {key: _open_cached(cast(LocalFile, store)) for key, store in stores.items()}

@@ -137,3 +137,12 @@ def test_text_files_that_wait_for_their_turns_hold_none_of_their_bytes(tmp_path)
         assert tracemalloc.get_traced_memory()[0] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_remote_group_of_one_page_is_downloaded_once(web, monkeypatch):
+    monkeypatch.setattr(row_groups, "_MOST_FOR_ONE", 4 << 20)
+    images = [os.urandom(20_000) for _ in range(600)]
+    pq.write_table(pa.table({"x": images}), web.folder / "a.parquet")
+    with sp.DataLoader2(sp.list_shards(f"{web.url}/a.parquet").load_parquet()) as loader:
+        assert [row["x"] for row in loader] == images
+        assert 12_000_000 < loader.stats()["bytes_downloaded"] < 13_000_000

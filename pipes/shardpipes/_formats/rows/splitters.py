@@ -70,7 +70,7 @@ def split_array(stretch: Stretch) -> Spans:
             return Spans(starts[:count], ends[:count], used, problem)
         used = end
     is_cut = is_last and _after_array(data, used, is_opening=is_first and not used) != len(data)
-    problem = "the JSON array does not go on with an object, nor end. Perhaps the file is cut short."
+    problem = "the JSON array does not go on with an object, nor end. It is cut short, or has a stray comma."
     return Spans(starts, ends, used, problem if is_cut else None)
 
 

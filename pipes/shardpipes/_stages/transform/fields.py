@@ -138,9 +138,9 @@ def _to_expected(
     fields: list[tuple[str, ...]], expect: Sequence[Expected | None], sample: Any
 ) -> tuple[Any, ...]:
     values = []
-    for names, expected, value in zip(fields, expect, _to_tuple(fields, sample), strict=True):
+    for at, names in enumerate(fields):
         try:
-            values.append(converted(expected, value))
+            values.append(converted(expect[at], value_of(sample, names)))
         except ValueError as error:
             raise SampleError(error.args[0], field=".".join(map(str, find_path(sample, names)))) from None
     return tuple(values)
