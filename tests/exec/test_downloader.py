@@ -1,4 +1,4 @@
-"""The downloader process takes the moving of bytes from the planner, and its death loses nothing."""
+"""The downloader process takes the moving of bytes from the planner, and its death or stall loses nothing."""
 
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -9,10 +9,10 @@ import pytest
 
 import shardpipes as sp
 from shardpipes._exec.processes.channel import FileChannel
-from shardpipes._exec.processes.downloader import DownloaderClient, serve
+from shardpipes._exec.processes.downloader import DownloaderClient, Pulse, serve
 from shardpipes._io.remote.routes import source_of
 from shardpipes._io.urls import Shard
-from support import fingerprints, loader, samples
+from support import eventually, fingerprints, loader, samples
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="it reads the I/O counters of processes")
 
@@ -66,6 +66,33 @@ def test_the_planner_takes_over_from_a_downloader_that_dies_in_a_request(remote,
     assert "the downloader process has failed" in fallback
 
 
+@pytest.mark.parametrize("when", ["between requests", "in a request"])
+def test_a_stopped_downloader_is_killed_and_the_planner_takes_over(web, bulky, processes, monkeypatch, when):
+    """Nothing resumes the downloader, so the epoch can end only in this way."""
+    monkeypatch.setenv("SHARDPIPES_TIMEOUT", "1")
+    web.folder, expected, once = bulky, list(fingerprints(samples(bulky))), threading.Semaphore()
+    with loader(fingerprints(samples(f"{web.url}/s-{{0..2}}.tar")), 1) as running:
+        assert list(running) == expected
+        _, downloader, _ = processes()
+        if when == "between requests":
+            downloader.suspend()
+        else:
+            web.fault = lambda request: (
+                downloader.suspend() if request.size > 512 and once.acquire(False) else None
+            )
+        assert list(running) == expected
+        eventually(lambda: downloader.status() == psutil.STATUS_ZOMBIE)
+        [fallback] = running.stats()["fallbacks"]
+    assert "the downloader process has failed or stalled" in fallback
+
+
+def test_only_checks_in_a_row_that_find_no_beat_count_as_a_stall():
+    pulse = Pulse(2)
+    assert [pulse.has_stopped() for _ in range(2)] == [False, False]
+    pulse.beat()
+    assert [pulse.has_stopped() for _ in range(4)] == [False, False, False, True]
+
+
 def test_its_retries_are_counted(remote, s3):
     once = threading.Semaphore()
     s3.fault = lambda request: 503 if request.size > 100_000 and once.acquire(False) else None
@@ -82,7 +109,7 @@ def test_cancelling_a_source_ends_its_retries_in_the_downloader(web, tmp_path):
     web.fault = lambda request: source.cancel.set() or 503
     planners_end, downloaders_end = FileChannel.pair()
     with closing(downloaders_end), ThreadPoolExecutor(1) as thread, closing(planners_end):
-        thread.submit(serve, downloaders_end)
+        thread.submit(serve, downloaders_end, Pulse(1))
         [written] = DownloaderClient(planners_end)(source, 0, [(str(tmp_path / "part"), 100_000)])
     assert (written.size, type(written.error)) == (0, CancelledError)
 

@@ -4,12 +4,16 @@ Receiving and writing a large sample takes twice the CPU time of planning it, an
 planning for the GIL. The planner still decides what is downloaded, and when. For each request, one of its
 threads sends a `_Request` with a new socket, on which it then gets a `_Reply` for each file. To cancel a
 request, it sends that request's number.
+
+If the downloader dies, the planner downloads by itself. One that stalls is killed by the supervisor, because
+it might otherwise wake up and write to a file that holds another shard by then.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import mmap
 import select
 import threading
 from collections.abc import Iterator
@@ -21,6 +25,7 @@ from shardpipes._io.remote.source import Source
 from shardpipes._traffic import Traffic, traffic
 
 _CANCEL_CHECK_MS = 100
+_BEAT_MS = 100
 
 
 class _Request(NamedTuple):
@@ -36,6 +41,25 @@ class _Reply(NamedTuple):
     traffic: Traffic
     source: Source
     """The downloader's copy, which may have followed a new redirect or signed its URL again."""
+
+
+class Pulse:
+    """A byte of shared memory, which the downloader sets while it runs and the supervisor clears."""
+
+    def __init__(self, checks: float) -> None:
+        """The downloader has stalled once more than `checks` checks in a row have found no beat."""
+        self._memory = mmap.mmap(-1, 1)
+        self._checks = checks
+        self._missed = 0
+
+    def beat(self) -> None:
+        self._memory[0] = 1
+
+    def has_stopped(self) -> bool:
+        """Make a check. Counting checks, and not seconds, leaves out time in which the job was suspended."""
+        self._missed = 0 if self._memory[0] else self._missed + 1
+        self._memory[0] = 0
+        return self._missed > self._checks
 
 
 class DownloaderClient:
@@ -71,10 +95,12 @@ class DownloaderClient:
                     source.learn_from(reply.source)
                     yield reply.written
         except Exception:  # it has died, or the options of the source cannot be pickled
-            source.note_fallback("is downloaded by the planner, since the downloader process has failed.")
+            source.note_fallback(
+                "is downloaded by the planner, since the downloader process has failed or stalled."
+            )
 
 
-def serve(planner: FileChannel) -> None:
+def serve(planner: FileChannel, pulse: Pulse) -> None:
     """Start a thread for each request, until the process is ended. The planner limits their number."""
     running: dict[int, Source] = {}
 
@@ -88,7 +114,13 @@ def serve(planner: FileChannel) -> None:
                 traffic.set(Traffic())
         del running[number]
 
+    poll = select.poll()
+    poll.register(planner, select.POLLIN)
     while True:
+        while not planner.inbox:
+            pulse.beat()
+            if poll.poll(_BEAT_MS):
+                planner.fill()
         message = planner.receive()
         if isinstance(message, _Request):
             running[message.number] = message.source

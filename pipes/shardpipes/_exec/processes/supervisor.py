@@ -34,12 +34,13 @@ from shardpipes._exec.processes.shared_values import InSharedMemory
 from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.processes.worker_pool import WorkerPool
 from shardpipes._graph.pipe import info_of
-from shardpipes._io import range_download
+from shardpipes._io import range_download, settings
 from shardpipes._io.disk.spool import clear_abandoned
 from shardpipes._plan.planner import make_plan
 
 START, STOP = "start", "stop"
 
+_CHECK_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -59,7 +60,7 @@ def main(get_job: Callable[[], Job], control: FileChannel, trainer_pid: int) -> 
     try:
         # Another child of the trainer may hold the control channel open, so the parent's pid is checked too.
         while os.getppid() == trainer_pid:
-            ready = wait([control.fileno(), *children.request_fds()], timeout=0.5)
+            ready = wait([control.fileno(), *children.request_fds()], timeout=_CHECK_SECONDS)
             if control.inbox or control.fileno() in ready:
                 if (command := control.receive()) is None:
                     return
@@ -68,6 +69,8 @@ def main(get_job: Callable[[], Job], control: FileChannel, trainer_pid: int) -> 
                     children.start(get_job, Channel.from_fd(control.files.popleft()), control.files.popleft())
             elif ready:
                 children.replace_worker()
+            else:
+                children.end_stalled_downloader()
     except EOFError:
         pass
     finally:
@@ -91,6 +94,7 @@ class _Children:
                 self._job = job = get_job()
                 plan = make_plan(job.pipe, IN_PROCESSES)
                 self._programs = plan.programs
+                self._pulse = downloader.Pulse(max(settings.timeout(), 1) / _CHECK_SECONDS)
                 cores.limit_library_threads()  # after the job, which may have imported libraries
             except Exception as error:
                 os.close(arena_fd)
@@ -131,6 +135,11 @@ class _Children:
         except EOFError:
             self.stop()
 
+    def end_stalled_downloader(self) -> None:
+        """Kill a downloader that has not run for a whole timeout. The planner then takes over its work."""
+        if self._downloader is not None and self._pulse.has_stopped():
+            self._downloader.kill()
+
     def stop(self) -> None:
         """Kill all children, remove their spool files, and send the trainer the planner's exit code."""
         planner, self._planner = self._planner, None
@@ -163,7 +172,7 @@ class _Children:
 
         def serve(arena: Arena) -> None:
             _tune_malloc(_M_ARENA_MAX, 1)
-            downloader.serve(theirs)
+            downloader.serve(theirs, self._pulse)
 
         self._downloader = self._fork("downloader", serve, self._job.planner_cpus, closing=[ours, *closing])
         theirs.close()
