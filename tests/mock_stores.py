@@ -5,7 +5,7 @@ Each serves a folder, and answers only the requests that listing and reading mak
 
 import json
 import socket
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from xml.sax.saxutils import escape
 
 from servers import WebServer
@@ -50,14 +50,23 @@ def _listing(folder, query):
     return files, sorted(prefixes)
 
 
+def _refuse_another_range(request):
+    signed = dict(parse_qsl(urlsplit(request.target).query)).get("range")
+    return 403 if signed and signed != request.headers["Range"] else None
+
+
 class MockHub(WebServer):
-    """The gated dataset `team/set`. Anyone may list it, and `token` gets redirects to `downloads`."""
+    """The gated dataset `team/set`. Anyone may list it, and `token` gets redirects to `downloads`.
+
+    A redirect is signed for the range with which it was asked for, if there was one.
+    """
 
     token = "hf_dummy_token_for_tests"
 
     def __init__(self, folder, downloads):
         super().__init__(folder)
         self.downloads = downloads
+        downloads.fault = _refuse_another_range
 
     def answer(self, handler):
         path, _ = _path_and_query(handler)
@@ -66,7 +75,8 @@ class MockHub(WebServer):
             if handler.headers["Authorization"] != f"Bearer {self.token}":
                 return 401, {"X-Error-Code": "GatedRepo"}, b""
             if (self.folder / name).is_file():
-                return 302, {"Location": f"{self.downloads.url}/{quote(name)}?Signature=hunter2"}, b"Found"
+                query = urlencode({"Signature": "hunter2", "range": handler.headers.get("Range", "")})
+                return 302, {"Location": f"{self.downloads.url}/{quote(name)}?{query}"}, b"Found"
         elif path.startswith("/api/datasets/team/set/tree/main"):
             if (folder := self.folder / path.partition("/main")[2].lstrip("/")).is_dir():
                 return _json([self._entry(child) for child in folder.iterdir()])

@@ -8,7 +8,7 @@ import pytest
 
 import shardpipes as sp
 from shardpipes._formats.tar.tar_format import TarFormat
-from support import bulky_members, epochs, eventually, number, samples, start_script, write_tar
+from support import bulky_members, epochs, eventually, number, samples, start_script, tar_bytes, write_tar
 
 
 @pytest.fixture
@@ -183,3 +183,44 @@ def test_another_job_may_use_an_entry_while_this_one_scans_it(web, tmp_path, cac
     monkeypatch.setattr(TarFormat, "scan", scan_while_it_is_used)
     assert read(f"{web.url}/a.tar", cache) == list(range(10))
     assert entry.stat().st_mtime_ns == 1
+
+
+@pytest.mark.parametrize(
+    "line", ["cat $SPLIT/0.tar", "sh ./fetch", "cat $(cat chosen)/0.tar", "cat latest/0.tar"]
+)
+def test_a_command_whose_meaning_changes_gets_an_entry_for_each(tmp_path, spool, cache, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, "a/0.tar", 0), write(tmp_path, "b/0.tar", 10)
+    (tmp_path / "fetch").write_text("cat $SPLIT/0.tar")
+    for split, first in [("a", 0), ("b", 10), ("a", 0)]:
+        monkeypatch.setenv("SPLIT", split)
+        (tmp_path / "chosen").write_text(split)
+        shutil.copytree(split, "latest", dirs_exist_ok=True)
+        assert read(f"pipe:{line}", cache) == list(range(first, first + 10))
+    assert len(entries(cache)) == 2
+
+
+def test_a_variable_tells_apart_outputs_that_start_alike(tmp_path, spool, cache, monkeypatch):
+    for count in (50, 60):
+        write(tmp_path, f"{count}.tar", 0, count)
+        monkeypatch.setenv("COUNT", str(count))
+        assert read(f"pipe:cat {tmp_path}/$COUNT.tar", cache) == list(range(count))
+
+
+def test_a_cached_command_is_stopped_after_its_first_bytes(bulky, tmp_path, spool, cache, monkeypatch):
+    line = f"pipe:cat {bulky}/s-0.tar && echo >> {tmp_path}/finished"
+    for job in ("1", "2"):
+        monkeypatch.setenv("JOB", job)
+        assert read(line, cache) == list(range(200))
+    assert (tmp_path / "finished").read_text() == "\n"
+
+
+@pytest.mark.parametrize("differs", ["header", "time"])
+def test_objects_that_a_servers_version_cannot_tell_apart(web, cache, differs):
+    """They also have the same size and the same first header."""
+    for text in (b"one", b"two"):
+        answer = 200, tar_bytes([("a.txt", text)]), {"etag": "same"} if differs == "header" else {}
+        web.fault = lambda request, answer=answer: answer
+        options = {"headers": {"X-Team": text.decode()}} if differs == "header" else None
+        shards = sp.list_shards(f"{web.url}/a.tar", index=False, storage_options=options)
+        assert [sample["txt"] for sample in samples(shards, cache_dir=cache)] == [text]

@@ -117,6 +117,21 @@ def test_the_hub_is_asked_once_for_each_shard_and_alone_sees_the_token(hub, web)
     assert {headers["Authorization"] for headers in web.headers_seen} == {None}
 
 
+def test_an_https_url_of_the_hub_is_resolved_once_to_list_it_and_once_to_read_it(hub):
+    url = f"{hub.url}/datasets/team/set/resolve/main/data/s-0.tar"
+    options = {"headers": {"Authorization": f"Bearer {hub.token}"}}
+    pipe = samples(sp.list_shards(url, index=False, storage_options=options)).map(number)
+    assert epochs(pipe, 1, workers=1) == [list(range(200))]
+    assert resolved(hub) == ["s-0.tar"] * 2
+
+
+def test_a_url_like_the_hubs_that_is_not_redirected_is_still_read_in_ranges(web, bulky, tmp_path):
+    shutil.copytree(bulky, tmp_path / "resolve")
+    assert list(samples(f"{web.url}/resolve/s-0.tar").map(number)) == list(range(200))
+    ranges = [request.headers["Range"] for request in web.requests if request.path.endswith(".tar")]
+    assert ranges.count(None) == 2 < len(ranges) / 3
+
+
 def test_a_gated_dataset_needs_a_token_from_any_of_the_usual_places(hub, monkeypatch, tmp_path):
     monkeypatch.delenv("HF_TOKEN")
     assert "set HF_TOKEN" in str(until_error(samples(shards(hub, "/s-1.tar")))[1])

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from shardpipes._errors import PipeError, printable, shown
+from shardpipes._errors import PipeError, printable
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def tracked(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
 
 
 def _error_as_dict(error: PipeError) -> dict[str, Any]:
-    return {"shard": shown(error.url or ""), "key": error.key, "field": error.field, "problem": error.args[0]}
+    return {"shard": error.url or "", "key": error.key, "field": error.field, "problem": error.args[0]}
 
 
 def finish(report: dict[str, Any], lines: list[str], errors: list[PipeError], as_json: bool) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import reprlib
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
@@ -15,7 +14,7 @@ from shardpipes._errors import SampleError, shown
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._inspect.markup import LINE, Html, clipped, page, size, table, tag
+from shardpipes._inspect.markup import LINE, Brief, Html, clipped, page, size, table, tag
 from shardpipes._inspect.media import media
 from shardpipes._inspect.overlays import annotated
 from shardpipes._model.item import Origin
@@ -26,11 +25,13 @@ _MOST_ITEMS, _MOST_BATCHES, _MOST_ROWS, _MOST_FIELDS = 100, 8, 16, 24
 _LONGEST_TEXT = 300
 _LONG_BYTES = re.compile(r"""\b(b(['"])(?:\\.|(?!\2)[^\\]){80})(?:\\.|(?!\2)[^\\])++\2""")
 """Matches a bytes literal of more than 80 characters, and captures its start and its quote."""
+_SHARD_NAME = re.compile(r"""(['"])((?:(?:\w+::)*[\w+]+://|pipe:)(?:\\.|(?!\1)[^\\])*+)\1""")
+"""Matches the literal of a URL or a command, such as an item of `list_shards`."""
 
 _Cells: TypeAlias = dict[str, tuple[Html | None, str]]
 """For each field of an item, its picture or audio player if it has one, and its caption."""
 
-_brief = reprlib.Repr()
+_brief = Brief()
 _brief.maxstring = _brief.maxother = 80
 _brief.maxdict = _brief.maxlist = 8
 
@@ -48,14 +49,15 @@ def peek(pipe: Pipe, n: int = 1) -> list[Any]:
 
 
 class Peek(list[Any]):
-    """The result of `pipe.peek`, which is a list that shortens long bytes in print and displays as HTML."""
+    """The result of `pipe.peek`, a list that displays as HTML, and prints no long bytes or secrets."""
 
     batched = False
     origins: Sequence[Origin] = ()
     """Where each item came from, so that its key can be shown although it no longer has that field."""
 
     def __repr__(self) -> str:
-        return _LONG_BYTES.sub(r"\1…\2", super().__repr__())
+        text = _LONG_BYTES.sub(r"\1…\2", super().__repr__())
+        return _SHARD_NAME.sub(lambda name: name[1] + shown(name[2].replace(r"\'", "'")) + name[1], text)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Make IPython use `repr`, where it would otherwise print a plain list."""

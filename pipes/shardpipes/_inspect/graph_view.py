@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import inspect
 import os
-import reprlib
 from functools import partial
 from typing import Any
 
 from shardpipes._errors import printable, shown
+from shardpipes._errors.masking import MASK
 from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, Recipe, info_of, label_of, recipe_of, stage_of
 from shardpipes._graph.registry import attach
 from shardpipes._graph.rewrite import given_inputs
 from shardpipes._inspect.diagram import Box, diagram
-from shardpipes._inspect.markup import clipped, page, size
+from shardpipes._inspect.markup import Brief, clipped, page, size
 from shardpipes._model.traversal import fold
 
 _LONGEST_ARGUMENTS = 64
@@ -51,7 +51,7 @@ def _call(pipe: Pipe) -> tuple[str, str]:
     arguments = [_argument(value) for value in recipe.args if not isinstance(value, Pipe)]
     for key, value in recipe.kwargs.items():
         if not _is_default(recipe, key, value) and not isinstance(value, Pipe):
-            arguments.append(f"{key}={_argument(value)}")
+            arguments.append(f"{key}={MASK if _is_for_a_client(recipe, key) else _argument(value)}")
     name = recipe.name if name == recipe.name or recipe.method else f"{name}: {recipe.name}"
     return name, printable(clipped(", ".join(arguments), _LONGEST_ARGUMENTS))
 
@@ -66,6 +66,16 @@ def _is_default(recipe: Recipe, key: str, value: Any) -> bool:
     return key in defaults and type(value) is type(defaults[key]) and value == defaults[key]
 
 
+def _is_for_a_client(recipe: Recipe, key: str) -> bool:
+    """Return whether a keyword argument is passed on to a store's client, and so may be a credential.
+
+    The stages that are ported from torchdata pass on every keyword that they do not name.
+    """
+    function = inspect.unwrap(recipe.call)
+    is_ported = function.__module__.startswith("shardpipes._compat.ported")
+    return key == "storage_options" or (is_ported and key not in inspect.signature(function).parameters)
+
+
 def _argument(value: Any) -> str:
     """Return a short text for an argument, which names a function and hides the secrets in a URL."""
     while isinstance(value, partial):
@@ -74,7 +84,7 @@ def _argument(value: Any) -> str:
         return str(getattr(value, "__name__", type(value).__name__))
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_argument(part)}" for key, part in value.items()) + "}"
-    return repr(shown(os.fspath(value))) if isinstance(value, str | os.PathLike) else reprlib.repr(value)
+    return repr(shown(os.fspath(value))) if isinstance(value, str | os.PathLike) else Brief().repr(value)
 
 
 def _describe_source(pipe: Pipe) -> str:

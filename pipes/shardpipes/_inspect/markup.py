@@ -6,9 +6,10 @@ The HTML has no script or style sheet, and suits any notebook theme.
 from __future__ import annotations
 
 import html
+import reprlib
 from collections.abc import Iterable, Sequence
 
-from shardpipes._errors import printable
+from shardpipes._errors import printable, shown
 
 BLUE, ORANGE, GREEN = "#3b82f6", "#f59e0b", "#22c55e"
 LINE = "1px solid rgba(128,128,128,.35)"
@@ -17,6 +18,13 @@ FONT = "font:13px/1.4 system-ui,sans-serif"
 
 class Html(str):
     """A string that is already markup, unlike any other string, which is escaped wherever it is put."""
+
+
+class Brief(reprlib.Repr):
+    """Shortens the text of a value. Secrets in its strings are hidden first, as a cut would split them."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(shown(x), level)
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:

@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from shardpipes._errors import ShardError
-from shardpipes._io.disk.ownership import remove_quietly
+from shardpipes._io.disk.ownership import open_privately, remove_quietly
 from shardpipes._io.remote import filesystems
 from shardpipes._io.remote.retries import Denied, Missing
 from shardpipes._io.remote.routes import source_of
@@ -75,7 +75,8 @@ class NewFile:
         self._path = os.path.join(folder, f".shardpipes-{secrets.token_hex(8)}.partial")
         try:
             os.makedirs(folder or ".", exist_ok=True)
-            self._file = open(self._path, "xb", 1 << 20)  # noqa: SIM115
+            opener = open_privately if protocol(url) else None  # a local file keeps this file's permissions
+            self._file = open(self._path, "xb", 1 << 20, opener=opener)  # noqa: SIM115
         except OSError as error:
             raise self._unwritable(error) from None
         self._remove = weakref.finalize(self, remove_quietly, self._path, os.getpid())

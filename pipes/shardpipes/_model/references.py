@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from shardpipes._errors import ShardError
+from shardpipes._errors import ShardError, shown
 from shardpipes._formats.catalog import FieldNames, unpack_record
 from shardpipes._formats.registry import format_of
 from shardpipes._io.remote_samples import RemoteSample
@@ -22,12 +23,24 @@ from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin,
 _FEW = 7
 """Up to this many samples are read sooner one by one than together."""
 
+_shown = lru_cache(maxsize=4096)(shown)
+
 
 def labels(origin: Origin) -> dict[str, Any]:
-    """The fields that a sample has besides its own, such as `__key__`."""
+    """The fields that a sample has besides its own, such as `__key__`, without the secrets in names.
+
+    Given a list for each part of the origins of several samples, this returns a list for each field.
+    """
+    public: Any = _all_shown if type(origin) is list else _shown
     if len(origin) == 2:
-        return {"__key__": origin[1], "__url__": origin[0]}
-    return {"__key__": origin[1], "__url__": origin[0], "__source__": origin[2]}
+        return {"__key__": origin[1], "__url__": public(origin[0])}
+    return {"__key__": origin[1], "__url__": public(origin[0]), "__source__": public(origin[2])}
+
+
+def _all_shown(names: list[str]) -> list[str]:
+    """Only the few distinct names are looked at, unless one of them has something to hide."""
+    distinct = list(set(names))
+    return names if distinct == list(map(_shown, distinct)) else list(map(_shown, names))
 
 
 class StoredSample(Deferred):
@@ -127,7 +140,8 @@ class StoredMember(Deferred):
 
     @classmethod
     def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
-        return ReadOnlySample({"__url__": origin[0], "name": origin[1]}, origin, data[0], {"data": data[1]})
+        known = {"__url__": _shown(origin[0]), "name": origin[1]}
+        return ReadOnlySample(known, origin, data[0], {"data": data[1]})
 
     @classmethod
     def detached(cls, data: Any, move: Move) -> tuple[Form, Any]:

@@ -1,7 +1,8 @@
 """A cache of whole shards on a local disk, which evicts the least recently used shard first.
 
 An entry is written in its process's own folder and renamed when it is complete, so a killed process leaves no
-half-written entry. A process pins the entries that it reads, and pinned entries are not evicted.
+half-written entry. A process pins the entries that it reads, and pinned entries are not evicted. Only the
+user who downloaded an entry can read it.
 """
 
 from __future__ import annotations
@@ -39,10 +40,13 @@ class Cache:
     """A cache folder that processes may share. With no `size`, it uses half of the available space."""
 
     def __init__(self, folder: str, size: int | None) -> None:
-        self.folder = folder
         self._size = size
         self._warned = False
         try:
+            os.makedirs(folder, 0o700, exist_ok=True)
+            if ownership.belongs_to_another_user(os.path.realpath(folder)):  # such as /tmp, which all may use
+                folder = os.path.join(folder, f"shardpipes-cache-{os.getuid()}")
+            self.folder = folder
             self._own_folder = ownership.own_folder(folder).folder
         except OSError as error:
             raise ShardError(
@@ -57,6 +61,7 @@ class Cache:
             if source.stat.size in (None, os.stat(path).st_size):
                 pin = Pin(path, self._private_path(name, "pin"))
                 with contextlib.suppress(PermissionError):
+                    os.chmod(path, 0o600)  # earlier releases left their entries open
                     os.utime(path, ns=(time.time_ns(),) * 2)
                 return pin
         return None
@@ -94,7 +99,7 @@ class Cache:
                     with contextlib.suppress(FileNotFoundError):  # the lock may not hold between hosts
                         os.remove(path)
                     excess -= stat.st_size
-            with open(draft, "ab") as file:
+            with open(draft, "ab", opener=ownership.open_privately) as file:
                 file.truncate(size)
             return True
 
@@ -174,12 +179,14 @@ def _file_name(source: Source) -> str:
     """Return the file name of a source's entry.
 
     The name depends on the object's size and version, so the entry of a replaced object is never found.
+    Where those may not tell two objects apart, it depends on their first bytes too.
     """
-    parts: tuple[object, ...] = source.url, source.stat.size, source.stat.version
-    if (unsigned := without_signature(source.url)) != source.url and source.stat.head is not None:
-        # A token may be all that tells two objects apart, and shards often agree in size and time. So the
-        # object's first bytes take the place of the signature that is removed.
-        parts = unsigned, source.stat.size, source.stat.version, source.stat.head
+    unsigned = without_signature(source.url)
+    parts: tuple[object, ...] = unsigned, source.stat.size, source.stat.version
+    if not source.is_identified_by_version:
+        parts += (source.digest_of_start(),)
+    elif unsigned != source.url:  # the token may be all that differs, as shards often agree in size and time
+        parts += (source.stat.head or source.url,)
     identity = ascii(parts).encode()
     return f"{hashlib.blake2b(identity, digest_size=16).hexdigest()}.shard"
 

@@ -29,7 +29,6 @@ class OwnedFolder:
     def __init__(self, root: str) -> None:
         self.root = root
         self.folder = tempfile.mkdtemp(prefix=_host_prefix(), dir=root)
-        os.chmod(self.folder, os.stat(root).st_mode & 0o7777)
         self._pid = os.getpid()
         self._alive_lock = FileLock(os.path.join(self.folder, "alive"), thread_local=False)
         self._alive_lock.acquire()
@@ -40,9 +39,12 @@ class OwnedFolder:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def own_folder(root: str, mode: int = 0o777) -> OwnedFolder:
-    """Return this process's subfolder of `root`. It is created on first use, and again if it was deleted."""
-    os.makedirs(root, mode, exist_ok=True)
+def own_folder(root: str) -> OwnedFolder:
+    """Return this process's subfolder of `root`. It is created on first use, and again if it was deleted.
+
+    Other users cannot enter it, nor `root` if this call creates that.
+    """
+    os.makedirs(root, 0o700, exist_ok=True)
     key = os.getpid(), root
     with locked(root):
         if key not in _owned_folders or not os.path.isdir(_owned_folders[key].folder):
@@ -96,6 +98,15 @@ def _subfolders(root: str, prefix: str) -> list[str]:
 def _is_long_unused(folder: str) -> bool:
     paths = [folder, *(os.path.join(folder, name) for name in os.listdir(folder))]
     return all(time.time() - os.path.getmtime(path) > _ABANDONED_AFTER_SECONDS for path in paths)
+
+
+def belongs_to_another_user(path: str) -> bool:
+    return hasattr(os, "getuid") and os.path.lexists(path) and os.lstat(path).st_uid != os.getuid()
+
+
+def open_privately(path: str, flags: int) -> int:
+    """An `opener` for `open`, whose new files no other user can read."""
+    return os.open(path, flags, 0o600)
 
 
 def remove_quietly(path: str, owner_pid: int) -> None:

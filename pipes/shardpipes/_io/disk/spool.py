@@ -211,8 +211,8 @@ class Spool:
         return ShardError(
             f"this node needs at least {needed:,} bytes of spool for its open shards and shuffle buffers, "
             f"and the budget is {self.budget:,}. Raise SHARDPIPES_SPOOL_SIZE, point SHARDPIPES_SPOOL_DIR at "
-            "a larger disk, lower `interleave` or the shuffle buffer, or index the shards. Shards whose "
-            "samples have one field each are held whole, unless you pass whole_shards=False."
+            "a larger disk, lower `interleave` or the shuffle buffer, or index the shards. A tar in which "
+            "the members of a sample are apart is held whole."
         )
 
 
@@ -220,8 +220,8 @@ def current() -> Spool:
     """Return this process's spool with an up-to-date budget, creating the spool on first use."""
     root = settings.spool_folder()
     try:
-        home = ownership.own_folder(root, 0o700)
-        if hasattr(os, "getuid") and os.lstat(root).st_uid != os.getuid():
+        home = ownership.own_folder(root)
+        if ownership.belongs_to_another_user(root):
             raise PermissionError("it belongs to another user")
         with ownership.locked(root):
             spool = _spools[home.folder] = _spools.get(home.folder) or Spool(home)

@@ -11,7 +11,8 @@ import sys
 import time
 from concurrent.futures import CancelledError
 
-from shardpipes._errors import ShardError, redact
+from shardpipes._errors import ShardError
+from shardpipes._errors.masking import scrubbed, variables_of
 from shardpipes._io.remote.retries import Transient
 from shardpipes._io.remote.source import Chunks, Source, Stat
 from shardpipes._io.remote.stalls import StallDetector
@@ -27,7 +28,7 @@ kill -9 $! 2>/dev/null; wait $! 2>/dev/null
 exit $status
 """
 _CHUNK = 1 << 20
-_STDERR_KEPT = 2000
+_STDERR_KEPT = 64 << 10
 _CANNOT_RUN = (126, 127)
 """The shell exits with these statuses if the command is not executable or is not found."""
 
@@ -39,8 +40,12 @@ class CommandSource(Source):
     def _directory(self) -> str:
         return str((self.options or {})["directory"])
 
+    @property
+    def is_identified_by_version(self) -> bool:
+        return False  # its output may depend on any file, setting or variable
+
     def try_stat(self) -> Stat:
-        return Stat(version=self._directory)  # the same command may mean another file elsewhere
+        return Stat(version=repr((self._directory, variables_of(self.url))))
 
     def try_read(self, start: int, stop: int | None) -> Chunks:
         argv = ["/bin/sh", "-c", _WATCHDOG_SCRIPT, "sh", self.url.removeprefix("pipe:")]
@@ -55,8 +60,8 @@ class CommandSource(Source):
                     os.killpg(process.pid, signal.SIGKILL)
                 raise
         if process.returncode:
-            # Redact before truncating, because the cut could separate a secret from the prefix that marks it.
-            output = redact(stderr.decode(errors="replace")).strip()[-500:]
+            # Scrub before truncating, because a part of a secret would not be recognised.
+            output = scrubbed(stderr.decode(errors="replace"), self.url, None).strip()[-500:]
             problem = f"the command exited with status {process.returncode}."
             if output:
                 problem += f" It said: {output!r}"

@@ -1,4 +1,4 @@
-"""Calls fsspec with a deadline, replaces its clients when needed, and keeps secrets out of its errors."""
+"""Calls fsspec with a deadline, replaces its clients when needed, and translates its errors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shardpipes._io import settings
 from shardpipes._io.remote import proxies  # noqa: F401 (importing it registers its fork hooks)
 from shardpipes._io.remote.fsspec_errors import NoCredentials, translate_error
 from shardpipes._io.remote.hosts import store_key
-from shardpipes._io.remote.retries import Denied, Transient, retrying
+from shardpipes._io.remote.retries import Denied, Transient, keeping_secrets, retrying
 from shardpipes._io.remote.stalls import run_with_timeout
 from shardpipes._io.urls import Options, protocol
 
@@ -53,7 +53,7 @@ def attempt(
 
 def client(url: str, options: Options) -> Any:
     """Return the filesystem itself, for a caller that sets its own deadlines."""
-    with _translating_errors(url, options):
+    with keeping_secrets(url, options), _translating_errors(url, options):
         return _client(url, options)[0]
 
 
@@ -94,7 +94,7 @@ def _translating_errors(url: str, options: Options) -> Iterator[None]:
         failure = translate_error(error, url, options)
         if isinstance(failure, Denied | NoCredentials):
             forget_client(url, options)
-        raise failure from None  # the original may quote a signed URL
+        raise failure from None
 
 
 def _key(url: str, options: Options) -> tuple[int, str, str]:

@@ -1,13 +1,13 @@
-"""Translates the exceptions of fsspec's filesystems into the library's errors, with secrets removed."""
+"""Translates the exceptions of fsspec's filesystems into the library's errors."""
 
 from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardpipes._errors import ShardError, redact, summary
+from shardpipes._errors import ShardError, summary
 from shardpipes._io.remote import hosts
 from shardpipes._io.remote.rate_limits import requested_wait
 from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, is_transient_status
@@ -43,10 +43,7 @@ def translate_error(error: BaseException, url: str, options: Options) -> Excepti
         if error.__cause__ is None or not (response.status or is_http(url)):
             return Missing("there is no such object.", url=url)
         error = error.__cause__
-    text = redact(summary(error))
-    for secret in _secrets(options or {}):
-        text = text.replace(secret, "***")
-    text = " ".join(text.split())  # some clients write several lines
+    text = " ".join(summary(error).split())  # some clients write several lines
     name, error_number = type(error).__name__, getattr(error, "errno", None)
     if response.status in (404, 410):
         return Missing("there is no such object.", url=url)
@@ -93,16 +90,3 @@ def _response_behind(error: BaseException) -> _Response:
             if isinstance(status := getattr(holder, attribute, None), int) and 400 <= status < 600:
                 return _Response(status, getattr(holder, "headers", None) or {})
     return _Response()
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    """Yield the values of the options, at any depth, whose names suggest that they are secret."""
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif (
-            isinstance(value, str)
-            and len(value) > 5
-            and re.search("(?i)key|secret|token|pass|auth|conn", name)
-        ):
-            yield value

@@ -32,6 +32,9 @@ class FsspecHttpSource(HttpSource):
     def address(self) -> Address:
         return self.url, {}
 
+    def expects_redirect(self, url: str) -> bool:
+        return False  # aiohttp follows a redirect with the headers of the first request
+
     def is_redirect(self, response: Response) -> bool:
         return False  # aiohttp has followed the redirects that the options allow
 

@@ -15,14 +15,14 @@ from urllib.parse import urljoin, urlsplit
 import urllib3
 from urllib3 import exceptions
 
-from shardpipes._errors import ShardError, redact, summary
+from shardpipes._errors import ShardError, summary
 from shardpipes._io import settings
 from shardpipes._io.remote.connections import login_headers, pool_for
 from shardpipes._io.remote.rate_limits import requested_wait
 from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, is_transient_status
 from shardpipes._io.remote.source import HEAD_BYTES, Chunks, Source, Stat
 from shardpipes._io.remote.stalls import Stalled
-from shardpipes._io.urls import Options
+from shardpipes._io.urls import Options, is_http
 
 Address: TypeAlias = tuple[str, Mapping[str, str]]
 """The URL to request, and the headers to send with it."""
@@ -68,6 +68,11 @@ class HttpSource(Source):
     @property
     def is_portable(self) -> bool:
         return True
+
+    @property
+    def is_identified_by_version(self) -> bool:
+        """A header may choose the object, and a web server's version is often no more than a time."""
+        return super().is_identified_by_version and not (self.options and is_http(self.url))
 
     def address(self) -> Address:
         """Return the address at which a request starts, before any redirect."""
@@ -128,12 +133,18 @@ class HttpSource(Source):
         self, address: Address, byte_range: str | None, check: Callable[[Response], None]
     ) -> Iterator[Response]:
         """Send a request and follow its redirects. `check` may raise to reject the final response."""
-        own_headers = {"Accept-Encoding": "identity", **({"Range": byte_range} if byte_range else {})}
+        served_here = address is self._redirect
         for redirects in range(_MAX_REDIRECTS + 1):
+            withheld = bool(byte_range) and not served_here and self.expects_redirect(address[0])
+            own_headers = {"Range": byte_range} if byte_range and not withheld else {}
+            own_headers["Accept-Encoding"] = "identity"
             with self.request(address[0], {**address[1], **own_headers}) as response:
                 if not self.is_redirect(response):
                     if response.status not in (200, 206, 416):
                         raise self._status_error(response)
+                    if withheld:
+                        served_here = True
+                        continue
                     check(response)
                     if redirects:
                         self._redirect = address
@@ -148,6 +159,14 @@ class HttpSource(Source):
             f"the server redirects it more than {_MAX_REDIRECTS} times. {self.advice_when_refused}",
             url=self.url,
         )
+
+    def expects_redirect(self, url: str) -> bool:
+        """Whether to ask for this URL without a range at first, because it has the form of the Hub's.
+
+        The Hugging Face Hub may sign its redirect for the range of the request, and limits the rate of such
+        requests. A redirect that was asked for with no range serves all of them.
+        """
+        return "/resolve/" in urlsplit(url).path
 
     def is_redirect(self, response: Response) -> bool:
         return response.status in _REDIRECT_STATUSES and "Location" in response.headers
@@ -197,9 +216,7 @@ class HttpSource(Source):
         if isinstance(error, exceptions.ReadTimeoutError):
             return Stalled(seconds)
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return Denied(
-                f"{redact(str(error))}. {self.ca_bundle_variable} names other authorities.", url=self.url
-            )
+            return Denied(f"{error}. {self.ca_bundle_variable} names other authorities.", url=self.url)
         if isinstance(error, exceptions.LocationValueError):
             return ShardError("it is no valid URL.", url=self.url)
         return Transient(summary(error))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import random
 import threading
@@ -10,7 +11,8 @@ from concurrent.futures import CancelledError
 from time import monotonic
 from typing import TypeVar
 
-from shardpipes._errors import ShardError, redact, shown
+from shardpipes._errors import PipeError, ShardError, shown, summary
+from shardpipes._errors.masking import scrubbed
 from shardpipes._io import settings
 from shardpipes._io.remote import hosts
 from shardpipes._io.urls import Options
@@ -41,7 +43,7 @@ class Transient(Exception):
     """
 
     def __init__(self, problem: str, retries: int | None = None, wait: float | None = None) -> None:
-        super().__init__(redact(problem) + (f" It asks for a pause of {wait:,.0f} s." if wait else ""))
+        super().__init__(problem + (f" It asks for a pause of {wait:,.0f} s." if wait else ""))
         self.retries = retries
         self.wait = wait
 
@@ -139,7 +141,8 @@ class Backoff:
         if serious and monotonic() >= _quiet_until.get(store, 0):
             level, _quiet_until[store] = logging.WARNING, monotonic() + _MAX_PAUSE
         outlook = f" Trying again for up to {outage_left:,.0f} s." if outage_left > 0 else ""
-        _log.log(level, "%r: try %d failed: %s%s", shown(self._url), self._failures, failure, outlook)
+        problem = scrubbed(str(failure), self._url, self._options)
+        _log.log(level, "%r: try %d failed: %s%s", shown(self._url), self._failures, problem, outlook)
 
     def _final_error(self, failure: Transient, waited: float, received: int) -> ShardError:
         problem = f"gave up after {self._failures} tries: {failure}"
@@ -150,22 +153,43 @@ class Backoff:
         return ShardError(problem, url=self._url)
 
 
+@contextlib.contextmanager
+def keeping_secrets(url: str, options: Options) -> Iterator[None]:
+    """Let an error leave the block only as one of the library's, with no secret and with nothing chained.
+
+    Every request is made within this block. The exceptions of clients quote signed URLs and headers, and
+    `raise ... from None` would only keep them from being printed.
+    """
+    try:
+        try:
+            yield
+        except (PipeError, CancelledError):
+            raise
+        except Exception as error:
+            raise ShardError(summary(error), url=url) from None
+    except PipeError as error:
+        error.args = (scrubbed(error.args[0], url, options),)
+        error.__cause__ = error.__context__ = None
+        raise
+
+
 def retrying(
     url: str, options: Options, attempt: Callable[[], T], cancel: threading.Event | None = None
 ) -> T:
     """Call `attempt` until it stops raising `Transient`, or until `Backoff` gives up."""
     backoff = Backoff(url, options, cancel)
-    while True:
-        try:
-            result = attempt()
-        except Transient as failure:
-            backoff.pause(failure)
-        except Missing:
-            hosts.note_working(url, options)  # the store did answer, and a writer's first request gets this
-            raise
-        else:
-            hosts.note_working(url, options)
-            return result
+    with keeping_secrets(url, options):
+        while True:
+            try:
+                result = attempt()
+            except Transient as failure:
+                backoff.pause(failure)
+            except Missing:
+                hosts.note_working(url, options)  # the store did answer. A writer's first request gets this.
+                raise
+            else:
+                hosts.note_working(url, options)
+                return result
 
 
 def _sleep(seconds: float, cancel: threading.Event) -> None:

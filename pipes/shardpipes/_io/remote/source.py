@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import threading
 import zlib
 from collections.abc import Generator
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from shardpipes._errors import ShardError, shown
 from shardpipes._io.remote import hosts
-from shardpipes._io.remote.retries import Backoff, Transient, retrying
+from shardpipes._io.remote.retries import Backoff, Transient, keeping_secrets, retrying
 from shardpipes._io.urls import Options
 from shardpipes._traffic import traffic
 
@@ -21,6 +22,7 @@ Chunks = Generator[bytes, None, None]
 
 HEAD_BYTES = 512
 """This many bytes are fetched from the start of a file to see whether it is compressed."""
+_DIGESTED_BYTES = 1 << 20
 
 
 class Stat(NamedTuple):
@@ -50,6 +52,7 @@ class Source:
         self.options = options
         self.cancel = cancel or threading.Event()
         self._stat: Stat | None = None
+        self._digest: str | None = None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Leave out `cancel`, so that a copy in any process is not cancelled with the original."""
@@ -64,6 +67,21 @@ class Source:
     def is_portable(self) -> bool:
         """Whether a pickled copy can be read from in another process, with nothing more to set up there."""
         return False
+
+    @property
+    def is_identified_by_version(self) -> bool:
+        """Whether any other object with this URL, now or later, would have another size or version."""
+        return self.stat.version is not None
+
+    def digest_of_start(self) -> str:
+        """Return a hash of the object's first megabyte, which is fetched on first use."""
+        if self._digest is None:
+            start = b""
+            with closing(self.chunks(0, _DIGESTED_BYTES)) as chunks:
+                while len(start) < _DIGESTED_BYTES and (chunk := next(chunks, b"")):
+                    start += chunk
+            self._digest = hashlib.sha256(start[:_DIGESTED_BYTES]).hexdigest()
+        return self._digest
 
     def learn_from(self, other: Source) -> None:
         """Take over what a copy of this source has found out."""
@@ -92,7 +110,7 @@ class Source:
 
         `how` is the rest of a sentence that starts with the store's name.
         """
-        traffic.get().fallbacks |= {f"{shown(hosts.store_name(self.url))} {how}"}
+        traffic.get().fallbacks |= {f"{hosts.store_name(shown(self.url))} {how}"}
 
     def with_own_cancel(self) -> Source:
         """Return a copy that can be cancelled independently of this source."""
@@ -111,10 +129,13 @@ class Source:
         """
         size, backoff = self.stat.size, Backoff(self.url, self.options, self.cancel)
         hosts.note_working(self.url, self.options)  # another process may have fetched `stat`
-        if not self.stat.ranged or size is None:
-            yield from self._sequential_chunks(backoff)
-            return
-        stop = size if stop is None else min(stop, size)
+        with keeping_secrets(self.url, self.options):
+            if self.stat.ranged and size is not None:
+                yield from self._ranged_chunks(start, size if stop is None else min(stop, size), backoff)
+            else:
+                yield from self._sequential_chunks(backoff)
+
+    def _ranged_chunks(self, start: int, stop: int, backoff: Backoff) -> Chunks:
         while start < stop:
             if self.cancel.is_set():
                 raise CancelledError
