@@ -140,7 +140,7 @@ def test_the_first_sample_comes_before_the_shard_has_arrived(tmp_path, bulky, sp
     """The command cannot end before the test lets it."""
     shard, gate = bulky / "s-0.tar", tmp_path / "gate"
     line = f"pipe:head -c 5000000 {shard}; until [ -e {gate} ]; do sleep 0.05; done; tail -c +5000001 {shard}"
-    numbers = iter(samples(line).map(number))
+    numbers = iter(samples(line, whole_shards=False).map(number))
     assert list(islice(numbers, 100)) == list(range(100))
     gate.touch()
     assert list(numbers) == list(range(100, 200))

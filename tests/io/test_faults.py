@@ -237,7 +237,7 @@ def test_a_command_ends_with_its_reader(bulky, spool, tmp_path, ending):
     line = f"pipe:sleep 999 & echo $! > {tmp_path}/pid; head -c 5000000 {bulky}/s-0.tar; wait"
     code = """
         import sys, time, support
-        for sample in support.samples(sys.argv[1]):
+        for sample in support.samples(sys.argv[1], whole_shards=False):
             print("reading", flush=True)
             if sys.argv[2] == "break":
                 break

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from shardpipes._io.compression import ChunkReader
 from shardpipes._io.disk.spool import SEGMENTS_PER_REQUEST, Segment, Spool, Tick, wait_for
 from shardpipes._io.remote.source import Chunks
-from shardpipes._io.stores import ByteRange, LocalCopy, OpenFile, first_byte_needed
+from shardpipes._io.stores import CHECKED_BYTES, ByteRange, LocalCopy, OpenFile, first_byte_needed
 from shardpipes._io.thread_pool import ThreadPool
+
+SMALL_SHARD = 4 << 20
+"""A shard of up to this size arrives so soon that nothing is gained by reading a part of it first."""
 
 _READ_AHEAD_SHARE = 0.5
 """Read-ahead stops at this share of the budget, and leaves the rest for what is needed now."""
+_HOLDING_SHARE = 0.6
+"""A shard that could also be read twice is held whole only within this share of the budget."""
+_END_BYTES, _MAX_END_BYTES = 512 << 10, 32 << 20
 _MAX_AHEAD = 64
 _AHEAD_WHEN_ALL_IS_NEEDED = 16
 
@@ -38,6 +44,8 @@ class SpooledDownload:
         self._spool = spool
         self._segment_size = spool.segment_size
         self._segments: dict[int, Segment] = {}
+        self._stop = size or sys.maxsize
+        """The offset from which the shard has been requested out of turn, or else its end."""
         self._released = 0
         self._final: Segment | None = None
         """The segment in which the shard ends or the download failed, once the reader has reached it."""
@@ -58,16 +66,20 @@ class SpooledDownload:
 
         Return whether any were requested. If `share` is `None`, wait for room.
         """
+        start = self.requested * self._segment_size
+        return self._request_range(start, min(start + count * self._segment_size, self._stop), share)
+
+    def _request_range(self, start: int, stop: int, share: float | None) -> bool:
         step = self._segment_size
-        stop = min((self.requested + count) * step, self.size or sys.maxsize)
-        ranges = [(at, min(at + step, stop)) for at in range(self.requested * step, stop, step)]
+        ranges = [(at, min(at + step, stop)) for at in range(start, stop, step)]
         if share is None:
             segments: list[Segment] | None = self._spool.allocate(ranges, self.tick)
         else:
             segments = self._spool.try_allocate(ranges, share)
         if segments:
-            self._segments.update(enumerate(segments, self.requested))
-            self.requested += len(segments)
+            self._segments.update(enumerate(segments, start // step))
+            while self.requested in self._segments:
+                self.requested += 1
             self._start(segments)
         return bool(segments)
 
@@ -78,8 +90,9 @@ class SpooledDownload:
             self._advance()
         if self._final is not None and stop > (end := self._final.start + self._final.size):
             self.failure, stop = self._final.error, end
-        if offset >= stop:
-            return b""
+        return self._stored_bytes(offset, stop) if offset < stop else b""
+
+    def _stored_bytes(self, offset: int, stop: int) -> bytes:
         data = b""
         for number in range(offset // self._segment_size, (stop - 1) // self._segment_size + 1):
             segment = self._segments[number]
@@ -88,6 +101,26 @@ class SpooledDownload:
             start = max(offset, segment.start)
             data += self._file[1].read(start - segment.start, min(stop, segment.start + segment.size) - start)
         return data
+
+    def read_and_release(self, offset: int, size: int) -> bytes:
+        """Read for a caller that will not go back by more than a few bytes, and drop what lies before."""
+        unwanted = offset - CHECKED_BYTES
+        while self._final is None and (arrived := self.reached * self._segment_size) < unwanted:
+            self.release_before(arrived)
+            self._advance()
+        self.release_before(min(unwanted, self.reached * self._segment_size))
+        return self.read(offset, size)
+
+    def is_small(self) -> bool:
+        return not self.read(SMALL_SHARD, 1) if self.size is None else self.size <= SMALL_SHARD
+
+    def try_to_hold(self) -> bool:
+        """Wait until the whole shard has arrived, or return false as soon as the spool is short of room."""
+        self.all_is_needed = True
+        while self._final is None and (self.requested > self.reached or self.request(_HOLDING_SHARE)):
+            self._advance()
+        self.all_is_needed = self._final is not None
+        return self.all_is_needed
 
     def span(self, places: Iterable[ByteRange]) -> LocalCopy:
         """Return a store for these places, which keeps their segments alive."""
@@ -121,7 +154,7 @@ class SpooledDownload:
             self.request(None)
         while self.all_is_needed and not self.exhausted:
             ahead = self.requested - self.reached
-            if ahead > _AHEAD_WHEN_ALL_IS_NEEDED or not self.request(1, SEGMENTS_PER_REQUEST):
+            if ahead > _AHEAD_WHEN_ALL_IS_NEEDED or not self.request(_HOLDING_SHARE, SEGMENTS_PER_REQUEST):
                 break
         segment = self._segments[self.reached]
         self.reached += 1
@@ -148,10 +181,36 @@ class RangedDownload(SpooledDownload):
         super().__init__(spool, cancel, size)
         self._fetch = fetch
         self._threads = threads
+        self.end_is_needed = False
+        self._end_size = min(_END_BYTES, self._segment_size // 2)
 
     @property
     def exhausted(self) -> bool:
         return self.requested * self._segment_size >= (self.size or 0)
+
+    def request_end(self) -> None:
+        """Start to fetch the shard's last bytes out of turn, if the spool has room for reading ahead."""
+        if not (self.end_is_needed or self.is_small()):
+            self.end_is_needed = True
+            self._request_last(self._end_size, _READ_AHEAD_SHARE)
+
+    def longer_and_longer_ends(self) -> Iterator[bytes]:
+        """Yield the shard's last bytes, and each time four times as many, while the spool has room."""
+        size, stop = self._end_size, self.size or 0
+        while size <= min(stop, _MAX_END_BYTES) and self._request_last(size, _HOLDING_SHARE):
+            for number in range((stop - size) // self._segment_size, (stop - 1) // self._segment_size + 1):
+                wait_for(self._segments[number].filled, self.tick)
+                if error := self._segments[number].error:
+                    raise error
+            yield self._stored_bytes(stop - size, stop)
+            size *= 4
+
+    def _request_last(self, size: int, share: float) -> bool:
+        """Request the segments of the last `size` bytes, and return false if there is no room for them."""
+        start = max(((self.size or 0) - size) // self._segment_size, self.requested) * self._segment_size
+        if start < self._stop and self._request_range(start, self._stop, share):
+            self._stop = start
+        return start >= self._stop
 
     def _start(self, segments: list[Segment]) -> None:
         self._threads.submit(partial(self._fetch, segments))
@@ -182,9 +241,14 @@ def read_ahead(downloads: list[SpooledDownload], width: int, consumed: int) -> N
     """Request segments ahead of the reader, evenly over the first `width` downloads that have any left.
 
     The allowance grows with the number of segments `consumed` so far, so that a peek at a few samples
-    downloads little.
+    downloads little. What the reader needs of one shard, its end or all of it, it will need of the next too.
     """
+    ranged = [download for download in downloads[: 2 * width] if isinstance(download, RangedDownload)]
+    if any(download.end_is_needed for download in ranged):
+        for one in ranged:
+            one.request_end()
     allowance = max(2 * width, min(max(consumed + 2, 4 * consumed - 10), max(_MAX_AHEAD, 6 * width)), 3)
+    allowance = max([allowance, *(width * one.reached for one in downloads if one.all_is_needed)])
     count = max(1, min(allowance // (2 * width), allowance // 4, SEGMENTS_PER_REQUEST))
     ahead = sum(download.requested - download.reached for download in downloads)
     while ahead + count <= allowance:

@@ -1,4 +1,4 @@
-"""Shards as other tools make them, and as they break. Each case runs on a file and on a pipe."""
+"""Shards as other tools make them, and as they break. Each case runs on a file, a pipe and a URL."""
 
 import bz2
 import gzip
@@ -27,16 +27,15 @@ A, B = [("a.jpg", b"A"), ("a.cls", b"1")], [("b.jpg", b"B"), ("b.cls", b"2")]
 EXPECTED = [{"__key__": "a", "jpg": b"A", "cls": b"1"}, {"__key__": "b", "jpg": b"B", "cls": b"2"}]
 
 LONG = bulky_members(range(160))
-"""A start that is long and orderly enough for a pipe to be read while it arrives."""
+"""A start that is long and orderly enough for a URL to be read while it arrives."""
 
 
-@pytest.fixture(params=["file", "pipe"])
-def read(request, tmp_path, spool):
+@pytest.fixture(params=["file", "pipe", "http"])
+def read(request, tmp_path, web):
     def pipe_on(data, **options):
         (tmp_path / "shard").write_bytes(data)
-        return samples(
-            tmp_path / "shard" if request.param == "file" else f"pipe:cat {tmp_path}/shard", **options
-        )
+        names = {"file": tmp_path / "shard", "pipe": f"pipe:cat {tmp_path}/shard", "http": f"{web.url}/shard"}
+        return samples(names[request.param], **options)
 
     pipe_on.route = request.param
     return pipe_on
@@ -240,11 +239,10 @@ def test_members_that_are_apart_make_whole_samples(read, layout):
 
 def test_a_member_appended_long_after_its_sample(read):
     data = tar_bytes([*LONG, ("00000.txt", b"late")])
+    assert read(data).peek()[0]["txt"] == b"late"
     if read.route == "pipe":
-        _, error = until_error(read(data, on_error="skip"))
+        _, error = until_error(read(data, on_error="skip", whole_shards=False))
         assert (error.key, "whole_shards=True" in str(error)) == ("00000", True)
-    [first] = read(data, whole_shards=read.route == "pipe" or None).peek()
-    assert first["txt"] == b"late"
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from shardpipes._formats.signatures import resemblance
 
 TAR_SUFFIX = r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)"
 
-_MAGIC_OFFSET = 257
+MAGIC_OFFSET = 257
 _STDERR_ADVICE = "A command's progress or log text must go to standard error; try its --quiet option."
 # A line in a list of shards is a command, a URL, or the name of a tar with an optional count of samples.
 _LIST_ENTRY = re.compile(rf"""(?i)pipe:.+|[\w:+]+://\S+|.+{TAR_SUFFIX}["']?([\s,]+\d*)?""".encode())
@@ -53,7 +53,7 @@ def mixed_bytes_hint(data: bytes) -> str:
 
     `data` starts where the header should be. The result is empty if there is no sign of inserted bytes.
     """
-    shifted = data.find(b"ustar", _MAGIC_OFFSET) - _MAGIC_OFFSET
+    shifted = data.find(b"ustar", MAGIC_OFFSET) - MAGIC_OFFSET
     if shifted > 0 and shifted % 512:
         return f" It looks as if other bytes have been mixed into the tar. {_STDERR_ADVICE}"
     if len(data.strip(b"\0")) > 8 and _is_text(data.strip(b"\0")[:200]):

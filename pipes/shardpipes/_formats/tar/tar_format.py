@@ -16,7 +16,7 @@ from shardpipes._formats.tar.careful_scan import careful_scan
 from shardpipes._formats.tar.diagnosis import TAR_SUFFIX, describe_shard_list
 from shardpipes._formats.tar.headers import BLOCK
 from shardpipes._formats.tar.member_names import Grouping, KeyRule, first_dot
-from shardpipes._formats.tar.streaming_scan import streaming_scan
+from shardpipes._formats.tar.streaming_scan import StreamingScan
 from shardpipes._formats.tar.vectorised_scan import vectorised_scan
 from shardpipes._io import objects, urls
 from shardpipes._io.spooled_download import SpooledDownload
@@ -50,7 +50,7 @@ class TarFormat(ShardFormat):
         wait: bool | None,
     ) -> Samples:
         scan_whole = partial(super().scan_download, restart=restart, catalog=catalog, wait=True)
-        return streaming_scan(download, restart, self._grouping, wait, catalog, scan_whole)
+        return StreamingScan(download, restart, self._grouping, catalog, scan_whole).samples(wait)
 
     def has_own_extension(self, url: str) -> bool:
         return _TAR_NAME.fullmatch(file_name(url)) is not None
