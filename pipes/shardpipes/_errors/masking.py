@@ -56,8 +56,8 @@ _USUAL_SECRETS = re.compile(
 def redact(text: str) -> str:
     """Mask the usual forms of passwords, tokens and signatures. This misses others, so prefer `shown`.
 
-    A state holds digests of commands in this form, so that it still fits when a token has been renewed. The
-    patterns are therefore part of the stored format.
+    A state holds digests of commands, and of the default names of a mixture's entries, in this form. It
+    thus still fits when a token has been renewed, and the patterns are part of the stored format.
     """
     return _masked(_USUAL_SECRETS, text)
 
