@@ -165,10 +165,11 @@ def test_pack_says_why_it_saw_no_classes(tmp_path):
     assert "'cat/notes.txt' is no image. --classes" in result.stdout
 
 
-def test_check_sees_a_piped_shard_as_training_will(tmp_path, spool):
-    shard = write_tar(tmp_path / "a.tar", [*bulky_members(range(160)), ("00000.txt", b"late")])
-    assert report("check", shard)["samples"] == 160
-    assert "whole_shards=True" in report("check", f"pipe:cat {shard}", status=1)["problems"][0]["problem"]
+def test_check_sees_a_downloaded_shard_as_training_will(tmp_path, web):
+    members = [*bulky_members(range(160)), ("00000.txt", b"late"), *bulky_members(range(160, 180))]
+    shard = write_tar(tmp_path / "a.tar", members)
+    assert report("check", shard)["samples"] == report("check", f"pipe:cat {shard}")["samples"] == 180
+    assert "whole_shards=True" in report("check", f"{web.url}/a.tar", status=1)["problems"][0]["problem"]
 
 
 def test_check_passes_a_member_whose_header_ends_a_segment_of_the_spool(tmp_path, monkeypatch):

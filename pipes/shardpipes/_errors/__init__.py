@@ -33,13 +33,9 @@ class PipeError(Exception):
         self.key = key
         self.field = field
 
-    @property
-    def url(self) -> str | None:
-        return self._url
-
-    @url.setter
-    def url(self, url: str | None) -> None:
-        self._url = None if url is None else shown(str(url))
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Hide the secrets in `url`, which many places fill in as an error passes through them."""
+        super().__setattr__(name, shown(str(value)) if name == "url" and value is not None else value)
 
     def __str__(self) -> str:
         # Names come from data, so they are quoted: a control character in one stays visible text.
