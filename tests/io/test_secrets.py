@@ -15,6 +15,7 @@ from servers import free_port
 from shardpipes._errors import shown
 from shardpipes._io.disk import ownership
 from shardpipes._io.urls import Shard
+from shardpipes._stages.sources.mixture_file import read_mixture
 from shardpipes._stages.sources.shard_lists import shards_signature
 from shardpipes.datapipes.iter import IterableWrapper
 from support import command, loader, samples, until_error, write_tar
@@ -221,3 +222,18 @@ def test_an_upload_waits_in_private_and_a_local_shard_follows_the_umask(tmp_path
     with sp.TarWriter(tmp_path / "a.tar") as writer:
         writer.write({"__key__": "a", "cls": 1})
     assert mode(tmp_path / "a.tar") == 0o644
+
+
+def test_an_entry_of_a_mixture_has_the_default_name_that_states_hold():
+    [entry], _ = read_mixture([{"shard_path": f"pipe:PW={SECRET} get --token one a.tar"}], None, None)
+    assert (entry.name, SECRET in entry.label) == (f"pipe:PW={SECRET} get --token *** a.tar", False)
+
+
+def test_a_token_with_dots_is_not_taken_for_the_name_of_a_file(data, spool):
+    [row] = sp.list_shards(f"pipe:cat {data}/a.jsonl && true --token {SECRET}.abc").load_jsonl().peek()
+    assert row["__key__"] == "a/0"
+
+
+def test_the_members_of_a_ported_pipe_have_no_secret(web, data):
+    opened = IterableWrapper([f"{web.url}/a.tar?ticket={SECRET}"]).read_from_http()
+    assert SECRET not in repr([opened.peek(), *opened.load_from_tar(), *opened.load_from_tar().webdataset()])

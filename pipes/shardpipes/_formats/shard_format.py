@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-from shardpipes._errors import Damage, ShardError
+from shardpipes._errors import Damage, ShardError, shown
 from shardpipes._formats.catalog import Catalog
 from shardpipes._io import urls
 from shardpipes._io.compression import Corrupt
@@ -27,7 +27,7 @@ def file_name(url: str) -> str:
     """Return a shard's base name. For a command that is the last word which looks like a file's name."""
     if urls.protocol(url) != "pipe":
         return urls.split(url)[1]
-    names = re.findall(r"""([^\s/'"?]+\.[a-z]\w*)(?=[\s'"?]|$)""", url)
+    names = re.findall(r"""([^\s/'"?]+\.[a-z]\w*)(?=[\s'"?]|$)""", shown(url))  # a token may have dots
     return str(names[-1]) if names else ""
 
 

@@ -13,7 +13,8 @@ import fsspec
 
 from shardpipes._compat.ported.listers import s3_options, with_declared_length
 from shardpipes._compat.ported.streams import LazyStream
-from shardpipes._errors import GraphError, SampleError, redact
+from shardpipes._errors import GraphError, SampleError
+from shardpipes._errors.masking import scrubbed
 from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.skip_policy import Skip
@@ -119,5 +120,7 @@ def _open_http(url: str, timeout: float | None, options: dict[str, Any]) -> Any:
         response = requests.get(url, timeout=timeout or settings.timeout(), stream=True, **options)
         response.raise_for_status()
     except requests.RequestException as error:
-        raise SampleError(redact(str(error)), url=url) from None  # the original may quote a signed URL
-    return response.raw
+        problem = scrubbed(str(error), url, options)
+    else:
+        return response.raw
+    raise SampleError(problem, url=url)  # outside the handler, as the original may quote a signed URL

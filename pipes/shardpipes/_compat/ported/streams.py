@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from shardpipes._errors import SampleError
+from shardpipes._errors import SampleError, shown
 
 _BLOCK = 1 << 20
 
@@ -68,7 +68,7 @@ class LazyStream(StreamWrapper):
         self.close()
 
     def __repr__(self) -> str:
-        return f"StreamWrapper<{self.name}>"
+        return f"StreamWrapper<{shown(str(self.name))}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         position = self._file.tell() if hasattr(self._file, "tell") and not self.closed else self._position

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from shardpipes._compat.ported.openers import Opener
 from shardpipes._compat.ported.streams import LazyStream, stream_of_bytes
-from shardpipes._errors import Damage, ShardError
+from shardpipes._errors import Damage, ShardError, shown
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.shard_format import Samples, ShardFormat
@@ -34,7 +34,7 @@ _IGNORE_VALUES = ("shuffle", "sharding_filter", "cycle", "header")
 
 
 def member_path(archive: str, name: str) -> str:
-    return os.path.normpath(os.path.join(archive, name))
+    return os.path.normpath(os.path.join(shown(archive), name))
 
 
 def read_members_by_name(opened: Pipe) -> Pipe | None:

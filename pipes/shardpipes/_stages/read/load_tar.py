@@ -40,7 +40,7 @@ def load_tar(
         cache_dir: A local folder that keeps remote shards. Ranks and jobs may share it.
         cache_size: Its limit, in bytes or as in `"500GB"`. The default is half of the disk's room.
         whole_shards: Whether to wait for the end of a remote or compressed shard before its first sample,
-            in case a sample's members are apart. By default the start of each shard decides.
+            in case a sample's members are apart. By default it waits unless both ends look orderly.
     """
     samples = read_shards(
         pipe, TarFormat(whole_names=True), interleave, on_error, cache_dir, cache_size, whole_shards

@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 from shardpipes._codecs.text import decode_text
-from shardpipes._errors import GraphError, shown, suggestion
+from shardpipes._errors import GraphError, redact, shown, suggestion
 from shardpipes._io import objects, patterns, urls
 from shardpipes._stages.sources.lookalikes import find_lookalike, lookalike_hint
 
@@ -64,7 +64,9 @@ def _parse_entries(spec: Any, epoch_size: Any, folder: str | None, prefix: str) 
         entry = _parse_entry(fields, f"{prefix}entry {number}", folder)
         if entry.name in {other.name for other in entries}:
             if "name" in fields:
-                raise _spec_error(entry.label, f"the name {entry.name!r} is taken by an earlier entry.")
+                raise _spec_error(
+                    entry.label, f"the name {shown(entry.name)!r} is taken by an earlier entry."
+                )
             entry = entry._replace(name=f"{entry.name}#{number}")
         entries.append(entry)
     for entry in entries:
@@ -85,8 +87,9 @@ def _parse_entry(fields: Any, label: str, folder: str | None) -> Entry:
     shard_path = fields.get("shard_path")
     paths: list[Any] = list(shard_path) if isinstance(shard_path, list | tuple) else [shard_path]
     is_valid = paths and all(isinstance(path, str | os.PathLike) and str(path).strip() for path in paths)
-    name = "::".join(shown(str(path)) for path in paths)
-    label = f"{label} ({name!r})" if is_valid else label
+    # States depend on the default name, so its form is fixed. Samples and messages hide more of it.
+    name = "::".join(redact(p) if "://" in p or p.startswith("pipe:") else p for p in map(str, paths))
+    label = f"{label} ({shown(name)!r})" if is_valid else label
     _check_keys(fields, _ENTRY_KEYS, label)
     if not is_valid:
         raise _spec_error(label, "it needs a shard_path: a path, a URL, or a list of them.")
