@@ -19,6 +19,7 @@ from shardpipes._errors import PipeError, SampleError, ShardError, plural, shown
 from shardpipes._exec.cores import usable_cores
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.each_shard import each_shard
+from shardpipes._formats.folder_rule import stray_damage
 from shardpipes._formats.index import read_offsets
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.rows.row_format import RowFormat, open_alone
@@ -94,6 +95,8 @@ def _check_shard(
                 errors.append(sample)
             else:
                 layout.add(_decoded(codecs, shard, *sample, errors))
+        if shard.damage is not None:
+            raise ShardError(shard.damage)
     except ShardError as error:
         errors.append(ShardError(error.args[0], url=shard.url, key=error.key))
     return count, errors, layout
@@ -106,8 +109,8 @@ def _samples(shard: Shard) -> Iterator[_Sample]:
         for key, store, fields in samples:
             rows.append((key, fields))
             yield key, dict(zip(fields, store.read_fields(fields.values()), strict=True))
-        if opened.catalog.damage is not None:
-            raise opened.catalog.damage
+        if (damage := opened.catalog.damage or stray_damage(opened.catalog)) is not None:
+            raise damage
     _, indexed = read_offsets(shard) or (None, Catalog())
     if shard.samples not in (None, len(rows)) or (shard.offsets and list(indexed) != rows):
         raise stale_index()

@@ -6,6 +6,8 @@ import codecs
 import json
 from typing import Any
 
+from shardpipes._codecs.json_values import DEEPEST, check_nesting, too_deep
+
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _BOM_ENCODINGS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -31,11 +33,16 @@ def decode_text(data: bytes, encoding: str = "utf-8") -> str:
 
 def decode_json(data: bytes, encoding: str = "utf-8") -> Any:
     try:
-        return json.loads(decode_text(data, encoding))
+        value = json.loads(decode_text(data, encoding))
+    except RecursionError:
+        raise too_deep() from None
     except json.JSONDecodeError as error:
         rest = error.doc[error.pos : error.pos + 20]
         found = f"found {rest!r}" if rest else "the text ends"
         raise json.JSONDecodeError(f"{error.msg}, but {found}", error.doc, error.pos) from None
+    if len(data) > 2 * DEEPEST:  # a shorter text cannot nest so deeply
+        check_nesting([value])
+    return value
 
 
 def decode_class(data: bytes, encoding: str = "utf-8") -> int:

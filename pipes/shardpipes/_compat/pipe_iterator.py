@@ -70,6 +70,7 @@ class PipeIterator(Iterator[Any]):
         self._context = context
         self._turn = (worker.id, worker.num_workers) if worker else turn
         self._passes = calling_passes()
+        self._is_a_look = False
         self._state: State = None
         self._pairs: Iterator[tuple[Any, State]] | None = None
 
@@ -81,6 +82,10 @@ class PipeIterator(Iterator[Any]):
             raise StopIteration
         value, self._state = pair
         return DeviceDecoder()(value) if info_of(self._pipe).device_stages else value
+
+    def use_up_nothing(self) -> None:
+        """Make the next pass over the user's objects start where this one does."""
+        self._is_a_look = True
 
     @property
     def origin(self) -> Origin:
@@ -149,24 +154,24 @@ class PipeIterator(Iterator[Any]):
                 "Give Lightning sp.DataLoader2(pipe), which splits among the data-parallel ranks alone."
             )
         if num_workers == 1:
-            return _pairs(pipe, context, self._state)
+            return self._pairs_in(context)
         counts_by_rank = any(stage_of(part).name in _COUNTED_BY_RANK for part in pipes_in(pipe))
         if info.split and info.remote and not context.counted and not counts_by_rank:
             # Each worker acts as a rank of its own, so that it downloads only its share of the shards.
             rank, world_size = context.rank * num_workers + worker, context.world_size * num_workers
-            return _pairs(pipe, replace(context, rank=rank, world_size=world_size), self._state)
-        return _pairs(pipe, replace(context, turn=self._turn), self._state)
+            return self._pairs_in(replace(context, rank=rank, world_size=world_size))
+        return self._pairs_in(replace(context, turn=self._turn))
 
-
-def _pairs(pipe: Pipe, context: Context, state: State) -> Iterator[tuple[Any, State]]:
-    objects = ObjectsInPass(pipe, state)
-    return (
-        _leaving(objects, pipe, objects.in_context(context), state) if objects else read(pipe, context, state)
-    )
+    def _pairs_in(self, context: Context) -> Iterator[tuple[Any, State]]:
+        if not (objects := ObjectsInPass(self._pipe, self._state)):
+            return read(self._pipe, context, self._state)
+        return _leaving(
+            objects, self._pipe, objects.in_context(context), self._state, is_a_look=self._is_a_look
+        )
 
 
 def _leaving(
-    objects: ObjectsInPass, pipe: Pipe, context: Context, state: State
+    objects: ObjectsInPass, pipe: Pipe, context: Context, state: State, *, is_a_look: bool
 ) -> Iterator[tuple[Any, State]]:
     """Read a pipe, and leave the user's objects at its last item. A look at one item uses up nothing."""
     count = 0
@@ -176,4 +181,5 @@ def _leaving(
                 yield pair
     finally:
         if not sys.is_finalizing():
-            objects.leave(objects.noted(None), runs_here=True, was_a_look=count < 2 and not objects.has_ended)
+            was_a_look = is_a_look or (count < 2 and not objects.has_ended)
+            objects.leave(objects.noted(None), runs_here=True, was_a_look=was_a_look)

@@ -11,7 +11,7 @@ from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.item import State, load
 from shardpipes._plan.place import Target
 from shardpipes._plan.planner import make_plan
-from shardpipes._plan.validate import report_problems
+from shardpipes._plan.validate import raise_problems
 from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.downloads import with_downloads
@@ -21,7 +21,7 @@ from shardpipes._traffic import traffic
 def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[Any, State], None, None]:
     """Yield each of the pipe's values together with the state that continues after it."""
     plan = make_plan(pipe, Target(takes_turns=context.turn[1] > 1))
-    report_problems(
+    raise_problems(
         plan.problems,
         world_size=context.world_size,
         is_resized=bool(context.resizes),

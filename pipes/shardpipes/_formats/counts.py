@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import logging
 import os
 from collections import defaultdict
@@ -16,7 +17,8 @@ from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.each_shard import catalogs_of
 from shardpipes._formats.index import Entry, Index
 from shardpipes._formats.registry import format_of
-from shardpipes._io import urls
+from shardpipes._io import settings, urls
+from shardpipes._io.job_store import once_for_the_job
 from shardpipes._io.thread_pool import concurrently
 from shardpipes._io.urls import Shard
 
@@ -31,11 +33,18 @@ def with_counts(shards: list[Shard], root: str | None) -> list[Shard]:
     and those that are missing are scanned and added to it.
     """
     found: dict[str, Shard] = {}
+    shortened: dict[str, Shard] = {}
     for location, group in _group_by_index([shard for shard in shards if index.can_be_beside(shard)], None):
-        found |= _look_up(location, group, apart=False) or _published_counts(group)
+        indexed = _look_up(location, group, apart=False)
+        shortened |= {url: shard for url, shard in indexed.items() if shard.samples is None}
+        found |= {url: shard for url, shard in indexed.items() if url not in shortened} or _published_counts(
+            group
+        )
     if root is not None:
         for location, group in _group_by_index([shard for shard in shards if shard.url not in found], root):
-            found |= _look_up_or_scan(location, group)
+            found |= _look_up_or_scan(location, group, is_the_users=root != settings.index_folder())
+    for url, shard in shortened.items():
+        found[url] = found.get(url, shard)._replace(damage=shard.damage)
     return [found.get(shard.url, shard) for shard in shards]
 
 
@@ -71,7 +80,8 @@ def _look_up(location: Index, group: list[Shard], *, apart: bool) -> dict[str, S
     """Return, by URL, the shards that have an up-to-date entry in this index, with their counts.
 
     An entry must match the shard's size. If the index is kept `apart` from the data, it must match the
-    shard's version too. A shard that `counts.json` does not cover is looked up in its offsets file.
+    shard's version too. A shard that `counts.json` does not cover is looked up in its offsets file. One that
+    is shorter than its entry says is returned with that damage and no count.
     """
     counts = location.read_counts()
     if counts is None:
@@ -81,18 +91,30 @@ def _look_up(location: Index, group: list[Shard], *, apart: bool) -> dict[str, S
         if entry is None or entry.size != shard.size or (apart and entry.version != shard.version):
             return None
         offsets_url = location.offsets_url(shard) if entry.offsets else None
-        return shard._replace(samples=entry.samples, offsets=offsets_url)
+        return shard._replace(samples=entry.samples, offsets=offsets_url, damage=entry.damage)
 
     counted = (with_entry(shard, counts.get(index.entry_name(shard))) for shard in group)
     found = {shard.url: shard for shard in counted if shard is not None}
     if rest := [shard for shard in group if shard.url not in found]:
         found |= _find_if_first_found(lambda shard: with_entry(shard, location.read_entry(shard)), rest)
-    if not apart and (stale := [s for s in rest if s.url not in found and index.entry_name(s) in counts]):
+    stale = {
+        s.url: (s, counts[name])
+        for s in rest
+        if s.url not in found and (name := index.entry_name(s)) in counts
+    }
+    for url, (shard, entry) in list(stale.items()):
+        if (shard.size or 0) < (entry.size or 0):
+            damage = (
+                f"it has {shard.size:,} bytes, and its index says {entry.size:,}, so it may have been cut "
+                "short. Copy it again. If it is meant to be shorter, run `shardpipes index` on it."
+            )
+            found[url] = stale.pop(url)[0]._replace(damage=damage)
+    if stale and not apart:
         _log.warning(
-            "Shards that have changed since they were indexed have no known count: %d, such as %r. "
+            "Shards that have grown since they were indexed have no known count: %d, such as %r. "
             "Run `shardpipes index` again.",
             len(stale),
-            shown(stale[0].url),
+            shown(next(iter(stale))),
         )
     return found
 
@@ -104,7 +126,44 @@ def _published_counts(group: list[Shard]) -> dict[str, Shard]:
         count = format_of(shard.url).published_count(shard)
         return None if count is None else shard._replace(samples=count)
 
-    return _find_if_first_found(counted, group)
+    if not (urls.protocol(group[0].url) and format_of(group[0].url).holds_its_count):
+        return _find_if_first_found(counted, group)
+    # A store may limit the rate of requests, so each file is opened once on a node, and if possible in a job.
+    cache = index.apart(group[0], settings.index_folder())
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ShardError):  # there may be no place for a cache
+            stack.enter_context(_scan_lock(cache))
+        found = _up_to_date(cache, group)
+        rest = [shard for shard in group if shard.url not in found]
+        counts = once_for_the_job(
+            lambda shard: format_of(shard.url).published_count(shard), rest, _name_in_the_job
+        )
+        new = {
+            shard.url: shard._replace(samples=count)
+            for shard, count in zip(rest, counts, strict=True)
+            if count is not None
+        }
+        entries = {
+            index.entry_name(s): Entry(s.size, s.samples or 0, False, s.version)
+            for s in new.values()
+            if s.version
+        }
+        if entries:
+            with contextlib.suppress(ShardError):
+                cache.write_counts(entries)
+    return {url: shard for url, shard in found.items() if shard.damage is None} | new
+
+
+def _name_in_the_job(shard: Shard) -> str:
+    return hashlib.blake2b(ascii((shard.url, shard.size, shard.version)).encode(), digest_size=16).hexdigest()
+
+
+def _up_to_date(location: Index, group: list[Shard]) -> dict[str, Shard]:
+    return {
+        url: shard
+        for url, shard in _look_up(location, group, apart=True).items()
+        if shard.samples is not None
+    }
 
 
 def _find_if_first_found(find: Callable[[Shard], Shard | None], shards: list[Shard]) -> dict[str, Shard]:
@@ -118,13 +177,18 @@ def _find_if_first_found(find: Callable[[Shard], Shard | None], shards: list[Sha
     return {shard.url: shard for shard in (first, *rest) if shard is not None}
 
 
-def _look_up_or_scan(location: Index, group: list[Shard]) -> dict[str, Shard]:
-    """Look the shards up in an index that is apart from the data, first adding any that it lacks."""
+def _look_up_or_scan(location: Index, group: list[Shard], *, is_the_users: bool) -> dict[str, Shard]:
+    """Look the shards up in an index that is apart from the data, first adding any that it lacks.
+
+    An index that the user has named also says how long the shards should be.
+    """
     found = _look_up(location, group, apart=True)
-    if len(found) == len(group):
+    if shortened := [shard for shard in found.values() if shard.samples is None and is_the_users]:
+        raise ShardError(f"{shortened[0].damage} Name that index with --out.", url=shortened[0].url)
+    if sum(shard.samples is not None for shard in found.values()) == len(group):
         return found
     with _scan_lock(location):
-        found = _look_up(location, group, apart=True)  # another rank may have scanned meanwhile
+        found = _up_to_date(location, group)  # another rank may have scanned meanwhile
         entries = {}
         if rest := [shard for shard in group if shard.url not in found]:
             _log.warning(
@@ -156,4 +220,9 @@ def _scan_shards(shards: list[Shard], *, apart: bool) -> Iterator[tuple[Shard, E
     """Scan each shard, ignoring any index that it has, and yield it with its entry and catalog."""
     for shard, catalog, is_seekable in catalogs_of([shard._replace(offsets=None) for shard in shards]):
         has_offsets = is_seekable and catalog.damage is None and shard.size is not None
-        yield shard, Entry(shard.size, catalog.count, has_offsets, shard.version if apart else None), catalog
+        damage = None if catalog.damage is None else catalog.damage.args[0]
+        yield (
+            shard,
+            Entry(shard.size, catalog.count, has_offsets, shard.version if apart else None, damage),
+            catalog,
+        )

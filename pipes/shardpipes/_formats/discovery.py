@@ -17,7 +17,7 @@ _MOST_PEEKS = 4
 
 def discover_shards(given: listing.Urls, options: Options = None, split: str | None = None) -> list[Shard]:
     """Expand paths, URLs and patterns into a list of shards, in the order in which they were given."""
-    names, from_folders = listing.expand_names(given), set()
+    names, from_folders = listing.expand_names(given), set[str]()
 
     def choose(folder: str, files: list[str]) -> list[str]:
         chosen = shards_in_folder(folder, files, split)

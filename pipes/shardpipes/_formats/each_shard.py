@@ -11,6 +11,7 @@ from functools import partial
 from itertools import groupby, islice
 
 from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.folder_rule import stray_damage
 from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import OpenedShard, ReadOptions
@@ -52,7 +53,12 @@ def catalogs_of(shards: list[Shard]) -> Iterator[tuple[Shard, Catalog, bool]]:
         for shard, samples, opened in each_shard(list(same_format)):
             catalog = Catalog()
             catalog.add((key, fields) for key, _, fields in samples)
-            catalog.end, catalog.damage = opened.catalog.end, opened.catalog.damage
+            catalog.end, catalog.damage = (
+                opened.catalog.end,
+                opened.catalog.damage or stray_damage(opened.catalog),
+            )
+            if catalog.damage is not None:
+                catalog.damage.url = shard.url
             yield shard, catalog, opened.seekable
 
 

@@ -11,7 +11,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from shardpipes._errors import ShardError, plural, shown
+from shardpipes._errors import Damage, ShardError, plural, shown
+from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.registry import FORMATS
 from shardpipes._formats.shard_format import COMPRESSED
 from shardpipes._formats.splits import ONE_OF_MANY, files_of_split, splits_of
@@ -39,6 +40,17 @@ EVERY_FILE = "every file"
 def is_document(name: str) -> bool:
     """Whether a file's own name, such as `LICENSE.txt`, shows that it is about the data."""
     return _DOCUMENT.fullmatch(name.rpartition("/")[2]) is not None
+
+
+def stray_damage(catalog: Catalog) -> Damage | None:
+    """Return the error for the files of a tar that belong to no sample, unless they are plainly not data."""
+    strays = [name for name in catalog.stray_files if not is_document(name) and "/." not in f"/{name}"]
+    if not strays:
+        return None
+    return Damage(
+        f"it has {plural(len(strays), 'file')} with no extension, such as {strays[0]!r}, which would be "
+        "lost. Give group_by_key a function that names a key and a field for such files, or returns None."
+    )
 
 
 def shards_in_folder(folder: str, names: list[str], split: str | None) -> list[str]:
@@ -132,7 +144,7 @@ def _check_no_copies(folder: str, names: list[str]) -> None:
 
 def _check_no_gaps(folder: str, names: list[str]) -> None:
     """A set says how many files it has, or else is numbered from 0 or 1 and has most of its numbers."""
-    sets = defaultdict(list)
+    sets: defaultdict[object, list[tuple[int, int, str]]] = defaultdict(list)
     for name in names:
         parent, _, base = _stem(name).rpartition("/")
         if match := ONE_OF_MANY.match(base):

@@ -47,6 +47,8 @@ class Entry(NamedTuple):
 
     An index beside the data is copied along with it, and a copy has another version.
     """
+    damage: str | None = None
+    """What has ended the count. Only an index apart from the data lists damaged shards."""
 
 
 class _OffsetsFile(NamedTuple):
@@ -189,14 +191,20 @@ def _check_format(content: Any) -> Any:
 
 
 def _parse_entry(fields: Mapping[str, Any]) -> Entry:
-    entry = Entry(fields["size"], fields["samples"], bool(fields["offsets"]), fields.get("version"))
+    entry = Entry(
+        fields["size"],
+        fields["samples"],
+        bool(fields["offsets"]),
+        fields.get("version"),
+        fields.get("damage"),
+    )
     if type(entry.samples) is not int or entry.samples < 0:
         raise ValueError(f"{entry.samples!r} is not a count")
     return entry
 
 
 def _as_dict(entry: Entry) -> dict[str, Any]:
-    """Return an entry as it is stored. A missing version is left out, but a missing size is not."""
+    """Return an entry as it is stored. A missing version or damage is left out, but a missing size is not."""
     return {name: value for name, value in entry._asdict().items() if value is not None or name == "size"}
 
 

@@ -79,10 +79,6 @@ class ShardOpener:
             self._unread.remove(future)
         return opened
 
-    def take_replaced(self) -> list[Shard]:
-        """Return the shards that have turned out, since the last call, to differ from their listing."""
-        return [self._router.replaced.popleft() for _ in range(len(self._router.replaced))]
-
     def samples(self, future: Future[OpenedShard]) -> Samples:
         """Wait until a shard is open, and return an iterator over its samples."""
         opened = self.wait(future)

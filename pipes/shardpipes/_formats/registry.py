@@ -31,5 +31,8 @@ class FormatByName(ShardFormat):
         named = format_of(url)
         return next((own for own in self.formats if type(own) is type(named)), named)
 
+    def with_partitions(self, names: tuple[str, ...]) -> ShardFormat:
+        return FormatByName(formats=tuple(own.with_partitions(names) for own in self.formats))
+
     def obstacle_to_index(self) -> str | None:
         return next(filter(None, (own.obstacle_to_index() for own in self.formats)), None)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+from shardpipes._errors import ShardError
 from shardpipes._formats import index
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.local_scanner import LocalScanner
@@ -72,6 +72,8 @@ class SpooledShard:
     """The unfinished cache entry that the download is copied into, if there is a cache."""
     seekable: bool
     """Whether the catalog's offsets are known to apply to the stored bytes, as an index needs."""
+    head: bytes | None
+    """The first of the stored bytes, if they are known ahead."""
     catalog: Catalog = field(default_factory=Catalog)
     """What the scan finds besides the samples. It is complete once they have all been read."""
 
@@ -95,15 +97,13 @@ class Router:
         self._cancel = cancel
         self._scanner = LocalScanner(shard_format, cancel)
         self._cache: Cache | None = None
-        self.replaced: deque[Shard] = deque()
-        """The shards that had changed between being listed and being opened."""
 
     def open(self, shard: Shard) -> OpenedShard:
         try:
             if protocol(shard.url):
                 return self._open_remote(shard)
             stat = os.stat(shard.path)
-            self.replaced += [shard] * differs_from_listing(shard, stat.st_size, str(stat.st_mtime_ns))
+            check_as_listed(shard, stat.st_size, str(stat.st_mtime_ns))
             return self._open_file(shard.path, partial(index.read_offsets, shard))
         except OSError as error:
             raise unreadable(error) from error
@@ -114,12 +114,12 @@ class Router:
         """Open a local shard or a cached copy. `pin` keeps a cached copy from being evicted."""
         file = OpenFile(path, is_cache_entry=pin is not None)
         size = file.stat.st_size
-        if compression(file.read(0, HEAD_BYTES)):
+        if compression(head := file.read(0, HEAD_BYTES)):
 
-            def download() -> SpooledDownload:
+            def download(pin: Pin | None = pin) -> SpooledDownload:  # the entry must outlast the download
                 return StreamedDownload(spool.current(), threading.Event(), decompressed(file_chunks(file)))
 
-            return SpooledShard(download(), download, None, seekable=False)
+            return SpooledShard(download(), download, None, seekable=False, head=head)
         catalog = _verified_catalog(self._format, get_offsets(), size, file.read) or self._scanner.scan(file)
         store = LocalCopy(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
         return LocalShard(catalog, store)
@@ -132,7 +132,7 @@ class Router:
         if shard.offsets is not None:  # read the index while the first request for the shard is made
             get_offsets = ThreadPool(1).submit(get_offsets).result
         size, version, ranged, head = source.stat[:4]
-        self.replaced += [shard] * differs_from_listing(shard, size, version)
+        check_as_listed(shard, size, version)
         if self._options.cache_dir is not None:
             self._cache = self._cache or Cache(self._options.cache_dir, self._options.cache_size)
             if pin := self._cache.find(source):
@@ -148,7 +148,7 @@ class Router:
             head = source.read(0, HEAD_BYTES)
         seekable = head is not None and not compression(head)
         download = partial(self._new_download, source, ranged and seekable)
-        return SpooledShard(download(draft), partial(download, None), draft, seekable)
+        return SpooledShard(download(draft), partial(download, None), draft, seekable, head)
 
     def _new_download(self, source: Source, ranged: bool, draft: Draft | None) -> SpooledDownload:
         """Make a spooled download, which also copies the stored bytes into `draft` if there is one."""
@@ -160,13 +160,17 @@ class Router:
         return StreamedDownload(spool.current(), source.cancel, decompressed(chunks))
 
 
-def differs_from_listing(shard: Shard, size: int | None, version: str | None) -> bool:
-    """Whether a shard that has this size and version now was listed with others."""
+def check_as_listed(shard: Shard, size: int | None, version: str | None) -> None:
+    """Raise if a shard that has this size and version now was listed with others."""
     resized = shard.size is not None and size is not None and shard.size != size
     # A store's listing and its answer for one object may give different kinds of version, so only versions of
     # the same length are compared.
     listed, found = (shard.version or "").strip('"'), (version or "").strip('"')
-    return resized or (len(listed) == len(found) and listed != found)
+    if resized or (len(listed) == len(found) and listed != found):
+        raise ShardError(
+            "it has been written again since it was listed, so going on could lose or repeat samples. Build "
+            "the graph again after you change its shards."
+        )
 
 
 def _verified_catalog(

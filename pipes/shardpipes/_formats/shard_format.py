@@ -45,6 +45,9 @@ class ShardFormat:
     extension: ClassVar[str]
     """How the names of its files end, as in ".tar", ahead of any extension for compression."""
 
+    holds_its_count: ClassVar[bool] = False
+    """Whether `published_count` opens the shard itself."""
+
     with_checksums: bool = False
     """Whether each place must have a checksum, because it will go into an index."""
     skips_bad_samples: bool = False
@@ -103,6 +106,14 @@ class ShardFormat:
 
     def for_shard(self, url: str) -> ShardFormat:
         """The format in which this shard is read. It is another only where names choose the formats."""
+        return self
+
+    def loses_stray_files(self) -> bool:
+        """Whether files that belong to no sample would be left out although the user has not said so."""
+        return True
+
+    def with_partitions(self, names: tuple[str, ...]) -> ShardFormat:
+        """Return the format for files whose folders give these columns, if it has columns."""
         return self
 
     def counts_like(self, other: ShardFormat) -> bool:

@@ -55,6 +55,10 @@ class ItemStage(Stage):
         drops = Drops.NOTHING if self.returns is Returns.ITEM else Drops.BY_FUNCTION
         self.behaviour = Behaviour(Effect.COMPUTES, drops | failures_dropped(self.skip), self.seeded)
 
+    @property
+    def only_filters(self) -> bool:
+        return self.returns is Returns.VERDICT
+
     def signature(self) -> dict[str, Any] | None:
         # `skip` is left out so that a run which bad data stopped can resume with on_error="skip".
         return None if self.returns is Returns.ITEM else {}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from shardpipes._io.urls import Shard
 from shardpipes._model.exclusions import MOST_KEYS_SAVED, Exclusions
+from shardpipes._model.keys import Files, KeySet
 from shardpipes._model.shard_table import Dataset
 
 if TYPE_CHECKING:
@@ -80,6 +81,8 @@ class Stage:
     """States and seeds depend on this name, so it must never change."""
     shards: Sequence[Shard] = ()
     """The shards that it lists, if it is a source of shards."""
+    damaged_shards: Sequence[Shard] = ()
+    """Those that were found damaged when they were counted, if it chooses samples by those counts."""
     datasets: Sequence[Dataset] = ()
     """The same shards, by the dataset that each belongs to."""
     changeable: ClassVar[Mapping[str, str]] = {}
@@ -114,6 +117,16 @@ class Stage:
     """The pipe that it stands in for, if its effect is `DELEGATES`."""
 
     behaviour: Behaviour
+
+    @property
+    def files(self) -> Sequence[Shard]:
+        """The files whose names it gives, if it is a source that a reader follows."""
+        return self.shards
+
+    @property
+    def only_filters(self) -> bool:
+        """Whether it is a function of one item that only says which items to keep."""
+        return False
 
     def signature(self) -> dict[str, Any] | None:
         """The JSON-safe parameters that a saved state depends on, or `None` to stay out of the state."""
@@ -153,8 +166,16 @@ class ExcludeStage(Stage):
     keys: frozenset[str]
     digest: int
     """A number that stands for the keys, and is 0 if there are none."""
+    read: Files
+    """The files whose samples reach it."""
+    key_set: KeySet
+    objections: Mapping[str, str]
+    """For each key that cannot name one of those samples, the reason."""
     name = "exclude"
     behaviour = Behaviour(Effect.PASSES)
+
+    def key_set_of(self, stand_in: frozenset[str] | None) -> KeySet:
+        return self.key_set if stand_in is None else self.read.key_set(stand_in)
 
     def signature(self) -> None:
         return None

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from shardpipes._graph.pipe import Pipe, info_of, pipes_in, stage_of
 from shardpipes._graph.stage import Effect
 from shardpipes._model.stream_info import Kind
+from shardpipes._plan.nodes import nodes_of
+from shardpipes._plan.validate import is_divided
 
 _SHUFFLES = "detshuffle", "resample"
 
@@ -18,7 +20,7 @@ class Description(NamedTuple):
     has_samples: bool
     """Whether it is a pipe of samples, and not the names of shards."""
     is_split: bool
-    """Whether each rank already gets other items."""
+    """Whether each rank already gets other items, or is meant to get all of them."""
     has_shuffled_samples: bool
 
 
@@ -40,4 +42,4 @@ def describe(source: Any) -> Description:
         has_samples = may_be_dicts and isinstance(next(iter(source), None), Mapping)
     shuffles = [info_of(part) for part in parts if stage_of(part).name in _SHUFFLES]
     is_shuffled = any(one.shard_format is info.shard_format is None or one.shard_format for one in shuffles)
-    return Description(has_samples, info.differs_by_rank, has_samples and is_shuffled)
+    return Description(has_samples, is_divided(nodes_of(source)), has_samples and is_shuffled)

@@ -18,7 +18,7 @@ from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.item import Origin
 from shardpipes._plan.nodes import PlanNode
 from shardpipes._plan.planner import make_plan
-from shardpipes._plan.validate import report_problems
+from shardpipes._plan.validate import raise_problems
 from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context
 
@@ -52,7 +52,7 @@ def dry_run(
     world_size = checks.whole_number("dry_run", "world_size", world_size, least=1)
     plan = make_plan(pipe)
     root = build(_without_unneeded_programs(plan.root))
-    report_problems(plan.problems, world_size=world_size, is_resized=False)
+    raise_problems(plan.problems, world_size=world_size, is_resized=False, is_earlier=False)
     shard_numbers: dict[object, int] = {}
 
     def number_of(url: object) -> int:

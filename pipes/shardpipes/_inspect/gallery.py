@@ -41,6 +41,7 @@ def peek(pipe: Pipe, n: int = 1) -> list[Any]:
     """Return the first `n` items, in a list that a notebook shows as a gallery or a table."""
     items, iterator = Peek(), iter(pipe)
     items.origins = []
+    getattr(iterator, "use_up_nothing", bool)()
     for value in islice(iterator, whole_number("peek", "n", n)):
         items.append(value)
         items.origins.append(getattr(iterator, "origin", None))

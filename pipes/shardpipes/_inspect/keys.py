@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from shardpipes._errors import GraphError, plural
 from shardpipes._graph.checks import whole_number
+from shardpipes._graph.files import files_read_by
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Effect
 from shardpipes._model.global_generators import globals_kept
-from shardpipes._model.item import Item, load
-from shardpipes._model.origins import keys_in
+from shardpipes._model.item import Item, Origin, load
+from shardpipes._model.origins import samples_in
 from shardpipes._model.packed_references import as_item
 from shardpipes._plan.planner import make_plan
 from shardpipes._stages.runtime.build import build
@@ -35,7 +36,8 @@ def keys_at(
     """Return the keys of the samples in one rank's batch, where `step` 0 is the epoch's first.
 
     No sample is read, unless a stage needs the values to know where the batches end, as `pack` does. The
-    answer is that of an epoch which has run on one graph and one number of ranks from its start.
+    answer is that of an epoch which has run on one graph and one number of ranks from its start. Where
+    several files have a key, it comes with the end of its file's path, as `exclude` takes it.
 
     >>> sp.from_iterable("abcde").batch(2).keys_at(1)  # the items of a list are known by their indexes
     [2, 3]
@@ -52,7 +54,9 @@ def keys_at(
     with globals_kept():
         for count, (item, _) in enumerate(islice(stream, step + 1), 1):
             if count > step:
-                return _keys_of(as_item(item), needs_value=needs_values)
+                return list(
+                    map(files_read_by(pipe).long_key, _origins_of(as_item(item), needs_value=needs_values))
+                )
     raise NoSuchStep(
         f"rank {rank} has {plural(count, 'step')} of its own in this epoch, so there is no step {step}. Any "
         "later steps are padding, which repeats the rank's batches from its first.",
@@ -68,11 +72,11 @@ def _hides_origins(node: Node) -> bool:
     return takes_apart or (node.effect is Effect.ITERATES and node.info.shard_format is not None)
 
 
-def _keys_of(item: Item, *, needs_value: bool) -> list[str]:
+def _origins_of(item: Item, *, needs_value: bool) -> list[Origin]:
     if not needs_value:
-        return keys_in(item[1])
-    if keys := list(_keys_in_value(load(item))):
-        return keys
+        return list(samples_in(item[1]))
+    if origins := list(_origins_in_value(load(item))):
+        return origins
     raise GraphError(
         "the items of compose, scan and unbatch do not say which samples they stem from, unless they are "
         'dicts with a "__key__". Keep that field up to the end of the pipe.',
@@ -80,10 +84,10 @@ def _keys_of(item: Item, *, needs_value: bool) -> list[str]:
     )
 
 
-def _keys_in_value(value: Any) -> Iterator[str]:
+def _origins_in_value(value: Any) -> Iterator[Origin]:
     if isinstance(value, Mapping):
-        found = value.get("__key__", [])
-        yield from [found] if isinstance(found, str) else found
+        url, found = value.get("__url__"), value.get("__key__", [])
+        yield from [(url, found)] if isinstance(found, str) else zip(url or repeat(None), found, strict=False)
     elif isinstance(value, list | tuple):
         for part in value:
-            yield from _keys_in_value(part)
+            yield from _origins_in_value(part)

@@ -51,6 +51,16 @@ def exists(url: str, options: Options) -> bool:
     return True
 
 
+def remove(url: str, options: Options) -> None:
+    try:
+        if protocol(url):
+            filesystems.call(url, options, lambda filesystem, path: filesystem.rm_file(path))
+        else:
+            os.remove(url)
+    except OSError as error:
+        raise ShardError(f"cannot be deleted: {error.strerror}.", url=url) from None
+
+
 def write(url: str, options: Options, data: bytes) -> None:
     """Write a whole file, replacing any file that has the same name."""
     file = NewFile(url, options, overwrite=True)

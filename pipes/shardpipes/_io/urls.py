@@ -43,6 +43,10 @@ class Shard(NamedTuple):
     """The working directory at the time when the shard was listed."""
     listed: bool = False
     """Whether the remote store has described the shard, which shows that the store has worked."""
+    key_prefix: str = ""
+    """How the keys of its rows start, if its name alone would not tell it from another file."""
+    damage: str | None = None
+    """What has been found to be wrong with it when it was counted or compared with its index."""
 
     @property
     def path(self) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from shardpipes._errors import GraphError, plural, shown
+from shardpipes._errors import GraphError, ShardError, plural, shown
 from shardpipes._exec.read import read
 from shardpipes._formats.catalog import Catalog, unpack_record
 from shardpipes._formats.each_shard import catalogs_of
@@ -54,7 +54,10 @@ def open_dataset(
     """
     if index in (False, None):
         raise GraphError("it needs an index. Pass True, or a folder to keep one in.", stage=_NAME)
-    return ShardDataset(find_shards(_NAME, urls, index, storage_options, split=split))
+    shards = find_shards(_NAME, urls, index, storage_options, split=split)
+    for shard in (shard for shard in shards if shard.damage is not None):
+        raise ShardError(str(shard.damage), stage=_NAME, url=shard.url)
+    return ShardDataset(shards)
 
 
 class ShardDataset(Dataset[dict[str, Any]]):
@@ -132,7 +135,7 @@ class ShardDataset(Dataset[dict[str, Any]]):
         places: dict[str, list[int]] = {}
         for place, shard in enumerate(self._shards):
             if isinstance(format_of(shard.url), RowFormat):
-                places.setdefault(key_prefix(shard.url), []).append(place)
+                places.setdefault(shard.key_prefix or key_prefix(shard.url), []).append(place)
         return places
 
 

@@ -24,7 +24,3 @@ def samples_in(origin: Origin) -> Iterator[Origin]:
     else:
         for part in origin[-1] if type(origin) is tuple else origin:
             yield from samples_in(part)
-
-
-def keys_in(origin: Origin) -> list[str]:
-    return [one[1] for one in samples_in(origin)]

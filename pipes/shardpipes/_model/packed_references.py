@@ -18,7 +18,7 @@ import numpy as np
 
 from shardpipes._formats.catalog import FieldNames
 from shardpipes._formats.registry import FORMATS
-from shardpipes._formats.rows.row_format import RowFormat, key_prefix
+from shardpipes._formats.rows.row_format import RowFormat
 from shardpipes._io.stores import LocalFile
 from shardpipes._model.item import Form, Item, Origin
 from shardpipes._model.keyed_random import MASK
@@ -29,11 +29,16 @@ _ANY_TEXT = "surrogatepass"
 
 
 def pack_heading(
-    first_uid: int, url: str, source: Sequence[str], file: LocalFile, layout: FieldNames | RowFormat
+    first_uid: int,
+    url: str,
+    source: Sequence[str],
+    file: LocalFile,
+    layout: FieldNames | RowFormat,
+    key_prefix: str = "",
 ) -> bytes:
     """Pack what the references into one shard have in common. `layout` is their fields, or their format."""
     described = {layout.stage_name: astuple(layout)} if isinstance(layout, RowFormat) else layout
-    return msgpack.packb((first_uid, url, source, file, described), unicode_errors=_ANY_TEXT)  # type: ignore[no-any-return]
+    return msgpack.packb((first_uid, url, source, file, described, key_prefix), unicode_errors=_ANY_TEXT)  # type: ignore[no-any-return]
 
 
 def pack_references(rows: Iterable[tuple[bytes, int, str, bytes]]) -> Iterator[Any]:
@@ -73,13 +78,15 @@ def lazy_batch(packed: list[Any]) -> tuple[Sequence[Origin], Sequence[Item]]:
 
 @functools.lru_cache(maxsize=1024)
 def _read_heading(shared: bytes) -> tuple[int, str, tuple[str, ...], Form, str]:
-    first_uid, url, source, file, layout = msgpack.unpackb(shared, use_list=False, unicode_errors=_ANY_TEXT)
+    first_uid, url, source, file, layout, prefix = msgpack.unpackb(
+        shared, use_list=False, unicode_errors=_ANY_TEXT
+    )
     if type(layout) is not dict:
         return first_uid, url, source, PackedSample(LocalFile(*file), layout), ""
     [(name, values)] = layout.items()
     [kind] = [type(known) for known in FORMATS if known.stage_name == name and isinstance(known, RowFormat)]
     row_format = kind(**{field.name: value for field, value in zip(fields(kind), values, strict=True)})
-    return first_uid, url, source, StoredRows(row_format, LocalFile(*file)), key_prefix(url)
+    return first_uid, url, source, StoredRows(row_format, LocalFile(*file)), prefix
 
 
 def _origins(items: Sequence[Item]) -> list[Origin]:
@@ -113,9 +120,10 @@ def as_item(member: Any) -> Item:
     return unpack_references(member)[0] if type(member) is bytes else member
 
 
-def key_of_packed(packed: bytes) -> str:
+def url_and_key(packed: bytes) -> tuple[str, str]:
     heading, number, key, _ = msgpack.unpackb(packed, use_list=False, unicode_errors=_ANY_TEXT)
-    return f"{_read_heading(heading)[-1]}{number}" if key is None else key
+    _, url, _, _, prefix = _read_heading(heading)
+    return url, f"{prefix}{number}" if key is None else key
 
 
 def chosen_origins(choices: list[tuple[Sequence[Origin], list[int]]]) -> Sequence[Origin]:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardpipes._errors import SampleError, ShardError
+from shardpipes._formats.rows.partitions import partitions_of
 from shardpipes._formats.rows.row_format import (
     UNREADABLE,
     Record,
     RowFormat,
+    Rows,
     UnreadableRows,
     unpacked_records,
 )
@@ -83,11 +86,24 @@ def _samples(
     row_format: RowFormat, origins: Sequence[Origin], stores: Sequence[Store], records: Sequence[Record]
 ) -> Values:
     rows = row_format.read_rows(stores, records)
+    if any(map(partitions_of, set(map(itemgetter(0), origins)))):
+        rows = _with_partitions(rows, origins, row_format)
     if isinstance(rows, list) and len(rows) > 1 and (columns := as_columns(rows)) is not None:
         rows = columns.fields
     if isinstance(rows, dict):
         return Columns(_with_fields(labels(list(map(list, zip(*origins, strict=True)))), rows))
     return list(map(_with_fields, map(labels, origins), rows))
+
+
+def _with_partitions(rows: Rows, origins: Sequence[Origin], row_format: RowFormat) -> Rows:
+    """Add the columns of each row's folders that have been asked for, unless the row has them itself."""
+    if isinstance(rows, dict):
+        rows = [{name: column[at] for name, column in rows.items()} for at in range(len(origins))]
+    for row, (url, *_) in zip(rows, origins, strict=True):
+        for name, value in partitions_of(url).items():
+            if row_format.columns is None or name in row_format.named_columns:
+                row.setdefault(name, value)
+    return rows
 
 
 def _with_fields(own: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,9 @@ IDENTITY = "identity"
 CONTENTS = "contents"
 """The note with a digest of the keys in the open shards, which is `None` where they are not known ahead."""
 
+STARTS = "starts"
+"""The note beside `CONTENTS` that has, for each open shard, a digest of its first bytes or `None`."""
+
 COUNTS = "counts"
 """The note with the numbers of samples in the latest shards, where no index has them."""
 
@@ -92,13 +95,17 @@ def is_same_position(one: State, other: State) -> bool:
     """Whether two states stand at one place in the same data, as far as both of them know the data."""
     if comparable(one) != comparable(other):
         return False
-    pairs = zip(_contents_notes(one), _contents_notes(other), strict=True)
-    return all(first == second for first, second in pairs if first is not None and second is not None)
+    return all(
+        first == second
+        for notes, others in zip(_contents_notes(one), _contents_notes(other), strict=True)
+        for first, second in zip(notes, others, strict=False)
+        if first is not None and second is not None
+    )
 
 
-def _contents_notes(state: State) -> Iterator[int | None]:
-    if type(state) is dict:
-        yield from [state[CONTENTS]] if CONTENTS in state else _contents_notes(state[POSITION])
-    elif isinstance(state, list | tuple):
-        for part in state:
+def _contents_notes(state: State) -> Iterator[list[int | None]]:
+    if type(state) is dict and CONTENTS in state:
+        yield [state[CONTENTS], *state.get(STARTS, ())]
+    elif isinstance(state, dict | list | tuple):
+        for part in [state[POSITION]] if type(state) is dict else state:
             yield from _contents_notes(part)

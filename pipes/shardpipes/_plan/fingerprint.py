@@ -16,8 +16,9 @@ _UNLESS_RECORDED = {
     ("mix", "carry"): False,
     ("bucket", "max_total"): None,
     ("mux", "weights"): None,
+    ("split_by_key", "by"): "__key__",
 }
-"""Options that the first release did not have, with the values that its states imply."""
+"""Options that an earlier release did not have, with the values that its states imply."""
 
 _MATTER_WITHIN_AN_EPOCH = (
     "digest of the items",

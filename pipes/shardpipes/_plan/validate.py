@@ -6,13 +6,16 @@ A mistake that shows in a single stage, such as a wrong argument, has been refus
 from __future__ import annotations
 
 import enum
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from shardpipes._errors import GraphError, PipeError, StateError
 from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe
-from shardpipes._graph.stage import Drops, Effect, ReplicateStage, SplitStage
+from shardpipes._graph.stage import Drops, Effect, ExcludeStage, ReplicateStage, SplitStage
+from shardpipes._model.keys import Files
 from shardpipes._plan.nodes import PlanNode, nodes_of
 
 
@@ -38,6 +41,7 @@ def validate(root: PlanNode) -> Iterator[Problem]:
     yield from _stages_after_the_workers(root)
     yield from _state_after_carrying(root)
     yield from _frozen_shuffles(root)
+    yield from _keys_that_cannot_match(root)
     for node in root.walk():
         yield from _second_split(node)
         yield from _parts_that_overlap(node)
@@ -45,8 +49,8 @@ def validate(root: PlanNode) -> Iterator[Problem]:
             yield from validate(nodes_of(node.stage.stands_for))
 
 
-def report_problems(
-    problems: Iterable[Problem], *, world_size: int, is_resized: bool, is_earlier: bool = False
+def raise_problems(
+    problems: Iterable[Problem], *, world_size: int, is_resized: bool, is_earlier: bool
 ) -> None:
     """Raise for the first problem that arises in this run. `is_earlier` is for an earlier release's epoch."""
     arises = {When.ALWAYS: True, When.ON_SEVERAL_RANKS: world_size > 1, When.AFTER_A_RESIZE: is_resized}
@@ -99,6 +103,28 @@ def _unsplit_branches(root: PlanNode) -> Iterator[Problem]:
                 f"{node.stage.name}. If that is meant, add .replicate() to it."
             )
             yield Problem(When.ON_SEVERAL_RANKS, node.label, message, was_allowed=True)
+
+
+def _keys_that_cannot_match(root: PlanNode) -> Iterator[Problem]:
+    """Several branches may exclude the same keys, of which each must then name a sample in just one."""
+    by_keys: defaultdict[int, dict[ExcludeStage, str]] = defaultdict(dict)
+    for node in root.walk():
+        if isinstance(node.stage, ExcludeStage):
+            by_keys[node.stage.digest][node.stage] = node.label
+    for stages in by_keys.values():
+        (first, label), *others = stages.items()
+        objections = first.objections if not others else _objections_in_all(first.keys, tuple(stages))
+        if objections:
+            key = min(objections)
+            more = (
+                f" Such keys are {len(objections):,} of {len(first.keys):,}." if len(objections) > 1 else ""
+            )
+            yield Problem(When.ALWAYS, label, f"the key {key!r} {objections[key]}.{more}", was_allowed=True)
+
+
+@lru_cache(maxsize=4)
+def _objections_in_all(keys: frozenset[str], stages: tuple[ExcludeStage, ...]) -> dict[str, str]:
+    return Files.together(stage.read for stage in stages).objections_to(keys)
 
 
 def _frozen_shuffles(root: PlanNode) -> Iterator[Problem]:

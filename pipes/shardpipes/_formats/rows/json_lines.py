@@ -36,10 +36,6 @@ class JsonLinesFormat(LinesFormat):
     def has_own_extension(self, url: str) -> bool:
         return _NAME.fullmatch(file_name(url)) is not None
 
-    def is_listed_from_folders(self, url: str) -> bool:
-        """A plain `.json` file in a folder is usually metadata. Corpora such as C4 are named `.json.gz`."""
-        return self.has_own_extension(url) and not url.lower().endswith(".json")
-
     def objection_to(self, start: bytes) -> str | None:
         return None
 

@@ -77,6 +77,7 @@ class ParquetFormat(RowFormat):
     stage_name = "load_parquet"
     extension = ".parquet"
     unit = "row"
+    holds_its_count = True
 
     def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
         reader, start = _open(file), 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -111,6 +111,8 @@ class RowFormat(ShardFormat):
     """Whether a field that is a list of numbers becomes a NumPy array."""
     columns: tuple[tuple[str, ...], ...] | None = None
     """The fields to read, each with its alternatives, or `None` for all."""
+    partitions: tuple[str, ...] = ()
+    """The columns that the names of the listed files' folders have, which the files may therefore lack."""
 
     def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
         """Give the wanted rows. Raise `Damage` at a place beyond which no row can be found."""
@@ -127,7 +129,7 @@ class RowFormat(ShardFormat):
     def chosen_columns(self, names: Collection[str]) -> list[str]:
         """Return the fields to read of a row that has these, or raise a `ValueError` if it lacks one."""
         for alternatives in self.columns or ():
-            if not any(name in names for name in alternatives):
+            if not any(name in names or name in self.partitions for name in alternatives):
                 wanted = ";".join(alternatives)
                 raise ValueError(
                     f"it has no field {wanted!r}.{suggestion(wanted, names)} Its fields are {list(names)}."
@@ -137,6 +139,9 @@ class RowFormat(ShardFormat):
     @property
     def named_columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(chain.from_iterable(self.columns or ())))
+
+    def with_partitions(self, names: tuple[str, ...]) -> ShardFormat:
+        return replace(self, partitions=names)
 
     def store_in(self, segment: Segment) -> Store:
         """Return the store of the block that has been written to this segment."""

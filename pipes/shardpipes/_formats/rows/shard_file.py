@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
+import zlib
 from collections import deque
 from itertools import count
 
-from shardpipes._formats.routes import ReadOptions, differs_from_listing
+from shardpipes._formats.routes import ReadOptions, check_as_listed
 from shardpipes._io.compression import compression, decompressed
 from shardpipes._io.disk import spool
 from shardpipes._io.disk.cache import Cache, Pin
@@ -19,6 +20,7 @@ from shardpipes._io.urls import Shard, protocol
 CHUNK_BYTES = 512 << 10
 LARGEST_REQUEST = 4 << 20
 """Remote files are read in requests that grow to this size, so no connection waits for the reader."""
+_DIGESTED_BYTES = 4096
 
 
 class ShardFile:
@@ -36,12 +38,13 @@ class ShardFile:
         """The cache that is to be filled with the file, if there is one and it lacks the file."""
         if protocol(shard.url):
             self._source: Source = source_of(shard, cancel)
-            self.was_replaced = differs_from_listing(shard, *self._source.stat[:2])
+            self._source.head_bytes = _DIGESTED_BYTES
+            check_as_listed(shard, *self._source.stat[:2])
             self._cache = Cache(options.cache_dir, options.cache_size) if options.cache_dir else None
             self._open_remote()
         else:
             stat = self._open_local(shard.path, None).stat
-            self.was_replaced = differs_from_listing(shard, stat.st_size, str(stat.st_mtime_ns))
+            check_as_listed(shard, stat.st_size, str(stat.st_mtime_ns))
 
     @property
     def is_local(self) -> bool:
@@ -51,6 +54,15 @@ class ShardFile:
     def fills_cache(self) -> bool:
         """Whether reading `chunks` to their end would put the file into the cache."""
         return self._cache is not None
+
+    def digest_of_start(self) -> int | None:
+        """A file whose lines have been shuffled keeps its size and its count, but not its first bytes."""
+        if self._file is not None:
+            return zlib.crc32(self._read(0, _DIGESTED_BYTES))
+        size, _, ranged, head = self._source.stat
+        if not ranged or not size:
+            return None if head is None else zlib.crc32(head[:_DIGESTED_BYTES])
+        return zlib.crc32(self._source.read(0, min(_DIGESTED_BYTES, size)))
 
     def chunks(self, start: int = 0) -> Chunks:
         """Yield the unpacked bytes. Only a file that has a `size` can start elsewhere than at 0."""

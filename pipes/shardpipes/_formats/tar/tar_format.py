@@ -15,7 +15,7 @@ from shardpipes._formats.shard_format import Samples, ShardFormat, file_name
 from shardpipes._formats.tar.careful_scan import careful_scan
 from shardpipes._formats.tar.diagnosis import TAR_SUFFIX, describe_shard_list
 from shardpipes._formats.tar.headers import BLOCK
-from shardpipes._formats.tar.member_names import Grouping, KeyRule, first_dot
+from shardpipes._formats.tar.member_names import KEY_RULES, Grouping, KeyRule, first_dot
 from shardpipes._formats.tar.streaming_scan import StreamingScan
 from shardpipes._formats.tar.vectorised_scan import vectorised_scan
 from shardpipes._io import objects, urls
@@ -54,6 +54,9 @@ class TarFormat(ShardFormat):
 
     def has_own_extension(self, url: str) -> bool:
         return _TAR_NAME.fullmatch(file_name(url)) is not None
+
+    def loses_stray_files(self) -> bool:
+        return self.rule in KEY_RULES.values()
 
     def objection_to(self, start: bytes) -> str | None:
         return describe_shard_list(start)

@@ -76,8 +76,8 @@ class Segment:
         self.capacity = self.size
         self.filled.set_result(None)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():  # at exit, the whole folder has already been removed
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # globals go at exit
+        if not is_finalizing():  # at exit, the whole folder has already been removed
             self.spool.release(self.path, self.capacity)
 
 

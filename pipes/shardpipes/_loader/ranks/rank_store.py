@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from shardpipes._errors import WorkerError, summary
 from shardpipes._exec.services.distributed import Ranks
+from shardpipes._io.job_store import store_of
 from shardpipes._loader.ranks.attempt import Handshake
 from shardpipes._model.keyed_random import digest
 
@@ -53,7 +54,7 @@ class RankStore:
         # On torch 2.6 to 2.9, the groups that `split_group` makes share one store and one prefix.
         first = dist.get_rank(ranks.group) % ranks.stride
         members = dist.get_process_group_ranks(ranks.group)[first :: ranks.stride]
-        self._group_store = _prefixed(f"shardpipes/{digest(members):016x}", _store_of(ranks.group))
+        self._group_store = _prefixed(f"shardpipes/{digest(members):016x}", store_of(ranks.group))
         self._store: Any = None
         self._unsent = _UnsentWrites()
         self._handshake = Handshake(self._group_store, ranks.rank, ranks.world_size, self._unsent.send)
@@ -148,9 +149,3 @@ def _raise_to(store: Any, key: str, least: int) -> int:
 
 def _prefixed(prefix: object, store: Any) -> Any:
     return dist.PrefixStore(str(prefix), store)  # type: ignore[attr-defined]
-
-
-def _store_of(group: Any) -> Any:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    return dist.distributed_c10d._get_process_group_store(group)  # older versions of torch lack that method

@@ -106,7 +106,7 @@ class Regrouper(TracedByRank, Generic[T]):
         ]
         if node.gets_placeholders:
             context = replace(
-                context, excluded=frozenset(item[1][1] for item, _ in reading.taken if item[2] is Excluded)
+                context, excluded=frozenset(item[3] for item, _ in reading.taken if item[2] is Excluded)
             )
         return Progress(context).at(self.input_state(node, state), traced)
 
@@ -151,7 +151,7 @@ class _Reading(Generic[T]):
         now = self._excluded_now
         for group, state in self._stage.groups(self._node, self._context, self._state, self._inputs()):
             if self._read_as_noted and now.sees_placeholders:
-                group = [one for one in group if one[1][1] not in now]
+                group = [one for one in group if now.key_for(one[1]) is None]
             elif self._read_as_noted:
                 now.refuse_samples_in([one[1] for one in group])
             self._forget_up_to(take_notes(state)[1].input_state)
@@ -188,7 +188,7 @@ class _Reading(Generic[T]):
             if self._keeps_inputs:
                 self.taken.append((item, found))
             if item[2] is Excluded:
-                self._excluded.append((self._latest, item[1][1]))
+                self._excluded.append((self._latest, item[3]))
             else:
                 yield entry
 

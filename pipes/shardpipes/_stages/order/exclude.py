@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from shardpipes._errors import GraphError, shown
+from shardpipes._graph.files import files_read_by
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import ExcludeStage
@@ -22,7 +23,9 @@ def exclude(pipe: Pipe, keys: Iterable[str] | str | os.PathLike[str]) -> Pipe:
     after `batch`, because it takes effect ahead of the stages that read samples.
 
     Args:
-        keys: A collection of keys, or the path or URL of a UTF-8 text file with one key on each line.
+        keys: A collection of keys, or the path or URL of a UTF-8 text file with one key on each line. A
+            key that cannot name one sample of the graph is an error. If files share keys, write them as
+            `keys_at` does.
     """
     if info_of(pipe).kind in (Kind.SHARDS, Kind.MEMBERS) or info_of(pipe).shard_format is None:
         problem = (
@@ -33,7 +36,10 @@ def exclude(pipe: Pipe, keys: Iterable[str] | str | os.PathLike[str]) -> Pipe:
         return exclude(pipe, list(keys))
     found = _read_keys(os.fspath(keys)) if isinstance(keys, str | os.PathLike) else _checked_keys(keys)
     checksums = (zlib.crc32(key.encode("utf-8", "surrogatepass")) + 1 for key in found)
-    return add_stage(pipe, ExcludeStage(found, sum(checksums)))
+    files = files_read_by(pipe)
+    return add_stage(
+        pipe, ExcludeStage(found, sum(checksums), files, files.key_set(found), files.objections_to(found))
+    )
 
 
 def _checked_keys(keys: Iterable[str]) -> frozenset[str]:

@@ -97,8 +97,8 @@ class _Shuffle(TracedByRank):
             kept: Item | None = item
             if not exclusions.now.sees_placeholders:
                 kept = exclusions.without_excluded(item, node.info.kind)
-            elif exclusions.still_excludes(item[1][1]):
-                kept = (*item[:2], Excluded, None)
+            elif (key := exclusions.key_for(item[1])) is not None:
+                kept = (*item[:2], Excluded, key)
             oldest = 0 if self.size is None else first_input(self.size, *take_notes(after)[1][1])
             if kept is not None:
                 yield kept, exclusions.record(after, oldest)

@@ -19,6 +19,7 @@ from shardpipes._stages.order.branches import (
     input_lengths,
     run_inputs,
 )
+from shardpipes._stages.order.pairing import are_parallel, check_pair
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 
@@ -27,10 +28,14 @@ from shardpipes._stages.runtime.node import Node, Operator
 def zip(pipe: Pipe, *others: Pipe, strict: bool = False) -> Pipe:
     """Make tuples of one item from each pipe, until one ends. With `strict`, all must end together.
 
+    If the pipes read parallel sets of files, such as images and their captions, each pair is checked to be of
+    one key or one line.
+
     >>> list(sp.from_iterable("ab").zip(sp.from_iterable(range(9))))
     [('a', 0), ('b', 1)]
     """
-    return combine(_Zip(strict), pipe, others, shortest=True)
+    is_checked = all(isinstance(other, Pipe) for other in others) and are_parallel([pipe, *others])
+    return combine(_Zip(strict, is_checked), pipe, others, shortest=True)
 
 
 class ZipState(tuple[State, ...]):
@@ -53,11 +58,15 @@ class _Zip(Operator):
     """Puts one item of each input into a tuple, which has the identity of its first item."""
 
     strict: bool
+    checks_pairs: bool
     name = "zip"
     behaviour = Behaviour(Effect.MERGES, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         states: Sequence[State] = node.load_state(state, ZipState([None] * len(node.inputs)))
+        is_checked = self.checks_pairs and not context.is_from_an_earlier_format
+        if is_checked and context.run.blank_lines is None:
+            context.run.blank_lines = {}
         sources = run_inputs(node, context, states)
         while True:
             pairs = [next(source, None) for source in sources]
@@ -67,7 +76,10 @@ class _Zip(Operator):
                     raise SampleError(f"input {pairs.index(None)} ended before the others.", stage=node.label)
                 return
             items, states = builtins.zip(*present, strict=True)
-            yield (items[0][0], made_of([item[1] for item in items]), Zipped, items), states
+            origins = [item[1] for item in items]
+            if is_checked:
+                check_pair(origins, context.run, node.label)
+            yield (items[0][0], made_of(origins), Zipped, items), states
 
     def length(self, node: Node, context: Context) -> int | None:
         lengths = input_lengths(node, context, branch_salts(node))

@@ -12,7 +12,7 @@ from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import MASK
 from shardpipes._model.shard_slice import shard_identity
 from shardpipes._model.state import Count, load_state
-from shardpipes._model.state_notes import CONTENTS, COUNTS, POSITION, is_same_position
+from shardpipes._model.state_notes import CONTENTS, COUNTS, POSITION, STARTS, is_same_position
 from shardpipes._stages.read.recent_counts import RecentCounts
 from shardpipes._stages.runtime.replay_check import replay_failure
 
@@ -54,6 +54,8 @@ class OpenShard(NamedTuple):
     """It gives a digest of the shard's keys, if those can be known before its items are read."""
     length: Callable[[], int | None]
     """It gives the shard's number of samples, if that is known ahead or all have been read."""
+    start: Callable[[], int | None] = lambda: None
+    """It gives a digest of the shard's first bytes, for a shard whose keys cannot be known ahead."""
 
 
 Start: TypeAlias = Callable[[Item, int], OpenShard]
@@ -68,6 +70,7 @@ class _Slot(NamedTuple):
     items: Iterator[Item]
     contents: Callable[[], int | None]
     length: Callable[[], int | None]
+    start: Callable[[], int | None]
     identity: int
     earlier_identities: int
     """The sum of the identities of the shards ahead of it, from wherever this run began to read them."""
@@ -96,8 +99,8 @@ def interleaved_runs(
     for number, (item, after) in enumerate(islice(inputs, pulled)):
         identity = shard_identity(item)
         if number in numbers:
-            items, contents, length = start(item, reached[numbers.index(number)])
-            reopened[number] = _Slot(number, before, items, contents, length, identity, identities)
+            opened = start(item, reached[numbers.index(number)])
+            reopened[number] = _Slot(number, before, *opened, identity, identities)
         before, identities = after, identities + identity
     if len(reopened) < len(numbers):
         raise replay_failure(stage)
@@ -135,7 +138,10 @@ def _digests(slots: list[_Slot], identities: int) -> tuple[int, State]:
     taken = identities - min(slots).earlier_identities
     inputs = taken + sum([place * slot.identity for place, slot in enumerate(slots, 1)])
     contents = [found for slot in slots if (found := slot.contents()) is not None]
-    return inputs & MASK, {POSITION: None, CONTENTS: sum(contents) if len(contents) == len(slots) else None}
+    note = {POSITION: None, CONTENTS: sum(contents) if len(contents) == len(slots) else None}
+    return inputs & MASK, note if len(contents) == len(slots) else note | {
+        STARTS: [slot.start() for slot in slots]
+    }
 
 
 def _positions_after(positions: Sequence[int], turn: int, given: int) -> list[int]:

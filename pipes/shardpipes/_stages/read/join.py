@@ -26,7 +26,6 @@ from shardpipes._model.references import StoredSample
 from shardpipes._model.shard_table import plain_names
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.read.read_shards import ReadShards
-from shardpipes._stages.read.shard_log import warn_of_replaced_shards
 from shardpipes._stages.read.shard_reader import as_indexed_for
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context, log
@@ -192,7 +191,6 @@ class _Join(OneForOne):
                 url, key = item[1][:2]
                 table = recent.pop(url, None)
                 recent[url] = table = self._partner_samples(node, opener, url) if table is None else table
-                warn_of_replaced_shards(opener.take_replaced(), context.run, node.label)
                 if len(recent) > self.reader.width + 2 * self.mixed_sources:
                     del recent[next(iter(recent))]
                 misses[url] = 0 if key in table else misses.get(url, 0) + 1

@@ -12,6 +12,7 @@ from shardpipes._formats.registry import FormatByName, format_of
 from shardpipes._formats.rows.arrow_values import arrow
 from shardpipes._formats.rows.json_lines import JsonLinesFormat
 from shardpipes._formats.rows.parquet import ParquetFormat
+from shardpipes._formats.rows.partitions import partitions_of
 from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._formats.tar.tar_format import TarFormat
@@ -154,6 +155,10 @@ def _read_rows(
                 "pass index=False to list_shards.",
                 stage=rows.stage_name,
             )
+    if partitions := tuple(
+        dict.fromkeys(name for shard in shards_of(pipe) for name in partitions_of(shard.url))
+    ):
+        rows = rows.with_partitions(partitions)
     samples = read_shards(pipe, rows, interleave, on_error, *options)
     if (skip := skip_policy(rows.stage_name, on_error)) is None:
         return samples

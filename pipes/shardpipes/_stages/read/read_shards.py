@@ -36,7 +36,7 @@ from shardpipes._stages.read.recent_counts import tag_of
 from shardpipes._stages.read.row_reader import RowReader
 from shardpipes._stages.read.shard_log import Budgets, ShardLog
 from shardpipes._stages.read.shard_reader import ShardReader
-from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
 from shardpipes._stages.runtime.node import Node, TracedByRank
 from shardpipes._stages.runtime.survey import Progress, Survey
@@ -92,8 +92,10 @@ class ReadShards(TracedByRank):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         context, state = context.with_notes_of(state)
         budgets = self._budgets(node, context, resumed=not context.is_whole_pass(state))
-        log = ShardLog(node, context.run, budgets)
-        readers = _Readers(self, node, context.run, log)
+        if budgets is None and not context.is_from_an_earlier_format:
+            _refuse_damage_that_may_not_be_reached(node)
+        log = ShardLog(node, context, budgets)
+        readers = _Readers(self, node, context, log)
         stream = self._interleaved(node, context, state, readers.start)
         try:
             with closing(readers):
@@ -176,15 +178,16 @@ class ReadShards(TracedByRank):
         return Measured(shard_slice, *context.run.once((id(self), shard.url), read))
 
     def count_by_reading(self, node: Node, context: Context, shard: Shard) -> tuple[int, ShardError | None]:
-        with closing(_Readers(self, node, context.run, ShardLog(node, context.run, None))) as readers:
+        with closing(_Readers(self, node, context, ShardLog(node, context, None))) as readers:
             return readers.of(shard).count(shard)
 
 
 class _Readers:
     """The reader of each format that one pass has met."""
 
-    def __init__(self, stage: ReadShards, node: Node, run: Run, log: ShardLog) -> None:
-        self._stage, self._node, self._run, self._log = stage, node, run, log
+    def __init__(self, stage: ReadShards, node: Node, context: Context, log: ShardLog) -> None:
+        self._stage, self._node, self._run, self._log = stage, node, context.run, log
+        self._has_long_keys = not context.is_from_an_earlier_format
         self._by_format: dict[type[ShardFormat], ShardReader | RowReader] = {}
 
     def start(self, item: Item, skipped: int) -> OpenShard:
@@ -196,7 +199,14 @@ class _Readers:
         if (reader := self._by_format.get(type(shard_format))) is None:
             if isinstance(shard_format, RowFormat):
                 packs = self._node.uses(PACKED_REFERENCES)
-                reader = RowReader(shard_format, stage.options, self._run, self._log, packs_references=packs)
+                reader = RowReader(
+                    shard_format,
+                    stage.options,
+                    self._run,
+                    self._log,
+                    packs_references=packs,
+                    has_long_keys=self._has_long_keys,
+                )
             else:
                 opener = ShardOpener(shard_format, stage.width, stage.options, self._run.tick)
                 reader = ShardReader(self._node, opener, self._log)
@@ -206,6 +216,12 @@ class _Readers:
     def close(self) -> None:
         for reader in self._by_format.values():
             reader.close()
+
+
+def _refuse_damage_that_may_not_be_reached(node: Node) -> None:
+    for part in node.walk():
+        for shard in part.stage.damaged_shards:
+            raise ShardError(str(shard.damage), stage=node.label, url=shard.url)
 
 
 def _with_counts(stream: Stream, budgets: Budgets) -> Stream:

@@ -6,8 +6,6 @@ import atexit
 import threading
 import time
 import weakref
-import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
@@ -26,12 +24,15 @@ from shardpipes._formats.rows.row_format import (
     RowFormat,
     Selection,
     key_prefix,
+    unpacked_records,
 )
 from shardpipes._formats.rows.shard_file import ShardFile
+from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._io.disk import spool
 from shardpipes._io.stores import LocalFile, Store
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard, protocol
+from shardpipes._model.blank_lines import BlankLines
 from shardpipes._model.item import Item
 from shardpipes._model.packed_references import pack_heading, pack_row_references
 from shardpipes._model.rows import StoredRows
@@ -43,7 +44,6 @@ from shardpipes._stages.read.shard_reader import as_indexed_for
 from shardpipes._stages.runtime.context import Run
 
 _LOCAL_THREADS, _REMOTE_THREADS = 4, 32
-_DIGESTED_BYTES = 4096
 _EXIT_SECONDS = 5
 _under_way: weakref.WeakKeyDictionary[Future[Any], threading.Event] = weakref.WeakKeyDictionary()
 """The blocks that threads are making, each with the event that cancels its reader."""
@@ -68,27 +68,34 @@ class RowReader:
     """Reads the files of one format of rows, in one pass. A thread keeps a block ahead in each file."""
 
     def __init__(
-        self, row_format: RowFormat, options: ReadOptions, run: Run, log: ShardLog, *, packs_references: bool
+        self,
+        row_format: RowFormat,
+        options: ReadOptions,
+        run: Run,
+        log: ShardLog,
+        *,
+        packs_references: bool,
+        has_long_keys: bool,
     ) -> None:
-        self._packs_references = packs_references
+        self._packs_references, self._has_long_keys = packs_references, has_long_keys
         self._format, self._options, self._run, self._log = row_format, options, run, log
         self._cancel = threading.Event()
         self._local_threads, self._remote_threads = ThreadPool(_LOCAL_THREADS), ThreadPool(_REMOTE_THREADS)
-        self._replaced: deque[Shard] = deque()
         self._spool = cache(spool.current)
 
     def start(self, first_uid: int, wanted: ShardSlice, skipped: int) -> OpenShard:
         """Begin to read a slice of a file, without its first `skipped` rows."""
         shard = as_indexed_for(self._format, wanted.shard)
         selection = selection_of(wanted, shard.samples, skipped)
-        blocks: Iterator[Block] = self._blocks(shard, selection)
+        start_digest: Future[int | None] = Future()
+        blocks: Iterator[Block] = self._blocks(shard, selection, start_digest)
         if self._format.waits_while_reading(shard):
             blocks = self._one_ahead(
                 blocks, self._remote_threads if protocol(shard.url) else self._local_threads
             )
         final_count: list[int] = []
         runs = self._runs(first_uid, wanted, selection, blocks, final_count.append, has_given=skipped > 0)
-        contents = cache(partial(_digest_of_start, shard))
+        contents = cache(partial(self._digest_of_start, shard, start_digest))
         return OpenShard(chain.from_iterable(runs), contents, lambda: final_count[0] if final_count else None)
 
     def count(self, shard: Shard) -> tuple[int, ShardError | None]:
@@ -105,9 +112,24 @@ class RowReader:
     def close(self) -> None:
         self._cancel.set()
 
-    def _blocks(self, shard: Shard, selection: Selection) -> Blocks:
-        file = ShardFile(shard, self._options, self._cancel)
-        self._replaced += [shard] * file.was_replaced
+    def _digest_of_start(self, shard: Shard, from_thread: Future[int | None]) -> int | None:
+        if protocol(shard.url):
+            spool.wait_for(from_thread, self._run.tick)
+            return from_thread.result()
+        with suppress(ShardError):  # that is raised when the file's turn comes
+            return ShardFile(shard, self._options, self._cancel).digest_of_start()
+        return None
+
+    def _blocks(
+        self, shard: Shard, selection: Selection, start_digest: Future[int | None] | None = None
+    ) -> Blocks:
+        found = None
+        try:
+            file = ShardFile(shard, self._options, self._cancel)
+            found = file.digest_of_start() if start_digest is not None and protocol(shard.url) else None
+        finally:
+            if start_digest is not None:
+                start_digest.set_result(found)
         yield from self._format.blocks(file, selection)
 
     def _one_ahead(self, blocks: Iterator[Block], threads: ThreadPool) -> Iterator[Block]:
@@ -152,8 +174,11 @@ class RowReader:
         with self._log.naming(shard.url):
             try:
                 for block in blocks:
-                    self._log.warn_of_replaced(self._replaced.popleft() for _ in range(len(self._replaced)))
                     found.count, numbers, records, store = self._format.spooled(block, self._wait_for_room)
+                    if self._run.blank_lines is not None:
+                        self._note_lines(
+                            self._run.blank_lines.setdefault(shard.url, BlankLines()), numbers, records
+                        )
                     if numbers:
                         has_given, self._log.guard.misses = True, 0
                         del block
@@ -165,24 +190,23 @@ class RowReader:
         note_count(found.count)
         self._log.finish(shard, found, found.count, has_given)
 
+    def _note_lines(self, blank: BlankLines, numbers: Sequence[int], records: Sequence[Record]) -> None:
+        """In other formats a blank line means nothing, so their rows are paired by their numbers."""
+        if numbers and type(self._format) is LinesFormat:
+            blank.note(numbers, unpacked_records(records)[2])
+
     def _item_maker(self, first_uid: int, wanted: ShardSlice, store: Store) -> Callable[..., Iterable[Item]]:
         """Return a function from the numbers and the records of rows in this store to their items."""
         url, source = wanted.shard.url, () if wanted.source is None else (wanted.source,)
+        prefix = (self._has_long_keys and wanted.shard.key_prefix) or key_prefix(url)
         if self._packs_references and type(store) is LocalFile:
-            return partial(pack_row_references, pack_heading(first_uid, url, source, store, self._format))
-        form, prefix = StoredRows(self._format, store), key_prefix(url)
+            return partial(
+                pack_row_references, pack_heading(first_uid, url, source, store, self._format, prefix)
+            )
+        form = StoredRows(self._format, store)
 
         def items(numbers: Sequence[int], records: Sequence[Record]) -> Iterable[Item]:
             origins = zip(repeat(url), map(prefix.__add__, map(str, numbers)), *map(repeat, source))
             return zip(map(first_uid.__add__, numbers), origins, repeat(form), records)
 
         return items
-
-
-def _digest_of_start(shard: Shard) -> int | None:
-    """A file whose lines have been shuffled keeps its size and its count, but not its first bytes."""
-    with suppress(OSError):  # that is raised when the file's turn comes
-        if not protocol(shard.url):
-            with open(shard.path, "rb") as file:
-                return zlib.crc32(file.read(_DIGESTED_BYTES))
-    return None

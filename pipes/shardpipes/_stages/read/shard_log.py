@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from shardpipes._errors import GraphError, ShardError, shown, summary
+from shardpipes._errors import Damage, GraphError, ShardError, summary
 from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.folder_rule import stray_damage
 from shardpipes._io.urls import Shard
-from shardpipes._stages.runtime.context import Run, log
+from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._stages.runtime.error_budget import ErrorBudget
 from shardpipes._stages.runtime.node import Node
@@ -23,29 +24,17 @@ class Budgets(NamedTuple):
     samples: ErrorBudget
 
 
-def warn_of_replaced_shards(shards: Iterable[Shard], run: Run, stage: str) -> None:
-    for shard in shards:
-        run.report_warning(
-            stage,
-            f"the shard {shown(shard.url)!r} has been written again since it was listed, and is read as it "
-            "is now. If its samples have changed, this epoch may lose or repeat some, and a saved state may "
-            "no longer fit. Build the graph again after changing its shards.",
-        )
-
-
 class ShardLog:
     """What has become of the shards of one pass through one node."""
 
-    def __init__(self, node: Node, run: Run, budgets: Budgets | None) -> None:
+    def __init__(self, node: Node, context: Context, budgets: Budgets | None) -> None:
+        run, self._takes_strays = context.run, context.is_from_an_earlier_format
         self.found_any = False
         """Whether any shard has given a sample yet."""
         self.guard = EmptyStreamGuard(run, node.label, endless=node.info.endless, advice=str)
         self._node = node
         self._run = run
         self._budgets = budgets
-
-    def warn_of_replaced(self, shards: Iterable[Shard]) -> None:
-        warn_of_replaced_shards(shards, self._run, self._node.label)
 
     @contextmanager
     def naming(self, url: str) -> Iterator[None]:
@@ -64,14 +53,9 @@ class ShardLog:
     def finish(self, shard: Shard, catalog: Catalog, count: int, given: bool) -> None:
         """Raise or count the faults of a shard, now that its `count` whole samples have gone by."""
         error = partial(ShardError, stage=self._node.label, url=shard.url)
-        if stray_files := catalog.stray_files:
-            log.warning(
-                "%r: %d files belong to no sample, such as %r",
-                shown(shard.url),
-                len(stray_files),
-                stray_files[0],
-            )
-        damage = catalog.damage and error(catalog.damage.args[0], key=catalog.damage.key)
+        found = catalog.damage or (shard.damage and Damage(shard.damage))
+        found = found or (None if self._takes_strays else stray_damage(catalog))
+        damage = error(found.args[0], key=found.key) if found else None
         if self._budgets is not None:
             self._budgets.samples.record_successes(count)
             for fault in catalog.dropped:
@@ -86,5 +70,4 @@ class ShardLog:
             )
         self.found_any |= given
         if not given and self.guard.is_hopeless_after_miss(1):
-            seen = f" Its files, such as {stray_files[0]!r}, have no extension." if stray_files else ""
-            raise error(f"neither this shard nor any other holds a sample.{seen}")
+            raise error("neither this shard nor any other holds a sample.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import cache, partial
@@ -29,6 +30,8 @@ from shardpipes._stages.read.interleave import OpenShard
 from shardpipes._stages.read.shard_log import ShardLog
 from shardpipes._stages.runtime.node import Node
 
+_NAME_BYTES = 100
+
 
 def as_indexed_for(shard_format: ShardFormat, shard: Shard) -> Shard:
     """The shard, but without its count and offsets if this format finds other samples than its index."""
@@ -53,16 +56,28 @@ class ShardReader:
         opening = self._opener.open(as_indexed_for(self._opener.shard_format, wanted.shard))
         final_count: list[int] = []
         items = chain.from_iterable(self._runs(first_uid, wanted, opening, final_count.append))
-        catalog = cache(partial(self._local_catalog, wanted.shard.url, opening))
+        catalog = cache(partial(self._known_catalog, opening))
 
         def contents() -> int | None:
             """A shard's size may be padded, and so need not show a change. Its keys do."""
             return None if (found := catalog()) is None else found.digest()
 
-        def length() -> int | None:
-            return final_count[0] if final_count else None if (found := catalog()) is None else found.count
+        def start() -> int | None:
+            """Where the keys are not known ahead, the first name or the first compressed bytes must do."""
+            opened = None if self._opener.fails_to_open(opening) else opening.result()
+            return (
+                zlib.crc32(opened.head[:_NAME_BYTES])
+                if isinstance(opened, SpooledShard) and opened.head
+                else None
+            )
 
-        return OpenShard(islice(items, skipped, None) if skipped else items, cache(contents), length)
+        def length() -> int | None:
+            found = None if urls.protocol(wanted.shard.url) else catalog()
+            return final_count[0] if final_count else None if found is None else found.count
+
+        return OpenShard(
+            islice(items, skipped, None) if skipped else items, cache(contents), length, cache(start)
+        )
 
     def count(self, shard: Shard) -> tuple[int, ShardError | None]:
         """Count a shard's samples. If that ends with an error, return it with the count so far."""
@@ -78,11 +93,11 @@ class ShardReader:
             return count, error
         return count, None
 
-    def _local_catalog(self, url: str, opening: Future[OpenedShard]) -> Catalog | None:
-        if urls.protocol(url) or self._opener.fails_to_open(opening):
+    def _known_catalog(self, opening: Future[OpenedShard]) -> Catalog | None:
+        if self._opener.fails_to_open(opening):
             return None  # a failure is raised when the shard's turn comes
         opened = opening.result()
-        return opened.catalog if isinstance(opened, LocalShard) else None
+        return None if isinstance(opened, SpooledShard) else opened.catalog
 
     def _runs(
         self,
@@ -96,7 +111,6 @@ class ShardReader:
         source = () if wanted.source is None else (wanted.source,)
         with self._log.naming(url):
             opened = self._opener.wait(opening)
-            self._log.warn_of_replaced(self._opener.take_replaced())
             if not isinstance(opened, SpooledShard) and self._node.info.kind is Kind.SAMPLES:
                 if isinstance(opened, LocalShard):
                     pages = self._pages(opened.catalog, opened.store, first_uid, url, source)
@@ -114,6 +128,8 @@ class ShardReader:
                         store = store if choices is None else self._compactor(store, fields.values())
                         yield ((first_uid + count - 1, (url, key, *source), StoredSample, (store, fields)),)
         note_count(count)
+        if not self._opener.shard_format.loses_stray_files():
+            opened.catalog.stray_files.clear()
         self._log.finish(
             as_indexed_for(self._opener.shard_format, wanted.shard), opened.catalog, count, given
         )

@@ -42,7 +42,7 @@ def _operator_for(stage: Stage) -> Any:
     if isinstance(stage, ResizeStage):
         return Resize(stage.batch_sizes)
     if isinstance(stage, ExcludeStage):
-        return Exclude(stage.keys, stage.digest)
+        return Exclude(**vars(stage))
     if isinstance(stage, DropStage):
         return DropPlaceholders()
     if isinstance(stage, NoteObjectsStage):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from shardpipes._model.blank_lines import BlankLines
 from shardpipes._model.item import Origin, State, Stream
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Ledger
@@ -91,6 +92,8 @@ class Run:
     """For the `id` of each node that deals items, whether it last began under today's excluded keys."""
     may_hold_excluded: set[int] = field(default_factory=set)
     """The salts of the user's stages that may have taken a sample before it was excluded."""
+    blank_lines: dict[str, BlankLines] | None = None
+    """If a `zip` has asked for it, the readers note here where the rows of each file are, by its URL."""
     report_to: Callable[[Any], None] | None = None
     """While a pool reads ahead, this holds the reports until the stream has reached their place."""
     compare_with_ranks: Callable[[SharedByRanks], None] | None = None

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardpipes._model.exclusions import MOST_KEYS_SAVED
-from shardpipes._model.item import Excluded, Item, State, Stream
+from shardpipes._model.item import Excluded, Item, Origin, State, Stream
 from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import take_notes
 from shardpipes._model.stream_info import Kind
@@ -69,7 +69,7 @@ class EarlierExclusions:
             del stream
         for number, pair in enumerate(run(self._context, state), number):  # noqa: B020
             if pair[0][2] is Excluded:
-                self._later.append((number, pair[0][1][1]))
+                self._later.append((number, pair[0][3]))
                 self._later_keys = None
             yield pair
 
@@ -88,9 +88,9 @@ class EarlierExclusions:
         for item, after in run(self._context, state):
             yield item, self.record(after, 0) if _is_partly_given(after) else after
 
-    def still_excludes(self, key: object) -> bool:
-        """Whether an item with this key, which was taken before the keys changed, must not be given."""
-        return bool(self._earlier) and key in self.now
+    def key_for(self, origin: Origin) -> str | None:
+        """Return the key that now excludes a sample which was taken before the keys changed, if one does."""
+        return self.now.key_for(origin) if self._earlier else None
 
     def without_excluded(self, item: Item, kind: Kind = Kind.UNKNOWN) -> Item | None:
         return self.now.removed_from(item, kind) if self._earlier else item

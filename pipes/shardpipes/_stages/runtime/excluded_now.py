@@ -5,8 +5,9 @@ from __future__ import annotations
 from shardpipes._errors import StateError
 from shardpipes._graph.stage import Effect, ExcludeStage, exclusions_in
 from shardpipes._model.item import Copied, Excluded, Item, Origin, Stream, downloads, load
+from shardpipes._model.keys import KeySet
 from shardpipes._model.lists import keeping_members
-from shardpipes._model.origins import keys_in
+from shardpipes._model.origins import samples_in
 from shardpipes._model.stream_info import Kind
 from shardpipes._plan.exclusions import DropStage
 from shardpipes._stages.runtime.context import Context
@@ -20,41 +21,48 @@ class ExcludedNow:
     def __init__(self, node: Node, context: Context) -> None:
         self._node, self._run = node, context.run
         excludes = [part.stage for part in node.walk() if isinstance(part.stage, ExcludeStage)]
-        self._todays, self._has_new_exclusions = [one.keys for one in excludes], context.has_new_exclusions
+        self._todays, self._has_new_exclusions = [one.key_set for one in excludes], context.has_new_exclusions
         self._users_stages = [
             one for one in node.walk() if one.notes_exclusions and one.effect is Effect.ITERATES
         ]
         if context.excluded is None:
             self._key_sets, (self.digest, self.keys) = self._todays, exclusions_in(excludes)
         else:
-            self._key_sets, self.keys = [context.excluded], tuple(sorted(context.excluded))
+            self._key_sets, self.keys = (
+                [one.key_set_of(context.excluded) for one in excludes],
+                tuple(sorted(context.excluded)),
+            )
             self.digest = STAND_IN_KEYS if context.excluded else 0
         self.sees_placeholders = not any(
             isinstance(part.stage, DropStage) or (part.gets_placeholders and part.stage.drops_placeholders)
             for part in node.input.walk()
         )
 
-    def __contains__(self, key: object) -> bool:
-        return any(key in keys for keys in self._key_sets)
+    def key_for(self, origin: Origin) -> str | None:
+        """Return the excluded key that names the sample with this origin, if there is one."""
+        return _key_among(self._key_sets, origin)
+
+    def _keys_in(self, origin: Origin) -> list[str]:
+        return [key for key in map(self.key_for, samples_in(origin)) if key is not None]
 
     def removed_from(self, item: Item, kind: Kind = Kind.UNKNOWN) -> Item | None:
         """Take the excluded samples out of an item, or raise if that cannot be done."""
-        keys = [key for key in keys_in(item[1]) if key in self]
+        keys = self._keys_in(item[1])
         if not keys and not self._users_stages:
             return item
         if keys and kind is Kind.BATCHES and all(type(origin) is tuple for origin in item[1]):
-            return keeping_members(item, [origin[1] not in keys for origin in item[1]])
+            return keeping_members(item, [self.key_for(origin) is None for origin in item[1]])
         if (
-            own_key := None if downloads(item) else key_of(item[3] if item[2] is Copied else load(item))
+            own := None if downloads(item) else _origin_of(item[3] if item[2] is Copied else load(item))
         ) is None:
             self.refuse_samples_in(item[1])
-        return None if own_key in self else item
+        return item if own is None or self.key_for(own) is None else None
 
     def refuse_samples_in(self, origin: Origin) -> None:
         """Raise for an item that has or may have an excluded sample in it, and does not say where."""
         if self.digest == STAND_IN_KEYS:  # a later stage only makes its items again, and checks them itself
             return
-        if keys := ", ".join(repr(key) for key in keys_in(origin) if key in self):
+        if keys := ", ".join(map(repr, self._keys_in(origin))):
             problem = f"it holds an item that was made with {keys} before that was excluded."
         elif holders := [one for one in self._users_stages if one.salt in self._run.may_hold_excluded]:
             problem = (
@@ -75,13 +83,16 @@ class ExcludedNow:
         if remembers and self._has_new_exclusions:
             self._run.may_hold_excluded.add(self._node.salt)
         for item, after in inputs:
-            if item[2] is not Excluded and any(
-                not keys.isdisjoint(keys_in(item[1])) for keys in self._todays
-            ):
+            if item[2] is not Excluded and any(_key_among(self._todays, one) for one in samples_in(item[1])):
                 self._run.may_hold_excluded.add(self._node.salt)
             yield item, after
 
 
-def key_of(value: object) -> str | None:
-    key = value.get("__key__") if type(value) is dict else None
-    return key if isinstance(key, str) else None
+def _key_among(key_sets: list[KeySet], origin: Origin) -> str | None:
+    return next((key for one in key_sets if (key := one.find(origin[0], origin[1])) is not None), None)
+
+
+def _origin_of(value: object) -> Origin | None:
+    """Return what a dict says about the sample that it stems from."""
+    is_sample = type(value) is dict and isinstance(value.get("__key__"), str)
+    return (str(value.get("__url__")), value["__key__"]) if is_sample else None  # type: ignore[index, attr-defined]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from shardpipes._graph.stage import ExcludeStage
 from shardpipes._model.item import Excluded, Item, State, Stream
-from shardpipes._model.packed_references import as_item, key_of_packed
+from shardpipes._model.packed_references import as_item, url_and_key
 from shardpipes._plan.exclusions import DropStage
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
@@ -17,20 +17,24 @@ from shardpipes._stages.runtime.node import Node, OneForOne
 
 
 class Exclude(ExcludeStage, OneForOne):
-    """Replaces each excluded sample with a placeholder, which has its identity and origin but no bytes."""
+    """Replaces each excluded sample with a placeholder, which has its identity and origin.
+
+    The placeholder's data is the key as the user has written it.
+    """
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         return compacted(node, self._marked(node, context, state))
 
     def _marked(self, node: Node, context: Context, state: State) -> Stream:
-        keys = self.keys if context.excluded is None else context.excluded
+        find = self.key_set_of(context.excluded).find
         advice = "Every key is excluded."
         guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
         for pair in node.input.run(context, state):
             item = pair[0]
-            if (key_of_packed(item) if type(item) is bytes else item[1][1]) in keys:  # type: ignore[comparison-overlap]
+            key = find(*(url_and_key(item) if type(item) is bytes else item[1][:2]))  # type: ignore[comparison-overlap]
+            if key is not None:
                 guard.count_miss()
-                yield (*as_item(item)[:2], Excluded, None), pair[1]
+                yield (*as_item(item)[:2], Excluded, key), pair[1]
             else:
                 guard.misses = 0
                 yield pair

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 
 from shardpipes._errors import SampleError
 from shardpipes._graph.stage import Behaviour, Effect
-from shardpipes._io.urls import common_folder
+from shardpipes._io.urls import Shard, common_folder
 from shardpipes._model.digests import sequence_digest, text_identity, value_identity
 from shardpipes._model.item import Copied, State, Stream, locate
 from shardpipes._stages.runtime.context import Context
@@ -40,6 +40,11 @@ class SequenceSource(IndexedSource):
     def run(self, node: Node, context: Context, state: State) -> Stream:
         for index, origin in self.indexes(node, context, state):
             yield (index, origin, Copied, self.items[index]), index + 1
+
+    @property
+    def files(self) -> Sequence[Shard]:
+        names = self.items if isinstance(self.items, list | tuple) else ()
+        return [Shard(os.fspath(name)) for name in names if isinstance(name, str | os.PathLike)]
 
     def size(self) -> int:
         return len(self.items)

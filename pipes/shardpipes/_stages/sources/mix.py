@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from shardpipes._errors import GraphError, PipeError
@@ -15,6 +16,7 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._io.patterns import MOST_SHARDS
 from shardpipes._io.urls import Shard
 from shardpipes._model.keyed_random import digest, permuted
+from shardpipes._model.keys import with_key_prefixes
 from shardpipes._model.ledger import Numbering
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.shard_table import Dataset
@@ -63,6 +65,8 @@ def mix(
         except PipeError as error:
             error.stage, error.args = Mix.name, (f"{entry.label}: {error.args[0]}",)
             raise
+    named = iter(with_key_prefixes([shard for source in sources for shard in source.shards]))
+    sources = [source._replace(shards=list(islice(named, len(source.shards)))) for source in sources]
     stage = Mix(sources, checks.flag(Mix.name, "carry", carry))
     return Pipe(stage, (), replace(info_of_shards(stage.shards), mixed=True))
 
@@ -73,6 +77,10 @@ def _make_source(entry: Entry, shards: list[Shard], share: int | None) -> Datase
     amount = entry.amount * available if entry.kind == "repeat" else entry.amount
     wanted = round(amount) if share is None else share
     if not available and entry.amount:
+        for shard in (shard for shard in shards if shard.damage):
+            raise GraphError(
+                f"its shards hold no sample, and this one is damaged: {shard.damage}", url=shard.url
+            )
         raise GraphError("its shards hold no sample.")
     if wanted // max(available, 1) * len(shards) > MOST_SHARDS:
         raise GraphError(f"{wanted:,} samples are more than {MOST_SHARDS:,} readings of a shard.")
@@ -100,6 +108,7 @@ class Mix(ShardSource):
 
     def __post_init__(self) -> None:
         self.shards = [shard for dataset in self.datasets for shard in dataset.shards]
+        self.damaged_shards = [one for dataset in self.datasets for one in dataset.shards if one.damage]
 
     def slices(
         self, node: Node, context: Context, numberings: list[Numbering]

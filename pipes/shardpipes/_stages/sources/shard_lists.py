@@ -13,6 +13,7 @@ from shardpipes._io import listing, settings
 from shardpipes._io.urls import Shard, absolute, common_folder, protocol
 from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
+from shardpipes._model.keys import with_key_prefixes
 from shardpipes._model.shard_table import plain_names
 from shardpipes._model.stream_info import Kind, StreamInfo
 
@@ -38,7 +39,7 @@ def find_shards(
         raise GraphError(f'split must be a name such as "train", not {split!r}.', stage=stage)
     try:
         with collector_paused():
-            shards = discover_shards(urls, dict(options) if options else None, split)
+            shards = with_key_prefixes(discover_shards(urls, dict(options) if options else None, split))
         if not commands and any(shard.trusted for shard in shards):
             raise GraphError("a file's commands are run only with mix(allow_commands=True).", stage=stage)
         if index is False:
