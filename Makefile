@@ -67,7 +67,7 @@ $(VENV)/torchdata-0.9: | $(BIN)/python
 # they need other versions than the current trainers do.
 $(VENV)/oldest-trainers: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --target $@ \
-		lightning==2.4.0 transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.2
+		lightning==2.4.0 transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.1.1
 
 # The other loaders and what they need. This environment sees the main one, so all sides use the same torch.
 # MosaicML Streaming would bring an older NumPy for all of them, so its dependencies are named here instead.

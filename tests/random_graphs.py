@@ -72,6 +72,7 @@ STEPS = (
         "weighted mux",
         "bucket by total",
         "zip",
+        "zip with a constant",
         "cycle",
         "in_memory_cache",
         "with_length",
@@ -292,6 +293,8 @@ def add_shard_step(pipe, step):
 def add_step(pipe, step, skip, is_split):
     other = sp.from_iterable([{"cls": n} for n in SECOND_BRANCH])
     other = other.sharding_filter() if is_split else other
+    constant = sp.from_iterable([0]).cycle()
+    constant = constant.replicate() if is_split else constant
 
     def key(sample):
         return (number(sample) * 3 + step.b) % 5
@@ -334,9 +337,10 @@ def add_step(pipe, step, skip, is_split):
         "weighted mux": lambda: pipe.mux(other, weights=[step.a, step.b + 1]),
         "bucket by total": lambda: pipe.bucket(key, max_total=4 + step.b, buffer_size=3 * step.a).unbatch(),
         "zip": lambda: pipe.zip(pipe).map(lambda pair: pair[step.b % 2]),
+        "zip with a constant": lambda: pipe.zip(constant).map(lambda pair: pair[0]),
         "split_by_key": lambda: parts_together(pipe, step),
         "cycle": lambda: pipe.cycle(step.a % 2 + 1),
-        "in_memory_cache": pipe.in_memory_cache,
+        "in_memory_cache": lambda: pipe.in_memory_cache().detshuffle(step.a),
         "with_length": lambda: pipe.with_length(step.a),
         "header": lambda: pipe.header(4 * step.a),
         "slice": lambda: pipe.slice(step.b, None, step.a % 3 + 1),
@@ -419,7 +423,7 @@ def build(case, folder):
     pipe = pipe if is_split else pipe.sharding_filter()
     pipe = pipe.map(lambda sample, rng: (number(sample), (sample.get("drawn"), int(rng.integers(10**6)))))
     if case.excluded is not None:
-        pipe = pipe.exclude(sample_keys(case).get(n, "no sample") for n in case.excluded)
+        pipe = pipe.exclude(sample_keys(case)[n] for n in case.excluded)
     return pipe.batch(case.batch_size) if case.batch_size else pipe.map(lambda pair: [pair])
 
 

@@ -8,9 +8,7 @@ import inspect
 import json
 import logging
 import os
-import re
 import tempfile
-import warnings
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
@@ -30,6 +28,8 @@ SERVICES = {
     "threads": sp.ThreadedReadingService(2),
     "processes": sp.MultiProcessingReadingService(2),
 }
+LEAST_ACCEPTED = {"one option": 0.4, "exclusions": 0.7, "a chain of changes": 0.6}
+"""The shares of these changes that a resume must accept. Refusing them all would pass every other check."""
 NO_SAMPLE = "its shards hold no sample"
 
 services = st.sampled_from(["in process", "in process", "threads", "processes"])
@@ -114,7 +114,7 @@ def check_skips(pipe, case, data, whole):
 
 
 def check_change(pipe, case, data, folder, expected):
-    """A sample that the change does not concern must come as often as ever, unless the state is refused."""
+    """A sample that the change does not concern must come as often as ever."""
     other = data.draw(changed(case), label="changed case")
     world_size, steps = (
         data.draw(st.integers(1, 3), label="ranks"),
@@ -122,12 +122,7 @@ def check_change(pipe, case, data, folder, expected):
     )
     other_pipe, other_expected = build(other, folder), expected_numbers(other)
     seen, _, states = run_ranks(pipe, case.seed, world_size, steps=steps)
-    try:
-        rest, errors, _ = run_ranks(other_pipe, 0, world_size, states)
-    except sp.StateError:
-        event("a change was refused")
-        return
-    event("a change was accepted")
+    rest, errors, _ = run_ranks(other_pipe, 0, world_size, states)
     found = seen + rest
     for n in found.keys() | expected.keys() | other_expected.keys():
         fewest, most = sorted([expected[n], other_expected[n]])
@@ -135,27 +130,16 @@ def check_change(pipe, case, data, folder, expected):
 
 
 def check_exclusion(case, data, folder, expected):
-    """Samples that are excluded on resume stop coming, and all others come as often as ever.
-
-    The exceptions are those that a warning names, and those that a stage of the user's has taken.
-    """
-    if not random_graphs.reads_shards(case):
-        return
-    numbers = st.frozensets(
-        st.sampled_from([-1, *(n for n in expected if n not in random_graphs.SECOND_BRANCH)])
-    )
-    seen, states, ever_excluded, keys = Counter(), None, set(), random_graphs.sample_keys(case)
-    is_untraced = False
+    """Samples that are excluded on resume stop coming, and all others come as often as ever."""
+    of_shards = [n for n in expected if n not in random_graphs.SECOND_BRANCH]
+    seen, states, ever_excluded = Counter(), None, set()
     for steps in *data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=2), label="steps"), None:
-        excluded = None if states is None else data.draw(numbers, label="excluded")
+        excluded = states and data.draw(st.frozensets(st.sampled_from(of_shards)), label="excluded")
         pipe = build(replace(case, excluded=excluded), folder)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            found, errors, states = run_ranks(pipe, case.seed, 2, states, steps)
-        warned = " ".join(str(warning.message) for warning in caught)
-        is_untraced |= bool(re.search(r"Samples that (compose|scan)\S* has taken", warned))
+        found, errors, states = run_ranks(pipe, case.seed, 2, states, steps)
         if errors:  # all that a stage has left may be bad
             return
-        assert is_untraced or all(repr(keys[n]) in warned for n in found.keys() & (excluded or ()))
+        assert not found.keys() & (excluded or ())
         seen, ever_excluded = seen + found, ever_excluded.union(excluded or ())
     assert all(
         seen[n] <= expected[n] if n in ever_excluded else seen[n] == expected[n] for n in seen + expected
@@ -209,11 +193,20 @@ def check_chain_of_changes(case, data, folder):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.timeout(300 + GRAPHS * 5)
-@settings(max_examples=GRAPHS)
-@given(cases, st.data())
-def test_every_way_of_running_a_graph_gives_its_samples(case, data):
-    with data_of(case) as folder:
-        check(case, data, folder)
+def test_every_way_of_running_a_graph_gives_its_samples():
+    outcomes = Counter()
+
+    @settings(max_examples=GRAPHS)
+    @given(cases, st.data())
+    def check_graphs(case, data):
+        with data_of(case) as folder:
+            check(case, data, folder, outcomes)
+
+    check_graphs()
+    print(outcomes)
+    for kind, least_share in LEAST_ACCEPTED.items():
+        accepted, refused = outcomes[kind, "accepted"], outcomes[kind, "refused"]
+        assert accepted >= max(GRAPHS / 10, least_share * (accepted + refused)), outcomes
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -245,7 +238,19 @@ def built(case, folder):
         raise
 
 
-def check(case, data, folder):
+@contextlib.contextmanager
+def counting(outcomes, kind):
+    """A change may be refused, but the test counts how many are."""
+    try:
+        yield
+        outcome = "accepted"
+    except sp.StateError:
+        outcome = "refused"
+    event(f"{kind}: {outcome}")
+    outcomes[kind, outcome] += 1
+
+
+def check(case, data, folder, outcomes):
     pipe = built(case, folder)
     whole, error, _ = run(pipe, case.seed)
     assert error is None or any(words in error for words in ("have failed", "nothing to", "nothing passed"))
@@ -256,17 +261,13 @@ def check(case, data, folder):
     if error is None and (expected := expected_numbers(case)) is not None:
         assert numbers_in(whole) == expected
         check_ranks(pipe, case, data, expected)
-        check_change(pipe, case, data, folder, expected)
-        try:
-            check_exclusion(case, data, folder, expected)
-        except sp.StateError as refusal:
-            is_dealt_late = "has just dealt" in str(refusal) and case.split_at > 0
-            if not is_dealt_late and refusal.stage != "in_memory_cache":
-                raise
-        try:
+        with counting(outcomes, "one option"):
+            check_change(pipe, case, data, folder, expected)
+        if random_graphs.reads_shards(case) and expected.keys() - set(random_graphs.SECOND_BRANCH):
+            with counting(outcomes, "exclusions"):
+                check_exclusion(case, data, folder, expected)
+        with counting(outcomes, "a chain of changes"):
             check_chain_of_changes(case, data, folder)
-        except sp.StateError:
-            event("a run could not go on after a change")
 
 
 def test_the_random_graphs_use_every_built_in_stage():

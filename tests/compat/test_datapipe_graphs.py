@@ -118,14 +118,13 @@ def test_without_a_single_branch_for_workers_the_graph_runs_in_process(graph, ex
         assert epochs(graph, 1, 2) == [expected]
 
 
-def test_a_branch_that_is_not_split_is_warned_of():
+def test_a_branch_that_is_not_split_is_refused():
     graph = sharded(2).concat(IterableWrapper([9]))
-    with pytest.warns(UserWarning, match="every worker reads all of it"):
-        assert epochs(graph, 1, 2) == [[0, 1, 9, 9]]
-    with pytest.warns(UserWarning, match="every rank reads all of it"):
-        assert list(ranked(graph, 1, 2)) == [1, 9]
-    with pytest.warns(UserWarning, match="every rank reads all of it"):
-        assert list(ranked(sharded(2, SHARDING_PRIORITIES.MULTIPROCESSING), 1, 2)) == [0, 1]
+    with pytest.raises(sp.GraphError, match="every worker would read all of it"):
+        epochs(graph, 1, 2)
+    with pytest.raises(sp.GraphError, match="every rank would read all of it"):
+        list(ranked(graph, 1, 2))
+    assert list(ranked(sharded(2, SHARDING_PRIORITIES.MULTIPROCESSING), 1, 2)) == [0, 1]  # it says so
 
 
 @UNWARNED

@@ -1,12 +1,13 @@
 """A pipe under torch's `DataLoader`, and torchdata's `StatefulDataLoader` and nodes."""
 
 import json
+import multiprocessing
 import random
 from itertools import islice
 
 import pytest
 import webdataset
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -34,6 +35,38 @@ def test_workers_see_set_epoch(numbered, workers, context, persistent):
     found = [list(running)]
     pipe.set_epoch(1)
     assert [*found, list(running)] == epochs(pipe) != found * 2
+
+
+@pytest.mark.parametrize(
+    ("workers", "context", "persistent"),
+    [(0, None, False), (2, "fork", False), (2, "fork", True), (1, "spawn", True)],
+)
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_each_pass_is_the_next_epoch_but_a_look_is_no_pass(numbered, kind, workers, context, persistent):
+    pipe = graph(numbered)
+    running = plain(pipe, workers, kind, multiprocessing_context=context, persistent_workers=persistent)
+    next(iter(running))
+    expected = epochs(pipe, 3)
+    assert [list(running) for _ in range(3)] == expected
+    pipe.set_epoch(1)
+    assert [list(running), list(running)] == expected[1:]
+    assert list(pipe) == list(pipe) == expected[1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("steps", [3, None])
+def test_a_stateful_loader_goes_on_to_the_epoch_after_the_loaded_one(numbered, workers, steps):
+    first, second = (plain(graph(numbered), workers, StatefulDataLoader) for _ in range(2))
+    given = [*first, *islice(first, steps)]
+    second.load_state_dict(first.state_dict())
+    given += [*second, *second] if steps else second
+    assert given == sum(epochs(graph(numbered), 3), [])
+
+
+def test_spawned_workers_may_get_shared_values_of_the_users_too():
+    dataset = ChainDataset([sp.from_iterable(range(2)), sp.from_iterable([2])])
+    dataset.counter = multiprocessing.RawValue("i")
+    assert list(DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn")) == [0, 1, 2]
 
 
 def test_workers_split_shards_that_each_would_otherwise_download(bulky, web):

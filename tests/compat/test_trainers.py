@@ -178,18 +178,20 @@ def test_a_second_split_is_refused(accelerate, version, request):
 
 
 @pytest.mark.parametrize(
-    "what", ["validated counted=True", "validated counted=False", "predicted", "predicted from a hook"]
+    "what",
+    [
+        "validated counted=True",
+        "validated counted=False",
+        "validated with defaults counted=True",
+        "validated with defaults counted=False",
+        "predicted",
+        "predicted from a hook",
+    ],
 )
 @VERSIONS
 def test_lightning_validates_and_predicts_each_sample_once(version, what, request):
     lightning = request.getfixturevalue(f"{version}lightning")
     assert sorted(lightning[0][what] + lightning[1][what]) == ALL
-
-
-@VERSIONS
-def test_lightning_without_a_length_or_the_callback_warns(version, request):
-    lightning = request.getfixturevalue(f"{version}lightning")
-    assert any("ExactResume" in message for message in lightning[0]["warnings"])
 
 
 @VERSIONS

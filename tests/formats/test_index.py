@@ -79,7 +79,7 @@ def test_a_shard_of_another_size_loses_its_count_with_a_warning(tmp_path, caplog
     write(tmp_path / "000.tar", range(2))
     pipe = counted(numbered_shards(tmp_path, [9]))
     assert list(pipe) == list(range(9))
-    assert "changed since they were indexed" in caplog.text
+    assert "grown since they were indexed" in caplog.text
 
 
 def test_indexing_again_forgets_a_shard_that_has_been_cut(tmp_path, caplog):

@@ -78,7 +78,7 @@ def test_branches_are_numbered_and_problems_are_listed():
 
         On several ranks, stage concat: its input number 2 is not split among the ranks"""
     assert NUMBERS.sharding_filter().concat(NUMBERS).explain().startswith(textwrap.dedent(expected))
-    assert NUMBERS.explain().endswith("on several ranks every rank reads all of the data.")
+    assert NUMBERS.explain().endswith("which a loader needs on several ranks.")
 
 
 def test_it_says_how_shards_are_split_and_when_they_are_downloaded(numbered, web):

@@ -44,6 +44,7 @@ def test_namesakes_and_replaced_objects_have_entries_of_their_own(web, tmp_path,
     assert list(pipe) == list(pipe) == list(range(20))
     size = (tmp_path / "a/0.tar").stat().st_size
     assert len(write(tmp_path, "a/0.tar", 20)) == size
+    pipe = samples(f"{web.url}/{{a,b}}/0.tar", cache_dir=cache).map(number)
     assert list(pipe) == [*range(20, 30), *range(10, 20)]
 
 

@@ -17,6 +17,7 @@ def folder(tmp_path, monkeypatch):
     folder.mkdir()
     for name in ("a-00.tar", "a-01.tar", "a-10.tar", "b-0.tgz", "b-0.parquet", "._a-00.tar"):
         (folder / name).touch()
+    (folder / "empty").mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HOME", str(folder))
     return folder
@@ -51,7 +52,7 @@ def test_a_file_url_may_be_percent_encoded(folder):
         ("c-*.tar", r"no file matches 'c-\*\.tar'"),
         ("a-{00..02}.tar", r"a-02\.tar.*It comes from 'a-\{00\.\.02\}\.tar'"),
         ("a-{00..02.tar", "do not pair up"),
-        ("..", "holds no file that ends in"),
+        ("empty", "holds no file that ends in"),
         ([], "is empty"),
         ([7], "expected a path"),
     ],

@@ -222,7 +222,7 @@ def test_a_source_may_move_but_not_come_in_another_order(kind):
     def names(folder, order):
         return sp.from_iterable(kind([f"{folder}/{n}.jpg" for n in order])).detshuffle(4)
 
-    moved = resumed(names("/old", range(9)), names("s3://new", range(9)), 3)
+    moved = resumed(names("/old/cats", range(9)), names("s3://new/cats", range(9)), 3)
     assert sorted(name[-5] for name in moved) == list("012345678")
     with pytest.raises(sp.StateError, match=f"digest of the items|{REPLAY_DIFFERS}"):
         resumed(names("/old", range(9)), names("/old", [1, 0, *range(2, 9)]), 3)

@@ -127,3 +127,20 @@ def test_the_golden_state_and_order_still_hold(numbered):
     running = loader(training(numbered))
     running.load_state_dict(golden["state after 3 steps"])
     assert [list(running), list(running)] == [golden["epochs"][0][3:], golden["epochs"][1]]
+
+
+def test_a_loaded_position_is_never_dropped_without_a_word():
+    pipe = sp.from_iterable(range(10)).detshuffle()
+    first, second = sp.DataLoader2(pipe, seed=1), sp.DataLoader2(pipe)
+    list(first)
+    given = list(islice(first, 4))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(sp.StateError, match="loader.epoch"):
+        second.set_epoch(0)
+    with pytest.raises(sp.StateError, match="seed"):
+        second.seed(2)
+    second.seed(1)
+    second.set_epoch(1)
+    assert sorted([*given, *second]) == list(range(10))
+    second.set_epoch(0)  # now that it has been used
+    assert len(list(second)) == 10

@@ -49,9 +49,10 @@ def test_a_plan_cannot_be_changed_and_planning_leaves_the_pipe_alone():
     [
         (NUMBERS.sharding_filter().concat(NUMBERS.sharding_filter()), []),
         (NUMBERS.concat(NUMBERS).sharding_filter(), []),
-        (NUMBERS.sharding_filter().zip(NUMBERS.cycle()), []),
-        (NUMBERS.sharding_filter().mux(NUMBERS).batch(2), [(When.ON_SEVERAL_RANKS, "mux", None)]),
-        (NUMBERS.resample(4).concat(NUMBERS.resample(4)), [(When.ALWAYS, "concat", None)]),
+        (NUMBERS.sharding_filter().zip(NUMBERS.cycle().replicate()), []),
+        (NUMBERS.sharding_filter().zip(NUMBERS.cycle()), [(When.ON_SEVERAL_RANKS, "zip", sp.GraphError)]),
+        (NUMBERS.sharding_filter().mux(NUMBERS).batch(2), [(When.ON_SEVERAL_RANKS, "mux", sp.GraphError)]),
+        (NUMBERS.resample(4).concat(NUMBERS.resample(4)), []),
         (NUMBERS.resample(4).concat(NUMBERS.resample(4, seed=1)), []),
     ],
 )
@@ -63,7 +64,10 @@ def test_stages_that_a_service_adds_are_validated_with_the_graph_that_they_follo
     served = sp.ThreadedReadingService(1)._serve(NUMBERS.sharding_filter().mux(NUMBERS))
     assert [problem.stage for problem in make_plan(served.map(abs)).problems] == ["mux"]
     problems = [(one.when, one.stage, one.error) for one in make_plan(served.batch(2).map(len)).problems]
-    assert problems == [(When.AFTER_A_RESIZE, "batch", sp.StateError), (When.ON_SEVERAL_RANKS, "mux", None)]
+    assert problems == [
+        (When.AFTER_A_RESIZE, "batch", sp.StateError),
+        (When.ON_SEVERAL_RANKS, "mux", sp.GraphError),
+    ]
 
 
 # Split

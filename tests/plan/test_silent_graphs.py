@@ -26,26 +26,36 @@ def read(pipe, workers=0):
         (SPLIT.concat(N), "stage concat: its input number 2"),
         (N.mux(SPLIT).batch(2), "stage mux: its input number 1"),
         (SPLIT.zip(SPLIT.concat(SPLIT, N)), "stage concat: its input number 3"),
+        (SPLIT.zip(N.cycle()), "stage zip: its input number 2"),
         (N.resample(4).zip(N), "stage zip: its input number 2"),
     ],
 )
 def test_a_branch_that_is_not_split(pipe, message):
-    with pytest.warns(UserWarning, match=f"{message} is not split.*sharding_filter"):
+    with pytest.raises(sp.GraphError, match=f"{message} is not split.*sharding_filter.*replicate"):
         list(ranked(pipe, 0, 2))
-    assert read(pipe) == list(pipe)  # one rank has nothing to be warned of
+    assert read(pipe) == list(pipe)
 
 
-@pytest.mark.parametrize("pipe", [N.concat(N).sharding_filter(), SPLIT.concat(SPLIT), SPLIT.zip(N.cycle())])
+@pytest.mark.parametrize(
+    "pipe", [N.concat(N).sharding_filter(), SPLIT.concat(SPLIT), SPLIT.zip(N.cycle().replicate())]
+)
 def test_branches_that_are_split_or_need_not_be(pipe):
     assert len(list(ranked(pipe, 0, 2))) == len(list(pipe)) // 2
 
 
-@pytest.mark.parametrize("combine", ["zip", "mux", "concat"])
-def test_two_branches_that_resample_with_one_seed(combine):
-    left, right = sp.from_iterable(range(100)), sp.from_iterable(range(100))
-    with pytest.warns(UserWarning, match=rf"stage {combine}: .*resample\(seed=1\)"):
-        list(getattr(left.resample(20), combine)(right.resample(20).map(abs)))
-    list(getattr(left.resample(20), combine)(right.resample(20, seed=1)))
+def test_every_rank_gets_all_of_a_replicated_branch():
+    assert [list(ranked(SPLIT.concat(N.header(2).replicate()), rank, 2)) for rank in range(2)] == [
+        [0, 2, 4, 6, 0, 1],
+        [1, 3, 5, 7, 0, 1],
+    ]
+    assert list(ranked(N.replicate().batch(8), 1, 2)) == [list(range(8))]
+    with pytest.raises(sp.GraphError, match="no sharding_filter.*replicate"):
+        list(ranked(N.batch(8), 1, 2))
+
+
+def test_two_branches_that_resample_with_one_seed_draw_differently():
+    left, right = sp.from_iterable(range(10**6)), sp.from_iterable(range(10**6))
+    assert len(set(left.resample(20).concat(right.resample(20).map(abs)))) == 40
 
 
 def test_a_seed_gives_other_draws_and_zipping_one_pipe_with_itself_gives_the_same():

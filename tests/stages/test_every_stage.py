@@ -74,6 +74,7 @@ VALUES = {
     ),
     "bucket": (N.bucket(abs, batch_size=2, boundaries=[2]), [[0, 1], [3, 4], [5, 6], [2]]),
     "in_memory_cache": (N.map(str).in_memory_cache(), list("0123456")),
+    "replicate": (N.replicate(), list(range(7))),
     "sharding_filter": (N.sharding_filter(), list(range(7))),
 }
 

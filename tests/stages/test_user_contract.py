@@ -104,6 +104,23 @@ def test_a_look_at_the_first_item_uses_up_nothing(make, service):
         assert list(islice(loader, 4)) == expected
 
 
+class SomeInEachPass(GoesOn):
+    def __iter__(self):
+        return islice(super().__iter__(), 4)
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_an_object_that_gives_some_items_in_each_pass_resumes_between_epochs(service):
+    def new():
+        return sp.DataLoader2(sp.from_iterable(SomeInEachPass()), reading_service=SERVICES[service])
+
+    with new() as first, new() as second:
+        given = [*first, *first]
+        second.load_state_dict(first.state_dict())
+        second.set_epoch(2)
+        assert [*given, *second, *second] == list(range(16))
+
+
 def test_ranks_that_break_at_one_step_go_on_from_one_place():
     loaders = [ranked(sp.from_iterable(GoesOn()).sharding_filter(), rank, 3) for rank in range(3)]
     given = [n for _ in range(3) for loader in loaders for n in islice(loader, 4)]

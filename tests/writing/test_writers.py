@@ -133,9 +133,8 @@ def test_shards_roll_over_and_are_indexed(s3, tmp_path, store, limit):
     assert (len(samples(folder)), list(samples(folder).map(number))) == (10, list(range(10)))
     with pytest.raises(sp.ShardError, match=r"t-000\.tar': it exists"):
         sp.ShardWriter(f"{folder}/t-%03d.tar")
-    with pytest.warns(UserWarning, match=r"t-001\.tar' was there before"):
-        write(sp.ShardWriter(f"{folder}/t-%03d.tar", overwrite=True), [7])
-    assert list(samples(folder).map(number)) == [7, *range(4, 10)]
+    write(sp.ShardWriter(f"{folder}/t-%03d.tar", overwrite=True), [7])
+    assert (len(samples(folder)), list(samples(folder).map(number))) == (1, [7])
 
 
 def test_an_upload_is_tried_again(s3):
@@ -165,10 +164,9 @@ def test_after_a_kill_no_part_of_a_shard_is_listed(tmp_path):
     assert list(samples(tmp_path).map(number)) == list(samples(tmp_path / "*").map(number)) == [0, 1]
 
 
-def test_a_writer_that_is_never_closed_warns(tmp_path):
-    with pytest.warns(UserWarning, match="never closed"):
-        sp.TarWriter(tmp_path / "a.tar").write({"__key__": "a", "cls": 0})
-    assert visible(tmp_path) == []
+def test_a_writer_that_is_dropped_finishes_its_shard(tmp_path):
+    sp.TarWriter(tmp_path / "a.tar").write({"__key__": "a", "cls": 4})
+    assert list(samples(tmp_path).map(number)) == [4]
 
 
 @pytest.mark.parametrize("pattern", ["a.tar", "a-{0..9}.tar", "%d-%d.tar"])

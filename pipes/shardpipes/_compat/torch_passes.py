@@ -8,12 +8,10 @@ or forks or pickles it for a worker. From then on, two of that iterator's method
 from __future__ import annotations
 
 import ctypes
-import multiprocessing
 import os
-import pickle
 import time
 import weakref
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing.heap import Arena
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -40,6 +38,7 @@ class Passes:
     def __init__(self) -> None:
         self.is_split_by_a_caller = False
         self._shared: Any = _Shared()
+        self._arena: Arena | None = None
         self._used_starts: list[int] = []
         self._iterator: Any = lambda: None
         self._is_used = False
@@ -58,8 +57,8 @@ class Passes:
         """Begin a pass, unless this is the iterator of the present one."""
         if self._iterator() is iterator:
             return
-        if iterator._num_workers and not hasattr(self._shared, "_wrapper"):
-            self._shared = multiprocessing.RawValue(_Shared)
+        if iterator._num_workers and self._arena is None:
+            self._share(Arena(ctypes.sizeof(_Shared)))
         self._begin()
         self.is_split_by_a_caller = is_split_by_a_caller()
         own = self._iterator = weakref.ref(iterator)  # a cycle would keep the workers alive
@@ -75,6 +74,9 @@ class Passes:
 
         iterator._next_data, iterator._reset = next_data, reset
 
+    def _share(self, arena: Arena) -> None:
+        self._arena, self._shared = arena, _Shared.from_buffer(arena.buffer)
+
     def _begin(self) -> None:
         shared = self._shared
         # StatefulDataLoader goes straight on from a loaded state whose pass had ended.
@@ -84,19 +86,15 @@ class Passes:
         shared.start, self._is_used = time.monotonic_ns(), False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is pickled only on its way to a worker. See `SharedEpoch` for the second pickler."""
-        shared = bytes(ForkingPickler.dumps(self._shared))
-        return _arrive_in_worker, (shared, self._used_starts, self.is_split_by_a_caller)
+        """It is pickled only on its way to a worker."""
+        return _arrive_in_worker, (self._arena, self._used_starts, self.is_split_by_a_caller)
 
 
-def _arrive_in_worker(shared: bytes, used_starts: list[int], is_split: bool) -> Passes:
+def _arrive_in_worker(arena: Arena, used_starts: list[int], is_split: bool) -> Passes:
     global _passes_of_this_worker
     passes = _passes_of_this_worker = Passes()
-    passes._shared, passes._used_starts, passes.is_split_by_a_caller = (
-        pickle.loads(shared),
-        used_starts,
-        is_split,
-    )
+    passes._share(arena)
+    passes._used_starts, passes.is_split_by_a_caller = used_starts, is_split
     return passes
 
 

@@ -9,6 +9,7 @@ from shardpipes._graph.pipe import Pipe, info_of, inputs_of, pipes_in, stage_of
 from shardpipes._graph.stage import Effect
 from shardpipes._io.urls import Shard
 from shardpipes._model.keys import Files
+from shardpipes._model.stream_info import Kind
 
 _KEEP_NAMES = Effect.LISTS, Effect.NONE, Effect.PASSES, Effect.RENUMBERS
 
@@ -16,15 +17,15 @@ _KEEP_NAMES = Effect.LISTS, Effect.NONE, Effect.PASSES, Effect.RENUMBERS
 def files_read_by(pipe: Pipe) -> Files:
     """Return the files of all the graph's readers, as far as they are known before it runs."""
     read: list[tuple[ShardFormat, Sequence[Shard]]] = []
-    is_complete, waiting = True, [pipe]
+    is_complete, waiting = True, [(pipe, info_of(pipe).shard_format)]
     while waiting:
-        part = waiting.pop()
-        if (shard_format := info_of(part).shard_format) is None:
+        part, shard_format = waiting.pop()
+        if info_of(part).kind is not Kind.MEMBERS:  # the stage that groups members has the rule for keys
+            shard_format = info_of(part).shard_format
+        if shard_format is None:
             continue
         if any(info_of(source).shard_format is not None for source in inputs_of(part)):
-            # The stage that groups a tar's members has the rule for keys.
-            read += [(shard_format, ())]
-            waiting += inputs_of(part)
+            waiting += [(source, shard_format) for source in inputs_of(part)]
             continue
         stages = [stage_of(one) for source in inputs_of(part) for one in pipes_in(source)]
         is_complete &= all(stage.behaviour.effect in _KEEP_NAMES or stage.only_filters for stage in stages)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import multiprocessing
 import os
-import pickle
 import time
 import weakref
 from collections.abc import Sequence
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing.heap import Arena
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
+
+_Mirror = ctypes.c_uint64 * 2
+"""An epoch, and the time at which it was set."""
 
 _cells: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()
 
@@ -24,11 +25,12 @@ class SharedEpoch:
     """An epoch number that child processes follow. It takes shared memory only once a child is started."""
 
     def __init__(
-        self, epoch: int, mirror: bytes | None = None, place: tuple[int, int] | None = None, set_at: int = 1
+        self, epoch: int, arena: Arena | None = None, place: tuple[int, int] | None = None, set_at: int = 1
     ) -> None:
         self._epoch, self._set_at = epoch, set_at
-        self._owner = os.getpid() if mirror is None else None
-        self._mirrors: dict[str, Any] = {} if mirror is None else {"spawn": pickle.loads(mirror)}
+        self._owner = os.getpid() if arena is None else None
+        self._arena = arena
+        self._mirrors: dict[str, Any] = {} if arena is None else {"spawn": _Mirror.from_buffer(arena.buffer)}
         self._place = place
         _cells.add(self)
 
@@ -67,10 +69,10 @@ class SharedEpoch:
         if get_spawning_popen() is None:
             return SharedEpoch, (self.epoch,)
         if "spawn" not in self._own_mirrors():
-            self._mirrors["spawn"] = multiprocessing.RawArray(ctypes.c_uint64, (self._epoch, self._set_at))
-        # The pickler that is at work may be older than multiprocessing's reducers for shared values.
-        mirror = bytes(ForkingPickler.dumps(self._mirrors["spawn"]))
-        return SharedEpoch, (self._epoch, mirror, process_group(), self._set_at)
+            self._arena = Arena(ctypes.sizeof(_Mirror))
+            self._mirrors["spawn"] = _Mirror.from_buffer(self._arena.buffer)
+            self._mirrors["spawn"][:] = self._epoch, self._set_at
+        return SharedEpoch, (self._epoch, self._arena, process_group(), self._set_at)
 
     def _own_mirrors(self) -> dict[str, Any]:
         """The shared copies of the epoch. A child that sets an epoch or starts workers gets its own."""
@@ -90,7 +92,7 @@ def _before_fork() -> None:
     if get_worker_info() is None and (cells := [c for c in list(_cells) if "fork" not in c._own_mirrors()]):
         memory = mmap.mmap(-1, 16 * len(cells))
         for number, cell in enumerate(cells):
-            cell._mirrors["fork"] = (ctypes.c_uint64 * 2).from_buffer(memory, 16 * number)
+            cell._mirrors["fork"] = _Mirror.from_buffer(memory, 16 * number)
             cell._mirrors["fork"][:] = cell._epoch, cell._set_at
 
 

@@ -97,7 +97,8 @@ def _is_visible(path: str) -> bool:
     """Spark and others keep their own files in folders such as `_temporary`."""
     *folders, name = path.split("/")
     return name[:1] != "." and not any(
-        one[:1] == "." or one == INDEX_FOLDER or (one[:1] == "_" and "=" not in one) for one in folders
+        one[:1] == "." or one in (INDEX_FOLDER, "lost+found") or (one[:1] == "_" and "=" not in one)
+        for one in folders
     )
 
 
@@ -219,6 +220,8 @@ def _list_remote(url: str, options: Options, method: str) -> dict[str, Shard]:
     """Call the filesystem's `ls`, `find` or `glob`, and return the files that it finds by their full URLs."""
 
     def entries(filesystem: Any, path: str) -> tuple[str, Iterable[Mapping[str, Any]]]:
+        if method == "find" and _lists_folder_by_folder(filesystem):
+            return path, list(_walk(filesystem, path))
         found = getattr(filesystem, method)(path, detail=True)
         return path, found.values() if isinstance(found, Mapping) else found
 
@@ -235,6 +238,21 @@ def _list_remote(url: str, options: Options, method: str) -> dict[str, Shard]:
         if info["type"] != "directory" and "::" not in info["name"] and not name.endswith("/"):
             shards[name] = Shard(name, info.get("size"), filesystems.version_of(info), options, listed=True)
     return shards
+
+
+def _lists_folder_by_folder(filesystem: Any) -> bool:
+    """Whether `find` is fsspec's own, which silently leaves out a folder that it fails to list."""
+    find = getattr(type(filesystem), "_find", type(filesystem).find)
+    return bool(find.__module__ in ("fsspec.spec", "fsspec.asyn"))
+
+
+def _walk(filesystem: Any, folder: str) -> Iterator[Mapping[str, Any]]:
+    for info in filesystem.ls(folder, detail=True):
+        path = info["name"].rstrip("/")
+        if info["type"] != "directory":
+            yield info
+        elif path != folder.rstrip("/") and _is_visible(f"{path.rpartition('/')[2]}/"):
+            yield from _walk(filesystem, info["name"])
 
 
 def _glob_matches(pattern: str, names: list[str]) -> list[str]:

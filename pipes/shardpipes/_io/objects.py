@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import secrets
 import tempfile
@@ -71,6 +72,15 @@ def write(url: str, options: Options, data: bytes) -> None:
         file.discard()
 
 
+class _OwnFile(io.FileIO):
+    """A forked child flushes its copy of a buffer when it ends, which would write those bytes twice."""
+
+    writer_pid = 0
+
+    def write(self, data: Any) -> int:
+        return super().write(data) if self.writer_pid == os.getpid() else len(data)
+
+
 class NewFile:
     """A new file, written to a hidden local file that `publish` then renames or uploads."""
 
@@ -86,13 +96,14 @@ class NewFile:
         try:
             os.makedirs(folder or ".", exist_ok=True)
             opener = open_privately if protocol(url) else None  # a local file keeps this file's permissions
-            self._file = open(self._path, "xb", 1 << 20, opener=opener)  # noqa: SIM115
+            self._file = io.BufferedWriter(_OwnFile(self._path, "x", opener=opener), 1 << 20)
         except OSError as error:
             raise self._unwritable(error) from None
         self._remove = weakref.finalize(self, remove_quietly, self._path, os.getpid())
         self.size = 0
 
     def write(self, data: bytes) -> None:
+        self._file.raw.writer_pid = os.getpid()
         try:
             self.size += self._file.write(data)
         except OSError as error:

@@ -8,11 +8,12 @@ from __future__ import annotations
 from typing import Any
 
 from shardpipes._graph.pipe import Pipe, pipes_in, stage_of
+from shardpipes._model import user_state
 from shardpipes._model.item import State
 from shardpipes._model.state_notes import IDENTITY, note_name, notes_in, take_notes, without_notes
 from shardpipes._stages.runtime.noted_objects import PLACES, PlacesNote
 from shardpipes._stages.runtime.user_iterator import OWN, Checkpoint
-from shardpipes._stages.runtime.users_object import Calls, Place
+from shardpipes._stages.runtime.users_object import Calls, Place, lacks_buffers
 from shardpipes._stages.sources.datasets import DatasetIndexes
 
 _OBJECTS = note_name("objects", 0)
@@ -27,12 +28,21 @@ def upgraded(state: State, pipe: Pipe) -> State:
     return _with_places(state)
 
 
+def _is_replayed(own: Any) -> bool:
+    """Loading such a state would lose samples, so the object is read again from its start."""
+    return bool(own) and lacks_buffers(user_state.from_text(own))
+
+
 def _with_places(state: State) -> State:
     if isinstance(state, list | tuple):
         return list(map(_with_places, state))
     if type(state) is not dict:
         return state
-    notes = {name: _with_places(part) for name, part in state.items() if name != _OBJECTS}
+    notes = {
+        name: _with_places(part)
+        for name, part in state.items()
+        if name != _OBJECTS and not (name.startswith(f"{OWN} ") and _is_replayed(Checkpoint(*part).own))
+    }
     if _OBJECTS in state:
         [objects] = state[_OBJECTS]
         starts, places = zip(*(_start_and_place(*one) for one in objects), strict=True)
@@ -42,6 +52,8 @@ def _with_places(state: State) -> State:
 
 def _start_and_place(starts: list[Any], reached: list[Any] | None) -> tuple[Place | None, Place | None]:
     """Version 2 noted the object's state ahead of each pass, and the stream's state after its last item."""
+    if _is_replayed(reached and reached[0]) or any(_is_replayed(start[1]) for start in starts):
+        return None, None
     place = reached and _place(*reached)
     if not starts:
         return place or None, place or None

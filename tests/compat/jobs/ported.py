@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import torch.distributed as dist
@@ -19,9 +18,7 @@ found["bare"] = list(uneven)
 for epoch in range(2):
     shuffled.set_epoch(epoch)
     found["epochs"].append(list(shuffled))
-with warnings.catch_warnings(record=True, action="always") as caught:
-    list(shuffled)
-found["warning"] = str(caught[0].message)
+found["epochs"].append(list(shuffled))
 Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(found))
 dist.barrier()
 dist.destroy_process_group()

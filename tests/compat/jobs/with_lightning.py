@@ -1,12 +1,10 @@
 import itertools
-import warnings
 
 import lightning
 import torch
-from common import OUT, changed_graph, loader, long_runs, report, row, workers_for
+from common import OUT, changed_graph, graph, loader, long_runs, report, row, workers_for
 
 import shardpipes as sp
-from shardpipes.lightning import ExactResume
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -22,14 +20,14 @@ class Model(lightning.LightningModule):
         return self.layer(batch["x"]).mean()
 
     def validation_step(self, marked):
-        batch, is_padding = marked
+        batch, is_padding = (marked, False) if isinstance(marked, dict) else marked
         self.validated += [] if is_padding else batch["number"].tolist()
 
     def predict_step(self, batch):
         return batch["number"].tolist()
 
     def predict_dataloader(self):
-        return loader(False, train=False, uneven="allow")
+        return loader(False, train=False, uneven=None)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -61,11 +59,10 @@ def trainer(**options):
 
 
 def fit(counted, model, checkpoint=None):
-    callbacks = [] if counted else [ExactResume()]
     workers = workers_for(checkpoint)
     training = loader(counted, workers=workers)
     validation = loader(counted, train=False, workers=workers, mark_padding=True)
-    trainer(max_epochs=3, callbacks=callbacks).fit(model, training, validation, ckpt_path=checkpoint)
+    trainer(max_epochs=3).fit(model, training, validation, ckpt_path=checkpoint)
     return model
 
 
@@ -126,10 +123,10 @@ trainer(max_epochs=1, limit_val_batches=0, callbacks=[SkipSecondBatch()]).fit(
     model := Model(), loader(True, workers=0)
 )
 results["after a skip"] = [step["batch"] for step in model.steps]
-results["predicted"] = sum(trainer().predict(Model(), loader(True, train=False, uneven="allow")), [])
+results["predicted"] = sum(trainer().predict(Model(), loader(True, train=False, uneven=None)), [])
 results["predicted from a hook"] = sum(trainer().predict(Model()), [])
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    trainer(max_epochs=1, limit_val_batches=0).fit(Model(OUT / "warned"), loader(False))
-results["warnings"] = [str(warning.message) for warning in caught]
+for counted in (True, False):
+    with_defaults = sp.DataLoader2(graph(counted))  # nothing but Lightning says that this is evaluation
+    trainer().validate(model := Model(), with_defaults, verbose=False)
+    results[f"validated with defaults counted={counted}"] = model.validated
 report(results)

@@ -204,10 +204,9 @@ def test_two_ranks_under_torchrun(tmp_path):
     assert first["seed"] == second["seed"] == 2**63 + 5
     assert (first["with a loader"], second["with a loader"]) == ([0, 2, 4], [1, 3, 5])
     assert (first["bare"], second["bare"]) == ([0, 2, 4], [1, 3, 5])
-    for epoch in range(2):
+    for epoch in range(3):  # the last one has had no set_epoch
         assert sorted(first["epochs"][epoch] + second["epochs"][epoch]) == NUMBERS
-    assert first["epochs"][0] != first["epochs"][1]
-    assert "each pass over a bare datapipe has the same order" in first["warning"]
+    assert len(set(map(tuple, first["epochs"]))) == 3
 
 
 def test_sample_multiplexer_keeps_the_proportions():
@@ -220,9 +219,9 @@ def test_threadpool_map_runs_its_calls_side_by_side():
     assert sorted(IterableWrapper("abc").threadpool_map(lambda _: barrier.wait(), max_workers=3)) == [0, 1, 2]
 
 
-def test_a_split_after_a_shuffle_warns_of_overlap():
-    with pytest.warns(UserWarning, match="the parts will overlap"):
-        IterableWrapper(NUMBERS).shuffle().random_split({"a": 1, "b": 1}, 0)
+def test_a_split_after_a_shuffle_is_refused():
+    with pytest.raises(sp.GraphError, match="overlap"):
+        list(IterableWrapper(NUMBERS).shuffle().random_split({"a": 1, "b": 1}, 0)[0])
 
 
 @pytest.mark.parametrize(
@@ -480,3 +479,30 @@ class TestDataloader2Names:
         adapter = dataloader2.Shuffle(None)
         running = sp.DataLoader2(IterableWrapper([1]), adapter, service)
         assert (list(running), calls, running.datapipe_adapter_fns) == ([1], ["init", "reset"], [adapter])
+
+
+def test_the_order_follows_torchs_seed_unless_the_loader_has_one():
+    def order(torch_seed, **options):
+        torch.manual_seed(torch_seed)
+        return list(sp.DataLoader2(IterableWrapper(NUMBERS).shuffle(), **options))
+
+    assert order(1) == order(1) != order(2)
+    assert order(1, seed=5) == order(2, seed=5)
+
+
+def test_each_pass_gets_copies_of_the_wrapped_items():
+    pipe = IterableWrapper([io.StringIO("text")]).map(lambda stream: stream.read())
+    assert list(pipe) == list(pipe) == ["text"]
+
+
+@pytest.mark.parametrize(
+    "lose",
+    [
+        lambda: list(IterableWrapper([{"question": {"text": "q"}, "answer": {"text": "a"}}]).flatten()),
+        lambda: list(IterableWrapper([(1, 2)]).slice([0, 5])),
+        lambda: IterableWrapper([("a", 1), ("a", 2)]).to_map_datapipe()["a"],
+    ],
+)
+def test_what_torchdata_loses_with_a_warning_is_an_error(lose):
+    with pytest.raises(sp.PipeError):
+        lose()

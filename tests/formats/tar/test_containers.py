@@ -185,7 +185,7 @@ def test_a_file_that_is_no_tar_says_what_it_looks_like(read, data, message):
 def test_a_tar_with_no_samples_gives_nothing_but_an_endless_graph_raises(read, tmp_path):
     assert list(read(tar_bytes([]))) == []
     read(tar_bytes([("README", b"")]))
-    with pytest.raises(sp.ShardError, match="holds a sample. Its files, such as 'README'"):
+    with pytest.raises(sp.ShardError, match="neither this shard nor any other holds a sample"):
         sp.list_shards(tmp_path / "shard").resample().load_tar().group_by_key().peek()
     read(tar_bytes([(f"{n}.png", b"") for n in range(999)]))
     endless = sp.list_shards(tmp_path / "shard").resample().load_tar().group_by_key()

@@ -1,8 +1,6 @@
 """`exclude`, on its own and when it changes on resume."""
 
 import os
-import re
-import warnings
 from collections import Counter, deque
 
 import pytest
@@ -56,7 +54,9 @@ GRAPHS = {
     "skipping": lambda data, read, keys: (
         shuffled(data).decode(on_error="skip").map(read).batch(3).exclude(keys)
     ),
-    "cached": lambda data, read, keys: shuffled(data).map(read).in_memory_cache().batch(3).exclude(keys),
+    "cached": lambda data, read, keys: (
+        samples(data).sharding_filter().map(read).in_memory_cache().batch(3).exclude(keys)
+    ),
     "two laps": lambda data, read, keys: (
         shuffled(data).cycle(2).detshuffle(4).map(read).batch(3).exclude(keys)
     ),
@@ -131,19 +131,13 @@ def test_samples_that_a_stage_holds_after_reading_them_may_be_excluded(data, nam
     assert all(seen[n] <= due[n] if n in ever_excluded else seen[n] == due[n] for n in EVERY)
 
 
-def test_collated_batches_that_a_shuffle_holds_keep_their_samples_with_a_warning_that_names_them(data):
-    pipe, excluded = (
-        batches(data, 2).collate().detshuffle(3).map(lambda batch: batch.tolist()),
-        set(EVERY[::2]),
-    )
+def test_samples_that_wait_in_collated_batches_are_excluded_too(data):
+    pipe = batches(data, 2).collate().detshuffle(3).map(lambda batch: batch.tolist())
+    excluded = set(EVERY[::2])
     first, states = run(pipe, 1, steps=2)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        second, states = run(pipe.exclude(keys(excluded)), 1, states, 2)
-        rest, _ = run(pipe.exclude(keys(excluded)), 1, states)
-    taken_before = set(flat(batches(data, 2).header(2 + 3)))
-    assert sorted(flat(first, second, rest)) == sorted(set(EVERY) - (excluded - taken_before))
-    named = {int(key) for warning in caught for key in re.findall(r"'(\d+)'", str(warning.message))}
-    assert named == excluded & set(flat(second, rest)) != set()
+    second, states = run(pipe.exclude(keys(excluded)), 1, states, 2)
+    rest, _ = run(pipe.exclude(keys(excluded)), 1, states)
+    assert sorted(flat(second, rest)) == sorted(set(EVERY) - excluded - set(flat(first)))
 
 
 @pytest.mark.parametrize("lag", [0, 1])
@@ -229,9 +223,9 @@ def test_a_change_of_keys_is_exact_although_the_position_is_behind(data, ranks):
     assert sorted(flat(rest)) == sorted(set(whole[whole.index(first[-1][-1]) + 1 :]) - set(after))
 
 
-def test_a_change_to_a_list_that_was_too_long_to_save_warns_if_the_position_is_behind(data):
+def test_a_change_to_a_list_that_was_too_long_to_save_is_refused_if_the_position_is_behind(data):
     _, states = run(batches(data).exclude(keys(range(40, 1100))), 1, steps=3, lag=1)
-    with pytest.warns(UserWarning, match="excluded keys have changed"):
+    with pytest.raises(sp.StateError, match="excluded keys have changed"):
         run(batches(data).exclude(["00002"]), 1, states)
 
 

@@ -28,7 +28,7 @@ def test_the_error_lists_the_changes_and_names_the_option(data):
     _, states = run(batches(data), 1, steps=4)
     (data / "001.tar").unlink()
     with pytest.raises(sp.StateError) as caught:
-        sp.DataLoader2(batches(data, 2, buffer=5)).load_state_dict(states)
+        sp.DataLoader2(batches(data / "*.tar", 2, buffer=5)).load_state_dict(states)
     for words in (
         "1 shard was removed ('001.tar')",
         "buffer_size changed from 8 to 5",
@@ -136,7 +136,7 @@ def test_any_shard_may_be_deleted_at_any_time(data, tmp_path, index, steps):
     first, states = run(batches(sp.list_shards(data, index=index), buffer=3), 2, steps=steps)
     for shard in range(len(SIZES)):
         (data / f"00{shard}.tar").rename(tmp_path / "away")
-        rest, _ = run(batches(sp.list_shards(data, index=index)), 3, states)
+        rest, _ = run(batches(sp.list_shards(data / "*.tar", index=index)), 3, states)
         assert sorted(flat(rest)) == sorted(set(EVERY) - numbers_of(shard) - set(flat(first)))
         (tmp_path / "away").rename(data / f"00{shard}.tar")
 
@@ -147,7 +147,7 @@ def test_a_damaged_shard_is_removed_after_it_has_stopped_the_run(data):
     with pytest.raises(sp.ShardError, match="003.tar"):
         first.extend(iter(loader))
     (data / "003.tar").unlink()
-    rest, _ = run(batches(data), 1, loader.state_dict())
+    rest, _ = run(batches(data / "*.tar"), 1, loader.state_dict())
     assert sorted(flat(rest)) == sorted(set(EVERY) - numbers_of(3) - set(flat(first)))
 
 
@@ -277,7 +277,7 @@ def rewritten(data):
 
 def without_a_shard(data):
     (data / "003.tar").unlink()
-    return data
+    return data / "*.tar"
 
 
 REFUSED = {
@@ -288,7 +288,8 @@ REFUSED = {
     "header's stop may not change": tuple(lambda data, n=n: batches(data).header(n) for n in (8, 9)),
     "'003.tar' has been written again": (lambda data: batches(data, interleave=6), rewritten),
     "no sharding_filter follows": tuple(
-        lambda data, n=n: sp.list_shards(data).load_tar().group_by_key().detshuffle(n) for n in (4, 5)
+        lambda data, n=n: sp.list_shards(data).load_tar().group_by_key().detshuffle(n).replicate()
+        for n in (4, 5)
     ),
     "taken one of its lists apart": tuple(
         lambda data, n=n: batches(data, 4, buffer=n).unbatch() for n in (4, 5)

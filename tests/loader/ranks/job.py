@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 
 import shardpipes as sp
 from loader.ranks import graphs
+from random_graphs import Repeatable
 from support import number, samples
 
 RESUMED = ("counted", "uncounted", "mixture", "resample", "skip")
@@ -61,6 +62,7 @@ def epochs():
         len(loader(graphs.build("counted", data))),
         len(loader(graphs.build("counted", data), uneven="drop")),
     )
+    results["evaluated"] = list(sp.DataLoader2(sp.graph("samples", data, train=False).map(number).batch(4)))
     results["allow"] = list(loader(graphs.build("uncounted", data), uneven="allow"))
 
     in_order = sp.list_shards(data).sharding_filter().load_tar().group_by_key()
@@ -96,9 +98,7 @@ def epochs():
 
     if rank == 0:
         results["alone"] = list(loader(graphs.build("uncounted", data), rank=0, world_size=1))
-        with warnings.catch_warnings(record=True, action="always") as warned:
-            results["alone unsplit"] = list(sp.DataLoader2(samples(data).map(number)))
-        results["unsplit warnings"] = [str(warning.message) for warning in warned]
+        results["alone unsplit"] = list(sp.DataLoader2(samples(data).replicate().map(number)))
     dist.barrier()
 
     sums = torch.zeros(2)
@@ -112,6 +112,15 @@ def epochs():
     pair, single = dist.new_group([0, world_size - 1]), dist.new_group([1])
     group = single if 0 < rank < world_size - 1 else pair
     results["group"] = train(loader(graphs.build("uncounted", data), group=group), group)
+
+
+def counts():
+    """Each rank has a cache of its own, as it would on a node of its own."""
+    os.environ["XDG_CACHE_HOME"] = str(out / f"cache-{rank}")
+    for turn in range(world_size):
+        if turn == rank:
+            results["length"] = len(sp.list_shards(data).load_parquet())
+        dist.barrier()
 
 
 def siblings():
@@ -154,6 +163,11 @@ def faults():
         loader(sp.from_iterable(range(9)).sharding_filter().cycle(), seed=40 + (rank == 1), timeout=1)
     )
     results["alone"] = failure(loader(graphs.build("counted", data), seed=50, timeout=1) if rank == 0 else [])
+
+    shuffled_apart = map(int, torch.randperm(40, generator=torch.Generator().manual_seed(rank)))
+    results["items"] = failure(
+        loader(sp.from_iterable(Repeatable(list(shuffled_apart))).sharding_filter(), seed=55, timeout=5)
+    )
 
     results["killed"] = None
     report()
@@ -254,10 +268,13 @@ def changed():
     results["carry"] = train(carrying) + train(carrying)
     if is_first:
         dcp.save({"loader": carrying}, checkpoint_id=out / "carrying")
-    documents = graphs.shuffled(sp.list_shards(data)).map(lambda sample: [number(sample) + 1] * 3)
+    documents = graphs.shuffled(sp.list_shards(data)).map(
+        lambda sample: {"__key__": sample["__key__"], "input_ids": [number(sample) + 1] * 3}
+    )
+    delayed = documents.scan(lambda held, document: ([document], held), [], flush=list)
     pipes = {
         "pack": documents.pack(4 if is_first else 5, window=3).map(lambda row: row["input_ids"].tolist()),
-        "scan": documents.scan(lambda held, tokens: (tokens, [held]), [], flush=lambda held: [held]),
+        "scan": delayed.map(lambda document: document["input_ids"]),
     }
     for name, pipe in pipes.items():
         running = loader(pipe if is_first else pipe.exclude(["00099"]), on_change="continue")

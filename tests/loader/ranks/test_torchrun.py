@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from loader.ranks.graphs import build, numbers
+from row_files import numbered_files
 from support import ROOT, epochs, numbered_shards, plain_torchrun, torchrun
 
 SIZES = [13, 2, 0, 21, 5, 9]
@@ -62,6 +63,23 @@ def test_the_length_includes_padding(ranks):
     assert of(ranks, "length") == [[len(ranks[0]["counted"][0]), len(ranks[0]["counted drop"])]] * len(ranks)
 
 
+def test_a_plain_loop_evaluates_each_sample_once(ranks):
+    assert sorted(n for batches in of(ranks, "evaluated") for batch in batches for n in batch) == EVERY
+
+
+def test_a_job_opens_each_remote_parquet_file_once_for_its_count(web, tmp_path):
+    numbered_files(tmp_path, "parquet", [300, 400, 500])
+
+    def footers_read(ranks):
+        web.requests.clear()
+        (out := tmp_path / str(ranks)).mkdir(exist_ok=True)
+        assert of(job("counts", ranks, f"{web.url}/00{{0..2}}.parquet", out), "length") == [1200] * ranks
+        return sum(request.size > 4096 for request in web.requests)  # listing reads the first bytes too
+
+    assert footers_read(1) == footers_read(3) > 0
+    assert footers_read(1) == 0  # the counts are in its cache
+
+
 def test_allow_leaves_the_steps_uneven(ranks):
     assert numbers(real(of(ranks, "allow"))) == EVERY
     assert len({len(steps) for steps in of(ranks, "allow")}) > 1
@@ -87,7 +105,6 @@ def test_looks_on_rank_0_and_a_break_disturb_nothing(ranks, uneven):
 
 def test_validation_on_rank_0_alone(ranks):
     assert numbers(real([ranks[0]["alone"]])) == ranks[0]["alone unsplit"] == EVERY
-    assert "no sharding_filter" in ranks[0]["unsplit warnings"][0]
 
 
 def test_distributed_validation_gives_the_metric_of_one_process(ranks):
@@ -127,6 +144,7 @@ def test_ranks_that_disagree_or_die_give_a_clear_error(faults, count):
     assert "number of shards changed from 1 to 6" in first["data"]
     assert "its first step (from a loaded state) is 0, not 1" in first["state"]
     assert "did not start" in first["endless"]
+    assert "other items on this rank than on another" in f"{first['items']} {second['items']}"
     assert "DistributedReadingService(rank=0, world_size=1)" in first["alone"]
     assert re.match(r"WorkerError: Rank 0 is in epoch 0, .*ranks? 1\b", first["killed"])
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardpipes as sp
-from support import loader, noise_image, number, numbered_shards, ranked, samples
+from support import epochs, loader, noise_image, number, numbered_shards, ranked, samples
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -36,10 +36,12 @@ def test_each_rank_keeps_its_own_part(numbered):
     assert sorted(n for rank in range(3) for n in ranked(pipe, rank, 3)) == list(range(23))
 
 
-def test_a_shuffle_ahead_of_it_warns():
-    with pytest.warns(UserWarning, match="same order in every epoch") as caught:
-        sp.from_iterable(range(3)).detshuffle().in_memory_cache()
-    assert [warning.filename for warning in caught] == [__file__]
+def test_a_shuffle_ahead_of_it_needs_another_after_it():
+    cached = sp.from_iterable(range(30)).detshuffle().in_memory_cache()
+    with pytest.raises(sp.GraphError, match="all epochs would be the same"):
+        list(cached)
+    first, second = epochs(cached.detshuffle())
+    assert first != second
 
 
 def test_so_does_editing_a_sound_or_an_image():

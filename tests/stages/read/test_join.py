@@ -54,7 +54,7 @@ def test_a_field_in_both_sets_needs_a_prefix(pair):
 
 
 def test_graphs_that_cannot_be_joined(pair):
-    with pytest.raises(sp.GraphError, match="each of the pipe's 2, not 1"):
+    with pytest.raises(sp.GraphError, match="none of the 1 other"):
         samples(pair[0]).join(pair[1] / "0.tar")
     with pytest.raises(sp.GraphError, match="only shuffles and filters in between"):
         samples(pair[0]).map(dict).join(pair[1])

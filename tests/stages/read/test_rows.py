@@ -157,18 +157,6 @@ def test_the_commands_list_broken_lines(tmp_path):
         assert "line 4 cannot" in output
 
 
-def test_a_folder_lists_the_files_of_one_format_and_tars_first(tmp_path, caplog):
-    names = ["0.tar", "0.parquet", "0.json.gz", "README.txt"]
-    for name in [*names, "0_stats.json"]:
-        (tmp_path / name).write_bytes(b"")
-    for name in names:
-        assert list(sp.list_shards(tmp_path)) == [str(tmp_path / name)]
-        (tmp_path / name).unlink()
-    assert ["only the former are listed" in message for message in caplog.messages] == [True]
-    with pytest.raises(sp.ShardError, match="holds no file"):
-        sp.list_shards(tmp_path)
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_mixture_may_have_sources_of_all_formats(tmp_path, workers):
     for number, extension in enumerate(["jsonl.gz", "jsonl", "parquet", "txt"]):

@@ -89,6 +89,10 @@ class EveryMember(TarFormat):
     def obstacle_to_index(self) -> str:
         return "load_from_tar gives members, not samples"
 
+    def loses_stray_files(self) -> bool:
+        """torchdata defines these stages to pass over links, and over files with no extension."""
+        return False
+
     fast_paths = ShardFormat.fast_paths
 
 

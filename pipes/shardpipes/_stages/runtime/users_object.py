@@ -33,14 +33,18 @@ def has_state(candidate: Any) -> bool:
     return has_methods and not inspect.isclass(candidate) and not isinstance(candidate, torch.nn.Module)
 
 
+def lacks_buffers(state: Any) -> bool:
+    """Whether this is the state of a stream of Hugging Face's datasets, or of an object that wraps one."""
+    return "'examples_iterable'" in repr(state)
+
+
 def state_of(holder: Any, *, is_first: bool = True) -> str | None:
     """Return an object's state as text, or `None` if it is known not to say what the object gives next.
 
-    A stream of Hugging Face's datasets leaves its buffers out of its state, and so does any object that
-    wraps one. It is enough to look for that in the first state of a pass.
+    It is enough to look for that in the first state of a pass.
     """
     state = holder.state_dict()
-    if is_first and "'examples_iterable'" in repr(state):
+    if is_first and lacks_buffers(state):
         return None
     if len(text := user_state.to_text(state)) > _LONGEST_STATE:
         raise ValueError(f"it takes {len(text):,} bytes, and the limit is {_LONGEST_STATE:,}.")
@@ -158,6 +162,11 @@ class UsersObject:
             if not (place.passes and Place.of(place.earlier_state).is_at(self.place)):
                 self.load(place.earlier_state)
             has_arrived = self._make_again(place)
+            if not has_arrived and place.passes and (last := place.passes[-1]).times > 1:
+                # An object that gives n items in each pass does not end its pass where it did before.
+                self.load(place.earlier_state)
+                shorter = (*place.passes[:-1], last._replace(times=last.times - 1))
+                has_arrived = self._make_again(place._replace(passes=shorter))
         self.note(place if has_arrived else None, self.state())
         return has_arrived
 
