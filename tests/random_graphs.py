@@ -275,7 +275,7 @@ def shard_number(name):
 
 def parts_together(pipe, step):
     with_keys = pipe.map(lambda sample: {"__key__": str(number(sample)), "cls": number(sample)})
-    first, second = with_keys.split_by_key(a=0.3, b=0.7, seed=step.b).values()
+    first, second = with_keys.split_by_key(by="__key__", a=0.3, b=0.7, seed=step.b).values()
     return first.concat(second)
 
 

@@ -34,7 +34,7 @@ RELIED_ON = {
     "lightning.fabric.strategies:ModelParallelStrategy": ("self._device_mesh", "def num_processes"),
     "lightning.pytorch.strategies:ModelParallelStrategy": ("self._device_mesh", "def num_processes"),
     "accelerate:Accelerator": ("self.state.ds_device_mesh",),
-    LIGHTNING_RESTORER: ("_load_state_dicts(",),
+    LIGHTNING_RESTORER: ("_load_state_dicts(", "self._combined_loader_states_to_load"),
     LIGHTNING_SETUP: ("iter(self._data_fetcher)",),
     f"{LOOPS}.evaluation_loop:_EvaluationLoop": ("def setup_data", "def run"),
     f"{LOOPS}.prediction_loop:_PredictionLoop": ("def setup_data", "def run"),

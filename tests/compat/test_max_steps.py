@@ -1,4 +1,4 @@
-"""Lightning runs that `max_steps` ends, and that go on from their last checkpoint."""
+"""Lightning runs that `max_steps` or `max_epochs` ends, and that go on from their last checkpoint."""
 
 import subprocess
 import sys
@@ -6,10 +6,12 @@ import sys
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import shardpipes as sp
-from shardpipes.lightning import ExactResume
 from support import job_environment, oldest_trainers
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 class Model(lightning.LightningModule):
@@ -37,10 +39,7 @@ def test_the_parts_add_up_to_the_unbroken_run(stops, counted, validates, tmp_pat
     pipe = (numbers if counted else numbers.filter(lambda _: True)).batch(2).collate()
 
     def fit(steps, checkpoint):
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(
-            accelerator="cpu", max_steps=steps, default_root_dir=tmp_path, callbacks=[ExactResume()], **quiet
-        )
+        trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, default_root_dir=tmp_path, **QUIET)
         validation = sp.DataLoader2(pipe) if validates else None
         trainer.fit(model := Model(), sp.DataLoader2(pipe), validation, ckpt_path=checkpoint)
         trainer.save_checkpoint(tmp_path / "last.ckpt")
@@ -52,9 +51,38 @@ def test_the_parts_add_up_to_the_unbroken_run(stops, counted, validates, tmp_pat
     assert seen == fit(14, None)
 
 
+class CountsEpochs:
+    epochs = 0
+
+    def __iter__(self):
+        yield from range(10 * self.epochs, 10 * self.epochs + 4)
+        self.epochs += 1
+
+    def state_dict(self):
+        return self.epochs
+
+    def load_state_dict(self, state):
+        self.epochs = state
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("counted", [True, False], ids=["with a length", "without"])
+def test_what_outlasts_an_epoch_is_restored_from_a_checkpoint_at_its_end(counted, tmp_path):
+    def fit(epochs, checkpoint):
+        pipe = sp.from_iterable(CountsEpochs()).batch(2).collate()
+        saver = ModelCheckpoint(tmp_path, filename="{epoch}")
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=[saver], **QUIET)
+        trainer.fit(
+            model := Model(), sp.DataLoader2(pipe.with_length(2) if counted else pipe), ckpt_path=checkpoint
+        )
+        return model.seen
+
+    seen = fit(2, None) + fit(4, tmp_path / "epoch=1.ckpt")
+    assert sum(seen, []) == [10 * epoch + n for epoch in range(4) for n in range(4)]
+
+
 def test_they_add_up_on_the_oldest_lightning_too():
-    test = f"{__file__}::{test_the_parts_add_up_to_the_unbroken_run.__name__}"
-    line = [sys.executable, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", test]
+    line = [sys.executable, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", __file__, "-k", "not oldest"]
     # The installed huggingface_hub declares a plugin that its older version lacks.
     env = job_environment(oldest_trainers()) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert subprocess.run(line, env=env, check=False).returncode == 0

@@ -121,6 +121,19 @@ def test_an_object_that_gives_some_items_in_each_pass_resumes_between_epochs(ser
         assert [*given, *second, *second] == list(range(16))
 
 
+class CountsPasses(GoesOn):
+    def __iter__(self):
+        yield from [self.position] * 2
+        self.position += 1
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_a_pass_ends_for_a_trainer_that_stops_at_its_declared_length(service):
+    pipe = sp.from_iterable(CountsPasses()).with_length(2)
+    with sp.DataLoader2(pipe, reading_service=SERVICES[service]) as loader:
+        assert [list(islice(loader, 2)) for _ in range(3)] == [[0, 0], [1, 1], [2, 2]]
+
+
 def test_ranks_that_break_at_one_step_go_on_from_one_place():
     loaders = [ranked(sp.from_iterable(GoesOn()).sharding_filter(), rank, 3) for rank in range(3)]
     given = [n for _ in range(3) for loader in loaders for n in islice(loader, 4)]

@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader, IterDataPipe
 from shardpipes._compat.torchdata.datapipes import identity
 from shardpipes._compat.trainers.accelerate import apply_accelerator
 from shardpipes._compat.trainers.handle import LoaderHandle
-from shardpipes._compat.trainers.lightning_resume import add_resume_hooks
+from shardpipes._compat.trainers.lightning_resume import add_resume_hooks, state_that_lightning_drops
 from shardpipes._compat.trainers.lightning_strategy import FabricHook, follow_lightning_strategy
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.in_process import InProcessReadingService
 from shardpipes._exec.services.interface import Graph, GraphTransform, ReadingServiceInterface, check_service
 from shardpipes._graph.checks import flag, whole_number
-from shardpipes._graph.pipe import Pipe, carries, loader_options_of
+from shardpipes._graph.pipe import Pipe, carries, loader_options_of, objects_of
 from shardpipes._inspect.profile_view import Profile
 from shardpipes._loader.changes.continuation import OnChange, checked_on_change
 from shardpipes._loader.devices.placement import Placement
@@ -188,6 +188,10 @@ class DataLoader2(DataLoader[Any]):
     def __iter__(self) -> DataLoader2Iterator:  # type: ignore[override]
         follow_lightning_strategy(self._loader)
         add_resume_hooks()
+        pipe = self._loader.session.pipe
+        outlasts_an_epoch = carries(pipe) or any(one.has_state for one in objects_of(pipe))
+        if outlasts_an_epoch and (state := state_that_lightning_drops(self)):
+            self.load_state_dict(state)
         return self._loader.new_pass()
 
     def __len__(self) -> int:

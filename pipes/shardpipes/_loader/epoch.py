@@ -188,14 +188,20 @@ class Epoch:
             self._rendezvous.check_arrivals()
 
     def leave(self, *, runs_here: bool, was_a_look: bool, before_last_item: bool) -> LoaderPosition | None:
-        """Leave the user's objects at the last item that the trainer has used. Return how far a look got."""
+        """Leave the user's objects at the last item that the trainer has used.
+
+        Return the position if the stream may end there, unasked: after a look, or at a declared length.
+        """
         if not self._objects:
             return None
         own = self._own_position(before_last_item and self._end is None)
         self._objects.leave(own.stream, runs_here=runs_here, was_a_look=was_a_look)
         if self._exchange:
             self._exchange.publish(own, at_once=True)
-        return self.start._replace(rank_positions={self._ranks.rank: own}) if was_a_look else None
+        is_at_length = self._end is None and own.steps == epoch_length(self._pipe, self._ranks, self.context)
+        if was_a_look or (is_at_length and not self._length_is_proven()):
+            return self.start._replace(rank_positions={self._ranks.rank: own})
+        return None
 
     def _own_position(self, before_last_item: bool) -> RankPosition:
         own = self._previous_position if before_last_item else self._position

@@ -80,7 +80,7 @@ class Loader:
         self._has_failed = False
         """Whether the latest pass has ended with an error."""
         self._unfinished: LoaderPosition | None = None
-        """A position that has been loaded or peeked at, until a pass has used it."""
+        """A position that has been loaded, or at which a pass may have ended, until a pass has used it."""
         self._has_left_objects = False
         self._length: int | None = None
         self._length_context: tuple[Context, str | None] | None = None

@@ -58,7 +58,8 @@ def own_position(position: LoaderPosition, rank: int) -> RankPosition:
 
 def check_has_own_states(position: LoaderPosition, rank: int) -> None:
     """A state may have been saved before this rank had published any position in the epoch."""
-    is_missing = outermost_note(own_position(position, rank).stream) is None
+    own = own_position(position, rank)
+    is_missing = own.steps > 0 and outermost_note(own.stream) is None
     if position.epoch and is_missing and has_own_states(position.rank_positions):
         raise StateError(
             f"The state was saved before rank {rank} had taken a step of epoch {position.epoch}, so it lacks "

@@ -293,3 +293,10 @@ def test_wrong_arguments(tmp_path):
     assert len(list(sp.list_shards(tmp_path / "a.data").load_jsonl())) == 1
     with pytest.raises(sp.GraphError, match="was counted for load_tar"):
         sp.list_shards(tmp_path / "a.data", index=tmp_path / "index").load_jsonl()
+
+
+@pytest.mark.parametrize("extension", ["txt", "jsonl"])
+def test_a_file_that_a_crash_has_left_full_of_zeros_is_no_row(tmp_path, extension):
+    (tmp_path / f"a.{extension}").write_bytes(bytes(2048))
+    with pytest.raises(sp.ShardError, match="block of zeros"):
+        list(sp.graph("samples", tmp_path))

@@ -1,7 +1,8 @@
-"""Making Lightning's checkpoints exact for a training loader that has no length.
+"""Making Lightning's checkpoints exact.
 
-Lightning reads such a loader one batch ahead, and takes the first batch before it says which epoch it wants.
-Only a callback can mend that in time, so a loader adds one to the `Trainer` that first iterates it.
+Lightning reads a training loader that has no length one batch ahead, and takes the first batch before it says
+which epoch it wants. Only a callback can mend that in time, so a loader adds one to the `Trainer` that first
+iterates it.
 """
 
 from __future__ import annotations
@@ -52,6 +53,18 @@ def add_resume_hooks() -> None:
         package = importlib.import_module(type(loop).__module__.partition(".loops")[0])
         require_version(package, "2.4", needed_by="A loader with no length")
         loop.trainer.callbacks.append(type("ExactResume", (ResumeHooks, package.Callback), {})())
+
+
+def state_that_lightning_drops(loader: object) -> Any:
+    """Return the loader's state if Lightning is resuming between two epochs, where it loads none."""
+    if (frame := find_caller(LIGHTNING_SETUP)) is None:
+        return None
+    loop = frame.f_locals["self"]
+    stateful = [id(one) for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
+    states = dict(zip(stateful, loop._combined_loader_states_to_load, strict=False))
+    if (state := states.get(id(loader))) is not None:  # loaders that are made anew later must not get it
+        loop._combined_loader_states_to_load[stateful.index(id(loader))] = None
+    return state
 
 
 def _reads_ahead(loop: Any) -> bool:

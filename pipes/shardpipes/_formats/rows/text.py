@@ -218,11 +218,13 @@ def _line_feeds(data: bytes) -> NDArray[np.intp]:
 
 
 def _check_start(start: Bookmark, data: bytes) -> None:
-    """Refuse a stale index, and the two kinds of file whose lines could pass for the text that was meant."""
+    """Refuse a stale index, and the kinds of file whose lines could pass for the text that was meant."""
     if start.checksum not in (None, _checksum(data)):
         raise stale_index()
     if not start.offset and data.startswith(LFS_POINTER):
         raise Damage(f"it is {resemblance(LFS_POINTER)}")
+    if not start.offset and data.startswith(bytes(512)):
+        raise Damage("it starts with a block of zeros, as after a crash or a failed download. Copy it again.")
     if not start.offset and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise Damage("it starts with the byte order mark of UTF-16. Pass encoding='utf-16'.")
 
