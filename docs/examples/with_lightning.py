@@ -14,7 +14,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 import shardpipes as sp
-from shardpipes.lightning import ExactResume
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("train")
@@ -27,7 +26,7 @@ options = parser.parse_args()
 
 def make_loader(urls, train):
     pipe = sp.graph("image_classification", urls, batch_size=8, image_size=32, train=train)
-    return sp.DataLoader2(pipe, reading_service=sp.MultiProcessingReadingService(2), mark_padding=not train)
+    return sp.DataLoader2(pipe, reading_service=sp.MultiProcessingReadingService(2))
 
 
 class Classifier(lightning.LightningModule):
@@ -43,10 +42,9 @@ class Classifier(lightning.LightningModule):
         self.sums = torch.zeros(2, device=self.device)
 
     def validation_step(self, batch):
-        (images, labels), is_padding = batch
-        if not is_padding:  # so that each image counts once
-            self.sums[0] += (self.net(images / 255).argmax(1) == labels).sum()
-            self.sums[1] += len(labels)
+        images, labels = batch
+        self.sums[0] += (self.net(images / 255).argmax(1) == labels).sum()
+        self.sums[1] += len(labels)
 
     def on_validation_epoch_end(self):
         hits, count = self.trainer.strategy.reduce(self.sums, reduce_op="sum")
@@ -60,7 +58,7 @@ last = options.checkpoint / "last.ckpt"
 trainer = lightning.Trainer(
     max_epochs=options.epochs,
     devices=options.devices,
-    callbacks=[ExactResume(), ModelCheckpoint(options.checkpoint, save_last=True)],
+    callbacks=[ModelCheckpoint(options.checkpoint, save_last=True)],
     num_sanity_val_steps=0,
     logger=False,
 )
