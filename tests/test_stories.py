@@ -67,8 +67,8 @@ def test_two_shards_through_a_command_on_more_ranks_and_workers(s3):
 
 def test_a_split_of_ones_own(numbered):
     def own(rank):
-        shards = sp.list_shards(numbered).filter(lambda url: int(url[-7:-4]) % 2 == rank)
-        return epochs(shards.load_tar().group_by_key().map(number), 1, workers=2)[0]
+        shards = sp.list_shards(numbered).filter(lambda url: int(url[-7:-4]) % 2 == rank).replicate()
+        return list(ranked(shards.load_tar().group_by_key().map(number), rank, 2, workers=2))
 
     assert (own(0), own(1)) == ([*range(7), *range(18, 23)], list(range(7, 18)))
 
@@ -96,11 +96,9 @@ def test_a_small_validation_set(tmp_path):
     shards = sp.list_shards(numbered_shards(tmp_path, [5]), index=True)
     pipe = sp.graph("samples", shards, train=False).map(number)
     cached = [pipe.in_memory_cache().batch(2) for _ in range(7)]  # a rank's process has a cache of its own
-    loaders = [ranked(cached[rank], rank, 7, uneven="pad", mark_padding=True) for rank in range(7)]
+    loaders = [ranked(cached[rank], rank, 7, uneven=None) for rank in range(7)]
     for _ in range(2):
-        steps = [step for loader in loaders for step in loader]
-        assert len(steps) == 7
-        assert [n for batch, is_padding in steps if not is_padding for n in batch] == list(range(5))
+        assert [n for loader in loaders for batch in loader for n in batch] == list(range(5))
         (tmp_path / "000.tar").unlink(missing_ok=True)  # so the second epoch can only come from memory
 
 

@@ -42,6 +42,7 @@ def test_a_class_that_training_lacks_is_an_error(photos, tmp_path):
     ("name", "table"),
     [
         ("metadata.csv", "\ufefffile_name,label\r\na.jpg,3\r\nsub/b.jpg,1\r\n"),
+        ("metadata.csv", "file_name, label\na.jpg, 3.0\n,\nsub/b.jpg, 1.0\n  \n"),
         ("metadata.jsonl", '{"file_name": "a.jpg", "label": 3}\n{"file_name": "sub/b.jpg", "label": 1}\n'),
     ],
 )
@@ -53,3 +54,8 @@ def test_a_table_of_metadata_labels_the_files(tmp_path, name, table):
     assert found == {"a.jpg": 3, "sub/b.jpg": 1}
     files(folder, ["c.jpg"])
     assert "c.jpg' has no row" in command("pack", folder, tmp_path / "again/%d.tar").stderr
+
+
+def test_a_table_with_semicolons_shows_the_column_that_it_seems_to_have(tmp_path):
+    (files(tmp_path, ["a.jpg"]) / "metadata.csv").write_text("file_name;label\na.jpg;3\n")
+    assert "but ['file_name;label']" in command("pack", tmp_path, tmp_path / "out/%d.tar").stderr

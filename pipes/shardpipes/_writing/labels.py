@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import json
 from collections.abc import Iterator
@@ -51,17 +52,23 @@ def add_metadata(root: Path, tables: list[str], samples: list[dict[str, Any]]) -
         )
     for table in tables:
         for row in _rows(root / table):
-            name = str(row.get("file_name")).replace("\\", "/")
+            if "file_name" not in row:
+                raise SampleError(
+                    f"{table!r} has no column file_name, but {list(row)}. In a CSV file, the first line must "
+                    "name the columns, with commas between them."
+                )
+            name = str(row["file_name"]).replace("\\", "/")
             if (
                 sample := by_file.get((root / table).parent / PurePosixPath(name))
             ) is None or "json" in sample:
                 raise SampleError(
-                    f"{table!r} has a row whose file_name is {row.get('file_name')!r}. It must be the path "
+                    f"{table!r} has a row whose file_name is {row['file_name']!r}. It must be the path "
                     "of a file from there, and each file must have one row."
                 )
             sample["json"] = row
-            if str(row.get("label")).isdecimal():
-                sample.setdefault("cls", int(row["label"]))
+            with contextlib.suppress(KeyError, TypeError, ValueError):  # a label may be a word
+                if (label := float(row["label"])).is_integer():
+                    sample.setdefault("cls", int(label))
     if left := next((path for path, sample in by_file.items() if "json" not in sample), None):
         raise SampleError(f"{str(left)!r} has no row in {tables[0]!r}. Add one, or move the file away.")
 
@@ -73,6 +80,6 @@ def _rows(table: Path) -> Iterator[dict[str, Any]]:
         return
     with open(table, encoding="utf-8-sig", newline="") as file:
         try:
-            yield from csv.DictReader(file)
+            yield from (row for row in csv.DictReader(file, skipinitialspace=True) if any(row.values()))
         except (UnicodeDecodeError, csv.Error) as error:
             raise SampleError(f"{str(table)!r} cannot be read as CSV in UTF-8: {error}") from None
