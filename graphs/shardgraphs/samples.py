@@ -76,4 +76,12 @@ def samples(
     pipe = pipe.sharding_filter() if given.has_samples and not given.is_split else pipe
     pipe = pipe.detshuffle(shuffle_buffer) if train and not given.has_shuffled_samples else pipe
     pipe = pipe if exclude is None else pipe.exclude(exclude)
-    return pipe if join is None else pipe.join(join, prefix=prefix, missing=missing)
+    return pipe if join is None else pipe.join(_partners(join, split), prefix=prefix, missing=missing)
+
+
+def _partners(join: Any, split: str | None) -> sp.Pipe:
+    """The other shards may be those of this split alone, or a folder that has all the splits."""
+    try:
+        return sp.list_shards(join)
+    except sp.ShardError:
+        return sp.list_shards(join, split=split)

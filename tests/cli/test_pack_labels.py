@@ -59,3 +59,16 @@ def test_a_table_of_metadata_labels_the_files(tmp_path, name, table):
 def test_a_table_with_semicolons_shows_the_column_that_it_seems_to_have(tmp_path):
     (files(tmp_path, ["a.jpg"]) / "metadata.csv").write_text("file_name;label\na.jpg;3\n")
     assert "but ['file_name;label']" in command("pack", tmp_path, tmp_path / "out/%d.tar").stderr
+
+
+@pytest.mark.parametrize("layout", ["seg_{0}/seg_{0}", "{0}/images"])
+def test_the_training_folder_may_be_further_away(tmp_path, layout):
+    train, test = (tmp_path / layout.format(split) for split in ("train", "test"))
+    files(train, ["ant/0.jpg", "cat/0.jpg"]), files(test, ["cat/0.jpg"])
+    report("pack", test, tmp_path / "out/%d.tar")
+    assert classes(tmp_path / "out") == {"cat": 1}
+
+
+def test_splits_are_not_taken_for_classes(photos, tmp_path):
+    files(photos, ["val/ant/0.jpg"])
+    assert "are splits (train, val)" in command("pack", photos, tmp_path / "out/%d.tar").stderr

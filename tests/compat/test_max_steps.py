@@ -7,9 +7,11 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipes as sp
-from support import job_environment, oldest_trainers
+from support import epochs, job_environment, oldest_trainers
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -79,6 +81,33 @@ def test_what_outlasts_an_epoch_is_restored_from_a_checkpoint_at_its_end(counted
 
     seen = fit(2, None) + fit(4, tmp_path / "epoch=1.ckpt")
     assert sum(seen, []) == [10 * epoch + n for epoch in range(4) for n in range(4)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("counted", [True, False], ids=["with a length", "without"])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_torchs_loaders_resume_exactly_or_raise(kind, counted, workers, tmp_path):
+    numbers = sp.from_iterable(range(8)).detshuffle()
+    pipe = (numbers if counted else numbers.filter(lambda _: True)).batch(2).collate()
+
+    def fit(checkpoint=None):
+        savers = [
+            ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
+            ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=6),
+        ]
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=savers, **QUIET)
+        trainer.fit(model := Model(), kind(pipe, None, num_workers=workers), ckpt_path=checkpoint)
+        return model.seen
+
+    whole = fit()
+    assert whole == [batch.tolist() for epoch in epochs(pipe, 3) for batch in epoch]
+    assert fit(tmp_path / "epoch=0.ckpt") == whole[4:]
+    if counted and kind is StatefulDataLoader:
+        assert fit(tmp_path / "step=6.ckpt") == whole[6:]
+    else:
+        with pytest.raises(sp.StateError, match="Use sp.DataLoader2"):
+            fit(tmp_path / "step=6.ckpt")
 
 
 def test_they_add_up_on_the_oldest_lightning_too():

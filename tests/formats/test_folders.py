@@ -6,6 +6,7 @@ import re
 import pytest
 
 import shardpipes as sp
+from cli.test_tools import files
 from row_files import file_bytes, parquet_bytes
 from support import command, number, numbered_shards, samples, write_tar
 
@@ -30,7 +31,8 @@ def listed(folder, urls=None, **options):
         ("train.json", "LICENSE.txt README.md dataset_infos.json"),
         ("part-0.parquet part-1.parquet", "_SUCCESS state.json SHA256SUMS.txt"),
         ("a.jsonl b.jsonl.gz", "requirements.txt"),
-        ("contest.txt latest.txt", ""),
+        ("contest.txt latest.txt", "TODO.txt"),
+        ("a.json", "stats.json tokenizer_config.json"),
         ("2019.jsonl 2023.jsonl", ""),
         ("1.tar 2.tar", ""),
         ("train-00000-of-00002.parquet train-00001-of-00002.parquet", ""),
@@ -46,6 +48,7 @@ def test_it_is_its_data_files_at_any_depth(tmp_path, data, others):
         ("test.jsonl train.jsonl", "several splits.*split='train'", "test.jsonl train.jsonl"),
         ("train/0.tar val/0.tar", "several splits", "train/0.tar val/0.tar"),
         ("data.jsonl test.jsonl", "several splits", "data.jsonl test.jsonl"),
+        ("the_train_robbery.txt walden.txt", "Pass a list", "the_train_robbery.txt walden.txt"),
         ("a.parquet b.jsonl", "several formats", "a.parquet"),
         ("a.jsonl b.csv", "several formats", "a.jsonl"),
         ("a.jsonl a.jsonl.gz", "the same samples", "a.jsonl"),
@@ -73,12 +76,54 @@ def test_an_ambiguous_folder_shows_its_files_and_a_glob_that_works(tmp_path, nam
         ("val", "validation/0.tar", "train/0.tar"),
         ("train", "train2017/test-pattern.tar", "val2017/0.tar"),
         ("test_matched", "test_matched-0-of-1.jsonl", "test_other-0-of-1.jsonl train-0-of-1.jsonl"),
+        ("train", "TrainData.txt trainset.txt", "TestData.txt testset.txt"),
+        ("train", "a/c4-train.0-of-1.txt b/c4-train.0-of-1.txt", "a/c4-validation.0-of-1.txt"),
         ("extra", "extra/0.tar", "train/0.tar"),
         ("train", "0.tar 1.tar", ""),
     ],
 )
 def test_split_goes_by_the_names_of_files_and_subfolders(tmp_path, split, chosen, others):
     assert listed(make(tmp_path, f"{chosen} {others}"), split=split) == chosen
+
+
+def test_the_folder_itself_may_be_the_split(tmp_path):
+    assert listed(make(tmp_path / "val2017", "0.tar"), split="validation") == "0.tar"
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a.jsonl", "a (1).jsonl"], "the same samples"),
+        (["0.parquet", "_delta_log/0.json"], "Delta table"),
+        (["data-00000-of-00001.arrow", "state.json"], "load_from_disk"),
+    ],
+)
+def test_folders_whose_files_are_not_simply_the_data(tmp_path, names, message):
+    with pytest.raises(sp.ShardError, match=message):
+        sp.list_shards(files(tmp_path, names))
+
+
+def test_the_configurations_of_a_dataset_card_are_not_read_together(tmp_path):
+    make(tmp_path, "data/2024/0.parquet sample/10BT/0.parquet")
+    (tmp_path / "README.md").write_text(
+        "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: data/*/*\n"
+        "- config_name: '2024'\n  data_files: data/2024/*\n"
+        "- config_name: sample-10BT\n  data_files: [sample/10BT/*]\n---\n# A corpus\n"
+    )
+    with pytest.raises(sp.ShardError, match="several configurations.*sample-10BT: 'sample/10BT/0.parquet'"):
+        sp.list_shards(tmp_path)
+    (tmp_path / "sample/10BT/0.parquet").unlink()
+    assert listed(tmp_path) == "data/2024/0.parquet"
+
+
+def test_a_graph_joins_the_same_split_of_another_folder(tmp_path):
+    for split, count in ("train", 3), ("test", 2):
+        numbered_shards(tmp_path / "a" / split, [count]), numbered_shards(tmp_path / "b" / split, [count])
+    for join in "b", "b/test":
+        assert (
+            len(list(sp.graph("samples", tmp_path / "a", split="test", join=tmp_path / join, prefix="b.")))
+            == 2
+        )
 
 
 def test_a_split_that_is_not_there_is_an_error(tmp_path):

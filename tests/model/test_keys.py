@@ -61,6 +61,8 @@ def test_excluding_the_keys_of_a_step_drops_that_sample_alone(data, request):
         ("languages", "fr/0/1", "names no row"),
         ("languages", "de0", "names no row"),
         ("restarting", "1", "several tars.*'0.tar/1'"),
+        ("numbered", '["00001", "00002"]', "one bare key"),
+        ("numbered", "009.tar/00001", "no listed tar"),
         ("numbered", "00001.cls", "Leave out the extension"),
     ],
 )
@@ -116,6 +118,8 @@ def test_zip_refuses_parallel_text_that_a_blank_line_has_shifted(tmp_path):
     assert pairs("eins\n\ndrei\nvier\n") == [["one", "eins"], ["three", "drei"], ["four", "vier"]]
     with pytest.raises(sp.SampleError, match="lines 3 and 2"):
         pairs("eins\nzwei\ndrei\nvier\n")
+    with pytest.raises(sp.SampleError, match="ended before the others"):
+        pairs("eins\n\nvier\n")
 
 
 def test_zip_refuses_parallel_tars_that_have_come_apart(tmp_path):

@@ -196,6 +196,16 @@ def test_a_stream_is_told_the_epoch(service):
     assert found[0] != found[1]
 
 
+def test_workers_do_not_share_the_epoch_of_a_stream():
+    stream = datasets.Dataset.from_dict({"n": range(40)}).to_iterable_dataset(4).shuffle(1, buffer_size=8)
+    pipe = sp.from_iterable(stream).map(lambda row: row["n"])
+    loader = torch.utils.data.DataLoader(pipe, None, num_workers=3, persistent_workers=True)
+    found = [list(loader) for _ in range(4)]
+    assert stream.epoch == 0
+    in_process = sp.DataLoader2(pipe)
+    assert found == [list(in_process) for _ in range(4)]
+
+
 def test_a_bare_pipe_leaves_the_epoch_that_the_program_has_set():
     own = stream().shuffle(seed=0)
     own.set_epoch(5)

@@ -15,7 +15,13 @@ from shardpipes._codecs.images import EXTENSIONS
 from shardpipes._errors import plural, shown
 from shardpipes._io import objects, urls
 from shardpipes._writing import folders
-from shardpipes._writing.labels import METADATA_FILES, add_metadata, classes_in, training_folder
+from shardpipes._writing.labels import (
+    METADATA_FILES,
+    add_metadata,
+    check_one_split,
+    classes_in,
+    training_folder,
+)
 
 _USUAL_IMAGE_FIELDS = {"jpg", "jpeg", "png", "webp"}
 """The named graphs look for these by default."""
@@ -45,6 +51,7 @@ def pack(
     names, labels = [name for name in names if name not in tables], None
     training = classes_from or training_folder(folder)
     if classes is None:
+        check_one_split(folder, folders.subfolders(names))
         # A validation folder may have one class alone.
         has_classes = folders.look_like_classes(names, least=1 if training else 2)
         classes = classes_from is not None or (has_classes and not tables) or None

@@ -17,6 +17,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes._compat.callers import callers, is_split_by_a_caller
+from shardpipes._compat.trainers.lightning_resume import lightning_progress
+from shardpipes._errors import StateError
 from shardpipes._graph.shared_epoch import SharedEpoch
 
 _passes_by_sampler: weakref.WeakKeyDictionary[Any, Passes] = weakref.WeakKeyDictionary()
@@ -61,10 +63,14 @@ class Passes:
             self._share(Arena(ctypes.sizeof(_Shared)))
         self._begin()
         self.is_split_by_a_caller = is_split_by_a_caller()
+        if (progress := lightning_progress(iterator)) is not None:
+            self.note_loaded(progress.epoch)
         own = self._iterator = weakref.ref(iterator)  # a cycle would keep the workers alive
         kind = type(iterator)
 
         def next_data() -> Any:
+            if progress and progress.refusal:  # Lightning would hide an error that `iter` raises
+                raise StateError(progress.refusal)
             self._is_used |= own()._num_yielded > 0  # type: ignore[union-attr]
             return kind._next_data(own())
 

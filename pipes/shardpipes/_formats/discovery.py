@@ -6,6 +6,7 @@ import os
 from itertools import islice
 
 from shardpipes._errors import ShardError
+from shardpipes._formats.dataset_card import CARD, check_one_configuration
 from shardpipes._formats.folder_rule import EVERY_FILE, one_split, shards_in_folder
 from shardpipes._formats.registry import FORMATS, format_of
 from shardpipes._formats.shard_format import file_name
@@ -21,6 +22,8 @@ def discover_shards(given: listing.Urls, options: Options = None, split: str | N
 
     def choose(folder: str, files: list[str]) -> list[str]:
         chosen = shards_in_folder(folder, files, split)
+        if CARD in files and split is not EVERY_FILE:
+            check_one_configuration(folder, chosen, options)
         from_folders.update(urls.join(folder, name) for name in chosen)
         return chosen
 

@@ -15,12 +15,13 @@ from shardpipes._errors import Damage, ShardError, plural, shown
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.registry import FORMATS
 from shardpipes._formats.shard_format import COMPRESSED
-from shardpipes._formats.splits import ONE_OF_MANY, files_of_split, splits_of
+from shardpipes._formats.splits import ONE_OF_MANY, files_of_split, split_in, splits_of
 from shardpipes._io import urls
 
 _DOCUMENT = re.compile(
     r"(?i:readme|licen[cs]e|copying|notice|changelog|citation|authors|requirements|dataset_infos?"
-    r"|(?:md5|sha\d+|check)sums?)(?:[-_][A-Z\d-]+)?(?:\.\w+)?"
+    r"|todo|(?:md5|sha\d+|check)sums?)(?:[-_][A-Z\d-]+)?(?:\.\w+)?"
+    r"|(?:stats|state|schema|(?:\w+_)?config|tokenizer|special_tokens_map)\.json"
 )
 _DESCRIPTION = re.compile(
     r"(?i)(?:.*[-_.])?(?:stats?|info|meta(?:data)?|config|state|schema|manifest|index|notes?|urls?|shards"
@@ -58,12 +59,20 @@ def shards_in_folder(folder: str, names: list[str], split: str | None) -> list[s
     formats = {name: kind for name in names if not is_document(name) and (kind := format_in_name(name))}
     data = _without_descriptions(formats)
     readable = _READ_AS_JSONL, *(known.extension for known in FORMATS)
+    if log := next((name for name in names if "_delta_log/" in name), None):
+        raise ShardError(
+            f"{shown(folder)!r} has a Delta table ({log!r}), whose folder keeps the files of deleted rows "
+            f"too. Pass the table's list of files, or use the glob {_glob(folder, '**/*.parquet')} to read "
+            "them all."
+        )
     if not any(formats[name] in readable for name in data):
         found = f" It has {_some(names)}." if names else ""
+        advice = f"Shards that have other names need a glob, such as {_glob(folder, '*')}."
+        if ".arrow" in formats.values():
+            advice = "Read what `datasets` has saved with sp.from_iterable(datasets.load_from_disk(folder))."
         raise ShardError(
             f"the folder {shown(folder)!r} holds no file that ends in .tar, .parquet, .jsonl, .json or .txt, "
-            f"compressed or not.{found} Shards that have other names need a glob, such as "
-            f"{_glob(folder, '*')}."
+            f"compressed or not.{found} {advice}"
         )
     if split is EVERY_FILE:
         return [name for name in data if formats[name] in readable]
@@ -83,11 +92,13 @@ def one_split(folder: str, names: list[str], split: str | None) -> list[str]:
     found = "; ".join(
         f"{name or 'no named split'}: {_some(files)}" for name, files in list(groups.items())[:8]
     )
-    example = "train" if "train" in groups else next(filter(None, groups), "train")
+    choice = f"Choose one, as in split={min(groups, key=lambda name: split_in(name) != 'train')!r}."
+    if "" in groups:
+        choice = "Pass a list of the files that you want, since some name no split."
     problem = "has several splits" if split is None else f"has no split {split!r}"
     raise ShardError(
-        f"{shown(folder or '.')!r} {problem} ({found}). Choose one, as in split={example!r}. To read them "
-        f"all, or some by name, use a glob such as {_glob_of(folder, names)}."
+        f"{shown(folder or '.')!r} {problem} ({found}). {choice} To read them all, use the glob "
+        f"{_glob_of(folder, names)} with no split."
     )
 
 
@@ -133,12 +144,21 @@ def _check_one_format(folder: str, formats: dict[str, str]) -> None:
 
 
 def _check_no_copies(folder: str, names: list[str]) -> None:
-    for copies in _grouped((_stem(name), name) for name in names).values():
+    """A copy is compressed, or has a name such as `a (1).jsonl` beside `a.jsonl`."""
+    stems = {_stem(name) for name in names}
+
+    def original(stem: str) -> str:
+        return (
+            plain if (plain := re.sub(r"(?i) (?:\(\d+\)|(?:- )?copy(?: \d+)?)$", "", stem)) in stems else stem
+        )
+
+    for copies in _grouped((original(_stem(name)), name) for name in names).values():
         if len(copies) > 1:
-            globs = " or ".join(_glob_of(folder, [name]) for name in copies)
+            globs = [_glob_of(folder, [name]) for name in copies]
+            choice = f"a glob, such as {' or '.join(globs)}" if globs[0] != globs[1] else "a list of files"
             raise ShardError(
                 f"{shown(folder)!r} has {_some(copies)}, which may hold the same samples. Delete one, or "
-                f"choose with a glob, such as {globs}."
+                f"choose with {choice}."
             )
 
 

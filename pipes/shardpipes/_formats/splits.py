@@ -13,7 +13,8 @@ SPLIT_WORDS = {
 }
 """The words that name a split, each with the usual one."""
 
-SPLIT_WORD = re.compile(rf"(?i)(?<![^\W\d_])({'|'.join(SPLIT_WORDS)})(?![^\W\d_])")
+SPLIT_WORD = re.compile(rf"(?i)(?<![^\W\d_])({'|'.join(SPLIT_WORDS)})(?=(?:data)?(?:set)?(?![^\W\d_]))")
+"""It matches such a word where it stands alone, and in names such as `testset` and `TrainData`."""
 ONE_OF_MANY = re.compile(r"(?:(?P<name>.*?)[-_.]?)(?P<number>\d+)[-_]of[-_](?P<total>\d+)")
 """It matches the start of a name such as `train-00001-of-00004.parquet`."""
 
@@ -21,6 +22,11 @@ ONE_OF_MANY = re.compile(r"(?:(?P<name>.*?)[-_.]?)(?P<number>\d+)[-_]of[-_](?P<t
 def split_in(name: str) -> str | None:
     """Return the usual word for the split that the name of one file or folder mentions."""
     return SPLIT_WORDS[match[1].lower()] if (match := SPLIT_WORD.search(name)) else None
+
+
+def _split_of_folder(name: str) -> str | None:
+    """Only a name such as `val` or `test2017` counts here, since any folder may be called `test_run`."""
+    return SPLIT_WORDS.get(name.lower().rstrip("0123456789_-"))
 
 
 def splits_of(names: Iterable[str]) -> dict[str, list[str]]:
@@ -40,6 +46,8 @@ def splits_of(names: Iterable[str]) -> dict[str, list[str]]:
         if folder not in by_folder:
             by_folder[folder] = split_in(folder)
         own = numbered[name]["name"] if name in numbered and len(set_names[folder]) > 1 else None
+        if own and (usual := split_in(own)) and list(map(split_in, set_names[folder])).count(usual) == 1:
+            own = usual
         groups[by_folder[folder] or own or split_in(base) or ""].append(name)
     return dict(groups)
 
@@ -56,6 +64,6 @@ def files_of_split(names: list[str], split: str, top: str) -> list[str]:
             if split in [*name.split("/")[:-1], re.split(r"[-.]", name.rpartition("/")[2])[0]]
         ]
     if list(groups) == [""]:
-        return names if usual == SPLIT_WORDS.get(top.lower(), "train") else []
+        return names if usual == (_split_of_folder(top) or "train") else []
     alike = [files for name, files in groups.items() if split_in(name) == usual]
     return alike[0] if len(alike) == 1 else []

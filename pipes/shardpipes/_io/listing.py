@@ -97,7 +97,9 @@ def _is_visible(path: str) -> bool:
     """Spark and others keep their own files in folders such as `_temporary`."""
     *folders, name = path.split("/")
     return name[:1] != "." and not any(
-        one[:1] == "." or one in (INDEX_FOLDER, "lost+found") or (one[:1] == "_" and "=" not in one)
+        one[:1] == "."
+        or one in (INDEX_FOLDER, "lost+found")
+        or (one[:1] == "_" and "=" not in one and one != "_delta_log")
         for one in folders
     )
 

@@ -174,6 +174,11 @@ class Files:
         if not self.tars:
             example = self._long_form(next(iter(self.rows.values())), "0")
             return f"names no row of these files, whose keys are such as {example!r}"
+        if key[:1] in ('"', "'", "["):
+            return "is in quotes or brackets. Write one bare key on each line"
+        if ".tar/" in key:
+            example = self._long_form(next(iter(self.tars.values())), "")
+            return f"starts with the name of no listed tar, such as {example!r}"
         if self.tars_with_one_key:
             example = self._long_form(self.tars_with_one_key[0], key)
             return (

@@ -105,7 +105,7 @@ def save_each_shard(
         kept = concurrently(lambda place: _is_done(targets[place], sources[place]), list(own))
     if any(kept):
         log.warning(
-            "save keeps %s that exist. To write them again, pass overwrite=True.", plural(sum(kept), "shard")
+            "save keeps %s from before. To write them again, pass overwrite=True.", plural(sum(kept), "shard")
         )
     context, served = start.context(0, 1, counted=info_of(session.pipe).counted), session.begin(start)
     try:

@@ -32,15 +32,28 @@ def classes_in(place: Path) -> list[str]:
 
 
 def training_folder(folder: Path) -> Path | None:
-    """Return the folder beside one such as `val` or `test2017` that is named alike, but for training."""
-    folder = folder.absolute()
-    if split_in(folder.name) in (None, "train"):
+    """Return the folder whose path is like one such as `val2017` or `test/images`, but for training."""
+    if (folder := folder.absolute()) == folder.parent:
         return None
+    parent = training_folder(folder.parent)
+    if split_in(folder.name) in (None, "train"):
+        return parent / folder.name if parent and (parent / folder.name).is_dir() else None
     wanted = SPLIT_WORD.sub("", folder.name)
     siblings = (
-        one for one in sorted(folder.parent.iterdir()) if one.is_dir() and split_in(one.name) == "train"
+        one
+        for one in sorted((parent or folder.parent).iterdir())
+        if one.is_dir() and split_in(one.name) == "train"
     )
     return next((one for one in siblings if SPLIT_WORD.sub("", one.name) == wanted), None)
+
+
+def check_one_split(folder: Path, subfolders: set[str]) -> None:
+    """Raise if the subfolders are splits, which would be mixed, and perhaps be taken for the classes."""
+    if len(splits := set(map(split_in, subfolders))) > 1 and None not in splits:
+        raise SampleError(
+            f"the subfolders of {str(folder)!r} are splits ({', '.join(sorted(subfolders))}). Pack each of "
+            "them by itself. To mix them, pass --classes or --no-classes."
+        )
 
 
 def add_metadata(root: Path, tables: list[str], samples: list[dict[str, Any]]) -> None:

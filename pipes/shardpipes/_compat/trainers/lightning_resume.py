@@ -7,8 +7,9 @@ iterates it.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardpipes._compat.callers import find_caller
 from shardpipes._compat.trainers.versions import require_version
@@ -65,6 +66,29 @@ def state_that_lightning_drops(loader: object) -> Any:
     if (state := states.get(id(loader))) is not None:  # loaders that are made anew later must not get it
         loop._combined_loader_states_to_load[stateful.index(id(loader))] = None
     return state
+
+
+class Progress(NamedTuple):
+    epoch: int
+    refusal: str | None
+
+
+def lightning_progress(iterator: Any) -> Progress | None:
+    """Return where Lightning is, if it is setting up this iterator of a torch loader after some training."""
+    if (frame := find_caller(LIGHTNING_SETUP)) is None or not (
+        loop := frame.f_locals["self"]
+    ).trainer.global_step:
+        return None
+    batches, refusal = loop.epoch_loop.batch_progress, None
+    if loop.restarting and batches.current.ready and not batches.is_last_batch:
+        with contextlib.suppress(TypeError):  # without a length, the saved state is one batch ahead
+            if hasattr(iterator, "state_dict") and len(iterator._dataset):
+                return None
+        refusal = (
+            "Lightning resumes in the middle of an epoch, where this loader would lose or repeat samples. "
+            "Use sp.DataLoader2 from now on, and resume from a checkpoint at the end of an epoch."
+        )
+    return Progress(loop.epoch_progress.current.processed, refusal)
 
 
 def _reads_ahead(loop: Any) -> bool:

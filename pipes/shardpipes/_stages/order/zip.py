@@ -25,11 +25,11 @@ from shardpipes._stages.runtime.node import Node, Operator
 
 
 @builtin
-def zip(pipe: Pipe, *others: Pipe, strict: bool = False) -> Pipe:
+def zip(pipe: Pipe, *others: Pipe, strict: bool | None = None) -> Pipe:
     """Make tuples of one item from each pipe, until one ends. With `strict`, all must end together.
 
     If the pipes read parallel sets of files, such as images and their captions, each pair is checked to be of
-    one key or one line.
+    one key or one line, and `strict` is the default.
 
     >>> list(sp.from_iterable("ab").zip(sp.from_iterable(range(9))))
     [('a', 0), ('b', 1)]
@@ -57,7 +57,7 @@ class Zipped(Composite):
 class _Zip(Operator):
     """Puts one item of each input into a tuple, which has the identity of its first item."""
 
-    strict: bool
+    strict: bool | None
     checks_pairs: bool
     name = "zip"
     behaviour = Behaviour(Effect.MERGES, Drops.BY_POSITION)
@@ -72,8 +72,9 @@ class _Zip(Operator):
             pairs = [next(source, None) for source in sources]
             present = [pair for pair in pairs if pair is not None]
             if len(present) < len(pairs):
-                if present and self.strict:
-                    raise SampleError(f"input {pairs.index(None)} ended before the others.", stage=node.label)
+                if present and (is_checked if self.strict is None else self.strict):
+                    problem = f"input {pairs.index(None)} ended before the others, which needs strict=False."
+                    raise SampleError(problem, stage=node.label)
                 return
             items, states = builtins.zip(*present, strict=True)
             origins = [item[1] for item in items]

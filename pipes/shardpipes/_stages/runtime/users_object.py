@@ -7,7 +7,9 @@ pass short. So a `Place` is reached by loading the state *ahead* of that item, a
 
 from __future__ import annotations
 
+import copy
 import inspect
+import os
 import secrets
 import weakref
 from collections import deque
@@ -99,6 +101,7 @@ class UsersObject:
         self._left_at: Place | None = None
         self._latest_state: str | None = None
         self._epoch = 0
+        self._pid = os.getpid()
 
     @classmethod
     def of(cls, target: Any, begin: Callable[[Any], Iterable[Any]]) -> Self:
@@ -122,6 +125,10 @@ class UsersObject:
     def tell(self, epoch: int) -> None:
         """Call any `set_epoch`, but only with a new number, since the user's program may call it too."""
         if epoch != self._epoch and callable(getattr(self.target, "set_epoch", None)):
+            if self._pid != os.getpid() and self.state() is None:
+                # Workers would race to set an epoch that is in shared memory, as that of `datasets` is.
+                with suppress(TypeError, RuntimeError):
+                    self._pid, self.target = os.getpid(), copy.deepcopy(self.target)
             self.target.set_epoch(epoch)
         self._epoch = epoch
 
