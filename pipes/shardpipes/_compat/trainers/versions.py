@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from packaging.version import Version  # every trainer depends on it
-
 
 def require_version(package: ModuleType, oldest: str, *, needed_by: str) -> None:
     """Raise an `ImportError` if the package is older than the version `oldest`."""
+    from packaging.version import Version  # every trainer depends on it, but shardpipes does not
+
     name = package.__name__.partition(".")[0]
     # Comparing the releases alone admits development builds of the oldest version.
     if Version(package.__version__).release < Version(oldest).release:
