@@ -13,7 +13,7 @@ from shardpipes._graph.named_graphs import find_graph
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 GRAPHS = sorted(path.stem for path in PAGE.parent.parent.glob("graphs/shardgraphs/[a-z]*.py"))
-ADAPTERS = ["shardpipes.lightning", "shardpipes.huggingface"]
+ADAPTERS = ["shardpipes.lightning", "shardpipes.huggingface", "shardpipes.trl"]
 PORTED = [
     "shardpipes.datapipes",
     "shardpipes.datapipes.iter",

@@ -11,6 +11,7 @@ import torch
 import shardpipes as sp
 
 Normalize: TypeAlias = bool | tuple[Sequence[float], Sequence[float]]
+Weights: TypeAlias = Sequence[float] | Mapping[str, float] | None
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -26,6 +27,29 @@ def columns_for(field: str) -> str:
     """A name such as "meta.text" is either a column, or a path into the column "meta"."""
     names = [name.strip() for name in field.split(";")]
     return ";".join(dict.fromkeys([*names, *(name.partition(".")[0] for name in names)]))
+
+
+def mixed(
+    items_of: Callable[[Any], sp.Pipe], urls: Any, weights: Weights, *, train: bool, **options: Any
+) -> sp.Pipe:
+    """Return the items of one source, or those of several in the proportions of their weights."""
+    if weights is None and not isinstance(urls, Mapping):
+        return items_of(urls)
+    first, *others = (
+        items_of(source).cycle() if train else items_of(source) for source in _sources(urls, weights)
+    )
+    return first.mux(*others, weights=weights, **options)
+
+
+def _sources(urls: Any, weights: Weights) -> list[Any]:
+    """Return the sources in the order of their weights."""
+    if isinstance(urls, Mapping) and isinstance(weights, Mapping) and urls and urls.keys() == weights.keys():
+        return [urls[name] for name in weights]
+    if isinstance(urls, list | tuple) and urls and not isinstance(weights, Mapping):
+        return list(urls)
+    raise sp.GraphError(
+        "Give a list of sources with a list of weights, or two dicts that have the same names."
+    )
 
 
 def check_device(transform: Any, decode_device: Any) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 import shardpipes as sp
-from shardgraphs._shared import columns_for, with_decoded
+from shardgraphs._shared import Weights, columns_for, mixed, with_decoded
 from shardgraphs._tokens import batch_call, checked_call, ended, tokens_in, without_limits
 
 _TEXTS_A_CALL = 64
@@ -29,7 +29,7 @@ def text_packed(
     json_key: str | None = None,
     drop_last: bool = False,
     labels: bool = False,
-    weights: Sequence[float] | Mapping[str, float] | None = None,
+    weights: Weights = None,
     on_error: sp.OnError = "raise",
     **reading: Any,
 ) -> sp.Pipe:
@@ -72,23 +72,7 @@ def text_packed(
             pipe = pipe.map(_with_labels, seed=False)
         return pipe.pack(length, method=method, pad_id=pad_id, fields={"labels": -100} if labels else None)
 
-    if weights is None and not isinstance(urls, Mapping):
-        return rows_of(urls).batch(batch_size, drop_last).collate()
-    first, *others = (
-        rows_of(source).cycle() if train else rows_of(source) for source in _sources(urls, weights)
-    )
-    return first.mux(*others, weights=weights).batch(batch_size, drop_last).collate()
-
-
-def _sources(urls: Any, weights: Sequence[float] | Mapping[str, float] | None) -> list[Any]:
-    """Return the sources in the order of their weights."""
-    if isinstance(urls, Mapping) and isinstance(weights, Mapping) and urls and urls.keys() == weights.keys():
-        return [urls[name] for name in weights]
-    if isinstance(urls, list | tuple) and urls and not isinstance(weights, Mapping):
-        return list(urls)
-    raise sp.GraphError(
-        "Give a list of sources with a list of weights, or two dicts that have the same names."
-    )
+    return mixed(rows_of, urls, weights, train=train).batch(batch_size, drop_last).collate()
 
 
 def _with_labels(tokens: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardpipes as sp
-from shardpipes._compat.callers import ACCELERATE_SKIPPER, FABRIC_SETUP, SPLITTERS, TRAINER_RUN
+from shardpipes._compat.callers import ACCELERATE_SKIPPER, FABRIC_SETUP, SPLITTERS, TRAINER_LOOP, TRAINER_RUN
 from shardpipes._compat.trainers.accelerate import ACCELERATE_PREPARER
 from shardpipes._compat.trainers.handle import FABRIC_ITER, LIGHTNING_RESTORER
 from shardpipes._compat.trainers.lightning_resume import LIGHTNING_SETUP
@@ -33,7 +33,11 @@ RELIED_ON = {
     ),
     "lightning.fabric.strategies:ModelParallelStrategy": ("self._device_mesh", "def num_processes"),
     "lightning.pytorch.strategies:ModelParallelStrategy": ("self._device_mesh", "def num_processes"),
-    "accelerate:Accelerator": ("self.state.ds_device_mesh",),
+    "accelerate:Accelerator": (
+        "self.state.ds_device_mesh",
+        "model._is_accelerate_prepared = True",
+        "self._models",
+    ),
     LIGHTNING_RESTORER: ("_load_state_dicts(", "self._combined_loader_states_to_load"),
     LIGHTNING_SETUP: ("iter(self._data_fetcher)",),
     f"{LOOPS}.evaluation_loop:_EvaluationLoop": ("def setup_data", "def run"),
@@ -55,6 +59,11 @@ RELIED_ON = {
         "restarted_on_train_batch_end",
         "reset_restart_stage",
     ),
+    TRAINER_LOOP: (),
+    "trl:SFTTrainer": ("def _prepare_dataset",),
+    "trl:DPOTrainer": ("def _prepare_dataset", 'inputs["completion_mask"]'),
+    "trl:GRPOTrainer": ("self.num_generations =",),
+    "trl:RLOOTrainer": ("self.num_generations =",),
     "transformers:Trainer": (
         "def get_resumed_dataloader",
         "def _get_collator_with_removed_columns",
@@ -62,6 +71,9 @@ RELIED_ON = {
         "self.gather_function(losses.repeat(",
         "stateful_callbacks",
         "def get_tp_size",
+        "self.current_gradient_accumulation_steps",
+        "self.model_accepts_loss_kwargs and num_items_in_batch is not None",
+        "self.loss_is_scaled_for_ga",
         "self.is_distributed_loading_by_transformers",
     ),
 }

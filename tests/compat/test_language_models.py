@@ -6,12 +6,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 import transformers
+import trl
 
 import chat_models
+import language_trainers
 import shardpipes as sp
 from row_files import file_bytes
 from shardpipes._compat.trainers.packed_inputs import for_model
 from shardpipes.huggingface import ShardTrainer
+from shardpipes.trl import SFTTrainer
 from support import noise_image
 
 
@@ -24,7 +27,7 @@ def data(tmp_path_factory):
         json.dumps([{"messages": chat, "image": f"{n}.png"} for n, chat in enumerate(chats)])
     )
     for number in range(len(chats)):
-        noise_image(number).save(folder / f"{number}.png")
+        noise_image(number).resize((16 + 8 * (number % 3), 16)).save(folder / f"{number}.png")
     return folder
 
 
@@ -99,17 +102,63 @@ def test_the_loss_of_packed_rows_is_that_of_their_documents_run_separately(data,
     assert model(**unseparated).loss.item() != pytest.approx(total.item() / targets, rel=1e-4)
 
 
-def test_flash_attention_is_told_where_the_documents_are(data):
-    model, pipe = setting("conversations", data)
-    [batch], model.config._attn_implementation_internal = pipe.peek(), "flash_attention_2"
-    arguments = for_model(model, batch)
-    sp.testing.assert_same(
-        [arguments["cu_seq_lens_q"], arguments["max_length_k"]], [batch["cu_seqlens"], batch["max_seqlen"]]
+@pytest.mark.parametrize(
+    "name", [*chat_models.WITH_VISION, "gpt2", "mixtral", "qwen3", "gemma3_text", "phi3"]
+)
+@pytest.mark.parametrize("with_trl", [False, True])
+def test_each_kind_of_model_has_the_same_loss_for_packed_and_separate_conversations(
+    data, tmp_path, name, with_trl
+):
+    if name in chat_models.WITH_VISION:
+        (processor, model), path = chat_models.WITH_VISION[name](), data / "llava.json"
+    else:
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(name, **chat_models.TEXT)
+        model, path = transformers.AutoModelForCausalLM.from_config(config), data / "chats.jsonl"
+        processor = chat_models.tokenizer()
+    few = sp.graph("samples", path, train=False).header(5)
+    [packed], separate = (
+        sp.graph("conversations", few, tokenizer=processor, train=False, length=700, **options)
+        for options in ({}, {"packing": False, "batch_size": 1})
     )
+    total = targets = 0
+    for batch in separate:
+        del batch["document_ids"]
+        count = int((batch["labels"] != -100).sum())
+        total, targets = total + model.eval()(**batch).loss.item() * count, targets + count
+    running = trainer(model, separate, tmp_path, max_steps=1)
+    if with_trl:
+        arguments = language_trainers.config(trl.SFTConfig, tmp_path, max_steps=1, router_aux_loss_coef=0)
+        running = SFTTrainer(model, arguments, train_dataset=separate, processing_class=processor)
+    assert packed["document_ids"].max() > 1
+    assert running.compute_loss(model, packed).item() == pytest.approx(total / targets, rel=1e-5)
+
+
+def test_flash_attention_is_told_where_the_documents_are_but_not_in_the_vision_tower(data, tmp_path):
+    """The kernels need a GPU, so a function with their interface notes what each layer is given."""
+    boundaries = {}
+
+    def attention(module, query, key, value, attention_mask, **options):
+        boundaries[type(module).__name__] = options.get("cu_seq_lens_q"), options.get("max_length_k")
+        return value.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("like_flash", attention)
+    model, pipe = setting("images", data)
+    model.config.text_config._attn_implementation_internal = "like_flash"
+    model.config.vision_config._attn_implementation_internal = "like_flash"
+    [batch] = pipe.peek()
+    trainer(model, pipe, tmp_path, max_steps=1).compute_loss(model, dict(batch))
+    expected = {"CLIPAttention": (None, None), "LlamaAttention": (batch["cu_seqlens"], batch["max_seqlen"])}
+    sp.testing.assert_same(dict(sorted(boundaries.items())), expected)
 
 
 SMALL = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 1}
 LLAMA_LIKE = SMALL | {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
 
 
 @pytest.mark.parametrize(
@@ -119,6 +168,8 @@ LLAMA_LIKE = SMALL | {"intermediate_size": 32, "num_attention_heads": 2, "num_ke
         ("bloom", SMALL | {"n_head": 2}, True),
         ("mamba", SMALL, True),
         ("lfm2", LLAMA_LIKE | {"layer_types": ["conv"]}, True),
+        ("qwen3_next", LLAMA_LIKE | LINEAR_ATTENTION | {"num_experts": 2, "num_experts_per_tok": 1}, True),
+        ("qwen3_5_text", LLAMA_LIKE | LINEAR_ATTENTION, True),
         ("mixtral", LLAMA_LIKE, False),
         ("gpt2", {"vocab_size": 300, "n_embd": 32, "n_layer": 1, "n_head": 2}, False),
     ],
@@ -129,5 +180,5 @@ def test_a_model_that_lets_documents_see_each_other_is_refused(tmp_path, name, o
     running = trainer(
         model, sp.from_iterable([[1, 2, 3], [4, 5]]).pack(8).batch(1).collate(), tmp_path, max_steps=1
     )
-    with pytest.raises(sp.GraphError, match="see each other") if is_refused else nullcontext():
+    with pytest.raises(sp.GraphError, match="see each other.*packing=False") if is_refused else nullcontext():
         assert running.train().global_step == 1

@@ -53,8 +53,8 @@ TEMPLATES = {
         " {} <|im_end|>",
     ),
     "the last turn written in another way": (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ '<think></think>' if loop.last }}"
-        "{{ m.content }}<|im_end|>{% endfor %}<pad>",
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ m.content }}<|im_end|>{{ '\n' if loop.last }}{% endfor %}<pad>",
         "{}<|im_end|>",
     ),
     "no token that ends a turn": ("{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}", "{}"),
@@ -80,7 +80,7 @@ def test_conversations_are_whole_and_the_loss_is_on_the_answers_alone(tmp_path, 
 def test_a_question_that_repeats_the_answer_and_a_call_of_a_tool(tmp_path):
     template = (
         "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
-        "{{ m.tool_calls | tojson if m.tool_calls }}<|im_end|>{% endfor %}"
+        "{{ m.tool_calls[0].function | tojson if m.tool_calls }}<|im_end|>{% endfor %}"
     )
     chat = [
         {"role": "user", "content": "yes"},
@@ -91,7 +91,7 @@ def test_a_question_that_repeats_the_answer_and_a_call_of_a_tool(tmp_path):
     batches = list(
         graph(jsonl(tmp_path, [{"messages": chat, "tools": [{"name": "f"}]}]), chat_template=template)
     )
-    assert learnt(batches) == ['[{"name": "f"}]<|im_end|>yes<|im_end|>']
+    assert learnt(batches) == ['{"name": "f", "arguments": {}}<|im_end|>yes<|im_end|>']
     assert TOKENIZER.decode(batches[0]["input_ids"][0]).startswith('[{"name": "f"}]user')
 
 
@@ -123,13 +123,20 @@ def test_the_conventions_of_published_chats(tmp_path):
 def test_the_nulls_that_parquet_fills_in_are_not_learnt(tmp_path):
     calls = [{"x": 1}, {"y": 2}]
     rows = [
-        {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": [call]}]}
+        {
+            "messages": [
+                {"role": "user", "content": "q"},
+                {"role": "assistant", "tool_calls": [{"name": "f", "arguments": call}]},
+            ]
+        }
         for call in calls
     ]
     (tmp_path / "a.parquet").write_bytes(parquet_bytes(rows))
-    template = "{% for m in messages %}{{ m.content or m.tool_calls | tojson }}<|im_end|>{% endfor %}"
+    template = (
+        "{% for m in messages %}{{ m.content or m.tool_calls[0].function | tojson }}<|im_end|>{% endfor %}"
+    )
     assert learnt(graph(tmp_path, chat_template=template)) == [
-        f"{json.dumps([call])}<|im_end|>" for call in calls
+        json.dumps({"name": "f", "arguments": call}) + "<|im_end|>" for call in calls
     ]
 
 
@@ -285,3 +292,29 @@ def test_it_takes_a_filtered_pipe_of_samples_and_turns_inside_json(tmp_path):
     )
     kept = sp.graph("samples", nested).filter(lambda row: row["keep"])
     assert learnt(graph(kept, messages_field="data.turns")) == expected != []
+
+
+def test_without_packing_a_row_has_one_conversation_and_the_pipe_has_a_length(tmp_path):
+    path = jsonl(tmp_path, [{"messages": chat} for chat in chats(5)])
+    pipe = graph(sp.list_shards(path, index=True), packing=False, train=False)
+    expected = [TOKENIZER.apply_chat_template(chat, return_dict=False) for chat in chats(5)]
+    assert len(pipe) == 3
+    for batch, rows in zip(pipe, (expected[:2], expected[2:4], expected[4:]), strict=True):
+        padded = TOKENIZER.pad({"input_ids": rows}, return_tensors="pt")
+        assert torch.equal(batch["input_ids"], padded["input_ids"])
+        assert torch.equal(batch["attention_mask"], padded["attention_mask"])
+        assert (batch["labels"][batch["attention_mask"] == 0] == -100).all()
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_weights_are_shares_of_the_tokens_with_images_too(llava, packing):
+    long = [{"role": "user", "content": "question " * 9}, {"role": "assistant", "content": "long"}]
+    sources = {"pictures": llava, "long": jsonl(llava.parent, [{"messages": long}] * 3)}
+    pipe = graph(sources, PROCESSOR, weights={"pictures": 1, "long": 3}, packing=packing, length=160)
+    tokens = {True: 0, False: 0}
+    for batch in pipe.header(40):
+        assert (batch["input_ids"] == 3).sum() == IMAGE_TOKENS * len(batch.get("pixel_values", ()))
+        for ids, documents in zip(batch["input_ids"], batch["document_ids"], strict=True):
+            tokens["long" in TOKENIZER.decode(ids)] += int((documents > 0).sum())
+    assert tokens[True] / tokens[False] == pytest.approx(3, rel=0.1)
+    sp.testing.assert_resumable(pipe.header(6), epochs=1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from shardpipes._compat.pipe_iterator import PipeIterator, refuse_second_split
+from shardpipes._compat.pipe_iterator import PipeIterator, refuse_wrong_caller
 from shardpipes._compat.torch_passes import Passes, calling_passes
 from shardpipes._graph import graph_pickle
 from shardpipes._graph.checks import whole_number
@@ -38,14 +38,14 @@ def set_epoch(pipe: Pipe, epoch: int) -> None:
     Each pass of one of torch's loaders goes on to the next. A `DataLoader2` has an epoch of its own.
     """
     # Accelerate calls this on every rank, but iterates on only one, so only here can all ranks raise.
-    refuse_second_split(pipe, bare_context(pipe).world_size)
+    refuse_wrong_caller(pipe, bare_context(pipe).world_size)
     shared_epoch_of(pipe).epoch = whole_number("set_epoch", "epoch", epoch)
 
 
 @attach("__reduce__")
 def _reduce(pipe: Pipe) -> tuple[Any, ...]:
     # The check is made now, because a spawned worker cannot see who started it on its own call stack.
-    refuse_second_split(pipe, bare_context(pipe).world_size)
+    refuse_wrong_caller(pipe, bare_context(pipe).world_size)
     passes = calling_passes() if get_spawning_popen() is not None else None
     return _loaded, (graph_pickle.dumps(pipe), shared_epoch_of(pipe), passes)
 

@@ -11,8 +11,11 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from shardpipes._errors import GraphError
+
 ACCELERATE_SKIPPER = "accelerate.data_loader:SkipDataLoader.__iter__"
 TRAINER_RUN = "lightning.pytorch.trainer.trainer:Trainer._run"
+TRAINER_LOOP = "transformers.trainer:Trainer._inner_training_loop"
 FABRIC_SETUP = "lightning.fabric.fabric:Fabric._setup_dataloader"
 
 SPLITTERS = {
@@ -24,6 +27,12 @@ SPLITTERS = {
     "shardpipes._stages.order.split:Split._deal_items": {"ranks"},
 }
 """The functions that split a dataset which they iterate, each with the readers that it splits among."""
+
+GROUPS_ADVICE = (
+    "GRPO and RLOO compare answers to the same prompt, and their own samplers repeat each prompt to form "
+    "those groups. A pipe gives each prompt once, so the groups would be wrong. Give the trainer a "
+    "datasets.Dataset, such as Dataset.from_list(list(pipe)) of a pipe that is not split among the ranks."
+)
 
 
 def callers() -> Iterator[tuple[str, FrameType]]:
@@ -60,6 +69,12 @@ def lightning_strategy() -> Any:
     """Return the strategy of the Lightning `Trainer` or `Fabric` that is calling, if one is."""
     frame = find_caller(TRAINER_RUN, FABRIC_SETUP)
     return None if frame is None else frame.f_locals["self"].strategy
+
+
+def refuse_trainer_of_groups(trainer: Any) -> None:
+    """Raise for a trainer of TRL that needs each prompt several times."""
+    if hasattr(trainer, "num_generations"):
+        raise GraphError(f"{type(trainer).__name__} cannot read a pipe. {GROUPS_ADVICE}")
 
 
 def ranks_per_model(strategy: Any) -> int:

@@ -14,10 +14,13 @@ from torch.utils.data import get_worker_info
 
 from shardpipes._compat.callers import (
     SPLITTERS,
+    TRAINER_LOOP,
     callers,
+    find_caller,
     is_split_by_a_caller,
     lightning_strategy,
     ranks_per_model,
+    refuse_trainer_of_groups,
 )
 from shardpipes._compat.torch_passes import calling_passes
 from shardpipes._errors import GraphError, StateError
@@ -39,8 +42,11 @@ _COUNTED_BY_RANK = {"header", "slice", "with_epoch", "with_length", "resample", 
 """Stages that count a rank's items, and so would give other results if each worker acted as a rank."""
 
 
-def refuse_second_split(pipe: Pipe, world_size: int, num_workers: int = 1) -> None:
-    """Raise if the pipe is split among ranks or workers, and a caller would split it among them again."""
+def refuse_wrong_caller(pipe: Pipe, world_size: int, num_workers: int = 1) -> None:
+    """Raise if a caller would split the pipe among ranks or workers again, or take its items for groups."""
+    loop = find_caller(TRAINER_LOOP)
+    if loop is not None and loop.f_locals["self"].train_dataset is pipe:
+        refuse_trainer_of_groups(loop.f_locals["self"])
     is_split_among = {"ranks": info_of(pipe).split and world_size > 1, "workers": num_workers > 1}
     splits = {readers for readers, is_split in is_split_among.items() if is_split}
     for name, frame in callers() if splits else ():
@@ -138,7 +144,7 @@ class PipeIterator(Iterator[Any]):
     def _read(self) -> Iterator[tuple[Any, State]]:
         pipe, context, info = self._pipe, self._context, info_of(self._pipe)
         worker, num_workers = self._turn
-        refuse_second_split(pipe, context.world_size, num_workers)
+        refuse_wrong_caller(pipe, context.world_size, num_workers)
         is_for_a_loader = self._passes is not None and not self._passes.is_split_by_a_caller
         if (
             is_for_a_loader

@@ -16,6 +16,7 @@ _UNLESS_RECORDED = {
     ("mix", "carry"): False,
     ("bucket", "max_total"): None,
     ("mux", "weights"): None,
+    ("mux", "tokens"): False,
     ("split_by_key", "by"): "__key__",
 }
 """Options that an earlier release did not have, with the values that its states imply."""

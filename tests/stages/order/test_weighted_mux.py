@@ -82,3 +82,16 @@ def test_wrong_weights_are_refused(weights):
     first, second = sources(1, 1)
     with pytest.raises(sp.GraphError, match="weights must have a number"):
         first.mux(second, weights=weights)
+
+
+def test_a_function_may_count_the_tokens_of_any_items():
+    short, long = (sp.from_iterable([text]).cycle() for text in ("ab", "cdefghijkl"))
+    pipe = short.mux(long, weights={"short": 1, "long": 2}, tokens=len).header(70)
+    with loader(pipe) as running:
+        assert Counter(map(len, running)) == {2: 50, 10: 20}
+        assert [source["tokens"] for source in running.stats()["sources"].values()] == [100, 200]
+    sp.testing.assert_resumable(pipe.header(9))
+    with pytest.raises(sp.SampleError, match=r"stage mux.*TypeError"):
+        short.mux(long, weights=[1, 1], tokens=str).peek()
+    with pytest.raises(sp.GraphError, match="weights must have"):
+        short.mux(long, tokens=len)

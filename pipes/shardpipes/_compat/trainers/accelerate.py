@@ -69,6 +69,19 @@ def split_among_models(loader: Loader, accelerator: Any, ranks_per_model: int = 
         loader.lookahead.is_duplicate = shared and accelerator.process_index % sharing > 0
 
 
+def undo_preparation_for_evaluation(accelerator: Any, model: Any) -> None:
+    """Let a model that has only been evaluated be prepared again, now for training.
+
+    Accelerate prepares a model once, and for evaluation it leaves out `DistributedDataParallel`. So after a
+    Trainer's `evaluate`, each rank would train a model of its own.
+    """
+    if accelerator.distributed_type.startswith("MULTI_") and vars(model).pop(
+        "_is_accelerate_prepared", False
+    ):
+        accelerator._models[:] = [other for other in accelerator._models if other is not model]
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+
+
 class Lookahead:
     """Acts as Accelerate's "active dataloader" in a pass, and reads an item ahead to announce the last."""
 
@@ -117,23 +130,29 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
         recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
     except TypeError:
         use_gather_object = True
-    left_out = lookahead.is_padding or lookahead.is_duplicate
     if use_gather_object:
-        return gather_object([] if left_out else input_data)
+        return gather_object([] if _is_left_out(accelerator) else input_data)
+    return recursively_apply(partial(gather_rows, accelerator), input_data)
+
+
+def gather_rows(accelerator: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """Ranks may have different numbers of rows, so fill all up to the longest and trim afterwards."""
+    from accelerate.utils import gather
+
     if accelerator.num_processes == 1:
-        return input_data
+        return tensor
+    rows = torch.atleast_1d(tensor)
+    own = torch.tensor([0 if _is_left_out(accelerator) else len(rows)], device=accelerator.device)
+    counts = gather(own).tolist()
+    rows = rows[: max(counts)]
+    filled = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+    parts = gather(filled).split(max(counts))
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=False)])
 
-    def gather(tensor: torch.Tensor) -> torch.Tensor:
-        """Ranks may have different numbers of rows, so fill all up to the longest and trim afterwards."""
-        rows = torch.atleast_1d(tensor)
-        own = torch.tensor([0 if left_out else len(rows)], device=accelerator.device)
-        counts = accelerator.gather(own).tolist()
-        rows = rows[: max(counts)]
-        filled = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
-        parts = accelerator.gather(filled).split(max(counts))
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=False)])
 
-    return recursively_apply(gather, input_data)
+def _is_left_out(accelerator: Any) -> bool:
+    lookahead = accelerator.gradient_state.active_dataloader
+    return isinstance(lookahead, Lookahead) and (lookahead.is_padding or lookahead.is_duplicate)
 
 
 def _loaders(accelerator: Any) -> list[Loader]:

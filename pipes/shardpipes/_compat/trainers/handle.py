@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes._compat.callers import batches_to_skip, find_caller
-from shardpipes._compat.pipe_iterator import refuse_second_split
+from shardpipes._compat.pipe_iterator import refuse_wrong_caller
 from shardpipes._compat.trainers.lightning_strategy import follow_lightning_strategy
 from shardpipes._errors import GraphError
 from shardpipes._graph.checks import whole_number
@@ -66,7 +66,7 @@ class LoaderHandle(IterableDataset[Any]):
             )
         session = self.loader.session
         follow_lightning_strategy(self.loader)
-        refuse_second_split(session.pipe, session.ranks.world_size)
+        refuse_wrong_caller(session.pipe, session.ranks.world_size)
         # Accelerate's skip_first_batches drops items. A loaded state has already passed over some of them, so
         # those are replaced by placeholders.
         placeholders = repeat(None, min(batches_to_skip(), self.loader.schedule.upcoming.step))

@@ -1,4 +1,4 @@
-"""Giving a batch of packed rows to a model of transformers, so that no document attends to another."""
+"""Giving a batch of rows to a model of transformers, so that no packed document attends to another."""
 
 from __future__ import annotations
 
@@ -10,33 +10,86 @@ import torch
 
 from shardpipes._errors import GraphError
 
-_IGNORED = -100
+IGNORED = -100
 _UNKNOWN_TO_MODELS = "document_ids", "cu_seqlens", "max_seqlen"
+_FLASH_ARGUMENTS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+
+
+def has_rows(inputs: Any) -> bool:
+    """Whether a batch is from `pack` or from `conversations`."""
+    return isinstance(inputs, Mapping) and inputs.keys() >= {"input_ids", "document_ids"}
+
+
+def is_packed(inputs: Any) -> bool:
+    return has_rows(inputs) and "position_ids" in inputs
+
+
+def with_labels(model: Any, inputs: Any) -> Any:
+    """Give packed rows that have no labels those of a causal language model, if the model takes any."""
+    if not is_packed(inputs) or "labels" in inputs or "labels" not in _parameters(model):
+        return inputs
+    is_first = inputs["position_ids"] == 0  # as padding is too
+    return {**inputs, "labels": inputs["input_ids"].masked_fill(is_first, IGNORED)}
 
 
 def for_model(model: Any, inputs: Any) -> Any:
-    """Return packed rows as the model's arguments. Other inputs, and those of other models, stay as they are.
+    """Return rows as the model's arguments. Other inputs, and those of other models, stay as they are.
 
-    The model tells the documents apart by their `position_ids`, provided that it is not using its cache.
+    The model tells packed documents apart by their `position_ids`, provided that it is not using its cache.
     """
-    is_packed = isinstance(inputs, Mapping) and inputs.keys() >= {"input_ids", "position_ids", "document_ids"}
-    if not is_packed or not hasattr(model, "config"):
+    if not has_rows(inputs) or not (parameters := _parameters(model)):
         return inputs
-    # An adapter such as PEFT's hands its arguments on to the model within it.
-    parameters = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
-    if "document_ids" in parameters:
-        return inputs
-    documents, positions = inputs["document_ids"], inputs["position_ids"]
     arguments = {
-        name: value for name, value in inputs.items() if name in parameters or name not in _UNKNOWN_TO_MODELS
+        name: value
+        for name, value in with_labels(model, inputs).items()
+        if name in parameters or name not in _UNKNOWN_TO_MODELS
     }
-    if "labels" in parameters and "labels" not in inputs:
-        arguments["labels"] = inputs["input_ids"].masked_fill(positions == 0, _IGNORED)  # as padding is too
     if "use_cache" in parameters or "kwargs" in parameters:
         arguments.setdefault("use_cache", False)
-    if "flash" in str(getattr(model.config, "_attn_implementation", "")):
-        arguments |= _flash_arguments(documents)
+    if not is_packed(inputs):
+        return arguments
+    if (inner := getattr(_unwrapped(model), "base_model", None)) and hasattr(inner, "get_rope_index"):
+        arguments["position_ids"] = _positions_in_images(inner, inputs)
+    if _uses_flash_attention(model):
+        arguments |= _flash_arguments(inputs["document_ids"])
     return arguments
+
+
+def _unwrapped(model: Any) -> Any:
+    """An adapter such as PEFT's hands its arguments on to the model within it."""
+    return getattr(model, "get_base_model", lambda: model)()
+
+
+def _parameters(model: Any) -> Mapping[str, Any]:
+    """Return none for a model that is not of transformers, or that tells the documents apart by itself."""
+    parameters = inspect.signature(_unwrapped(model).forward).parameters if hasattr(model, "config") else {}
+    return {} if "document_ids" in parameters else parameters
+
+
+def _uses_flash_attention(model: Any) -> bool:
+    config = getattr(model.config, "get_text_config", lambda: model.config)()
+    return "flash" in str(getattr(config, "_attn_implementation", ""))
+
+
+def _positions_in_images(model: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
+    """Qwen2-VL and its like take a token's position in the text, and then its time, row and column."""
+    positions, wanted = inputs["position_ids"], inspect.signature(model.get_rope_index).parameters
+    given = {"mm_token_type_ids": torch.zeros_like(positions), **inputs}
+    in_row, _ = model.get_rope_index(**{name: value for name, value in given.items() if name in wanted})
+    starts = torch.arange(positions.shape[1], device=positions.device) - positions
+    return torch.cat([positions[None], in_row - in_row.gather(2, starts.expand_as(in_row))])
+
+
+def keep_boundaries_from_vision(model: Any) -> None:
+    """transformers hands the text's boundaries on to a vision tower, which would take them for its own."""
+    if (config := getattr(model.config, "vision_config", None)) is None or not _uses_flash_attention(model):
+        return
+    if tower := next((part for part in model.modules() if getattr(part, "config", None) is config), None):
+        tower.register_forward_pre_hook(_without_boundaries, with_kwargs=True)
+
+
+def _without_boundaries(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, {name: value for name, value in kwargs.items() if name not in _FLASH_ARGUMENTS}
 
 
 def check_documents_stay_apart(model: Any, wrapped: Any, *, is_mixed_precision: bool) -> None:
@@ -63,7 +116,8 @@ def check_documents_stay_apart(model: Any, wrapped: Any, *, is_mixed_precision: 
     if (one - other).abs().max() > rounding * one.abs().max():
         raise GraphError(
             f"{type(model).__name__} lets the documents of a packed row see each other, whatever their "
-            "position_ids. Give it one document in each row, with a pipe that does not pack."
+            "position_ids. Give it one document in each row: pass packing=False to the graph conversations, "
+            "or use a pipe that does not pack."
         )
 
 
@@ -84,9 +138,4 @@ def _flash_arguments(document_ids: torch.Tensor) -> dict[str, Any]:
         is_start.flatten().nonzero()[:, 0], (0, 1), value=is_start.numel()
     ).int()
     longest = int(boundaries.diff().max())
-    return {
-        "cu_seq_lens_q": boundaries,
-        "cu_seq_lens_k": boundaries,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
+    return dict(zip(_FLASH_ARGUMENTS, (boundaries, boundaries, longest, longest), strict=True))

@@ -36,6 +36,7 @@ def combine(
         counted=all(info.counted for info in infos),
         resampled=any(info.resampled for info in infos),
         batched=all(info.batched for info in infos),
+        decodes_each=all(info.decodes_each for info in infos),
         is_for_evaluation=all(info.is_for_evaluation for info in infos),
         remote=any(info.remote for info in infos),
         shard_format=next((info.shard_format for info in infos if info.shard_format), None),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ def mux(
     *others: Pipe,
     shortest: bool = False,
     weights: Sequence[float] | Mapping[str, float] | None = None,
+    tokens: Callable[[Any], int] | None = None,
 ) -> Pipe:
     """Take one item from each pipe in turn, until all have ended, or with `shortest` until one has.
 
@@ -41,6 +42,8 @@ def mux(
         weights: Take the items in these proportions instead, with a number for each pipe. Directly after
             `pack` they are proportions of tokens. They hold until a pipe ends, so `cycle` each one to keep
             them. A dict also names the pipes, in their order, for `stats()`.
+        tokens: A function that counts an item's tokens, so that `weights` are proportions of tokens for any
+            items. It runs in the planner, so keep it cheap.
 
     >>> list(sp.from_iterable("abc").mux(sp.from_iterable("X")))
     ['a', 'X', 'b', 'c']
@@ -48,9 +51,9 @@ def mux(
     'aaBaaaBa'
     """
     shortest = checks.flag(_Mux.name, "shortest", shortest)
-    if weights is None:
+    if weights is None and tokens is None:
         return combine(_Mux(shortest), pipe, others, shortest=shortest)
-    stage = weighted_mux(weights, 1 + len(others), shortest=shortest)
+    stage = weighted_mux(weights, 1 + len(others), tokens, shortest=shortest)
     return combine(stage, pipe, others, shortest=shortest, is_read=[weight > 0 for weight in stage.weights])
 
 

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
-from shardpipes._errors import GraphError, PipeError
+from shardpipes._errors import GraphError, PipeError, SampleError, summary
+from shardpipes._graph import checks
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.item import Item, State, Stream, locate, view
 from shardpipes._model.packed_rows import PackedRow
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import POSITION, SOURCES, note_name, parts_of
 from shardpipes._stages.order.branches import branch_salts, in_branch, run_inputs, survey_inputs
 from shardpipes._stages.order.repeat import Cycle, CycleState
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.downloads import downloading_ahead
 from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.survey import Progress, Survey
 
 
-def weighted_mux(weights: Any, inputs: int, *, shortest: bool) -> WeightedMux:
+def weighted_mux(weights: Any, inputs: int, tokens: Any, *, shortest: bool) -> WeightedMux:
     numbers = list(
         weights.values() if isinstance(weights, Mapping) else weights if isinstance(weights, Iterable) else ()
     )
@@ -34,7 +37,8 @@ def weighted_mux(weights: Any, inputs: int, *, shortest: bool) -> WeightedMux:
             stage=WeightedMux.name,
         )
     names = map(str, weights if isinstance(weights, Mapping) else range(inputs))
-    return WeightedMux(list(map(float, numbers)), tuple(names), shortest)
+    tokens = None if tokens is None else checks.function(WeightedMux.name, tokens)
+    return WeightedMux(list(map(float, numbers)), tuple(names), shortest, tokens)
 
 
 class Source(NamedTuple):
@@ -61,15 +65,16 @@ class WeightedMux(Operator):
     weights: list[float]
     names: tuple[str, ...]
     shortest: bool
+    tokens: Callable[[Any], int] | None
     name = "mux"
     behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
     changeable: ClassVar = {"weights": "weights"}
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        note, has_rows = note_name(SOURCES, node.salt), _row_length(node) > 0
+        note, has_tokens = note_name(SOURCES, node.salt), self.tokens is not None or _row_length(node) > 0
         for _, item, sources in self._turns(node, context, state):
             counts = [
-                (name, source.items, source.tokens if has_rows else None, source.repeats)
+                (name, source.items, source.tokens if has_tokens else None, source.repeats)
                 for name, source in zip(self.names, sources, strict=True)
             ]
             yield item, {POSITION: WeightedMuxState(sources), note: counts}
@@ -80,7 +85,7 @@ class WeightedMux(Operator):
         return None if self.shortest else total(lengths)
 
     def signature(self) -> dict[str, Any]:
-        return {"shortest": self.shortest, "weights": self.weights}
+        return {"shortest": self.shortest, "weights": self.weights, "tokens": self.tokens is not None}
 
     def may_change(self, key: str, earlier: Any) -> bool:
         return key == "weights" and len(earlier or ()) == len(self.weights)
@@ -117,19 +122,22 @@ class WeightedMux(Operator):
         """Give each item with the number of its input, and with what all inputs have given by then."""
         sources = self._sources(node, state)
         streams = run_inputs(node, context, [source.input_state for source in sources])
+        if self.tokens is not None and node.info.remote:
+            streams = list(map(downloading_ahead, streams))
         row_length = _row_length(node)
         cycles = [any(isinstance(part.stage, Cycle) for part in source.walk()) for source in node.inputs]
         # The phase differs by rank, so that a rare source does not reach all ranks at the same step.
         phase = (context.rank + 0.5) / context.world_size
 
         def due(index: int) -> float:
-            given = sources[index].tokens if row_length else sources[index].items
-            return (given + phase * (row_length or 1)) / self.weights[index]
+            given = sources[index].tokens if row_length or self.tokens else sources[index].items
+            return (given + phase * usual_size) / self.weights[index]
 
         active = [
             index for index, source in enumerate(sources) if self.weights[index] and not source.has_ended
         ]
         while active:
+            usual_size = _mean_tokens(sources) if self.tokens else row_length or 1
             index = min(active, key=due)
             items, tokens, *_ = source = sources[index]
             try:
@@ -142,9 +150,23 @@ class WeightedMux(Operator):
                 active = [] if self.shortest else [other for other in active if other != index]
                 continue
             item, after = pair
-            tokens += sum(map(len, item[3].documents)) if item[2] is PackedRow else 0
+            tokens += self._tokens_of(node, item)
             sources[index] = Source(items + 1, tokens, _lap_in(after) if cycles[index] else 0, False, after)
             yield index, item, tuple(sources)
+
+    def _tokens_of(self, node: Node, item: Item) -> int:
+        if self.tokens is None:
+            return sum(map(len, item[3].documents)) if item[2] is PackedRow else 0
+        try:
+            # An item counts for at least one token, or an endless pipe of empty ones would take every turn.
+            return max(operator.index(self.tokens(view(item))), 1)
+        except Exception as error:
+            failure = error if isinstance(error, PipeError) else SampleError(summary(error))
+            raise locate(failure, node.label, item[1]) from error
+
+
+def _mean_tokens(sources: list[Source]) -> float:
+    return sum(source.tokens for source in sources) / (sum(source.items for source in sources) or 1) or 1
 
 
 def _row_length(node: Node) -> int:

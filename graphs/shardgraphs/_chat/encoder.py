@@ -1,0 +1,217 @@
+"""Turning a sample into the tokens and labels of its conversations, and fitting those to a row."""
+
+from __future__ import annotations
+
+import datetime
+import importlib
+import os
+import re
+import warnings
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+import shardpipes as sp
+from shardgraphs._chat.answers import Transcript
+from shardgraphs._chat.images import images_in, with_marks_as_places, with_places
+from shardgraphs._chat.marks import Span
+from shardgraphs._chat.messages import ImagePlace, MessageReader
+from shardgraphs._chat.records import Conversation, RecordReader
+from shardgraphs._chat.template import Template
+from shardgraphs._chat.vision import vision_of
+
+IGNORED = -100
+"""The label of a token on which there is no loss."""
+
+
+class Tokens(NamedTuple):
+    """One conversation."""
+
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    images: list[Span]
+    """The tokens of each image."""
+
+
+class Encoder:
+    """Its arguments are the options of the graph `conversations`."""
+
+    def __init__(
+        self,
+        processor: Any,
+        *,
+        messages_field: str,
+        ignore_fields: Iterable[str] | str,
+        encoding: str | None,
+        chat_template: str | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
+        date: datetime.date | str,
+        image_folder: str | os.PathLike[str] | None,
+        image_token: str | None,
+        image_tokens: int | None,
+        transform: Any,
+        exif_rotate: bool,
+    ) -> None:
+        if isinstance(processor, str | os.PathLike):
+            processor = importlib.import_module("transformers").AutoProcessor.from_pretrained(processor)
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        if not getattr(self.tokenizer, "is_fast", False):
+            raise sp.GraphError(
+                f"tokenizer must be a fast tokenizer or a processor of transformers: {processor!r:.40}"
+            )
+        self.vision = vision_of(processor, image_token, image_tokens, transform, exif_rotate)
+        self._image_token = self.vision.token if self.vision else None
+        self._folder = None if image_folder is None else os.fspath(image_folder)
+        variables = chat_template_kwargs or {}
+        plain, for_tools = _template_sources(processor, chat_template, "tools" in variables)
+        try:
+            day = date if isinstance(date, datetime.date) else datetime.date.fromisoformat(date)
+            templates = {
+                source: Template(self.tokenizer, source, variables, day, self._image_token)
+                for source in {plain, for_tools}
+            }
+        except (TypeError, ValueError) as error:
+            raise sp.GraphError(f"date or chat_template_kwargs cannot be used: {error}.") from None
+        self._plain, self._for_tools = templates[plain], templates[for_tools]
+        if not self._plain.ends_answers:
+            warnings.warn(
+                "The chat template ends the last answer with no special token, so the model cannot learn to "
+                "stop there. Pass a chat_template that does.",
+                stacklevel=4,
+            )
+        ignored = frozenset(ignore_fields.split(";") if isinstance(ignore_fields, str) else ignore_fields)
+        fields = self._plain.fields | self._for_tools.fields
+        self._reader = RecordReader(MessageReader(ignored, fields), messages_field.split(";"), encoding)
+
+    def conversation(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a sample's one conversation under "tokens", and its images still encoded."""
+        record = self._reader.record(sample)
+        return self._encoded(sample, record, [self._reader.conversation(record)])
+
+    def pair(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the same for a chosen and a rejected conversation, which have the same images."""
+        record = self._reader.record(sample)
+        return self._encoded(sample, record, self._reader.pair(record))
+
+    def _encoded(
+        self, sample: Mapping[str, Any], record: Mapping[str, Any], conversations: list[Conversation]
+    ) -> dict[str, Any]:
+        if self.vision is not None:
+            conversations = [
+                one._replace(messages=with_marks_as_places(one.messages)) for one in conversations
+            ]
+        messages, ignored = conversations[0].messages, self._reader.message.ignored
+        members = (
+            {name: value for name, value in sample.items() if name not in ignored} if ignored else sample
+        )
+        images = images_in(members, record, messages, self._folder)
+        if self.vision is None and (
+            images or any(isinstance(part, ImagePlace) for message in messages for part in message.parts)
+        ):
+            raise ValueError("the sample has images. Give a processor, or image_tokens and transform")
+        expansions = self.vision.expansions(images) if self.vision else []
+        return {name: sample[name] for name in ("__key__", "__url__") if name in sample} | {
+            "tokens": [self._tokens(conversation, expansions) for conversation in conversations],
+            "images": msgpack.packb(list(zip(images, expansions, strict=True))),
+        }
+
+    def _tokens(self, conversation: Conversation, expansions: list[str]) -> Tokens:
+        messages, variables = conversation
+        if not any(message.is_learnt for message in messages):
+            raise ValueError("the conversation has no answer of the assistant to learn from")
+        if self._image_token is not None:
+            conversation = Conversation(with_places(messages, len(expansions), self._image_token), variables)
+        template = self._for_tools if "tools" in variables else self._plain
+        transcript = Transcript(template, conversation, self._image_token)
+        text = _ExpandedText(transcript, self._image_token, expansions)
+        [encoded] = self.tokenizer(
+            [text.text],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        ).encodings
+        ids, offsets = encoded.ids, encoded.offsets
+
+        def tokens_in(span: Span) -> Span:
+            start, end = map(text.position, span)
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            return first, bisect_left(offsets, end, key=itemgetter(0)) if start < end else first
+
+        for quote in reversed(transcript.quotes) if self.vision else ():
+            at, _ = tokens_in((quote, quote + 1))
+            spelled = self.vision.spelled_out  # type: ignore[union-attr]
+            ids[at : at + 1], offsets[at : at + 1] = spelled, [offsets[at]] * len(spelled)
+        tokens = np.array(ids, np.int64)
+        labels = np.full_like(tokens, IGNORED)
+        for first, stop in map(tokens_in, transcript.learnt()):
+            labels[first:stop] = tokens[first:stop]
+        images = list(map(tokens_in, text.places))
+        # A model would predict the first token from the conversation ahead of this one in its row.
+        for first, stop in [(0, 1), *images, *map(tokens_in, transcript.results())]:
+            labels[first:stop] = IGNORED
+        if (labels == IGNORED).all():
+            raise ValueError("the chat template gives no token of the conversation's answers a loss")
+        return Tokens(tokens, labels, images)
+
+
+class _ExpandedText:
+    """The text of a conversation with the expansion of each image in place of its token."""
+
+    def __init__(self, transcript: Transcript, token: str | None, expansions: list[str]) -> None:
+        text, found = transcript.text, re.finditer(re.escape(token), transcript.text) if token else ()
+        self.places = [one.span() for one in found if one.start() not in transcript.quotes]
+        if len(self.places) != len(expansions):
+            raise ValueError(
+                f"it has {len(expansions)} image(s), and {len(self.places)} place(s) for one in its text"
+            )
+        self._ends, self._shifts, parts = [0], [0], []
+        for (start, end), expansion in zip(self.places, expansions, strict=True):
+            parts += [text[self._ends[-1] : start], expansion]
+            self._ends.append(end)
+            self._shifts.append(self._shifts[-1] + len(expansion) - (end - start))
+        self.text = "".join([*parts, text[self._ends[-1] :]])
+
+    def position(self, before: int) -> int:
+        """Return where a position of the conversation's text is in this one."""
+        return before + self._shifts[bisect_right(self._ends, before) - 1]
+
+
+def _template_sources(processor: Any, given: str | None, has_tools: bool) -> tuple[str, str]:
+    """Return the chat templates for conversations without tools and with them, which few models set apart."""
+    own = processor.chat_template or getattr(processor, "tokenizer", processor).chat_template or {}
+    named: Mapping[str, str] = own if isinstance(own, Mapping) else {"default": own}
+    if given is not None:
+        return named.get(given, given), named.get(given, given)
+    if "default" not in named:
+        raise sp.GraphError(
+            "The tokenizer has no chat template. Use an instruction model's, or pass chat_template."
+        )
+    for_tools = named.get("tool_use", named["default"])
+    return for_tools if has_tools else named["default"], for_tools
+
+
+def length_of(sample: Mapping[str, Any]) -> int:
+    return max(len(tokens.input_ids) for tokens in sample["tokens"])
+
+
+def fit_to_row(length: int, sample: dict[str, Any], *, truncates: bool) -> dict[str, Any]:
+    """Return the sample, cut to a row if it may be, or raise if it is too long."""
+    if (total := length_of(sample)) <= length:
+        return sample
+    problem = f"the conversation has {total:,} tokens, and a row holds {length:,}"
+    if not truncates:
+        raise sp.SampleError(f'{problem}. Raise length, or set overlong to "truncate" or "drop".')
+    cut = []
+    for ids, labels, images in sample["tokens"]:
+        kept = [image for image in images if image[1] <= length]  # an image is kept whole or not at all
+        stop = min([length, *(start for start, _ in images[len(kept) :])])
+        if (labels[:stop] == IGNORED).all():
+            raise sp.SampleError(f"{problem}, which end before its first answer.")
+        cut.append(Tokens(ids[:stop], labels[:stop], kept))
+    return sample | {"tokens": cut, "images": msgpack.packb(msgpack.unpackb(sample["images"])[: len(kept)])}

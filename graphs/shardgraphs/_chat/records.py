@@ -1,0 +1,184 @@
+"""Reading a row, in any of the usual layouts, as one conversation or as a chosen and a rejected one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from shardgraphs._chat.messages import REASONING_FIELDS, Message, MessageReader, json_objects
+
+_SOUND_AND_VIDEO = frozenset(
+    "audio audios video videos speech wav flac mp3 ogg opus m4a aac mp4 webm mkv mov avi".split()  # noqa: SIM905
+)
+"""The names of fields, and the extensions of a tar's members, that hold what these graphs do not load."""
+_QUESTIONS = "prompt", "instruction"
+_ANSWERS = "completion", "output", "response"
+
+Record = Mapping[str, Any]
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    variables: dict[str, Any]
+    """What else the chat template is given, such as `tools`."""
+
+
+@dataclass
+class RecordReader:
+    message: MessageReader
+    fields: list[str]
+    """The names or paths under which a row may have its list of messages."""
+    encoding: str | None
+
+    def record(self, sample: Record) -> Record:
+        """Return the fields of a row, or those of the member `json` of a tar's sample."""
+        record: Any = sample
+        if isinstance(member := sample.get("json"), bytes):
+            record = json.loads(member if self.encoding is None else member.decode(self.encoding))
+        elif isinstance(member, dict | list) and not any(field in sample for field in self.fields):
+            record = member  # the source has decoded it
+        record = {self.fields[0]: record} if isinstance(record, list) else record
+        if not isinstance(record, Mapping):
+            raise TypeError(f"its member json must hold an object or a list of messages, not {record!r:.60}")
+        if sample.get("__url__", "").endswith(".parquet"):
+            record = _without_nulls(dict(record))
+        ignored = self.message.ignored
+        for name, value in {**sample, **record}.items():
+            if (
+                name.rpartition(".")[2].lower() in _SOUND_AND_VIDEO
+                and name not in ignored
+                and _has_value(value)
+            ):
+                raise ValueError(
+                    f"its field {name!r} is audio or video, which this graph does not load. To train on the "
+                    f"text alone, pass ignore_fields=[{name!r}]"
+                )
+        return {name: value for name, value in record.items() if value is not None and name not in ignored}
+
+    def conversation(self, record: Record) -> Conversation:
+        if (turns := self._turns(record)) is not None:
+            return self._with_context(self._messages(turns), record)
+        question, answer = _first_of(record, _QUESTIONS), _first_of(record, _ANSWERS)
+        if question is None or answer is None:
+            raise ValueError(
+                f"it has no messages under {' or '.join(self.fields)}. Its fields are {list(record)}. A row "
+                'may also have "prompt" and "completion", or "instruction" and "output"'
+            )
+        if rejection := [name for name in ("label", "kto_tag") if record.get(name) is False]:
+            raise ValueError(
+                f"its field {rejection[0]!r} marks the answer as a bad one. Filter such rows out, or pass "
+                f"ignore_fields={rejection}"
+            )
+        reasoning = {name: record[name] for name in REASONING_FIELDS if name in record}
+        messages = self._prompt(record, question) + self._completion(record[answer], reasoning)
+        return self._with_context(messages, record, ("system", "system_prompt"))
+
+    def pair(self, record: Record) -> list[Conversation]:
+        """Return the chosen conversation and the rejected one. Only their completions are learnt."""
+        names = "chosen", "rejected"
+        if "preferred_output" in record and isinstance(record.get("input"), Mapping):  # OpenAI's layout
+            names, record = ("preferred_output", "non_preferred_output"), {**record, **record["input"]}
+        if not all(name in record for name in names):
+            raise ValueError(f'it needs the fields "chosen" and "rejected". Its fields are {list(record)}')
+        chosen, rejected = sides = [self._completion(record[name], {}) for name in names]
+        if chosen[0].role != "assistant":  # each side is a whole conversation
+            shared = 0
+            while shared < min(map(len, sides)) - 1 and chosen[shared] == rejected[shared]:
+                shared += 1
+            prompt, sides = chosen[:shared], [side[shared:] for side in sides]
+        elif (turns := self._turns(record)) is not None:
+            prompt = self._messages(turns)
+            if prompt[-1].role == "assistant" and "prompt" in record:  # the list is the chosen conversation
+                prompt = self._prompt(record, "prompt")
+        elif (question := _first_of(record, (*_QUESTIONS, "question", "input"))) is not None:
+            prompt = self._prompt(record, question)
+        else:
+            raise ValueError(f'it has no "prompt" for its answers. Its fields are {list(record)}')
+        if prompt and prompt[-1].role == "assistant" and chosen[0].role == "assistant":
+            raise ValueError("its prompt ends in an answer, and so leaves nothing to be answered")
+        if any(side[0].role != "assistant" for side in sides):
+            raise ValueError("the chosen and the rejected conversation must be the same up to an answer")
+        return [
+            self._with_context(_unlearnt(prompt) + side, record, ("system", "system_prompt"))
+            for side in sides
+        ]
+
+    def _turns(self, record: Record) -> Any:
+        return next(filter(None, (_at_path(record, field) for field in self.fields)), None)
+
+    def _messages(self, turns: Any) -> list[Message]:
+        turns = json.loads(turns) if isinstance(turns, str) and turns[:1] == "[" else turns
+        if not isinstance(turns, list) or not turns:
+            raise TypeError(f"a conversation must be a list of messages, not {turns!r:.60}")
+        return list(map(self.message, turns))
+
+    def _prompt(self, record: Record, question: str) -> list[Message]:
+        """Return the messages ahead of a completion. Alpaca's rows add an input, and earlier rounds."""
+        if isinstance(record[question], list):
+            return _unlearnt(self._messages(record[question]))
+        names = [name for name in dict.fromkeys([question, "input", "context"]) if record.get(name, "") != ""]
+        if wrong := [name for name in names if not isinstance(record[name], str | int | float)]:
+            raise TypeError(f"its field {wrong[0]!r} must be text, not {record[wrong[0]]!r:.60}")
+        rounds = record.get("history") or []
+        if not isinstance(rounds, list) or not all(isinstance(one, list) and len(one) == 2 for one in rounds):
+            raise TypeError(f'its field "history" must be pairs of a question and an answer: {rounds!r:.60}')
+        texts = [*(text for one in rounds for text in one), "\n".join(str(record[name]) for name in names)]
+        return [
+            self.message({"role": "assistant" if number % 2 else "user", "content": text})
+            for number, text in enumerate(texts)
+        ]
+
+    def _completion(self, answer: Any, reasoning: Record) -> list[Message]:
+        if isinstance(answer, list | Mapping):
+            return self._messages(answer if isinstance(answer, list) else [answer])
+        return [self.message({"role": "assistant", "content": answer, **reasoning})]
+
+    def _with_context(
+        self, messages: list[Message], record: Record, system_fields: tuple[str, ...] = ("system",)
+    ) -> Conversation:
+        """Add the row's system prompt, and its variables for the template."""
+        if (name := _first_of(record, system_fields)) and record[name]:
+            system = self.message({"role": "system", "content": record[name]})
+            if messages[0].role != "system":
+                messages = [system, *messages]
+            elif messages[0].parts != system.parts:
+                raise ValueError(
+                    f"its field {name!r} is not its first message, which is a system prompt too. To use the "
+                    f"message, pass ignore_fields=[{name!r}]"
+                )
+        variables = {"enable_thinking": record["enable_thinking"]} if "enable_thinking" in record else {}
+        for given in json_objects(record.get("chat_template_kwargs"), "chat_template_kwargs"):
+            variables |= given
+        for name, variable in (("functions", "tools"), ("tools", "tools"), ("documents", "documents")):
+            if objects := json_objects(record.get(name), name):
+                variables[variable] = objects
+        return Conversation(messages, variables)
+
+
+def _unlearnt(messages: list[Message]) -> list[Message]:
+    return [replace(message, is_learnt=False) for message in messages]
+
+
+def _first_of(record: Record, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in record), None)
+
+
+def _has_value(value: Any) -> bool:
+    return bool(value) if isinstance(value, str | list | dict) else value is not None
+
+
+def _at_path(record: Record, name: str) -> Any:
+    """Return a field, or else the value at a path such as "json.meta.turns", or `None`."""
+    value: Any = record
+    for part in [name] if name in record else name.removeprefix("json.").split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    """In a Parquet file, each struct has every field that any other in its column has, filled with nulls."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(part) for name, part in value.items() if part is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

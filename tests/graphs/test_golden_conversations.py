@@ -1,0 +1,62 @@
+"""Runs of `conversations` that release 0.2.0 has saved. That release wrote the file by running this one."""
+
+import json
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+import chat_models
+import shardpipes as sp
+from chat_data import FULL, TOKENIZER, TOOLS, answer, call, jsonl, result, user
+from support import ROOT, noise_image
+
+GOLDEN = ROOT / "tests" / "golden" / "conversations-v2.json"
+
+
+def pipe_for(name, folder):
+    rows = [{"messages": chat, "system": "rules"} for chat in chat_models.chats(14)]
+    tokenizer, options = TOKENIZER, {"chat_template": FULL}
+    if name == "tools":
+        for n, row in enumerate(rows):
+            row["messages"] += [
+                user("q"),
+                call({"n": n}),
+                result("r" * n),
+                answer("a", reasoning_content="why"),
+            ]
+            row["tools"] = [{"function": {"name": TOOLS[0]["function"]["name"]}}]
+    if name == "images":
+        tokenizer, options = chat_models.processor(), {}
+        for n, row in enumerate(rows):
+            noise_image(n).save(folder / f"{n}.png")
+            row["images"] = [f"{n}.png"] * (n % 3)
+    return sp.graph(
+        "conversations", jsonl(folder, rows), tokenizer=tokenizer, length=400, batch_size=1, **options
+    )
+
+
+def texts(batches, name):
+    tokenizer = chat_models.tokenizer() if name == "images" else TOKENIZER
+    return [tokenizer.decode(batch["input_ids"][batch["document_ids"] > 0]) for batch in batches]
+
+
+NAMES = "plain", "tools", "images"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stored_run_finishes_its_epoch_with_the_rows_that_it_had_left(name, tmp_path):
+    stored, loader = json.loads(GOLDEN.read_text())[name], sp.DataLoader2(pipe_for(name, tmp_path))
+    loader.load_state_dict(stored["state"])
+    assert texts(loader, name) == stored["rest"] != []
+
+
+if __name__ == "__main__":
+    runs = {}
+    for name in NAMES:
+        with tempfile.TemporaryDirectory() as folder:
+            loader = sp.DataLoader2(pipe_for(name, Path(folder)), seed=3)
+            list(islice(batches := iter(loader), 1))
+            runs[name] = {"state": loader.state_dict(), "rest": texts(batches, name)}
+    GOLDEN.write_text(json.dumps(runs, indent=1) + "\n")
