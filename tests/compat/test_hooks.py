@@ -60,6 +60,7 @@ RELIED_ON = {
         "reset_restart_stage",
     ),
     TRAINER_LOOP: (),
+    "transformers.utils.chat_template_utils:_compile_jinja_template": (),
     "trl:SFTTrainer": ("def _prepare_dataset",),
     "trl:DPOTrainer": ("def _prepare_dataset", 'inputs["completion_mask"]'),
     "trl:GRPOTrainer": ("self.num_generations =",),

@@ -146,7 +146,6 @@ def test_a_field_is_accepted_if_the_template_reads_it_or_the_user_ignores_it():
         ({"messages": [QUESTION, REPLY], "audios": ["a.wav"]}, "'audios' is audio or video"),
         ({"messages": [QUESTION, REPLY], "video": "a.mp4"}, "'video' is audio or video"),
         ({"messages": [SYSTEM, QUESTION, REPLY], "system": "others"}, "'system' is not its first message"),
-        ({"messages": [QUESTION, REPLY], "chat_template_kwargs": {"chat_template": ""}}, "but not"),
         ({"prompt": "q", "completion": "a", "label": False}, "'label' marks the answer as a bad one"),
         ({"instruction": "q", "output": "a", "history": ["q", "a"]}, '"history" must be pairs'),
     ],

@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 
 import chat_models
 import shardpipes as sp
@@ -211,20 +213,15 @@ def test_the_date_is_that_of_the_run_and_not_of_the_day(name, usual, chosen):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "llama3_1", "gptoss", "gemma4", "qwen3_training"])
-def test_a_long_conversation_is_written_no_more_often_than_a_short_one(name, monkeypatch):
-    tokenizer, counts = tokenizer_for(name), []
-    apply = tokenizer.apply_chat_template
+def test_a_long_conversation_is_written_no_more_often_than_a_short_one(name):
+    tokenizer, counts, calls = tokenizer_for(name), [], []
+    options = {"chat_template_kwargs": {"note": lambda: calls.append(1) or ""}, "length": 99_999}
+    tokenizer.chat_template = "{{ note() }}" + tokenizer.chat_template
     for rounds in (2, 30):
         row = {"messages": [one for n in range(rounds) for one in weather_in(f"city {n}", n)], "tools": TOOLS}
-        pipe = sp.graph("conversations", sp.from_iterable([row]), tokenizer=tokenizer, length=99_999)
-        calls = []
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                tokenizer,
-                "apply_chat_template",
-                lambda *a, calls=calls, **k: calls.append(1) or apply(*a, **k),
-            )
-            list(pipe)
+        pipe = sp.graph("conversations", sp.from_iterable([row]), tokenizer=tokenizer, **options)
+        calls.clear()
+        list(pipe)
         counts.append(len(calls))
     assert 2 <= counts[0] == counts[1] <= 6
 
@@ -240,3 +237,24 @@ def test_a_model_with_a_template_of_its_own_for_tools():
 def test_a_template_that_rewrites_a_text_is_refused():
     with pytest.raises(sp.SampleError, match="rewrites the text of a message"):
         written(ROWS["plain"], TOKENIZER, chat_template=PLAIN.replace("m.content", "m.content | length"))
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces", "pieces after a space", "bytes in lower case"])
+def test_the_answers_tokens_are_found_whatever_the_tokenizer_does_to_the_text(kind):
+    raw = tokenizers.Tokenizer.from_str(TOKENIZER.backend_tokenizer.to_str())
+    if kind.startswith("pieces"):
+        pieces = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+        numbers = {piece: number for number, piece in enumerate(pieces)}
+        raw = tokenizers.Tokenizer(tokenizers.models.BPE(numbers, [("▁", "a")], byte_fallback=True))
+        raw.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+            prepend_scheme="always" if "space" in kind else "never"
+        )
+        raw.decoder = tokenizers.decoders.ByteFallback()
+        raw.add_special_tokens(["<s>", "<e>"])
+    raw.normalizer = tokenizers.normalizers.Lowercase() if "lower" in kind else None
+    raw.enable_truncation(5)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=raw, chat_template=PLAIN, eos_token="<e>"
+    )
+    found = learnt([user("Ünï 😀 a?"), answer("ça a 😀"), user("İ?"), answer("é")], tokenizer)
+    assert [text.replace("▁", " ") for text in found] == ["ça a 😀<e>", "é<e>"]

@@ -30,7 +30,6 @@ class Transcript:
 
     def __init__(self, template: Template, conversation: Conversation, image_token: str | None) -> None:
         self._template, (self._messages, self._variables) = template, conversation
-        template.check_variables(self._variables)
         marker = Marker(image_token)
         self.text = template.text(template.turns(self._messages), self._variables)
         self._turns = template.turns(self._messages, marker)
@@ -152,6 +151,10 @@ class Transcript:
         if usual and not self._template.has_prompt:
             return after_usual_prompt
         role = self._messages[before.message].role if 0 <= before.message == own.message - 1 else None
+        cue = self._template.after_question
+        is_as_tried = role == "user" and self._variables.keys() <= {"tools"}
+        if is_as_tried and cue.strip() and 0 <= gap.find(cue) == len(gap) - len(cue):
+            return own.start
         if role is not None:
             if (role, gap) in self._starts:
                 return before.end + self._starts[role, gap]
@@ -190,7 +193,7 @@ class Transcript:
         template, end = self._template, start + len(self.text[start:end].rstrip())
         tokens = list(template.special_token.finditer(self.text, start, end))
         for token in tokens:
-            if token[0] in (*template.turn_ends, template.tokenizer.eos_token):
+            if token[0] in (*template.turn_ends, template.eos_token):
                 return token.end()
         if tokens and tokens[-1].end() == end and template.ends_answers:
             return end

@@ -7,9 +7,8 @@ import importlib
 import os
 import re
 import warnings
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgpack
@@ -23,6 +22,7 @@ from shardgraphs._chat.marks import Span
 from shardgraphs._chat.messages import ImagePlace, MessageReader
 from shardgraphs._chat.records import Conversation, RecordReader
 from shardgraphs._chat.template import Template
+from shardgraphs._chat.tokenized import SpanTokenizer
 from shardgraphs._chat.vision import vision_of
 
 IGNORED = -100
@@ -64,19 +64,21 @@ class Encoder:
             raise sp.GraphError(
                 f"tokenizer must be a fast tokenizer or a processor of transformers: {processor!r:.40}"
             )
+        self._tokenize = SpanTokenizer(self.tokenizer)
         self.vision = vision_of(processor, image_token, image_tokens, transform, exif_rotate)
         self._image_token = self.vision.token if self.vision else None
         self._folder = None if image_folder is None else os.fspath(image_folder)
-        variables = chat_template_kwargs or {}
+        if not isinstance(variables := chat_template_kwargs or {}, Mapping):
+            raise sp.GraphError(f"chat_template_kwargs must be a dict, not {variables!r:.40}.")
         plain, for_tools = _template_sources(processor, chat_template, "tools" in variables)
         try:
             day = date if isinstance(date, datetime.date) else datetime.date.fromisoformat(date)
-            templates = {
-                source: Template(self.tokenizer, source, variables, day, self._image_token)
-                for source in {plain, for_tools}
-            }
-        except (TypeError, ValueError) as error:
-            raise sp.GraphError(f"date or chat_template_kwargs cannot be used: {error}.") from None
+        except (TypeError, ValueError):
+            raise sp.GraphError(f'date must be a date, or text such as "2024-07-26", not {date!r}.') from None
+        templates = {
+            source: Template(self.tokenizer, source, variables, day, self._image_token)
+            for source in {plain, for_tools}
+        }
         self._plain, self._for_tools = templates[plain], templates[for_tools]
         if not self._plain.ends_answers:
             warnings.warn(
@@ -129,35 +131,33 @@ class Encoder:
         template = self._for_tools if "tools" in variables else self._plain
         transcript = Transcript(template, conversation, self._image_token)
         text = _ExpandedText(transcript, self._image_token, expansions)
-        [encoded] = self.tokenizer(
-            [text.text],
-            add_special_tokens=False,
-            return_attention_mask=False,
-            return_token_type_ids=False,
-            verbose=False,
-        ).encodings
-        ids, offsets = encoded.ids, encoded.offsets
-
-        def tokens_in(span: Span) -> Span:
-            start, end = map(text.position, span)
-            first = bisect_right(offsets, start, key=itemgetter(1))
-            return first, bisect_left(offsets, end, key=itemgetter(0)) if start < end else first
-
-        for quote in reversed(transcript.quotes) if self.vision else ():
-            at, _ = tokens_in((quote, quote + 1))
-            spelled = self.vision.spelled_out  # type: ignore[union-attr]
-            ids[at : at + 1], offsets[at : at + 1] = spelled, [offsets[at]] * len(spelled)
-        tokens = np.array(ids, np.int64)
-        labels = np.full_like(tokens, IGNORED)
-        for first, stop in map(tokens_in, transcript.learnt()):
-            labels[first:stop] = tokens[first:stop]
-        images = list(map(tokens_in, text.places))
+        learnt, quotes = transcript.learnt(), [(quote, quote + 1) for quote in transcript.quotes]
+        spans = [*learnt, *quotes, *text.places, *transcript.results()]
+        ids, spans = self._tokenize(text.text, text.moved(spans))
+        if quotes and self.vision is not None:
+            places = [first for first, _ in spans[len(learnt) :][: len(quotes)]]
+            ids, spans = _spelled_out(ids, spans, places, self.vision.spelled_out)
+        labels, unlearnt = np.full_like(ids, IGNORED), spans[len(learnt) + len(quotes) :]
+        for first, stop in spans[: len(learnt)]:
+            labels[first:stop] = ids[first:stop]
         # A model would predict the first token from the conversation ahead of this one in its row.
-        for first, stop in [(0, 1), *images, *map(tokens_in, transcript.results())]:
+        for first, stop in [(0, 1), *unlearnt]:
             labels[first:stop] = IGNORED
-        if (labels == IGNORED).all():
+        if labels.max() == IGNORED:
             raise ValueError("the chat template gives no token of the conversation's answers a loss")
-        return Tokens(tokens, labels, images)
+        return Tokens(ids, labels, unlearnt[: len(text.places)])
+
+
+def _spelled_out(
+    ids: NDArray[np.int64], spans: list[Span], places: list[int], spelling: list[int]
+) -> tuple[NDArray[np.int64], list[Span]]:
+    """Put several tokens in place of the one at each of these places, and move the spans to match."""
+    copies = np.ones_like(ids)
+    copies[places] = len(spelling)
+    moved, ids = np.r_[0, copies.cumsum()].tolist(), ids.repeat(copies)
+    for place in places:
+        ids[moved[place] : moved[place + 1]] = spelling
+    return ids, [(moved[first], moved[stop]) for first, stop in spans]
 
 
 class _ExpandedText:
@@ -177,8 +177,13 @@ class _ExpandedText:
             self._shifts.append(self._shifts[-1] + len(expansion) - (end - start))
         self.text = "".join([*parts, text[self._ends[-1] :]])
 
-    def position(self, before: int) -> int:
-        """Return where a position of the conversation's text is in this one."""
+    def moved(self, spans: list[Span]) -> list[Span]:
+        """Return where spans of the conversation's text are in this one."""
+        return (
+            [(self._position(start), self._position(end)) for start, end in spans] if self.places else spans
+        )
+
+    def _position(self, before: int) -> int:
         return before + self._shifts[bisect_right(self._ends, before) - 1]
 
 

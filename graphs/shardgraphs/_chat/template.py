@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import datetime
-import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from shardgraphs._chat.marks import MarkedText, Marker, end_of_agreement, with_generation_marks
@@ -31,6 +31,7 @@ class Template:
         fields: The names that the template looks up in anything.
         prompt: The generation prompt, after a question and with the graph's own variables.
         has_prompt: Whether the template writes that itself. Otherwise it is what begins every answer.
+        after_question: All that follows the text of a question up to the end of that prompt.
         turn_ends: The special token that ends a plain answer, if there is one.
         ends_answers: Whether that token is part of the answer's turn. Some are the start of the next one.
     """
@@ -43,20 +44,24 @@ class Template:
         date: datetime.date,
         image_token: str | None,
     ) -> None:
-        self.tokenizer, self._variables, self._image_token = tokenizer, dict(variables), image_token
-        self._source = _on_date(source, date)
+        _compiled(source)  # so that an error in its syntax is raised now
+        self.eos_token, self._image_token, self._source = tokenizer.eos_token, image_token, source
+        # A run must give the same tokens on the day when it resumes, so the template's clock stands still.
+        clock = {"strftime_now": date.strftime}
+        self._variables = {
+            "tools": None,
+            "documents": None,
+            **tokenizer.special_tokens_map,
+            **clock,
+            **variables,
+        }
         self._marked_source = with_generation_marks(self._source)
         self.marks_generation = self._marked_source != self._source
         self.fields = frozenset(re.findall(r"""(?:[\w\]]\.|['"](?=\w+['"]))(\w+)""", source))
         self.reads_documents = "documents" in source
-        self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {
-            "tools",
-            "documents",
-        }
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         longest_first = sorted(filter(str.strip, special), key=len, reverse=True)
         self.special_token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self.check_variables(self._variables)
 
         self._takes_image_parts = self._takes_json_text = self._wraps_tools = False
         self._takes_parts, self._tried_variables = False, dict[str, Any]()
@@ -68,15 +73,11 @@ class Template:
         self._choose("_takes_json_text", self._writes_calls)
         self._takes_image_parts = image_token is not None
         self._takes_image_parts = _holds(self._writes_images_in_place)
-        self.prompt, self.has_prompt = "", True
+        self.prompt, self.after_question, self.has_prompt = "", "", True
         self.turn_ends: tuple[str, ...] = ()
         self.ends_answers = True
         with suppress(Exception):  # it needs more than so plain a conversation, and the data will show what
             self._find_prompt_and_end()
-
-    def check_variables(self, variables: Mapping[str, Any]) -> None:
-        if taken := sorted(variables.keys() & {*self._reserved, "messages"}):
-            raise ValueError(f"chat_template_kwargs may hold variables of the template, but not {taken}")
 
     def turns(self, messages: list[Message], marker: Marker | None = None) -> list[Turn]:
         """Return the messages in the template's form, with marks if there is a marker."""
@@ -97,11 +98,7 @@ class Template:
                 {"type": "function", "function": tool} if "name" in tool else tool
                 for tool in variables["tools"]
             ]
-        return str(
-            self.tokenizer.apply_chat_template(
-                turns, chat_template=source, tokenize=False, add_generation_prompt=with_prompt, **variables
-            )
-        )
+        return str(_compiled(source).render(variables, messages=turns, add_generation_prompt=with_prompt))
 
     def _turn(self, message: Message, number: int, marker: Marker | None) -> Turn:
         turn = {**message.others, "role": message.role, "content": self._content(message, number, marker)}
@@ -177,6 +174,7 @@ class Template:
         last, earlier = self._tried([_QUESTION, _ANSWER]), self._tried([_QUESTION, _ANSWER] * 2)
         text, (question_end, start, end) = earlier.text, (earlier.positions[mark] for mark in (1, 2, 3))
         self.prompt = prompted.text[end_of_agreement(prompted.text, 0, asked.text) :]
+        self.after_question = prompted.after(1)
         header = text[end_of_agreement(text, question_end, asked.after(1)) : start]
         if not self.prompt and header.strip():
             self.prompt, self.has_prompt = header, False
@@ -199,12 +197,9 @@ def _holds(check: Callable[[], bool]) -> bool:
         return False
 
 
-def _on_date(source: str, date: datetime.date) -> str:
-    """Replace the template's clock, so that a run gives the same tokens on the day when it resumes."""
-    if "strftime_now" not in source:
-        return source
-    codes = ["%" + code for code in "aAbBdHIjmMpSyYzZ"]
-    values = {code: date.strftime(code) for code in codes} | {"%-d": str(date.day), "%-m": str(date.month)}
-    values |= {"%e": f"{date.day:2}", "%F": date.strftime("%Y-%m-%d"), "%T": date.strftime("%H:%M:%S")}
-    filters = "".join(f" | replace({code!r}, {value!r})" for code, value in values.items())
-    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{source}"
+@lru_cache
+def _compiled(source: str) -> Any:
+    """This is the sandboxed template of `apply_chat_template`, which would first copy all messages twice."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)

@@ -1,0 +1,94 @@
+"""Tokenizing a text so that the tokens of any span of it can be found."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardgraphs._chat.marks import Span
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES_OF_LETTERS = dict(enumerate((byte for byte in range(256) if byte not in _VISIBLE), 256))
+"""A byte-level vocabulary writes a visible byte as itself, and the others as the letters from 256 on."""
+
+
+class Tokenized(NamedTuple):
+    ids: NDArray[np.int64]
+    spans: list[Span]
+    """For each span of the text that was asked for, the tokens that overlap it."""
+
+
+class SpanTokenizer:
+    """A tokenizer is a quarter quicker if it need not work out its tokens' offsets.
+
+    Where the tokens spell the text exactly, their lengths give the offsets. Only a tokenizer that changes
+    the text, as by adding a space, is asked for them.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, text: str, spans: list[Span]) -> Tokenized:
+        edges = [edge for span in spans for edge in span]
+        if self._keeps_text and (spelled := self._spelled(text)) is not None:
+            ids, starts, ends = spelled
+            edges = edges if text.isascii() else _in_bytes(text, edges)
+        else:
+            options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+            encoded = self._tokenizer(text, **options)
+            ids = np.array(encoded["input_ids"], np.int64)
+            starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
+        firsts, stops = (
+            ends.searchsorted(edges[::2], "right").tolist(),
+            starts.searchsorted(edges[1::2]).tolist(),
+        )
+        found = zip(spans, firsts, stops, strict=True)
+        return Tokenized(
+            ids, [(first, stop if start < end else first) for (start, end), first, stop in found]
+        )
+
+    def _spelled(self, text: str) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]] | None:
+        """Return the tokens with their offsets in bytes, if they spell the text."""
+        backend, (pieces, lengths) = self._tokenizer.backend_tokenizer, self._vocabulary
+        if backend.encode_special_tokens:  # an earlier call of the user's may have left this set
+            return None
+        [encoding] = backend.encode_batch_fast([text], add_special_tokens=False)
+        ids = np.fromiter(encoding.ids, np.int64, len(encoding))
+        # This also shows that no setting for truncation or padding has been applied.
+        if ids.max(initial=0) >= len(pieces) or b"".join(pieces[ids].tolist()) != text.encode():
+            return None
+        ends = (sizes := lengths[ids]).cumsum()
+        return ids, ends - sizes, ends
+
+    @cached_property
+    def _keeps_text(self) -> bool:
+        text = "Tried" + "".join(self._tokenizer.all_special_tokens[:1]) + "\nonce."
+        usual, spelled = self._tokenizer.encode(text, add_special_tokens=False), self._spelled(text)
+        return spelled is not None and spelled[0].tolist() == usual
+
+    @cached_property
+    def _vocabulary(self) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """The bytes of each token, and their number."""
+        numbers, added = self._tokenizer.get_vocab(), self._tokenizer.get_added_vocab()
+        pieces = np.full(max(numbers.values()) + 1, b"", object)
+        is_byte_level = "Ġ" in numbers and "▁" not in numbers
+        for token, number in numbers.items():
+            pieces[number] = token.encode() if token in added else _bytes_of(token, is_byte_level)
+        return pieces, np.array(list(map(len, pieces)), np.int64)
+
+
+def _bytes_of(token: str, is_byte_level: bool) -> bytes:
+    if is_byte_level:
+        return token.translate(_BYTES_OF_LETTERS).encode("latin-1", "replace")
+    byte = _BYTE_TOKEN.fullmatch(token)
+    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
+
+
+def _in_bytes(text: str, positions: list[int]) -> list[int]:
+    is_first_byte = np.frombuffer(text.encode() + b" ", np.uint8) & 0xC0 != 0x80
+    return list(np.flatnonzero(is_first_byte)[positions])
