@@ -46,6 +46,9 @@ def write_data(folder, pictures):
     rows = {
         "corpus/part-0.jsonl": [{"text": f"the answer of the user {n} " * (1 + n % 5)} for n in range(60)],
         "chats.jsonl": [{"messages": chat} for chat in chat_models.chats(40)],
+        "pairs.jsonl": [
+            {"prompt": f"question {n}", "chosen": "the answer", "rejected": "no"} for n in range(9)
+        ],
     }
     for name, values in rows.items():
         (folder / name).write_text("".join(json.dumps(value) + "\n" for value in values))

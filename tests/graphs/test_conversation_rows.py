@@ -35,6 +35,7 @@ def parts(*values):
         {"instruction": "q", "input": "", "output": "a", "system": "rules", "history": []},
         {"instruction": "q", "context": "", "response": "a", "system_prompt": "rules"},
         {"prompt": "q", "completion": "a", "system": "rules"},
+        {"prompt": json.dumps([SYSTEM, QUESTION]), "completion": json.dumps([REPLY])},
         {"prompt": [SYSTEM, QUESTION], "completion": [REPLY], "label": True},
     ],
 )

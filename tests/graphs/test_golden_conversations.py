@@ -15,14 +15,21 @@ from support import ROOT, noise_image
 GOLDEN = ROOT / "tests" / "golden" / "conversations-v2.json"
 
 
-def pipe_for(name, folder):
+def with_arguments_quoted(row):
+    """The changelog's step for a stored run. That release wrote arguments that were text as a JSON string."""
+    function = row["messages"][-3]["tool_calls"][0]["function"]
+    function["arguments"] = json.dumps(function["arguments"])
+    return row
+
+
+def pipe_for(name, folder, is_upgraded=False):
     rows = [{"messages": chat, "system": "rules"} for chat in chat_models.chats(14)]
     tokenizer, options = TOKENIZER, {"chat_template": FULL}
-    if name == "tools":
+    if name in ("tools", "arguments as text"):
         for n, row in enumerate(rows):
             row["messages"] += [
                 user("q"),
-                call({"n": n}),
+                call({"n": n} if name == "tools" else json.dumps({"n": n})),
                 result("r" * n),
                 answer("a", reasoning_content="why"),
             ]
@@ -32,9 +39,10 @@ def pipe_for(name, folder):
         for n, row in enumerate(rows):
             noise_image(n).save(folder / f"{n}.png")
             row["images"] = [f"{n}.png"] * (n % 3)
-    return sp.graph(
-        "conversations", jsonl(folder, rows), tokenizer=tokenizer, length=400, batch_size=1, **options
-    )
+    source = jsonl(folder, rows)
+    if is_upgraded and name == "arguments as text":
+        source = sp.graph("samples", source).map(with_arguments_quoted)
+    return sp.graph("conversations", source, tokenizer=tokenizer, length=400, batch_size=1, **options)
 
 
 def texts(batches, name):
@@ -42,14 +50,21 @@ def texts(batches, name):
     return [tokenizer.decode(batch["input_ids"][batch["document_ids"] > 0]) for batch in batches]
 
 
-NAMES = "plain", "tools", "images"
+NAMES = "plain", "tools", "arguments as text", "images"
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_run_finishes_its_epoch_with_the_rows_that_it_had_left(name, tmp_path):
-    stored, loader = json.loads(GOLDEN.read_text())[name], sp.DataLoader2(pipe_for(name, tmp_path))
+    stored, loader = json.loads(GOLDEN.read_text())[name], sp.DataLoader2(pipe_for(name, tmp_path, True))
     loader.load_state_dict(stored["state"])
     assert texts(loader, name) == stored["rest"] != []
+
+
+def test_a_stored_run_whose_rows_now_have_other_tokens_is_never_continued_wrongly(tmp_path):
+    loader = sp.DataLoader2(pipe_for("arguments as text", tmp_path))
+    loader.load_state_dict(json.loads(GOLDEN.read_text())["arguments as text"]["state"])
+    with pytest.raises(sp.StateError, match="measures items differently"):
+        list(loader)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardgraphs._chat.encoder import IGNORED, Tokens
+from shardgraphs._chat.encoder import Tokens
 from shardgraphs._chat.vision import Vision
 
 Sample = dict[str, Any]
+IGNORED = -100
+"""The label of a token on which there is no loss."""
 
 
 @dataclass
@@ -54,7 +56,8 @@ class Collator:
             start = 0
             for number, tokens in enumerate(conversations, 1):
                 place = row, slice(start, start := start + len(tokens.input_ids))
-                ids[place], labels[place] = tokens.input_ids, tokens.labels
+                ids[place] = tokens.input_ids
+                np.copyto(labels[place], tokens.input_ids, where=tokens.has_loss)
                 positions[place], documents[place] = np.arange(len(tokens.input_ids)), number
         names = "input_ids", "labels", "position_ids", "document_ids"
         return dict(zip(names, torch.from_numpy(arrays), strict=True))

@@ -25,15 +25,12 @@ from shardgraphs._chat.template import Template
 from shardgraphs._chat.tokenized import SpanTokenizer
 from shardgraphs._chat.vision import vision_of
 
-IGNORED = -100
-"""The label of a token on which there is no loss."""
-
 
 class Tokens(NamedTuple):
     """One conversation."""
 
-    input_ids: NDArray[np.int64]
-    labels: NDArray[np.int64]
+    input_ids: NDArray[np.int32]
+    has_loss: NDArray[np.bool_]
     images: list[Span]
     """The tokens of each image."""
 
@@ -137,15 +134,15 @@ class Encoder:
         if quotes and self.vision is not None:
             places = [first for first, _ in spans[len(learnt) :][: len(quotes)]]
             ids, spans = _spelled_out(ids, spans, places, self.vision.spelled_out)
-        labels, unlearnt = np.full_like(ids, IGNORED), spans[len(learnt) + len(quotes) :]
+        has_loss, unlearnt = np.zeros(len(ids), bool), spans[len(learnt) + len(quotes) :]
         for first, stop in spans[: len(learnt)]:
-            labels[first:stop] = ids[first:stop]
+            has_loss[first:stop] = True
         # A model would predict the first token from the conversation ahead of this one in its row.
         for first, stop in [(0, 1), *unlearnt]:
-            labels[first:stop] = IGNORED
-        if labels.max() == IGNORED:
+            has_loss[first:stop] = False
+        if not has_loss.any():
             raise ValueError("the chat template gives no token of the conversation's answers a loss")
-        return Tokens(ids, labels, unlearnt[: len(text.places)])
+        return Tokens(ids.astype(np.int32), has_loss, unlearnt[: len(text.places)])
 
 
 def _spelled_out(
@@ -213,10 +210,10 @@ def fit_to_row(length: int, sample: dict[str, Any], *, truncates: bool) -> dict[
     if not truncates:
         raise sp.SampleError(f'{problem}. Raise length, or set overlong to "truncate" or "drop".')
     cut = []
-    for ids, labels, images in sample["tokens"]:
+    for ids, has_loss, images in sample["tokens"]:
         kept = [image for image in images if image[1] <= length]  # an image is kept whole or not at all
         stop = min([length, *(start for start, _ in images[len(kept) :])])
-        if (labels[:stop] == IGNORED).all():
+        if not has_loss[:stop].any():
             raise sp.SampleError(f"{problem}, which end before its first answer.")
-        cut.append(Tokens(ids[:stop], labels[:stop], kept))
+        cut.append(Tokens(ids[:stop], has_loss[:stop], kept))
     return sample | {"tokens": cut, "images": msgpack.packb(msgpack.unpackb(sample["images"])[: len(kept)])}

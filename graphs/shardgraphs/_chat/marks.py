@@ -18,7 +18,7 @@ TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
 _MARK = re.compile(r"~\^~(\d+|[()!])~\^~")
 _GENERATION_BEGINS, _GENERATION_ENDS, _QUOTE = (f"~^~{sign}~^~" for sign in "()!")
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(generation|endgeneration)\s*([-+]?)%\}")
-_END_OF_REASONING = re.compile(r"</think>|</seed:think>|\[/THINK\]|<channel\|>")
+_END_OF_REASONING = re.compile(r"<(?:/think|/seed:think|channel\|)>|\[/THINK\]")
 # Templates trim a text, and look for tags and switches at its ends, so the marks go within those.
 _OPENING = re.compile(r"(?:\s|<[^<>\s]*>|/(?:no_?)?think)*")
 _CLOSING_REVERSED = re.compile(r"(?:\s|>[^<>\s]*<|kniht(?:_?on)?/)*")
@@ -59,7 +59,9 @@ class Marker:
 
     def _within_tags(self, text: str, message: int, kind: Kind) -> str | None:
         start = _length_of(_OPENING, text)
-        end = len(text) - _length_of(_CLOSING_REVERSED, text[::-1])
+        end = len(text.rstrip())
+        if text.endswith((">", "think"), 0, end):
+            end = len(text) - _length_of(_CLOSING_REVERSED, text[::-1])
         return self._between(text, start, end, Piece(message, kind)) if start < end else None
 
     def _enclosed(self, text: str, message: int, kind: Kind) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ _SOUND_AND_VIDEO = frozenset(
     "audio audios video videos speech wav flac mp3 ogg opus m4a aac mp4 webm mkv mov avi".split()  # noqa: SIM905
 )
 """The names of fields, and the extensions of a tar's members, that hold what these graphs do not load."""
+_MESSAGES_IN_JSON = re.compile(
+    r'\[\s*\{(?=.*"(role|from)"\s*:)(?=.*"(content|value)"\s*:).*\]\s*$', re.DOTALL
+)
 _QUESTIONS = "prompt", "instruction"
 _ANSWERS = "completion", "output", "response"
 
@@ -116,7 +120,7 @@ class RecordReader:
 
     def _prompt(self, record: Record, question: str) -> list[Message]:
         """Return the messages ahead of a completion. Alpaca's rows add an input, and earlier rounds."""
-        if isinstance(record[question], list):
+        if _is_messages(record[question]):
             return _unlearnt(self._messages(record[question]))
         names = [name for name in dict.fromkeys([question, "input", "context"]) if record.get(name, "") != ""]
         if wrong := [name for name in names if not isinstance(record[name], str | int | float)]:
@@ -131,8 +135,8 @@ class RecordReader:
         ]
 
     def _completion(self, answer: Any, reasoning: Record) -> list[Message]:
-        if isinstance(answer, list | Mapping):
-            return self._messages(answer if isinstance(answer, list) else [answer])
+        if _is_messages(answer) or isinstance(answer, Mapping):
+            return self._messages([answer] if isinstance(answer, Mapping) else answer)
         return [self.message({"role": "assistant", "content": answer, **reasoning})]
 
     def _with_context(
@@ -155,6 +159,11 @@ class RecordReader:
             if objects := json_objects(record.get(name), name):
                 variables[variable] = objects
         return Conversation(messages, variables)
+
+
+def _is_messages(value: Any) -> bool:
+    """Whether a prompt or an answer is a list of messages, which may be JSON text, and not itself a text."""
+    return _MESSAGES_IN_JSON.match(value) is not None if isinstance(value, str) else isinstance(value, list)
 
 
 def _unlearnt(messages: list[Message]) -> list[Message]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,16 +55,17 @@ class SpanTokenizer:
 
     def _spelled(self, text: str) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]] | None:
         """Return the tokens with their offsets in bytes, if they spell the text."""
-        backend, (pieces, lengths) = self._tokenizer.backend_tokenizer, self._vocabulary
+        backend, (lengths, first_bytes) = self._tokenizer.backend_tokenizer, self._vocabulary
         if backend.encode_special_tokens:  # an earlier call of the user's may have left this set
             return None
         [encoding] = backend.encode_batch_fast([text], add_special_tokens=False)
         ids = np.fromiter(encoding.ids, np.int64, len(encoding))
-        # This also shows that no setting for truncation or padding has been applied.
-        if ids.max(initial=0) >= len(pieces) or b"".join(pieces[ids].tolist()) != text.encode():
+        if ids.max(initial=0) >= len(lengths):
             return None
-        ends = (sizes := lengths[ids]).cumsum()
-        return ids, ends - sizes, ends
+        data, ends = np.frombuffer(text.encode(), np.uint8), (sizes := lengths[ids]).cumsum()
+        # This also shows that no setting for truncation or padding has been applied.
+        is_spelled = ends[-1:].tolist() == [len(data)] and (data[ends - sizes] == first_bytes[ids]).all()
+        return (ids, ends - sizes, ends) if is_spelled else None
 
     @cached_property
     def _keeps_text(self) -> bool:
@@ -72,14 +74,14 @@ class SpanTokenizer:
         return spelled is not None and spelled[0].tolist() == usual
 
     @cached_property
-    def _vocabulary(self) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        """The bytes of each token, and their number."""
+    def _vocabulary(self) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+        """The number of bytes of each token, and the first of them."""
         numbers, added = self._tokenizer.get_vocab(), self._tokenizer.get_added_vocab()
-        pieces = np.full(max(numbers.values()) + 1, b"", object)
+        pieces = [b"?"] * (max(numbers.values()) + 1)
         is_byte_level = "Ġ" in numbers and "▁" not in numbers
         for token, number in numbers.items():
-            pieces[number] = token.encode() if token in added else _bytes_of(token, is_byte_level)
-        return pieces, np.array(list(map(len, pieces)), np.int64)
+            pieces[number] = (token.encode() if token in added else _bytes_of(token, is_byte_level)) or b"?"
+        return np.array(list(map(len, pieces))), np.array([piece[0] for piece in pieces], np.uint8)
 
 
 def _bytes_of(token: str, is_byte_level: bool) -> bytes:
@@ -90,5 +92,8 @@ def _bytes_of(token: str, is_byte_level: bool) -> bytes:
 
 
 def _in_bytes(text: str, positions: list[int]) -> list[int]:
-    is_first_byte = np.frombuffer(text.encode() + b" ", np.uint8) & 0xC0 != 0x80
-    return list(np.flatnonzero(is_first_byte)[positions])
+    """Return the positions of characters as offsets in UTF-8."""
+    ordered = sorted({0, *positions})
+    sizes = (len(text[start:end].encode()) for start, end in pairwise(ordered))
+    offsets = dict(zip(ordered, accumulate(sizes, initial=0), strict=True))
+    return [offsets[position] for position in positions]
