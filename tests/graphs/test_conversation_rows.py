@@ -35,6 +35,8 @@ def parts(*values):
         {"instruction": "q", "input": "", "output": "a", "system": "rules", "history": []},
         {"instruction": "q", "context": "", "response": "a", "system_prompt": "rules"},
         {"prompt": "q", "completion": "a", "system": "rules"},
+        {"messages": [QUESTION], "response": "a", "system_prompt": "rules", "reasoning": "off"},
+        {"messages": [SYSTEM, QUESTION, REPLY], "prompt": "q", "response": "a", "label": 0},
         {"prompt": json.dumps([SYSTEM, QUESTION]), "completion": json.dumps([REPLY])},
         {"prompt": [SYSTEM, QUESTION], "completion": [REPLY], "label": True},
     ],
@@ -109,6 +111,11 @@ def test_an_answer_that_is_marked_so_has_no_loss(mark, has_marks):
     assert learnt(chat, chat_template=template if has_marks else PLAIN) == ["b<e>", "a<e>"]
 
 
+def test_results_come_in_the_order_of_their_calls():
+    both = answer("", tool_calls=[call(OSLO, number=n)["tool_calls"][0] for n in (1, 2)])
+    assert "tool:one<e><s>tool:two" in written([QUESTION, both, result("two", 2), result("one", 1), REPLY])[0]
+
+
 def test_a_rows_variables_come_ahead_of_the_graphs():
     options = {"chat_template": "{{ one }}{{ two }}" + PLAIN, "chat_template_kwargs": {"one": 1, "two": 2}}
     for variables in ({"two": 3}, '{"two": 3}'):
@@ -147,6 +154,11 @@ def test_a_field_is_accepted_if_the_template_reads_it_or_the_user_ignores_it():
         ({"messages": [QUESTION, REPLY], "audios": ["a.wav"]}, "'audios' is audio or video"),
         ({"messages": [QUESTION, REPLY], "video": "a.mp4"}, "'video' is audio or video"),
         ({"messages": [SYSTEM, QUESTION, REPLY], "system": "others"}, "'system' is not its first message"),
+        ({"messages": [QUESTION, REPLY], "kto_tag": False}, "'kto_tag' marks the answer as a bad one"),
+        ({"messages": [QUESTION, REPLY], "weight": 0}, "'weight' marks the answer as a bad one"),
+        ({"messages": [QUESTION, REPLY], "reasoning": "why"}, "'reasoning' belongs to none of its messages"),
+        ({"messages": [QUESTION, REPLY], "image_url": "a.png"}, "the sample has images"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, 'for the graph "preferences"'),
         ({"prompt": "q", "completion": "a", "label": False}, "'label' marks the answer as a bad one"),
         ({"instruction": "q", "output": "a", "history": ["q", "a"]}, '"history" must be pairs'),
     ],

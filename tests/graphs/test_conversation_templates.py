@@ -258,3 +258,19 @@ def test_the_answers_tokens_are_found_whatever_the_tokenizer_does_to_the_text(ki
     )
     found = learnt([user("Ünï 😀 a?"), answer("ça a 😀"), user("İ?"), answer("é")], tokenizer)
     assert [text.replace("▁", " ") for text in found] == ["ça a 😀<e>", "é<e>"]
+
+
+@pytest.mark.parametrize(
+    "name", ["smollm2", "olmo3_instruct", "qwen2_5", "qwen3_thinking_2507", "llama3_1", "gptoss"]
+)
+@pytest.mark.parametrize("opening", [[], [user("")]])
+def test_an_answer_that_opens_a_conversation_is_learnt_without_the_default_system_prompt(name, opening):
+    rest, tokenizer = [answer("<b>hello</b>"), user("q"), answer("a")], tokenizer_for(name)
+    assert learnt([*opening, *rest], tokenizer) == learnt([user("hi"), *rest], tokenizer)
+
+
+def test_an_answer_that_speaks_of_thoughts_is_not_taken_to_have_one():
+    chat = [user("q"), answer("Use <think> and </think> tags."), user("q"), answer("a")]
+    assert learnt(chat)[0] == "Use <think> and </think> tags.<e>"
+    with pytest.raises(sp.SampleError, match="leaves out the text of message 1"):
+        learnt(chat, tokenizer_for("qwen3"))

@@ -279,6 +279,9 @@ def test_images_are_never_left_out_in_silence_and_wrong_options_are_refused(llav
         ({"tokenizer": chat_models.tokenizer(None)}, "no chat template"),
         ({"image_tokens": 4}, "both image_tokens and transform"),
         ({"image_tokens": 4, "transform": id, "image_token": "<img>"}, "not one token"),
+        ({"chat_template": "chat.jinja"}, "not a name or a path"),
+        ({"chat_template_kwargs": {"enable_thinkng": False}}, "no variable 'enable_thinkng'"),
+        ({"date": "today"}, "date must be"),
         ({"overlong": "split"}, "overlong must be"),
     ]:
         with pytest.raises(sp.GraphError, match=words):

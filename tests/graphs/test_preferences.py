@@ -94,6 +94,10 @@ def test_a_pair_is_dropped_whole_if_either_side_is_too_long(tmp_path):
     ("row", "words"),
     [
         ({"prompt": "q", "chosen": "a"}, 'needs the fields "chosen" and "rejected"'),
+        (
+            {"prompt": "other", "chosen": [user("q"), GOOD], "rejected": [user("q"), BAD]},
+            "is not what its chosen",
+        ),
         ({"chosen": "a", "rejected": "b"}, 'no "prompt"'),
         ({"chosen": [user("one"), GOOD], "rejected": [user("other"), BAD]}, "the same up to an answer"),
         ({"messages": EARLIER, "chosen": "a", "rejected": "b"}, "prompt ends in an answer"),

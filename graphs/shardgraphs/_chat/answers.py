@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from itertools import groupby
 from typing import NamedTuple
@@ -113,8 +114,8 @@ class Transcript:
 
     def _until(self, count: int, with_prompt: bool = False) -> MarkedText | None:
         """Write the first messages alone, unless the template refuses a conversation that ends there."""
-        if count == len(self._turns):
-            return self._marked
+        if count in (0, len(self._turns)):
+            return self._marked if count else None
         try:
             return self._template.marked(self._turns[:count], self._variables, with_prompt)
         except Exception:
@@ -146,10 +147,8 @@ class Transcript:
     def _start(self, place: int) -> int:
         before, own = self._stretches[place - 1 : place + 1]
         gap = self.text[before.end : own.start]
-        head, usual, _ = gap.rpartition(self._template.prompt) if self._template.prompt else ("", "", "")
-        after_usual_prompt = before.end + len(head + usual) if usual else own.start
-        if usual and not self._template.has_prompt:
-            return after_usual_prompt
+        if not self._template.has_prompt and self._template.prompt in gap:
+            return self._after_usual_prompt(before.end, own.start)
         role = self._messages[before.message].role if 0 <= before.message == own.message - 1 else None
         cue = self._template.after_question
         is_as_tried = role == "user" and self._variables.keys() <= {"tools"}
@@ -161,13 +160,22 @@ class Transcript:
             if known := [len(prompt) for prompt in self._prompts[role] if gap.startswith(prompt)]:
                 return before.end + max(known)
         if (prompted := self._until(own.message, with_prompt=True)) is None:
-            return after_usual_prompt
+            return self._after_usual_prompt(before.end, own.start)
         anchor, prompt = self._ending(prompted)
-        start = min(max(end_of_agreement(self.text, anchor, prompt), before.end), own.start)
+        start = min(end_of_agreement(self.text, anchor, prompt), own.start)
+        if start < max(before.end, anchor + len(prompt) - len(self._template.prompt)):
+            start = self._after_usual_prompt(before.end, own.start)  # the texts part ahead of the prompt
         if role is not None and anchor == before.end:
             self._starts[role, gap] = start - anchor
             self._prompts[role] |= {prompt} if prompt.strip() else set()
         return start
+
+    def _after_usual_prompt(self, start: int, end: int) -> int:
+        """Look for the generation prompt by its start, since an earlier answer may have only some of it."""
+        prompt = self._template.prompt
+        opening = re.match(r"\s*.[^<\n]*", prompt)
+        found = self.text.rfind(opening[0], start, end) if opening else -1
+        return end if found < 0 else min(end_of_agreement(self.text, found, prompt), end)
 
     def _end(self, place: int) -> int:
         own, after = self._stretches[place : place + 2]

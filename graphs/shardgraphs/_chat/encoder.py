@@ -68,6 +68,10 @@ class Encoder:
         if not isinstance(variables := chat_template_kwargs or {}, Mapping):
             raise sp.GraphError(f"chat_template_kwargs must be a dict, not {variables!r:.40}.")
         plain, for_tools = _template_sources(processor, chat_template, "tools" in variables)
+        if unread := [name for name in variables if name not in plain + for_tools]:
+            raise sp.GraphError(
+                f"The chat template has no variable {unread[0]!r}, which chat_template_kwargs sets."
+            )
         try:
             day = date if isinstance(date, datetime.date) else datetime.date.fromisoformat(date)
         except (TypeError, ValueError):
@@ -189,6 +193,10 @@ def _template_sources(processor: Any, given: str | None, has_tools: bool) -> tup
     own = processor.chat_template or getattr(processor, "tokenizer", processor).chat_template or {}
     named: Mapping[str, str] = own if isinstance(own, Mapping) else {"default": own}
     if given is not None:
+        if given not in named and "{" not in str(given):
+            raise sp.GraphError(
+                f"chat_template must be the text of a template, not a name or a path: {given!r}."
+            )
         return named.get(given, given), named.get(given, given)
     if "default" not in named:
         raise sp.GraphError(

@@ -26,7 +26,7 @@ def images_in(
     sample: Mapping[str, Any], record: Mapping[str, Any], messages: list[Message], folder: str | None
 ) -> list[EncodedImage]:
     """Return the images in the order of their places. Those in a tar's sample replace any paths."""
-    listed = record.get("images") or record.get("image") or []
+    listed: Any = next(filter(None, map(record.get, ("images", "image", "image_path", "image_url"))), [])
     listed = list(listed) if isinstance(listed, list) else [listed]
     sources = [part.source for message in messages for part in message.parts if isinstance(part, ImagePlace)]
     if any(source is not None for source in sources):

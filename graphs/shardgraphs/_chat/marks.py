@@ -45,6 +45,8 @@ class Marker:
         if role != "assistant":
             return self._within_tags(text, message, "text") or text
         *_, split = 0, *(found.end() for found in _END_OF_REASONING.finditer(text))
+        if split and text[:split].lstrip().find("<think>") > 0:  # the answer only speaks of these tags
+            split = 0
         thought, answer = text[:split], text[split:]
         thought = thought and (self._within_tags(thought, message, "reasoning") or thought)
         answer = self._within_tags(answer, message, "text") or self._enclosed(answer, message, "text")

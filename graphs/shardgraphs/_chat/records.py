@@ -17,6 +17,8 @@ _SOUND_AND_VIDEO = frozenset(
 _MESSAGES_IN_JSON = re.compile(
     r'\[\s*\{(?=.*"(role|from)"\s*:)(?=.*"(content|value)"\s*:).*\]\s*$', re.DOTALL
 )
+_SWITCHES = None, "", "on", "off", True, False
+"""Values of a row's field for reasoning that only say whether there is any."""
 _QUESTIONS = "prompt", "instruction"
 _ANSWERS = "completion", "output", "response"
 
@@ -62,22 +64,41 @@ class RecordReader:
         return {name: value for name, value in record.items() if value is not None and name not in ignored}
 
     def conversation(self, record: Record) -> Conversation:
-        if (turns := self._turns(record)) is not None:
-            return self._with_context(self._messages(turns), record)
+        if marks := [
+            name
+            for name in ("label", "kto_tag", "weight")
+            if record.get(name) is False or (name == "weight" and record.get(name) == 0)
+        ]:
+            raise ValueError(
+                f"its field {marks[0]!r} marks the answer as a bad one. Filter such rows out, or pass "
+                f"ignore_fields={marks}"
+            )
         question, answer = _first_of(record, _QUESTIONS), _first_of(record, _ANSWERS)
-        if question is None or answer is None:
+        reasoning = {name: record[name] for name in REASONING_FIELDS if record.get(name) not in _SWITCHES}
+        if (turns := self._turns(record)) is not None:
+            messages = self._messages(turns)
+        elif question is not None and answer is not None:
+            messages = self._prompt(record, question)
+        else:
             raise ValueError(
                 f"it has no messages under {' or '.join(self.fields)}. Its fields are {list(record)}. A row "
-                'may also have "prompt" and "completion", or "instruction" and "output"'
+                'may also have "prompt" and "completion", or "instruction" and "output". '
+                + (
+                    'Pairs are for the graph "preferences"'
+                    if "chosen" in record
+                    else "Map other rows to those"
+                )
             )
-        if rejection := [name for name in ("label", "kto_tag") if record.get(name) is False]:
-            raise ValueError(
-                f"its field {rejection[0]!r} marks the answer as a bad one. Filter such rows out, or pass "
-                f"ignore_fields={rejection}"
-            )
-        reasoning = {name: record[name] for name in REASONING_FIELDS if name in record}
-        messages = self._prompt(record, question) + self._completion(record[answer], reasoning)
-        return self._with_context(messages, record, ("system", "system_prompt"))
+        if answer is not None and (turns is None or messages[-1].role != "assistant"):
+            messages += self._completion(record[answer], reasoning)
+        written = [text for one in messages for text in (one.reasoning, *one.parts)] if reasoning else []
+        for name, thought in reasoning.items():
+            if not any(str(thought).strip() in text for text in written):
+                raise ValueError(
+                    f"its field {name!r} belongs to none of its messages. Move it into an answer, or pass "
+                    f"ignore_fields=[{name!r}]"
+                )
+        return self._with_context(messages, record)
 
     def pair(self, record: Record) -> list[Conversation]:
         """Return the chosen conversation and the rejected one. Only their completions are learnt."""
@@ -92,6 +113,7 @@ class RecordReader:
             while shared < min(map(len, sides)) - 1 and chosen[shared] == rejected[shared]:
                 shared += 1
             prompt, sides = chosen[:shared], [side[shared:] for side in sides]
+            self._check_prompt_is_in(prompt, record)
         elif (turns := self._turns(record)) is not None:
             prompt = self._messages(turns)
             if prompt[-1].role == "assistant" and "prompt" in record:  # the list is the chosen conversation
@@ -104,10 +126,19 @@ class RecordReader:
             raise ValueError("its prompt ends in an answer, and so leaves nothing to be answered")
         if any(side[0].role != "assistant" for side in sides):
             raise ValueError("the chosen and the rejected conversation must be the same up to an answer")
-        return [
-            self._with_context(_unlearnt(prompt) + side, record, ("system", "system_prompt"))
-            for side in sides
-        ]
+        return [self._with_context(_unlearnt(prompt) + side, record) for side in sides]
+
+    def _check_prompt_is_in(self, shared: list[Message], record: Record) -> None:
+        stated = self._prompt(record, "prompt") if record.get("prompt") else []
+        texts, wanted = (
+            [part.strip() for one in messages for part in one.parts if isinstance(part, str)]
+            for messages in (shared, stated)
+        )
+        if not all(any(one in text for text in texts) for one in wanted):
+            raise ValueError(
+                'its "prompt" is not what its chosen and rejected conversations begin with. To go by those, '
+                "pass ignore_fields=['prompt']"
+            )
 
     def _turns(self, record: Record) -> Any:
         return next(filter(None, (_at_path(record, field) for field in self.fields)), None)
@@ -139,11 +170,9 @@ class RecordReader:
             return self._messages([answer] if isinstance(answer, Mapping) else answer)
         return [self.message({"role": "assistant", "content": answer, **reasoning})]
 
-    def _with_context(
-        self, messages: list[Message], record: Record, system_fields: tuple[str, ...] = ("system",)
-    ) -> Conversation:
+    def _with_context(self, messages: list[Message], record: Record) -> Conversation:
         """Add the row's system prompt, and its variables for the template."""
-        if (name := _first_of(record, system_fields)) and record[name]:
+        if name := next(filter(record.get, ("system", "system_prompt")), None):
             system = self.message({"role": "system", "content": record[name]})
             if messages[0].role != "system":
                 messages = [system, *messages]
@@ -158,7 +187,23 @@ class RecordReader:
         for name, variable in (("functions", "tools"), ("tools", "tools"), ("documents", "documents")):
             if objects := json_objects(record.get(name), name):
                 variables[variable] = objects
-        return Conversation(messages, variables)
+        return Conversation(_with_results_in_order(messages), variables)
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates write no ids, so a model can pair results with calls only by their order."""
+    for at, message in enumerate(messages):
+        if len(message.calls) > 1:
+            ids, following = (
+                [call.ids.get("id") for call in message.calls],
+                slice(at + 1, at + 1 + len(message.calls)),
+            )
+            results = {
+                one.others.get("tool_call_id"): one for one in messages[following] if one.role == "tool"
+            }
+            if len(results) == len(ids) and results.keys() == set(ids):
+                messages[following] = [results[one] for one in ids]
+    return messages
 
 
 def _is_messages(value: Any) -> bool:

@@ -202,4 +202,6 @@ def _compiled(source: str) -> Any:
     """This is the sandboxed template of `apply_chat_template`, which would first copy all messages twice."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    return _compile_jinja_template(source)
+    template = _compile_jinja_template(source)
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow for a ChainMap
+    return template
