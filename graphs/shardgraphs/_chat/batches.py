@@ -27,7 +27,7 @@ class Collator:
         batch, boundaries = self._rows(conversations, length), [0]
         for number, row in enumerate(conversations, 1):
             for tokens in row:
-                boundaries.append(boundaries[-1] + len(tokens.input_ids))
+                boundaries.append(boundaries[-1] + tokens.length)
             boundaries += [number * length] * (boundaries[-1] < number * length)
         batch["cu_seqlens"] = torch.tensor(boundaries, dtype=torch.int32)
         batch["max_seqlen"] = int(np.diff(boundaries).max())
@@ -37,7 +37,7 @@ class Collator:
         """Give each conversation a row. Of pairs, all the chosen ones come ahead of all the rejected."""
         sides = list(zip(*(sample["tokens"] for sample in samples), strict=True))
         rows = [[tokens] for side in sides for tokens in side]
-        batch = self._rows(rows, max(len(tokens.input_ids) for [tokens] in rows))
+        batch = self._rows(rows, max(tokens.length for [tokens] in rows))
         del batch["position_ids"]  # a model works them out, and some have more than one for a token
         return self._with_images(
             batch | {"attention_mask": batch["document_ids"].clone()}, samples * len(sides)
@@ -55,10 +55,10 @@ class Collator:
         for row, conversations in enumerate(rows):
             start = 0
             for number, tokens in enumerate(conversations, 1):
-                place = row, slice(start, start := start + len(tokens.input_ids))
-                ids[place] = tokens.input_ids
-                np.copyto(labels[place], tokens.input_ids, where=tokens.has_loss)
-                positions[place], documents[place] = np.arange(len(tokens.input_ids)), number
+                place = row, slice(start, start := start + tokens.length)
+                ids[place] = np.frombuffer(tokens.input_ids, np.int32)
+                np.copyto(labels[place], ids[place], where=np.frombuffer(tokens.has_loss, bool))
+                positions[place], documents[place] = np.arange(tokens.length), number
         names = "input_ids", "labels", "position_ids", "document_ids"
         return dict(zip(names, torch.from_numpy(arrays), strict=True))
 

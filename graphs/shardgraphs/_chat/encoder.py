@@ -27,12 +27,18 @@ from shardgraphs._chat.vision import vision_of
 
 
 class Tokens(NamedTuple):
-    """One conversation."""
+    """One conversation. It crosses between processes twice, which is quicker as bytes than as arrays."""
 
-    input_ids: NDArray[np.int32]
-    has_loss: NDArray[np.bool_]
+    input_ids: bytes
+    """An int32 for each token."""
+    has_loss: bytes
+    """A bool for each token."""
     images: list[Span]
     """The tokens of each image."""
+
+    @property
+    def length(self) -> int:
+        return len(self.has_loss)
 
 
 class Encoder:
@@ -146,7 +152,7 @@ class Encoder:
             has_loss[first:stop] = False
         if not has_loss.any():
             raise ValueError("the chat template gives no token of the conversation's answers a loss")
-        return Tokens(ids.astype(np.int32), has_loss, unlearnt[: len(text.places)])
+        return Tokens(ids.astype(np.int32).tobytes(), has_loss.tobytes(), unlearnt[: len(text.places)])
 
 
 def _spelled_out(
@@ -207,7 +213,8 @@ def _template_sources(processor: Any, given: str | None, has_tools: bool) -> tup
 
 
 def length_of(sample: Mapping[str, Any]) -> int:
-    return max(len(tokens.input_ids) for tokens in sample["tokens"])
+    conversations: list[Tokens] = sample["tokens"]
+    return max(tokens.length for tokens in conversations)
 
 
 def fit_to_row(length: int, sample: dict[str, Any], *, truncates: bool) -> dict[str, Any]:
@@ -221,7 +228,7 @@ def fit_to_row(length: int, sample: dict[str, Any], *, truncates: bool) -> dict[
     for ids, has_loss, images in sample["tokens"]:
         kept = [image for image in images if image[1] <= length]  # an image is kept whole or not at all
         stop = min([length, *(start for start, _ in images[len(kept) :])])
-        if not has_loss[:stop].any():
+        if not any(has_loss[:stop]):
             raise sp.SampleError(f"{problem}, which end before its first answer.")
-        cut.append(Tokens(ids[:stop], has_loss[:stop], kept))
+        cut.append(Tokens(ids[: 4 * stop], has_loss[:stop], kept))
     return sample | {"tokens": cut, "images": msgpack.packb(msgpack.unpackb(sample["images"])[: len(kept)])}

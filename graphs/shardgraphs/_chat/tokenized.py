@@ -60,12 +60,12 @@ class SpanTokenizer:
             return None
         [encoding] = backend.encode_batch_fast([text], add_special_tokens=False)
         ids = np.fromiter(encoding.ids, np.int64, len(encoding))
-        if ids.max(initial=0) >= len(lengths):
-            return None
-        data, ends = np.frombuffer(text.encode(), np.uint8), (sizes := lengths[ids]).cumsum()
+        sizes = lengths.take(ids, mode="clip")  # a token may have been added since, and then fails the check
+        data, ends = np.frombuffer(text.encode(), np.uint8), sizes.cumsum()
+        starts, expected = ends - sizes, first_bytes.take(ids, mode="clip")
         # This also shows that no setting for truncation or padding has been applied.
-        is_spelled = ends[-1:].tolist() == [len(data)] and (data[ends - sizes] == first_bytes[ids]).all()
-        return (ids, ends - sizes, ends) if is_spelled else None
+        is_spelled = ends[-1:].tolist() == [len(data)] and data.take(starts).tobytes() == expected.tobytes()
+        return (ids, starts, ends) if is_spelled else None
 
     @cached_property
     def _keeps_text(self) -> bool:
