@@ -2,9 +2,9 @@
 
 import trl
 from common import DATA, OUT, report
-from language_trainers import config, gradients_of_an_epoch, pipe_for
 
 import chat_models
+from language_trainers import config, gradients_of_an_epoch, pipe_for
 from shardpipes.trl import DPOTrainer, SFTTrainer
 
 
