@@ -170,3 +170,11 @@ def test_an_edit_list_may_hide_frames():
     at = data.index(b"elst") + 12
     data[at : at + 4] = (int.from_bytes(data[at : at + 4]) // 4).to_bytes(4)
     assert frame_numbers(one("mp4", bytes(data)).decode_video().peek()[0]["mp4"]) == list(range(10))
+
+
+def test_a_video_whose_tags_are_not_utf_8_is_read():
+    data = film(4)
+    assert b"VideoHandler" in data
+    sample = {"mp4": data.replace(b"VideoHandler", "VidéoHändler".encode("latin-1"))}
+    [decoded] = sp.from_iterable([sample]).decode_video(frames=4)
+    assert frame_numbers(decoded["mp4"]) == [0, 1, 2, 3]

@@ -24,7 +24,7 @@ def read_with_ffmpeg(data: bytes, allowance: Allowance, **options: str) -> list[
     untagged = io.BytesIO(data[after_id3_tags(data) :])
     parts = []
     try:
-        with av.open(untagged, container_options=_OPTIONS | options, metadata_errors="replace") as container:
+        with av.open(untagged, container_options=_OPTIONS | options) as container:
             for samples, rate in _as_floats(av, _frames(av, container)):
                 part = AudioPart(samples[: allowance.samples(rate)], rate)
                 allowance.check_size(len(part.samples), samples.shape[1], rate)

@@ -35,7 +35,7 @@ def decode_video(
     av = import_extra("av", "video")
     check_whole(data)
     try:
-        with av.open(io.BytesIO(data), options=_OPTIONS, metadata_errors="replace") as container:
+        with av.open(io.BytesIO(data), options=_OPTIONS) as container:
             if not container.streams.video:
                 raise ValueError("the file has no video stream")
             stream = container.streams.video[0]
