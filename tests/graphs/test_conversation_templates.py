@@ -134,7 +134,7 @@ def test_trl_has_its_templates_where_they_are_looked_for():
         ("cohere2", "plain", {}, ["Hello.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]),
         ("llama3_1_v2", "turns", {}, [f"{text}.<|eot_id|>" for text in ("Un", "Deux", "Trois")]),
         ("llava_next", "plain", {}, [" Hello.</s>"]),
-        ("glm4moe", "reasoning", {}, ["\n<think></think>\n4<|user|>", "\n<think>Sixes.</think>\n42"]),
+        ("glm4moe", "reasoning", {}, ["\n<think></think>\n4<|user|>", "\n<think>Sixes.</think>\n42<|user|>"]),
         (
             "gptoss",
             "reasoning",
@@ -147,7 +147,6 @@ def test_trl_has_its_templates_where_they_are_looked_for():
         ),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*cannot learn to stop")
 def test_the_loss_is_on_what_follows_the_generation_prompt(name, kind, variables, expected):
     assert learnt(ROWS[kind] | {"chat_template_kwargs": variables}, tokenizer_for(name)) == expected
 
@@ -178,6 +177,32 @@ def test_a_call_is_learnt_and_its_result_is_not(name, calling, answering, outcom
     assert learnt({"messages": messages, "tools": TOOLS}, tokenizer_for(name)) == [calling, answering]
 
 
+OPEN_ENDED = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+
+
+def test_a_last_answer_that_the_template_leaves_open_ends_as_an_earlier_one_would():
+    chat, tokenizer = weather_in("Oslo", 1), tokenizer_for("glm4moe")
+    calling, answering = learnt(chat, tokenizer)
+    assert (calling[-15:], answering[-13:]) == ("<|observation|>", "Cold.<|user|>")
+    assert learnt(chat[:2], tokenizer) == [calling]
+
+
+def test_a_template_with_no_end_token_gets_the_tokenizers_or_is_refused():
+    tokenizer = chat_models.byte_tokenizer(["<s>"], OPEN_ENDED)
+    assert learnt(ROWS["turns"], tokenizer) == ["Un.;", "Deux.;", "Trois.;<eos>"]
+    tokenizer.eos_token = None
+    with pytest.raises(sp.GraphError, match="could not learn to stop"):
+        learnt(ROWS["plain"], tokenizer)
+
+
+def test_a_template_that_writes_only_the_name_of_a_call_is_refused_if_there_are_arguments():
+    template = PLAIN.replace("<e>", "{{ m.tool_calls[0].function.name if m.tool_calls }}<e>")
+    assert learnt([user("q"), call({})], chat_template=template) == ["weather<e>"]
+    for arguments in ({"city": "Oslo"}, '{"city": "Oslo"}'):
+        with pytest.raises(sp.SampleError, match="leaves out the arguments"):
+            learnt([user("q"), call(arguments)], chat_template=template)
+
+
 def test_a_result_has_no_loss_even_within_a_templates_own_marks():
     template = (
         "{% for m in messages if m.role != 'tool' %}<s>{% generation %}"
@@ -185,7 +210,8 @@ def test_a_result_has_no_loss_even_within_a_templates_own_marks():
         "{{ m.tool_calls[0].function.name + '<r>' + messages[loop.index].content if m.tool_calls }}"
         "{% endgeneration %}{{ m.content if m.role == 'user' }}<e>{% endfor %}"
     )
-    assert learnt(weather_in("Oslo", 1), chat_template=template) == ["weather<r>", "Cold."]
+    chat = [user("Oslo?"), call({}), result("-7 C"), answer("Cold.")]
+    assert learnt(chat, chat_template=template) == ["weather<r>", "Cold."]
 
 
 def test_gpt_oss_may_drop_the_text_beside_an_earlier_call_and_llama_may_not():

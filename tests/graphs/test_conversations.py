@@ -57,7 +57,6 @@ TEMPLATES = {
         "{{ m.content }}<|im_end|>{{ '\n' if loop.last }}{% endfor %}<pad>",
         "{}<|im_end|>",
     ),
-    "no token that ends a turn": ("{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}", "{}"),
 }
 
 
@@ -138,11 +137,6 @@ def test_the_nulls_that_parquet_fills_in_are_not_learnt(tmp_path):
     assert learnt(graph(tmp_path, chat_template=template)) == [
         json.dumps({"name": "f", "arguments": call}) + "<|im_end|>" for call in calls
     ]
-
-
-def test_a_template_from_which_no_model_learns_to_stop_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="cannot learn to stop"):
-        graph(jsonl(tmp_path, []), chat_template=TEMPLATES["no token that ends a turn"][0])
 
 
 def llava_rows(count):

@@ -34,6 +34,15 @@ def pipe_for(name, folder, is_upgraded=False):
                 answer("a", reasoning_content="why"),
             ]
             row["tools"] = [{"function": {"name": TOOLS[0]["function"]["name"]}}]
+    if name == "no end token":  # the changelog's step is to mark the answers
+        answer_text = (
+            "{% generation %}{{ m.content }}{% endgeneration %}" if is_upgraded else "{{ m.content }}"
+        )
+        options["chat_template"] = (
+            "{% for m in messages %}<s>{{ m.role }}:{% if m.role == 'assistant' %}"
+            + answer_text
+            + "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+        )
     if name == "images":
         tokenizer, options = chat_models.processor(), {}
         for n, row in enumerate(rows):
@@ -50,7 +59,7 @@ def texts(batches, name):
     return [tokenizer.decode(batch["input_ids"][batch["document_ids"] > 0]) for batch in batches]
 
 
-NAMES = "plain", "tools", "arguments as text", "images"
+NAMES = "plain", "tools", "arguments as text", "images", "no end token"
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -60,9 +69,10 @@ def test_a_stored_run_finishes_its_epoch_with_the_rows_that_it_had_left(name, tm
     assert texts(loader, name) == stored["rest"] != []
 
 
-def test_a_stored_run_whose_rows_now_have_other_tokens_is_never_continued_wrongly(tmp_path):
-    loader = sp.DataLoader2(pipe_for("arguments as text", tmp_path))
-    loader.load_state_dict(json.loads(GOLDEN.read_text())["arguments as text"]["state"])
+@pytest.mark.parametrize("name", ["arguments as text", "no end token"])
+def test_a_stored_run_whose_rows_now_have_other_tokens_is_never_continued_wrongly(name, tmp_path):
+    loader = sp.DataLoader2(pipe_for(name, tmp_path))
+    loader.load_state_dict(json.loads(GOLDEN.read_text())[name]["state"])
     with pytest.raises(sp.StateError, match="measures items differently"):
         list(loader)
 

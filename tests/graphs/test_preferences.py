@@ -98,6 +98,7 @@ def test_a_pair_is_dropped_whole_if_either_side_is_too_long(tmp_path):
             {"prompt": "other", "chosen": [user("q"), GOOD], "rejected": [user("q"), BAD]},
             "is not what its chosen",
         ),
+        ({"prompt": "q", "chosen": "a", "rejected": "b", "reasoning": "why"}, "'reasoning' belongs to none"),
         ({"chosen": "a", "rejected": "b"}, 'no "prompt"'),
         ({"chosen": [user("one"), GOOD], "rejected": [user("other"), BAD]}, "the same up to an answer"),
         ({"messages": EARLIER, "chosen": "a", "rejected": "b"}, "prompt ends in an answer"),

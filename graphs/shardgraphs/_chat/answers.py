@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -103,6 +104,12 @@ class Transcript:
                 f"the chat template leaves out the {kind} of message {number}, of the role {message.role!r}. "
                 "Pass a chat_template that writes it, or change the data"
             )
+        has_calls = any(message.calls for message in messages)
+        if has_calls and not self._template.writes_arguments and self._is_the_same_without_arguments():
+            raise ValueError(
+                "the chat template leaves out the arguments of its tool calls. Pass a chat_template that "
+                "writes them"
+            )
         tools = [tool.get("function", tool).get("name", "") for tool in self._variables.get("tools") or ()]
         missing = ["tools"] * (not all(name in self.text for name in tools))
         missing += ["documents"] * ("documents" in self._variables and not self._template.reads_documents)
@@ -111,6 +118,15 @@ class Transcript:
                 f"the chat template leaves out the row's {missing[0]}. Pass a chat_template that writes "
                 f"them, or ignore_fields=[{missing[0]!r}]"
             )
+
+    def _is_the_same_without_arguments(self) -> bool:
+        emptied = [
+            replace(message, calls=[call._replace(arguments={}) for call in message.calls])
+            for message in self._messages
+        ]
+        turns = self._template.turns(emptied)
+        has_arguments = turns != self._template.turns(self._messages)
+        return has_arguments and self._template.text(turns, self._variables) == self.text
 
     def _until(self, count: int, with_prompt: bool = False) -> MarkedText | None:
         """Write the first messages alone, unless the template refuses a conversation that ends there."""
@@ -203,7 +219,7 @@ class Transcript:
         for token in tokens:
             if token[0] in (*template.turn_ends, template.eos_token):
                 return token.end()
-        if tokens and tokens[-1].end() == end and template.ends_answers:
+        if tokens and tokens[-1].end() == end:
             return end
         following = template.special_token.search(self.text, end)
         return following.end() if following and not self.text[end : following.start()].strip() else end

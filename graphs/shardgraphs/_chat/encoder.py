@@ -6,7 +6,6 @@ import datetime
 import importlib
 import os
 import re
-import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -87,12 +86,6 @@ class Encoder:
             for source in {plain, for_tools}
         }
         self._plain, self._for_tools = templates[plain], templates[for_tools]
-        if not self._plain.ends_answers:
-            warnings.warn(
-                "The chat template ends the last answer with no special token, so the model cannot learn to "
-                "stop there. Pass a chat_template that does.",
-                stacklevel=4,
-            )
         ignored = frozenset(ignore_fields.split(";") if isinstance(ignore_fields, str) else ignore_fields)
         fields = self._plain.fields | self._for_tools.fields
         self._reader = RecordReader(MessageReader(ignored, fields), messages_field.split(";"), encoding)

@@ -74,7 +74,6 @@ class RecordReader:
                 f"ignore_fields={marks}"
             )
         question, answer = _first_of(record, _QUESTIONS), _first_of(record, _ANSWERS)
-        reasoning = {name: record[name] for name in REASONING_FIELDS if record.get(name) not in _SWITCHES}
         if (turns := self._turns(record)) is not None:
             messages = self._messages(turns)
         elif question is not None and answer is not None:
@@ -90,14 +89,8 @@ class RecordReader:
                 )
             )
         if answer is not None and (turns is None or messages[-1].role != "assistant"):
-            messages += self._completion(record[answer], reasoning)
-        written = [text for one in messages for text in (one.reasoning, *one.parts)] if reasoning else []
-        for name, thought in reasoning.items():
-            if not any(str(thought).strip() in text for text in written):
-                raise ValueError(
-                    f"its field {name!r} belongs to none of its messages. Move it into an answer, or pass "
-                    f"ignore_fields=[{name!r}]"
-                )
+            messages += self._completion(record[answer], _reasoning_of(record))
+        _check_reasoning_is_in(messages, record)
         return self._with_context(messages, record)
 
     def pair(self, record: Record) -> list[Conversation]:
@@ -126,6 +119,7 @@ class RecordReader:
             raise ValueError("its prompt ends in an answer, and so leaves nothing to be answered")
         if any(side[0].role != "assistant" for side in sides):
             raise ValueError("the chosen and the rejected conversation must be the same up to an answer")
+        _check_reasoning_is_in([*prompt, *sides[0], *sides[1]], record)
         return [self._with_context(_unlearnt(prompt) + side, record) for side in sides]
 
     def _check_prompt_is_in(self, shared: list[Message], record: Record) -> None:
@@ -188,6 +182,20 @@ class RecordReader:
             if objects := json_objects(record.get(name), name):
                 variables[variable] = objects
         return Conversation(_with_results_in_order(messages), variables)
+
+
+def _reasoning_of(record: Record) -> Record:
+    return {name: record[name] for name in REASONING_FIELDS if record.get(name) not in _SWITCHES}
+
+
+def _check_reasoning_is_in(messages: list[Message], record: Record) -> None:
+    for name, thought in _reasoning_of(record).items():
+        texts = (text for one in messages for text in (one.reasoning, *one.parts) if isinstance(text, str))
+        if not any(str(thought).strip() in text for text in texts):
+            raise ValueError(
+                f"its field {name!r} belongs to none of its messages. Move it into an answer, or pass "
+                f"ignore_fields=[{name!r}]"
+            )
 
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:

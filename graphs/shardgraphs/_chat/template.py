@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+import shardpipes as sp
 from shardgraphs._chat.marks import MarkedText, Marker, end_of_agreement, with_generation_marks
 from shardgraphs._chat.messages import REASONING_FIELDS, Call, ImagePlace, Message
 
@@ -17,6 +18,8 @@ Turn = dict[str, Any]
 """A message as a template takes it."""
 
 _QUESTION, _ANSWER = Message("user", ["question"]), Message("assistant", ["answer"])
+_CALL = Message("assistant", [""], calls=[Call("look_up", {"word": "tern"}, {"id": "123456789"})])
+_RESULT = Message("tool", ["bird"], others={"name": "look_up", "tool_call_id": "123456789"})
 _TOOL = {
     "name": "look_up",
     "description": "Look it up.",
@@ -33,7 +36,7 @@ class Template:
         has_prompt: Whether the template writes that itself. Otherwise it is what begins every answer.
         after_question: All that follows the text of a question up to the end of that prompt.
         turn_ends: The special token that ends a plain answer, if there is one.
-        ends_answers: Whether that token is part of the answer's turn. Some are the start of the next one.
+        writes_arguments: Whether a short conversation has shown that it writes the arguments of a call.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Template:
         longest_first = sorted(filter(str.strip, special), key=len, reverse=True)
         self.special_token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
+        self._last_answer_end = self._last_call_end = ""
         self._takes_image_parts = self._takes_json_text = self._wraps_tools = False
         self._takes_parts, self._tried_variables = False, dict[str, Any]()
         for variables in ({}, {"tools": [{"type": "function", "function": _TOOL}]}, {}):
@@ -70,12 +74,13 @@ class Template:
             if self._choose("_takes_parts", lambda: self._writes_all([_QUESTION, _ANSWER])):
                 break
         self._choose("_wraps_tools", self._writes_tools)
-        self._choose("_takes_json_text", self._writes_calls)
+        self.writes_arguments = self._choose("_takes_json_text", self._writes_calls)
         self._takes_image_parts = image_token is not None
         self._takes_image_parts = _holds(self._writes_images_in_place)
         self.prompt, self.after_question, self.has_prompt = "", "", True
         self.turn_ends: tuple[str, ...] = ()
-        self.ends_answers = True
+        if not self.marks_generation and _holds(self._leaves_last_answer_open):
+            self._choose_last_ends()
         with suppress(Exception):  # it needs more than so plain a conversation, and the data will show what
             self._find_prompt_and_end()
 
@@ -98,7 +103,10 @@ class Template:
                 {"type": "function", "function": tool} if "name" in tool else tool
                 for tool in variables["tools"]
             ]
-        return str(_compiled(source).render(variables, messages=turns, add_generation_prompt=with_prompt))
+        text = str(_compiled(source).render(variables, messages=turns, add_generation_prompt=with_prompt))
+        if with_prompt or turns[-1]["role"] != "assistant":
+            return text
+        return text + (self._last_call_end if "tool_calls" in turns[-1] else self._last_answer_end)
 
     def _turn(self, message: Message, number: int, marker: Marker | None) -> Turn:
         turn = {**message.others, "role": message.role, "content": self._content(message, number, marker)}
@@ -159,8 +167,7 @@ class Template:
         return "look_up" in self._tried([_QUESTION, _ANSWER], tools=[_TOOL]).text
 
     def _writes_calls(self) -> bool:
-        call = Message("assistant", [""], calls=[Call("look_up", {"word": "tern"}, {"id": "123456789"})])
-        text = self._tried([_QUESTION, call], tools=[_TOOL]).text
+        text = self._tried([_QUESTION, _CALL], tools=[_TOOL]).text
         return "tern" in text and "'tern'}" not in text  # that would be Python's way to write an object
 
     def _writes_images_in_place(self) -> bool:
@@ -168,6 +175,30 @@ class Template:
         written = self._tried([Message("user", ["before", ImagePlace(), "after"]), _ANSWER])
         between = written.text[written.positions[1] : written.positions[2]]
         return self._image_token is not None and self._image_token in between
+
+    def _leaves_last_answer_open(self) -> bool:
+        return self.special_token.search(self._tried([_QUESTION, _ANSWER]).after(3)) is None
+
+    def _choose_last_ends(self) -> None:
+        """GLM's template ends an answer only by opening the next turn, so the last one needs that token."""
+        answer_end = self._token_between(_ANSWER, _QUESTION) or self.eos_token
+        if not answer_end:
+            raise sp.GraphError(
+                "The chat template ends an answer with no special token, and the tokenizer has no eos_token, "
+                "so a model could not learn to stop. Set one, or pass a chat_template that ends its answers."
+            )
+        self._last_answer_end, self._last_call_end = (
+            answer_end,
+            self._token_between(_CALL, _RESULT) or answer_end,
+        )
+
+    def _token_between(self, answer: Message, following: Message) -> str | None:
+        with suppress(Exception):  # it takes no such messages
+            last, earlier = (self._tried([_QUESTION, answer, *more]) for more in ([], [following]))
+            end = end_of_agreement(earlier.text, earlier.positions[3], last.after(3))
+            found = self.special_token.match(earlier.text[end:].lstrip())
+            return found[0] if found else None
+        return None
 
     def _find_prompt_and_end(self) -> None:
         asked, prompted = (self._tried([_QUESTION], with_prompt) for with_prompt in (False, True))
@@ -178,7 +209,6 @@ class Template:
         header = text[end_of_agreement(text, question_end, asked.after(1)) : start]
         if not self.prompt and header.strip():
             self.prompt, self.has_prompt = header, False
-        self.ends_answers = self.special_token.search(last.after(3)) is not None
         # An answer may end in several tokens. One that is followed by a word opens the next turn.
         token, own_end = self.special_token.pattern, end_of_agreement(text, end, last.after(3))
         found = re.compile(rf"({token})(?:({token})(?!\w))*").search(last.after(3))
