@@ -15,7 +15,7 @@ import jpeg
 import records
 
 import shardpipes as sp
-from shardpipes._stages.runtime import group_calls, meter, program_calls
+from shardpipes._stages.runtime import meter, program_calls
 
 ROUNDS = 300
 
@@ -30,7 +30,7 @@ class _NoClocks(ast.NodeTransformer):
 
 def replacements():
     found = []
-    timed = {program_calls: ["_run_on_item", "_run_steps", "load_input"], group_calls._Group: ["run"]}
+    timed = {program_calls._Group: ["run", "_value_of"]}
     for owner, names in timed.items():
         for name in names:
             function, made = getattr(owner, name), {}
@@ -42,7 +42,7 @@ def replacements():
                 made,
             )
             found.append((owner, name, made[name]))
-    return [*found, (meter.Meter, "gauged", lambda self, node, stream: stream)]
+    return [*found, (meter.Meter, "gauged", lambda self, node, stream, in_blocks: stream)]
 
 
 def cost(pipe, off):

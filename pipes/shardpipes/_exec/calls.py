@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from shardpipes._errors import WorkerError
 from shardpipes._exec.failures import MAX_DEATHS
-from shardpipes._exec.tasks import Task
 from shardpipes._model.item import Composite, Item, locate
 from shardpipes._model.keyed_random import MASK
 from shardpipes._plan.program import Program, Step
+from shardpipes._stages.runtime.tasks import Task
 
 _ADVICE = "To go on without a sample, add .exclude([its key]) to the pipe, and resume from your last state."
 
@@ -23,22 +23,26 @@ class Call(NamedTuple):
     salt: int
     """The salt of the step, which is 0 while the item is being loaded."""
     position: int
-    """The position of the item in its task."""
-    items_begun: int
-    """How many items the worker has begun. It tells a new call from an equal one that has stalled."""
+    """The position in its task of the first item of its group."""
+    groups_begun: int
+    """How many groups the worker has begun. It tells a new call from an equal one that has stalled."""
 
     def blame(self, task: Task, problem: str) -> WorkerError:
         """Remove this call's item and all later ones from the task, and return the error to raise for it.
 
         The error names the stage and the sample, even if that sample is a member of a batch.
         """
-        index = min(self.position, len(task.items) - 1)
+        start = min(self.position, len(task.items) - 1)
         label = next((step.label for step in _all_steps(task.program) if step.salt == self.salt), "load_tar")
-        parts = _item_and_members(task.items[index])
-        origins = (origin for uid, origin, _, _ in parts if task.key.seed + uid & MASK == self.seed)
-        error = WorkerError(problem)
-        locate(error, label, next(origins, task.items[index][1]))
-        del task.items[index:]
+        matches = (
+            (index, origin)
+            for index, item in enumerate(task.items[start:], start)
+            for uid, origin, _, _ in _item_and_members(item)
+            if task.key.seed + uid & MASK == self.seed
+        )
+        index, origin = next(matches, (start, task.items[start][1]))
+        task.items = task.items[:index]
+        locate(error := WorkerError(problem), label, origin)
         return error
 
 

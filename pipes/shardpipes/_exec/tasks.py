@@ -1,18 +1,19 @@
-"""Cuts a stream into tasks and puts their results back in order, for any kind of worker."""
+"""Sizes the tasks and puts their results back in order, for any kind of worker."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Protocol
 
 from shardpipes._errors import PipeError
 from shardpipes._io.disk import spool
-from shardpipes._model.item import Item, State, Stream, locate
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Clock, Meter
-from shardpipes._stages.runtime.program_calls import ProgramKey, Result, Results
+from shardpipes._stages.runtime.tasks import Feed, Task
 from shardpipes._traffic import Traffic
 
 _TASK_SECONDS = 0.05
@@ -21,38 +22,12 @@ _FILL_SECONDS = 0.01
 """After this long a task is submitted with the items that it has, even if it could take more."""
 _TASK_BYTES = 4 << 20
 _TASK_ITEMS = 1024
-_TASK_CHUNK_ITEMS = 2048
-"""The most items in all the chunks of a task, since the planner keeps a state for each of them."""
 _TOP_UP_SECONDS = 0.002
 """After this long spent submitting new tasks, a finished task is yielded before any more are."""
 
 
-@dataclass(eq=False)
-class Task:
-    """Consecutive items of a stream, on which one worker runs one program."""
-
-    program: Program
-    key: ProgramKey
-    items: list[Item] = field(default_factory=list)
-    states: list[State] = field(default_factory=list)
-    """For each item, the state of the stream after it."""
-    cancelled: bool = False
-    item_results: list[Result] | None = None
-    """This is `None` until the task is done, and then has a result for each item up to the first error."""
-    seconds: float = 0
-    size: int = 0
-    """The number of bytes that the executor has counted for the task, by which prefetching is limited."""
-    clock: Clock | None = None
-    traffic: Traffic | None = None
-    """The worker's traffic, if the worker is in another process."""
-
-    def fail(self, error: PipeError) -> None:
-        """Finish the task with an error that is blamed on its first item."""
-        self.item_results = [([], [], locate(error, self.program.label, self.items[0][1]))]
-
-
 class Executor(Protocol):
-    """Something that runs tasks, in any order, and sets the `item_results` of each when it is done."""
+    """Something that runs tasks, in any order, and calls the `finish` of each when it is done."""
 
     def submit(self, task: Task) -> None: ...
 
@@ -67,7 +42,8 @@ class Executor(Protocol):
 class _Sizing:
     """How many items a task of one program should have, and how many tasks may be under way."""
 
-    items: int
+    units: int
+    """It counts chunks for a program that gives those, and otherwise items."""
     max_pending: int
 
 
@@ -86,72 +62,52 @@ class OrderedPool:
         self._budget = budget
         self._sizings: dict[Program, _Sizing] = {}
 
-    def results(self, program: Program, key: ProgramKey, source: Stream, meter: Meter) -> Results:
+    def results(self, feed: Feed, meter: Meter) -> Iterator[Task]:
+        program, unit = feed.program, feed.program.chunk_size or 1
         meter.workers, meter.idle[program] = self._workers, meter.idle.get(program, 0)
         sizing = self._sizings.setdefault(program, _Sizing(1, min(2 * self._workers, self._max_tasks)))
         pending: deque[Task] = deque()
-        has_more, error = True, None
         try:
             while True:
                 deadline = time.perf_counter() + _TOP_UP_SECONDS
-                while has_more and len(pending) < sizing.max_pending:
+                while not feed.has_ended and len(pending) < sizing.max_pending:
                     # A filter's results are references, which hold spool space until they are yielded.
                     if program.only_filters and pending and spool.is_crowded():
                         break
-                    task = Task(program, key)
-                    try:
-                        has_more = _fill(task, source, sizing.items)
-                    except PipeError as upstream:
-                        has_more, error = False, upstream
-                    if task.states:
-                        self._submit(task)
-                        pending.append(task)
+                    pending.append(feed.next_task(sizing.units * unit, _FILL_SECONDS))
+                    self._submit(pending[-1])
                     # A slow source must not hold back what is ready.
-                    if pending and pending[0].item_results is not None and time.perf_counter() > deadline:
+                    if pending[0].outcome is not None and time.perf_counter() > deadline:
                         break
                 if not pending:
-                    break
+                    return
                 started = time.perf_counter()
-                while pending[0].item_results is None:
+                while (outcome := pending[0].outcome) is None:
                     self._executor.step()
                 meter.idle[program] += time.perf_counter() - started
                 task = pending.popleft()
                 meter.clock(program).add(task.clock or Clock(program))
                 meter.traffic.add(task.traffic or Traffic())
-                self._adjust(sizing, task)
-                for result, state in zip(task.item_results or (), task.states, strict=False):
-                    yield *result, state
+                if outcome.finished:
+                    self._adjust(sizing, task, math.ceil(outcome.finished / unit))
+                yield task
         finally:
             for task in pending:
                 task.cancelled = True
-        if error is not None:
-            raise error
 
     def tick(self) -> bool:
         return self._executor.tick()
 
     def _submit(self, task: Task) -> None:
         try:
-            self._executor.submit(task)
+            if task.outcome is None:
+                self._executor.submit(task)
         except PipeError as error:
             task.fail(error)
 
-    def _adjust(self, sizing: _Sizing, task: Task) -> None:
+    def _adjust(self, sizing: _Sizing, task: Task, units: int) -> None:
         """Size the next tasks from the time and the bytes that this finished task took."""
-        chunk_size = task.program.chunk_size
-        most_items = _TASK_CHUNK_ITEMS // chunk_size if chunk_size else _TASK_ITEMS
         growth = min(_TASK_SECONDS / max(task.seconds, 1e-6), _TASK_BYTES / max(task.size, 1), 4)
-        sizing.items = max(1, min(int(len(task.states) * growth), most_items))
-        size = max(task.size, 1) * sizing.items // len(task.states)
+        sizing.units = max(1, min(int(units * growth), _TASK_ITEMS))
+        size = max(task.size, 1) * sizing.units // units
         sizing.max_pending = max(self._workers, min(self._budget // max(size, 1), self._max_tasks))
-
-
-def _fill(task: Task, source: Stream, count: int) -> bool:
-    """Move up to `count` items from the source into the task. Return false if the source has ended."""
-    deadline = time.perf_counter() + _FILL_SECONDS
-    for item, state in source:
-        task.items.append(item)
-        task.states.append(state)
-        if len(task.items) >= count or time.perf_counter() > deadline:
-            return True
-    return False

@@ -11,6 +11,7 @@ from shardpipes._errors import SampleError
 from shardpipes._graph.skip_policy import Skip
 from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
 from shardpipes._model.columns import Values
+from shardpipes._model.pure_functions import is_self_contained
 
 
 class Returns(enum.Enum):
@@ -40,6 +41,8 @@ class ItemStage(Stage):
 
     It may raise only where `fn` would raise too.
     """
+    functions: tuple[Callable[..., Any], ...] = ()
+    """The user's functions, if `fn` does nothing but call them. Pure ones need no seeding."""
     list_size: int = 0
     """If this is set, `on_all` is a user's function, which should be given so many values at a time."""
     takes_columns: bool = False
@@ -54,10 +57,14 @@ class ItemStage(Stage):
     def __post_init__(self) -> None:
         drops = Drops.NOTHING if self.returns is Returns.ITEM else Drops.BY_FUNCTION
         self.behaviour = Behaviour(Effect.COMPUTES, drops | failures_dropped(self.skip), self.seeded)
+        self.only_filters, self.fans_out = self.returns is Returns.VERDICT, self.returns is Returns.ITEMS
 
     @property
-    def only_filters(self) -> bool:
-        return self.returns is Returns.VERDICT
+    def is_unobservable(self) -> bool:
+        """Whether it has no effect but its result, which depends on nothing that the user could change."""
+        if self.functions:
+            return all(map(is_self_contained, self.functions))
+        return self.on_all is not None and not (self.seeded or self.list_size)
 
     def signature(self) -> dict[str, Any] | None:
         # `skip` is left out so that a run which bad data stopped can resume with on_error="skip".

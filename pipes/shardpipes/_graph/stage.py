@@ -99,6 +99,8 @@ class Stage:
     """The `UsersObject` that it runs in every pass, if it has one."""
     seed_of_draws: int | None = None
     """The seed that the user has given it, if it draws items with replacement."""
+    only_filters: bool = False
+    """Whether it is a function of one item that only says which items to keep."""
     reorders: bool = False
     """Whether it gives its items in a new order in every epoch."""
     keeps_first_epoch: bool = False
@@ -122,11 +124,6 @@ class Stage:
     def files(self) -> Sequence[Shard]:
         """The files whose names it gives, if it is a source that a reader follows."""
         return self.shards
-
-    @property
-    def only_filters(self) -> bool:
-        """Whether it is a function of one item that only says which items to keep."""
-        return False
 
     def signature(self) -> dict[str, Any] | None:
         """The JSON-safe parameters that a saved state depends on, or `None` to stay out of the state."""

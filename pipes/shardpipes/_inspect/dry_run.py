@@ -70,7 +70,6 @@ def dry_run(
 
 def _without_unneeded_programs(node: PlanNode) -> PlanNode:
     """Return the plan without the programs whose results no later stage looks at."""
-    node = node.fused[-1] if node.program and node.fused else node  # a batch of chunks, as it was written
     program = node.program
     if program is not None and all(step.stage.returns is Returns.ITEM for step in program.steps):
         return _without_unneeded_programs(node.input)
@@ -81,7 +80,7 @@ def _without_unneeded_programs(node: PlanNode) -> PlanNode:
 
 def _shard_urls(origin: Origin) -> Iterator[object]:
     """Give the URL of the shard of each sample in an item, which may be a batch."""
-    if isinstance(origin, list):
+    if type(origin) is not tuple:
         for member in origin:
             yield from _shard_urls(member)
     else:

@@ -97,7 +97,7 @@ def _options(node: PlanNode) -> str:
     """Enough of a stage's options to tell it from another of the same name."""
     if shards := node.stage.shards:
         return f"({plural(len(shards), 'shard')} from {clipped(urls.split(shown(shards[0].url))[1], 40)!r})"
-    options = (node.batch or node.stage).signature() or {}
+    options = node.stage.signature() or {}
     numbers = [f"{name}={value}" for name, value in options.items() if type(value) is int and value]
     return f"({', '.join(numbers)})" if numbers else ""
 
@@ -112,8 +112,7 @@ def _notes(node: PlanNode) -> Iterator[str]:
         measure = "their numbers of samples" if is_counted else "their sizes"
         yield f"Split: the shards are laid end to end by {measure}, and each rank reads an equal stretch."
     if node.program is not None and node.program.chunk_size:
-        cut = ", and the items that remain are cut into batches" if node.batch else ""
-        yield f"Fused: these stages run on chunks of {node.program.chunk_size:,} items{cut}."
+        yield f"Fused: these stages run on chunks of {node.program.chunk_size:,} items."
     elif node.program is not None and node.program.only_joins:
         yield "The workers have stacked the items, so this only joins the rows of each batch."
     elif node.fused:

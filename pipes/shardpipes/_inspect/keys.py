@@ -15,7 +15,6 @@ from shardpipes._graph.stage import Effect
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.item import Item, Origin, load
 from shardpipes._model.origins import samples_in
-from shardpipes._model.packed_references import as_item
 from shardpipes._plan.planner import make_plan
 from shardpipes._stages.runtime.build import build
 from shardpipes._stages.runtime.context import Context
@@ -48,15 +47,13 @@ def keys_at(
     root = build(make_plan(pipe).root)
     context = Context(seed, epoch, rank, world_size, info_of(pipe).counted)
     needs_values = any(map(_hides_origins, root.walk()))
-    while root.program is not None and not (root.drops or root.batch or needs_values):
+    while root.program is not None and not (root.drops or needs_values):
         root = root.input  # the last stages change the values alone
     stream, count = with_downloads(root, context, None) if needs_values else root.run(context), 0
     with globals_kept():
         for count, (item, _) in enumerate(islice(stream, step + 1), 1):
             if count > step:
-                return list(
-                    map(files_read_by(pipe).long_key, _origins_of(as_item(item), needs_value=needs_values))
-                )
+                return list(map(files_read_by(pipe).long_key, _origins_of(item, needs_value=needs_values)))
     raise NoSuchStep(
         f"rank {rank} has {plural(count, 'step')} of its own in this epoch, so there is no step {step}. Any "
         "later steps are padding, which repeats the rank's batches from its first.",

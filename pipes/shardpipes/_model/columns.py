@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -36,6 +36,15 @@ class Columns:
 
     def __getitem__(self, rows: slice) -> Columns:
         return Columns({name: column[rows] for name, column in self.fields.items()}, self.are_tuples)
+
+    def where(self, is_kept: list[bool]) -> Columns:
+        """Return the samples for which the mask is true. It may end early."""
+        rows = np.flatnonzero(is_kept)
+        fields = {
+            name: list(compress(column, is_kept)) if type(column) is list else column[rows]
+            for name, column in self.fields.items()
+        }
+        return Columns(fields, self.are_tuples)
 
 
 Values: TypeAlias = list[Any] | Columns

@@ -1,6 +1,6 @@
 """What travels between stages.
 
-An item is a plain tuple of four parts, because the planner makes and pickles one for every sample:
+An item is a plain tuple of four parts. Where it can, the planner keeps many as columns (see `blocks.py`).
 
 - `uid` is its identity in this epoch, from which its seeds are derived.
 - `origin` says where it came from, for error messages. It is `(url, key)` for a sample, `(None, position)`
@@ -14,7 +14,7 @@ An item is a plain tuple of four parts, because the planner makes and pickles on
 from __future__ import annotations
 
 from collections import UserList
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -57,7 +57,7 @@ class Form(Protocol):
 
     def load(self, origin: Origin, data: Any) -> Any: ...
 
-    def load_all(self, items: list[Item]) -> Values:
+    def load_all(self, items: Sequence[Item]) -> Values:
         """The values of several items, of which at least the first has this form."""
 
     def view(self, origin: Origin, data: Any) -> Any:
@@ -81,7 +81,7 @@ class Deferred:
         raise NotImplementedError
 
     @staticmethod
-    def load_all(items: list[Item]) -> Values:
+    def load_all(items: Sequence[Item]) -> Values:
         return list(map(load, items))
 
     @classmethod
@@ -161,7 +161,7 @@ def load(item: Item) -> Any:
     return data if form is None else form.load(origin, data)
 
 
-def load_all(items: list[Item]) -> Values:
+def load_all(items: Sequence[Item]) -> Values:
     return (items[0][2] or Deferred).load_all(items)
 
 
@@ -177,6 +177,11 @@ def detached(item: Item, move: Move) -> Item:
 def view(item: Item) -> Any:
     _, origin, form, data = item
     return load(item) if form is None else form.view(origin, data)
+
+
+def view_all(items: Sequence[Item]) -> list[Any]:
+    """A form that reads the whole value for a filter anyway may have a quicker way for many."""
+    return getattr(items[0][2], "view_all", lambda _: None)(items) or list(map(view, items))
 
 
 def locate(error: PipeError, stage: str, origin: Origin, value: Any = None) -> PipeError:

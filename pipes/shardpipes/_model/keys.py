@@ -26,6 +26,7 @@ from shardpipes._io import listing, urls
 from shardpipes._io.thread_pool import concurrently
 from shardpipes._io.urls import Shard
 from shardpipes._model.item import Origin
+from shardpipes._model.reference_table import Origins, urls_of
 
 _MOST_FOLDERS_LOOKED_INTO = 16
 
@@ -92,6 +93,14 @@ class KeySet(NamedTuple):
         if key in self.anywhere:
             return key
         return self.in_files[url].get(key) if url in self.in_files else None
+
+    def among(self, origins: Sequence[Origin]) -> dict[int, str]:
+        """Return the position of each sample that a key names, with that key."""
+        keys = origins.keys if type(origins) is Origins else [origin[1] for origin in origins]
+        if self.anywhere.isdisjoint(keys) and self.in_files.keys().isdisjoint(urls_of(origins)):
+            return {}
+        found = ((at, self.find(*origin[:2])) for at, origin in enumerate(origins))
+        return {at: key for at, key in found if key is not None}
 
 
 class Files:

@@ -1,32 +1,73 @@
-"""Items whose value is a list: batches of other items, and batches of rows that workers have made."""
+"""Items whose value is a list: batches of other items, and batches of rows that a program has made."""
 
 from __future__ import annotations
 
-from itertools import compress
-from operator import itemgetter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress, repeat
 from typing import Any
 
+from shardpipes._model.blocks import ItemArray, Items, joined
 from shardpipes._model.columns import join_columns, join_rows, owns_its_arrays
-from shardpipes._model.item import Composite, Item, Origin, load, load_all
+from shardpipes._model.item import Composite, Download, Form, Item, Origin, load, load_all
 from shardpipes._model.keyed_random import mix
-from shardpipes._model.packed_references import as_item, lazy_batch, unpack_references
+from shardpipes._model.reference_table import References, origins_of
 
 
-def list_item(items: list[Item]) -> Item:
+@dataclass(eq=False)
+class Chunk:
+    """The values that a program has made of several items, which have left the worker in one piece."""
+
+    form: Form | None
+    data: Any
+    is_stacked: bool
+    """Whether they are `Columns` that have no arrays but stacked ones."""
+
+    @cached_property
+    def values(self) -> list[Any]:
+        return list(load((0, None, self.form, self.data)))
+
+
+@dataclass(eq=False)
+class ChunkRows(ItemArray):
+    """Neighbouring items whose values are in one chunk."""
+
+    chunk: Chunk
+    rows: range
+    uids: list[int]
+    origins: Sequence[Origin]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Item]:
+        return zip(self.uids, self.origins, repeat(None), map(self.chunk.values.__getitem__, self.rows))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is slice:
+            return ChunkRows(self.chunk, self.rows[index], self.uids[index], self.origins[index])
+        return self.uids[index], self.origins[index], None, self.chunk.values[self.rows[index]]
+
+
+def list_item(items: Items) -> Item:
     """Combine items into one item, whose value is the list of their values."""
-    return mix(items[0][0]), list(map(itemgetter(1), items)), _ListOfItems, items
+    members = items if type(items) is References else list(items)
+    return mix(members[0][0]), origins_of(members), _ListOfItems, members
 
 
-def make_batch(members: list[Any]) -> Item:
-    """Make a batch of items, packed references, or both. If all are packed, they are unpacked only later."""
-    kinds = set(map(type, members))
-    if kinds == {bytes}:
-        origins, items = lazy_batch(members)
-        first_uid, _, _, _ = unpack_references(members[0])[0]
-        return mix(first_uid), origins, _ListOfItems, items
-    if bytes in kinds:
-        members = list(map(as_item, members))
-    return list_item(members)
+def make_batch(parts: list[Any]) -> Item:
+    """Make one item of several runs of items. Rows of chunks are not taken out of their chunks."""
+    if set(map(type, parts)) != {ChunkRows}:
+        return list_item(joined(parts))
+    uid, origins = mix(parts[0].uids[0]), joined([part.origins for part in parts])
+    form = ColumnsOfChunks if all(part.chunk.is_stacked for part in parts) else RowsOfChunks
+    slices = (slice(part.rows.start, part.rows.stop, part.rows.step) for part in parts)
+    data = [(uid, rows, part.chunk.form, part.chunk.data) for part, rows in zip(parts, slices, strict=True)]
+    return uid, origins, form, data
 
 
 def keeping_members(batch: Item, is_kept: list[bool]) -> Item | None:
@@ -43,6 +84,10 @@ class _ListOfItems(Composite):
     @staticmethod
     def load(origin: Origin, data: Any) -> list[Any]:
         return list(load_all(data))
+
+    @staticmethod
+    def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
+        return [] if type(data) is References else Composite.downloads(origin, data)
 
 
 class RowsOfChunks(Composite):

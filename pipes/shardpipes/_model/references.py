@@ -5,9 +5,10 @@ The data of such an item is a store and the byte ranges of the fields, unless a 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from shardpipes._formats.catalog import FieldNames, unpack_record
 from shardpipes._formats.registry import format_of
 from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import Store, read_small
-from shardpipes._model.columns import Columns, Values
-from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin, locate
+from shardpipes._model.blocks import Items
+from shardpipes._model.columns import Columns, Values, as_columns
+from shardpipes._model.item import Deferred, Download, Form, Move, Origin, locate
+from shardpipes._model.reference_table import Origins, data_of, forms_of, origins_of
 
 _FEW = 7
 """Up to this many samples are read sooner one by one than together."""
@@ -27,20 +30,22 @@ _shown = lru_cache(maxsize=4096)(shown)
 
 
 def labels(origin: Origin) -> dict[str, Any]:
-    """The fields that a sample has besides its own, such as `__key__`, without the secrets in names.
-
-    Given a list for each part of the origins of several samples, this returns a list for each field.
-    """
-    public: Any = _all_shown if type(origin) is list else _shown
+    """The fields that a sample has besides its own, such as `__key__`, without the secrets in names."""
     if len(origin) == 2:
-        return {"__key__": origin[1], "__url__": public(origin[0])}
-    return {"__key__": origin[1], "__url__": public(origin[0]), "__source__": public(origin[2])}
+        return {"__key__": origin[1], "__url__": _shown(origin[0])}
+    return {"__key__": origin[1], "__url__": _shown(origin[0]), "__source__": _shown(origin[2])}
 
 
-def _all_shown(names: list[str]) -> list[str]:
-    """Only the few distinct names are looked at, unless one of them has something to hide."""
-    distinct = list(set(names))
-    return names if distinct == list(map(_shown, distinct)) else list(map(_shown, names))
+def label_columns(origins: Sequence[Origin]) -> dict[str, list[Any]] | None:
+    """The same fields of several samples as columns, or `None` if only some are from a mixture."""
+    if type(origins) is not Origins:
+        columns = as_columns(list(map(labels, origins)))
+        return columns and columns.fields  # type: ignore[return-value]
+    names = origins.names
+    fields = {"__key__": origins.keys, "__url__": list(map(attrgetter("shown_url"), names))}
+    if len(has_source := {one.source is not None for one in set(names)}) > 1:
+        return None
+    return fields | {"__source__": [_shown(one.source) for one in names]} if True in has_source else fields
 
 
 class StoredSample(Deferred):
@@ -83,22 +88,23 @@ class PackedSample:
     def load(self, origin: Origin, data: Any) -> dict[str, Any]:
         return StoredSample.load(origin, (self.store, unpack_record(self.names, data)))
 
-    def load_all(self, items: list[Item]) -> Values:
+    def load_all(self, items: Items) -> Values:
         return (self._load_alike(items) if len(items) > _FEW else None) or Deferred.load_all(items)
 
-    def _load_alike(self, items: list[Item]) -> Columns | None:
+    def _load_alike(self, items: Items) -> Columns | None:
         """Read small samples that have the same fields with one call each, or give `None` for any others."""
-        _, origins, forms, records = zip(*items, strict=True)
-        distinct = set(forms)
-        if not all(type(form) is PackedSample and form.names == self.names for form in distinct):
-            return None
-        # The records of an index are longer than others, and so are the origins of a mixture.
-        if len(set(map(len, records))) > 1 or len(set(map(len, origins))) > 1:
+        forms, records = forms_of(items), data_of(items)
+        stores = {
+            form: form.store for form in set(forms) if type(form) is PackedSample and form.names == self.names
+        }
+        # The records of an index are longer than others.
+        if not stores.keys() >= set(forms) or len(set(map(len, records))) > 1:
             return None
         places = np.frombuffer(b"".join(records), "<i8").reshape(len(items), len(self.names), -1)
-        if (columns := read_small({form: form.store for form in distinct}, forms, places)) is None:
+        if (fields := label_columns(origins_of(items))) is None or not (
+            columns := read_small(stores, forms, places)
+        ):
             return None
-        fields = labels(list(map(list, zip(*origins, strict=True))))  # the same as for one, but of columns
         return Columns(fields | dict(zip(self.names, columns, strict=True)))
 
     def view(self, origin: Origin, data: Any) -> Mapping[str, Any]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -20,9 +20,11 @@ from shardpipes._formats.rows.row_format import (
     unpacked_records,
 )
 from shardpipes._io.stores import LocalFile, Store
+from shardpipes._model.blocks import Items
 from shardpipes._model.columns import Columns, Values, as_columns
-from shardpipes._model.item import Deferred, Download, Form, Item, Move, Origin, locate
-from shardpipes._model.references import labels
+from shardpipes._model.item import Deferred, Download, Form, Move, Origin, locate
+from shardpipes._model.reference_table import data_of, forms_of, origins_of, urls_of
+from shardpipes._model.references import label_columns, labels
 
 
 class BrokenRow(NamedTuple):
@@ -61,17 +63,20 @@ class StoredRows:
             raise broken from None
         return sample
 
-    def load_all(self, items: list[Item]) -> Values:
-        _, origins, forms, records = zip(*items, strict=True)
-        formats = {form.row_format if type(form) is StoredRows else None for form in set(forms)}
-        if len(formats) == len(set(map(len, origins))) == 1:
+    def load_all(self, items: Items) -> Values:
+        forms: list[Any] = forms_of(items)
+        if all(type(form) is StoredRows and form.row_format == self.row_format for form in set(forms)):
             with suppress(ShardError, *UNREADABLE):  # loading them one by one shows which is at fault
-                return _samples(self.row_format, origins, [form.store for form in forms], records)
+                stores = list(map(attrgetter("store"), forms))
+                return _samples(self.row_format, origins_of(items), stores, data_of(items))
         return Deferred.load_all(items)
 
     def view(self, origin: Origin, data: Record) -> Any:
-        sample = self.load(origin, data)
-        return MappingProxyType(sample) if isinstance(sample, Mapping) else sample
+        return _read_only(self.load(origin, data))
+
+    def view_all(self, items: Items) -> list[Any] | None:
+        are_rows = set(map(type, forms_of(items))) == {StoredRows}
+        return list(map(_read_only, self.load_all(items))) if are_rows else None
 
     def downloads(self, origin: Origin, data: Record) -> list[tuple[Download, Origin]]:
         return []
@@ -82,23 +87,32 @@ class StoredRows:
         return self if moved is self.store else StoredRows(self.row_format, moved), data
 
 
+def _read_only(sample: Any) -> Any:
+    return MappingProxyType(sample) if type(sample) is dict else sample
+
+
 def _samples(
     row_format: RowFormat, origins: Sequence[Origin], stores: Sequence[Store], records: Sequence[Record]
 ) -> Values:
     rows = row_format.read_rows(stores, records)
-    if any(map(partitions_of, set(map(itemgetter(0), origins)))):
+    if any(map(partitions_of, urls_of(origins))):
         rows = _with_partitions(rows, origins, row_format)
     if isinstance(rows, list) and len(rows) > 1 and (columns := as_columns(rows)) is not None:
         rows = columns.fields
-    if isinstance(rows, dict):
-        return Columns(_with_fields(labels(list(map(list, zip(*origins, strict=True)))), rows))
-    return list(map(_with_fields, map(labels, origins), rows))
+    if isinstance(rows, dict) and (fields := label_columns(origins)) is not None:
+        return Columns(_with_fields(fields, rows))
+    return list(map(_with_fields, map(labels, origins), _one_by_one(rows, len(origins))))
+
+
+def _one_by_one(rows: Rows, count: int) -> list[dict[str, Any]]:
+    if isinstance(rows, list):
+        return rows
+    return [{name: column[at] for name, column in rows.items()} for at in range(count)]
 
 
 def _with_partitions(rows: Rows, origins: Sequence[Origin], row_format: RowFormat) -> Rows:
     """Add the columns of each row's folders that have been asked for, unless the row has them itself."""
-    if isinstance(rows, dict):
-        rows = [{name: column[at] for name, column in rows.items()} for at in range(len(origins))]
+    rows = _one_by_one(rows, len(origins))
     for row, (url, *_) in zip(rows, origins, strict=True):
         for name, value in partitions_of(url).items():
             if row_format.columns is None or name in row_format.named_columns:

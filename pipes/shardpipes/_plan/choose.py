@@ -6,58 +6,39 @@ or a very large sample, which it then leaves to the plain code.
 
 from __future__ import annotations
 
-from shardpipes._formats.rows.parquet import ParquetFormat
+from dataclasses import replace
+
 from shardpipes._graph.item_stage import Returns
-from shardpipes._graph.stage import Drops, Effect
-from shardpipes._model.stream_info import Kind
-from shardpipes._plan.nodes import PlanNode, Site, SplitMethod
-from shardpipes._plan.place import Target
+from shardpipes._graph.stage import Effect
+from shardpipes._plan.nodes import PlanNode, SplitMethod
 from shardpipes._plan.program import Program
 
 INDEXED = "offsets from an index"
-PACKED_REFERENCES = "packed references"
 LAZY_LISTING = "lazy listing of shards"
 WHOLE_BATCHES = "whole batches in one task"
 FILTERED_REFERENCES = "filtering of unread samples"
 
 
-def choose_fast_paths(root: PlanNode, target: Target) -> PlanNode:
-    decisions = {}
-    # Going from the output to the sources, this has what keeps each node's items from being packed.
-    obstacles: dict[PlanNode, str | None] = {root: "no batch follows"}
-    for node in reversed(list(root.walk())):
-        obstacles |= dict.fromkeys(node.inputs, _obstacle_to_packing(node, obstacles[node]))
+def choose_fast_paths(root: PlanNode) -> PlanNode:
+    def chosen(node: PlanNode) -> PlanNode:
         if node.effect is Effect.READS:
-            decisions[node] = {"fast_paths": _for_reader(node, obstacles[node], target)}
-        elif node.program is not None:
-            decisions[node] = {"fast_paths": _for_program(node, node.program)}
-        elif node.split is SplitMethod.CUT_SHARDS:
-            decisions[node] = {"fast_paths": {LAZY_LISTING: _obstacle_to_lazy_listing(node)}}
-    return root.decide(decisions)
+            return replace(node, fast_paths=_for_reader(node))
+        if node.program is not None:
+            return replace(node, fast_paths=_for_program(node, node.program))
+        if node.split is SplitMethod.CUT_SHARDS:
+            return replace(node, fast_paths={LAZY_LISTING: _obstacle_to_lazy_listing(node)})
+        return node
+
+    return root.transform(chosen)
 
 
-def _obstacle_to_packing(node: PlanNode, later_obstacle: str | None) -> str | None:
-    """Packed references must reach a batch or a chunk with nobody looking at them on the way."""
-    if node.batch is not None or (node.program and node.program.chunk_size):
-        return None
-    if node.effect in (Effect.NONE, Effect.PASSES) or (node.program and node.program.only_loads):
-        return later_obstacle
-    return f"{node.label} needs each sample as an item, ahead of the batch"
-
-
-def _for_reader(reader: PlanNode, obstacle_to_packing: str | None, target: Target) -> dict[str, str | None]:
+def _for_reader(reader: PlanNode) -> dict[str, str | None]:
     assert reader.info.shard_format is not None
     offsets = [shard.offsets for node in reader.walk() for shard in node.stage.shards]
     unindexed = None if offsets and all(offsets) else "no index has the offsets of every shard"
     fast_paths = {INDEXED: reader.info.shard_format.obstacle_to_index() or unindexed}
     if fast_paths[INDEXED] is not None:  # the shards must be scanned
         fast_paths |= reader.info.shard_format.fast_paths()
-    if reader.info.kind is not Kind.SAMPLES or Drops.BY_FUNCTION in reader.drops:
-        obstacle_to_packing = "the samples are not grouped by a built-in rule as they are read"
-    if isinstance(reader.info.shard_format, ParquetFormat):
-        obstacle_to_packing = "the rows of Parquet files go through the spool"
-    if target.ordering is Site.PLANNER:  # packing pays only where batches are pickled
-        fast_paths[PACKED_REFERENCES] = obstacle_to_packing
     return fast_paths
 
 
@@ -66,7 +47,7 @@ def _for_program(node: PlanNode, program: Program) -> dict[str, str | None]:
     if any(step.stage.returns is Returns.VERDICT for step in program.steps):
         is_unread = program.only_filters and node.input.gives_references
         fast_paths[FILTERED_REFERENCES] = None if is_unread else "its input has been loaded already"
-    if program.each is not None or node.batch is not None:
+    if program.each is not None or (program.chunk_size and program.feeds_a_batch):
         fast_paths[WHOLE_BATCHES] = None
     elif program.feeds_a_batch and not program.only_filters:
         step = next(

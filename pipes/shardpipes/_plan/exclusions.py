@@ -89,6 +89,6 @@ def _with_notes(root: PlanNode) -> PlanNode:
 
 def _hands_them_on(node: PlanNode) -> bool:
     if node.program is not None or node.stage.keeps_placeholders:
-        return node.batch is None
+        return True
     counts_items = node.effect is Effect.PASSES and Drops.BY_POSITION in node.drops  # as `with_epoch` does
     return node.effect in (Effect.NONE, Effect.PASSES, Effect.RENUMBERS) and not counts_items

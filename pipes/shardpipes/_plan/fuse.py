@@ -22,25 +22,21 @@ def then_run(source: PlanNode, program: Program) -> PlanNode:
 def _fused_with_input(node: PlanNode) -> PlanNode:
     if isinstance(node.stage, ItemStage):
         return _with_step(node.input, Step(node.stage, node.salt, node.label))
-    if isinstance(node.stage, BatchStage) and (program := _open_program(node.input)) is not None:
+    if isinstance(node.stage, BatchStage) and (program := node.input.program) is not None:
         return _batched(node, node.stage, program)
     if node.inputs and (both := node.stage.fused_with(node.input.stage)) is not None:
         return replace(node.input, stage=both, info=node.info, fused=(node.input, node))
     return node
 
 
-def _open_program(node: PlanNode) -> Program | None:
-    """The node's program, if more stages may still be fused with it."""
-    return node.program if node.batch is None else None
-
-
 def _with_step(source: PlanNode, step: Step) -> PlanNode:
-    earlier = _open_program(source)
+    earlier = source.program
     if earlier is not None and _may_follow(earlier, step.stage):
         return then_run(source.input, _with_chunks_for_lists(replace(earlier, steps=(*earlier.steps, step))))
-    if source.program is not None and source.batch is not None and step.stage.takes_columns:
-        stacking = FusedStages(replace(source.program, stacks_results=True), source.batch)
-        return then_run(replace(source, stage=stacking), Program((step,), joins_chunks=True))
+    chunks = source.input.program if source.batch is not None else None
+    if chunks is not None and chunks.chunk_size and step.stage.takes_columns:
+        stacking = then_run(source.input.input, replace(chunks, stacks_results=True))
+        return then_run(replace(source, inputs=(stacking,)), Program((step,), joins_chunks=True))
     return then_run(source, _with_chunks_for_lists(Program((step,))))
 
 
@@ -62,8 +58,7 @@ def _batched(node: PlanNode, batch: BatchStage, program: Program) -> PlanNode:
     if not program.drops and not program.needs_single_items:
         # The members of each batch are known, so the batch can be made first.
         return then_run(replace(node, inputs=(source,)), Program(each=replace(program, chunk_size=0)))
-    if program.only_filters or program.needs_single_items:
-        return replace(node, inputs=(then_run(source, replace(program, feeds_a_batch=True)),))
-    # Workers get chunks of the size of a batch, and the planner cuts what they keep into the real batches.
-    stage = FusedStages(replace(program, chunk_size=max(batch.size, program.list_size)), batch)
-    return PlanNode(stage, (source,), node.info, label=program.label, fused=(node.input, node))
+    if not program.only_filters and not program.needs_single_items:
+        # Workers send back what they keep of each batch's worth of items, and `batch` cuts the real ones.
+        program = replace(program, chunk_size=max(batch.size, program.list_size))
+    return replace(node, inputs=(then_run(source, replace(program, feeds_a_batch=True)),))

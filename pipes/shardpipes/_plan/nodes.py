@@ -45,8 +45,6 @@ class FusedStages(Stage):
     """The stage that stands for a program."""
 
     program: Program
-    batch: BatchStage | None = None
-    """A program that runs on chunks may also cut the items that it keeps into the batches of this stage."""
     name = "program"
 
     def __post_init__(self) -> None:
@@ -67,7 +65,7 @@ class PlanNode:
 
     split: SplitMethod | None = None
     fused: tuple[PlanNode, ...] = ()
-    """The two nodes that were merged into this one, if it is a reader or makes batches of chunks."""
+    """The two nodes that were merged into this one, if it is a reader."""
     site: Site = Site.TRAINER
     download: DownloadMode | None = None
     needs_origins: bool = False
@@ -87,16 +85,19 @@ class PlanNode:
     """Whether its items have yet to be loaded to become values."""
     depends_on_functions: bool = field(init=False)
     """Whether a change to a user's function can change its items in a way that its state would not show."""
+    stems_from_endless: bool = field(init=False)
+    """Whether it or any node ahead of it is endless."""
 
     def __post_init__(self) -> None:
         effect, drops = self.stage.behaviour[:2]
         hands_on = self.program.only_filters if self.program else effect in _HAND_ON_REFERENCES
         references = effect in _GIVE_REFERENCES or (hands_on and any(n.gives_references for n in self.inputs))
-        references = references or self.batch is not None
         selected = drops & (Drops.BY_FUNCTION | Drops.BAD_ITEMS) or any(
             n.depends_on_functions for n in self.inputs
         )
         object.__setattr__(self, "gives_references", references)
+        endless = self.info.endless or any(source.stems_from_endless for source in self.inputs)
+        object.__setattr__(self, "stems_from_endless", endless)
         # The state of a reader has a digest of its shards, so it does show every change.
         object.__setattr__(self, "depends_on_functions", bool(selected) and effect is not Effect.READS)
 
@@ -118,9 +119,7 @@ class PlanNode:
 
     @property
     def batch(self) -> BatchStage | None:
-        """The stage whose batches this node gives, if it is that stage or has been fused with it."""
-        stage = self.stage.batch if isinstance(self.stage, FusedStages) else self.stage
-        return stage if isinstance(stage, BatchStage) else None
+        return self.stage if isinstance(self.stage, BatchStage) else None
 
     @property
     def has_state(self) -> bool:

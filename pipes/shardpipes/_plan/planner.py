@@ -64,4 +64,4 @@ def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
     root = defer_look_ups(root)
     root = note_users_objects(root)
     root = place(root, target)
-    return choose_fast_paths(root, target)
+    return choose_fast_paths(root)

@@ -31,7 +31,7 @@ class Program:
     """Its results wait for a batch, so a function cannot expect one to be used before its next call."""
 
     chunk_size: int = 0
-    """If this is set, the program is sent chunks, which are lists of so many items, and not single items."""
+    """If this is set, the values that it makes of so many items leave the worker together, as a chunk."""
     stacks_results: bool = False
     """The values of a chunk are stacked into columns, because `collate` will join them."""
     joins_chunks: bool = False
@@ -64,6 +64,17 @@ class Program:
     def needs_single_items(self) -> bool:
         """Whether it cannot run on groups or chunks, which count on one call and one output for each item."""
         return self.fans_out or any(step.stage.on_each for step in self.steps)
+
+    @cached_property
+    def is_unobservable(self) -> bool:
+        """Whether nobody can tell how early it has run on an item."""
+        return self.each is None and all(step.stage.is_unobservable for step in self.steps)
+
+    @cached_property
+    def in_groups(self) -> bool:
+        """Whether a step may run on several items before the next step has run on the first."""
+        waits = bool(self.chunk_size) or self.only_filters or self.is_unobservable
+        return waits and not self.needs_single_items
 
     @cached_property
     def only_filters(self) -> bool:

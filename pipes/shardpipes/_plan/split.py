@@ -69,6 +69,6 @@ def _with_resize(node: PlanNode, batch_sizes: tuple[int, ...]) -> PlanNode:
 
 
 def _with_turns(node: PlanNode) -> PlanNode:
-    if node.program is None or node.batch is not None:
+    if node.program is None:
         return PlanNode(TurnsStage(), (node,), node.info)
     return replace(node, inputs=(_with_turns(node.input),))

@@ -15,6 +15,10 @@ from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._model.blocks import (
+    Blocks,
+    in_blocks,
+)
 from shardpipes._model.item import State, Stream
 from shardpipes._model.state import ItemsSeen
 from shardpipes._model.stream_info import Kind
@@ -138,9 +142,10 @@ class _Part(Operator):
     name = "random_split"
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
     divides_by_position = True
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        return compacted(node, self._own_items(node, context, state))
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        return compacted(node, in_blocks(self._own_items(node, context, state)))
 
     def _own_items(self, node: Node, context: Context, state: State) -> Stream:
         seen, before = node.load_state(state, ItemsSeen(0, None))

@@ -20,6 +20,10 @@ from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, recipe_o
 from shardpipes._io.spooled_download import SpooledDownload
 from shardpipes._io.stores import ByteRange, Fields, Read
 from shardpipes._io.urls import Options
+from shardpipes._model.blocks import (
+    Blocks,
+    one_by_one,
+)
 from shardpipes._model.item import Item, Origin, State, Stream, locate
 from shardpipes._model.references import StoredSample
 from shardpipes._model.shard_slice import slice_to_read
@@ -116,7 +120,7 @@ class ReadWithOptions(ReadShards):
 
     storage_options: Options
 
-    def _interleaved(self, node: Node, context: Context, state: State, start: Start) -> Stream:
+    def _interleaved(self, node: Node, context: Context, state: State, start: Start) -> Blocks:
         def start_with_options(item: Item, skipped: int) -> OpenShard:
             part = slice_to_read(item, node.label)
             shard = part.shard._replace(options=self.storage_options or part.shard.options)
@@ -127,9 +131,10 @@ class ReadWithOptions(ReadShards):
 
 class ReadMembers(ReadWithOptions):
     reads_parts_of_shards = False  # the members of a sample must reach the same rank
+    gives_blocks = False
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
-        for (uid, origin, _, data), after in super().run(node, context, state):
+        for (uid, origin, _, data), after in one_by_one(self.blocks(node, context, state)):
             yield (uid, origin, Member, data), after
 
     survey = Operator.survey

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from functools import partial
 
 from shardpipes._exec.processes.arena import Arena
@@ -15,7 +14,7 @@ from shardpipes._exec.services.interface import WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._exec.task_results import run_items
 from shardpipes._model import batch_memory
-from shardpipes._model.item import Item
+from shardpipes._model.blocks import Items
 from shardpipes._plan.program import Program
 
 
@@ -27,20 +26,19 @@ def serve(
     Each message has the offsets of the blocks that may be reused, and a task or `None`.
     """
     info, last_pass = WorkerInfo(job.workers, number), None
+    begin, pack_here = partial(activity.begin, number), partial(pack, arena=arena)
 
-    def tracked_items(packed: SerialisedValue, current_pass: PassInfo) -> Iterator[Item]:
-        """Call the user's hooks if they are due, then yield the items and record each as it begins."""
+    def items_of(packed: SerialisedValue, current_pass: PassInfo) -> Items:
+        """Call the user's hooks if they are due, and unpack a task's items."""
         nonlocal last_pass
-        activity.begin(number, 0)
+        begin(0)
         if last_pass is None:
             job.hooks.start(job.pipe, info)
         if last_pass != current_pass:
             seeds = SeedGenerator(current_pass.seed).spawn(current_pass.rank).spawn(number)
             job.hooks.restart(job.pipe, info, seeds)
             last_pass = current_pass
-        for position, item in enumerate(InSharedMemory.load(None, packed)):
-            activity.begin(number, position)
-            yield item
+        return InSharedMemory.load(None, packed)  # type: ignore[no-any-return]
 
     batch_memory.allocator.set(arena.allocate)
     while True:
@@ -49,8 +47,8 @@ def serve(
         if task is not None:
             index, key, packed, current_pass = task
             InSharedMemory.copies = not programs[index].only_reads
-            items = tracked_items(packed, current_pass)
-            result = run_items(f"worker {number}", programs[index], key, items, partial(pack, arena=arena))
+            items = partial(items_of, packed, current_pass)
+            result = run_items(f"worker {number}", programs[index], key, items, pack_here, begin)
             flush_output()
             planner.send(result)
 

@@ -17,7 +17,7 @@ class WorkerActivity:
         self._words = memoryview(mmap.mmap(-1, workers * _WORDS * 8)).cast("Q")
 
     def begin(self, worker: int, position: int) -> None:
-        """Record that the worker begins the item at this position of its task."""
+        """Record that the worker begins the group of items at this position of its task."""
         CurrentCall.call = own = self._words[worker * _WORDS : (worker + 1) * _WORDS]
         own[0], own[1], own[2], own[3] = 0, 0, position, own[3] + 1  # in the order of `Call`'s fields
 

@@ -18,8 +18,8 @@ from shardpipes._exec.processes.job import Job, PassInfo
 from shardpipes._exec.processes.shared_values import InSharedMemory, SerialisedValue, SharedValue, size_of
 from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.task_results import TaskResult, finish_task
-from shardpipes._exec.tasks import Task
 from shardpipes._plan.planner import Plan
+from shardpipes._stages.runtime.tasks import Task
 
 _TASKS_PER_WORKER = 2  # one task to run and one at hand, so a worker never waits for the planner
 _CHECK_SECONDS = 0.25
@@ -190,8 +190,8 @@ class WorkerPool:
             self.warn(f"{death}. It has been replaced, and its work is done again.")
         if old.running:
             pending = old.running[0]
-            pending.deaths[call.position, call.seed] += 1
-            if stalled or pending.deaths[call.position, call.seed] >= MAX_DEATHS:
+            pending.deaths[call.seed] += 1
+            if stalled or pending.deaths[call.seed] >= MAX_DEATHS:
                 problem = calls.stall_message(self._stall_timeout) if stalled else calls.crash_message(death)
                 pending.error = call.blame(pending.task, problem)
                 pending.inputs = SharedValue.create(pending.task.items, self._arena)

@@ -23,11 +23,11 @@ from shardpipes._exec.failures import MAX_DEATHS
 from shardpipes._exec.ray import worker
 from shardpipes._exec.serialisation import dump_graph
 from shardpipes._exec.task_results import TaskResult, finish_task
-from shardpipes._exec.tasks import Task
 from shardpipes._io.shipment import Shipment
 from shardpipes._model.item import detached
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.context import log
+from shardpipes._stages.runtime.tasks import Task
 
 _CHECK_SECONDS = 0.25
 _START_SECONDS = 60
@@ -174,7 +174,7 @@ class RayExecutor:
     def _finish(self, pending: _PendingTask, result: TaskResult) -> None:
         """Complete the task, or start it again with its samples' bytes if a filter has asked for them."""
         task = pending.task
-        failure = result.item_results[-1].failure if result.item_results else None
+        failure = result.outcome.error
         if failure is not None and isinstance(failure.error, Unfetched):
             self._deployment.needs_bytes.add(task.program)
             return self._start(pending)
@@ -197,7 +197,8 @@ class RayExecutor:
             raise WorkerError(f"Ray cannot run a task: {summary(error)}")
         call = self._last_call(pending)
         # The first attempt had no witness, so its death is taken to have been in the same call.
-        pending.deaths = pending.deaths + 1 if call == pending.call or pending.losses == 2 else 1
+        is_same = (call and call.seed) == (pending.call and pending.call.seed)
+        pending.deaths = pending.deaths + 1 if is_same or pending.losses == 2 else 1
         pending.call = call
         if call is not None and pending.deaths >= MAX_DEATHS:
             pending.error = call.blame(pending.task, calls.crash_message(cause))

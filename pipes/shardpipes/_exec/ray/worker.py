@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -15,7 +14,6 @@ from numpy.typing import NDArray
 from shardpipes._exec import cores
 from shardpipes._exec.serialisation import dump, rebuild
 from shardpipes._exec.task_results import TaskResult, run_items
-from shardpipes._model.item import Item
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.program_calls import ProgramKey
 from shardpipes._stages.runtime.step_calls import CurrentCall
@@ -81,15 +79,14 @@ def run_task(
     usual = CurrentCall.call
     call: Any = usual if witness is None else _ReportedCall(witness)
 
-    def tracked_items() -> Iterator[Item]:
-        for position, item in enumerate(unpack(items)):
-            if witness is not None:
-                call[0], call[2], call[1] = 0, position, 0  # the salt is written last
-            yield item
+    def begin(position: int) -> None:
+        if witness is not None:
+            call[0], call[2], call[1] = 0, position, 0  # the salt is written last
 
     CurrentCall.call = call
     try:
-        return run_items("a Ray worker", _load_programs(programs[0])[index], key, tracked_items(), pack)
+        program = _load_programs(programs[0])[index]
+        return run_items("a Ray worker", program, key, functools.partial(unpack, items), pack, begin)
     finally:
         CurrentCall.call = usual
 

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import queue
 import time
+from concurrent.futures import CancelledError
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from shardpipes._exec import cores
 from shardpipes._exec.local_planner import RunOnPool
 from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.interface import Graph
-from shardpipes._exec.tasks import OrderedPool, Task
+from shardpipes._exec.tasks import OrderedPool
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._model.global_generators import may_seed
 from shardpipes._plan.planner import Plan
 from shardpipes._stages.runtime.meter import Clock
-from shardpipes._stages.runtime.program_calls import run_program
+from shardpipes._stages.runtime.program_calls import Outcome, run_program
+from shardpipes._stages.runtime.tasks import Task
 
 _NO_BUDGET = 1 << 62
 
@@ -57,7 +59,7 @@ class _ThreadExecutor:
     def __init__(self, workers: int) -> None:
         self._threads = ThreadPool(workers)
         self._cpus = cores.launch_cpus()
-        self._done: queue.SimpleQueue[tuple[Task, list[Any]]] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[tuple[Task, Outcome]] = queue.SimpleQueue()
         self._under_way = 0
 
     def submit(self, task: Task) -> None:
@@ -65,8 +67,8 @@ class _ThreadExecutor:
         self._threads.submit(partial(self._work, task))
 
     def step(self) -> None:
-        task, item_results = self._done.get()
-        task.item_results, task.items = item_results, []  # this lets the spool drop the items' bytes
+        task, outcome = self._done.get()
+        task.finish(outcome)
         self._under_way -= 1
 
     def tick(self) -> bool:
@@ -79,13 +81,14 @@ class _ThreadExecutor:
         cores.set_affinity(self._cpus)
         task.clock = Clock(task.program)
         started = time.perf_counter()
-        item_results: list[Any] = []
+
+        def begin(position: int) -> None:
+            if task.cancelled:
+                raise CancelledError
+
         try:
-            for item in task.items:
-                if task.cancelled or (item_results and item_results[-1][2] is not None):
-                    break
-                item_results.append(run_program(task.program, task.key, item, task.clock))
+            outcome = run_program(task.program, task.key, task.items, task.clock, begin=begin)
         except BaseException as error:
-            item_results.append(([], [], error))
+            outcome = Outcome(error=error)
         task.seconds = time.perf_counter() - started
-        self._done.put((task, item_results))
+        self._done.put((task, outcome))

@@ -139,7 +139,7 @@ def _shuffles_combined_samples(pipe: Pipe) -> bool:
         node.stage.reorders
         and node.notes_exclusions
         and node.info.kind is not Kind.BATCHES
-        and any(part.effect in (Effect.MERGES, Effect.REGROUPS) or part.batch for part in node.walk())
+        and any(part.effect in (Effect.MERGES, Effect.REGROUPS) for part in node.walk())
         for node in planned(nodes_of(pipe)).walk()
     )
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Mapping
-from itertools import filterfalse, islice
-from operator import itemgetter
 from typing import Any
 
 from shardpipes._errors import SampleError
@@ -14,7 +11,13 @@ from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import BatchStage
-from shardpipes._model.item import Item, State, Stream, snapshot
+from shardpipes._model.blocks import (
+    Blocks,
+    Cursor,
+    alone,
+    last_state,
+)
+from shardpipes._model.item import State, snapshot
 from shardpipes._model.lists import make_batch
 from shardpipes._model.stream_info import Kind
 from shardpipes._stages.runtime.context import Context
@@ -50,19 +53,18 @@ class _Batch(BatchStage, TracedByRank):
     """Groups items into lists. Its state is the state of its input after the batch's last item."""
 
     name = "batch"
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        source = node.input.run(context, state)
-        # Only a batch's last state is needed. Letting the others go at once spares the garbage collector.
-        latest: deque[tuple[Item, State]] = deque(maxlen=1)
-        items = map(itemgetter(0), filterfalse(latest.append, source))
-        while members := list(islice(items, self.size)):
-            if self.drop_last and len(members) < self.size:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        source = Cursor(node.input.blocks(context, state))
+        while parts := list(source.first(self.size)):
+            if self.drop_last and (count := sum(len(items) for items, _ in parts)) < self.size:
                 if context.is_whole_pass(state):
-                    report_no_batch(context.run, node.label, len(members), self.size)
+                    report_no_batch(context.run, node.label, count, self.size)
                 return
-            state = latest.pop()[1]
-            yield make_batch(members), state
+            state = last_state(parts[-1])
+            yield alone(make_batch([items for items, _ in parts]), state)
+            del parts  # their bytes may leave the spool
 
     def length(self, node: Node, context: Context) -> int | None:
         return None if (items := node.input.length(context)) is None else self._batches_of(items)

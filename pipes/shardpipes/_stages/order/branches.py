@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress, repeat
+from itertools import compress, repeat, starmap
 
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.stage import Effect, Stage
+from shardpipes._model.blocks import (
+    Blocks,
+    one_by_one,
+    renumbered,
+)
 from shardpipes._model.item import State, Stream
-from shardpipes._model.keyed_random import digest, mix
+from shardpipes._model.keyed_random import digest
 from shardpipes._model.stream_info import Kind, StreamInfo
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
@@ -57,17 +62,17 @@ def in_branch(context: Context, salt: int | None) -> Context:
     return context if salt is None else replace(context, branches=(*context.branches, salt))
 
 
-def run_salted(node: Node, salt: int | None, context: Context, state: State) -> Stream:
+def salted_blocks(node: Node, salt: int | None, context: Context, state: State) -> Blocks:
     """Run a node with `salt` mixed into the identities and seeds of its items, unless the salt is `None`."""
-    source = node.run(in_branch(context, salt), state)
-    if salt is None:
-        return source
-    return (((mix(uid + salt), origin, form, data), after) for (uid, origin, form, data), after in source)
+    blocks = node.blocks(in_branch(context, salt), state)
+    return (
+        blocks if salt is None else starmap(lambda items, states: (renumbered(items, salt), states), blocks)
+    )
 
 
 def run_inputs(node: Node, context: Context, states: Sequence[State]) -> list[Stream]:
     inputs = zip(node.inputs, branch_salts(node), states, strict=True)
-    return [run_salted(source, salt, context, state) for source, salt, state in inputs]
+    return [one_by_one(salted_blocks(source, salt, context, state)) for source, salt, state in inputs]
 
 
 def input_lengths(node: Node, context: Context, salts: list[int | None]) -> list[int] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,7 +15,11 @@ from shardpipes._graph.pipe import Pipe, inputs_of, salt_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.rewrite import flattened
 from shardpipes._graph.stage import Behaviour, Effect
-from shardpipes._model.item import State, Stream
+from shardpipes._model.blocks import (
+    Blocks,
+    restated,
+)
+from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import Count
 from shardpipes._stages.order.branches import (
@@ -22,7 +27,7 @@ from shardpipes._stages.order.branches import (
     combine,
     in_branch,
     input_lengths,
-    run_salted,
+    salted_blocks,
     survey_inputs,
 )
 from shardpipes._stages.runtime.context import Context
@@ -81,13 +86,14 @@ class _Concat(Operator):
     name = "concat"
     behaviour = Behaviour(Effect.RENUMBERS)
     makes_several_passes = True
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         salts, (first, before) = self._salts(node), self._load_state(node, state)
         context = with_own_places(context)
         for index in range(first, len(node.inputs)):
-            for item, after in run_salted(node.inputs[index], salts[index], context, before):
-                yield item, self._state(index, after)
+            blocks = salted_blocks(node.inputs[index], salts[index], context, before)
+            yield from map(partial(restated, state_for=partial(self._state, index)), blocks)
             before = None
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -120,7 +126,7 @@ class _Concat(Operator):
     def _salts(self, node: Node) -> list[int | None]:
         return branch_salts(node)
 
-    def _state(self, index: int, input_state: State) -> State:
+    def _state(self, index: int, position: int, input_state: State) -> State:
         return ConcatState(index, input_state)
 
     def _load_state(self, node: Node, state: State) -> ConcatState:
@@ -140,7 +146,7 @@ class _ConcatChain(_Concat):
     def _salts(self, node: Node) -> list[int | None]:
         return [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
 
-    def _state(self, index: int, input_state: State) -> State:
+    def _state(self, index: int, position: int, input_state: State) -> State:
         return index, input_state, "flat"
 
     def listed_after(self, inputs: int) -> list[int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 from shardpipes._errors import GraphError
@@ -12,11 +11,18 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.item import State, Stream
+from shardpipes._model.blocks import (
+    Blocks,
+    Cursor,
+    part_of,
+)
+from shardpipes._model.item import State
 from shardpipes._model.state import ItemsSeen
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.deal import counted
 from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._stages.runtime.survey import ALL
 
 
 @builtin
@@ -72,20 +78,22 @@ class _Slice(Operator):
     input_is_endless: bool
     """An endless input always reaches `stop`, so the slice has a length even though its input has none."""
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        stream = self._select(node, context, state)
-        return stream if self.step == 1 else compacted(node, stream)
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        blocks = self._select(node, context, state)
+        return blocks if self.step == 1 else compacted(node, blocks)
 
-    def _select(self, node: Node, context: Context, state: State) -> Stream:
+    def _select(self, node: Node, context: Context, state: State) -> Blocks:
         seen, before = node.load_state(state, ItemsSeen(0, None))
-        positions = count(seen) if self.stop is None else range(seen, self.stop)
-        position = -1
-        for position, (item, after) in zip(positions, node.input.run(context, before), strict=False):
-            if position >= self.start and (position - self.start) % self.step == 0:
-                yield item, ItemsSeen(position + 1, after)
-        if state is None and 0 <= position < self.start:
-            problem = f"it starts at item {self.start}, and its input ends after {position + 1}."
+        stop = ALL if self.stop is None else self.stop
+        for block in counted(Cursor(node.input.blocks(context, before)).first(stop - seen), seen):
+            first = self.start - seen if seen < self.start else (self.start - seen) % self.step
+            seen += len(block[0])
+            if positions := range(first, len(block[0]), self.step):
+                yield part_of(block, positions)
+        if state is None and 0 < seen <= self.start:
+            problem = f"it starts at item {self.start}, and its input ends after {seen}."
             context.run.report_at_end(node.label, f"{problem} Nothing passed.")
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -103,9 +111,10 @@ class _WithLength(Operator):
     declared: int
     name = "with_length"
     behaviour = Behaviour(Effect.NONE)
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        return node.input.run(context, state)
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        return node.input.blocks(context, state)
 
     def length(self, node: Node, context: Context) -> int | None:
         return self.declared

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from shardpipes._errors import SampleError
@@ -12,6 +13,11 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._model.blocks import (
+    Blocks,
+    renumbered,
+    restated,
+)
 from shardpipes._model.item import Item, State, Stream, reusable
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count
@@ -90,7 +96,7 @@ class _Resample(Operator):
             seed = digest(seed, "twin", node.earlier_twins)
         check = ReplayCheck.of(node, context)
         items, contents = read_whole_input(
-            node.input, node.input.run(replace(context, ledger=None)), context, check
+            node.input, node.input.blocks(replace(context, ledger=None)), context, check
         )
         items = list(map(reusable, items))
         for draw in _numbers(self._draws_made(node, context, state), self.draws):
@@ -129,6 +135,10 @@ class CycleState(NamedTuple):
     input_state: State
 
 
+def in_lap(blocks: Blocks, lap: int) -> Blocks:
+    return map(partial(restated, state_for=lambda _, after: CycleState(lap, after)), blocks)
+
+
 @dataclass
 class Cycle(Operator):
     """Goes through its input `laps` times, or for ever if that is `None`."""
@@ -137,20 +147,23 @@ class Cycle(Operator):
     name = "cycle"
     behaviour = Behaviour(Effect.RENUMBERS)
     makes_several_passes = True
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         unfinished, last_begun = _changed_laps(node, context)
-        first, after = node.load_state(state, CycleState(unfinished, None))
+        first, before = node.load_state(state, CycleState(unfinished, None))
         unwanted, context = context.unwanted, with_own_places(context)
         for lap in _numbers(first, self.laps):
             salt, lap_context = self._start_lap(node, replace(context, unwanted=max(unwanted, 0)), lap)
-            for (uid, origin, form, data), after in node.input.run(lap_context, after):  # noqa: B020
-                unwanted -= 1
-                yield (mix(uid + salt) if lap else uid, origin, form, data), CycleState(lap, after)
-            if after is None and self.laps is None and lap > last_begun:
+            is_empty = before is None
+            for block in in_lap(node.input.blocks(lap_context, before), lap):
+                unwanted, is_empty = unwanted - len(block[0]), False
+                yield (renumbered(block[0], salt), block[1]) if lap else block
+                del block  # its bytes may leave the spool
+            if is_empty and self.laps is None and lap > last_begun:
                 raise SampleError(_empty_lap_message(node, context), stage=node.label)
             context.run.laps += 1
-            after = None
+            before = None
 
     def spares_unwanted_items(self, node: Node) -> bool:
         return True
@@ -164,13 +177,13 @@ class Cycle(Operator):
         last = last if self.laps is None else min(last, self.laps - 1)
         survey.ledger.laps[context.scope(node.salt)] = first, last
         for lap in range(first, last + 1):
-            in_lap = [
+            within = [
                 laps.get(lap, Progress(own.context, is_complete=lap < min(laps)))._replace(
                     context=self._start_lap(node, own.context, lap)[1]
                 )
                 for own, laps in zip(ranks, reached, strict=True)
             ]
-            node.input.survey(in_lap, survey)
+            node.input.survey(within, survey)
 
     def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
         return sum(count for _, _, count in self._laps_ahead(node, context, state, limit, survey))
@@ -215,7 +228,8 @@ class Cycle(Operator):
 
     def items_of_lap(self, node: Node, context: Context, lap: int) -> list[Item]:
         """List the items of one lap, without running the laps before it."""
-        return [item for item, _ in replace(self, laps=lap + 1).run(node, context, CycleState(lap, None))]
+        blocks = replace(self, laps=lap + 1).blocks(node, context, CycleState(lap, None))
+        return [item for items, _ in blocks for item in items]
 
     def length(self, node: Node, context: Context) -> int | None:
         if self.laps is None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import ReplicateStage
-from shardpipes._model.item import State, Stream
+from shardpipes._model.blocks import (
+    Blocks,
+)
+from shardpipes._model.item import State
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 
@@ -24,5 +27,7 @@ def replicate(pipe: Pipe) -> Pipe:
 
 
 class _Replicate(ReplicateStage, Operator):
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        return node.input.run(context, state)
+    gives_blocks = True
+
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        return node.input.blocks(context, state)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
 
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.item import State, Stream
+from shardpipes._model.blocks import (
+    Blocks,
+    Cursor,
+    last_state,
+)
+from shardpipes._model.item import State
 from shardpipes._model.ledger import ShortEpoch
 from shardpipes._model.state import ItemsSeen
 from shardpipes._stages.runtime.context import Context
+from shardpipes._stages.runtime.deal import counted
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.survey import GIVEN, Progress, Survey
 
@@ -30,8 +35,9 @@ class WithEpoch(Operator):
     name = "with_epoch"
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
     changeable: ClassVar = {"stop": "size"}
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         seen, before = node.load_state(state, ItemsSeen(0, None))
         first_epoch = self._first_epoch(node, context)[0]
         # Each earlier epoch is passed over under its own number, which a user's filter may go by.
@@ -43,10 +49,11 @@ class WithEpoch(Operator):
             upstream = replace(
                 self._upstream(context), epoch=epoch, unwanted=stop - seen if is_earlier else 0
             )
-            for item, before in islice(node.input.run(upstream, before), stop - seen):  # noqa: B020
-                seen += 1
-                if not is_earlier:
-                    yield item, ItemsSeen(seen, before)
+            blocks = counted(Cursor(node.input.blocks(upstream, before)).first(stop - seen), seen)
+            if not is_earlier:
+                yield from blocks
+            for block in blocks:
+                seen, before = last_state(block)
 
     def length(self, node: Node, context: Context) -> int:
         return len(self._stretch(node, context, context.epoch))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -15,14 +14,20 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.stage import Behaviour, Effect
+from shardpipes._model.blocks import (
+    Blocks,
+    in_blocks,
+    one_by_one,
+)
 from shardpipes._model.item import Excluded, Item, State, Stream
-from shardpipes._model.keyed_random import digest, permutation, permuted
+from shardpipes._model.keyed_random import digest, permutation
 from shardpipes._model.state_notes import take_notes
 from shardpipes._stages.order.sliding_shuffle import (
     Anchor,
     ShuffleState,
     Source,
     first_input,
+    in_order,
     later_outputs,
     shuffle_sliding,
 )
@@ -73,13 +78,14 @@ class _Shuffle(TracedByRank):
     behaviour = Behaviour(Effect.PASSES)
     reorders = True
     changeable: ClassVar = {"buffer_size": "size", "seed": "seed"}
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         if node.notes_exclusions:
-            return self._as_excluded_then(node, context, state)
-        return self._shuffled(node, context, state, partial(node.input.run, context))
+            return in_blocks(self._as_excluded_then(node, context, state))
+        return self._shuffled(node, context, state, partial(node.input.blocks, context))
 
-    def _shuffled(self, node: Node, context: Context, state: State, source: Source) -> Stream:
+    def _shuffled(self, node: Node, context: Context, state: State, source: Source) -> Blocks:
         seed, check = self._seed(node, context), ReplayCheck.of(node, context)
         if self.size is None:
             return _shuffle_whole(node, context, source, seed, node.load_state(state, 0), check)
@@ -90,10 +96,10 @@ class _Shuffle(TracedByRank):
         exclusions = EarlierExclusions(node, context)
         first, taken = self._held_inputs(node, state)
 
-        def source(before: State) -> Stream:
-            return exclusions.inputs(node.input.run, before, first, taken.__gt__)
+        def source(before: State) -> Blocks:
+            return in_blocks(exclusions.inputs(node.input.run, before, first, taken.__gt__))
 
-        for item, after in self._shuffled(node, context, state, source):
+        for item, after in one_by_one(self._shuffled(node, context, state, source)):
             kept: Item | None = item
             if not exclusions.now.sees_placeholders:
                 kept = exclusions.without_excluded(item, node.info.kind)
@@ -143,7 +149,7 @@ class _Shuffle(TracedByRank):
 
     def _verify(self, node: Node, context: Context, state: State) -> None:
         try:
-            next(self._shuffled(node, context, state, partial(node.input.run, context)), None)
+            next(self._shuffled(node, context, state, partial(node.input.blocks, context)), None)
         except StateError:
             if not node.notes_exclusions:
                 raise
@@ -171,10 +177,15 @@ class _Shuffle(TracedByRank):
 
 def _shuffle_whole(
     node: Node, context: Context, source: Source, seed: int, given: int, check: ReplayCheck
-) -> Stream:
+) -> Blocks:
     """Read the whole input and permute it, leaving out the first `given` items of the result."""
-    in_order, contents = read_whole_input(node.input, source(None), context, check)
-    items = deque(permuted(in_order, seed)[given:])
-    del in_order  # this list would keep the bytes of items that were given in the spool
-    for count in range(given + 1, given + len(items) + 1):
-        yield items.popleft(), check.record(count, contents)
+    everything, contents = read_whole_input(node.input, source(None), context, check)
+    runs = in_order(everything, permutation(len(everything), seed)[given:])
+    del everything  # this would keep the bytes of items that were given in the spool
+
+    def state_after(earlier: int, position: int) -> State:
+        return check.record(earlier + position + 1, contents)
+
+    for items in runs:
+        yield items, partial(state_after, given)
+        given += len(items)

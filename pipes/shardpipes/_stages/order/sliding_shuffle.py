@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipes._model.blocks import (
+    Blocks,
+    Cursor,
+    Items,
+    StateAfter,
+    joined,
+    last_state,
+    taken,
+)
 from shardpipes._model.digests import item_identity
-from shardpipes._model.item import Item, State, Stream
-from shardpipes._model.keyed_random import MASK, digest, draws, permutation, permuted
+from shardpipes._model.item import State
+from shardpipes._model.keyed_random import MASK, digest, draws, permutation
+from shardpipes._model.reference_table import References
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import is_same_position
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 
 _SWEEP_PERIOD = 4
 """Every fourth step takes the next slot in order, so no item waits more than four times the buffer's size."""
-Source: TypeAlias = Callable[[State], Stream]
+_BLOCK_LENGTH = 4096
+Source: TypeAlias = Callable[[State], Blocks]
 
 
 class Anchor(NamedTuple):
@@ -45,7 +55,7 @@ def first_input(size: int, step: int, input_state: State) -> int:
 
 def shuffle_sliding(
     source: Source, seed: int, size: int, start: ShuffleState, check: ReplayCheck, *, is_selected: bool
-) -> Stream:
+) -> Blocks:
     """Shuffle through a buffer. Each step gives the item in one slot, and puts the next input there.
 
     The slot is a function of the step alone, and any `_SWEEP_PERIOD * size` steps in a row fill every slot.
@@ -54,53 +64,61 @@ def shuffle_sliding(
     the rebuilt buffer must also have the recorded digest.
     """
     given, (step, after), saved_input = start
-    inputs = source(after)
-    anchors = deque([(step, after)])
-    buffer: list[Any] = [] if after is None else [None] * size
-    if after is None:
-        for item, after in islice(inputs, size):  # noqa: B007
-            buffer.append(item)
-        buffer = permuted(buffer, digest(seed, "fill"))
-    contents = _BufferDigest(buffer) if is_selected else None
+    inputs, anchors, buffer = Cursor(source(after)), deque([(step, after)]), _Buffer(size, is_selected)
+    is_whole_from = 0 if after is None else step + _SWEEP_PERIOD * size
+    if after is None and (blocks := list(inputs.first(size))):
+        after, first = last_state(blocks[-1]), joined([items for items, _ in blocks])
+        buffer.fill(taken(first, permutation(len(first), digest(seed, "fill"))))
+        del blocks, first
+    input_after: StateAfter = (after,).__getitem__
+    last = 0
 
     def verify() -> None:
-        if saved_input is not None and not is_same_position(saved_input, after):
+        if saved_input is not None and not is_same_position(saved_input, input_after(last)):
             raise check.failure()
-        check.verify(contents and contents.value)
+        check.verify(buffer.digest)
 
-    anchor_spacing = min(max(size // 4, 8), 4096)
+    def states(step: int, anchor: State, input_after: StateAfter, digests: list[int] | None) -> StateAfter:
+        if digests is None:
+            return lambda at: (step + at + 1, anchor, input_after(at))
+        return lambda at: check.record((step + at + 1, anchor, input_after(at)), digests[at])
+
+    spacing = min(max(size // 4, 8), 4096)
     while True:
         while len(anchors) > 1 and anchors[1][0] <= step - _SWEEP_PERIOD * size:
             anchors.popleft()
-        anchor, end = anchors[0], step + anchor_spacing
-        for slot, (item, after) in zip(
-            _slots(seed, size, step, anchor_spacing).tolist(), inputs, strict=False
-        ):
-            outgoing: Item = buffer[slot]
-            buffer[slot] = item
-            step += 1
-            if contents is not None:
-                contents.put(slot, item)
+        anchor, end = anchors[0], step + spacing
+        buffer.plan(_slots(seed, size, step, spacing))
+        while step < end and (block := inputs.take((given if step < given < end else end) - step)):
+            count, input_after = len(block[0]), block[1]
+            outgoing, digests = buffer.exchange(block[0], count)
+            step, last = step + count, count - 1
             if step > given:
-                state = step, anchor, after
-                yield outgoing, state if contents is None else check.record(state, contents.value)
+                yield outgoing, states(step - count, anchor, input_after, digests)
             elif step == given:
                 verify()
+            del block, outgoing  # their bytes may leave the spool
         if step < end:
             break
-        anchors.append((step, after))
+        anchors.append((step, input_after(last)))
     if given > step:
         verify()
-    if given > step + len(buffer) or None in buffer:
+    if given > step + len(buffer.items) or step < is_whole_from:
         raise check.failure()  # the input is shorter than it was when the state was saved
     # The input has ended, so give what is left in the buffer.
-    rest = deque(permuted(buffer, digest(seed, "drain")))
-    buffer.clear()
-    for count in range(step + 1, step + len(rest) + 1):
-        outgoing = rest.popleft()
-        if count > given:
-            state = count, anchor, after
-            yield outgoing, state if contents is None else check.record(state, contents.value)
+    order = permutation(len(buffer.items), digest(seed, "drain"))[max(given - step, 0) :]
+    rest, buffer.items, step, after = in_order(buffer.items, order), [], max(given, step), input_after(last)
+    for items in rest:
+        digests = None if buffer.digest is None else [buffer.digest] * len(items)
+        yield items, states(step, anchor, lambda _: after, digests)
+        step += len(items)
+
+
+def in_order(items: Items, order: NDArray[np.intp]) -> Iterator[Items]:
+    """Give the items at these positions in short runs, and keep none that has been given."""
+    length = 1 if type(items) is list else _BLOCK_LENGTH  # a list's items may each hold much of the spool
+    runs = deque([taken(items, order[at : at + length]) for at in range(0, len(order), length)])
+    return (runs.popleft() for _ in range(len(runs)))
 
 
 def later_outputs(
@@ -114,31 +132,74 @@ def later_outputs(
     buffer = np.full(size, -1) if first else permutation(min(size, taken), digest(seed, "fill"))
     slots, inputs = _slots(seed, size, step, steps - step), np.arange(step, steps) + size - first
     done = min(start.given, steps) - step
-    buffer[slots[:done]] = inputs[:done]  # where a slot is repeated, the last value stays
-    outputs = []
-    for slot, number in zip(slots[done:].tolist(), inputs[done:].tolist(), strict=True):
-        outputs.append(buffer[slot])
-        buffer[slot] = number
+    buffer[slots[:done]] = inputs[:done]
+    outputs = _exchanged(buffer, slots[done:], inputs[done:])
     if steps < start.given + wanted:  # the input has ended
         buffer = buffer[permutation(len(buffer), digest(seed, "drain"))][max(start.given - steps, 0) :]
-    return np.concatenate([np.array(outputs, np.intp), buffer])
+    return np.concatenate([outputs, buffer])
 
 
-class _BufferDigest:
-    """A digest of which item is in which slot, kept up to date at each step."""
+def _exchanged(buffer: NDArray[Any], slots: NDArray[np.intp], incoming: NDArray[Any]) -> NDArray[Any]:
+    """Put each incoming row into its slot in turn, and return what each has found there."""
+    outgoing, by_slot = buffer.take(slots, 0), np.sort(slots << 32 | np.arange(len(slots)))
+    repeats = (by_slot[1:] >> 32 == by_slot[:-1] >> 32).nonzero()[0]
+    outgoing[by_slot[repeats + 1] & 0xFFFFFFFF] = incoming.take(by_slot[repeats] & 0xFFFFFFFF, 0)
+    buffer[slots] = incoming  # where a slot is repeated, the last value stays
+    return outgoing
 
-    def __init__(self, buffer: list[Any]) -> None:
-        self._weights = draws(0, 1, len(buffer)).tolist()
-        self._terms = [
-            0 if item is None else item_identity(item) * weight
-            for item, weight in zip(buffer, self._weights, strict=True)
-        ]
-        self.value: int = sum(self._terms) & MASK
 
-    def put(self, slot: int, item: Item) -> None:
-        term = item_identity(item) * self._weights[slot]
-        self.value = self.value + term - self._terms[slot] & MASK
-        self._terms[slot] = term
+class _Buffer:
+    """The items in the slots, as references for as long as nothing else comes, and otherwise as a list."""
+
+    def __init__(self, size: int, has_digest: bool) -> None:
+        self.items: Any = []
+        self.digest = 0 if has_digest else None
+        """It stands for which item is in which slot."""
+        self._size = size
+        self._weights = draws(0, 1, size).tolist() if has_digest else []
+        self._terms = [0] * len(self._weights)
+
+    def fill(self, items: Items) -> None:
+        self.items = items if type(items) is References else list(items)
+        if self.digest is not None:
+            self._digests(range(len(items)), self.items)
+
+    def plan(self, slots: NDArray[np.intp]) -> None:
+        """Set the slots of the next steps."""
+        self._slots, self._listed, self._done = (
+            slots,
+            [] if type(self.items) is References else slots.tolist(),
+            0,
+        )
+
+    def exchange(self, incoming: Items, count: int) -> tuple[Items, list[int] | None]:
+        """Return the items that these replace, and the digest after each."""
+        if type(self.items) is list and not self.items:  # on resume, every slot is filled before it is read
+            self.fill(taken(incoming[:1], np.zeros(self._size, np.intp)))
+        items, start, self._done = self.items, self._done, self._done + count
+        if type(items) is type(incoming) is References:
+            outgoing: Any = References(
+                _exchanged(items.table, self._slots[start : self._done], incoming.table)
+            )
+        else:
+            if type(items) is not list:
+                items, self._listed = list(items), self._slots.tolist()
+            self.items, outgoing = items, []
+            for step, item in enumerate(incoming, start):
+                outgoing.append(items[slot := self._listed[step]])
+                items[slot] = item
+        return outgoing, None if self.digest is None else self._digests(
+            self._slots[start : self._done].tolist(), incoming
+        )
+
+    def _digests(self, slots: Sequence[int], incoming: Items) -> list[int]:
+        digests, total = [], self.digest or 0
+        for at, item in enumerate(incoming):
+            term = item_identity(item) * self._weights[slot := slots[at]]
+            total, self._terms[slot] = total + term - self._terms[slot] & MASK, term
+            digests.append(total)
+        self.digest = total
+        return digests
 
 
 def _slots(seed: int, size: int, start: int, count: int) -> NDArray[np.intp]:

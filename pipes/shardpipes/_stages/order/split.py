@@ -11,6 +11,10 @@ from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Effect, SplitStage, objects_in
+from shardpipes._model.blocks import (
+    Blocks,
+    in_blocks,
+)
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.ledger import Given, to_bits
@@ -54,15 +58,16 @@ class Split(SplitStage, Operator):
     """Runs the split in the way that the planner has chosen: by cutting shards or by dealing items."""
 
     name = "sharding_filter"
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         cuts_shards = node.split is SplitMethod.CUT_SHARDS
         if state is not None and cuts_shards != isinstance(state, int):
             raise replay_failure(node.label)  # a state of format version 1 does not say how it was split
         if cuts_shards:
-            return self._cut_shards(node, context, state)
-        stream = self._deal_items(node, context, state)
-        return stream if context.world_size == 1 else compacted(node, stream)
+            return in_blocks(self._cut_shards(node, context, state))
+        blocks = self._deal_items(node, context, state)
+        return blocks if context.world_size == 1 else compacted(node, blocks)
 
     def length(self, node: Node, context: Context) -> int | None:
         return self.count_for_rank(context, "length", node.input.length)
@@ -114,15 +119,17 @@ class Split(SplitStage, Operator):
             None, [_joined(parts[item[0]], survey) for item, _ in node.input.run(unsplit)]
         )
 
-    def _deal_items(self, node: Node, context: Context, state: State) -> Stream:
+    def _deal_items(self, node: Node, context: Context, state: State) -> Blocks:
         """Deal the items to the ranks in turn.
 
         `_compat/pipe_iterator.py` looks for this generator on the call stack, so it must keep its name.
         """
         context.run.deals_under_todays_keys[id(node)] = context.excluded is None
         yield from deal_by_number(
-            partial(node.input.run, _unsplit(context)),
-            lambda number: number % context.world_size == context.rank,
+            partial(node.input.blocks, _unsplit(context)),
+            lambda numbers: range(
+                (context.rank - numbers.start) % context.world_size, len(numbers), context.world_size
+            ),
             node.load_state(state, ItemsSeen(0, None)),
             ReplayCheck.of(node, context),
             context.world_size,

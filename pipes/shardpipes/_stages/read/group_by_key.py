@@ -12,6 +12,9 @@ from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, label_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
+from shardpipes._model.blocks import (
+    one_by_one,
+)
 from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Deferred, Form, Item, Move, Origin, State, Stream, detached, load
 from shardpipes._model.references import labels
@@ -90,6 +93,8 @@ class _ReadWithUsersKeys(ReadShards):
     So a note has the state ahead of the last sample, which a resume reads again to compare its key.
     """
 
+    gives_blocks = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.behaviour = Behaviour(Effect.READS, self.behaviour.drops | Drops.BY_FUNCTION)
@@ -98,7 +103,7 @@ class _ReadWithUsersKeys(ReadShards):
         group = node.fused[-1]
         check = ReplayCheck(group.label, group.salt, context, IDENTITY)
         before = state if check.saved is None else check.saved[0]
-        stream = super().run(node, context, before)
+        stream = one_by_one(self.blocks(node, context, before))
         if check.saved is not None:
             again = next(stream, None)
             if again is None or item_identity(again[0]) != check.saved[1]:

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count, cycle, islice, repeat
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardpipes._errors import PipeError
+from shardpipes._model.blocks import (
+    Block,
+    Blocks,
+    Cursor,
+    Items,
+)
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import MASK
+from shardpipes._model.reference_table import References
 from shardpipes._model.shard_slice import shard_identity
 from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import CONTENTS, COUNTS, POSITION, STARTS, is_same_position
@@ -49,7 +60,8 @@ class InterleaveState(NamedTuple):
 class OpenShard(NamedTuple):
     """A shard that is being opened or read."""
 
-    items: Iterator[Item]
+    pages: Iterator[Items]
+    """Its samples, in runs that are at hand together."""
     contents: Callable[[], int | None]
     """It gives a digest of the shard's keys, if those can be known before its items are read."""
     length: Callable[[], int | None]
@@ -67,7 +79,7 @@ class _Slot(NamedTuple):
 
     number: int
     before: State
-    items: Iterator[Item]
+    samples: Cursor
     contents: Callable[[], int | None]
     length: Callable[[], int | None]
     start: Callable[[], int | None]
@@ -76,7 +88,7 @@ class _Slot(NamedTuple):
     """The sum of the identities of the shards ahead of it, from wherever this run began to read them."""
 
 
-def interleaved_runs(
+def interleaved(
     source: Callable[[State], Stream],
     start: Start,
     width: int,
@@ -85,10 +97,9 @@ def interleaved_runs(
     stage: str,
     *,
     counts_scope: int | None,
-) -> Iterator[Stream]:
+) -> Blocks:
     """Take a sample from each of `width` shards in turn. A shard that ends is replaced by the next one.
 
-    The samples come in runs, each of which lasts until a shard ends, and passes through C code alone.
     `start` is called `ahead` shards early, so that it can begin slow work. With a `counts_scope`, the
     states have the note of `recent_counts.py`.
     """
@@ -100,7 +111,10 @@ def interleaved_runs(
         identity = shard_identity(item)
         if number in numbers:
             opened = start(item, reached[numbers.index(number)])
-            reopened[number] = _Slot(number, before, *opened, identity, identities)
+            reopened[number] = _Slot(
+                number, before, cursor_over(opened.pages), *opened[1:], identity, identities
+            )
+            del opened
         before, identities = after, identities + identity
     if len(reopened) < len(numbers):
         raise replay_failure(stage)
@@ -119,10 +133,10 @@ def interleaved_runs(
         if recent is not None:
             note[COUNTS] = recent.note((slot.identity, slot.length()) for slot in slots)
         anchor = OpenShards(before, numbers, pulled - first, tuple(positions), turn, digest, note)
-        readers = islice(cycle([slot.items for slot in slots]), (turn + given) % len(slots), None)
-        counter = count(given + 1)
-        yield zip(map(next, readers), zip(repeat(anchor), counter), strict=False)  # until a reader ends
-        given = next(counter) - 1
+        for parts, count in in_turn([slot.samples for slot in slots], turn + given):
+            yield _woven(parts, count), partial(_state_after, anchor, given)
+            given += count
+            parts.clear()  # their bytes may leave the spool
         positions, turn, given = _positions_after(positions, turn, given), (turn + given) % len(slots), 0
         if recent is not None:
             recent.add_ended(slots[turn].identity, slots[turn].length() or 0)
@@ -131,6 +145,48 @@ def interleaved_runs(
         else:
             slots[turn], positions[turn] = following, 0
             pulled, identities = pulled + 1, identities + following.identity
+
+
+def cursor_over(pages: Iterator[Any]) -> Cursor:
+    return Cursor(map(_without_states, filter(len, pages)))
+
+
+def _without_states(page: Items) -> Block:
+    return page, int
+
+
+def in_turn(shards: list[Cursor], turn: int) -> Iterator[tuple[list[Items], int]]:
+    """Take a sample from each shard in turn, until the turn comes to one that has ended.
+
+    As many are taken at once as are at hand. They are given shard by shard, with their number in all.
+    """
+    width = len(shards)
+    while shards[turn := turn % width].has_more():
+        count, lag = shards[turn].at_hand * width, 1
+        while lag < min(count, width):
+            count, lag = min(count, shards[(turn + lag) % width].at_hand * width + lag), lag + 1
+        lags = range(min(count, width))
+        yield [shards[(turn + lag) % width].items(len(range(lag, count, width))) for lag in lags], count
+        turn += count
+
+
+def _woven(parts: list[Items], count: int) -> Items:
+    return woven(parts, [slice(lag, None, len(parts)) for lag in range(len(parts))], count)
+
+
+def woven(parts: list[Any], places: Sequence[slice | NDArray[np.intp]], count: int) -> Items:
+    """Merge several runs of samples into one, in which those of each have the given places."""
+    if len(parts) == 1:
+        return parts[0]  # type: ignore[no-any-return]
+    are_references = set(map(type, parts)) == {References}
+    merged = np.empty((count, 5) if are_references else count, object)
+    for part, place in zip(parts, places, strict=True):
+        merged[place] = part.table if are_references else np.fromiter(part, object, len(part))
+    return References(merged) if are_references else merged.tolist()
+
+
+def _state_after(anchor: OpenShards, given: int, position: int) -> State:
+    return anchor, given + position + 1
 
 
 def _digests(slots: list[_Slot], identities: int) -> tuple[int, State]:
@@ -154,10 +210,11 @@ def _positions_after(positions: Sequence[int], turn: int, given: int) -> list[in
 
 def _start_each(inputs: Stream, start: Start, first: int, before: State, identities: int) -> Iterator[_Slot]:
     for number, (item, after) in enumerate(inputs, first):
-        slot = _Slot(number, before, *start(item, 0), shard_identity(item), identities)
+        opened = start(item, 0)
+        slot = _Slot(number, before, cursor_over(opened.pages), *opened[1:], shard_identity(item), identities)
         before, identities = after, identities + slot.identity
         yield slot
-        del slot  # its shard may close
+        del slot, opened  # its shard may close
 
 
 def _started_early(slots: Iterator[_Slot], depth: int) -> Iterator[_Slot]:

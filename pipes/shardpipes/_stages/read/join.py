@@ -21,6 +21,10 @@ from shardpipes._graph.rewrite import rewritten
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard, common_folder
+from shardpipes._model.blocks import (
+    Blocks,
+    in_blocks,
+)
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._model.references import StoredSample
 from shardpipes._model.shard_table import plain_names
@@ -170,13 +174,14 @@ class _Join(OneForOne):
     has_moved: bool
     """Whether it has moved ahead of other stages. The samples that those drop need no partner."""
     name = "join"
+    gives_blocks = True
 
     def __post_init__(self) -> None:
         self.behaviour = Behaviour(Effect.WRAPS, Drops.BAD_ITEMS if self.missing == "skip" else Drops.NOTHING)
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        stream = self._joined(node, context, state)
-        return compacted(node, stream) if self.missing == "skip" else stream
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        blocks = in_blocks(self._joined(node, context, state))
+        return compacted(node, blocks) if self.missing == "skip" else blocks
 
     def _joined(self, node: Node, context: Context, state: State) -> Stream:
         advice = "The other shards have none of these keys. Check that the two sets are a pair."

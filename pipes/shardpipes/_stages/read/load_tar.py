@@ -9,6 +9,9 @@ from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph.pipe import Pipe, add_stage, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError
+from shardpipes._model.blocks import (
+    one_by_one,
+)
 from shardpipes._model.item import State, Stream
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.references import StoredMember
@@ -53,9 +56,12 @@ def load_tar(
 class LoadTar(ReadShards):
     """It takes each sample apart into its members. If `group_by_key` follows, the planner fuses the two."""
 
+    gives_blocks = False
+
     def run(self, node: Node, context: Context, state: State) -> Stream:
         before, given = node.load_state(state, PartlyGiven(None, 0))
-        for (uid, (url, _, *source), _, (store, members)), after in super().run(node, context, before):
+        samples = one_by_one(self.blocks(node, context, before))
+        for (uid, (url, _, *source), _, (store, members)), after in samples:
             for count, (name, place) in enumerate(members.items(), 1):
                 if count > given:
                     item = mix(uid) + count, (url, name, *source), StoredMember, (store, place)

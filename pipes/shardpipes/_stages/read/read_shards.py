@@ -6,7 +6,6 @@ import os
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from typing import Any, ClassVar
 
 from shardpipes._errors import GraphError, ShardError
@@ -22,14 +21,18 @@ from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io import settings, urls
 from shardpipes._io.stores import close_files
 from shardpipes._io.urls import Shard
-from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.blocks import (
+    Block,
+    Blocks,
+    restated,
+)
+from shardpipes._model.item import Item, State
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state_notes import POSITION
 from shardpipes._model.stream_info import Kind
-from shardpipes._plan.choose import PACKED_REFERENCES
 from shardpipes._stages.order.split import count_samples, samples_vary_by_lap
-from shardpipes._stages.read.interleave import OpenShard, Start, interleaved_runs
+from shardpipes._stages.read.interleave import OpenShard, Start, interleaved
 from shardpipes._stages.read.mixture_interleave import interleave_mixture
 from shardpipes._stages.read.reading_order import Interleaving, Measured, Mixing
 from shardpipes._stages.read.recent_counts import tag_of
@@ -84,12 +87,13 @@ class ReadShards(TracedByRank):
     skip: Skip | None
     options: ReadOptions
     changeable: ClassVar = {"interleave": "width"}
+    gives_blocks = True
 
     def __post_init__(self) -> None:
         self.name = self.shard_format.stage_name
         self.behaviour = Behaviour(Effect.READS, failures_dropped(self.skip))
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         context, state = context.with_notes_of(state)
         budgets = self._budgets(node, context, resumed=not context.is_whole_pass(state))
         if budgets is None and not context.is_from_an_earlier_format:
@@ -128,19 +132,18 @@ class ReadShards(TracedByRank):
     def _budgets(self, node: Node, context: Context, *, resumed: bool) -> Budgets | None:
         if self.skip is None:
             return None
-        single_rank = SingleRank(node, context, lambda whole: ReadShards.run(self, node, whole, None))
+        single_rank = SingleRank(node, context, lambda whole: ReadShards.blocks(self, node, whole, None))
         budget = partial(ErrorBudget, self.skip, context=context, single_rank=single_rank, resumed=resumed)
         return Budgets(shards=budget(node.salt), samples=budget(node.salt + 1))
 
-    def _interleaved(self, node: Node, context: Context, state: State, start: Start) -> Stream:
+    def _interleaved(self, node: Node, context: Context, state: State, start: Start) -> Blocks:
         if node.info.mixed:
             return interleave_mixture(node, context, state, start, self.width)
         ahead = max(self.width, OPEN_AHEAD) if node.info.remote else self.width
         shards = partial(node.input.run, context)
         is_counted = node.info.counted and node.input.info.kind is Kind.SHARDS and not node.drops
         scope = None if is_counted else context.scope()
-        runs = interleaved_runs(shards, start, self.width, ahead, state, node.label, counts_scope=scope)
-        return chain.from_iterable(runs)
+        return interleaved(shards, start, self.width, ahead, state, node.label, counts_scope=scope)
 
     def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
         context, state, labels, _ = progress
@@ -198,14 +201,8 @@ class _Readers:
         stage, shard_format = self._stage, self._stage.shard_format.for_shard(shard.url)
         if (reader := self._by_format.get(type(shard_format))) is None:
             if isinstance(shard_format, RowFormat):
-                packs = self._node.uses(PACKED_REFERENCES)
                 reader = RowReader(
-                    shard_format,
-                    stage.options,
-                    self._run,
-                    self._log,
-                    packs_references=packs,
-                    has_long_keys=self._has_long_keys,
+                    shard_format, stage.options, self._run, self._log, has_long_keys=self._has_long_keys
                 )
             else:
                 opener = ShardOpener(shard_format, stage.width, stage.options, self._run.tick)
@@ -224,8 +221,11 @@ def _refuse_damage_that_may_not_be_reached(node: Node) -> None:
             raise ShardError(str(shard.damage), stage=node.label, url=shard.url)
 
 
-def _with_counts(stream: Stream, budgets: Budgets) -> Stream:
-    """The same stream, whose states note how many shards and samples have been skipped."""
-    shards, samples = budgets
-    for item, state in stream:
-        yield item, {POSITION: state, shards.name: shards.note, samples.name: samples.note}
+def _with_counts(blocks: Blocks, budgets: Budgets) -> Blocks:
+    """The same blocks, whose states note how many shards and samples have been skipped."""
+
+    def noted(block: Block) -> Block:
+        notes = {budget.name: budget.note for budget in budgets}
+        return restated(block, lambda _, state: {POSITION: state, **notes})
+
+    return map(noted, blocks)

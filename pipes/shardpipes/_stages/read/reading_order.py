@@ -54,7 +54,7 @@ class _Visit(NamedTuple):
 
 @dataclass
 class Interleaving:
-    """The next samples that `interleaved_runs` gives from a state, up to a limit."""
+    """The next samples that `interleaved` gives from a state, up to a limit."""
 
     shards: Callable[[State], Stream]
     measure: Callable[[Item], Measured]

@@ -6,12 +6,13 @@ import atexit
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from itertools import chain, repeat
 from typing import Any
+
+import numpy as np
 
 from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
@@ -29,12 +30,13 @@ from shardpipes._formats.rows.row_format import (
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._io.disk import spool
-from shardpipes._io.stores import LocalFile, Store
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard, protocol
 from shardpipes._model.blank_lines import BlankLines
-from shardpipes._model.item import Item
-from shardpipes._model.packed_references import pack_heading, pack_row_references
+from shardpipes._model.blocks import (
+    Items,
+)
+from shardpipes._model.reference_table import References, ShardNames
 from shardpipes._model.rows import StoredRows
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._stages.read.interleave import OpenShard
@@ -74,10 +76,9 @@ class RowReader:
         run: Run,
         log: ShardLog,
         *,
-        packs_references: bool,
         has_long_keys: bool,
     ) -> None:
-        self._packs_references, self._has_long_keys = packs_references, has_long_keys
+        self._has_long_keys = has_long_keys
         self._format, self._options, self._run, self._log = row_format, options, run, log
         self._cancel = threading.Event()
         self._local_threads, self._remote_threads = ThreadPool(_LOCAL_THREADS), ThreadPool(_REMOTE_THREADS)
@@ -94,9 +95,9 @@ class RowReader:
                 blocks, self._remote_threads if protocol(shard.url) else self._local_threads
             )
         final_count: list[int] = []
-        runs = self._runs(first_uid, wanted, selection, blocks, final_count.append, has_given=skipped > 0)
+        pages = self._pages(first_uid, wanted, selection, blocks, final_count.append, has_given=skipped > 0)
         contents = cache(partial(self._digest_of_start, shard, start_digest))
-        return OpenShard(chain.from_iterable(runs), contents, lambda: final_count[0] if final_count else None)
+        return OpenShard(pages, contents, lambda: final_count[0] if final_count else None)
 
     def count(self, shard: Shard) -> tuple[int, ShardError | None]:
         """Count a file's rows. If that ends with an error, return it with the count so far."""
@@ -158,7 +159,7 @@ class RowReader:
     def _wait_for_room(self, ranges: list[tuple[int, int]]) -> list[spool.Segment]:
         return self._spool().allocate(ranges, self._run.tick)
 
-    def _runs(
+    def _pages(
         self,
         first_uid: int,
         wanted: ShardSlice,
@@ -167,10 +168,11 @@ class RowReader:
         note_count: Callable[[int], None],
         *,
         has_given: bool,
-    ) -> Iterator[Iterable[Item]]:
-        """Give the items of each block, which are made by iterators that run no Python code for each row."""
+    ) -> Iterator[Items]:
         shard, found = as_indexed_for(self._format, wanted.shard), Catalog()
-        items_in: Any = lru_cache(1)(partial(self._item_maker, first_uid, wanted))
+        prefix = (self._has_long_keys and shard.key_prefix) or key_prefix(shard.url)
+        names = ShardNames(shard.url, wanted.source, prefix)
+        form_of: Any = lru_cache(1)(partial(StoredRows, self._format))
         with self._log.naming(shard.url):
             try:
                 for block in blocks:
@@ -182,7 +184,9 @@ class RowReader:
                     if numbers:
                         has_given, self._log.guard.misses = True, 0
                         del block
-                        yield items_in(store)(numbers, records)
+                        yield References.of_shard(
+                            names, first_uid, np.array(numbers), None, form_of(store), records
+                        )
             except Damage as damage:
                 found.damage = damage
         if found.damage is None and selection.stop is not None and found.count >= selection.stop:
@@ -194,19 +198,3 @@ class RowReader:
         """In other formats a blank line means nothing, so their rows are paired by their numbers."""
         if numbers and type(self._format) is LinesFormat:
             blank.note(numbers, unpacked_records(records)[2])
-
-    def _item_maker(self, first_uid: int, wanted: ShardSlice, store: Store) -> Callable[..., Iterable[Item]]:
-        """Return a function from the numbers and the records of rows in this store to their items."""
-        url, source = wanted.shard.url, () if wanted.source is None else (wanted.source,)
-        prefix = (self._has_long_keys and wanted.shard.key_prefix) or key_prefix(url)
-        if self._packs_references and type(store) is LocalFile:
-            return partial(
-                pack_row_references, pack_heading(first_uid, url, source, store, self._format, prefix)
-            )
-        form = StoredRows(self._format, store)
-
-        def items(numbers: Sequence[int], records: Sequence[Record]) -> Iterable[Item]:
-            origins = zip(repeat(url), map(prefix.__add__, map(str, numbers)), *map(repeat, source))
-            return zip(map(first_uid.__add__, numbers), origins, repeat(form), records)
-
-        return items

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import cache, partial
-from itertools import chain, compress, islice, repeat
-from typing import Any
+from itertools import compress, count, islice
+from typing import TypeAlias
+
+import numpy as np
 
 from shardpipes._errors import ShardError
-from shardpipes._formats.catalog import Catalog, FieldNames, places_in
+from shardpipes._formats.catalog import Catalog, places_in
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import IndexedRemoteShard, LocalShard, OpenedShard, SpooledShard
@@ -18,19 +20,25 @@ from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._graph.stage import Drops
 from shardpipes._io import urls
 from shardpipes._io.compaction import Compactor
-from shardpipes._io.stores import LocalFile, Store
 from shardpipes._io.urls import Shard
+from shardpipes._model.blocks import (
+    Items,
+)
 from shardpipes._model.item import Item
-from shardpipes._model.packed_references import pack_heading, pack_references
+from shardpipes._model.reference_table import References, ShardNames
 from shardpipes._model.references import PackedSample, RemoteRecord, StoredSample
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.stream_info import Kind
-from shardpipes._plan.choose import PACKED_REFERENCES
 from shardpipes._stages.read.interleave import OpenShard
 from shardpipes._stages.read.shard_log import ShardLog
 from shardpipes._stages.runtime.node import Node
 
 _NAME_BYTES = 100
+_CATALOG_PAGES_AT_A_TIME = 4
+_PAGE_BYTES = 32 << 10
+"""Samples that are still arriving are taken only so far ahead, which delays nothing and wastes no request."""
+
+Choices: TypeAlias = Iterator[bool] | None
 
 
 def as_indexed_for(shard_format: ShardFormat, shard: Shard) -> Shard:
@@ -55,7 +63,7 @@ class ShardReader:
         """Begin to open a shard. Its samples, less the first `skipped`, are read when they are asked for."""
         opening = self._opener.open(as_indexed_for(self._opener.shard_format, wanted.shard))
         final_count: list[int] = []
-        items = chain.from_iterable(self._runs(first_uid, wanted, opening, final_count.append))
+        pages = self._pages(first_uid, wanted, skipped, opening, final_count.append)
         catalog = cache(partial(self._known_catalog, opening))
 
         def contents() -> int | None:
@@ -75,23 +83,21 @@ class ShardReader:
             found = None if urls.protocol(wanted.shard.url) else catalog()
             return final_count[0] if final_count else None if found is None else found.count
 
-        return OpenShard(
-            islice(items, skipped, None) if skipped else items, cache(contents), length, cache(start)
-        )
+        return OpenShard(pages, cache(contents), length, cache(start))
 
     def count(self, shard: Shard) -> tuple[int, ShardError | None]:
         """Count a shard's samples. If that ends with an error, return it with the count so far."""
-        count = 0
+        samples = 0
         try:
             with self._log.naming(shard.url):
                 opening = self._opener.open(as_indexed_for(self._opener.shard_format, shard))
                 for _ in self._opener.samples(opening):
-                    count += 1
+                    samples += 1
                 if (damage := opening.result().catalog.damage) and Drops.BAD_ITEMS not in self._node.drops:
                     raise damage
         except ShardError as error:
-            return count, error
-        return count, None
+            return samples, error
+        return samples, None
 
     def _known_catalog(self, opening: Future[OpenedShard]) -> Catalog | None:
         if self._opener.fails_to_open(opening):
@@ -99,75 +105,92 @@ class ShardReader:
         opened = opening.result()
         return None if isinstance(opened, SpooledShard) else opened.catalog
 
-    def _runs(
+    def _pages(
         self,
         first_uid: int,
         wanted: ShardSlice,
+        skipped: int,
         opening: Future[OpenedShard],
         note_count: Callable[[int], None],
-    ) -> Iterator[Iterable[Item]]:
-        """Give the wanted samples of a shard in runs. Those of a catalog come a page at a time."""
-        url, choices, count, given = wanted.shard.url, wanted.choices(), 0, False
-        source = () if wanted.source is None else (wanted.source,)
-        with self._log.naming(url):
+    ) -> Iterator[Items]:
+        names, choices, given = ShardNames(wanted.shard.url, wanted.source), wanted.choices(), False
+        numbers = count()  # it ends up at the number of samples that the shard has
+        with self._log.naming(names.url):
             opened = self._opener.wait(opening)
-            if not isinstance(opened, SpooledShard) and self._node.info.kind is Kind.SAMPLES:
-                if isinstance(opened, LocalShard):
-                    pages = self._pages(opened.catalog, opened.store, first_uid, url, source)
-                else:
-                    pages = self._remote_pages(opened, first_uid, url, source)
-                for length, items in pages:
-                    count += length
-                    if choices is None or any(chosen := list(islice(choices, length))):
-                        given, self._log.guard.misses = True, 0
-                        yield items if choices is None else compress(items, chosen)
+            if isinstance(opened, LocalShard) and self._node.info.kind is Kind.SAMPLES:
+                pages, numbers = _references(opened, names, first_uid, choices), count(opened.catalog.count)
+            elif isinstance(opened, IndexedRemoteShard) and self._node.info.kind is Kind.SAMPLES:
+                pages = _small_pages(self._remote(opened, names, first_uid, choices))
+                numbers = count(opened.catalog.count)
             else:
-                for count, (key, store, fields) in enumerate(self._opener.samples(opening), 1):
-                    if choices is None or next(choices):
-                        given, self._log.guard.misses = True, 0
-                        store = store if choices is None else self._compactor(store, fields.values())
-                        yield ((first_uid + count - 1, (url, key, *source), StoredSample, (store, fields)),)
-        note_count(count)
+                pages = _small_pages(self._arriving(opening, names, first_uid, choices, numbers))
+            for page in pages:
+                if len(page):
+                    given, self._log.guard.misses = True, 0
+                skipped, page = max(skipped - len(page), 0), page[skipped:]
+                yield page
+                del page  # its bytes may leave the spool
+        note_count(samples := next(numbers))
         if not self._opener.shard_format.loses_stray_files():
             opened.catalog.stray_files.clear()
-        self._log.finish(
-            as_indexed_for(self._opener.shard_format, wanted.shard), opened.catalog, count, given
-        )
+        shard = as_indexed_for(self._opener.shard_format, wanted.shard)
+        self._log.finish(shard, opened.catalog, samples, given)
 
-    def _pages(
-        self, catalog: Catalog, store: Store, first_uid: int, url: str, source: tuple[str, ...]
-    ) -> Iterator[tuple[int, Iterator[Item]]]:
-        """Give the number of samples on each page of a catalog, with their items or packed references.
+    def _arriving(
+        self,
+        opening: Future[OpenedShard],
+        names: ShardNames,
+        first_uid: int,
+        choices: Choices,
+        numbers: Iterator[int],
+    ) -> Iterator[tuple[Item, int]]:
+        """Give the wanted samples as a scan finds them, each with its size."""
+        stored_size = self._opener.shard_format.stored_size
+        for (key, store, fields), number in zip(self._opener.samples(opening), numbers, strict=False):
+            if choices is None or next(choices):
+                store = store if choices is None else self._compactor(store, fields.values())
+                size = sum([stored_size(place[1]) for place in fields.values()])
+                yield (first_uid + number, names.origin(key), StoredSample, (store, fields)), size
 
-        The items are made by iterators that run no Python code for each sample.
-        """
-        file = store if self._node.uses(PACKED_REFERENCES) and isinstance(store, LocalFile) else None
-        kind_of: Callable[[FieldNames], Any] = cache(
-            partial(pack_heading, first_uid, url, source, file) if file else partial(PackedSample, store)
-        )
-        stop = 0
-        for keys, layouts, numbers, records in catalog.columns():
-            start, stop = stop, stop + len(keys)
-            kinds = map([*map(kind_of, layouts)].__getitem__, numbers)
-            if file:
-                items = pack_references(zip(kinds, range(start, stop), keys, records, strict=True))
-            else:
-                origins = zip(repeat(url), keys, *map(repeat, source))
-                items = zip(range(first_uid + start, first_uid + stop), origins, kinds, records, strict=True)
-            yield len(keys), items
-
-    def _remote_pages(
-        self, opened: IndexedRemoteShard, first_uid: int, url: str, source: tuple[str, ...]
-    ) -> Iterator[tuple[int, Iterator[Item]]]:
-        """The same for a remote shard, whose samples each have a store of their own."""
-        stores = self._opener.remote_samples(opened)
+    def _remote(
+        self, opened: IndexedRemoteShard, names: ShardNames, first_uid: int, choices: Choices
+    ) -> Iterator[tuple[Item, int]]:
+        """The same for a remote shard that has an index. Each sample has a store of its own."""
+        stores, uids = self._opener.remote_samples(opened), count(first_uid)
         for keys, layouts, numbers, records in opened.catalog.columns():
-            uids, origins = (
-                range(first_uid, first_uid + len(keys)),
-                zip(repeat(url), keys, *map(repeat, source)),
-            )
-            data = zip(
-                stores.of_page(*places_in(records)), map(layouts.__getitem__, numbers), records, strict=True
-            )
-            yield len(keys), zip(uids, origins, repeat(RemoteRecord), data)
-            first_uid = uids.stop
+            rows = zip(stores.of_page(*places_in(records)), keys, numbers, records, uids, strict=False)
+            for store, key, layout, record, uid in rows if choices is None else compress(rows, choices):
+                yield (uid, names.origin(key), RemoteRecord, (store, layouts[layout], record)), store.size
+
+
+def _references(opened: LocalShard, names: ShardNames, first_uid: int, choices: Choices) -> Iterator[Items]:
+    form_of = cache(partial(PackedSample, opened.store))
+    pages, start = opened.catalog.columns(), 0
+    while some := list(islice(pages, _CATALOG_PAGES_AT_A_TIME)):
+        keys, records = (sum(column, ()) for column in zip(*(page[::3] for page in some), strict=True))
+        forms = np.concatenate(
+            [
+                np.array([*map(form_of, layouts)])[np.frombuffer(which, np.uint8)]
+                for _, layouts, which, _ in some
+            ]
+        )
+        numbers, start = np.arange(start, start + len(keys)), start + len(keys)
+        found = References.of_shard(names, first_uid, numbers, keys, forms, records)
+        del some, keys, records, forms
+        yield found if choices is None else found.taken(np.fromiter(choices, bool, len(found)).nonzero()[0])
+
+
+def _small_pages(samples: Iterator[tuple[Item, int]]) -> Iterator[Items]:
+    """Gather samples up to `_PAGE_BYTES`. An error comes after the samples that precede it."""
+    page, total = [], 0
+    try:
+        for item, size in samples:
+            page.append(item)
+            del item
+            if (total := total + size) >= _PAGE_BYTES:
+                yield page
+                page, total = [], 0
+    except Exception:
+        yield page
+        raise
+    yield page

@@ -17,12 +17,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from shardpipes._graph.stage import objects_in
+from shardpipes._model.blocks import one_by_one
 from shardpipes._model.item import NO_VALUE, State, Stream
 from shardpipes._model.shares import Share
 from shardpipes._model.state import Count, ItemsSeen
 from shardpipes._model.state_notes import take_notes
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.deal import deal_by_number
+from shardpipes._stages.runtime.deal import deal_by_number, those_where
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.old_ranks import EVERYTHING, OldRank, shares_of
 from shardpipes._stages.runtime.replay_check import ReplayCheck
@@ -152,14 +153,15 @@ class BaseStreams:
         """Give the items of a base stream that are due from a cursor on, each with the position after it."""
         base = replace(self._base_rank(context, cursor.stream).context, is_one_of_several=True)
         with_notes, position = base.with_notes_of(cursor.position)
-        yield from deal_by_number(
-            partial(self._node.run, base),
-            cursor.is_due,
+        blocks = deal_by_number(
+            partial(self._node.blocks, base),
+            partial(those_where, cursor.is_due),
             self._node.load_state(position, ItemsSeen(0, None)),
             ReplayCheck(self._node.stage.name, 0, with_notes),
             cursor.share.units + len(cursor.given_earlier),
             depends_on_functions=self._node.depends_on_functions,
         )
+        yield from one_by_one(blocks)
 
     def _base_rank(self, context: Context, stream: int) -> OldRank:
         return OldRank.of(context, self._base, stream)

@@ -16,7 +16,6 @@ from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.noted_objects import NoteObjects
 from shardpipes._stages.runtime.placeholders import DropPlaceholders, Exclude
 from shardpipes._stages.runtime.resize import Resize
-from shardpipes._stages.runtime.run_in_chunks import RunInChunks
 from shardpipes._stages.runtime.run_program import RunProgram
 
 
@@ -36,9 +35,7 @@ def build(root: PlanNode) -> Node:
 def _operator_for(stage: Stage) -> Any:
     """The planner only describes the stages that it adds. All the others are operators already."""
     if isinstance(stage, FusedStages):
-        return (
-            RunInChunks(stage.program, stage.batch) if stage.program.chunk_size else RunProgram(stage.program)
-        )
+        return RunProgram(stage.program)
     if isinstance(stage, ResizeStage):
         return Resize(stage.batch_sizes)
     if isinstance(stage, ExcludeStage):

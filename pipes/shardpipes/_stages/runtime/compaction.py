@@ -7,20 +7,29 @@ into segments of their own, and the sparse segments can go.
 
 from __future__ import annotations
 
+from functools import partial
+from itertools import starmap
+
 from shardpipes._io.compaction import Compactor
-from shardpipes._model.item import Stream, detached
+from shardpipes._model.blocks import (
+    Block,
+    Blocks,
+    Items,
+    StateAfter,
+)
+from shardpipes._model.item import detached
+from shardpipes._model.reference_table import forms_of
 from shardpipes._stages.runtime.node import Node
 
 
-def compacted(node: Node, stream: Stream) -> Stream:
-    """The node's own stream, with samples moved out of segments that are mostly unused."""
+def compacted(node: Node, blocks: Blocks) -> Blocks:
+    """The node's own blocks, with samples moved out of segments that are mostly unused."""
     if node.info.shard_format is None or not node.gives_references:
-        return stream
-    return _compacting(stream, Compactor(node.info.shard_format.stored_size))
+        return blocks
+    return starmap(partial(_moved, Compactor(node.info.shard_format.stored_size)), blocks)
 
 
-def _compacting(stream: Stream, move: Compactor) -> Stream:
-    for pair in stream:
-        if getattr(pair[0][2], "may_be_spooled", False):
-            pair = detached(pair[0], move), pair[1]
-        yield pair
+def _moved(move: Compactor, items: Items, state_after: StateAfter) -> Block:
+    if spooled := {form for form in set(forms_of(items)) if getattr(form, "may_be_spooled", False)}:
+        items = [detached(item, move) if item[2] in spooled else item for item in items]
+    return items, state_after

@@ -5,19 +5,18 @@ from __future__ import annotations
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from shardpipes._model.blank_lines import BlankLines
-from shardpipes._model.item import Origin, State, Stream
+from shardpipes._model.item import Origin, State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Ledger
 from shardpipes._model.state import ResizeRecord
 from shardpipes._model.state_notes import take_notes
-from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.meter import Meter
-from shardpipes._stages.runtime.program_calls import ProgramKey, Results
+from shardpipes._stages.runtime.program_calls import ProgramKey
 
 T = TypeVar("T")
 
@@ -27,8 +26,8 @@ log = logging.getLogger("shardpipes")
 class Pool(Protocol):
     """The workers of a reading service, which run programs for the planner."""
 
-    def results(self, program: Program, key: ProgramKey, source: Stream, meter: Meter) -> Results:
-        """Give what `run_here` would give, in the same order, errors included."""
+    def results(self, feed: Any, meter: Meter) -> Iterator[Any]:
+        """Run the tasks of a `Feed`, and give each when it is done, in their order."""
 
     def tick(self) -> bool:
         """Look after the tasks that are under way, without waiting. Return false if there are none."""

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
 
+from shardpipes._model.blocks import (
+    Block,
+    Blocks,
+    Cursor,
+    last_state,
+    part_of,
+    restated,
+)
 from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import State, Stream
 from shardpipes._model.shares import Share
 from shardpipes._model.state import ItemsSeen
-from shardpipes._model.state_notes import is_same_position
+from shardpipes._model.state_notes import is_same_position, take_notes
 from shardpipes._plan.split import TurnsStage
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
@@ -29,17 +38,29 @@ class TakeTurns(TurnsStage, Operator):
         return islice(node.input.run(context, state), first, None, copies)
 
 
+def counted(blocks: Blocks, seen: int) -> Blocks:
+    """Give the blocks with `ItemsSeen` for their states, as plain tuples. So many items have come earlier."""
+    for block in blocks:
+        yield restated(block, partial(_items_seen, seen))
+        seen += len(block[0])
+        del block  # its bytes may leave the spool
+
+
+def _items_seen(earlier: int, position: int, input_state: State) -> State:
+    return earlier + position + 1, input_state
+
+
 def deal_by_number(
-    source: Callable[[State], Stream],
-    is_ours: Callable[[int], bool],
+    source: Callable[[State], Blocks],
+    ours_among: Callable[[range], Sequence[int]],
     start: ItemsSeen,
     check: ReplayCheck,
     world_size: int,
     *,
     depends_on_functions: bool,
     in_whole_rounds: bool = False,
-) -> Stream:
-    """Give this rank's items from `start` on, each with a `ItemsSeen`, which is a plain tuple for speed.
+) -> Blocks:
+    """Give this rank's items from `start` on. `ours_among` gives their positions among a range of numbers.
 
     Ranks stop at different places in the stream. If a changed filter drops an item between two of those
     places, the ranks number all later items differently, and some then go to two ranks and others to none. So
@@ -51,37 +72,51 @@ def deal_by_number(
     """
     count, before = start
     if world_size == 1:
-        yield from ((item, (number, after)) for number, (item, after) in enumerate(source(before), count + 1))
+        yield from counted(source(before), count)
         return
     stretch = max(_CHECKED_ITEMS, 2 * world_size)
     # The digest of all items so far is kept at the last two multiples of `stretch`.
     older = newer = (count, before, 0) if check.saved is None else tuple(check.saved[0])
     number, reached, so_far = older
-    inputs = source(reached)
+    inputs = Cursor(source(reached))
+
+    def read(most: int) -> Block | None:
+        """Read up to the next multiple of `stretch`, whose own item comes alone."""
+        nonlocal older, newer, number, so_far
+        if (block := inputs.take(min(most, -(number + 1) % stretch or 1))) is None:
+            return None
+        digests = None
+        if depends_on_functions:
+            digests = list(accumulate(map(item_identity, block[0]), extend_digest, initial=so_far))[1:]
+            so_far = digests[-1]
+        earlier, number = number, number + len(block[0])
+        if number % stretch == 0:
+            older, newer = newer, (number, last_state(block), so_far)
+        mark = older
+        return restated(
+            block, lambda at, after: check.record((earlier + at + 1, after), (mark, digests and digests[at]))
+        )
+
     if check.saved is not None:
-        for item, reached in islice(inputs, count - number):
-            number += 1
-            if depends_on_functions:
-                so_far = extend_digest(so_far, item_identity(item))
-            if number % stretch == 0:
-                newer = number, reached, so_far
+        while number < count and (block := read(count - number)) is not None:
+            reached = take_notes(last_state(block))[1][1]
         if number < count or not is_same_position(reached, before):
             raise check.failure()
         check.verify((None, so_far if depends_on_functions else None))
     held = None
-    for item, after in inputs:
-        number += 1
-        if depends_on_functions:
-            so_far = extend_digest(so_far, item_identity(item))
-        if number % stretch == 0:
-            older, newer = newer, (number, after, so_far)
-        if is_ours(number - 1):
-            held = item, check.record((number, after), (older, so_far if depends_on_functions else None))
+    while (block := read(1 if in_whole_rounds else stretch)) is not None:
+        if positions := ours_among(range(number - len(block[0]), number)):
+            held = part_of(block, positions)
+        del block  # the other ranks' samples must not count as wanted
         if held is not None and not (in_whole_rounds and number % world_size):
             yield held
             held = None
     if held is not None:
         yield held
+
+
+def those_where(is_ours: Callable[[int], bool], numbers: range) -> list[int]:
+    return [at for at, number in enumerate(numbers) if is_ours(number)]
 
 
 class Hand(NamedTuple):

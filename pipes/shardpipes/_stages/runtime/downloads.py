@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 from shardpipes._errors import PipeError, ShardError
 from shardpipes._formats.registry import format_of
+from shardpipes._model.blocks import (
+    Blocks,
+    Cursor,
+)
 from shardpipes._model.item import NO_VALUE, Download, Item, Origin, State, Stream, downloads, locate
+from shardpipes._model.lists import list_item
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 
@@ -31,6 +37,12 @@ def with_downloads(node: Node, context: Context, state: State) -> Stream:
     if not context.unwanted:
         return wanted
     return chain(((NO_VALUE, after) for _, after in islice(stream, context.unwanted)), wanted)
+
+
+def downloaded(source: Cursor, most: int) -> Blocks:
+    """Give the same items in blocks of up to this length, each once its bytes have arrived."""
+    lists = starmap(lambda items, states: (list_item(items), states), iter(partial(source.take, most), None))
+    return starmap(lambda item, states: (item[3], states), downloading_ahead(lists))
 
 
 def downloading_ahead(source: Stream) -> Stream:

@@ -94,6 +94,11 @@ class ErrorBudget:
         self._tried += count
         self.note = self._tried, self._failed, self._counted_from_start
 
+    def pass_until(self, tried: int) -> None:
+        """Count the attempts up to this number as successes."""
+        self.record_successes(tried - self._tried)
+        self._end_trial_if_due()
+
     def record(self, error: PipeError | None) -> None:
         """Count one attempt, and raise if it is a failure that exceeds the budget."""
         self._tried += 1
@@ -104,9 +109,9 @@ class ErrorBudget:
                 raise self._exceeded(error)
             self._context.run.report_skip(error.stage or "", str(error))
         self.note = self._tried, self._failed, self._counted_from_start
-        self.end_trial_if_due()
+        self._end_trial_if_due()
 
-    def end_trial_if_due(self) -> None:
+    def _end_trial_if_due(self) -> None:
         if self._last_try is not None and self._tried >= self._last_try:
             raise _TrialIsOver
 

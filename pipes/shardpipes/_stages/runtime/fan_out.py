@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from shardpipes._graph.item_stage import Returns
 from shardpipes._model.digests import extend_digest, origin_identity
@@ -14,7 +15,6 @@ from shardpipes._model.state_notes import is_same_position
 from shardpipes._plan.program import Program, Step
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
-from shardpipes._stages.runtime.program_calls import Results
 from shardpipes._stages.runtime.replay_check import ReplayCheck
 from shardpipes._stages.runtime.survey import GIVEN, NOT_GIVEN, CannotSurvey, Survey
 
@@ -55,17 +55,17 @@ class FanOut:
         return states
 
 
-def without_given_outputs(results: Results, program: Program, context: Context) -> Results:
-    """Leave out the outputs that were given before the run was changed."""
-    if context.ledger is None or not (pieces := context.ledger.pieces):
-        return results
+def new_outputs(program: Program, context: Context) -> Callable[[Item], bool]:
+    """Return the test that leaves out the outputs which were given before the run was changed."""
+    if not program.fans_out or context.ledger is None or not (pieces := context.ledger.pieces):
+        return bool
     scope = context.scope(_first_fan_out(program).salt)
 
     def is_new(output: Item) -> bool:
         key, bit = _place_in_piece(output, scope)
         return not int.from_bytes(pieces.get(key, b""), "little") >> bit & 1
 
-    return ((list(filter(is_new, outputs)), *rest) for outputs, *rest in results)  # type: ignore[misc]
+    return is_new
 
 
 def label_of_input(

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, compress, islice, repeat
-from operator import length_hint
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from shardpipes._graph.stage import Effect
 from shardpipes._model.columns import Columns
 from shardpipes._model.field_paths import outer_fields
-from shardpipes._model.item import Stream
 from shardpipes._plan.nodes import PlanNode
 from shardpipes._plan.program import Program
 from shardpipes._traffic import Traffic
 
 READING = "(reading samples)"
 DISPATCHING = "(handing out tasks)"
-
-_TIMED_RUN = 64
-_WORTH_TIMING = 50e-6
-"""Quicker items are timed only in samples, so that the clock costs no larger a share than at this speed."""
 
 
 class Row(NamedTuple):
@@ -89,56 +81,21 @@ class Clock:
         return rows if self.each is None or program.each is None else self.each.rows(program.each) + rows[1:]
 
 
+@dataclass
 class _Gauge:
     """It times a node's `next()`. That includes the node's inputs, but not the waits for storage."""
 
-    def __init__(self, exact: bool, traffic: Traffic) -> None:
-        self._exact = exact
-        self._traffic = traffic
-        self._timed = self._untimed = 0
-        self._seconds = 0.0
-        self._start = 0, 0.0
-        """The items and seconds of the first run, which has the start-up and so says little of the rest."""
-        self._ticks = repeat(True, 0)
+    items: int = 0
+    seconds: float = 0
 
-    @property
-    def items(self) -> int:
-        return self._timed + self._untimed - length_hint(self._ticks)
-
-    @property
-    def seconds(self) -> float:
-        return self._seconds + (self.items - self._timed) * self._each
-
-    @property
-    def _each(self) -> float:
-        return (self._seconds - self._start[1]) / max(self._timed - self._start[0], 1)
-
-    def runs(self, stream: Stream) -> Iterator[Stream]:
-        """Give the stream in runs that are timed, and between them runs that pass through C code alone."""
+    def timed(self, stream: Iterator[Any], traffic: Traffic, *, in_blocks: bool) -> Iterator[Any]:
         while True:
-            before = self._timed
-            yield self._time(stream)
-            if self._timed - before < _TIMED_RUN:
-                return
-            if not self._start[0]:
-                self._start = self._timed, self._seconds
-            elif not self._exact and self._each < _WORTH_TIMING:
-                count = int(_TIMED_RUN * _WORTH_TIMING / max(self._each, 1e-6))
-                self._untimed += count - length_hint(self._ticks)
-                self._ticks = ticks = repeat(True, count)
-                yield compress(islice(stream, count), ticks)
-                if length_hint(ticks):
-                    return
-
-    def _time(self, stream: Stream) -> Stream:
-        traffic = self._traffic
-        for _ in range(_TIMED_RUN):
             started = perf_counter() - traffic.waited
             pair = next(stream, None)
-            self._seconds += perf_counter() - traffic.waited - started
+            self.seconds += perf_counter() - traffic.waited - started
             if pair is None:
                 return
-            self._timed += 1
+            self.items += len(pair[0]) if in_blocks else 1
             yield pair
             del pair  # its bytes may leave the spool
 
@@ -159,15 +116,9 @@ class Meter:
     def clock(self, program: Program) -> Clock:
         return self._clocks.get(program) or self._clocks.setdefault(program, Clock(program))
 
-    def gauged(self, node: PlanNode, stream: Stream) -> Stream:
+    def gauged(self, node: PlanNode, stream: Iterator[Any], *, in_blocks: bool) -> Iterator[Any]:
         """The same stream, whose time is counted for this node."""
-        if node not in self._gauges:
-            # Users' code and waits for workers come in bursts, which a sample would miss.
-            exact = any(
-                part.effect in (Effect.COMPUTES, Effect.ITERATES, Effect.OPAQUE) for part in node.walk()
-            )
-            self._gauges[node] = _Gauge(exact, self.traffic)
-        return chain.from_iterable(self._gauges[node].runs(stream))
+        return self._gauges.setdefault(node, _Gauge()).timed(stream, self.traffic, in_blocks=in_blocks)
 
     def readings(self) -> Readings:
         earlier, traffic = self.elsewhere or Readings([], Traffic(), 0), Traffic()

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardpipes._graph.stage import Effect, Stage
+from shardpipes._model.blocks import Blocks, Cursor, in_blocks, one_by_one
 from shardpipes._model.item import State, Stream
-from shardpipes._model.packed_references import as_item
 from shardpipes._model.state import load_state
 from shardpipes._plan.nodes import PlanNode
 from shardpipes._stages.runtime.context import Context
@@ -21,8 +21,15 @@ T = TypeVar("T")
 class Operator(Stage):
     """A stage that runs in the planner, where it takes the items of its inputs in order."""
 
+    gives_blocks = False
+    """Whether it defines `blocks` in place of `run`. Any stage may ask its input for either."""
+
     def run(self, node: Node, context: Context, state: State) -> Stream:
         """Give the items that follow `state`, each with the state after it. `None` stands for the start."""
+        raise NotImplementedError
+
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        """Give the same in blocks, which a stage does if it need not look at its items one by one."""
         raise NotImplementedError
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -58,7 +65,7 @@ class Operator(Stage):
 
     def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
         """Count the items that follow a state, up to a limit. A stage may know a way that reads less."""
-        return sum(1 for _ in islice(node.run(context, state), limit))
+        return sum(len(items) for items, _ in Cursor(node.blocks(context, state)).first(limit))
 
 
 class TracedByRank(Operator):
@@ -89,10 +96,10 @@ class OneForOne(TracedByRank):
 def traced_by_uids(node: Node, run: Callable[[Context, State], Stream], progress: Progress) -> Progress:
     """Run a stage that drops items again, to see which of its input's items the labels are for."""
     context, state, labels, _ = progress
-    kept = [as_item(item)[0] for item, _ in islice(run(context, state), len(labels))]
+    kept = [item[0] for item, _ in islice(run(context, state), len(labels))]
 
     def traced() -> Iterator[int]:
-        inputs = (as_item(item)[0] for item, _ in node.input.run(context, state))
+        inputs = (item[0] for item, _ in node.input.run(context, state))
         for uid, label in zip(kept, labels, strict=False):
             yield from (GIVEN for _ in iter(inputs.__next__, uid))  # the dropped items are done with
             yield label
@@ -108,13 +115,23 @@ class Node(PlanNode):
     has_length: bool = True
 
     def run(self, context: Context, state: State = None) -> Stream:
-        """Give the node's items after `state`. Operators call this on their inputs."""
+        """Give the node's items after `state`, one by one. Operators call this on their inputs."""
+        stream = self._started(context, state)
+        return one_by_one(stream) if self.stage.gives_blocks else stream
+
+    def blocks(self, context: Context, state: State = None) -> Blocks:
+        """Give the same items in blocks."""
+        stream = self._started(context, state)
+        return stream if self.stage.gives_blocks else in_blocks(stream)
+
+    def _started(self, context: Context, state: State) -> Iterator[Any]:
         context, state = context.with_notes_of(state)
         if context.unwanted and not self.stage.spares_unwanted_items(self):
             context = replace(context, unwanted=0)
-        stream, meter = self.stage.run(self, context, state), context.run.meter
+        stage, meter = self.stage, context.run.meter
+        stream = (stage.blocks if stage.gives_blocks else stage.run)(self, context, state)
         is_timed = self.label and self.effect is not Effect.DELEGATES
-        return meter.gauged(self, stream) if meter and is_timed else stream
+        return meter.gauged(self, stream, in_blocks=stage.gives_blocks) if meter and is_timed else stream
 
     def load_state(self, saved: State, start: T) -> T:
         """The saved state as the named type of `start`, checked. Without a saved state it is `start`."""

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from shardpipes._model.shares import Share, spread_share
 from shardpipes._model.state import ItemsSeen, RankPosition, ResizeRecord
-from shardpipes._plan.nodes import FusedStages
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.noted_objects import starts_in
@@ -72,6 +71,5 @@ def _with_batch_sizes(node: Node, sizes: Sequence[int]) -> Node:
         return node
     stage: Any = node.stage
     if node.batch is not None:
-        batch, sizes = replace(node.batch, size=sizes[0]), sizes[1:]
-        stage = replace(stage, batch=batch) if isinstance(stage, FusedStages) else batch
+        stage, sizes = replace(node.batch, size=sizes[0]), sizes[1:]
     return replace(node, stage=stage, inputs=(_with_batch_sizes(node.input, sizes),))

@@ -11,8 +11,14 @@ from __future__ import annotations
 from typing import Any
 
 from shardpipes._errors import StateError
+from shardpipes._model.blocks import (
+    Blocks,
+    Items,
+    joined,
+    last_state,
+)
 from shardpipes._model.digests import item_identity, sequence_digest
-from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state_notes import POSITION, comparable, note_name
 from shardpipes._stages.runtime.context import Context
@@ -60,21 +66,20 @@ def replay_failure(stage: str) -> StateError:
     )
 
 
-def read_whole_input(
-    source: Node, stream: Stream, context: Context, check: ReplayCheck
-) -> tuple[list[Item], Any]:
-    """Read all of a node's stream. Return them with a summary for the caller to note in its states."""
-    items, last_state = [], None
-    may_be_endless = any(node.info.endless for node in source.walk())
-    for item, last_state in stream:  # noqa: B007
-        items.append(item)
-        if may_be_endless and len(items) == _SUSPICIOUSLY_MANY:
+def read_whole_input(source: Node, blocks: Blocks, context: Context, check: ReplayCheck) -> tuple[Items, Any]:
+    """Read all of a node's items. Return them with a summary for the caller to note in its states."""
+    parts, count, block = [], 0, None
+    for block in blocks:
+        parts.append(block[0])
+        earlier, count = count, count + len(block[0])
+        if source.stems_from_endless and earlier < _SUSPICIOUSLY_MANY <= count:
             context.run.report_warning(
                 check.label,
-                f"it waits for the end of its input, which has given {len(items):,} items and stems from an "
-                "endless stream. If nothing ends that stream, put .header(n) ahead of this stage.",
+                f"it waits for the end of its input, which has given {_SUSPICIOUSLY_MANY:,} items and stems "
+                "from an endless stream. If nothing ends that stream, put .header(n) ahead of this stage.",
             )
+    items = joined(parts)
     identities = sequence_digest(map(item_identity, items)) if source.depends_on_functions else None
-    contents = len(items), digest(comparable(last_state)), identities
+    contents = count, digest(comparable(block and last_state(block))), identities
     check.verify(contents)
     return items, contents

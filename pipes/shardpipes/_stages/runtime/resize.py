@@ -14,6 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardpipes._model.blocks import (
+    Blocks,
+    in_blocks,
+    one_by_one,
+)
 from shardpipes._model.item import State, Stream
 from shardpipes._model.shares import Share
 from shardpipes._model.state import Count, ItemsSeen, base_number
@@ -22,7 +27,7 @@ from shardpipes._plan.split import ResizeStage
 from shardpipes._stages.runtime.base_streams import BaseStreams, CountedBaseStreams
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.deal import Hand, deal_by_number, gathered, own_count_after
+from shardpipes._stages.runtime.deal import Hand, deal_by_number, gathered, own_count_after, those_where
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.old_ranks import OldRank, shares_of
 from shardpipes._stages.runtime.replay_check import ReplayCheck
@@ -42,13 +47,14 @@ class ResizeState(NamedTuple):
 class Resize(ResizeStage, Operator):
     root: Node
     """The last node of the graph, in whose items the positions of the old ranks are counted."""
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         if not context.resizes:
-            return node.input.run(context, state)
+            return node.input.blocks(context, state)
         if (base := base_number(context.resizes)) is not None:
-            return compacted(node, BaseStreams(node, self.root, base).run(context, state))
-        return compacted(node, self._deal(node, context, state))
+            return compacted(node, in_blocks(BaseStreams(node, self.root, base).run(context, state)))
+        return compacted(node, in_blocks(self._deal(node, context, state)))
 
     def length(self, node: Node, context: Context) -> int | None:
         if not context.resizes:
@@ -81,14 +87,15 @@ class Resize(ResizeStage, Operator):
         """This rank's share of the items that one old rank had not given when it stopped."""
         with_notes, state = old.context.with_notes_of(state)
         if (start := self._start(node, old, state)) is not None:
-            yield from deal_by_number(
-                partial(node.run, old.context),
-                share.has,
+            blocks = deal_by_number(
+                partial(node.blocks, old.context),
+                partial(those_where, share.has),
                 start,
                 ReplayCheck(self.name, 0, with_notes),
                 share.units,
                 depends_on_functions=node.depends_on_functions,
             )
+            yield from one_by_one(blocks)
 
     def _start(self, node: Node, old: OldRank, state: State) -> ItemsSeen | None:
         """Where this rank stands in an old rank's stream, or `None` if that rank had run out."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, summary
-from shardpipes._graph.item_stage import BatchItemError, Returns
+from shardpipes._graph.item_stage import BatchItemError
 from shardpipes._model.columns import Values
 from shardpipes._model.encoded_images import StillEncodedError
 from shardpipes._model.global_generators import seed_globals
@@ -28,36 +28,37 @@ class FastPathError(PipeError):
     """A stage's `on_all` has raised where its `fn` does not."""
 
 
-def call_step(step: Step, seed: int, origin: Origin, value: Any) -> Any:
-    """Call a step's function with its random generators seeded. An error names the stage and the sample."""
-    stage = step.stage
-    CurrentCall.call[0], CurrentCall.call[1] = seed & MASK, step.salt
-    try:
-        if stage.seeded:
-            seed_globals(mix(seed + step.salt))
-        if stage.takes_rng:
-            result = stage.fn(value, rng=np.random.default_rng(mix(seed + step.salt)))
-        elif stage.takes_seed:
-            result = stage.fn(value, mix(seed + step.salt))
-        else:
-            result = stage.fn(value)
-        if stage.returns is Returns.ITEM:
-            return result
-        return bool(result) if stage.returns is Returns.VERDICT else list(result)
-    except BatchItemError as error:
-        known = isinstance(origin, list | UserList) and len(origin) == len(value)
-        blamed = origin[error.index] if known else origin
-        raise locate(SampleError(error.args[0], field=error.field), step.label, blamed) from None
-    except (SampleError, ShardError, StillEncodedError) as error:
-        locate(error, step.label, origin, value)
-        raise
-    except Exception as error:
-        if stage.list_size and isinstance(error, GraphError):
-            raise  # the function has broken its contract, which is no fault of this item
-        raise locate(SampleError(summary(error)), step.label, origin, value) from error
+def call_step(step: Step, seed: int, value: Any, seeds_globals: bool) -> Any:
+    """Call a step's function on one value, with the random numbers that follow from the item's seed."""
+    stage, salt, _ = step
+    CurrentCall.call[0], CurrentCall.call[1] = seed & MASK, salt
+    if seeds_globals:
+        seed_globals(mix(seed + salt))
+    if stage.takes_rng:
+        result = stage.fn(value, rng=np.random.default_rng(mix(seed + salt)))
+    elif stage.takes_seed:
+        result = stage.fn(value, mix(seed + salt))
+    else:
+        result = stage.fn(value)
+    return bool(result) if stage.only_filters else list(result) if stage.fans_out else result
 
 
-def may_skip(step: Step, error: PipeError) -> bool:
+def failure_of(step: Step, error: Exception, origin: Origin, value: Any) -> PipeError:
+    """Return the error to report for what a step has raised. It names the stage and the sample."""
+    if isinstance(error, BatchItemError):
+        is_known = isinstance(origin, list | UserList) and len(origin) == len(value)
+        blamed = origin[error.index] if is_known else origin
+        return locate(SampleError(error.args[0], field=error.field), step.label, blamed)
+    if isinstance(error, SampleError | ShardError | StillEncodedError):
+        return locate(error, step.label, origin, value)
+    if step.stage.list_size and isinstance(error, GraphError):
+        return error  # the function has broken its contract, which is no fault of this item
+    failure = locate(SampleError(summary(error)), step.label, origin, value)
+    failure.__cause__ = error
+    return failure
+
+
+def may_skip(step: Step, error: BaseException) -> bool:
     """Whether the step drops the item on which it has failed. The machine's faults are no reason to."""
     is_machines_fault = isinstance(error.__cause__, MemoryError | ImportError)
     return step.stage.skip is not None and isinstance(error, SampleError) and not is_machines_fault
@@ -69,8 +70,7 @@ def call_on_all(step: Step, values: Values) -> tuple[Values | None, PipeError | 
     If it has raised, the second result is the error to raise should none of the values turn out to be bad.
     """
     stage = step.stage
-    if stage.on_all is None or len(values) < 2:
-        return None, None
+    assert stage.on_all is not None
     try:
         return stage.on_all(values), None
     except (MemoryError, RecursionError):

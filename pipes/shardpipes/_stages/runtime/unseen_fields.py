@@ -12,17 +12,17 @@ from shardpipes._errors import plural, suggestion
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.context import Run
 from shardpipes._stages.runtime.meter import Clock
-from shardpipes._stages.runtime.program_calls import Results
+from shardpipes._stages.runtime.tasks import Task
 
 _ENOUGH_SAMPLES = 1000
 
 
 def warning_of_unseen_fields(
-    results: Results, program: Program, clock: Clock, run: Run, *, is_whole: bool
-) -> Results:
-    """Pass the results on, and warn when it is time. `is_whole` says that they start with the epoch."""
+    tasks: Iterator[Task], program: Program, clock: Clock, run: Run, *, is_whole: bool
+) -> Iterator[Task]:
+    """Pass the tasks on, and warn when it is time. `is_whole` says that they start with the epoch."""
     watched = [pair for pair in _programs_and_clocks(program, clock) if pair[1].unseen_fields]
-    return _watching(results, watched, run, is_whole) if watched else results
+    return _watching(tasks, watched, run, is_whole) if watched else tasks
 
 
 def _programs_and_clocks(program: Program | None, clock: Clock | None) -> Iterator[tuple[Program, Clock]]:
@@ -31,13 +31,15 @@ def _programs_and_clocks(program: Program | None, clock: Clock | None) -> Iterat
         program, clock = program.each, clock.each
 
 
-def _watching(results: Results, watched: list[tuple[Program, Clock]], run: Run, is_whole: bool) -> Results:
+def _watching(
+    tasks: Iterator[Task], watched: list[tuple[Program, Clock]], run: Run, is_whole: bool
+) -> Iterator[Task]:
     try:
-        for result in results:
+        for task in tasks:
             _warn(watched, run.report_warning, _ENOUGH_SAMPLES)
-            yield result
+            yield task
             if not any(clock.unseen_fields for _, clock in watched):
-                yield from results
+                yield from tasks
                 return
     finally:
         # A later stage such as `header` may end the epoch early. The report counts only if the epoch ends.

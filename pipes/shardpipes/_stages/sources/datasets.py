@@ -11,7 +11,7 @@ from shardpipes._errors import PipeError, SampleError, summary
 from shardpipes._graph.stage import Behaviour, Effect, LookUpStage
 from shardpipes._model.digests import value_identity
 from shardpipes._model.global_generators import seed_globals
-from shardpipes._model.item import Copied, State, Stream, load, locate, snapshot
+from shardpipes._model.item import Copied, Item, Origin, State, Stream, load, locate, snapshot
 from shardpipes._model.keyed_random import mix
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, OneForOne
@@ -29,10 +29,9 @@ class DatasetIndexes(IndexedSource):
     name = "from_iterable"
     behaviour = Behaviour(Effect.LISTS)
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def item_maker(self, node: Node, context: Context) -> Callable[[int, Origin], Item]:
         first_uid = context.order_seed(node.salt) + 1
-        for index, origin in self.indexes(node, context, state):
-            yield (first_uid + index, origin, None, (index, mix(first_uid + index))), index + 1
+        return lambda index, origin: (first_uid + index, origin, None, (index, mix(first_uid + index)))
 
     def size(self) -> int:
         return len(self.dataset)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes._io.urls import Shard
-from shardpipes._model.item import Origin, State
+from shardpipes._model.blocks import (
+    Blocks,
+    Numbered,
+)
+from shardpipes._model.item import Item, Origin, State
 from shardpipes._model.ledger import Given, SourceRecord, to_bits, to_flags
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._stages.runtime.context import Context
@@ -20,18 +24,32 @@ from shardpipes._stages.sources.shard_source import source_record
 class IndexedSource(Operator):
     """Its state is the next index. It leaves out the indexes that a ledger lists as given."""
 
+    gives_blocks = True
+
     def size(self) -> int:
         raise NotImplementedError
 
-    def indexes(self, node: Node, context: Context, state: State) -> Iterator[tuple[int, Origin]]:
-        """Give the indexes that follow a state, each with the origin of its item."""
-        start, record = node.load_state(state, 0), source_record(context)
+    def item_maker(self, node: Node, context: Context) -> Callable[[int, Origin], Item]:
+        """Return the function that makes the item with an index and an origin."""
+        raise NotImplementedError
+
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        """All is one block, whose items are made only when they are wanted."""
+        start, record, make = (
+            node.load_state(state, 0),
+            source_record(context),
+            self.item_maker(node, context),
+        )
         indexes = self._remaining(context, start) if record.indexes else range(start, self.size())
-        for index in map(int, indexes):
+
+        def item(index: int) -> Item:
             given = record.given.get(index)
             # An item of which samples have been given is the name of a shard.
             is_shard = given is not None and given.names_samples
-            yield index, ("", None, ShardSlice(Shard(""), given=given)) if is_shard else (None, index)
+            return make(index, ("", None, ShardSlice(Shard(""), given=given)) if is_shard else (None, index))
+
+        if len(indexes):
+            yield Numbered(indexes, item), lambda at: int(indexes[at]) + 1
 
     def length(self, node: Node, context: Context) -> int | None:
         return self.size() - int.from_bytes(source_record(context).indexes).bit_count()

@@ -18,8 +18,11 @@ import torch
 from shardpipes._errors import SampleError
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io.urls import Shard, common_folder
+from shardpipes._model.blocks import (
+    one_by_one,
+)
 from shardpipes._model.digests import sequence_digest, text_identity, value_identity
-from shardpipes._model.item import Copied, State, Stream, locate
+from shardpipes._model.item import Copied, Item, Origin, State, Stream, locate
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
 from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
@@ -37,9 +40,8 @@ class SequenceSource(IndexedSource):
     name = "from_iterable"
     behaviour = Behaviour(Effect.LISTS)
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
-        for index, origin in self.indexes(node, context, state):
-            yield (index, origin, Copied, self.items[index]), index + 1
+    def item_maker(self, node: Node, context: Context) -> Callable[[int, Origin], Item]:
+        return lambda index, origin: (index, origin, Copied, self.items[index])
 
     @property
     def files(self) -> Sequence[Shard]:
@@ -86,9 +88,11 @@ class SequenceSource(IndexedSource):
 class CopiedSequence(SequenceSource):
     """Gives deep copies of the items, so that a stream among them, for example, is unread in every pass."""
 
+    gives_blocks = False
+
     def run(self, node: Node, context: Context, state: State) -> Stream:
         copies: dict[int, Any] = {}
-        for (uid, origin, form, value), after in super().run(node, context, state):
+        for (uid, origin, form, value), after in one_by_one(self.blocks(node, context, state)):
             try:
                 value = copy.deepcopy(value, copies)
             except TypeError as error:
@@ -104,6 +108,7 @@ class IterableSource(SequenceSource):
     start: Callable[[Any], Iterable[Any]]
     """This function is called on the items at the start of each pass, and returns the iterable to read."""
     behaviour: Behaviour = field()
+    gives_blocks = False
 
     def __post_init__(self) -> None:
         self.users_object = UsersObject.of(self.items, self.start)

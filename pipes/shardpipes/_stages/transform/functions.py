@@ -39,7 +39,9 @@ def _add_call(
     """Add a stage that calls `fn` on each item. `changes` are passed on to `add_stage`."""
     call = with_current_epoch(checks.function(name, fn))
     call = partial(_copy_outputs, call) if returns is Returns.ITEMS else call
-    stage = ItemStage(name, call, returns, skip_policy(name, on_error), seed, takes_rng(fn))
+    stage = ItemStage(
+        name, call, returns, skip_policy(name, on_error), seed, takes_rng(fn), functions=(call,)
+    )
     return add_stage(pipe, stage, label_with_function(name, fn), **changes)
 
 
@@ -180,7 +182,8 @@ def _add_part_calls(
 ) -> Pipe:
     """Add a stage whose `fn` applies the user's `calls` to the fields or elements of each item."""
     needs_rng = any(wants_rng for _, wants_rng in calls)
-    return add_stage(pipe, ItemStage(name, fn, Returns.ITEM, skip_policy(name, on_error), seed, needs_rng))
+    skip, functions = skip_policy(name, on_error), tuple(call for call, _ in calls)
+    return add_stage(pipe, ItemStage(name, fn, Returns.ITEM, skip, seed, needs_rng, functions=functions))
 
 
 def _map_dict(calls: dict[tuple[str, ...], _Call], sample: Any, rng: Generator | None = None) -> Any:
