@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from shardpipes._codecs import table
 from shardpipes._codecs.files import decode_each, decode_file, holds_files
@@ -21,7 +21,9 @@ from shardpipes._io.disk import spool
 from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import ByteRange, Store
 from shardpipes._io.urls import Shard
-from shardpipes._model.rows import BrokenRow, StoredRows
+from shardpipes._model.item import load_all
+from shardpipes._model.reference_table import Names
+from shardpipes._model.rows import BrokenRow, references_to
 
 
 class Field(NamedTuple):
@@ -46,17 +48,13 @@ def contents_of(shards: list[Shard], encoding: str = "utf-8") -> Iterator[tuple[
 def rows_in(shard: Shard, row_format: RowFormat, encoding: str) -> Contents:
     row_format = replace(row_format, skips_bad_samples=True)
     row_format = replace(row_format, encoding=encoding) if isinstance(row_format, LinesFormat) else row_format
-    prefix = key_prefix(shard.url)
+    names = Names(shard.url, None, key_prefix(shard.url))
     try:
         with errors_name_shard(shard):
-            for block in filter(
-                lambda block: block.numbers, row_format.blocks(open_alone(shard), RowRange())
-            ):
+            for block in row_format.blocks(open_alone(shard), RowRange()):
                 stored = row_format.spooled(block, lambda ranges: spool.current().allocate(ranges, bool))
-                form = StoredRows(row_format, cast(Store, stored.contents))
-                places = zip(block.numbers, block.records, strict=True)
-                for row in form.load_all(
-                    [(0, (shard.url, f"{prefix}{n}"), form, record) for n, record in places]
+                for row in (
+                    load_all(references_to(stored, row_format, names, 0)) if len(block.numbers) else ()
                 ):
                     yield row.error if type(row) is BrokenRow else (row["__key__"], _fields_of_row(row))
     except Damage as damage:

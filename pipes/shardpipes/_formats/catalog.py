@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgpack
 import numpy as np
@@ -21,8 +21,25 @@ FieldNames: TypeAlias = tuple[str, ...]
 """The names of a sample's fields, in order. This is also called the sample's layout."""
 
 PAGE_SAMPLES = 256
+_WIDEST_ROW = 512
 _LARGEST_UNCOMPRESSED_PAGE, _LARGEST_PAGE = 1 << 10, 1 << 30
 _UNICODE_ERRORS = "surrogateescape"
+_PAGE_START, _SHORT_TEXT, _LONGER_TEXT, _SHORT_BYTES = b"\x94\xdc", 0xA0, 0xD9, 0xC4
+"""How msgpack begins a page of 16 samples or more, a text of under 32 or 256 bytes, and so few bytes."""
+
+
+class PageArrays(NamedTuple):
+    layouts: Sequence[FieldNames]
+    which: NDArray[np.uint8]
+    """The place of each sample's layout among those."""
+    numbers_in_a_place: int
+    rows: NDArray[np.int64]
+    """Each has a sample's record, then the bytes of its key, and then zeros."""
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has so many fields or so long a key that no other rows should be padded to match."""
+        return self.rows.shape[1] > _WIDEST_ROW // 8 + 1
 
 
 @dataclass
@@ -51,10 +68,12 @@ class Catalog:
 
     def columns(self) -> Iterator[tuple[Sequence[str], Sequence[FieldNames], bytes, Sequence[bytes]]]:
         """Yield the `(keys, layouts, numbers, records)` of each page, which `add_page` explains."""
-        for page in self.pages:
-            if compression(page) == "zstd":
-                page = zstd_module().ZstdDecompressor().decompress(page, _LARGEST_PAGE)
-            yield msgpack.unpackb(page, use_list=False, unicode_errors=_UNICODE_ERRORS)
+        return map(_columns_of, map(_unpacked, self.pages))
+
+    def arrays(self) -> Iterator[PageArrays]:
+        """Yield each page with its samples as the rows of an array, and with no object for any of them."""
+        for page in map(_unpacked, self.pages):
+            yield from [uniform] if (uniform := _if_uniform(page)) else _as_arrays(page)
 
     def fields_at(self, end: Literal[0, -1]) -> Fields:
         """Return the fields of the first sample, or of the last, without unpacking any others."""
@@ -97,6 +116,65 @@ class Catalog:
         page = msgpack.packb((keys, layouts, numbers, records), unicode_errors=_UNICODE_ERRORS)
         self.pages.append(zstd_module().compress(page, 1) if len(page) > _LARGEST_UNCOMPRESSED_PAGE else page)
         self.count += len(keys)
+
+
+def _unpacked(page: bytes) -> bytes:
+    return (
+        zstd_module().ZstdDecompressor().decompress(page, _LARGEST_PAGE)
+        if compression(page) == "zstd"
+        else page
+    )
+
+
+def _columns_of(page: bytes) -> Any:
+    return msgpack.unpackb(page, use_list=False, unicode_errors=_UNICODE_ERRORS)
+
+
+def _as_arrays(page: bytes) -> Iterator[PageArrays]:
+    """If any of the page's rows is wide, each comes alone."""
+    keys, layouts, which, records = _columns_of(page)
+    rows = [record + key.encode("utf-8", _UNICODE_ERRORS) for record, key in zip(records, keys, strict=True)]
+    step = 1 if max(map(len, rows)) > _WIDEST_ROW else len(rows)
+    for at in range(0, len(rows), step):
+        width = max(map(len, some := rows[at : at + step])) // 8 + 1
+        numbers = np.array(some, f"S{8 * width}").view("<i8").reshape(-1, width)
+        place_length = len(records[at]) // 8 // len(layouts[which[at]])
+        yield PageArrays(layouts, np.frombuffer(which, np.uint8)[at : at + step], place_length, numbers)
+
+
+def _if_uniform(page: bytes) -> PageArrays | None:
+    """Do the same for the usual page, in which the samples have one layout and their keys one length.
+
+    msgpack has then written the keys and the records at even distances, so NumPy can take them as they lie.
+    """
+    count, key_mark = int.from_bytes(page[2:4]), page[4]
+    if page[:2] != _PAGE_START or not _SHORT_TEXT < key_mark <= _LONGER_TEXT:
+        return None
+    ahead_of_key, key_size = (2, page[5]) if key_mark == _LONGER_TEXT else (1, key_mark - _SHORT_TEXT)
+    if (keys := _evenly_spaced(page, 4, count, ahead_of_key, key_size)) is None:
+        return None
+    rest = msgpack.Unpacker(use_list=False, unicode_errors=_UNICODE_ERRORS)
+    rest.feed(page[(start := 4 + count * (ahead_of_key + key_size)) :])
+    layouts, which, _ = rest.unpack(), rest.unpack(), rest.read_array_header()
+    start += rest.tell()
+    if (
+        page[start] != _SHORT_BYTES
+        or (records := _evenly_spaced(page, start, count, 2, size := page[start + 1])) is None
+    ):
+        return None
+    rows = np.zeros((count, size + key_size // 8 * 8 + 8), np.uint8)
+    rows[:, :size], rows[:, size : size + key_size] = records, keys
+    return PageArrays(layouts, np.frombuffer(which, np.uint8), size // 8 // len(layouts[0]), rows.view("<i8"))
+
+
+def _evenly_spaced(page: bytes, start: int, count: int, ahead: int, size: int) -> NDArray[np.uint8] | None:
+    """Return `count` values of one size, if each has the same few bytes ahead of it."""
+    stop, step = start + count * (ahead + size), ahead + size
+    if stop > len(page) or any(
+        page[at:stop:step].count(page[at]) < count for at in range(start, start + ahead)
+    ):
+        return None
+    return np.frombuffer(page, np.uint8, stop - start, start).reshape(count, step)[:, ahead:]
 
 
 def _packed(fields: Fields) -> bytes:

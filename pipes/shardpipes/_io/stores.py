@@ -11,7 +11,8 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
@@ -31,6 +32,7 @@ Fields: TypeAlias = dict[str, ByteRange]
 """This maps the name of each field of one sample to its place in the shard."""
 Read: TypeAlias = Callable[[int, int], bytes]
 """A function `read(offset, size)` that returns `size` bytes from `offset`, or fewer only at the end."""
+Numbers: TypeAlias = NDArray[np.int64]
 
 CHECKED_BYTES = 512
 """A field's checksum covers this many bytes before the field. They show if a shard still fits its index."""
@@ -160,61 +162,60 @@ def _reader_of(file: OpenFile, places: list[ByteRange]) -> Read:
     return lambda offset, size: data[offset - start : offset - start + size]
 
 
-def read_small(
-    stores: Mapping[Any, Store], store_keys: Sequence[Any], places: NDArray[np.int64]
-) -> list[list[bytes]] | None:
+def read_small(stores: Sequence[Store], which: Numbers, places: Numbers) -> list[list[bytes]] | None:
     """Read many small samples of local files with one read each, and return a list of values for each field.
 
-    `store_keys` has each sample's key in `stores`, and `places` has the shape samples × fields × place. The
+    `which` has each sample's place in `stores`, and `places` has the shape samples × fields × place. The
     result is `None` if any sample is large, damaged or not in a local file, or if there are too many files.
     """
-    starts = np.maximum(places[:, :, 0].min(1) - CHECKED_BYTES, 0)
-    firsts = places[:, :, 0] - starts[:, None]
-    lasts = firsts + places[:, :, 1]
-    if lasts.max() > _SMALL:
+    offsets, sizes, *checksums = np.ascontiguousarray(places.T)
+    starts = np.maximum(offsets.min(0) - CHECKED_BYTES * len(checksums), 0)
+    firsts = offsets - starts
+    lengths = (lasts := firsts + sizes).max(0)
+    if lengths.max() > _SMALL or (spans := _read_local(stores, which, starts, lengths)) is None:
         return None
-    sizes = lasts.max(1).tolist()
-    if (spans := _read_local(stores, store_keys, starts.tolist(), sizes)) is None:
-        return None
-    for field in range(places.shape[1]) if places.shape[2] > 2 else ():
-        headers = _slices(spans, np.maximum(firsts[:, field] - CHECKED_BYTES, 0), firsts[:, field])
-        if list(map(zlib.crc32, headers)) != places[:, field, 2].tolist():
+    for first, expected in zip(firsts, checksums[0].tolist(), strict=True) if checksums else ():
+        if (
+            list(map(zlib.crc32, _slices(spans, np.maximum(first - CHECKED_BYTES, 0), first, lengths)))
+            != expected
+        ):
             return None
-    traffic.get().read += int(places[:, :, 1].sum())
-    return [_slices(spans, first, last) for first, last in zip(firsts.T, lasts.T, strict=True)]
+    traffic.get().read += int(sizes.sum())
+    return [list(_slices(spans, first, last, lengths)) for first, last in zip(firsts, lasts, strict=True)]
 
 
-def read_each(stores: Sequence[Store], offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-    """Read one range of bytes from each store."""
-    distinct = dict(zip(map(id, stores), stores, strict=True))
-    if (found := _read_local(distinct, map(id, stores), offsets, sizes)) is not None:
-        traffic.get().read += sum(sizes)
+def read_each(stores: Sequence[Store], which: Numbers, offsets: Numbers, sizes: Numbers) -> list[bytes]:
+    """Read some ranges of bytes, each from the store at its place in `which`."""
+    if (found := _read_local(stores, which, offsets, sizes)) is not None:
+        traffic.get().read += int(sizes.sum())
         return found
-    return [
-        store.read_fields([(at, size)])[0] for store, at, size in zip(stores, offsets, sizes, strict=True)
-    ]
+    ranges = zip(which.tolist(), offsets.tolist(), sizes.tolist(), strict=True)
+    return [stores[store].read_fields([(at, size)])[0] for store, at, size in ranges]
 
 
 def _read_local(
-    stores: Mapping[Any, Store], keys: Iterable[Any], offsets: Sequence[int], sizes: Sequence[int]
+    stores: Sequence[Store], which: Numbers, offsets: Numbers, sizes: Numbers
 ) -> list[bytes] | None:
-    """Read a range from the store of each key, or return `None` unless they are a few sound local files."""
-    are_too_many = len(stores) > 1 and len(stores) > min(_CACHED_FILES, _most_descriptors())
-    if are_too_many or set(map(type, stores.values())) != {LocalFile}:
+    """Do the same, or return `None` unless the stores are a few sound local files."""
+    are_too_many = len(stores) > 1 and len(set(stores)) > min(_CACHED_FILES, _most_descriptors())
+    if are_too_many or set(map(type, stores)) != {LocalFile}:
         return None
     try:
-        files = {key: _open_cached(cast(LocalFile, store)) for key, store in stores.items()}
-        held = {key: file.descriptor() for key, file in files.items()}
-        fds = map({key: descriptor.fd for key, descriptor in held.items()}.__getitem__, keys)
-        found = list(map(_pread, fds, sizes, offsets))
-        for file in files.values():
+        files = [_open_cached(cast(LocalFile, store)) for store in stores]
+        held = [file.descriptor() for file in files]
+        fds = np.array([descriptor.fd for descriptor in held])[which]
+        found = list(map(_pread, fds.tolist(), sizes.tolist(), offsets.tolist()))
+        for file in set(files):
             file.check_unchanged()
     except (OSError, ShardError):
         return None  # reading them one by one says which file has failed
-    return found if sum(map(len, found)) == sum(sizes) else None
+    return found if sum(map(len, found)) == sizes.sum() else None
 
 
-def _slices(spans: list[bytes], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[bytes]:
+def _slices(spans: list[bytes], starts: Numbers, stops: Numbers, lengths: Numbers) -> Iterable[bytes]:
+    """Samples that are alike need only one slice between them, which takes less than half the time."""
+    if starts.min() == starts.max() and (is_last := (stops == lengths).all()) | (stops.min() == stops.max()):
+        return map(itemgetter(slice(int(starts[0]), None if is_last else int(stops[0]))), spans)
     return [
         span[start:stop] for span, start, stop in zip(spans, starts.tolist(), stops.tolist(), strict=True)
     ]

@@ -8,10 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
-
-import numpy as np
 
 from shardpipes._errors import ShardError, shown
 from shardpipes._formats.catalog import FieldNames, unpack_record
@@ -21,7 +18,7 @@ from shardpipes._io.stores import Store, read_small
 from shardpipes._model.blocks import Items
 from shardpipes._model.columns import Columns, Values, as_columns
 from shardpipes._model.item import Deferred, Download, Form, Move, Origin, locate
-from shardpipes._model.reference_table import Origins, data_of, forms_of, origins_of
+from shardpipes._model.reference_table import Origins, forms_of, origins_of, records_of
 
 _FEW = 7
 """Up to this many samples are read sooner one by one than together."""
@@ -41,11 +38,11 @@ def label_columns(origins: Sequence[Origin]) -> dict[str, list[Any]] | None:
     if type(origins) is not Origins:
         columns = as_columns(list(map(labels, origins)))
         return columns and columns.fields  # type: ignore[return-value]
-    names = origins.names
-    fields = {"__key__": origins.keys, "__url__": list(map(attrgetter("shown_url"), names))}
-    if len(has_source := {one.source is not None for one in set(names)}) > 1:
-        return None
-    return fields | {"__source__": [_shown(one.source) for one in names]} if True in has_source else fields
+    names = origins.names.items()
+    fields = {"__key__": origins.keys, "__url__": origins.each({at: _shown(one.url) for at, one in names})}
+    if not (sources := {at: _shown(one.source) for at, one in names if one.source is not None}):
+        return fields
+    return fields | {"__source__": origins.each(sources)} if len(sources) == len(names) else None
 
 
 class StoredSample(Deferred):
@@ -93,17 +90,14 @@ class PackedSample:
 
     def _load_alike(self, items: Items) -> Columns | None:
         """Read small samples that have the same fields with one call each, or give `None` for any others."""
-        forms, records = forms_of(items), data_of(items)
-        stores = {
-            form: form.store for form in set(forms) if type(form) is PackedSample and form.names == self.names
-        }
-        # The records of an index are longer than others.
-        if not stores.keys() >= set(forms) or len(set(map(len, records))) > 1:
+        forms, which = forms_of(items)
+        if not all(type(form) is PackedSample and form.names == self.names for form in forms):
             return None
-        places = np.frombuffer(b"".join(records), "<i8").reshape(len(items), len(self.names), -1)
-        if (fields := label_columns(origins_of(items))) is None or not (
-            columns := read_small(stores, forms, places)
-        ):
+        # The records of an index are longer than others.
+        if (records := records_of(items)) is None or (fields := label_columns(origins_of(items))) is None:
+            return None
+        places = records.reshape(len(records), len(self.names), -1)
+        if (columns := read_small([form.store for form in forms], which, places)) is None:
             return None
         return Columns(fields | dict(zip(self.names, columns, strict=True)))
 

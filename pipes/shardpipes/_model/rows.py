@@ -5,26 +5,38 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardpipes._errors import SampleError, ShardError
 from shardpipes._formats.rows.partitions import partitions_of
 from shardpipes._formats.rows.row_format import (
     UNREADABLE,
-    Record,
+    Block,
+    Records,
     RowFormat,
     Rows,
     UnreadableRows,
-    unpacked_records,
 )
 from shardpipes._io.stores import LocalFile, Store
 from shardpipes._model.blocks import Items
 from shardpipes._model.columns import Columns, Values, as_columns
 from shardpipes._model.item import Deferred, Download, Form, Move, Origin, locate
-from shardpipes._model.reference_table import data_of, forms_of, origins_of, urls_of
+from shardpipes._model.reference_table import (
+    Heading,
+    Names,
+    References,
+    forms_of,
+    origins_of,
+    records_of,
+    urls_of,
+)
 from shardpipes._model.references import label_columns, labels
+
+_FIRST = np.zeros(1, np.intp)
 
 
 class BrokenRow(NamedTuple):
@@ -33,9 +45,15 @@ class BrokenRow(NamedTuple):
     error: SampleError
 
 
+def references_to(block: Block, row_format: RowFormat, names: Names, first_uid: int) -> References:
+    """Return the rows of a block that has a store."""
+    heading = Heading(names._replace(record_length=3), StoredRows(row_format, cast(Store, block.contents)))
+    return References.of_shard([heading], 0, first_uid, block.numbers, block.records)
+
+
 @dataclass(eq=False, slots=True)
 class StoredRows:
-    """The form that the rows of one store share. An item's data is the row's `Record`."""
+    """The form that the rows of one store share. An item's data is the bytes of the row's record."""
 
     row_format: RowFormat
     store: Store
@@ -47,16 +65,14 @@ class StoredRows:
     def may_be_spooled(self) -> bool:
         return type(self.store) is not LocalFile
 
-    def load(self, origin: Origin, data: Record) -> Any:
+    def load(self, origin: Origin, data: bytes) -> Any:
         try:
-            [sample] = _samples(self.row_format, [origin], [self.store], [data])
+            [sample] = _samples(self.row_format, [origin], [self.store], _FIRST, _record_in(data))
         except ShardError as error:
             locate(error, self.row_format.stage_name, origin)
             raise
         except UNREADABLE as error:
-            broken = SampleError(
-                f"{self.row_format.unit} {unpacked_records([data])[2][0]:,} cannot be read: {error}"
-            )
+            broken = SampleError(f"{self.row_format.unit} {_record_in(data)[0, 2]:,} cannot be read: {error}")
             locate(broken, self.row_format.stage_name, origin)
             if self.row_format.skips_bad_samples:
                 return BrokenRow(broken)
@@ -64,27 +80,31 @@ class StoredRows:
         return sample
 
     def load_all(self, items: Items) -> Values:
-        forms: list[Any] = forms_of(items)
-        if all(type(form) is StoredRows and form.row_format == self.row_format for form in set(forms)):
+        forms, which = forms_of(items)
+        if all(type(form) is StoredRows and form.row_format == self.row_format for form in forms):
             with suppress(ShardError, *UNREADABLE):  # loading them one by one shows which is at fault
-                stores = list(map(attrgetter("store"), forms))
-                return _samples(self.row_format, origins_of(items), stores, data_of(items))
+                stores = [form.store for form in forms]
+                return _samples(self.row_format, origins_of(items), stores, which, records_of(items))
         return Deferred.load_all(items)
 
-    def view(self, origin: Origin, data: Record) -> Any:
+    def view(self, origin: Origin, data: bytes) -> Any:
         return _read_only(self.load(origin, data))
 
     def view_all(self, items: Items) -> list[Any] | None:
-        are_rows = set(map(type, forms_of(items))) == {StoredRows}
+        are_rows = set(map(type, forms_of(items)[0])) == {StoredRows}
         return list(map(_read_only, self.load_all(items))) if are_rows else None
 
-    def downloads(self, origin: Origin, data: Record) -> list[tuple[Download, Origin]]:
+    def downloads(self, origin: Origin, data: bytes) -> list[tuple[Download, Origin]]:
         return []
 
-    def detached(self, data: Record, move: Move) -> tuple[Form, Any]:
-        [place], [size], _ = unpacked_records([data])
+    def detached(self, data: bytes, move: Move) -> tuple[Form, Any]:
+        [[place, size, _]] = _record_in(data).tolist()
         moved = self.store if type(self.store) is UnreadableRows else move(self.store, [(place, size)])
         return self if moved is self.store else StoredRows(self.row_format, moved), data
+
+
+def _record_in(data: bytes) -> Records:
+    return np.frombuffer(data, np.int64)[None]
 
 
 def _read_only(sample: Any) -> Any:
@@ -92,9 +112,13 @@ def _read_only(sample: Any) -> Any:
 
 
 def _samples(
-    row_format: RowFormat, origins: Sequence[Origin], stores: Sequence[Store], records: Sequence[Record]
+    row_format: RowFormat,
+    origins: Sequence[Origin],
+    stores: Sequence[Store],
+    which: NDArray[np.intp],
+    records: Any,
 ) -> Values:
-    rows = row_format.read_rows(stores, records)
+    rows = row_format.read_rows(stores, which, records)
     if any(map(partitions_of, urls_of(origins))):
         rows = _with_partitions(rows, origins, row_format)
     if isinstance(rows, list) and len(rows) > 1 and (columns := as_columns(rows)) is not None:

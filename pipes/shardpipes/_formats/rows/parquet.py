@@ -7,9 +7,10 @@ time and they go into the spool in Arrow's own format, from which a worker takes
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,18 @@ from numpy.typing import NDArray
 
 from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
-from shardpipes._formats.rows.arrow_values import arrow, values_of
+from shardpipes._formats.rows.arrow_values import arrow, single_values, values_of
 from shardpipes._formats.rows.row_format import (
     UNREADABLE,
     Block,
     Blocks,
     Pieces,
-    Record,
+    Records,
     RowFormat,
     Rows,
     Selection,
     open_alone,
-    packed_records,
-    unpacked_records,
+    records_from,
 )
 from shardpipes._formats.rows.row_groups import RowGroups
 from shardpipes._formats.rows.shard_file import CHUNK_BYTES, LARGEST_REQUEST, ShardFile
@@ -51,6 +51,8 @@ class ArrowBlock:
         self.segments = list(segments)
         self._path = path
         self._batch: Any = None
+        self._names: tuple[str, ...] | None = None
+        self._readers: dict[str, Callable[[int], Any] | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrowBlock, (self._path,)
@@ -64,6 +66,17 @@ class ArrowBlock:
                 raise ShardError(f"its local copy {self._path!r} cannot be read: {error}") from None
             self._batch = batch if batch.num_rows > _FEW_ROWS else None
         return batch
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        self._names = self._names or tuple(self.batch().schema.names)
+        return self._names
+
+    def single_values(self, name: str) -> Callable[[int], Any] | None:
+        """Return a function from a row's place to its value in this column, if that is a simple one."""
+        if name not in self._readers and self._batch is not None and self.names.count(name) == 1:
+            self._readers[name] = single_values(self._batch.column(name))
+        return self._readers.get(name)
 
     def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
         """Return each row as an Arrow stream of its own, for a store that holds it elsewhere."""
@@ -107,25 +120,37 @@ class ParquetFormat(RowFormat):
     def store_in(self, segment: Segment) -> Store:
         return ArrowBlock(segment.path, [segment])
 
-    def read_rows(self, stores: Sequence[Store], records: Sequence[Record]) -> Rows:
-        places, sizes, _ = unpacked_records(records)
+    def read_rows(self, stores: Sequence[Any], which: NDArray[np.intp], records: Records) -> Rows:
+        places, sizes = records[:, 0].tolist(), records[:, 1].tolist()
+        are_mapped = set(map(type, stores)) == {ArrowBlock}
+        traffic.get().read += sum(sizes) * (type(stores[0]) is ArrowBlock)
+        columns: dict[str, Any] = {}
+        if are_mapped and len({store.names for store in stores}) == 1:
+            for name in stores[0].names:
+                readers = np.array([store.single_values(name) for store in stores], object)
+                with _naming_column(name):
+                    columns[name] = list(map(call, readers[which].tolist(), places)) if all(readers) else None
+            if None not in columns.values():
+                return columns
         rows = [
             store.batch().slice(place, 1)
-            if type(store) is ArrowBlock
+            if type(store := stores[at]) is ArrowBlock
             else _batch_in(store.read_fields([(place, size)])[0])
-            for store, place, size in zip(stores, places, sizes, strict=True)
+            for at, place, size in zip(which.tolist(), places, sizes, strict=True)
         ]
-        traffic.get().read += sum(sizes) * (type(stores[0]) is ArrowBlock)
         batch = arrow().concat_batches(rows)
-        columns = {}
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            try:
-                columns[name] = values_of(column, arrays=self.arrays)
-            except UNREADABLE as error:
-                raise ValueError(
-                    f"its column {name!r}, which `columns` can leave out, has failed: {error}"
-                ) from None
+            with _naming_column(name):
+                columns[name] = columns.get(name) or values_of(column, arrays=self.arrays)
         return columns
+
+
+@contextmanager
+def _naming_column(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UNREADABLE as error:
+        raise ValueError(f"its column {name!r}, which `columns` can leave out, has failed: {error}") from None
 
 
 class _RandomAccessFile(io.RawIOBase):
@@ -180,8 +205,8 @@ def _rows_in_groups(reader: Any) -> list[int]:
 def _block(batch: Any, start: int, numbers: NDArray[np.intp]) -> Block:
     chosen = batch if len(numbers) == batch.num_rows else batch.take(numbers - start)
     stream = _as_stream(chosen.replace_schema_metadata())
-    records = packed_records(np.arange(len(numbers)), sum(map(len, stream)) // len(numbers), numbers)
-    return Block(start + batch.num_rows, numbers.tolist(), records, stream)
+    records = records_from(np.arange(len(numbers)), sum(map(len, stream)) // len(numbers), numbers)
+    return Block(start + batch.num_rows, numbers, records, stream)
 
 
 class _PieceCollector(io.RawIOBase):

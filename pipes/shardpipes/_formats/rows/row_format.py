@@ -25,8 +25,8 @@ from shardpipes._io.disk.spool import Segment, Spool
 from shardpipes._io.stores import ByteRange, LocalCopy, Store
 from shardpipes._io.urls import Shard
 
-Record: TypeAlias = bytes
-"""Three packed numbers: where a row is in its store, its size, and the number by which an error names it."""
+Records: TypeAlias = NDArray[np.int64]
+"""Three numbers for each row: where it is in its store, its size, and the number that an error gives."""
 Rows: TypeAlias = list[dict[str, Any]] | dict[str, list[Any]]
 """The fields of several rows, either row by row or as a column for each field."""
 Pieces: TypeAlias = list[bytes | memoryview]
@@ -35,14 +35,8 @@ UNREADABLE = ValueError, OverflowError, RecursionError
 _EXTENSIONS = re.compile(rf"(?i)(\.(jsonl?|ndjson|txt|parquet))?({COMPRESSED})?$")
 
 
-def packed_records(places: ArrayLike, sizes: ArrayLike, numbers: ArrayLike) -> list[Record]:
-    table = np.stack(np.broadcast_arrays(places, sizes, numbers), axis=1).astype("<i8")
-    return table.view("V24")[:, 0].tolist()  # type: ignore[no-any-return]
-
-
-def unpacked_records(records: Sequence[Record]) -> list[list[int]]:
-    """Return the places, the sizes and the numbers."""
-    return np.frombuffer(b"".join(records), "<i8").reshape(-1, 3).T.tolist()  # type: ignore[no-any-return]
+def records_from(places: ArrayLike, sizes: ArrayLike, numbers: ArrayLike) -> Records:
+    return np.stack(np.broadcast_arrays(places, sizes, numbers), axis=1)
 
 
 class Selection(Protocol):
@@ -80,8 +74,8 @@ class Block(NamedTuple):
 
     stop: int
     """The number of rows in the file up to the end of the stretch."""
-    numbers: Sequence[int] = ()
-    records: Sequence[Record] = ()
+    numbers: NDArray[np.intp] = np.zeros(0, np.intp)
+    records: Records = np.zeros((0, 3), np.int64)
     contents: Store | Pieces = []  # noqa: RUF012 (it is never changed)
     """The store that has the rows, or else the bytes that must go into the spool for them."""
 
@@ -122,8 +116,11 @@ class RowFormat(ShardFormat):
         """Count the rows of a file, and note whatever helps to start in its middle, for an index."""
         raise NotImplementedError
 
-    def read_rows(self, stores: Sequence[Store], records: Sequence[Record]) -> Rows:
-        """Read and parse some rows, each from its own store. It may refuse rows that it takes one by one."""
+    def read_rows(self, stores: Sequence[Store], which: NDArray[np.intp], records: Records) -> Rows:
+        """Read and parse some rows, each from the store at its place in `which`.
+
+        It may refuse rows that it takes one by one.
+        """
         raise NotImplementedError
 
     def chosen_columns(self, names: Collection[str]) -> list[str]:
@@ -155,7 +152,7 @@ class RowFormat(ShardFormat):
         self, block: Block, allocate: Callable[[list[tuple[int, int]]], list[Segment] | None]
     ) -> Block:
         """Return the block with its rows in a store, unless `allocate` finds no room in the spool."""
-        if not block.numbers or not isinstance(block.contents, list):
+        if not len(block.numbers) or not isinstance(block.contents, list):
             return block
         if (segments := allocate([(0, sum(map(len, block.contents)))])) is None:
             return block

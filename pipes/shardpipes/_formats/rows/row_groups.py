@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from shardpipes._errors import ShardError
 from shardpipes._formats.rows.arrow_values import arrow
-from shardpipes._formats.rows.row_format import Block, Blocks, UnreadableRows, packed_records
+from shardpipes._formats.rows.row_format import Block, Blocks, UnreadableRows, records_from
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._io.disk import spool
 
@@ -108,7 +108,7 @@ class RowGroups:
             raise ShardError("one of its columns is encrypted. Choose the others with `columns`.")
         store = UnreadableRows(f"its row group {group} is damaged: {problem}")
         for lost in np.split(numbers, range(_MOST_BLOCK_ROWS, len(numbers), _MOST_BLOCK_ROWS)):
-            yield Block(int(lost[-1]) + 1, lost.tolist(), packed_records(0, 0, lost), store)
+            yield Block(int(lost[-1]) + 1, lost, records_from(0, 0, lost), store)
 
     def _pieces(self, group: int) -> Generator[tuple[Any, int], None, None]:
         """Give a group's rows a few at a time, with their size. Each read is sized by the one before it.

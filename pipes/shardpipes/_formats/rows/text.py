@@ -25,12 +25,11 @@ from shardpipes._formats.rows.row_format import (
     Block,
     Blocks,
     Pieces,
-    Record,
+    Records,
     RowFormat,
     Rows,
     Selection,
-    packed_records,
-    unpacked_records,
+    records_from,
 )
 from shardpipes._formats.rows.shard_file import CHUNK_BYTES, ShardFile
 from shardpipes._formats.rows.splitters import Spans, Splitter, Stretch, split_lines
@@ -100,8 +99,8 @@ class LinesFormat(RowFormat):
         catalog.pages = [msgpack.packb(bookmarks)]
         return catalog
 
-    def read_rows(self, stores: Sequence[Store], records: Sequence[Record]) -> Rows:
-        return self._parse(read_each(stores, *unpacked_records(records)[:2]))
+    def read_rows(self, stores: Sequence[Store], which: NDArray[np.intp], records: Records) -> Rows:
+        return self._parse(read_each(stores, which, records[:, 0], records[:, 1]))
 
     def waits_while_reading(self, shard: Shard) -> bool:
         return bool(protocol(shard.url) or re.search(f"{COMPRESSED}$", shard.url))
@@ -198,7 +197,7 @@ def _block(store: Store | None, wanted: Selection, scanned: _Scanned) -> Block:
     lines = stretch.newlines.searchsorted(starts) + start.lines + 1
     contents: Store | Pieces
     contents, offsets = (store, starts + start.offset) if store else _joined(stretch.data, starts, ends)
-    return Block(stop, numbers.tolist(), packed_records(offsets, ends - starts, lines), contents)
+    return Block(stop, numbers, records_from(offsets, ends - starts, lines), contents)
 
 
 def _extended(rest: bytes, reader: ChunkReader) -> tuple[bytes, str | None]:

@@ -21,7 +21,7 @@ from shardpipes._model.blocks import (
 from shardpipes._model.digests import item_identity
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import MASK, digest, draws, permutation
-from shardpipes._model.reference_table import References
+from shardpipes._model.reference_table import References, widened
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import is_same_position
 from shardpipes._stages.runtime.replay_check import ReplayCheck
@@ -133,19 +133,22 @@ def later_outputs(
     slots, inputs = _slots(seed, size, step, steps - step), np.arange(step, steps) + size - first
     done = min(start.given, steps) - step
     buffer[slots[:done]] = inputs[:done]
-    outputs = _exchanged(buffer, slots[done:], inputs[done:])
+    [outputs] = _exchanged(slots[done:], (buffer, inputs[done:]))
     if steps < start.given + wanted:  # the input has ended
         buffer = buffer[permutation(len(buffer), digest(seed, "drain"))][max(start.given - steps, 0) :]
     return np.concatenate([outputs, buffer])
 
 
-def _exchanged(buffer: NDArray[Any], slots: NDArray[np.intp], incoming: NDArray[Any]) -> NDArray[Any]:
-    """Put each incoming row into its slot in turn, and return what each has found there."""
-    outgoing, by_slot = buffer.take(slots, 0), np.sort(slots << 32 | np.arange(len(slots)))
+def _exchanged(slots: NDArray[np.intp], *pairs: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """For each buffer, put its incoming rows into their slots in turn, and give those that they replace."""
+    by_slot = np.sort(slots << 32 | np.arange(len(slots)))
     repeats = (by_slot[1:] >> 32 == by_slot[:-1] >> 32).nonzero()[0]
-    outgoing[by_slot[repeats + 1] & 0xFFFFFFFF] = incoming.take(by_slot[repeats] & 0xFFFFFFFF, 0)
-    buffer[slots] = incoming  # where a slot is repeated, the last value stays
-    return outgoing
+    earlier, later = by_slot[repeats] & 0xFFFFFFFF, by_slot[repeats + 1] & 0xFFFFFFFF
+    for buffer, incoming in pairs:
+        outgoing = buffer.take(slots, 0)
+        outgoing[later] = incoming.take(earlier, 0)
+        buffer[slots] = incoming  # where a slot is repeated, the last value stays
+        yield outgoing
 
 
 class _Buffer:
@@ -160,9 +163,9 @@ class _Buffer:
         self._terms = [0] * len(self._weights)
 
     def fill(self, items: Items) -> None:
-        self.items = items if type(items) is References else list(items)
+        self.items = References(items.table, items.headings) if type(items) is References else list(items)
         if self.digest is not None:
-            self._digests(range(len(items)), self.items)
+            self._digests(range(len(items)), items)
 
     def plan(self, slots: NDArray[np.intp]) -> None:
         """Set the slots of the next steps."""
@@ -178,9 +181,9 @@ class _Buffer:
             self.fill(taken(incoming[:1], np.zeros(self._size, np.intp)))
         items, start, self._done = self.items, self._done, self._done + count
         if type(items) is type(incoming) is References:
-            outgoing: Any = References(
-                _exchanged(items.table, self._slots[start : self._done], incoming.table)
-            )
+            items.table, _ = tables = widened([items.table, incoming.table])
+            slots, headings = self._slots[start : self._done], (items.headings, incoming.headings)
+            outgoing: Any = References(*_exchanged(slots, tables, headings))
         else:
             if type(items) is not list:
                 items, self._listed = list(items), self._slots.tolist()

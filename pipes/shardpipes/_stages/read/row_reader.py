@@ -6,13 +6,11 @@ import atexit
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
-
-import numpy as np
 
 from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
@@ -21,11 +19,9 @@ from shardpipes._formats.rows.row_format import (
     Block,
     Blocks,
     NoRows,
-    Record,
     RowFormat,
     Selection,
     key_prefix,
-    unpacked_records,
 )
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._formats.rows.text import LinesFormat
@@ -36,8 +32,8 @@ from shardpipes._model.blank_lines import BlankLines
 from shardpipes._model.blocks import (
     Items,
 )
-from shardpipes._model.reference_table import References, ShardNames
-from shardpipes._model.rows import StoredRows
+from shardpipes._model.reference_table import Names
+from shardpipes._model.rows import references_to
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._stages.read.interleave import OpenShard
 from shardpipes._stages.read.row_selection import selection_of
@@ -171,22 +167,18 @@ class RowReader:
     ) -> Iterator[Items]:
         shard, found = as_indexed_for(self._format, wanted.shard), Catalog()
         prefix = (self._has_long_keys and shard.key_prefix) or key_prefix(shard.url)
-        names = ShardNames(shard.url, wanted.source, prefix)
-        form_of: Any = lru_cache(1)(partial(StoredRows, self._format))
+        names = Names(shard.url, wanted.source, prefix)
         with self._log.naming(shard.url):
             try:
                 for block in blocks:
-                    found.count, numbers, records, store = self._format.spooled(block, self._wait_for_room)
+                    block = self._format.spooled(block, self._wait_for_room)
+                    found.count = block.stop
                     if self._run.blank_lines is not None:
-                        self._note_lines(
-                            self._run.blank_lines.setdefault(shard.url, BlankLines()), numbers, records
-                        )
-                    if numbers:
+                        self._note_lines(self._run.blank_lines.setdefault(shard.url, BlankLines()), block)
+                    if len(block.numbers):
                         has_given, self._log.guard.misses = True, 0
-                        del block
-                        yield References.of_shard(
-                            names, first_uid, np.array(numbers), None, form_of(store), records
-                        )
+                        yield references_to(block, self._format, names, first_uid)
+                    del block  # its bytes may leave the spool
             except Damage as damage:
                 found.damage = damage
         if found.damage is None and selection.stop is not None and found.count >= selection.stop:
@@ -194,7 +186,7 @@ class RowReader:
         note_count(found.count)
         self._log.finish(shard, found, found.count, has_given)
 
-    def _note_lines(self, blank: BlankLines, numbers: Sequence[int], records: Sequence[Record]) -> None:
+    def _note_lines(self, blank: BlankLines, block: Block) -> None:
         """In other formats a blank line means nothing, so their rows are paired by their numbers."""
-        if numbers and type(self._format) is LinesFormat:
-            blank.note(numbers, unpacked_records(records)[2])
+        if len(block.numbers) and type(self._format) is LinesFormat:
+            blank.note(block.numbers.tolist(), block.records[:, 2].tolist())

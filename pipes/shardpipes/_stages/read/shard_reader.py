@@ -6,13 +6,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import cache, partial
-from itertools import compress, count, islice
+from itertools import compress, count, groupby, islice
+from operator import attrgetter
 from typing import TypeAlias
 
 import numpy as np
 
 from shardpipes._errors import ShardError
-from shardpipes._formats.catalog import Catalog, places_in
+from shardpipes._formats.catalog import Catalog, FieldNames, PageArrays, places_in
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import IndexedRemoteShard, LocalShard, OpenedShard, SpooledShard
@@ -25,7 +26,7 @@ from shardpipes._model.blocks import (
     Items,
 )
 from shardpipes._model.item import Item
-from shardpipes._model.reference_table import References, ShardNames
+from shardpipes._model.reference_table import Heading, Names, References, widened
 from shardpipes._model.references import PackedSample, RemoteRecord, StoredSample
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.stream_info import Kind
@@ -34,7 +35,7 @@ from shardpipes._stages.read.shard_log import ShardLog
 from shardpipes._stages.runtime.node import Node
 
 _NAME_BYTES = 100
-_CATALOG_PAGES_AT_A_TIME = 4
+_CATALOG_PAGES_AT_A_TIME = 8
 _PAGE_BYTES = 32 << 10
 """Samples that are still arriving are taken only so far ahead, which delays nothing and wastes no request."""
 
@@ -113,7 +114,7 @@ class ShardReader:
         opening: Future[OpenedShard],
         note_count: Callable[[int], None],
     ) -> Iterator[Items]:
-        names, choices, given = ShardNames(wanted.shard.url, wanted.source), wanted.choices(), False
+        names, choices, given = Names(wanted.shard.url, wanted.source), wanted.choices(), False
         numbers = count()  # it ends up at the number of samples that the shard has
         with self._log.naming(names.url):
             opened = self._opener.wait(opening)
@@ -139,7 +140,7 @@ class ShardReader:
     def _arriving(
         self,
         opening: Future[OpenedShard],
-        names: ShardNames,
+        names: Names,
         first_uid: int,
         choices: Choices,
         numbers: Iterator[int],
@@ -153,7 +154,7 @@ class ShardReader:
                 yield (first_uid + number, names.origin(key), StoredSample, (store, fields)), size
 
     def _remote(
-        self, opened: IndexedRemoteShard, names: ShardNames, first_uid: int, choices: Choices
+        self, opened: IndexedRemoteShard, names: Names, first_uid: int, choices: Choices
     ) -> Iterator[tuple[Item, int]]:
         """The same for a remote shard that has an index. Each sample has a store of its own."""
         stores, uids = self._opener.remote_samples(opened), count(first_uid)
@@ -163,21 +164,39 @@ class ShardReader:
                 yield (uid, names.origin(key), RemoteRecord, (store, layouts[layout], record)), store.size
 
 
-def _references(opened: LocalShard, names: ShardNames, first_uid: int, choices: Choices) -> Iterator[Items]:
-    form_of = cache(partial(PackedSample, opened.store))
-    pages, start = opened.catalog.columns(), 0
-    while some := list(islice(pages, _CATALOG_PAGES_AT_A_TIME)):
-        keys, records = (sum(column, ()) for column in zip(*(page[::3] for page in some), strict=True))
-        forms = np.concatenate(
-            [
-                np.array([*map(form_of, layouts)])[np.frombuffer(which, np.uint8)]
-                for _, layouts, which, _ in some
-            ]
+def _references(opened: LocalShard, names: Names, first_uid: int, choices: Choices) -> Iterator[Items]:
+    headings: list[Heading] = []
+
+    @cache
+    def place_of(layout: FieldNames, numbers_in_a_place: int) -> int:
+        own = names._replace(record_length=numbers_in_a_place * len(layout))
+        headings.append(Heading(own, PackedSample(opened.store, layout)))
+        return len(headings) - 1
+
+    start = 0
+    for some in _neighbours(opened.catalog.arrays()):
+        places = [[place_of(layout, page.numbers_in_a_place) for layout in page.layouts] for page in some]
+        is_mixed = len(headings) > 1
+        which = (
+            np.concatenate([np.take(one, page.which) for one, page in zip(places, some, strict=True)])
+            if is_mixed
+            else 0
         )
-        numbers, start = np.arange(start, start + len(keys)), start + len(keys)
-        found = References.of_shard(names, first_uid, numbers, keys, forms, records)
-        del some, keys, records, forms
-        yield found if choices is None else found.taken(np.fromiter(choices, bool, len(found)).nonzero()[0])
+        rows = np.concatenate(widened([page.rows for page in some]))
+        found = References.of_shard(
+            headings, which, first_uid, np.arange(start, start := start + len(rows)), rows
+        )
+        found = found if choices is None else found.taken(np.fromiter(choices, bool, len(found)).nonzero()[0])
+        page = list(found) if some[0].is_wide else found  # it would widen a shuffle's whole buffer
+        some.clear()
+        del rows, found
+        yield page
+
+
+def _neighbours(pages: Iterator[PageArrays]) -> Iterator[list[PageArrays]]:
+    for is_wide, alike in groupby(pages, attrgetter("is_wide")):
+        while some := list(islice(alike, 1 if is_wide else _CATALOG_PAGES_AT_A_TIME)):
+            yield some
 
 
 def _small_pages(samples: Iterator[tuple[Item, int]]) -> Iterator[Items]:

@@ -30,6 +30,6 @@ def compacted(node: Node, blocks: Blocks) -> Blocks:
 
 
 def _moved(move: Compactor, items: Items, state_after: StateAfter) -> Block:
-    if spooled := {form for form in set(forms_of(items)) if getattr(form, "may_be_spooled", False)}:
+    if spooled := {form for form in forms_of(items)[0] if getattr(form, "may_be_spooled", False)}:
         items = [detached(item, move) if item[2] in spooled else item for item in items]
     return items, state_after

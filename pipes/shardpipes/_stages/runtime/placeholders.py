@@ -7,8 +7,8 @@ from shardpipes._model.blocks import (
     Blocks,
     part_of,
 )
-from shardpipes._model.item import Excluded, State
-from shardpipes._model.reference_table import forms_of, origins_of, with_placeholders
+from shardpipes._model.item import State
+from shardpipes._model.reference_table import origins_of, placeholders_in, with_placeholders
 from shardpipes._plan.exclusions import DropStage
 from shardpipes._stages.runtime.compaction import compacted
 from shardpipes._stages.runtime.context import Context
@@ -46,7 +46,7 @@ class DropPlaceholders(DropStage, OneForOne):
 
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         for block in node.input.blocks(context, state):
-            if Excluded not in (forms := forms_of(block[0])):
+            if (flags := placeholders_in(block[0])) is None:
                 yield block
-            elif kept := [at for at, form in enumerate(forms) if form is not Excluded]:
+            elif kept := [at for at, is_placeholder in enumerate(flags) if not is_placeholder]:
                 yield part_of(block, kept)

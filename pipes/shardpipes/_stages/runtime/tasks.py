@@ -12,9 +12,9 @@ from typing import Any
 
 from shardpipes._errors import PipeError
 from shardpipes._model.blocks import Block, Cursor, Items, StateAfter, joined, part_of, taken
-from shardpipes._model.item import Excluded, Form, State, locate
+from shardpipes._model.item import Form, State, locate
 from shardpipes._model.lists import Chunk, ChunkRows
-from shardpipes._model.reference_table import forms_of, origins_of
+from shardpipes._model.reference_table import origins_of, placeholders_in
 from shardpipes._plan.program import Program
 from shardpipes._stages.runtime.context import Message, Report, Run
 from shardpipes._stages.runtime.meter import Clock
@@ -106,9 +106,9 @@ class Feed:
 
     def next_task(self, count: int, seconds: float) -> Task:
         """Take up to `count` items. After so many seconds, take only what completes a chunk."""
-        if count == 1 and not (seconds or self._has_placeholders):  # nothing is read ahead, so nothing waits
-            if (block := self._source.take(1)) is not None:
-                return Task(self.program, self._key, [block[0][0]], block[1], [])
+        is_alone = count == 1 and not (seconds or self._has_placeholders)  # no report has to wait then
+        if is_alone and (block := self._source.take(1)) is not None:
+            return Task(self.program, self._key, [block[0][0]], block[1], [])
         run, unit, deadline = self._run, self.program.chunk_size or 1, perf_counter() + seconds
         parts, states, self._count, self._ahead = [], InputStates(), 0, []
         self._outer, run.report_to = run.report_to, self._hold
@@ -142,8 +142,8 @@ class Feed:
 
     def _without_placeholders(self, block: Block) -> Iterator[Block]:
         stop = 0
-        for is_placeholder, forms in groupby(forms_of(block[0]), lambda form: form is Excluded):
-            part = part_of(block, range(stop, stop := stop + len(list(forms))))
+        for is_placeholder, run in groupby(placeholders_in(block[0]) or [False] * len(block[0])):
+            part = part_of(block, range(stop, stop := stop + len(list(run))))
             if is_placeholder:
                 self._ahead.append((self._count, part))
             else:
