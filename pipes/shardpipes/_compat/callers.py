@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from shardpipes._errors import GraphError
+from shardpipes._stages.order.split import is_being_dealt
 
 ACCELERATE_SKIPPER = "accelerate.data_loader:SkipDataLoader.__iter__"
 TRAINER_RUN = "lightning.pytorch.trainer.trainer:Trainer._run"
@@ -24,7 +25,6 @@ SPLITTERS = {
     "webdataset.shardlists:split_by_node": {"ranks"},
     "webdataset.shardlists:split_by_worker": {"workers"},
     "torch.utils.data.datapipes.iter.sharding:ShardingFilterIterDataPipe.__iter__": {"ranks", "workers"},
-    "shardpipes._stages.order.split:Split._deal_items": {"ranks"},
 }
 """The functions that split a dataset which they iterate, each with the readers that it splits among."""
 
@@ -56,7 +56,7 @@ def find_caller(*names: str) -> FrameType | None:
 
 def is_split_by_a_caller() -> bool:
     """Return whether one of the callers divides what it reads among the ranks."""
-    return any("ranks" in SPLITTERS.get(name, ()) for name, _ in callers())
+    return is_being_dealt.get() or any("ranks" in SPLITTERS.get(name, ()) for name, _ in callers())
 
 
 def batches_to_skip() -> int:

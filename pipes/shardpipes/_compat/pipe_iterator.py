@@ -32,14 +32,12 @@ from shardpipes._migrations.states import upgraded
 from shardpipes._model.item import Origin, State
 from shardpipes._plan.fingerprint import difference, fingerprint
 from shardpipes._plan.validate import refuse_unsplit
+from shardpipes._stages.order.split import is_being_dealt
 from shardpipes._stages.runtime.context import Context
 
 FORMAT = "shardpipes-iterator"
 VERSION = 3
 """The versions are those of a loader's state."""
-
-_COUNTED_BY_RANK = {"header", "slice", "with_epoch", "with_length", "resample", "zip", "mux", "concat"}
-"""Stages that count a rank's items, and so would give other results if each worker acted as a rank."""
 
 
 def refuse_wrong_caller(pipe: Pipe, world_size: int, num_workers: int = 1) -> None:
@@ -49,13 +47,17 @@ def refuse_wrong_caller(pipe: Pipe, world_size: int, num_workers: int = 1) -> No
         refuse_trainer_of_groups(loop.f_locals["self"])
     is_split_among = {"ranks": info_of(pipe).split and world_size > 1, "workers": num_workers > 1}
     splits = {readers for readers, is_split in is_split_among.items() if is_split}
-    for name, frame in callers() if splits else ():
-        twice = splits & SPLITTERS.get(name, set())
-        if twice and getattr(frame.f_locals.get("self"), "num_of_instances", None) != 1:
+    others = [
+        (name.removesuffix(".__iter__"), SPLITTERS[name])
+        for name, frame in (callers() if splits else ())
+        if name in SPLITTERS and getattr(frame.f_locals.get("self"), "num_of_instances", None) != 1
+    ]
+    for name, among in others + [("a later sharding_filter", {"ranks"})] * is_being_dealt.get():
+        if twice := splits & among:
             raise GraphError(
-                f"This pipe splits itself among {min(twice)}, and {name.removesuffix('.__iter__')} would "
-                "split it again, which loses data. Read it with sp.DataLoader2, which accelerator.prepare "
-                "takes as it is. For Hugging Face's Trainer, use shardpipes.huggingface.ShardTrainer."
+                f"This pipe splits itself among {min(twice)}, and {name} would split it again, which loses "
+                "data. Read it with sp.DataLoader2, which accelerator.prepare takes as it is. For Hugging "
+                "Face's Trainer, use shardpipes.huggingface.ShardTrainer."
             )
 
 
@@ -161,7 +163,7 @@ class PipeIterator(Iterator[Any]):
             )
         if num_workers == 1:
             return self._pairs_in(context)
-        counts_by_rank = any(stage_of(part).name in _COUNTED_BY_RANK for part in pipes_in(pipe))
+        counts_by_rank = any(stage_of(part).counts_a_ranks_items for part in pipes_in(pipe))
         if info.split and info.remote and not context.counted and not counts_by_rank:
             # Each worker acts as a rank of its own, so that it downloads only its share of the shards.
             rank, world_size = context.rank * num_workers + worker, context.world_size * num_workers

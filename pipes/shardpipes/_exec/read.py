@@ -27,8 +27,7 @@ def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[A
         is_resized=bool(context.resizes),
         is_earlier=context.is_from_an_earlier_format,
     )
-    seeds_globals = any(node.stage.behaviour.seeds_globals for node in plan.root.walk())
-    guard = globals_kept if seeds_globals else nullcontext
+    guard = globals_kept if plan.root.upstream.seeds_globals else nullcontext
     stream = with_downloads(build(plan.root), context, state)
     counts = traffic.get() if context.run.meter is None else context.run.meter.traffic
     while True:

@@ -39,7 +39,7 @@ class PageArrays(NamedTuple):
     @property
     def is_wide(self) -> bool:
         """Whether it has so many fields or so long a key that no other rows should be padded to match."""
-        return self.rows.shape[1] > _WIDEST_ROW // 8 + 1
+        return len(self.rows[0]) > _WIDEST_ROW // 8 + 1
 
 
 @dataclass

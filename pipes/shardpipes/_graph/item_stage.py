@@ -90,5 +90,9 @@ class BatchItemError(SampleError):
         self.index = index
 
 
+def is_a_users_filter(stage: Stage) -> bool:
+    return isinstance(stage, ItemStage) and stage.only_filters and bool(stage.functions)
+
+
 def failures_dropped(skip: Skip | None) -> Drops:
     return Drops.NOTHING if skip is None else Drops.BAD_ITEMS

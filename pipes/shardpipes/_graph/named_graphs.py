@@ -14,8 +14,6 @@ from shardpipes._graph.registry import definition
 F = TypeVar("F", bound=Callable[..., Pipe])
 
 _GROUP = "shardpipes.graphs"
-_ADDED_SINCE_FIRST_RELEASE = "shardgraphs.conversations.conversations", "shardgraphs.preferences.preferences"
-"""A program may have had a graph of its own under such a name first, so it may still take the name."""
 _builders: dict[str, Callable[..., Pipe]] = {}
 
 
@@ -27,7 +25,7 @@ def register_graph(name: str) -> Callable[[F], F]:
     def decorate(builder: F) -> F:
         owners = [f"{point.module}.{point.attr}" for point in entry_points(group=_GROUP, name=name)]
         owner = definition(_builders[name]) if name in _builders else next(iter(owners), None)
-        if owner not in (None, definition(builder), *_ADDED_SINCE_FIRST_RELEASE):
+        if owner not in (None, definition(builder)):
             raise GraphError(f"The graph name {name!r} is taken by {owner}. Choose another.")
         _builders[name] = builder
         return builder

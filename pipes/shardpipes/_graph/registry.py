@@ -14,22 +14,6 @@ from shardpipes._graph.pipe import Pipe, Recipe
 F = TypeVar("F", bound=Callable[..., Any])
 
 _owners: dict[str, str] = {}
-_ADDED_LATER = frozenset(
-    [
-        "exclude",
-        "explain",
-        "keys_at",
-        "load_by_extension",
-        "load_jsonl",
-        "load_lines",
-        "load_parquet",
-        "map_batches",
-        "replicate",
-        "scan",
-        "split_by_key",
-    ]
-)
-"""A program may have had a stage of its own under one of these names first, so it may still take the name."""
 
 
 def definition(target: Any) -> str:
@@ -41,8 +25,7 @@ def register(name: str, method: Callable[..., Any], owner: str) -> None:
     """Add a method to `Pipe`, unless another `owner` has taken its name."""
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name[0] == "_":
         raise GraphError(f"{name!r} cannot name a stage: it must be able to name a public method.")
-    gives_way = name in _ADDED_LATER and _owners.get(name, "").startswith("shardpipes.")
-    if hasattr(Pipe, name) and _owners.get(name) != owner and not gives_way:
+    if hasattr(Pipe, name) and _owners.get(name) != owner:
         raise GraphError(f"The name {name!r} is taken by {_owners.get(name, 'Pipe')}. Choose another.")
     _owners[name] = owner
     setattr(Pipe, name, method)

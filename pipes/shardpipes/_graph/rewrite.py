@@ -35,9 +35,11 @@ def rewritten(pipe: Pipe, replacement: Callable[[Pipe], Pipe | None]) -> Pipe:
     return as_class(type(pipe), for_evaluation(made) if pipe._info.is_for_evaluation else made)
 
 
-def without(pipe: Pipe, name: str) -> Pipe:
-    """The graph without the stages that have this name."""
-    return rewritten(pipe, lambda part: without(part._inputs[0], name) if part._stage.name == name else None)
+def without(pipe: Pipe, is_unwanted: Callable[[Stage], bool]) -> Pipe:
+    """The graph without some of its stages."""
+    return rewritten(
+        pipe, lambda part: without(part._inputs[0], is_unwanted) if is_unwanted(part._stage) else None
+    )
 
 
 def flattened(pipe: Pipe, stage: Stage, inputs: Sequence[Pipe]) -> Pipe:

@@ -109,6 +109,10 @@ class Stage:
     """Whether it keeps one of several parts of its input, which must never share an item."""
     streamed_inputs: int | None = None
     """How many of its inputs it takes items from, if the later ones are tables to look in."""
+    counts_a_ranks_items: bool = False
+    """Whether it would give other items if each worker of another loader acted as a rank."""
+    counts_laps: bool = False
+    """Whether its state has the number of the lap that it is in."""
     makes_several_passes: bool = False
     """Whether it reads an input again, or reads its inputs one after another."""
     reads_parts_of_shards: bool = True
@@ -144,6 +148,10 @@ class Stage:
     def fused_with(self, earlier: Stage) -> Stage | None:
         """A single stage that does the work of the `earlier` one and of this one, if there is any."""
         return None
+
+    @property
+    def is_a_shuffle(self) -> bool:
+        return self.reorders and self.behaviour.effect is Effect.PASSES
 
 
 @dataclass

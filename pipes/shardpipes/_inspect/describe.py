@@ -11,8 +11,6 @@ from shardpipes._model.stream_info import Kind
 from shardpipes._plan.nodes import nodes_of
 from shardpipes._plan.validate import is_divided
 
-_SHUFFLES = "detshuffle", "resample"
-
 
 class Description(NamedTuple):
     """What `describe` has found."""
@@ -40,6 +38,6 @@ def describe(source: Any) -> Description:
         starts = [part for part in parts if stage_of(part).behaviour.effect is Effect.LISTS]
         may_be_dicts = any(info_of(part).kind is not Kind.SHARDS for part in starts)
         has_samples = may_be_dicts and isinstance(next(iter(source), None), Mapping)
-    shuffles = [info_of(part) for part in parts if stage_of(part).name in _SHUFFLES]
+    shuffles = [info_of(part) for part in parts if stage_of(part).reorders]
     is_shuffled = any(one.shard_format is info.shard_format is None or one.shard_format for one in shuffles)
     return Description(has_samples, is_divided(nodes_of(source)), has_samples and is_shuffled)

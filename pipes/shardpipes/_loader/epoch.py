@@ -13,9 +13,10 @@ from typing import Any, TypeAlias
 from shardpipes._errors import GraphError, PipeError, SampleError, StateError, plural
 from shardpipes._exec.read import read
 from shardpipes._exec.services.distributed import Ranks
+from shardpipes._graph.item_stage import is_a_users_filter
 from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, label_of, pipes_in, stage_of
 from shardpipes._graph.rewrite import without
-from shardpipes._graph.stage import Effect
+from shardpipes._graph.stage import Effect, ExcludeStage
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks import equal_steps
 from shardpipes._loader.ranks.position_exchange import PositionExchange
@@ -240,7 +241,7 @@ class Epoch:
 
     def _settings(self) -> dict[str, Any]:
         """Return what all ranks must agree on, in the order in which a difference is reported."""
-        filters = [label_of(part) for part in pipes_in(self._pipe) if stage_of(part).name == "filter"]
+        filters = [label_of(part) for part in pipes_in(self._pipe) if is_a_users_filter(stage_of(part))]
         return {
             "graph": fingerprint(self._pipe),
             "seed": self.start.seed,
@@ -268,7 +269,12 @@ class Epoch:
                 and self.start.exclusions.digest
             ):
                 # Without its exclusions, the graph has at least as many steps.
-                steps = common_length(without(self._pipe, "exclude"), self._ranks, self.context, proven=True)
+                steps = common_length(
+                    without(self._pipe, lambda stage: isinstance(stage, ExcludeStage)),
+                    self._ranks,
+                    self.context,
+                    proven=True,
+                )
             if steps is not None:
                 return equal_steps.Fixed(steps, may_drop=self._ranks.uneven == "drop")
         if self._rendezvous is None:
@@ -291,7 +297,7 @@ class Epoch:
         else:
             all_data = this_rank.for_all_data()
             # The last resort has no filters, since one that looks at the rank would drop everything here too.
-            sources = [(self._served, all_data), (without(self._pipe, "filter"), all_data)]
+            sources = [(self._served, all_data), (without(self._pipe, is_a_users_filter), all_data)]
             skip = padding_given
         for pipe, context in sources:
             found = True

@@ -8,7 +8,7 @@ only what is at hand: whatever may wait, fail or report happens between two bloc
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -114,6 +114,15 @@ def restated(block: Block, state_for: Callable[[int, State], State]) -> Block:
     """Return the block with the states that a function makes from each position and the input's state."""
     items, state_after = block
     return items, lambda at: state_for(at, state_after(at))
+
+
+def with_states(blocks: Blocks, state_for: Callable[[State], State]) -> Blocks:
+    """Give the same blocks, with the states that a function makes from theirs."""
+
+    def changed(items: Items, state_after: StateAfter) -> Block:
+        return items, lambda at: state_for(state_after(at))
+
+    return starmap(changed, blocks)
 
 
 def last_state(block: Block) -> State:

@@ -199,6 +199,23 @@ def widened(tables: list[Table]) -> list[Table]:
     ]
 
 
+def woven(parts: list[Any], places: Sequence[slice | NDArray[np.intp]], count: int) -> Items:
+    """Merge several runs of samples into one, in which those of each have the given places."""
+    if len(parts) == 1:
+        return parts[0]  # type: ignore[no-any-return]
+    if set(map(type, parts)) != {References}:
+        return _merged([np.fromiter(part, object, len(part)) for part in parts], places, count).tolist()  # type: ignore[no-any-return]
+    tables, headings = widened([part.table for part in parts]), [part.headings for part in parts]
+    return References(_merged(tables, places, count), _merged(headings, places, count))
+
+
+def _merged(arrays: list[NDArray[Any]], places: Sequence[Any], count: int) -> NDArray[Any]:
+    merged = np.empty((count, *arrays[0].shape[1:]), arrays[0].dtype)
+    for array, place in zip(arrays, places, strict=True):
+        merged[place] = array
+    return merged
+
+
 def with_placeholders(items: Items, keys: dict[int, str]) -> Items:
     """Put a placeholder at each of these positions. Its data is the key as the user has written it."""
     if type(items) is not References:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from shardpipes._graph.pipe import Pipe, info_of, inputs_of, label_of, salt_of, stage_of
-from shardpipes._graph.stage import BatchStage, Behaviour, Drops, Effect, ExcludeStage, Stage
+from shardpipes._graph.stage import BatchStage, Behaviour, Drops, Effect, ExcludeStage, SplitStage, Stage
+from shardpipes._io.urls import Shard
 from shardpipes._model.stream_info import StreamInfo
 from shardpipes._model.traversal import fold, inputs_first
 from shardpipes._plan.program import Program
@@ -40,6 +41,29 @@ class DownloadMode(enum.Enum):
     BY_WORKERS = "by the workers themselves"
 
 
+class Upstream(NamedTuple):
+    """What holds for a node or for any node ahead of it."""
+
+    is_endless: bool = False
+    has_mixture: bool = False
+    has_program: bool = False
+    has_object: bool = False
+    """It runs an object of the user's that has a state."""
+    has_users_iterator: bool = False
+    has_laps: bool = False
+    runs_only_once: bool = False
+    """No second stream of it may be read while the first is still open."""
+    seeds_globals: bool = False
+    drops_placeholders: bool = False
+    changes_shards: bool = False
+    """It does more to a list of shards than to reorder, repeat or split it."""
+    splits: tuple[SplitStage, ...] = ()
+    excludes: tuple[ExcludeStage, ...] = ()
+    holders: tuple[tuple[str, int], ...] = ()
+    """The label and the salt of each user's stage that may hold a sample from before it was excluded."""
+    damaged_shards: tuple[Shard, ...] = ()
+
+
 @dataclass
 class FusedStages(Stage):
     """The stage that stands for a program."""
@@ -53,7 +77,7 @@ class FusedStages(Stage):
 
 @dataclass(frozen=True, eq=False)
 class PlanNode:
-    """One step of a plan. The fields from `split` to `fast_paths` are the decisions of the passes."""
+    """One step of a plan. The fields from `split` to `upstream` are the decisions of the passes."""
 
     stage: Stage
     inputs: tuple[Self, ...]
@@ -80,13 +104,12 @@ class PlanNode:
     """How many earlier branches of the graph would make the same random draws as this node."""
     fast_paths: Mapping[str, str | None] = field(default_factory=dict)
     """By name, each fast path that could apply here, with the reason why it does not, or else `None`."""
+    upstream: Upstream = Upstream()  # noqa: RUF009 (it is a tuple)
 
     gives_references: bool = field(init=False)
     """Whether its items have yet to be loaded to become values."""
     depends_on_functions: bool = field(init=False)
     """Whether a change to a user's function can change its items in a way that its state would not show."""
-    stems_from_endless: bool = field(init=False)
-    """Whether it or any node ahead of it is endless."""
 
     def __post_init__(self) -> None:
         effect, drops = self.stage.behaviour[:2]
@@ -96,8 +119,6 @@ class PlanNode:
             n.depends_on_functions for n in self.inputs
         )
         object.__setattr__(self, "gives_references", references)
-        endless = self.info.endless or any(source.stems_from_endless for source in self.inputs)
-        object.__setattr__(self, "stems_from_endless", endless)
         # The state of a reader has a digest of its shards, so it does show every change.
         object.__setattr__(self, "depends_on_functions", bool(selected) and effect is not Effect.READS)
 

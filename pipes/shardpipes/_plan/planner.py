@@ -16,6 +16,7 @@ from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.place import IN_PROCESS, Target, place
 from shardpipes._plan.program import Program
 from shardpipes._plan.split import add_later_splits, choose_splits
+from shardpipes._plan.upstream import sum_up
 from shardpipes._plan.users_objects import note_users_objects
 from shardpipes._plan.validate import Problem, validate
 
@@ -64,4 +65,4 @@ def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
     root = defer_look_ups(root)
     root = note_users_objects(root)
     root = place(root, target)
-    return choose_fast_paths(root)
+    return sum_up(choose_fast_paths(root))

@@ -87,7 +87,11 @@ class Shuffle(Adapter):
             datapipe = with_shuffling(datapipe, self.enable)
         elif self.enable and not info_of(datapipe).shuffled:
             raise GraphError("the graph has no shuffle to turn on. Add .detshuffle(n).", stage="Shuffle")
-        return datapipe if self.enable or self.enable is None else without(datapipe, "detshuffle")
+        return (
+            datapipe
+            if self.enable or self.enable is None
+            else without(datapipe, lambda stage: stage.is_a_shuffle)
+        )
 
 
 class CacheTimeout(Adapter):

@@ -21,7 +21,6 @@ from shardpipes._exec.processes.shared_values import InSharedMemory, SerialisedV
 from shardpipes._exec.processes.watchdog import Watchdog
 from shardpipes._exec.processes.worker_pool import PassInterrupted, WorkerPool
 from shardpipes._exec.tasks import OrderedPool
-from shardpipes._graph.stage import Effect
 from shardpipes._model import batch_memory
 from shardpipes._model.item import Item, Origin, State, load, locate
 from shardpipes._model.keyed_random import digest
@@ -96,7 +95,7 @@ class Planner:
         batch_memory.allocator.set(self._arena.allocate)
         gc.set_threshold(50_000)  # references are many and hold no cycles, so frequent collection is wasted
         sys.setswitchinterval(0.0005)  # download threads need the GIL briefly, for every chunk
-        if any(node.effect in (Effect.ITERATES, Effect.OPAQUE) for node in self._root.walk()):
+        if self._root.upstream.has_users_iterator:
             self._watchdog.start()
         while True:
             try:

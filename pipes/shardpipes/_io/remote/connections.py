@@ -13,16 +13,17 @@ from urllib.parse import unquote, urlsplit
 import urllib3
 from urllib3 import connection
 
+from shardpipes._io.remote.http_options import Connection
 from shardpipes._io.remote.proxies import proxy_for
 from shardpipes._io.remote.stalls import StallDetector
 
 _CONNECTIONS = 64
 
 
-def pool_for(url: str, ca_bundle: str | None) -> urllib3.PoolManager:
+def pool_for(url: str, ca_bundle: str | None, wanted: Connection) -> urllib3.PoolManager:
     """Return this process's connection pool for the host of a URL."""
     parts = urlsplit(url)
-    return _pool(os.getpid(), parts.scheme, parts.netloc.rpartition("@")[2], ca_bundle)
+    return _pool(os.getpid(), parts.scheme, parts.netloc.rpartition("@")[2], ca_bundle, wanted)
 
 
 def login_headers(kind: str, url: str) -> dict[str, str]:
@@ -33,11 +34,18 @@ def login_headers(kind: str, url: str) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=16)  # the pool of a host that is no longer used closes its connections
-def _pool(pid: int, scheme: str, host: str, ca_bundle: str | None) -> urllib3.PoolManager:
+def _pool(pid: int, scheme: str, host: str, ca_bundle: str | None, wanted: Connection) -> urllib3.PoolManager:
     """Create a pool. `pid` is in the cache key because a fork must not use its parent's connections."""
     options: dict[str, Any] = {"maxsize": _CONNECTIONS, "ca_certs": ca_bundle or None}
-    if proxy := proxy_for(scheme, host):
+    if wanted.ssl is not True:
+        options |= (
+            {"ssl_context": wanted.ssl, "cert_reqs": wanted.ssl.verify_mode}
+            if wanted.ssl
+            else {"cert_reqs": "CERT_NONE"}
+        )
+    if proxy := proxy_for(scheme, host) if wanted.proxy is None else wanted.proxy:
         headers = login_headers("proxy_basic_auth", proxy)
+        headers |= {"proxy-authorization": wanted.proxy_login} if wanted.proxy_login else {}
         manager: urllib3.PoolManager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
     else:
         manager = urllib3.PoolManager(**options)

@@ -9,7 +9,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 from urllib.parse import urljoin, urlsplit
 
 import urllib3
@@ -18,14 +18,16 @@ from urllib3 import exceptions
 from shardpipes._errors import ShardError, summary
 from shardpipes._io import settings
 from shardpipes._io.remote.connections import login_headers, pool_for
+from shardpipes._io.remote.http_options import Connection, http_options
 from shardpipes._io.remote.rate_limits import requested_wait
 from shardpipes._io.remote.retries import Denied, Missing, Transient, changed, is_transient_status
 from shardpipes._io.remote.source import HEAD_BYTES, Chunks, Source, Stat
 from shardpipes._io.remote.stalls import Stalled
-from shardpipes._io.urls import Options, is_http
+from shardpipes._io.urls import is_http
 
 Address: TypeAlias = tuple[str, Mapping[str, str]]
 """The URL to request, and the headers to send with it."""
+Response: TypeAlias = urllib3.BaseHTTPResponse
 
 _NO_RETRIES = urllib3.Retry(None, connect=0, read=0, other=0, respect_retry_after_header=False)
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
@@ -33,27 +35,6 @@ _MAX_REDIRECTS = 10
 _PRIVATE_HEADERS = ("authorization", "proxy-authorization", "cookie", "host")
 _CHUNK = 256 << 10
 _SHORT_BODY = 4096
-
-
-class Response(Protocol):
-    """The part of an HTTP response that `HttpSource` uses."""
-
-    @property
-    def status(self) -> int: ...
-
-    @property
-    def reason(self) -> str | None: ...
-
-    @property
-    def headers(self) -> Mapping[str, str]: ...
-
-    def read(self, size: int, /) -> bytes:
-        """Read `size` bytes of the body. Fewer are returned only at its end."""
-
-
-def supports_options(options: Options) -> bool:
-    """Whether `HttpSource` can honour these options. Any option but `headers` needs fsspec's HTTP client."""
-    return set(options or ()) <= {"headers"}
 
 
 class HttpSource(Source):
@@ -67,7 +48,11 @@ class HttpSource(Source):
 
     @property
     def is_portable(self) -> bool:
-        return True
+        return isinstance(self._connection.ssl, bool)  # an `SSLContext` cannot be pickled
+
+    @property
+    def _connection(self) -> Connection:
+        return http_options(self.url, self.options).connection if is_http(self.url) else Connection()
 
     @property
     def is_identified_by_version(self) -> bool:
@@ -76,8 +61,8 @@ class HttpSource(Source):
 
     def address(self) -> Address:
         """Return the address at which a request starts, before any redirect."""
-        headers = dict((self.options or {}).get("headers", {}))
-        return self.url, login_headers("basic_auth", self.url) | headers
+        url, headers, _ = http_options(self.url, self.options)
+        return url, login_headers("basic_auth", self.url) | headers
 
     def try_stat(self) -> Stat:
         # This uses GET because a signed URL refuses HEAD. The response also shows whether ranges work.
@@ -135,7 +120,7 @@ class HttpSource(Source):
         """Send a request and follow its redirects. `check` may raise to reject the final response."""
         served_here = address is self._redirect
         for redirects in range(_MAX_REDIRECTS + 1):
-            withheld = bool(byte_range) and not served_here and self.expects_redirect(address[0])
+            withheld = bool(byte_range) and not served_here and _expects_redirect(address[0])
             own_headers = {"Range": byte_range} if byte_range and not withheld else {}
             own_headers["Accept-Encoding"] = "identity"
             with self.request(address[0], {**address[1], **own_headers}) as response:
@@ -160,14 +145,6 @@ class HttpSource(Source):
             url=self.url,
         )
 
-    def expects_redirect(self, url: str) -> bool:
-        """Whether to ask for this URL without a range at first, because it has the form of the Hub's.
-
-        The Hugging Face Hub may sign its redirect for the range of the request, and limits the rate of such
-        requests. A redirect that was asked for with no range serves all of them.
-        """
-        return "/resolve/" in urlsplit(url).path
-
     def is_redirect(self, response: Response) -> bool:
         return response.status in _REDIRECT_STATUSES and "Location" in response.headers
 
@@ -176,7 +153,7 @@ class HttpSource(Source):
         """Send one GET. If the connection fails, even in the body, raise `Transient` or `ShardError`."""
         seconds, response = settings.timeout(), None
         try:
-            response = pool_for(url, os.environ.get(self.ca_bundle_variable)).request(
+            response = pool_for(url, os.environ.get(self.ca_bundle_variable), self._connection).request(
                 "GET",
                 url,
                 headers=headers,
@@ -220,6 +197,15 @@ class HttpSource(Source):
         if isinstance(error, exceptions.LocationValueError):
             return ShardError("it is no valid URL.", url=self.url)
         return Transient(summary(error))
+
+
+def _expects_redirect(url: str) -> bool:
+    """Whether to ask for this URL without a range at first, because it has the form of the Hub's.
+
+    The Hugging Face Hub may sign its redirect for the range of the request, and limits the rate of such
+    requests. A redirect that was asked for with no range serves all of them.
+    """
+    return "/resolve/" in urlsplit(url).path
 
 
 def _size_and_version(response: Response) -> tuple[int | None, str | None]:

@@ -25,12 +25,8 @@ def source_of(shard: Shard, cancel: threading.Event | None = None) -> Source:
     if shard.listed:  # the store has worked, though perhaps in another process, such as the trainer
         for url in filter(None, [shard.url, shard.offsets]):
             hosts.note_working(url, shard.options)
-    if name in ("http", "https") and http.supports_options(shard.options):
+    if name in ("http", "https"):
         source_class = http.HttpSource
-    elif name in ("http", "https"):
-        from shardpipes._io.remote.fsspec_http import FsspecHttpSource  # aiohttp is slow to import
-
-        source_class = FsspecHttpSource
     elif name in ("s3", "s3a"):
         source_class = s3.S3Source if s3.supports_options(shard.options) else s3.S3fsSource
     elif name == "hf":

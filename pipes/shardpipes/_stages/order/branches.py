@@ -70,9 +70,13 @@ def salted_blocks(node: Node, salt: int | None, context: Context, state: State) 
     )
 
 
-def run_inputs(node: Node, context: Context, states: Sequence[State]) -> list[Stream]:
+def blocks_of_inputs(node: Node, context: Context, states: Sequence[State]) -> list[Blocks]:
     inputs = zip(node.inputs, branch_salts(node), states, strict=True)
-    return [one_by_one(salted_blocks(source, salt, context, state)) for source, salt, state in inputs]
+    return [salted_blocks(source, salt, context, state) for source, salt, state in inputs]
+
+
+def run_inputs(node: Node, context: Context, states: Sequence[State]) -> list[Stream]:
+    return list(map(one_by_one, blocks_of_inputs(node, context, states)))
 
 
 def input_lengths(node: Node, context: Context, salts: list[int | None]) -> list[int] | None:

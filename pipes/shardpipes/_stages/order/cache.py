@@ -87,7 +87,7 @@ class _Cache(Operator):
         first_epoch = _first_epoch(context)
         cached = self._stream_for(first_epoch)
         check, given = ReplayCheck.of(node, context), node.load_state(state, 0)
-        is_from_iterator = any(part.effect in (Effect.ITERATES, Effect.OPAQUE) for part in node.walk())
+        is_from_iterator = node.upstream.has_users_iterator
         position, source, source_position = max(given - 1, 0), None, 0
         while position < len(cached.items) or not cached.is_complete:
             if position < len(cached.items):

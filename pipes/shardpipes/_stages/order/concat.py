@@ -17,7 +17,7 @@ from shardpipes._graph.rewrite import flattened
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.blocks import (
     Blocks,
-    restated,
+    with_states,
 )
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
@@ -84,6 +84,7 @@ class _Concat(Operator):
     """One call of `concat`, which reads each input to its end before it starts the next."""
 
     name = "concat"
+    counts_a_ranks_items = True
     behaviour = Behaviour(Effect.RENUMBERS)
     makes_several_passes = True
     gives_blocks = True
@@ -93,7 +94,7 @@ class _Concat(Operator):
         context = with_own_places(context)
         for index in range(first, len(node.inputs)):
             blocks = salted_blocks(node.inputs[index], salts[index], context, before)
-            yield from map(partial(restated, state_for=partial(self._state, index)), blocks)
+            yield from with_states(blocks, partial(self._state, index))
             before = None
 
     def length(self, node: Node, context: Context) -> int | None:
@@ -126,7 +127,7 @@ class _Concat(Operator):
     def _salts(self, node: Node) -> list[int | None]:
         return branch_salts(node)
 
-    def _state(self, index: int, position: int, input_state: State) -> State:
+    def _state(self, index: int, input_state: State) -> State:
         return ConcatState(index, input_state)
 
     def _load_state(self, node: Node, state: State) -> ConcatState:
@@ -146,7 +147,7 @@ class _ConcatChain(_Concat):
     def _salts(self, node: Node) -> list[int | None]:
         return [None, *(digest(salt, index + 1) for added, salt in self.calls for index in range(added))]
 
-    def _state(self, index: int, position: int, input_state: State) -> State:
+    def _state(self, index: int, input_state: State) -> State:
         return index, input_state, "flat"
 
     def listed_after(self, inputs: int) -> list[int]:

@@ -78,6 +78,7 @@ class _Slice(Operator):
     input_is_endless: bool
     """An endless input always reaches `stop`, so the slice has a length even though its input has none."""
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
+    counts_a_ranks_items = True
     gives_blocks = True
 
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:
@@ -110,6 +111,7 @@ class _WithLength(Operator):
 
     declared: int
     name = "with_length"
+    counts_a_ranks_items = True
     behaviour = Behaviour(Effect.NONE)
     gives_blocks = True
 

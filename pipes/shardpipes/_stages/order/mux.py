@@ -12,16 +12,21 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.item import State, Stream
+from shardpipes._model.blocks import (
+    Blocks,
+    with_states,
+)
+from shardpipes._model.item import State
 from shardpipes._model.state import Count
 from shardpipes._stages.order.branches import (
+    blocks_of_inputs,
     branch_salts,
     combine,
     in_branch,
     input_lengths,
-    run_inputs,
     survey_inputs,
 )
+from shardpipes._stages.order.merge import Merge, Standing
 from shardpipes._stages.order.weighted_mux import weighted_mux
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node, Operator
@@ -76,22 +81,16 @@ class _Mux(Operator):
 
     shortest: bool
     name = "mux"
+    counts_a_ranks_items = True
     behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         count = len(node.inputs)
-        turn, ended, saved = node.load_state(state, MuxState(0, (), (None,) * count))
-        states = list(saved)
-        sources = run_inputs(node, context, states)
-        while len(ended) < (1 if self.shortest else count):
-            index, turn = turn, (turn + 1) % count
-            if index in ended:
-                continue
-            if (pair := next(sources[index], None)) is None:
-                ended = (*ended, index)
-            else:
-                item, states[index] = pair
-                yield item, MuxState(turn, ended, tuple(states))
+        turn, ended, states = node.load_state(state, MuxState(0, (), (None,) * count))
+        start = Standing(tuple(int(index < turn) for index in range(count)), states, ended)
+        blocks = Merge([1] * count, 0, self.shortest).blocks(blocks_of_inputs(node, context, states), start)
+        return with_states(blocks, lambda at: MuxState((at.latest + 1) % count, at.ended, at.states))
 
     def length(self, node: Node, context: Context) -> int | None:
         if (lengths := input_lengths(node, context, branch_salts(node))) is None:

@@ -16,7 +16,7 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.blocks import (
     Blocks,
     renumbered,
-    restated,
+    with_states,
 )
 from shardpipes._model.item import Item, State, Stream, reusable
 from shardpipes._model.keyed_random import digest, mix
@@ -83,6 +83,7 @@ class _Resample(Operator):
     draws: int | None
     seed: int
     name = "resample"
+    counts_a_ranks_items = True
     behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
     reorders = True
 
@@ -135,10 +136,6 @@ class CycleState(NamedTuple):
     input_state: State
 
 
-def in_lap(blocks: Blocks, lap: int) -> Blocks:
-    return map(partial(restated, state_for=lambda _, after: CycleState(lap, after)), blocks)
-
-
 @dataclass
 class Cycle(Operator):
     """Goes through its input `laps` times, or for ever if that is `None`."""
@@ -146,7 +143,7 @@ class Cycle(Operator):
     laps: int | None
     name = "cycle"
     behaviour = Behaviour(Effect.RENUMBERS)
-    makes_several_passes = True
+    makes_several_passes = counts_laps = True
     gives_blocks = True
 
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:
@@ -156,7 +153,7 @@ class Cycle(Operator):
         for lap in _numbers(first, self.laps):
             salt, lap_context = self._start_lap(node, replace(context, unwanted=max(unwanted, 0)), lap)
             is_empty = before is None
-            for block in in_lap(node.input.blocks(lap_context, before), lap):
+            for block in with_states(node.input.blocks(lap_context, before), partial(CycleState, lap)):
                 unwanted, is_empty = unwanted - len(block[0]), False
                 yield (renumbered(block[0], salt), block[1]) if lap else block
                 del block  # its bytes may leave the spool

@@ -33,6 +33,7 @@ class WithEpoch(Operator):
     size: int
     carries: bool
     name = "with_epoch"
+    counts_a_ranks_items = True
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
     changeable: ClassVar = {"stop": "size"}
     gives_blocks = True

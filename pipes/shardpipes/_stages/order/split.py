@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._graph.stage import Effect, SplitStage, objects_in
+from shardpipes._graph.stage import Effect, SplitStage
 from shardpipes._model.blocks import (
+    Block,
     Blocks,
     in_blocks,
 )
@@ -34,6 +36,7 @@ from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.replay_check import ReplayCheck, replay_failure
 from shardpipes._stages.runtime.survey import GIVEN, CannotSurvey, Progress, Survey, padded
 
+is_being_dealt = ContextVar("is_being_dealt", default=False)
 _CountAll = Callable[[Context], int | None]
 _MOST_SHARDS_TO_SURVEY = 5_000_000
 
@@ -120,13 +123,10 @@ class Split(SplitStage, Operator):
         )
 
     def _deal_items(self, node: Node, context: Context, state: State) -> Blocks:
-        """Deal the items to the ranks in turn.
-
-        `_compat/pipe_iterator.py` looks for this generator on the call stack, so it must keep its name.
-        """
+        """Deal the items to the ranks in turn."""
         context.run.deals_under_todays_keys[id(node)] = context.excluded is None
         yield from deal_by_number(
-            partial(node.input.blocks, _unsplit(context)),
+            lambda before: _being_dealt(node.input.blocks(_unsplit(context), before)),
             lambda numbers: range(
                 (context.rank - numbers.start) % context.world_size, len(numbers), context.world_size
             ),
@@ -134,7 +134,7 @@ class Split(SplitStage, Operator):
             ReplayCheck.of(node, context),
             context.world_size,
             depends_on_functions=node.depends_on_functions,
-            in_whole_rounds=bool(objects_in(part.stage for part in node.walk())),
+            in_whole_rounds=node.upstream.has_object,
         )
 
     def _cut_shards(self, node: Node, context: Context, state: State) -> Stream:
@@ -180,6 +180,19 @@ class Split(SplitStage, Operator):
                 rank = (rank - line.total) % world_size  # the next line's spare samples go to other ranks
 
 
+def _being_dealt(blocks: Blocks) -> Blocks:
+    """Tell any pipe within the user's code that what it gives will be divided among the ranks."""
+
+    def next_block() -> Block | None:
+        token = is_being_dealt.set(True)
+        try:
+            return next(blocks, None)
+        finally:
+            is_being_dealt.reset(token)
+
+    return iter(next_block, None)
+
+
 def _is_not_begun(item: Item) -> bool:
     part = carried_slice(item)
     return part is None or part.given is None or not part.given.samples
@@ -218,7 +231,7 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
     if isinstance(shards.stage, Cycle) and shards.stage.laps and not samples_vary_by_lap(shards, context):
         one_lap = count_samples(shards.input, context, stage)
         return None if one_lap is None else one_lap * shards.stage.laps
-    is_one_line = not any(part.info.mixed for part in shards.walk())
+    is_one_line = not shards.upstream.has_mixture
     unchanged = replace(context, ledger=None)  # a split by count is as even after a change as before it
     if isinstance(shards.stage, Split) and is_one_line and not samples_vary_by_lap(shards, unchanged):
         count_all = partial(count_samples, shards.input, stage=stage)
@@ -230,12 +243,9 @@ def count_samples(shards: Node, context: Context, stage: str) -> int | None:
 
 def samples_vary_by_lap(shards: Node, context: Context) -> bool:
     """Whether the number of samples may depend on the order of the shards, which differs in each lap."""
-    if context.ledger is not None:
-        return True
-    for node in shards.walk():
-        if isinstance(node.stage, Split):
-            if context.world_size > 1 and not (node.stage.input_is_a_list and context.counted):
-                return True
-        elif node.drops or node.program or node.info.kind is not Kind.SHARDS or node.effect is Effect.WRAPS:
-            return True
-    return False
+    is_even = all(split.input_is_a_list and context.counted for split in shards.upstream.splits)
+    return (
+        context.ledger is not None
+        or shards.upstream.changes_shards
+        or (context.world_size > 1 and not is_even)
+    )

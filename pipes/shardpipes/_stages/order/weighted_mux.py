@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import compress
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 from shardpipes._errors import GraphError, PipeError, SampleError, summary
 from shardpipes._graph import checks
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.item import Item, State, Stream, locate, view
+from shardpipes._model.blocks import (
+    Blocks,
+    Cursor,
+    one_by_one,
+    with_states,
+)
+from shardpipes._model.item import Item, State, locate, view
 from shardpipes._model.packed_rows import PackedRow
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import POSITION, SOURCES, note_name, parts_of
-from shardpipes._stages.order.branches import branch_salts, in_branch, run_inputs, survey_inputs
-from shardpipes._stages.order.repeat import Cycle, CycleState
+from shardpipes._stages.order.branches import blocks_of_inputs, branch_salts, in_branch, survey_inputs
+from shardpipes._stages.order.merge import Merge, Standing, phase_of_rank
+from shardpipes._stages.order.repeat import CycleState
 from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import downloading_ahead
+from shardpipes._stages.runtime.downloads import downloaded
 from shardpipes._stages.runtime.node import Node, Operator, total
 from shardpipes._stages.runtime.survey import Progress, Survey
 
@@ -67,17 +75,29 @@ class WeightedMux(Operator):
     shortest: bool
     tokens: Callable[[Any], int] | None
     name = "mux"
+    counts_a_ranks_items = True
     behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
     changeable: ClassVar = {"weights": "weights"}
+    gives_blocks = True
 
-    def run(self, node: Node, context: Context, state: State) -> Stream:
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         note, has_tokens = note_name(SOURCES, node.salt), self.tokens is not None or _row_length(node) > 0
-        for _, item, sources in self._turns(node, context, state):
-            counts = [
-                (name, source.items, source.tokens if has_tokens else None, source.repeats)
-                for name, source in zip(self.names, sources, strict=True)
-            ]
-            yield item, {POSITION: WeightedMuxState(sources), note: counts}
+        has_laps = [source.upstream.has_laps for source in node.inputs]
+        # Finding a lap takes long, and most inputs have not moved since the last state.
+        known = [(source.input_state, source.repeats) for source in self._sources(node, state)]
+
+        def state_at(at: Standing) -> State:
+            sources, counts = [], []
+            for index, (name, items, tokens, after) in enumerate(
+                zip(self.names, at.given, at.tokens, at.states, strict=True)
+            ):
+                if has_laps[index] and known[index][0] is not after:
+                    known[index] = after, _lap_in(after)
+                sources.append(Source(items, tokens, known[index][1], index in at.ended, after))
+                counts.append((name, items, tokens if has_tokens else None, known[index][1]))
+            return {POSITION: WeightedMuxState(tuple(sources)), note: counts}
+
+        return with_states(self._merged(node, context, state), state_at)
 
     def length(self, node: Node, context: Context) -> int | None:
         branches = zip(node.inputs, branch_salts(node), self.weights, strict=True)
@@ -101,9 +121,9 @@ class WeightedMux(Operator):
     def _in_each_input(self, node: Node, own: Progress) -> list[Progress]:
         """The order depends on the rows' tokens, so the stage runs on for as far as the labels reach."""
         labels: list[list[int]] = [[] for _ in node.inputs]
-        turns = islice(self._turns(node, own.context, own.state), 0 if own.is_complete else len(own.labels))
-        for (index, _, _), label in zip(turns, own.labels.tolist(), strict=False):
-            labels[index].append(label)
+        turns = one_by_one(self._merged(node, own.context, own.state))
+        for label, (_, at) in zip([] if own.is_complete else own.labels.tolist(), turns, strict=False):
+            labels[at.latest].append(label)
         inputs = []
         for index, (salt, source) in enumerate(
             zip(branch_salts(node), self._sources(node, own.state), strict=True)
@@ -116,43 +136,18 @@ class WeightedMux(Operator):
     def _sources(self, node: Node, state: State) -> list[Source]:
         return list(node.load_state(state, WeightedMuxState((Source(),) * len(node.inputs))).sources)
 
-    def _turns(
-        self, node: Node, context: Context, state: State
-    ) -> Iterator[tuple[int, Item, tuple[Source, ...]]]:
-        """Give each item with the number of its input, and with what all inputs have given by then."""
-        sources = self._sources(node, state)
-        streams = run_inputs(node, context, [source.input_state for source in sources])
+    def _merged(self, node: Node, context: Context, state: State) -> Blocks:
+        items, tokens, _, has_ended, states = zip(*self._sources(node, state), strict=True)
+        start = Standing(items, states, tuple(compress(range(len(items)), has_ended)), tokens)
+        inputs = list(map(partial(_named, node), self.names, blocks_of_inputs(node, context, states)))
         if self.tokens is not None and node.info.remote:
-            streams = list(map(downloading_ahead, streams))
-        row_length = _row_length(node)
-        cycles = [any(isinstance(part.stage, Cycle) for part in source.walk()) for source in node.inputs]
-        # The phase differs by rank, so that a rare source does not reach all ranks at the same step.
-        phase = (context.rank + 0.5) / context.world_size
-
-        def due(index: int) -> float:
-            given = sources[index].tokens if row_length or self.tokens else sources[index].items
-            return (given + phase * usual_size) / self.weights[index]
-
-        active = [
-            index for index, source in enumerate(sources) if self.weights[index] and not source.has_ended
-        ]
-        while active:
-            usual_size = _mean_tokens(sources) if self.tokens else row_length or 1
-            index = min(active, key=due)
-            items, tokens, *_ = source = sources[index]
-            try:
-                pair = next(streams[index], None)
-            except PipeError as error:
-                error.args = (f"{error.args[0]} (In the source {self.names[index]!r} of {node.label}.)",)
-                raise
-            if pair is None:
-                sources[index] = source._replace(has_ended=True)
-                active = [] if self.shortest else [other for other in active if other != index]
-                continue
-            item, after = pair
-            tokens += self._tokens_of(node, item)
-            sources[index] = Source(items + 1, tokens, _lap_in(after) if cycles[index] else 0, False, after)
-            yield index, item, tuple(sources)
+            inputs = [downloaded(Cursor(blocks), 1) for blocks in inputs]
+        merge = Merge(self.weights, phase_of_rank(context.rank, context.world_size), self.shortest)
+        if self.tokens is not None or any(map(_row_length, node.inputs)):
+            merge.count_tokens = partial(self._tokens_of, node)
+        if (row_length := _row_length(node)) or self.tokens is not None:
+            merge.usual_tokens = (lambda _: row_length) if self.tokens is None else _mean_tokens
+        return merge.blocks(inputs, start, [index for index, weight in enumerate(self.weights) if not weight])
 
     def _tokens_of(self, node: Node, item: Item) -> int:
         if self.tokens is None:
@@ -165,8 +160,16 @@ class WeightedMux(Operator):
             raise locate(failure, node.label, item[1]) from error
 
 
-def _mean_tokens(sources: list[Source]) -> float:
-    return sum(source.tokens for source in sources) / (sum(source.items for source in sources) or 1) or 1
+def _named(node: Node, name: str, blocks: Blocks) -> Blocks:
+    try:
+        yield from blocks
+    except PipeError as error:
+        error.args = (f"{error.args[0]} (In the source {name!r} of {node.label}.)",)
+        raise
+
+
+def _mean_tokens(at: Standing) -> float:
+    return sum(at.tokens) / (sum(at.given) or 1) or 1
 
 
 def _row_length(node: Node) -> int:

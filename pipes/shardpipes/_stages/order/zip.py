@@ -60,6 +60,7 @@ class _Zip(Operator):
     strict: bool | None
     checks_pairs: bool
     name = "zip"
+    counts_a_ranks_items = True
     behaviour = Behaviour(Effect.MERGES, Drops.BY_POSITION)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._formats.tar.member_names import KEY_RULES, KeyRule, first_dot
 from shardpipes._formats.tar.tar_format import TarFormat
+from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, label_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
@@ -48,7 +49,7 @@ def group_by_key(pipe: Pipe, key: Key = "first_dot") -> Pipe:
         raise GraphError(f"it works on tar members, but gets {info_of(pipe).kind.value}.{advice}", stage=name)
     between = pipe
     while not isinstance(stage_of(between), LoadTar):
-        if stage_of(between).name not in ("filter", "map", "map_dict") or key != "first_dot":
+        if not _is_a_map_or_filter(stage_of(between)) or key != "first_dot":
             raise GraphError(
                 f"{label_of(between)} between load_tar and group_by_key would tear samples apart. Move "
                 "it after group_by_key.",
@@ -58,6 +59,10 @@ def group_by_key(pipe: Pipe, key: Key = "first_dot") -> Pipe:
     skips = Drops.BAD_ITEMS in stage_of(between).behaviour.drops
     samples = TarFormat(rule=rule, skips_bad_samples=skips)
     return add_stage(pipe, _Group(samples, between is pipe), kind=Kind.SAMPLES, shard_format=samples)
+
+
+def _is_a_map_or_filter(stage: Stage) -> bool:
+    return isinstance(stage, ItemStage) and bool(stage.functions) and not stage.fans_out
 
 
 @dataclass

@@ -8,9 +8,6 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from shardpipes._errors import PipeError
 from shardpipes._model.blocks import (
     Block,
@@ -20,7 +17,7 @@ from shardpipes._model.blocks import (
 )
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import MASK
-from shardpipes._model.reference_table import References, widened
+from shardpipes._model.reference_table import woven
 from shardpipes._model.shard_slice import shard_identity
 from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import CONTENTS, COUNTS, POSITION, STARTS, is_same_position
@@ -172,23 +169,6 @@ def in_turn(shards: list[Cursor], turn: int) -> Iterator[tuple[list[Items], int]
 
 def _woven(parts: list[Items], count: int) -> Items:
     return woven(parts, [slice(lag, None, len(parts)) for lag in range(len(parts))], count)
-
-
-def woven(parts: list[Any], places: Sequence[slice | NDArray[np.intp]], count: int) -> Items:
-    """Merge several runs of samples into one, in which those of each have the given places."""
-    if len(parts) == 1:
-        return parts[0]  # type: ignore[no-any-return]
-    if set(map(type, parts)) != {References}:
-        return _merged([np.fromiter(part, object, len(part)) for part in parts], places, count).tolist()  # type: ignore[no-any-return]
-    tables, headings = widened([part.table for part in parts]), [part.headings for part in parts]
-    return References(_merged(tables, places, count), _merged(headings, places, count))
-
-
-def _merged(arrays: list[NDArray[Any]], places: Sequence[Any], count: int) -> NDArray[Any]:
-    merged = np.empty((count, *arrays[0].shape[1:]), arrays[0].dtype)
-    for array, place in zip(arrays, places, strict=True):
-        merged[place] = array
-    return merged
 
 
 def _state_after(anchor: OpenShards, given: int, position: int) -> State:

@@ -18,7 +18,7 @@ from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, pipes_in, shards_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.rewrite import rewritten
-from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage, SplitStage, Stage
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard, common_folder
 from shardpipes._model.blocks import (
@@ -39,8 +39,6 @@ from shardpipes._stages.sources.list_shards import list_shards
 from shardpipes._stages.sources.shard_lists import shards_signature
 
 _SUSPICIOUSLY_MANY_MISSES = 100
-_JOINED_AHEAD_OF = "detshuffle", "sharding_filter", "exclude", "filter", "split_by_key"
-"""A join moves ahead of these stages, to the reader, where few shards are open at a time."""
 
 
 @builtin
@@ -62,10 +60,15 @@ def join(
         missing: What to do with a sample whose key the other shard lacks.
     """
     source = pipe
-    while stage_of(source).name in _JOINED_AHEAD_OF and info_of(source).kind is Kind.SAMPLES:
+    while _may_follow_a_join(stage_of(source)) and info_of(source).kind is Kind.SAMPLES:
         source = inputs_of(source)[0]
     joined = _add_join(source, urls, prefix, missing, has_moved=source is not pipe)
     return rewritten(pipe, lambda part: joined if part is source else None)
+
+
+def _may_follow_a_join(stage: Stage) -> bool:
+    """A join moves ahead of these stages, to the reader, where few shards are open at a time."""
+    return stage.is_a_shuffle or stage.only_filters or isinstance(stage, SplitStage | ExcludeStage)
 
 
 def _add_join(pipe: Pipe, urls: listing.Urls | Pipe, prefix: str, missing: str, *, has_moved: bool) -> Pipe:

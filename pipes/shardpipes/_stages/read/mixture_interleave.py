@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from shardpipes._model.blocks import (
     Blocks,
-    Cursor,
-    StateAfter,
-    restated,
+    with_states,
 )
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state import Count
-from shardpipes._stages.order.repeat import CycleState, in_lap
-from shardpipes._stages.read.interleave import Start, interleaved, woven
+from shardpipes._stages.order.merge import Merge, Standing, phase_of_rank
+from shardpipes._stages.order.repeat import CycleState
+from shardpipes._stages.read.interleave import Start, interleaved
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import ReplayCheck
-
-Counts: TypeAlias = NDArray[np.intp]
-_LAST = 1e30
 
 
 class MixtureState(NamedTuple):
@@ -76,83 +68,20 @@ def mixture_sources(node: Node, context: Context, width: int) -> tuple[list[Mixt
     return sources, identities
 
 
-def phase_of(context: Context) -> float:
-    """The phase differs by rank, so that a rare source does not reach all ranks at the same step."""
-    return (context.rank + 0.5) / context.world_size
-
-
-def merged(given: Counts, counts: Counts, totals: Counts, phase: float) -> Counts:
-    """Return the source of each of the next samples, where each source has `counts` more to give.
-
-    Each sample comes from the source that has given the smallest share of its total so far.
-    """
-    owners = np.arange(len(counts)).repeat(counts)
-    numbers = np.arange(len(owners)) + (given - counts.cumsum() + counts)[owners]
-    return owners[_due(numbers, totals[owners], phase).argsort(kind="stable")]
-
-
-def _due(given: Counts, totals: Counts, phase: float) -> NDArray[np.float64]:
-    """A source that was expected to have no sample comes after all others."""
-    return np.where(totals > 0, (given + phase) / totals.clip(1), _LAST)
+def merge_of(sources: list[MixtureSource], context: Context) -> Merge:
+    """Each sample comes from the source that has given the smallest share of its samples so far."""
+    return Merge([source.length for source in sources], phase_of_rank(context.rank, context.world_size))
 
 
 def interleave_mixture(node: Node, context: Context, state: State, start: Start, width: int) -> Blocks:
-    parts, identities = mixture_sources(node, context, width)
+    sources, identities = mixture_sources(node, context, width)
     check = ReplayCheck.of(node, context)
     check.verify(identities)
-    totals, phase = np.array([part.length for part in parts], np.intp), phase_of(context)
-    saved = node.load_state(state, MixtureState((0,) * len(totals), (None,) * len(totals)))
+    saved = node.load_state(state, MixtureState((0,) * len(sources), (None,) * len(sources)))
     counts_scope = context.scope() if node.drops else None  # a skipped shard is shorter than its count
-    sources = list(map(Cursor, map(partial(_lap_by_lap, node, start, counts_scope), parts, saved.sources)))
-    given, at_hand = np.array(saved.given, np.intp), np.zeros(len(parts), np.intp)
-    due = _due(given, totals, phase)
-    while len(due) and due[first := int(due.argmin())] < math.inf:
-        if not sources[first].has_more():
-            due[first] = math.inf
-            continue
-        at_hand[first] = sources[first].at_hand
-        owners = [first] if at_hand[first] == 1 else _at_hand(given, at_hand, totals, phase, due < math.inf)
-        blocks: dict[int, Any] = {one: sources[one].take(count) for one, count in Counter(owners).items()}
-        places = [np.equal(owners, one).nonzero()[0] for one in blocks] if len(blocks) > 1 else []
-        states = _States(saved, owners, {one: block[1] for one, block in blocks.items()})
-        for one, (items, _) in blocks.items():
-            given[one], at_hand[one] = given[one] + len(items), sources[one].at_hand
-            due[one] = (given[one] + phase) / totals[one] if totals[one] else _LAST
-        items = woven([items for items, _ in blocks.values()], places, len(owners))
-        yield restated((items, states), lambda _, after: check.record(after, identities))
-        saved = states(len(owners) - 1)
-        del blocks, items  # their bytes may leave the spool
-
-
-def _at_hand(
-    given: Counts, at_hand: Counts, totals: Counts, phase: float, has_more: NDArray[np.bool_]
-) -> list[int]:
-    """Return the sources of the next samples, up to the first sample that is not at hand."""
-    limits = np.where(has_more, _due(given + at_hand, totals, phase), math.inf)
-    within_reach = (min(limits.min(), 2.0) * totals - given + 2).astype(np.intp).clip(1)
-    counts = np.minimum(at_hand, within_reach)
-    owners = merged(given, counts + has_more, totals, phase)
-    lasts = owners.argsort(kind="stable")[(counts + has_more).cumsum()[has_more] - 1]
-    return owners[: lasts.min()].tolist()  # type: ignore[no-any-return]
-
-
-class _States:
-    """The states within a block. Each is worked out from the one that was asked for before it."""
-
-    def __init__(self, before: MixtureState, owners: list[int], of_sources: dict[int, StateAfter]) -> None:
-        self._before, self._owners, self._of_sources = before, owners, of_sources
-        self._passed, self._state = 0, before
-
-    def __call__(self, position: int) -> MixtureState:
-        if position + 1 < self._passed:
-            self._passed, self._state = 0, self._before
-        given, states = map(list, self._state)
-        for one in (owners := self._owners[self._passed : position + 1]):
-            given[one] += 1
-        for one in set(owners):
-            states[one] = self._of_sources[one](given[one] - self._before.given[one] - 1)
-        self._passed, self._state = position + 1, MixtureState(tuple(given), tuple(states))
-        return self._state
+    inputs = list(map(partial(_lap_by_lap, node, start, counts_scope), sources, saved.sources))
+    blocks = merge_of(sources, context).blocks(inputs, Standing(*saved))
+    return with_states(blocks, lambda at: check.record(MixtureState(at.given, at.states), identities))
 
 
 def _lap_by_lap(
@@ -163,7 +92,7 @@ def _lap_by_lap(
     for number, lap in enumerate(source.laps[first:], first):
         shards, width = partial(listed, lap.items), source.width
         blocks = interleaved(shards, start, width, width, before, node.label, counts_scope=counts_scope)
-        yield from in_lap(blocks, number)
+        yield from with_states(blocks, partial(CycleState, number))
         before = None
 
 

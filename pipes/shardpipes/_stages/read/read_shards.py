@@ -97,7 +97,8 @@ class ReadShards(TracedByRank):
         context, state = context.with_notes_of(state)
         budgets = self._budgets(node, context, resumed=not context.is_whole_pass(state))
         if budgets is None and not context.is_from_an_earlier_format:
-            _refuse_damage_that_may_not_be_reached(node)
+            for shard in node.upstream.damaged_shards:  # the pass might never reach it
+                raise ShardError(str(shard.damage), stage=node.label, url=shard.url)
         log = ShardLog(node, context, budgets)
         readers = _Readers(self, node, context, log)
         stream = self._interleaved(node, context, state, readers.start)
@@ -121,7 +122,7 @@ class ReadShards(TracedByRank):
 
     def without_guessed_length(self, node: Node) -> Node:
         """A function of the shards' names may differ between ranks, so its count proves nothing."""
-        return replace(node, has_length=not any(upstream.program for upstream in node.walk()))
+        return replace(node, has_length=not node.upstream.has_program)
 
     def length_varies_by_lap(self, node: Node, context: Context) -> bool:
         return samples_vary_by_lap(node.input, context)
@@ -213,12 +214,6 @@ class _Readers:
     def close(self) -> None:
         for reader in self._by_format.values():
             reader.close()
-
-
-def _refuse_damage_that_may_not_be_reached(node: Node) -> None:
-    for part in node.walk():
-        for shard in part.stage.damaged_shards:
-            raise ShardError(str(shard.damage), stage=node.label, url=shard.url)
 
 
 def _with_counts(blocks: Blocks, budgets: Budgets) -> Blocks:

@@ -1,7 +1,7 @@
 """Working out, without reading, which shard each of a reader's next samples comes from.
 
-This is the order of `interleave.py` and `mixture_interleave.py` again, as arithmetic on the shards' lengths.
-A survey uses it, so it is quick, and it works for a shard that has been deleted if its length is known.
+The reader learns that a shard has ended when it has. A survey knows the lengths, and so can go from the end
+of one shard straight to the next. That also works for a shard that has been deleted.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.state import load_state
 from shardpipes._stages.order.repeat import CycleState
 from shardpipes._stages.read.interleave import InterleaveState, OpenShards
-from shardpipes._stages.read.mixture_interleave import MixtureState, listed, mixture_sources, phase_of
+from shardpipes._stages.read.mixture_interleave import MixtureState, listed, merge_of, mixture_sources
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 from shardpipes._stages.runtime.replay_check import replay_failure
@@ -171,10 +171,10 @@ class Mixing:
         self._sources, _ = mixture_sources(node, context, width)
         count = len(self._sources)
         given, states = node.load_state(state, MixtureState((0,) * count, (None,) * count))
-        everything, phase = max(sum(source.length for source in self._sources), 1), phase_of(context)
+        everything = max(sum(source.length for source in self._sources), 1)
         self._first_laps: list[int] = []
         self._laps: list[list[Interleaving]] = []
-        due_times = [np.zeros(0)]
+        counts = []
         for source, so_far, source_state in zip(self._sources, given, states, strict=True):
             # Sources keep pace with each other, unless skipped shards have made some shorter than planned.
             in_step = (sum(given) + limit + count) * source.length // everything + 2 - so_far
@@ -190,12 +190,8 @@ class Mixing:
                 before = None
             self._first_laps.append(first)
             self._laps.append(laps)
-            numbers = np.arange(so_far, so_far + wanted - left)
-            due_times.append(
-                (numbers + phase) / source.length if source.length else np.full(len(numbers), np.inf)
-            )
-        owners = np.arange(count).repeat([len(times) for times in due_times[1:]])
-        self._owners = owners[np.argsort(np.concatenate(due_times), kind="stable")][:limit]
+            counts.append(wanted - left)
+        self._owners = merge_of(self._sources, context).order(given, counts)[:limit]
 
     @property
     def count(self) -> int:

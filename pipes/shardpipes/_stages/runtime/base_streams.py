@@ -16,7 +16,6 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from shardpipes._graph.stage import objects_in
 from shardpipes._model.blocks import one_by_one
 from shardpipes._model.item import NO_VALUE, State, Stream
 from shardpipes._model.shares import Share
@@ -72,8 +71,7 @@ class BaseStreams:
 
     def __init__(self, node: Node, root: Node, base: int) -> None:
         self._node, self._root, self._base = node, root, base
-        shares_an_object = bool(objects_in(part.stage for part in node.walk()))
-        self._turn = _LONG_TURN if shares_an_object else 1
+        self._turn = _LONG_TURN if node.upstream.has_object else 1
         self._cursors_of_old_ranks: dict[tuple[int, int], dict[int, Cursor]] = {}
 
     def run(self, context: Context, state: State) -> Stream:

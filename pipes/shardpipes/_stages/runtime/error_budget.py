@@ -32,11 +32,6 @@ class _TrialIsOver(BaseException):
     """It is no `Exception`, which a user's generator between two stages might catch."""
 
 
-def can_run_twice(root: Node) -> bool:
-    """Whether a second stream of this node may be read while the first is still open."""
-    return all(node.stage.behaviour.can_run_twice for node in root.walk())
-
-
 class SingleRank:
     """A stage as one uninterrupted rank would run it. `run_stage` gives its stream in a context."""
 
@@ -46,7 +41,7 @@ class SingleRank:
         self._run_stage = run_stage
         is_split = context.world_size > 1 and node.info.differs_by_rank
         self.is_this_reader = not (is_split or context.resizes or context.turn[1] > 1)
-        self.can_be_tried = can_run_twice(node)
+        self.can_be_tried = not node.upstream.runs_only_once
 
     def gives_up(self, trial: Trial, *, until_first_item: bool = False) -> bool:
         """Run the trial, and return whether the stage raised."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from shardpipes._errors import StateError
-from shardpipes._graph.stage import Effect, ExcludeStage, exclusions_in
+from shardpipes._graph.stage import exclusions_in
 from shardpipes._model.item import Copied, Excluded, Item, Origin, Stream, downloads, load
 from shardpipes._model.keys import KeySet
 from shardpipes._model.lists import keeping_members
 from shardpipes._model.origins import samples_in
 from shardpipes._model.stream_info import Kind
-from shardpipes._plan.exclusions import DropStage
 from shardpipes._stages.runtime.context import Context
 from shardpipes._stages.runtime.node import Node
 
@@ -20,11 +19,9 @@ STAND_IN_KEYS = -1
 class ExcludedNow:
     def __init__(self, node: Node, context: Context) -> None:
         self._node, self._run = node, context.run
-        excludes = [part.stage for part in node.walk() if isinstance(part.stage, ExcludeStage)]
+        excludes = node.upstream.excludes
         self._todays, self._has_new_exclusions = [one.key_set for one in excludes], context.has_new_exclusions
-        self._users_stages = [
-            one for one in node.walk() if one.notes_exclusions and one.effect is Effect.ITERATES
-        ]
+        self._users_stages = node.upstream.holders
         if context.excluded is None:
             self._key_sets, (self.digest, self.keys) = self._todays, exclusions_in(excludes)
         else:
@@ -33,10 +30,7 @@ class ExcludedNow:
                 tuple(sorted(context.excluded)),
             )
             self.digest = STAND_IN_KEYS if context.excluded else 0
-        self.sees_placeholders = not any(
-            isinstance(part.stage, DropStage) or (part.gets_placeholders and part.stage.drops_placeholders)
-            for part in node.input.walk()
-        )
+        self.sees_placeholders = not node.input.upstream.drops_placeholders
 
     def key_for(self, origin: Origin) -> str | None:
         """Return the excluded key that names the sample with this origin, if there is one."""
@@ -64,9 +58,9 @@ class ExcludedNow:
             return
         if keys := ", ".join(map(repr, self._keys_in(origin))):
             problem = f"it holds an item that was made with {keys} before that was excluded."
-        elif holders := [one for one in self._users_stages if one.salt in self._run.may_hold_excluded]:
+        elif holders := [label for label, salt in self._users_stages if salt in self._run.may_hold_excluded]:
             problem = (
-                f"{holders[0].label} may have taken a sample before it was excluded, and its items do not "
+                f"{holders[0]} may have taken a sample before it was excluded, and its items do not "
                 "say "
                 'which samples they stem from. Dicts with a "__key__" would.'
             )

@@ -8,7 +8,13 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-from shardpipes._model.blocks import Block, StateAfter, alone, one_by_one, restated
+from shardpipes._model.blocks import (
+    Block,
+    StateAfter,
+    alone,
+    one_by_one,
+    with_states,
+)
 from shardpipes._model.item import State
 from shardpipes._model.state_notes import POSITION
 from shardpipes._stages.runtime.context import Run
@@ -44,10 +50,8 @@ def stretches(task: Task, budgets: Budgets, run: Run, *, singly: bool = False) -
         if position > start:
             stop = bisect_left(parents, position)
             notes_after = partial(_notes, tries, earlier, [(*pair, pair[1].note) for pair in budgets.items()])
-            states = (
-                partial(_noted_state, state_after, notes_after) if budgets else partial(_state, state_after)
-            )
-            blocks = map(partial(restated, state_for=states), outputs.first(stop - given))
+            states = partial(_noted_state, state_after, notes_after) if budgets else state_after
+            blocks = with_states(outputs.first(stop - given), states)
             misses = position - (parents[stop - 1] + 1 if stop > given else start)
             ending = partial(_ending, state_after, notes_after, position - 1)
             yield blocks, misses, ending, position <= outcome.finished
@@ -80,13 +84,7 @@ def _notes(tries: dict[int, list[int]], earlier: dict[int, int], budgets: list[A
     }
 
 
-def _state(state_after: StateAfter, position: int, parent: int) -> State:
-    return state_after(parent)
-
-
-def _noted_state(
-    state_after: StateAfter, notes_after: Callable[[int], Notes], position: int, parent: int
-) -> State:
+def _noted_state(state_after: StateAfter, notes_after: Callable[[int], Notes], parent: int) -> State:
     return {POSITION: state_after(parent), **notes_after(parent)}
 
 

@@ -72,7 +72,7 @@ def read_whole_input(source: Node, blocks: Blocks, context: Context, check: Repl
     for block in blocks:
         parts.append(block[0])
         earlier, count = count, count + len(block[0])
-        if source.stems_from_endless and earlier < _SUSPICIOUSLY_MANY <= count:
+        if source.upstream.is_endless and earlier < _SUSPICIOUSLY_MANY <= count:
             context.run.report_warning(
                 check.label,
                 f"it waits for the end of its input, which has given {_SUSPICIOUSLY_MANY:,} items and stems "

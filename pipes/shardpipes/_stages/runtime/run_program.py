@@ -23,7 +23,7 @@ from shardpipes._stages.runtime.context import Context, Run, Trial
 from shardpipes._stages.runtime.downloads import downloaded
 from shardpipes._stages.runtime.earlier_exclusions import EarlierExclusions
 from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank, can_run_twice
+from shardpipes._stages.runtime.error_budget import ErrorBudget, SingleRank
 from shardpipes._stages.runtime.excluded_now import ExcludedNow
 from shardpipes._stages.runtime.fan_out import FanOut, label_of_input, new_outputs
 from shardpipes._stages.runtime.meter import Meter
@@ -190,7 +190,7 @@ class RunProgram(FusedStages, OneForOne):
         advice = "Check what is being dropped."
         if self.program.only_filters and node.info.shard_format is not None and not node.info.decoded:
             advice += " Ahead of decode, the values of a sample's fields are still bytes."
-        if node.info.endless and can_run_twice(node):
+        if node.info.endless and not node.upstream.runs_only_once:
             item, _ = next(node.input.run(replace(context, run=Run(trial=Trial("", 0)))))
             first = view(item)
             advice += f" The first item has the fields {list(first)}." if isinstance(first, Mapping) else ""
