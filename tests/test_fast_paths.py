@@ -6,6 +6,7 @@ import multiprocessing
 import numpy as np
 import pytest
 import torch
+from shardpipes._stages.runtime import group_calls
 
 import shardpipes as sp
 from shardpipes._codecs import crops, text
@@ -13,8 +14,8 @@ from shardpipes._exec.processes.arena import Arena
 from shardpipes._formats import local_scanner
 from shardpipes._formats.tar import tar_format, vectorised_scan
 from shardpipes._model import columns, lists, references
-from shardpipes._stages.runtime import group_calls, program_calls
-from shardpipes._stages.transform import decode, fields
+from shardpipes._tasks import program_calls
+from shardpipes._transforms import decode, fields
 from support import epochs, number, samples
 
 COUNT = 600

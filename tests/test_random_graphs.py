@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import random_graphs
 import shardpipes as sp
 from random_graphs import build, cases, changeable_cases, changed, continued, expected_numbers, write_data
+from shardpipes._registered import STAGE_PACKAGES
 from support import built_in_methods, ranked
 
 GRAPHS = int(os.environ.get("SHARDPIPES_FUZZ_GRAPHS") or 60)
@@ -272,6 +273,6 @@ def check(case, data, folder, outcomes):
 
 def test_the_random_graphs_use_every_built_in_stage():
     source = inspect.getsource(random_graphs)
-    stages = {method.__name__ for method in built_in_methods("shardpipes._stages").values()}
+    stages = {method.__name__ for method in built_in_methods(STAGE_PACKAGES).values()}
     assert "map" in stages
     assert [name for name in stages if f".{name}" not in source and name not in random_graphs.MEDIA] == []

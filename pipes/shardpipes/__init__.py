@@ -3,7 +3,6 @@
 from shardpipes import _registered, testing  # noqa: F401
 from shardpipes._codecs.audio import Audio
 from shardpipes._codecs.images import decode_image
-from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.iterables import from_iterable
 from shardpipes._errors import GraphError, PipeError, SampleError, ShardError, StateError, WorkerError
 from shardpipes._exec.ray.service import RayReadingService
@@ -18,12 +17,13 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.skip_policy import OnError, Skip
 from shardpipes._inspect.describe import describe
 from shardpipes._inspect.dry_run_view import DryRun
-from shardpipes._inspect.profile_view import Profile
+from shardpipes._loader.dataloader import DataLoader2
+from shardpipes._loader.profile_view import Profile
 from shardpipes._loader.random_access import open_dataset
-from shardpipes._stages.sources.list_shards import list_shards
-from shardpipes._stages.sources.mix import mix
-from shardpipes._stages.transform.compose import functional_datapipe
-from shardpipes._stages.transform.decode import register_codec
+from shardpipes._sources.list_shards import list_shards
+from shardpipes._sources.mix import mix
+from shardpipes._streams.compose import functional_datapipe
+from shardpipes._transforms.decode import register_codec
 from shardpipes._writing.shard_writer import ShardWriter
 from shardpipes._writing.tar_writer import TarWriter
 

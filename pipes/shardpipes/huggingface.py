@@ -12,26 +12,25 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardpipes._compat.callers import batches_to_skip, refuse_trainer_of_groups
-from shardpipes._compat.dataloader import DataLoader2
-from shardpipes._compat.torchdata.datapipes import identity
-from shardpipes._compat.trainers.accelerate import (
-    Lookahead,
-    split_among_models,
-    undo_preparation_for_evaluation,
-)
 from shardpipes._compat.trainers.packed_inputs import (
     check_documents_stay_apart,
     for_model,
     is_packed,
     keep_boundaries_from_vision,
 )
-from shardpipes._compat.trainers.versions import require_version
 from shardpipes._compat.trainers.whole_step_loss import WholeStepLoss
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.multiprocess import MultiProcessingReadingService
 from shardpipes._graph.pipe import Pipe, info_of
-from shardpipes._loader.changes.continuation import OnChange, checked_on_change
+from shardpipes._loader.dataloader import DataLoader2, identity
+from shardpipes._loader.resuming.continuation import OnChange, checked_on_change
+from shardpipes._loader.trainers.accelerate import (
+    Lookahead,
+    split_among_models,
+    undo_preparation_for_evaluation,
+)
+from shardpipes._loader.trainers.callers import batches_to_skip, refuse_trainer_of_groups
+from shardpipes._loader.trainers.versions import require_version
 
 __all__ = ["ShardTrainer", "ShardTrainerMixin"]
 

@@ -6,8 +6,8 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from shardpipes._compat.trainers.lightning_resume import ResumeHooks
-from shardpipes._compat.trainers.versions import require_version
+from shardpipes._loader.trainers.lightning_resume import ResumeHooks
+from shardpipes._loader.trainers.versions import require_version
 
 __all__ = ["ExactResume"]
 

@@ -16,15 +16,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._graph.pipe import Pipe, info_of, objects_of
+from shardpipes._loader.dataloader import DataLoader2
 from shardpipes._loader.state import restore
 from shardpipes._loader.users_objects import has_own_states
 from shardpipes._model.state_notes import without_notes
-from shardpipes._stages.runtime.noted_objects import PLACES
-from shardpipes._stages.runtime.user_iterator import OWN
+from shardpipes._runtime.noted_objects import PLACES
+from shardpipes._streams.user_iterator import OWN
 
 __all__ = ["assert_resumable", "assert_same"]
 

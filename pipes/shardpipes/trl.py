@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import datasets
 import trl
 
-from shardpipes._compat.callers import GROUPS_ADVICE
-from shardpipes._compat.dataloader import DataLoader2
-from shardpipes._compat.trainers.accelerate import gather_rows
 from shardpipes._compat.trainers.packed_inputs import has_rows
-from shardpipes._compat.trainers.versions import require_version
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, info_of
-from shardpipes._loader.changes.continuation import OnChange
+from shardpipes._loader.dataloader import DataLoader2
+from shardpipes._loader.resuming.continuation import OnChange
+from shardpipes._loader.trainers.accelerate import gather_rows
+from shardpipes._loader.trainers.callers import GROUPS_ADVICE
+from shardpipes._loader.trainers.versions import require_version
 from shardpipes.huggingface import ShardTrainerMixin
 
 __all__ = ["DPOTrainer", "SFTTrainer"]

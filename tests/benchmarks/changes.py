@@ -15,13 +15,13 @@ import resume
 from harness import within
 
 import shardpipes as sp
+from shardpipes._build.tree import build
 from shardpipes._exec.services.distributed import Ranks
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.state import StateWriter
 from shardpipes._model.state import RankPosition
 from shardpipes._plan.planner import make_plan
-from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context, Run
+from shardpipes._runtime.context import Context, Run
 from support import ranked
 
 SHARDS, PER_SHARD, RANKS, ROUNDS = 100_000, 1000, 1024, 3

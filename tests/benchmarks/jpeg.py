@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 
 import shardpipes as sp
 from shardpipes._codecs.crops import decode_crop
-from shardpipes._stages.transform.crop import _random_crop
+from shardpipes._transforms.crop import _random_crop
 
 SHARDS, PER_SHARD, BATCH = 16, 384, 64
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "hubble_deep_field")

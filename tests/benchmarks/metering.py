@@ -15,7 +15,8 @@ import jpeg
 import records
 
 import shardpipes as sp
-from shardpipes._stages.runtime import meter, program_calls
+from shardpipes._runtime import meter
+from shardpipes._tasks import program_calls
 
 ROUNDS = 300
 

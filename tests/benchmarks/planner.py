@@ -14,13 +14,13 @@ import remote
 import store
 
 import shardpipes as sp
+from shardpipes._build.tree import build
 from shardpipes._exec.serialisation import dump
 from shardpipes._plan.nodes import Site
 from shardpipes._plan.place import Target
 from shardpipes._plan.planner import make_plan
-from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context, Run
-from shardpipes._stages.runtime.meter import Meter
+from shardpipes._runtime.context import Context, Run
+from shardpipes._runtime.meter import Meter
 
 
 def alone(folder, index, epochs):

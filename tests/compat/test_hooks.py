@@ -9,10 +9,16 @@ import pytest
 import torch
 
 import shardpipes as sp
-from shardpipes._compat.callers import ACCELERATE_SKIPPER, FABRIC_SETUP, SPLITTERS, TRAINER_LOOP, TRAINER_RUN
-from shardpipes._compat.trainers.accelerate import ACCELERATE_PREPARER
-from shardpipes._compat.trainers.handle import FABRIC_ITER, LIGHTNING_RESTORER
-from shardpipes._compat.trainers.lightning_resume import LIGHTNING_SETUP
+from shardpipes._loader.trainers.accelerate import ACCELERATE_PREPARER
+from shardpipes._loader.trainers.callers import (
+    ACCELERATE_SKIPPER,
+    FABRIC_SETUP,
+    SPLITTERS,
+    TRAINER_LOOP,
+    TRAINER_RUN,
+)
+from shardpipes._loader.trainers.handle import FABRIC_ITER, LIGHTNING_RESTORER
+from shardpipes._loader.trainers.lightning_resume import LIGHTNING_SETUP
 from support import run_script, until_error
 
 LOOPS = "lightning.pytorch.loops"

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import shardpipes as sp
 from shardpipes._cli.app import app
 from shardpipes._formats.registry import FORMATS
-from shardpipes._stages.read.read_shards import read_shards
+from shardpipes._sources.readers.read_shards import read_shards
 from support import ROOT, epochs, numbered_shards, ranked
 
 TEXTS = [f"record {n} " * (n % 7) for n in range(90)]

@@ -15,8 +15,8 @@ from servers import free_port
 from shardpipes._errors import shown
 from shardpipes._io.disk import ownership
 from shardpipes._io.urls import Shard
-from shardpipes._stages.sources.mixture_file import read_mixture
-from shardpipes._stages.sources.shard_lists import shards_signature
+from shardpipes._sources.mixture_file import read_mixture
+from shardpipes._sources.shard_lists import shards_signature
 from shardpipes.datapipes.iter import IterableWrapper
 from support import command, loader, samples, until_error, write_tar
 

@@ -8,6 +8,7 @@ import torch
 
 import shardpipes as sp
 from row_files import numbered_files
+from shardpipes._registered import STAGE_PACKAGES
 from support import built_in_methods, film, number, samples, sound, tone
 
 N = sp.from_iterable(range(7))
@@ -154,7 +155,7 @@ def test_readers_of_rows_resume(stage, tmp_path):
 
 
 def test_no_built_in_stage_is_left_out():
-    stages = set(built_in_methods("shardpipes._stages"))
+    stages = set(built_in_methods(STAGE_PACKAGES))
     assert "map" in stages
     assert stages <= {case.split()[0] for case in (*VALUES, *RANDOM, *ROW_READERS)}
 

@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 
 import shardpipes as sp
-from shardpipes._stages.sources.list_shards import ListShards
+from shardpipes._sources.list_shards import ListShards
 from support import ROOT, epochs, loader, number, numbered_shards, ranked
 
 

@@ -25,7 +25,7 @@ from shardpipes._formats.registry import format_of
 from shardpipes._formats.rows.row_format import RowFormat, open_alone
 from shardpipes._io.stores import stale_index
 from shardpipes._io.urls import Shard
-from shardpipes._stages.sources.shard_lists import find_shards
+from shardpipes._sources.shard_lists import find_shards
 
 _Sample = tuple[str, dict[str, Any]]
 _PICKLES = ("pkl", "pickle", "pyd")

@@ -20,8 +20,8 @@ from shardpipes._codecs.text import decode_text
 from shardpipes._errors import PipeError, SampleError, ShardError, plural, shown, summary
 from shardpipes._io.urls import protocol
 from shardpipes._model.field_paths import outer_fields
-from shardpipes._stages.sources.shard_lists import find_shards
-from shardpipes._stages.transform.fields import value_of
+from shardpipes._sources.shard_lists import find_shards
+from shardpipes._transforms.fields import value_of
 
 _LONGEST_TEXT = 80
 _IMAGE_FIELDS = {*images.EXTENSIONS, "image", "images"}

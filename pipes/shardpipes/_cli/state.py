@@ -12,7 +12,7 @@ import typer
 
 from shardpipes._cli.arguments import BatchSize, GraphOptions, named_graph
 from shardpipes._errors import StateError, plural, printable
-from shardpipes._loader.changes.comparison import Comparison
+from shardpipes._loader.resuming.comparison import Comparison
 from shardpipes._loader.state import FORMAT, SavedState, restore
 
 _MOST_RANKS_SHOWN = 16

@@ -1,1 +1,1 @@
-"""Everything that exists for another library, which includes all code that looks at the call stack."""
+"""Running torch's and torchdata's datasets and loaders together with pipes."""

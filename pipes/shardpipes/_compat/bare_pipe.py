@@ -7,15 +7,16 @@ from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from shardpipes._compat.pipe_iterator import PipeIterator, refuse_wrong_caller
+from shardpipes._build.lengths import known_length, length_of
+from shardpipes._compat.pipe_iterator import PipeIterator
 from shardpipes._compat.torch_passes import Passes, calling_passes
 from shardpipes._graph import graph_pickle
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.pipe import Pipe, info_of, shared_epoch_of
 from shardpipes._graph.registry import attach, builtin
 from shardpipes._graph.shared_epoch import SharedEpoch
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.lengths import known_length, length_of
+from shardpipes._loader.trainers.callers import refuse_wrong_caller
+from shardpipes._runtime.context import Context
 
 
 @attach("__iter__")

@@ -15,14 +15,14 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe, MapDataPipe, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from shardpipes._compat.callers import splits_itself_by_rank
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.stage import Behaviour, Drops, Effect
+from shardpipes._loader.trainers.callers import splits_itself_by_rank
 from shardpipes._model.stream_info import StreamInfo
-from shardpipes._stages.runtime.users_object import has_state
-from shardpipes._stages.sources.datasets import DatasetIndexes, DatasetItems
-from shardpipes._stages.sources.iterables import IterableSource, SequenceSource
+from shardpipes._runtime.users_object import has_state
+from shardpipes._sources.datasets import DatasetIndexes, DatasetItems
+from shardpipes._sources.iterables import IterableSource, SequenceSource
 
 
 def from_iterable(items: Iterable[Any]) -> Pipe:

@@ -12,53 +12,27 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from shardpipes._compat.callers import (
-    SPLITTERS,
-    TRAINER_LOOP,
-    callers,
-    find_caller,
-    is_split_by_a_caller,
-    lightning_strategy,
-    ranks_per_model,
-    refuse_trainer_of_groups,
-)
 from shardpipes._compat.torch_passes import calling_passes
 from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.read import read
 from shardpipes._graph.pipe import Pipe, info_of, pipes_in, shared_epoch_of, stage_of
 from shardpipes._loader.devices.decode import DeviceDecoder
+from shardpipes._loader.trainers.callers import (
+    is_split_by_a_caller,
+    lightning_strategy,
+    ranks_per_model,
+    refuse_wrong_caller,
+)
 from shardpipes._loader.users_objects import ObjectsInPass
 from shardpipes._migrations.states import upgraded
 from shardpipes._model.item import Origin, State
 from shardpipes._plan.fingerprint import difference, fingerprint
 from shardpipes._plan.validate import refuse_unsplit
-from shardpipes._stages.order.split import is_being_dealt
-from shardpipes._stages.runtime.context import Context
+from shardpipes._runtime.context import Context
 
 FORMAT = "shardpipes-iterator"
 VERSION = 3
 """The versions are those of a loader's state."""
-
-
-def refuse_wrong_caller(pipe: Pipe, world_size: int, num_workers: int = 1) -> None:
-    """Raise if a caller would split the pipe among ranks or workers again, or take its items for groups."""
-    loop = find_caller(TRAINER_LOOP)
-    if loop is not None and loop.f_locals["self"].train_dataset is pipe:
-        refuse_trainer_of_groups(loop.f_locals["self"])
-    is_split_among = {"ranks": info_of(pipe).split and world_size > 1, "workers": num_workers > 1}
-    splits = {readers for readers, is_split in is_split_among.items() if is_split}
-    others = [
-        (name.removesuffix(".__iter__"), SPLITTERS[name])
-        for name, frame in (callers() if splits else ())
-        if name in SPLITTERS and getattr(frame.f_locals.get("self"), "num_of_instances", None) != 1
-    ]
-    for name, among in others + [("a later sharding_filter", {"ranks"})] * is_being_dealt.get():
-        if twice := splits & among:
-            raise GraphError(
-                f"This pipe splits itself among {min(twice)}, and {name} would split it again, which loses "
-                "data. Read it with sp.DataLoader2, which accelerator.prepare takes as it is. For Hugging "
-                "Face's Trainer, use shardpipes.huggingface.ShardTrainer."
-            )
 
 
 class PipeIterator(Iterator[Any]):

@@ -16,10 +16,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipes._compat.callers import callers, is_split_by_a_caller
-from shardpipes._compat.trainers.lightning_resume import lightning_progress
 from shardpipes._errors import StateError
 from shardpipes._graph.shared_epoch import SharedEpoch
+from shardpipes._loader.trainers.callers import callers, is_split_by_a_caller
+from shardpipes._loader.trainers.lightning_resume import lightning_progress
 
 _passes_by_sampler: weakref.WeakKeyDictionary[Any, Passes] = weakref.WeakKeyDictionary()
 """An iterator does not refer to its loader, but it does to the loader's sampler."""

@@ -10,7 +10,7 @@ from shardpipes._exec.failures import MAX_DEATHS
 from shardpipes._model.item import Composite, Item, locate
 from shardpipes._model.keyed_random import MASK
 from shardpipes._plan.program import Program, Step
-from shardpipes._stages.runtime.tasks import Task
+from shardpipes._tasks.tasks import Task
 
 _ADVICE = "To go on without a sample, add .exclude([its key]) to the pipe, and resume from your last state."
 

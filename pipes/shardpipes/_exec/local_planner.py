@@ -13,8 +13,8 @@ from shardpipes._model.item import Item, State
 from shardpipes._plan.nodes import Site
 from shardpipes._plan.place import Target
 from shardpipes._plan.planner import Plan
-from shardpipes._stages.runtime.context import Context, Pool
-from shardpipes._stages.runtime.node import Node
+from shardpipes._runtime.context import Context, Pool
+from shardpipes._runtime.node import Node
 
 PoolFactory: TypeAlias = Callable[[Plan], AbstractContextManager[Pool]]
 

@@ -6,15 +6,15 @@ from collections.abc import Generator
 from contextlib import nullcontext
 from typing import Any
 
+from shardpipes._build.tree import build
 from shardpipes._graph.pipe import Pipe
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.item import State, load
 from shardpipes._plan.place import Target
 from shardpipes._plan.planner import make_plan
 from shardpipes._plan.validate import raise_problems
-from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import with_downloads
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.downloads import with_downloads
 from shardpipes._traffic import traffic
 
 

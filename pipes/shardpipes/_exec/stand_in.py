@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from shardpipes._build.tree import build
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._plan.nodes import Site
 from shardpipes._plan.place import Target
 from shardpipes._plan.planner import make_plan
-from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.node import Node, Operator
 
 
 class StandIn(Operator):

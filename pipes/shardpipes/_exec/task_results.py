@@ -10,10 +10,10 @@ from shardpipes._errors import WorkerError
 from shardpipes._exec.failures import capture
 from shardpipes._model.blocks import Items
 from shardpipes._model.item import Form
-from shardpipes._plan.program import Program
-from shardpipes._stages.runtime.meter import Clock
-from shardpipes._stages.runtime.program_calls import Outcome, ProgramKey, run_program
-from shardpipes._stages.runtime.tasks import Task
+from shardpipes._plan.program import Program, ProgramKey
+from shardpipes._runtime.meter import Clock
+from shardpipes._tasks.program_calls import Outcome, run_program
+from shardpipes._tasks.tasks import Task
 from shardpipes._traffic import Traffic, traffic
 
 

@@ -12,8 +12,8 @@ from typing import Protocol
 from shardpipes._errors import PipeError
 from shardpipes._io.disk import spool
 from shardpipes._plan.program import Program
-from shardpipes._stages.runtime.meter import Clock, Meter
-from shardpipes._stages.runtime.tasks import Feed, Task
+from shardpipes._runtime.meter import Clock, Meter
+from shardpipes._tasks.tasks import Feed, Task
 from shardpipes._traffic import Traffic
 
 _TASK_SECONDS = 0.05

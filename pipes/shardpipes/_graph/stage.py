@@ -25,10 +25,7 @@ class Effect(enum.Enum):
     NONE = enum.auto()
     """It leaves both the items and the state of its input as they are, as `with_length` does."""
     PASSES = enum.auto()
-    """It gives each item at most once, perhaps in another order, as a shuffle does.
-
-    It must not look at an item or take it apart, because the planner may send it packed references instead.
-    """
+    """It gives each item at most once, perhaps in another order, as a shuffle does. It loads none."""
     RENUMBERS = enum.auto()
     """It gives items new identities without loading them, and may repeat them, as `cycle` does."""
     READS = enum.auto()

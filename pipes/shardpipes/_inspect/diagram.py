@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from shardpipes._inspect.markup import BLUE, GREEN, ORANGE, Html, tag
+from shardpipes._markup import BLUE, GREEN, ORANGE, Html, tag
 
 # In pixels: a letter's width, a box's height, what each note adds to that, and the spaces around.
 _LETTER, _HEIGHT, _NOTE_HEIGHT, _GAP, _MARGIN = 7.3, 28, 16, 14, 10

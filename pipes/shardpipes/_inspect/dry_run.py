@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
+from shardpipes._build.tree import build
 from shardpipes._errors import GraphError
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import Returns
@@ -19,8 +20,7 @@ from shardpipes._model.item import Origin
 from shardpipes._plan.nodes import PlanNode
 from shardpipes._plan.planner import make_plan
 from shardpipes._plan.validate import raise_problems
-from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context
+from shardpipes._runtime.context import Context
 
 
 @builtin

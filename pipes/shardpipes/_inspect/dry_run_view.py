@@ -7,7 +7,7 @@ from itertools import chain, groupby, zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes._inspect.markup import BLUE, Html, page, table, tag, text_table
+from shardpipes._markup import BLUE, Html, page, table, tag, text_table
 from shardpipes._model.keyed_random import draws
 
 _HEADINGS = "Rank", "Samples", "Steps", "Padding", "Dropped"

@@ -12,9 +12,9 @@ from shardpipes._exec.stand_in import StandIn
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._inspect.diagram import Box, diagram
-from shardpipes._inspect.markup import clipped, page, tag
 from shardpipes._io import urls
 from shardpipes._loader.loader import temporary_loader
+from shardpipes._markup import clipped, page, tag
 from shardpipes._model.stream_info import DeviceStage, Kind
 from shardpipes._model.traversal import fold, inputs_first
 from shardpipes._plan.exclusions import DropStage
@@ -23,7 +23,7 @@ from shardpipes._plan.planner import make_plan
 from shardpipes._plan.split import ResizeStage
 from shardpipes._plan.users_objects import NoteObjectsStage
 from shardpipes._plan.validate import is_divided
-from shardpipes._stages.runtime.meter import READING
+from shardpipes._runtime.meter import READING
 
 _NOTE_WIDTH = 88
 

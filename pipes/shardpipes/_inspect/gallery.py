@@ -14,12 +14,12 @@ from shardpipes._errors import SampleError, shown
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.registry import builtin
-from shardpipes._inspect.markup import LINE, Brief, Html, clipped, page, size, table, tag
 from shardpipes._inspect.media import media
 from shardpipes._inspect.overlays import annotated
+from shardpipes._markup import LINE, Brief, Html, clipped, page, size, table, tag
 from shardpipes._model.item import Origin
 from shardpipes._model.origins import samples_in
-from shardpipes._stages.batch.batch import rows_of
+from shardpipes._order.batch import rows_of
 
 _MOST_ITEMS, _MOST_BATCHES, _MOST_ROWS, _MOST_FIELDS = 100, 8, 16, 24
 _LONGEST_TEXT = 300

@@ -14,7 +14,7 @@ from shardpipes._graph.pipe import Pipe, Recipe, info_of, label_of, recipe_of, s
 from shardpipes._graph.registry import attach
 from shardpipes._graph.rewrite import given_inputs
 from shardpipes._inspect.diagram import Box, diagram
-from shardpipes._inspect.markup import Brief, clipped, page, size
+from shardpipes._markup import Brief, clipped, page, size
 from shardpipes._model.traversal import fold
 
 _LONGEST_ARGUMENTS = 64

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, repeat
 from typing import Any
 
+from shardpipes._build.tree import build
 from shardpipes._errors import GraphError, plural
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.files import files_read_by
@@ -16,10 +17,9 @@ from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.item import Item, Origin, load
 from shardpipes._model.origins import samples_in
 from shardpipes._plan.planner import make_plan
-from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import with_downloads
-from shardpipes._stages.runtime.node import Node
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.downloads import with_downloads
+from shardpipes._runtime.node import Node
 
 _NAME = "keys_at"
 

@@ -16,7 +16,7 @@ from PIL import Image
 from shardpipes._codecs.audio import Audio
 from shardpipes._codecs.images import open_image
 from shardpipes._codecs.pictures import in_mode, is_deep_grey
-from shardpipes._inspect.markup import Html, joined, tag
+from shardpipes._markup import Html, joined, tag
 
 _THUMBNAIL_PIXELS = 128
 _MOST_FRAMES = 8

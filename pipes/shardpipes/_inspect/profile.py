@@ -15,8 +15,8 @@ from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, shared_epoch_of
 from shardpipes._graph.registry import builtin
-from shardpipes._inspect.profile_view import Profile
 from shardpipes._loader.loader import temporary_loader
+from shardpipes._loader.profile_view import Profile
 
 
 @builtin

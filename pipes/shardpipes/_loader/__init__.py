@@ -1,1 +1,1 @@
-"""The parts of a loader: its epochs, saved states, statistics and device placement."""
+"""`DataLoader2` and its parts: epochs, saved states, statistics and device placement."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeAlias
 
+from shardpipes._build.lengths import length_of, lengths_of, why_no_length
 from shardpipes._errors import GraphError, PipeError, SampleError, StateError, plural
 from shardpipes._exec.read import read
 from shardpipes._exec.services.distributed import Ranks
@@ -26,8 +27,7 @@ from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
 from shardpipes._plan.fingerprint import fingerprint
-from shardpipes._stages.runtime.context import Context, Run
-from shardpipes._stages.runtime.lengths import length_of, lengths_of, why_no_length
+from shardpipes._runtime.context import Context, Run
 
 _MUCH_PADDING = 0.02
 """A rank warns if more than this share of its steps were padding."""

@@ -19,13 +19,13 @@ from shardpipes._errors import GraphError, StateError
 from shardpipes._exec.services.interface import ReadingServiceInterface, check_service
 from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, objects_of, shared_epoch_of
 from shardpipes._loader import state
-from shardpipes._loader.changes.continuation import OnChange, continued, on_ranks
 from shardpipes._loader.devices.placement import Placement
 from shardpipes._loader.devices.prefetch import prefetcher_for
 from shardpipes._loader.epoch import Epoch, Steps, context_of, epoch_length, most_dropped
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks.rendezvous import seed_of_rank_0
+from shardpipes._loader.resuming.continuation import OnChange, continued, on_ranks
 from shardpipes._loader.schedule import Schedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.statistics import PassStatistics
@@ -38,8 +38,8 @@ from shardpipes._loader.users_objects import (
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.fingerprint import fingerprint
 from shardpipes._plan.planner import make_plan
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.noted_objects import outermost_note
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.noted_objects import outermost_note
 
 _loaders_by_graph: Counter[int] = Counter()
 """How many loaders this process has made for each graph, by the digest of its fingerprint."""

@@ -10,7 +10,7 @@ from shardpipes._errors import StateError
 from shardpipes._model.exclusions import NO_EXCLUSIONS, Exclusions
 from shardpipes._model.ledger import Ledger
 from shardpipes._model.state import RankPosition, ResizeRecord
-from shardpipes._stages.runtime.context import Context
+from shardpipes._runtime.context import Context
 
 
 class LoaderPosition(NamedTuple):

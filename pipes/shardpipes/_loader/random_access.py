@@ -33,9 +33,9 @@ from shardpipes._model.keyed_random import digest
 from shardpipes._model.references import StoredSample
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._model.shares import Share
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.sources.list_shards import OneSlice
-from shardpipes._stages.sources.shard_lists import find_shards, info_of_shards
+from shardpipes._runtime.context import Context
+from shardpipes._sources.list_shards import OneSlice
+from shardpipes._sources.shard_lists import find_shards, info_of_shards
 
 _NAME = "open_dataset"
 

@@ -11,8 +11,8 @@ from typing import Any
 from shardpipes._loader.devices.prefetch import DevicePrefetcher
 from shardpipes._model.item import State
 from shardpipes._model.state_notes import SOURCES, notes_in
-from shardpipes._stages.runtime.context import Run
-from shardpipes._stages.runtime.meter import DISPATCHING, READING, Meter, Readings, Row
+from shardpipes._runtime.context import Run
+from shardpipes._runtime.meter import DISPATCHING, READING, Meter, Readings, Row
 
 _SMALL_WAIT_SHARE = 0.1
 """A consumer that waits for less than this share of the time is itself the bottleneck."""

@@ -13,8 +13,8 @@ from shardpipes._graph.pipe import Pipe, info_of, objects_of
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._model.item import State
 from shardpipes._model.state import RankPosition
-from shardpipes._stages.runtime.context import Context, Run
-from shardpipes._stages.runtime.noted_objects import Tracker, outermost_note
+from shardpipes._runtime.context import Context, Run
+from shardpipes._runtime.noted_objects import Tracker, outermost_note
 
 
 def has_own_states(state: State) -> bool:

@@ -11,10 +11,10 @@ from shardpipes._graph.pipe import Pipe, pipes_in, stage_of
 from shardpipes._model import user_state
 from shardpipes._model.item import State
 from shardpipes._model.state_notes import IDENTITY, note_name, notes_in, take_notes, without_notes
-from shardpipes._stages.runtime.noted_objects import PLACES, PlacesNote
-from shardpipes._stages.runtime.user_iterator import OWN, Checkpoint
-from shardpipes._stages.runtime.users_object import Calls, Place, lacks_buffers
-from shardpipes._stages.sources.datasets import DatasetIndexes
+from shardpipes._runtime.noted_objects import PLACES, PlacesNote
+from shardpipes._runtime.users_object import Calls, Place, lacks_buffers
+from shardpipes._sources.datasets import DatasetIndexes
+from shardpipes._streams.user_iterator import OWN, Checkpoint
 
 _OBJECTS = note_name("objects", 0)
 

@@ -93,3 +93,10 @@ class Program:
     def label(self) -> str:
         labels = [step.label for step in self.steps]
         return " > ".join(labels if self.each is None else [self.each.label, "batch", *labels]) or "load_tar"
+
+
+class ProgramKey(NamedTuple):
+    """All that the results of a program depend on, besides its input."""
+
+    seed: int
+    epoch: int

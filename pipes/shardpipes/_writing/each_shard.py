@@ -25,8 +25,8 @@ from shardpipes._io.thread_pool import concurrently
 from shardpipes._io.urls import common_folder
 from shardpipes._loader.loader import Loader
 from shardpipes._model.shard_table import plain_names
-from shardpipes._stages.runtime.context import Run, log
-from shardpipes._stages.sources.list_shards import ListShards
+from shardpipes._runtime.context import Run, log
+from shardpipes._sources.list_shards import ListShards
 from shardpipes._writing.counts_file import note_indexed, write_waiting_counts
 from shardpipes._writing.receipts import read_receipt, write_receipt
 from shardpipes._writing.shard_writer import NUMBER

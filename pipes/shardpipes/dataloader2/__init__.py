@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data import graph as torch_graph
 
-from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.ported.pipe import PortedPipe, with_shuffling
 from shardpipes._compat.torchdata.datapipe_graph import sharding_points, with_replacements
 from shardpipes._errors import GraphError
@@ -30,6 +29,7 @@ from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.checks import seconds
 from shardpipes._graph.pipe import Pipe, info_of, recipe_of, stage_of
 from shardpipes._graph.rewrite import given_inputs, rewritten, without
+from shardpipes._loader.dataloader import DataLoader2
 from shardpipes._loader.iterator import DataLoader2Iterator
 
 __all__ = [

@@ -202,8 +202,8 @@ def datapipe(length, made):
     [(Cursor, False), (Cursor, True), (Node, False), (Node, True), (datapipe, False)],
 )
 def test_resizes_do_not_add_up_over_an_object_that_has_one_position(source, is_endless, monkeypatch):
-    monkeypatch.setattr("shardpipes._stages.runtime.base_streams._LONG_TURN", 8)
-    monkeypatch.setattr("shardpipes._stages.runtime.deal._CHECKED_ITEMS", 8)
+    monkeypatch.setattr("shardpipes._changes.base_streams._LONG_TURN", 8)
+    monkeypatch.setattr("shardpipes._runtime.deal._CHECKED_ITEMS", 8)
     made = []
     numbers = sp.from_iterable(source(1200, made))
     pipe = (numbers.cycle() if is_endless else numbers).sharding_filter().batch(5)
@@ -233,7 +233,7 @@ def test_a_first_resize_reads_the_old_streams_in_turn_only_if_they_may_never_end
 
 
 def test_a_change_may_follow_resizes_for_which_a_survey_was_too_costly(data, monkeypatch, caplog):
-    monkeypatch.setattr("shardpipes._stages.runtime.resize._MOST_ITEMS_TO_READ", -1)
+    monkeypatch.setattr("shardpipes._changes.resize._MOST_ITEMS_TO_READ", -1)
 
     def pipe(buffer):
         return (

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from shardpipes._stages.batch import bucket
+from shardpipes._streams import bucket
 
 
 def length(item):

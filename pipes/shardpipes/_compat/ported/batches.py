@@ -18,10 +18,10 @@ from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._model.item import snapshot
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.batch import batch as batching
-from shardpipes._stages.batch import collate as collating
-from shardpipes._stages.transform import functions
-from shardpipes._stages.transform.compose import compose
+from shardpipes._order import batch as batching
+from shardpipes._streams.compose import compose
+from shardpipes._transforms import collate as collating
+from shardpipes._transforms import functions
 
 
 def batch(datapipe: Pipe, batch_size: int, drop_last: bool = False, wrapper_class: Any = list) -> Pipe:

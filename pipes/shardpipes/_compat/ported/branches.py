@@ -14,9 +14,9 @@ from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe, add_stage, pipes_in, stage_of
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.item import State, Stream
-from shardpipes._stages.order import limit
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._order import limit
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.node import Node, Operator
 
 
 @dataclass(eq=False)

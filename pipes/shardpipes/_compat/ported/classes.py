@@ -20,8 +20,8 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import definition
 from shardpipes._model.item import copied
 from shardpipes._model.stream_info import StreamInfo
-from shardpipes._stages.order.mux import mux
-from shardpipes._stages.sources.iterables import CopiedSequence
+from shardpipes._order.mux import mux
+from shardpipes._sources.iterables import CopiedSequence
 
 T_co = TypeVar("T_co", covariant=True)
 C = TypeVar("C", bound=type)

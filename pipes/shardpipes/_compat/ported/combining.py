@@ -21,12 +21,12 @@ from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.item import Copied, Item, State, Stream, snapshot
 from shardpipes._model.origins import made_of
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.order import concat as concatenating
-from shardpipes._stages.order import mux as muxing
-from shardpipes._stages.order import zip as zipping
-from shardpipes._stages.order.branches import branch_salts, combine, input_lengths, run_inputs
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._order import concat as concatenating
+from shardpipes._order import mux as muxing
+from shardpipes._order.branches import branch_salts, combine, input_lengths, run_inputs
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.node import Node, Operator
+from shardpipes._streams import zip as zipping
 
 
 def concat(datapipe: Pipe, *datapipes: Pipe) -> Pipe:

@@ -22,8 +22,8 @@ from shardpipes._graph.pipe import Pipe, add_stage, as_class, inputs_of, pipes_i
 from shardpipes._graph.rewrite import rewritten
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.item import State, Stream
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.node import Node, Operator
 
 _LIST_SUFFIX = ".torchdata_list"
 """A file with this suffix lists the files that one item has given. torchdata's caches have it too."""

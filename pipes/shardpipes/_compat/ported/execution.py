@@ -13,9 +13,10 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._model.item import State, Stream
-from shardpipes._stages.order import cache, split
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._order import split
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.node import Node, Operator
+from shardpipes._streams import cache
 
 
 def sharding_filter(source_datapipe: Pipe, sharding_group_filter: Any = None) -> Pipe:

@@ -14,11 +14,11 @@ from shardpipes._model.item import Copied, Item, Origin, State, Stream, load, lo
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import with_downloads
-from shardpipes._stages.runtime.empty_stream_guard import EmptyStreamGuard
-from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.replay_check import ReplayCheck
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.downloads import with_downloads
+from shardpipes._runtime.empty_stream_guard import EmptyStreamGuard
+from shardpipes._runtime.node import Node, Operator
+from shardpipes._runtime.replay_check import ReplayCheck
 
 Outputs: TypeAlias = Iterable[tuple[Origin, Any]]
 """The values that one item gives, each after its origin. `None` stands for the origin of that item."""

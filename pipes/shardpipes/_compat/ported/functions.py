@@ -12,8 +12,8 @@ from typing import Any
 from shardpipes._errors import GraphError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
-from shardpipes._stages.batch.batch import batch
-from shardpipes._stages.transform import functions
+from shardpipes._order.batch import batch
+from shardpipes._transforms import functions
 
 
 class OnColumns:

@@ -16,7 +16,7 @@ from shardpipes._compat.ported.expand import Outputs, expand
 from shardpipes._graph.pipe import Pipe
 from shardpipes._io import urls
 from shardpipes._io.remote import filesystems
-from shardpipes._stages.order.limit import with_length
+from shardpipes._order.limit import with_length
 
 Masks: TypeAlias = str | list[str]
 

@@ -11,12 +11,12 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import State, Stream, load
 from shardpipes._model.stream_info import Kind, StreamInfo
-from shardpipes._stages.order.branches import branch_salts, combine, in_branch
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import with_downloads
-from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.noted_objects import with_own_places
-from shardpipes._stages.runtime.user_iterator import UserCode, replay, with_snapshots
+from shardpipes._order.branches import branch_salts, combine, in_branch
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.downloads import with_downloads
+from shardpipes._runtime.node import Node, Operator
+from shardpipes._runtime.noted_objects import with_own_places
+from shardpipes._streams.user_iterator import UserCode, replay, with_snapshots
 
 
 def over_inputs(

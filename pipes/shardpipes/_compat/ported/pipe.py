@@ -15,8 +15,6 @@ from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from shardpipes._compat.bare_pipe import bare_context
-from shardpipes._compat.callers import callers
-from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.pipe_iterator import PipeIterator
 from shardpipes._compat.ported import shuffles
 from shardpipes._compat.ported.branches import seed_shared_by_branches
@@ -34,7 +32,9 @@ from shardpipes._graph.pipe import (
     set_recipe,
     shared_epoch_of,
 )
-from shardpipes._stages.runtime.context import Context
+from shardpipes._loader.dataloader import DataLoader2
+from shardpipes._loader.trainers.callers import callers
+from shardpipes._runtime.context import Context
 
 _UNFIT_READERS = {
     "torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader._get_iterator": (

@@ -22,12 +22,12 @@ from shardpipes._model.blocks import (
 from shardpipes._model.item import State, Stream
 from shardpipes._model.state import ItemsSeen
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.order import limit as limits
-from shardpipes._stages.order import repeat as repeats
-from shardpipes._stages.order.zip import Zipped
-from shardpipes._stages.runtime.compaction import compacted
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._order import limit as limits
+from shardpipes._order import repeat as repeats
+from shardpipes._runtime.compaction import compacted
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.node import Node, Operator
+from shardpipes._streams.zip import Zipped
 
 
 def header(source_datapipe: Pipe, limit: int | None = 10) -> Pipe:

@@ -14,9 +14,9 @@ from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage, recipe_of
 from shardpipes._graph.rewrite import given_inputs, rewritten
 from shardpipes._model.traversal import inputs_first
-from shardpipes._stages.batch.batch import batch
-from shardpipes._stages.order.shuffle import detshuffle
-from shardpipes._stages.transform import functions
+from shardpipes._order.batch import batch
+from shardpipes._order.shuffle import detshuffle
+from shardpipes._transforms import functions
 
 _SHUFFLES = ("shuffle", "in_batch_shuffle", "bucketbatch")
 

@@ -28,10 +28,10 @@ from shardpipes._model.item import Item, Origin, State, Stream, locate
 from shardpipes._model.references import StoredSample
 from shardpipes._model.shard_slice import slice_to_read
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.read.interleave import OpenShard, Start
-from shardpipes._stages.read.read_shards import ReadShards
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._order.interleave import OpenShard, Start
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.node import Node, Operator
+from shardpipes._sources.readers.read_shards import ReadShards
 
 _IGNORE_VALUES = ("shuffle", "sharding_filter", "cycle", "header")
 """These stages do the same to the names of files as to the opened files."""

@@ -16,7 +16,7 @@ from shardpipes._compat.ported.streams import path_and_data
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage
-from shardpipes._stages.transform.compose import compose
+from shardpipes._streams.compose import compose
 
 
 @dataclass

@@ -26,9 +26,9 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._io.stores import Fields, Read
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, locate, view
 from shardpipes._model.stream_info import Kind
-from shardpipes._stages.runtime.context import Context
-from shardpipes._stages.runtime.downloads import with_downloads
-from shardpipes._stages.runtime.node import Node, Operator
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.downloads import with_downloads
+from shardpipes._runtime.node import Node, Operator
 
 
 def webdataset(source_datapipe: Pipe) -> Pipe:

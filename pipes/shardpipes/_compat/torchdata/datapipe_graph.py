@@ -12,10 +12,10 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph import DataPipeGraph, traverse_dps
 
-from shardpipes._compat.callers import splits_itself_by_rank
 from shardpipes._compat.torchdata.exported import ExportedPipe
 from shardpipes._errors import GraphError
 from shardpipes._exec.services.interface import Graph, WorkerInfo
+from shardpipes._loader.trainers.callers import splits_itself_by_rank
 
 _RANKS, _WORKERS = SHARDING_PRIORITIES.DISTRIBUTED, SHARDING_PRIORITIES.MULTIPROCESSING
 _ONLY_WORKER = WorkerInfo(1, 0)

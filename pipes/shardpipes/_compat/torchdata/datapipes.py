@@ -32,13 +32,14 @@ from shardpipes._exec.services.interface import Hooks, WorkerInfo
 from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.stage import Behaviour, Effect
+from shardpipes._loader.dataloader import identity
 from shardpipes._model.global_generators import may_seed, seed_globals
 from shardpipes._model.item import State, Stream
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.stream_info import StreamInfo
-from shardpipes._stages.runtime.context import Context, Run
-from shardpipes._stages.runtime.node import Node, Operator
-from shardpipes._stages.runtime.user_iterator import UserCode, replay
+from shardpipes._runtime.context import Context, Run
+from shardpipes._runtime.node import Node, Operator
+from shardpipes._streams.user_iterator import UserCode, replay
 
 _NO_HOOKS = Hooks()
 
@@ -54,11 +55,6 @@ def datapipe_as_pipe(
     sources = [getattr(point, "source_datapipe", None) for point in sharding_points(datapipe)]
     split = any(not isinstance(one, ExportedPipe) or info_of(one.pipe).differs_by_rank for one in sources)
     return Pipe(DatapipeGraph(datapipe, hooks, workers, start_method, timeout), (), StreamInfo(split=split))
-
-
-def identity(item: Any) -> Any:
-    """Return the item as it is, as a `collate_fn` that keeps torch's loader from converting it."""
-    return item
 
 
 class DatapipeState(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Any
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES, ShardingFilterIterDataPipe
 
+from shardpipes._build.lengths import known_length, length_of
 from shardpipes._compat.bare_pipe import bare_context
 from shardpipes._compat.pipe_iterator import PipeIterator
 from shardpipes._graph.pipe import Pipe
-from shardpipes._stages.runtime.context import Context, Run
-from shardpipes._stages.runtime.lengths import known_length, length_of
+from shardpipes._runtime.context import Context, Run
 
 _NO_GROUP: Any = 0
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from shardpipes._compat.dataloader import DataLoader2
 from shardpipes._compat.torchdata.exported import exported
 from shardpipes._exec.services.interface import ReadingServiceInterface
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
+from shardpipes._loader.dataloader import DataLoader2
 
 
 @builtin

@@ -1,1 +1,1 @@
-"""What Accelerate, Lightning and Hugging Face's Trainer need from a loader."""
+"""What Hugging Face's trainers need in order to train on packed rows."""

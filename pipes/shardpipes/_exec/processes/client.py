@@ -22,8 +22,8 @@ from shardpipes._exec.processes.planner import ResultMessage
 from shardpipes._exec.processes.shared_values import unpack
 from shardpipes._exec.stand_in import StandIn
 from shardpipes._model.item import Item, State, Stream
-from shardpipes._stages.runtime.context import Context, Run, log
-from shardpipes._stages.runtime.node import Node
+from shardpipes._runtime.context import Context, Run, log
+from shardpipes._runtime.node import Node
 
 
 class RunInProcesses(StandIn):

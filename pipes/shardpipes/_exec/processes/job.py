@@ -10,7 +10,7 @@ from shardpipes._graph.pipe import Pipe
 from shardpipes._model.item import State
 from shardpipes._plan.nodes import Site
 from shardpipes._plan.place import Target
-from shardpipes._stages.runtime.context import Context
+from shardpipes._runtime.context import Context
 
 IN_PROCESSES = Target(Site.PLANNER, Site.WORKER)
 

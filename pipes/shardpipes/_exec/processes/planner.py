@@ -12,6 +12,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 
+from shardpipes._build.tree import build
 from shardpipes._errors import PipeError, WorkerError
 from shardpipes._exec.failures import Failure, capture
 from shardpipes._exec.processes.arena import Arena
@@ -25,9 +26,8 @@ from shardpipes._model import batch_memory
 from shardpipes._model.item import Item, Origin, State, load, locate
 from shardpipes._model.keyed_random import digest
 from shardpipes._plan.planner import Plan
-from shardpipes._stages.runtime.build import build
-from shardpipes._stages.runtime.context import Context, Message, ObjectMoved, Run
-from shardpipes._stages.runtime.meter import Meter, Readings
+from shardpipes._runtime.context import Context, Message, ObjectMoved, Run
+from shardpipes._runtime.meter import Meter, Readings
 from shardpipes._traffic import traffic
 
 _MESSAGE_BYTES = 256 << 10

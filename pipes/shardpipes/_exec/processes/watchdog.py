@@ -10,7 +10,7 @@ from collections.abc import Callable
 from shardpipes._errors import PipeError, WorkerError
 from shardpipes._exec.calls import stall_message
 from shardpipes._model.item import locate
-from shardpipes._stages.runtime.context import Run
+from shardpipes._runtime.context import Run
 
 _CHECK_SECONDS = 0.25
 _CHECKS_BEFORE_GIVING_UP = 40

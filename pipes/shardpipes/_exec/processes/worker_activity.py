@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 
 from shardpipes._exec.calls import Call
-from shardpipes._stages.runtime.step_calls import CurrentCall
+from shardpipes._tasks.step_calls import CurrentCall
 
 _WORDS = 8  # each worker has a cache line to itself
 

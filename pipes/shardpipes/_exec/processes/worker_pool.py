@@ -19,7 +19,7 @@ from shardpipes._exec.processes.shared_values import InSharedMemory, SerialisedV
 from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.task_results import TaskResult, finish_task
 from shardpipes._plan.planner import Plan
-from shardpipes._stages.runtime.tasks import Task
+from shardpipes._tasks.tasks import Task
 
 _TASKS_PER_WORKER = 2  # one task to run and one at hand, so a worker never waits for the planner
 _CHECK_SECONDS = 0.25

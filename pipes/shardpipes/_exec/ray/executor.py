@@ -26,8 +26,8 @@ from shardpipes._exec.task_results import TaskResult, finish_task
 from shardpipes._io.shipment import Shipment
 from shardpipes._model.item import detached
 from shardpipes._plan.program import Program
-from shardpipes._stages.runtime.context import log
-from shardpipes._stages.runtime.tasks import Task
+from shardpipes._runtime.context import log
+from shardpipes._tasks.tasks import Task
 
 _CHECK_SECONDS = 0.25
 _START_SECONDS = 60

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from shardpipes._exec import cores
 from shardpipes._exec.serialisation import dump, rebuild
 from shardpipes._exec.task_results import TaskResult, run_items
-from shardpipes._plan.program import Program
-from shardpipes._stages.runtime.program_calls import ProgramKey
-from shardpipes._stages.runtime.step_calls import CurrentCall
+from shardpipes._plan.program import Program, ProgramKey
+from shardpipes._tasks.step_calls import CurrentCall
 
 SerialisedValue: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
 """A pickle and its large buffers, which Ray moves as arrays without pickling them again."""

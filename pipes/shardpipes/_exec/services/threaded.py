@@ -19,9 +19,9 @@ from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._model.global_generators import may_seed
 from shardpipes._plan.planner import Plan
-from shardpipes._stages.runtime.meter import Clock
-from shardpipes._stages.runtime.program_calls import Outcome, run_program
-from shardpipes._stages.runtime.tasks import Task
+from shardpipes._runtime.meter import Clock
+from shardpipes._tasks.program_calls import Outcome, run_program
+from shardpipes._tasks.tasks import Task
 
 _NO_BUDGET = 1 << 62
 

@@ -17,7 +17,7 @@ from shardpipes._exec.services.distributed import Ranks
 from shardpipes._loader.ranks.rank_store import rank_store_of
 from shardpipes._model.keyed_random import MASK, digest
 from shardpipes._plan.fingerprint import difference
-from shardpipes._stages.runtime.context import SharedByRanks, log
+from shardpipes._runtime.context import SharedByRanks, log
 
 _POLL_SECONDS = 1
 _WARN_SECONDS = 30

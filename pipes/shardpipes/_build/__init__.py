@@ -1,0 +1,1 @@
+"""Turning a plan into the tree that runs, and asking that tree for lengths."""

@@ -1,0 +1,1 @@
+"""What `DataLoader2` does so that Lightning and Accelerate can drive it."""

@@ -1,1 +1,0 @@
-"""The built-in stages, in folders that follow the order in which data meets them."""

@@ -1,1 +1,0 @@
-"""Stages that put several items into one."""

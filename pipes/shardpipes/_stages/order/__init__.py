@@ -1,1 +1,0 @@
-"""Stages that decide which items come, and in what order, without looking at their values."""

@@ -1,1 +1,0 @@
-"""What stages need in order to run, and the operators that the planner adds by itself."""

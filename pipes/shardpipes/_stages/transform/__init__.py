@@ -1,1 +1,0 @@
-"""Stages that compute new values from the values of their input."""
