@@ -6,7 +6,6 @@ import multiprocessing
 import numpy as np
 import pytest
 import torch
-from shardpipes._stages.runtime import group_calls
 
 import shardpipes as sp
 from shardpipes._codecs import crops, text
@@ -37,8 +36,8 @@ def forbid(monkeypatch):
 @pytest.fixture
 def whole_batches(monkeypatch):
     """A program sizes its groups by the clock, and starts with single items. Here they are always large."""
-    monkeypatch.setattr(group_calls, "_FIRST_GROUP", 256)
-    monkeypatch.setattr(group_calls, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(program_calls, "_FIRST_GROUP", 256)
+    monkeypatch.setattr(program_calls, "perf_counter", lambda: 0.0)
 
 
 @pytest.fixture(scope="module")
@@ -106,9 +105,9 @@ def test_the_survivors_of_a_skip_go_to_no_worker_again(pictures, monkeypatch):
 
 
 def test_groups_grow_from_single_items_when_they_are_quick(records, monkeypatch):
-    sizes, load_all = [], group_calls.load_all
-    monkeypatch.setattr(group_calls, "perf_counter", lambda: 0.0)
-    monkeypatch.setattr(group_calls, "load_all", lambda items: sizes.append(len(items)) or load_all(items))
+    sizes, load_all = [], program_calls.load_all
+    monkeypatch.setattr(program_calls, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(program_calls, "load_all", lambda items: sizes.append(len(items)) or load_all(items))
     check_embeddings(records)
     assert (sizes[:3], sizes[-1]) == ([1, 2, 4], 100)
 

@@ -1,7 +1,7 @@
 import pytest
 
 import shardpipes as sp
-from support import epochs, number, run_script, samples
+from support import epochs, number, samples
 
 
 @sp.functional_datapipe("times")
@@ -71,12 +71,23 @@ def test_a_built_in_graph_cannot_be_replaced():
         sp.register_graph("image_classification")(numbers)
 
 
-def test_a_program_keeps_its_own_stages_and_graphs_whose_names_were_built_in_later():
-    script = """
-        import shardpipes as sp
-
+def test_the_names_of_built_in_stages_and_graphs_are_taken():
+    with pytest.raises(sp.GraphError, match="'load_jsonl' is taken by shardpipes"):
         sp.functional_datapipe("load_jsonl")(lambda pipe: pipe.map(str))
-        sp.register_graph("conversations")(lambda urls: sp.from_iterable(urls).load_jsonl())
-        print(list(sp.graph("conversations", [1])))
-    """
-    assert run_script(script) == "['1']\n"
+    with pytest.raises(sp.GraphError, match="'conversations' is taken by shardgraphs"):
+        sp.register_graph("conversations")(lambda urls: sp.from_iterable(urls))
+
+
+def test_a_stored_run_goes_on_after_its_own_stage_has_been_renamed():
+    def doubled(items):
+        for item in items:
+            yield 2 * item
+
+    sp.functional_datapipe("earlier_name")(doubled)
+    sp.functional_datapipe("later_name")(doubled)
+    first, second = (
+        sp.DataLoader2(getattr(sp.from_iterable(range(4)), name)()) for name in ("earlier_name", "later_name")
+    )
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert list(second) == [2, 4, 6]

@@ -5,6 +5,7 @@ import os
 import ssl
 import urllib.request
 
+import aiohttp
 import pytest
 import trustme
 
@@ -12,9 +13,6 @@ import shardpipes as sp
 from fake_clock import FakeClock
 from servers import WebServer
 from support import epochs, number, samples, until_error
-
-AIOHTTP = {"client_kwargs": {"trust_env": False}}
-CLIENTS = pytest.mark.parametrize("options", [None, AIOHTTP], ids=["urllib3", "aiohttp"])
 
 
 def numbers(url, options=None):
@@ -78,44 +76,58 @@ def test_a_redirect_that_leads_nowhere(web, location, message):
     [(401, "refuses .*401"), (403, "refuses .*403"), (404, "no such object"), (503, "after 2 tries.*503")],
 )
 @pytest.mark.parametrize("pattern", ["URL/a.tar?token=hunter2", "URL/", "simplecache::URL/a.tar"])
-def test_fsspecs_http_client_reports_the_real_cause(web, monkeypatch, pattern, status, message):
+def test_each_kind_of_pattern_reports_the_real_cause(web, monkeypatch, pattern, status, message):
     FakeClock(monkeypatch.setattr)
     monkeypatch.setenv("SHARDPIPES_RETRIES", "1")
     web.fault = lambda request: status
     with pytest.raises(sp.ShardError, match=message) as caught:
-        sp.list_shards(pattern.replace("URL", web.url), storage_options=None if "::" in pattern else AIOHTTP)
+        sp.list_shards(pattern.replace("URL", web.url))
     assert "hunter2" not in str(caught.value)
 
 
-@CLIENTS
-def test_a_server_without_ranges_is_read_and_named(web, bulky, options):
+def test_a_server_without_ranges_is_read_and_named(web, bulky):
     web.folder, web.ranges = bulky, False
-    pipe = numbers(f"{web.url}/s-0.tar", options)
+    pipe = numbers(f"{web.url}/s-0.tar")
     assert list(pipe) == list(range(200))
     assert any("serves no ranges" in fallback for fallback in pipe.profile(1)["fallbacks"])
 
 
-def test_the_options_reach_fsspecs_http_client(web, bulky):
+def test_headers_and_parameters_are_sent(web, bulky):
     web.folder = bulky
     options = {"params": {"v": "2"}, "headers": {"X-A": "a"}, "client_kwargs": {"headers": {"X-B": "b"}}}
     assert list(numbers(f"{web.url}/s-1.tar", options)) == list(range(200, 220))
     assert {(r.target[-4:], r.headers["X-A"], r.headers["X-B"]) for r in web.requests} == {("?v=2", "a", "b")}
 
 
-@CLIENTS
+def test_a_login_cookies_and_a_proxy_are_given_as_to_fsspec(web, bulky):
+    login = aiohttp.BasicAuth("a", "b")
+    with WebServer(bulky) as proxy:
+        options = {"auth": login, "cookies": {"c": "d"}, "proxy": proxy.url, "proxy_auth": login}
+        assert list(numbers(f"{web.url}/s-1.tar", options)) == list(range(200, 220))
+    names = "Authorization", "Cookie", "Proxy-Authorization"
+    assert {tuple(one.headers[name] for name in names) for one in proxy.requests} == {
+        ("Basic YTpi", "c=d", "Basic YTpi")
+    }
+    assert web.requests == []
+
+
+def test_an_unknown_option_is_named(web):
+    with pytest.raises(sp.ShardError, match="HTTP has no storage option 'header'. Its options are headers"):
+        sp.list_shards(f"{web.url}/a.tar", storage_options={"header": {}})
+
+
 @pytest.mark.parametrize(("name", "expected"), [("s-1.tar", range(200, 220)), ("s-0.tar", range(200))])
-def test_a_range_may_be_answered_with_the_whole_object(web, bulky, monkeypatch, options, name, expected):
+def test_a_range_may_be_answered_with_the_whole_object(web, bulky, monkeypatch, name, expected):
     """The smaller shard is asked for in one range, and the larger one in two."""
     monkeypatch.setenv("SHARDPIPES_SPOOL_SIZE", "1GB")
     monkeypatch.setenv("SHARDPIPES_RETRIES", "0")
     web.folder = bulky
     whole = 200, (bulky / name).read_bytes(), {"etag": f'"{(bulky / name).stat().st_mtime_ns}"'}
     web.fault = lambda request: whole if request.size > 512 else None
-    assert list(numbers(f"{web.url}/{name}", options)) == list(expected)
+    assert list(numbers(f"{web.url}/{name}")) == list(expected)
 
 
-@CLIENTS
-def test_a_page_in_place_of_a_range_is_never_taken_for_data(web, bulky, options):
+def test_a_page_in_place_of_a_range_is_never_taken_for_data(web, bulky):
     web.folder = bulky
     web.fault = lambda request: (200, b"<html>Sign in</html>") if request.size > 512 else None
     assert "changed while it was being read" in str(until_error(numbers(f"{web.url}/s-1.tar", options))[1])
@@ -128,12 +140,13 @@ def test_a_server_with_a_private_authority(bulky, spool, tmp_path, monkeypatch):
     with WebServer(bulky, tls=tls) as server:
         with pytest.raises(sp.ShardError, match="REQUESTS_CA_BUNDLE names other authorities"):
             sp.list_shards(f"{server.url}/s-0.tar")
+        for trust in False, ssl.create_default_context(cafile=tmp_path / "authority.pem"):
+            assert list(numbers(f"{server.url}/s-1.tar", {"ssl": trust})) == list(range(200, 220))
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "authority.pem"))
         assert list(numbers(f"{server.url}/s-0.tar")) == list(range(200))
 
 
-@CLIENTS
-def test_an_answer_that_is_compressed_and_sent_in_chunks(web, bulky, options):
+def test_an_answer_that_is_compressed_and_sent_in_chunks(web, bulky):
     def write(stream, head, body):
         stream.write(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n")
         stream.write(b"Connection: close\r\n\r\n")
@@ -142,7 +155,7 @@ def test_an_answer_that_is_compressed_and_sent_in_chunks(web, bulky, options):
 
     packed = gzip.compress((bulky / "s-1.tar").read_bytes(), 1)
     web.fault = lambda request: write if request.path == "/a.tar" else None
-    assert list(numbers(f"{web.url}/a.tar", options)) == list(range(200, 220))
+    assert list(numbers(f"{web.url}/a.tar")) == list(range(200, 220))
 
 
 def test_a_forked_planner_uses_the_systems_proxy_without_asking_for_it(web, bulky, monkeypatch):

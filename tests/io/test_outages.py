@@ -12,7 +12,6 @@ from fake_clock import FakeClock
 from servers import KEY, SECRET, free_port
 from support import epochs, number, samples, until_error
 
-AIOHTTP = {"client_kwargs": {"trust_env": False}}
 S3FS = {"requester_pays": False}
 
 
@@ -21,14 +20,14 @@ def clock(monkeypatch):
     return FakeClock(monkeypatch.setattr)
 
 
-@pytest.fixture(params=["http", "aiohttp", "s3", "s3fs"])
+@pytest.fixture(params=["http", "s3", "s3fs"])
 def route(request, numbered, bulky, tmp_path):
     """A server with `small.tar`, of the samples 0 to 6, and `large.tar`. `numbers(name)` reads either."""
     (tmp_path / "small.tar").write_bytes((numbered / "000.tar").read_bytes())
     (tmp_path / "large.tar").write_bytes((bulky / "s-1.tar").read_bytes())
     server = request.getfixturevalue("s3" if request.param.startswith("s3") else "web")
     folder = server.upload(tmp_path) if request.param.startswith("s3") else server.url
-    options = {"aiohttp": AIOHTTP, "s3fs": S3FS}.get(request.param)
+    options = S3FS if request.param == "s3fs" else None
     server.numbers = lambda name="small.tar": samples(
         sp.list_shards(f"{folder}/{name}", storage_options=options)
     ).map(number)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import shardpipes as sp
-from loader.changes.runs import run
+from changes.runs import run
 from row_files import numbered_files, row_number
 from support import ROOT, command, ranked
 

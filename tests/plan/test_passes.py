@@ -113,8 +113,8 @@ def test_copies_in_another_loaders_workers_take_turns_ahead_of_the_work():
         (NUMBERS.map(abs).map(str), ["map(abs) > map(str)"]),
         (NUMBERS.map(abs).batch(2).collate(), ["batch", "map(abs) > batch > collate"]),
         (NUMBERS.filter(bool).filter(abs).map(str), ["filter(bool) > filter(abs)", "map(str)"]),
-        (NUMBERS.map(abs).filter(bool).batch(2), ["map(abs) > filter(bool), batch"]),
-        (NUMBERS.map(abs, on_error="skip").batch(2).collate(), ["map(abs), batch", "collate"]),
+        (NUMBERS.map(abs).filter(bool).batch(2), ["map(abs) > filter(bool)", "batch"]),
+        (NUMBERS.map(abs, on_error="skip").batch(2).collate(), ["map(abs)", "batch", "collate"]),
         (NUMBERS.flatmap(range).batch(2), ["flatmap(range)", "batch"]),
         (NUMBERS.map_batches(list, 4).flatmap(range), ["map_batches(list)", "flatmap(range)"]),
         (NUMBERS.map(abs).header(2).map(str), ["map(abs)", "header", "map(str)"]),
@@ -177,32 +177,6 @@ def test_workers_say_where_items_came_from_only_if_a_service_adds_stages():
 
 
 # Choose
-
-
-@pytest.mark.parametrize(
-    ("later", "obstacle"),
-    [
-        (lambda pipe: pipe.detshuffle(4).header(9).with_length(9).decode().batch(2).collate(), None),
-        (lambda pipe: pipe.sharding_filter().batch(2), None),
-        (lambda pipe: pipe.decode(on_error="skip").filter(bool).batch(2), None),
-        (lambda pipe: pipe.detshuffle(4), "no batch follows"),
-        (
-            lambda pipe: pipe.filter(bool).batch(2),
-            "filter(bool) needs each sample as an item, ahead of the batch",
-        ),
-        (lambda pipe: pipe.cycle(2).batch(2), "cycle needs each sample as an item, ahead of the batch"),
-    ],
-)
-def test_references_are_packed_if_they_reach_a_batch_untouched(numbered, later, obstacle):
-    assert step(later(samples(numbered)), "load_tar,").fast_paths[choose.PACKED_REFERENCES] == obstacle
-
-
-def test_references_are_not_packed_on_threads_or_under_a_users_key_function(numbered):
-    assert not step(samples(numbered).batch(2), "load_tar,", ON_THREADS).uses(choose.PACKED_REFERENCES)
-    members = sp.list_shards(numbered).load_tar()
-    keys = ["last_dot", lambda name: name.split(".")]
-    readers = [step(members.group_by_key(key).batch(2), "load_tar,") for key in keys]
-    assert [reader.uses(choose.PACKED_REFERENCES) for reader in readers] == [True, False]
 
 
 def test_an_index_and_the_vectorised_scan_need_the_usual_grouping(numbered):

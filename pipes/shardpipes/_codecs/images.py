@@ -157,7 +157,7 @@ def _with_colour_key_as_alpha(file: ImageFile.ImageFile, data: bytes, is_deep: b
     """Make an alpha band of the colour that a PNG names as transparent, which Pillow finds only at 8 bits."""
     values = np.atleast_3d(deep_colour.read(file, data) if is_deep else np.asarray(file))
     key, bits = np.array(file.info["transparency"]), data[_PNG_BIT_DEPTH]
-    if bits < 8:  # Pillow has scaled the values up, but not the key
+    if bits < 8 and key < 2**bits:  # Pillow scales the values up, but the key only from version 13.1 on
         key *= 255 // (2**bits - 1)
     alpha = (values != key).any(2)
     image = Image.fromarray(np.dstack([pictures.eight_bits(values), pictures.eight_bits(alpha)]))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from shardpipes._errors import PipeError
 from shardpipes._io.disk import spool
@@ -15,6 +16,8 @@ from shardpipes._plan.program import Program
 from shardpipes._runtime.meter import Clock, Meter
 from shardpipes._tasks.tasks import Feed, Task
 from shardpipes._traffic import Traffic
+
+T = TypeVar("T")
 
 _TASK_SECONDS = 0.05
 """A task should hold about this much work, which makes the cost of sending it worthwhile."""
@@ -36,6 +39,10 @@ class Executor(Protocol):
 
     def tick(self) -> bool:
         """Handle what has happened, without waiting. Return whether any task is still under way."""
+
+    def offer(self, job: Callable[[], T]) -> Future[T | None] | None:
+        """Do what `Pool.offer` says. Threads would gain nothing by it, and other machines lack the files."""
+        return None
 
 
 @dataclass
@@ -97,6 +104,9 @@ class OrderedPool:
 
     def tick(self) -> bool:
         return self._executor.tick()
+
+    def offer(self, job: Callable[[], T]) -> Future[T | None] | None:
+        return self._executor.offer(job)
 
     def _submit(self, task: Task) -> None:
         try:

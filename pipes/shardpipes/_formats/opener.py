@@ -11,6 +11,7 @@ from functools import partial
 from itertools import chain
 
 from shardpipes._formats.catalog import places_in
+from shardpipes._formats.local_scanner import Offer
 from shardpipes._formats.routes import (
     IndexedRemoteShard,
     LocalShard,
@@ -41,7 +42,12 @@ class ShardOpener:
     """
 
     def __init__(
-        self, shard_format: ShardFormat, width: int, reading: ReadOptions, tick: spool.Tick = bool
+        self,
+        shard_format: ShardFormat,
+        width: int,
+        reading: ReadOptions,
+        tick: spool.Tick = bool,
+        offer: Offer | None = None,
     ) -> None:
         self.shard_format = shard_format
         self._width = width
@@ -51,7 +57,7 @@ class ShardOpener:
         self._open_pool = ThreadPool(1)
         self._spare_threads = min(max(width, OPEN_AHEAD), _THREADS) - 1
         self._downloader = SampleDownloader(ThreadPool(_THREADS), tick, shard_format.stored_size)
-        self._router = Router(shard_format, reading, self._downloader.threads, self._cancel)
+        self._router = Router(shard_format, reading, self._downloader.threads, self._cancel, offer)
         self._local: weakref.WeakValueDictionary[str, Future[OpenedShard]] = weakref.WeakValueDictionary()
         self._unread: list[Future[OpenedShard]] = []
         self._cache_commits: list[Future[None]] = []

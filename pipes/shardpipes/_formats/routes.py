@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from shardpipes._errors import ShardError
 from shardpipes._formats import index
 from shardpipes._formats.catalog import Catalog
-from shardpipes._formats.local_scanner import LocalScanner
+from shardpipes._formats.local_scanner import LocalScanner, Offer
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._io.compression import compression, decompressed
 from shardpipes._io.disk import spool
@@ -90,12 +90,13 @@ class Router:
         options: ReadOptions,
         downloaders: ThreadPool,
         cancel: threading.Event,
+        offer: Offer | None = None,
     ) -> None:
         self._format = shard_format
         self._options = options
         self._downloaders = downloaders
         self._cancel = cancel
-        self._scanner = LocalScanner(shard_format, cancel)
+        self._scanner = LocalScanner(shard_format, cancel, offer)
         self._cache: Cache | None = None
 
     def open(self, shard: Shard) -> OpenedShard:

@@ -86,7 +86,7 @@ class OpenFile:
 
     def __init__(self, path: str, *, is_cache_entry: bool = False) -> None:
         """A cache entry is never written over, and its time changes whenever another job uses it."""
-        self._path, self._may_change = path, not is_cache_entry
+        self.path, self._may_change = path, not is_cache_entry
         self._descriptor: _Descriptor | None = None
         self.stat = os.fstat((descriptor := _Descriptor(path)).fd)
         self._hold(descriptor)
@@ -94,7 +94,7 @@ class OpenFile:
     def descriptor(self) -> _Descriptor:
         """Return a descriptor of the file. Keep a reference to it for as long as its number is in use."""
         if (descriptor := self._descriptor) is None:
-            self._check(descriptor := _Descriptor(self._path))
+            self._check(descriptor := _Descriptor(self.path))
             self._hold(descriptor)
         return descriptor
 

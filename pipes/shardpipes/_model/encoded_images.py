@@ -86,7 +86,7 @@ class EncodedImages(torch.Tensor):
         raise StillEncodedError
 
     def __getitem__(self, rows: Any) -> EncodedImages:
-        if not self.batch_shape or type(rows) is not slice or rows.step is not None:
+        if not self.batch_shape or type(rows) is not slice or rows.step not in (None, 1):
             raise StillEncodedError
         chosen, per_row = range(self.batch_shape[0])[rows], math.prod(self.batch_shape[1:])
         start = sum(entry.byte_count for entry in self.entries[: chosen.start * per_row])

@@ -21,6 +21,8 @@ class Chunk:
 
     form: Form | None
     data: Any
+    feeds_a_batch: bool
+    """Whether the plan has made it for the `batch` that comes next, which then leaves it in one piece."""
     is_stacked: bool
     """Whether they are `Columns` that have no arrays but stacked ones."""
 
@@ -61,7 +63,7 @@ def list_item(items: Items) -> Item:
 
 def make_batch(parts: list[Any]) -> Item:
     """Make one item of several runs of items. Rows of chunks are not taken out of their chunks."""
-    if set(map(type, parts)) != {ChunkRows}:
+    if not all(type(part) is ChunkRows and part.chunk.feeds_a_batch for part in parts):
         return list_item(joined(parts))
     uid, origins = mix(parts[0].uids[0]), joined([part.origins for part in parts])
     form = ColumnsOfChunks if all(part.chunk.is_stacked for part in parts) else RowsOfChunks

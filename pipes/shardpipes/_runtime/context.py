@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -31,6 +32,12 @@ class Pool(Protocol):
 
     def tick(self) -> bool:
         """Look after the tasks that are under way, without waiting. Return false if there are none."""
+
+    def offer(self, job: Callable[[], T]) -> Future[T | None] | None:
+        """Give a job to a worker of this machine, if one is idle. Any thread may call this.
+
+        The result is `None` if the job has failed there. It arrives only while the planner calls `tick`.
+        """
 
 
 class Report(NamedTuple):
@@ -110,6 +117,9 @@ class Run:
     def tick(self) -> bool:
         """Keep the workers busy. A stage that waits for a download calls this now and then."""
         return self.pool is not None and self.pool.tick()
+
+    def offer(self, job: Callable[[], T]) -> Future[T | None] | None:
+        return None if self.pool is None else self.pool.offer(job)
 
     def report_skip(self, stage: str, message: str) -> None:
         self.report(Report("skip", stage, message))

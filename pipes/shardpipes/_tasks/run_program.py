@@ -77,6 +77,7 @@ class RunProgram(FusedStages, OneForOne):
         source, gave_any = Cursor(node.input.blocks(context, state)), False
         for items, state_after in source.first(context.unwanted):
             yield Numbered(range(len(items)), lambda _: NO_VALUE), state_after
+            del items  # they must not count as wanted
         for task in self._tasks(node, context, state, source):
             if task.is_uneventful:
                 gave_any, guard.misses = True, 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from functools import partial
 
@@ -23,7 +24,7 @@ def serve(
 ) -> None:
     """Run the planner's tasks until the process is ended.
 
-    Each message has the offsets of the blocks that may be reused, and a task or `None`.
+    Each message has the offsets of the blocks that may be reused, and a task, a pickled job or `None`.
     """
     info, last_pass = WorkerInfo(job.workers, number), None
     begin, pack_here = partial(activity.begin, number), partial(pack, arena=arena)
@@ -44,7 +45,12 @@ def serve(
     while True:
         released, task = planner.receive()
         arena.release(released)
-        if task is not None:
+        if isinstance(task, bytes):
+            try:
+                planner.send(pickle.loads(task)())
+            except Exception:  # the planner then does the job, and so raises the error in its place
+                planner.send(None)
+        elif task is not None:
             index, key, packed, current_pass = task
             InSharedMemory.copies = not programs[index].only_reads
             items = partial(items_of, packed, current_pass)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import pickle
 import select
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from shardpipes._errors import WorkerError
 from shardpipes._exec import calls
@@ -20,6 +23,8 @@ from shardpipes._exec.processes.worker_activity import WorkerActivity
 from shardpipes._exec.task_results import TaskResult, finish_task
 from shardpipes._plan.planner import Plan
 from shardpipes._tasks.tasks import Task
+
+T = TypeVar("T")
 
 _TASKS_PER_WORKER = 2  # one task to run and one at hand, so a worker never waits for the planner
 _CHECK_SECONDS = 0.25
@@ -51,6 +56,8 @@ class _Worker:
     channel: Channel
     arena: Arena
     running: deque[_PendingTask] = field(default_factory=deque)
+    job: Future[Any] | None = None
+    """The result of the job that it is busy with in place of tasks."""
     released: list[int] = field(default_factory=list)
     """The offsets of the blocks that the worker may reuse, and has not been told of yet."""
     block_sizes: dict[int, int] = field(default_factory=dict)
@@ -74,8 +81,8 @@ class _Worker:
 class WorkerPool:
     """The executor that runs tasks in worker processes.
 
-    The planner has one thread, so it waits for everything in `step`, which also serves the trainer's channel.
-    The planner sets the three callbacks.
+    The planner waits for everything in `step`, which also serves the trainer's channel. It sets the three
+    callbacks. The threads that open its shards call only `offer`.
     """
 
     def __init__(
@@ -97,6 +104,7 @@ class WorkerPool:
         self._stall_timeout = job.stall_timeout
         self._checked_at = 0.0
         self._queue: deque[_PendingTask] = deque()
+        self._sending = threading.Lock()
         self.current_pass = PassInfo(0, 0, 0)
         self.before_waiting: Callable[[], None] = lambda: None
         self.on_trainer_messages: Callable[[], None] = lambda: None
@@ -111,18 +119,35 @@ class WorkerPool:
         self.step(wait=False)
         return any(worker.running for worker in self._workers)
 
+    def offer(self, job: Callable[[], T]) -> Future[T | None] | None:
+        """Half of the workers stay free for tasks, so that a long job holds up no batch."""
+        try:
+            pickled = pickle.dumps(job)
+        except (pickle.PicklingError, AttributeError, TypeError):  # it has a function of the user's
+            return None
+        with self._sending:
+            free = [worker for worker in self._workers if worker.job is None]
+            idle = next((worker for worker in reversed(free) if not worker.running), None)
+            if idle is None or 2 * (len(free) - 1) < len(self._workers):
+                return None
+            idle.job = result = Future[T | None]()
+            _send(idle, pickled)
+        return result
+
     def clear_queue(self) -> None:
         self._queue.clear()
 
     def return_blocks(self) -> None:
         """Tell idle workers which blocks they may reuse. Busy workers are told with their next task."""
-        for worker in self._workers:
-            if worker.released and not worker.running:
-                _send(worker, None)
+        with self._sending:
+            for worker in self._workers:
+                if worker.released and not worker.running:
+                    _send(worker, None)
 
     def step(self, *, wait: bool = True) -> None:
         """Hand out tasks, and handle what has arrived or, with `wait`, what arrives next."""
-        self._dispatch()
+        with self._sending:
+            self._dispatch()
         if wait:
             self.before_waiting()
         channels = [self._trainer, *(worker.channel for worker in self._workers)]
@@ -132,15 +157,16 @@ class WorkerPool:
         busy = any(worker.running for worker in self._workers)
         longest_wait_ms = 1000 * _CHECK_SECONDS if busy else None
         events = dict(poll.poll(longest_wait_ms if wait else 0))
-        for number, worker in enumerate(self._workers):
-            try:
-                _exchange(worker.channel, events)
-            except EOFError:
-                self._replace(number, stalled=False)
-            while worker.channel.inbox:
-                _finish(worker, worker.channel.inbox.popleft())
-        self._check_for_stalls()
-        self._dispatch()
+        with self._sending:
+            for number, worker in enumerate(self._workers):
+                try:
+                    _exchange(worker.channel, events)
+                except EOFError:
+                    self._replace(number, stalled=False)
+                while worker.channel.inbox:
+                    (_finish if worker.job is None else _finish_job)(worker, worker.channel.inbox.popleft())
+            self._check_for_stalls()
+            self._dispatch()
         _exchange(self._trainer, events)
         if self._trainer.inbox:
             self.on_trainer_messages()
@@ -148,7 +174,7 @@ class WorkerPool:
     def _dispatch(self) -> None:
         """Send queued tasks to the workers that have the fewest."""
         while self._queue:
-            worker = min(self._workers, key=lambda worker: len(worker.running))
+            worker = min(self._workers, key=lambda worker: (worker.job is not None, len(worker.running)))
             # When few tasks are queued, as at an epoch's end, each goes to the first worker that is free.
             if len(worker.running) >= (_TASKS_PER_WORKER if len(self._queue) >= len(self._workers) else 1):
                 return
@@ -185,6 +211,7 @@ class WorkerPool:
         self._workers[number] = _Worker(Channel.from_fd(self._supervisor.files.popleft()), self._arena)
         old.channel.close()
         old.dead = True
+        _finish_job(old, None)
         self._arena.abandon(block for block in list(old.block_sizes.items()) if block[0] not in old.lent)
         if not stalled:
             self.warn(f"{death}. It has been replaced, and its work is done again.")
@@ -200,7 +227,7 @@ class WorkerPool:
 
 
 def _send(worker: _Worker, task: Any) -> None:
-    """Send the worker its released blocks, and a task or `None`, without waiting."""
+    """Send the worker its released blocks, and a task, a pickled job or `None`, without waiting."""
     released = worker.released[:]
     del worker.released[: len(released)]
     try:
@@ -216,6 +243,12 @@ def _exchange(channel: Channel, events: dict[int, int]) -> None:
         channel.fill()
     if event & select.POLLOUT:
         channel.flush(wait=False)
+
+
+def _finish_job(worker: _Worker, result: Any) -> None:
+    if (future := worker.job) is not None:
+        worker.job = None
+        future.set_result(result)
 
 
 def _finish(worker: _Worker, result: TaskResult) -> None:

@@ -23,6 +23,7 @@ from shardpipes._exec.failures import MAX_DEATHS
 from shardpipes._exec.ray import worker
 from shardpipes._exec.serialisation import dump_graph
 from shardpipes._exec.task_results import TaskResult, finish_task
+from shardpipes._exec.tasks import Executor
 from shardpipes._io.shipment import Shipment
 from shardpipes._model.item import detached
 from shardpipes._plan.program import Program
@@ -98,7 +99,7 @@ class _PendingTask:
     """If the task was cut short at a bad item, this error is raised after the items that remain."""
 
 
-class RayExecutor:
+class RayExecutor(Executor):
     """The executor that runs tasks on Ray.
 
     A task that was lost or is overdue runs again under a witness: an actor that is told of each call before

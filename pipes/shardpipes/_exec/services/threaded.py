@@ -13,7 +13,7 @@ from shardpipes._exec import cores
 from shardpipes._exec.local_planner import RunOnPool
 from shardpipes._exec.services.base import BuiltInService
 from shardpipes._exec.services.interface import Graph
-from shardpipes._exec.tasks import OrderedPool
+from shardpipes._exec.tasks import Executor, OrderedPool
 from shardpipes._graph.checks import whole_number
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._io.thread_pool import ThreadPool
@@ -53,7 +53,7 @@ class ThreadedReadingService(BuiltInService):
         return nullcontext(OrderedPool(_ThreadExecutor(workers), workers, self._prefetch, _NO_BUDGET))
 
 
-class _ThreadExecutor:
+class _ThreadExecutor(Executor):
     """The executor that runs tasks on threads of this process."""
 
     def __init__(self, workers: int) -> None:

@@ -206,7 +206,9 @@ class _Readers:
                     shard_format, stage.options, self._run, self._log, has_long_keys=self._has_long_keys
                 )
             else:
-                opener = ShardOpener(shard_format, stage.width, stage.options, self._run.tick)
+                opener = ShardOpener(
+                    shard_format, stage.width, stage.options, self._run.tick, self._run.offer
+                )
                 reader = ShardReader(self._node, opener, self._log)
             self._by_format[type(shard_format)] = reader
         return reader

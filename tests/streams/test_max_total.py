@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from loader.changes.runs import flat, run
+from changes.runs import flat, run
 from support import encoded, epochs, loader, noise_image, number, samples, write_tar
 
 

@@ -1,4 +1,4 @@
-"""A planner process batches local samples in a form of its own, and nothing shows it."""
+"""References travel as the rows of an array, and nothing shows it."""
 
 import gzip
 import os

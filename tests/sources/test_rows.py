@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 import shardpipes as sp
-from loader.changes.runs import flat, run
+from changes.runs import flat, run
 from row_files import READERS, numbered_files, read, row_number
 from shardpipes._cli.app import app
 from support import epochs, loader, ranked, write_tar

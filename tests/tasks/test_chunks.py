@@ -194,3 +194,10 @@ def test_map_batches_tries_each_item_again_as_it_was_before_the_failed_call(work
     assert [sample["n"] for sample in kept] == [100, 101, 102, 104, 105, 106, 107]
     with pytest.raises(sp.SampleError, match="key '3'.*ZeroDivisionError"):
         epochs(source.map_batches(edit_in_place, 8), 1, workers)
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_the_results_of_map_batches_may_be_batched_further_on(service):
+    lists = sp.from_iterable(range(5)).map_batches(list, 2)
+    with sp.DataLoader2(lists.concat(lists).map(str).batch(4), reading_service=service) as running:
+        assert list(running) == [list("0123"), list("4012"), list("34")]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from loader.changes.runs import flat, run
+from changes.runs import flat, run
 from support import loader
 
 weights_of_three = st.lists(st.sampled_from([0, 0.1, 1, 2.5, 7]), min_size=3, max_size=3).filter(any)

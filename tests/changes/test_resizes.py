@@ -12,7 +12,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata import nodes
 
 import shardpipes as sp
-from loader.changes.runs import batches, flat, run, shuffled
+from changes.runs import batches, flat, run, shuffled
 from support import number, numbered_shards, ranked
 
 

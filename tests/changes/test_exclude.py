@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from loader.changes.runs import batches, flat, run, shuffled
+from changes.runs import batches, flat, run, shuffled
 from support import bulky_members, epochs, loader, number, numbered_shards, ranked, samples, write_tar
 
 SIZES = [14, 9, 17, 6]
@@ -293,7 +293,7 @@ def test_excluded_samples_of_an_indexed_store_are_not_downloaded(tmp_path, s3):
 def test_a_million_keys_from_a_file_keep_the_fast_path_and_stay_out_of_the_state(data, tmp_path):
     (file := tmp_path / "keys.txt").write_text("\n".join(keys(range(3, 1_000_003))))
     pipe = sp.graph("embeddings", data, fields="cls", batch_size=2, exclude=file)
-    assert "Fast path: packed references" in pipe.explain(sp.MultiProcessingReadingService(1))
+    assert "Fast path: whole batches" in pipe.explain(sp.MultiProcessingReadingService(1))
     [epoch] = epochs(pipe, 1, workers=1)
     assert sorted(n for [labels] in epoch for n in labels.tolist()) == [0, 1, 2]
     assert len(str(run(pipe, 1, steps=1)[1])) < 2000

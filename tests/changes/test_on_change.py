@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 import shardpipes as sp
-from loader.changes.runs import batches, flat, run, shuffled
+from changes.runs import batches, flat, run, shuffled
 from support import ROOT, number, numbered_shards, ranked
 
 SIZES = [20, 11, 0, 25, 16, 18]

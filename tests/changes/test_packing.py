@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from loader.changes.runs import flat, run, shuffled
+from changes.runs import flat, run, shuffled
 from support import number, numbered_shards
 
 SIZES = [14, 9, 17, 6]

@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 import shardpipes as sp
-from loader.changes.runs import batches, flat, run, shuffled
+from changes.runs import batches, flat, run, shuffled
 from support import epochs, loader, number, numbered_shards
 
 SIZES = [14, 9, 17, 20]
