@@ -12,7 +12,8 @@ from shardpipes._codecs import crops, text
 from shardpipes._exec.processes.arena import Arena
 from shardpipes._formats import local_scanner
 from shardpipes._formats.tar import tar_format, vectorised_scan
-from shardpipes._model import columns, lists, references
+from shardpipes._model import columns, reference_table, references
+from shardpipes._model.blocks import Numbered
 from shardpipes._tasks import program_calls
 from shardpipes._transforms import decode, fields
 from support import epochs, number, samples
@@ -86,21 +87,20 @@ def test_small_samples_never_become_dicts_or_tuples(records, forbid, whole_batch
     forbid(columns.Columns, "__iter__")
     forbid(references.PackedSample, "load")
     forbid(decode._Decoder, "__call__")
-    if workers:
-        forbid(lists, "list_item")
+    forbid(reference_table.References, "__iter__")
     check_embeddings(records, workers, on_error=on_error)
 
 
 def test_the_survivors_of_a_skip_go_to_no_worker_again(pictures, monkeypatch):
-    planner_only = program_calls.load_input
+    planner_only = program_calls._add_each
 
-    def load_input(program, *arguments):
+    def add_each(program, *arguments):
         assert "planner" in multiprocessing.current_process().name, f"a worker has run {program.label}"
         return planner_only(program, *arguments)
 
     pipe = sp.graph("image_classification", pictures, batch_size=7, image_size=128, on_error="skip")
     expected = list(pipe)
-    monkeypatch.setattr(program_calls, "load_input", load_input)  # which only chunks do without
+    monkeypatch.setattr(program_calls, "_add_each", add_each)  # which only chunks do without
     sp.testing.assert_same(epochs(pipe, 1, workers=2), [expected])
 
 
@@ -109,12 +109,7 @@ def test_groups_grow_from_single_items_when_they_are_quick(records, monkeypatch)
     monkeypatch.setattr(program_calls, "perf_counter", lambda: 0.0)
     monkeypatch.setattr(program_calls, "load_all", lambda items: sizes.append(len(items)) or load_all(items))
     check_embeddings(records)
-    assert (sizes[:3], sizes[-1]) == ([1, 2, 4], 100)
-
-
-def test_a_planner_process_batches_packed_references(records, forbid):
-    forbid(lists, "list_item")
-    check_embeddings(records, workers=1)
+    assert (sizes[:3], sizes[-1]) == ([2, 4, 8], 100)  # a single item is loaded alone
 
 
 def test_a_batch_is_one_task_and_is_stacked_in_shared_memory(pictures, monkeypatch):
@@ -149,3 +144,12 @@ def test_unusual_samples_are_no_bug_in_a_fast_path(whole_batches):
     assert [sample["npy"][0] for sample in next(iter(pickled))] == [{"a": 1}] * 2
     unlike = sp.from_iterable([{"cls": b"1"}, {"id": b"2"}]).decode().to_tuple("cls;id").batch(2)
     assert list(unlike) == [[(1,), (2,)]]
+
+
+@pytest.mark.parametrize("buffer_size", [None, 50_000])
+def test_a_shuffle_makes_only_the_items_of_a_list_that_it_gives(monkeypatch, buffer_size):
+    made, stream = [], Numbered.__iter__
+    monkeypatch.setattr(Numbered, "__iter__", lambda items: made.append(len(items)) or stream(items))
+    pipe = sp.from_iterable(range(100_000)).detshuffle(buffer_size).batch(8)
+    assert len(set(next(iter(pipe)))) == 8
+    assert 0 < sum(made) < 100

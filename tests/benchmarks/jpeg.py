@@ -161,7 +161,7 @@ def main():
     met = [
         harness.compare(rates, "shardpipes", "webdataset_pil", 2),
         *(harness.compare(rates, "shardpipes", side.__name__, 1.5) for side in peer_sides),
-        harness.compare(rates, "shardpipes", "floor", 0.9),
+        harness.compare(rates, "shardpipes", "floor", 0.95),
         harness.compare(rates, "shardpipes_skip", "shardpipes", 0.95),
         harness.compare(rates, "shardpipes_pil", "webdataset_pil", 1),
     ]

@@ -65,7 +65,7 @@ def from_s3():
 
 def main():
     cases = {
-        "records, indexed": (records.data(), None, 2, 300_000),
+        "records, indexed": (records.data(), None, 2, 4_000_000),
         "records, unindexed": (records.data(), False, 2, 100_000),
         "JPEGs from webdataset's writer, unindexed": (jpeg.data(), False, 10, 100_000),
     }

@@ -111,17 +111,17 @@ def main():
     harness.describe_machine("torch", *peers.PACKAGES)
     met = [
         harness.compare(rates, ours, theirs, target)
-        for ours in ("shardpipes", "shardpipes_unindexed")
+        for ours, over_litdata in {"shardpipes": 3.5, "shardpipes_unindexed": 2.5}.items()
         for theirs, target in {
             "webdataset": 15,
-            "litdata": 2,
+            "litdata": over_litdata,
             "energon": None,
             "mosaic": None,
             "spdl": None,
             "floor": None,
         }.items()
     ]
-    for ours, target in {"skip": 0.9, "filter": 0.6, "filter_unseeded": 0.6}.items():
+    for ours, target in {"skip": 0.95, "filter": 0.6, "filter_unseeded": 0.6}.items():
         met.append(harness.compare(rates, ours, "two_workers", target))
     sys.exit(not all(met))
 

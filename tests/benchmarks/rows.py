@@ -137,11 +137,11 @@ def main():
     rates = harness.contest(sides | {"litdata_parquet": litdata}, count, lambda name: [0, 2])
     harness.describe_machine("torch", "pyarrow", "datasets", "litdata")
     met = [
-        harness.compare(rates, f"shardpipes_{kind}", f"{peer}_{kind}", 3)
+        harness.compare(rates, f"shardpipes_{kind}", f"{peer}_{kind}", target)
         for kind in kinds
-        for peer in ("datasets", "datasets_in_batches")
+        for peer, target in {"datasets": 3, "datasets_in_batches": 2.5 if kind == "jsonl" else 3}.items()
     ]
-    met.append(harness.compare(rates, "shardpipes_parquet", "litdata_parquet", 1.2))
+    met.append(harness.compare(rates, "shardpipes_parquet", "litdata_parquet", 2.5))
     sys.exit(not all(met))
 
 

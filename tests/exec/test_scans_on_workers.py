@@ -51,10 +51,10 @@ def test_a_single_worker_is_left_to_its_tasks(pipe, scanners):
     assert set(scanners()) == {"planner"}
 
 
-def test_a_worker_may_die_in_a_scan(pipe, scanners):
+def test_a_worker_may_die_in_a_scan(pipe, scanners, caplog):
     scanners.on_a_worker = lambda: os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.warns(UserWarning, match="has been replaced"):
-        assert epochs(pipe, 1, workers=2) == [EVERYTHING]
+    assert epochs(pipe, 1, workers=2) == [EVERYTHING]
+    assert "It has been replaced" in caplog.text
     assert sorted(scanners()) == ["planner"] * len(SIZES) + ["worker"]
 
 

@@ -130,7 +130,7 @@ def test_a_range_may_be_answered_with_the_whole_object(web, bulky, monkeypatch, 
 def test_a_page_in_place_of_a_range_is_never_taken_for_data(web, bulky):
     web.folder = bulky
     web.fault = lambda request: (200, b"<html>Sign in</html>") if request.size > 512 else None
-    assert "changed while it was being read" in str(until_error(numbers(f"{web.url}/s-1.tar", options))[1])
+    assert "changed while it was being read" in str(until_error(numbers(f"{web.url}/s-1.tar"))[1])
 
 
 def test_a_server_with_a_private_authority(bulky, spool, tmp_path, monkeypatch):

@@ -45,40 +45,41 @@ class Numbered(ItemArray):
     """Items that a function makes from their numbers, such as those of a list."""
 
     def __init__(self, numbers: range | NDArray[np.intp], make: Callable[[int], Item]) -> None:
-        self._numbers, self._make = numbers, make
+        self._numbers, self.make = numbers, make
+
+    @property
+    def array(self) -> NDArray[np.intp]:
+        numbers = self._numbers
+        return np.arange(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __iter__(self) -> Iterator[Item]:
-        return map(self._make, map(int, self._numbers))
+        return map(self.make, map(int, self._numbers))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
     def __getitem__(self, index: Any) -> Any:
         numbers = self._numbers[index]
-        return Numbered(numbers, self._make) if type(index) is slice else self._make(int(numbers))
+        return Numbered(numbers, self.make) if type(index) is slice else self.make(int(numbers))
 
     def taken(self, positions: Positions) -> Numbered:
         numbers, at = self._numbers, np.asarray(positions, np.intp)
         return Numbered(
-            at * numbers.step + numbers.start if type(numbers) is range else numbers[at], self._make
+            at * numbers.step + numbers.start if type(numbers) is range else numbers[at], self.make
         )
 
     def renumbered(self, salt: int) -> Numbered:
-        make = self._make
+        make = self.make
         return Numbered(self._numbers, lambda number: renumbered([make(number)], salt)[0])
 
     @classmethod
     def joined(cls, parts: Sequence[Numbered]) -> Items:
-        if len({part._make for part in parts}) > 1:
+        if len({part.make for part in parts}) > 1:
             return super().joined(parts)
-        arrays = (
-            np.arange(one.start, one.stop, one.step) if type(one) is range else one
-            for one in (part._numbers for part in parts)
-        )
-        return Numbered(np.concatenate(list(arrays)), parts[0]._make)
+        return Numbered(np.concatenate([part.array for part in parts]), parts[0].make)
 
 
 def taken(items: Any, positions: Positions) -> Any:

@@ -28,8 +28,9 @@ _ATTRIBUTES = frozenset(
     "count decode encode endswith get height items keys lower ndim shape size split startswith strip upper "  # noqa: SIM905
     "values width".split()
 )
-_SIMPLE = {str, bytes, int, float, bool, NoneType, set, frozenset, np.ndarray, torch.Tensor, ReadOnlySample}
+_SIMPLE = {str, bytes, int, float, bool, NoneType, set, frozenset, torch.Tensor, ReadOnlySample}
 _CONTAINERS = {dict, list, tuple, MappingProxyType}
+_SCALARS_AND_IMAGES = (np.number, np.bool_, np.character, Image.Image)
 _MOST_PARTS = 64
 """Looking through more parts than this for each value would take as long as seeding."""
 
@@ -95,7 +96,9 @@ def _are_plain(values: list[Any]) -> bool:
     """Whether these are built-in values, arrays and images throughout, whose operators draw nothing."""
     room = _MOST_PARTS * len(values)
     while kinds := set(map(type, values)) - _SIMPLE:
-        if not all(issubclass(kind, np.generic | Image.Image) for kind in kinds - _CONTAINERS):
+        if not all(issubclass(kind, _SCALARS_AND_IMAGES) for kind in kinds - _CONTAINERS - {np.ndarray}):
+            return False
+        if np.ndarray in kinds and any(type(one) is np.ndarray and one.dtype.hasobject for one in values):
             return False
         values = gc.get_referents(*[value for value in values if type(value) in _CONTAINERS])
         if (room := room - len(values)) < 0:

@@ -13,6 +13,7 @@ from shardpipes._model.blocks import (
     Blocks,
     Cursor,
     Items,
+    Numbered,
     StateAfter,
     joined,
     last_state,
@@ -152,7 +153,7 @@ def _exchanged(slots: NDArray[np.intp], *pairs: Sequence[NDArray[Any]]) -> Itera
 
 
 class _Buffer:
-    """The items in the slots, as references for as long as nothing else comes, and otherwise as a list."""
+    """The items in the slots, as arrays for as long as all that come are alike, and otherwise as a list."""
 
     def __init__(self, size: int, has_digest: bool) -> None:
         self.items: Any = []
@@ -163,37 +164,35 @@ class _Buffer:
         self._terms = [0] * len(self._weights)
 
     def fill(self, items: Items) -> None:
-        self.items = References(items.table, items.headings) if type(items) is References else list(items)
+        if type(items) is References:
+            self.items = References(items.table, items.headings)
+        else:
+            self.items = items if type(items) is Numbered else list(items)
         if self.digest is not None:
             self._digests(range(len(items)), items)
 
     def plan(self, slots: NDArray[np.intp]) -> None:
         """Set the slots of the next steps."""
-        self._slots, self._listed, self._done = (
-            slots,
-            [] if type(self.items) is References else slots.tolist(),
-            0,
-        )
+        self._slots, self._done = slots, 0
 
     def exchange(self, incoming: Items, count: int) -> tuple[Items, list[int] | None]:
         """Return the items that these replace, and the digest after each."""
         if type(self.items) is list and not self.items:  # on resume, every slot is filled before it is read
             self.fill(taken(incoming[:1], np.zeros(self._size, np.intp)))
-        items, start, self._done = self.items, self._done, self._done + count
+        items, slots = self.items, self._slots[self._done : self._done + count]
+        self._done += count
         if type(items) is type(incoming) is References:
             items.table, _ = tables = widened([items.table, incoming.table])
-            slots, headings = self._slots[start : self._done], (items.headings, incoming.headings)
-            outgoing: Any = References(*_exchanged(slots, tables, headings))
+            outgoing: Any = References(*_exchanged(slots, tables, (items.headings, incoming.headings)))
+        elif type(items) is type(incoming) is Numbered and items.make is incoming.make:
+            outgoing = Numbered(next(_exchanged(slots, (items.array, incoming.array))), items.make)
         else:
-            if type(items) is not list:
-                items, self._listed = list(items), self._slots.tolist()
-            self.items, outgoing = items, []
-            for step, item in enumerate(incoming, start):
-                outgoing.append(items[slot := self._listed[step]])
+            self.items = items = items if type(items) is list else list(items)
+            outgoing = []
+            for slot, item in zip(slots.tolist(), incoming, strict=True):
+                outgoing.append(items[slot])
                 items[slot] = item
-        return outgoing, None if self.digest is None else self._digests(
-            self._slots[start : self._done].tolist(), incoming
-        )
+        return outgoing, None if self.digest is None else self._digests(slots.tolist(), incoming)
 
     def _digests(self, slots: Sequence[int], incoming: Items) -> list[int]:
         digests, total = [], self.digest or 0
