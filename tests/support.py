@@ -1,8 +1,10 @@
 """What the tests share: making shards, and running pipes and scripts."""
 
+import contextlib
 import inspect
 import io
 import os
+import signal
 import subprocess
 import sys
 import tarfile
@@ -12,6 +14,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -165,11 +168,27 @@ def plain_torchrun(ranks, script, *arguments, path=None, **options):
     return _launch(launcher, ranks, script, *arguments, path=path, **options)
 
 
-def _launch(launcher, ranks, script, *arguments, path, **options):
+def _launch(launcher, ranks, script, *arguments, path, timeout=270, **options):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--local-addr", "127.0.0.1"]
     line = list(map(str, [*launcher, "--nproc-per-node", ranks, *address, script, *arguments]))
-    env = job_environment(path)
-    return subprocess.run(line, capture_output=True, text=True, env=env, check=False, **options)
+    env = job_environment(path) | {"PYTHONFAULTHANDLER": "1"}
+    with subprocess.Popen(
+        line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env, **options
+    ) as job:
+        try:
+            output = job.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"The job hangs:\n{_stacks_on_ending(job)}") from None
+    return subprocess.CompletedProcess(line, job.returncode, *output)
+
+
+def _stacks_on_ending(job):
+    """End a job's processes with a signal at which each prints where its threads are."""
+    processes = psutil.Process(job.pid).children(recursive=True)
+    for process in [*reversed(processes), job]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGABRT)
+    return job.communicate()[1]
 
 
 def oldest_trainers():

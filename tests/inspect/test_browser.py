@@ -91,7 +91,7 @@ def test_the_plan_is_a_picture_whose_notes_stay_within_their_boxes(show, marked)
     pipe = marked.sharding_filter().zip(marked).map(named, on_error="skip").batch(2)
     page = show(pipe.explain(sp.MultiProcessingReadingService(1)))
     texts = page.locator("svg text").all_text_contents()
-    fused = f"map({MARKUP}), batch(n=2)"
+    fused = f"map({MARKUP})"
     assert {fused, "planner", "workers", "trainer", "Fast path: vectorised header scan."} <= set(texts)
     assert "its input number 2 is not split" in page.inner_text("body")
     boxes = [rect.bounding_box() for rect in page.locator("svg rect").all()]

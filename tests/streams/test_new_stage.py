@@ -2,12 +2,15 @@
 
 import re
 import sys
+from dataclasses import dataclass
 
 import pytest
 
 import shardpipes as sp
 from changes.runs import flat, run
 from shardpipes._graph import registry
+from shardpipes._graph.pipe import add_stage
+from shardpipes._streams.stateful import StatefulStage
 from support import ROOT, samples, write_tar
 
 
@@ -56,3 +59,28 @@ def test_other_options_are_refused(graph):
     _, states = run(graph(), 1, steps=2)
     with pytest.raises(sp.StateError, match="longest_of's n changed from 3 to 4"):
         run(graph(n=4), 1, states)
+
+
+@dataclass(frozen=True)
+class WithOption(StatefulStage):
+    option: object
+    name = "with_option"
+
+    def start(self):
+        return 0
+
+    def step(self, count, value):
+        return count + 1, [count]
+
+
+@pytest.mark.parametrize("option", [("a", "b"), {1: 2}])
+def test_an_option_may_be_one_that_json_changes(option):
+    pipe = add_stage(sp.from_iterable("abc"), WithOption(option))
+    assert list(pipe) == [0, 1, 2]
+    sp.testing.assert_resumable(pipe)
+
+
+@pytest.mark.parametrize("option", [len, float("nan")])
+def test_an_option_that_json_cannot_hold_is_refused(option):
+    with pytest.raises(sp.GraphError, match="with_option: JSON cannot hold one of its options"):
+        list(sp.DataLoader2(add_stage(sp.from_iterable("abc"), WithOption(option))))

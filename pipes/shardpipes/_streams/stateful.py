@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -61,8 +62,8 @@ class _Call(NamedTuple):
 class StatefulStage(Operator):
     """A stage with one input and a *memory*, which is saved with the loader's state.
 
-    A subclass is a dataclass of its options, with a `name` and the methods `start` and `step`. It can then be
-    resumed, on any number of ranks and with other excluded keys.
+    A subclass is a frozen dataclass of its options, with a `name` and the methods `start` and `step`. It can
+    then be resumed, on any number of ranks and with other excluded keys.
     """
 
     behaviour = Behaviour(Effect.ITERATES, Drops.BY_FUNCTION)
@@ -81,7 +82,11 @@ class StatefulStage(Operator):
         return ()
 
     def signature(self) -> dict[str, Any]:
-        return asdict(self)  # type: ignore[call-overload, no-any-return]
+        """Give the options as a stored state has them, where a tuple has become a list."""
+        try:
+            return json.loads(json.dumps(asdict(self), allow_nan=False))  # type: ignore[call-overload, no-any-return]
+        except (TypeError, ValueError) as error:
+            raise GraphError(f"JSON cannot hold one of its options: {error}", stage=self.name) from None
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         start = node.load_state(state, MemoryState(self._first_memory, None, 0))
@@ -150,7 +155,10 @@ class StatefulStage(Operator):
 
     @cached_property
     def _first_memory(self) -> str:
-        return user_state.to_text(self.start())
+        try:
+            return user_state.to_text(self.start())
+        except (TypeError, ValueError) as error:
+            raise GraphError(f"its first memory cannot be saved: {error}", stage=self.name) from error
 
     @contextmanager
     def _user_code(self, node: Node, context: Context, origin: Origin, seed: int) -> Iterator[None]:
