@@ -16,7 +16,8 @@ EVERYTHING = list(range(sum(SIZES)))
 
 
 @pytest.fixture
-def pipe(tmp_path):
+def pipe(tmp_path, monkeypatch):
+    monkeypatch.setattr(local_scanner, "_MANY_SAMPLES", 0)
     return samples(sp.list_shards(numbered_shards(tmp_path, SIZES), index=False)).map(number)
 
 
@@ -44,6 +45,12 @@ def test_each_shard_is_scanned_once_and_the_first_by_a_worker(pipe, scanners):
     assert epochs(pipe, 1, workers=2) == [EVERYTHING]
     assert len(scanners()) == len(SIZES)
     assert "worker" in scanners()
+
+
+def test_small_shards_stay_with_the_planner(pipe, scanners, monkeypatch):
+    monkeypatch.setattr(local_scanner, "_MANY_SAMPLES", max(SIZES) + 1)
+    assert epochs(pipe, 1, workers=2) == [EVERYTHING]
+    assert set(scanners()) == {"planner"}
 
 
 def test_a_single_worker_is_left_to_its_tasks(pipe, scanners):

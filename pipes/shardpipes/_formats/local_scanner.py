@@ -18,6 +18,8 @@ Offer: TypeAlias = Callable[[Callable[[], Catalog]], Future[Catalog | None] | No
 
 _SLOW_READ_SECONDS = 200e-6
 _PATIENCE_SECONDS = 0.1
+_MANY_SAMPLES = 2000
+"""A smaller shard is scanned in less time than its catalog would take to come back from a worker."""
 
 
 class LocalScanner:
@@ -26,7 +28,7 @@ class LocalScanner:
     On a cold or network disk, a thread releases the lock during its reads, so that the waits overlap. Where
     reads are quick, a thread keeps the lock for a whole shard, because threads that drop the GIL at every
     read slow each other down many times over. An idle worker shows that the planner is the limit, and so
-    takes the next scan.
+    takes the next scan, if the last one has found many samples.
     """
 
     def __init__(self, shard_format: ShardFormat, cancel: threading.Event, offer: Offer | None) -> None:
@@ -34,16 +36,19 @@ class LocalScanner:
         self._cancel = cancel
         self._offer = offer
         self._lock = threading.Lock()
+        self._last_count = 0
 
     def scan(self, file: OpenFile) -> Catalog:
         job = partial(_scan_on_a_worker, self._format, file.path)
         with self._lock:
-            elsewhere = None if self._offer is None or self._cancel.is_set() else self._offer(job)
+            is_worthwhile = self._last_count >= _MANY_SAMPLES and not self._cancel.is_set()
+            elsewhere = self._offer(job) if self._offer is not None and is_worthwhile else None
             catalog = self._scan_here(file) if elsewhere is None else None
         if (catalog := catalog if elsewhere is None else elsewhere.result()) is None:
             self._offer = None
             return self.scan(file)
         file.check_unchanged()  # otherwise a shard that is being written would look damaged
+        self._last_count = catalog.count
         return catalog
 
     def _scan_here(self, file: OpenFile) -> Catalog:
