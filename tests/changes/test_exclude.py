@@ -325,3 +325,32 @@ def test_wrong_arguments(data, tmp_path):
 def test_an_endless_stream_of_excluded_samples_raises(data):
     with pytest.raises(sp.SampleError, match="Every key is excluded"):
         next(iter(samples(data).cycle().exclude(keys(EVERY))))
+
+
+@pytest.mark.parametrize("buffer_size", [None, 5, 100])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("change", ["added", "removed", "removed after a split of shards"])
+def test_it_cannot_silently_reorder_a_shuffle_of_pairs(data, buffer_size, ranks, change):
+    """`zip` hands on no placeholder, and only one of the two graphs notes a digest of what it has read."""
+    splits_shards = "split" in change
+
+    def graph(excludes):
+        read = samples(sp.list_shards(data).sharding_filter() if splits_shards else data)
+        read = read.exclude(keys([3])) if excludes else read
+        pairs = read.zip(read).detshuffle(buffer_size)
+        return (
+            (pairs if splits_shards else pairs.sharding_filter()).map(lambda pair: number(pair[0])).batch(1)
+        )
+
+    _, states = run(graph(change != "added"), ranks, steps=4)
+    with pytest.raises(sp.StateError, match=r"cannot be dealt again|reads again on resume"):
+        run(graph(change == "added"), ranks, states)
+
+
+def test_it_may_be_added_for_pairs_that_a_shuffle_has_not_reached(data):
+    def graph(read):
+        return read.zip(read).detshuffle(5).sharding_filter().map(lambda pair: number(pair[0])).batch(1)
+
+    first, states = run(graph(samples(data)), 2, steps=4)
+    rest, _ = run(graph(samples(data).exclude(keys([40]))), 2, states)
+    assert sorted(flat(first, rest)) == [n for n in EVERY if n != 40]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -90,7 +90,14 @@ class _Shuffle(TracedByRank):
         if self.size is None:
             return _shuffle_whole(node, context, source, seed, node.load_state(state, 0), check)
         start = node.load_state(state, ShuffleState(0, Anchor(0, None)))
-        return shuffle_sliding(source, seed, self.size, start, check, is_selected=node.depends_on_functions)
+        shuffle = partial(shuffle_sliding, seed=seed, size=self.size, start=start)
+        is_shifted = node.upstream.drops_placeholders and not node.notes_exclusions
+        if state is not None and check.saved is None and is_shifted:
+            # The state has no digest, so it is from before there was an `exclude`.
+            as_then, earlier = replace(context, excluded=frozenset()), _Recorder.of(node, context)
+            next(shuffle(partial(node.input.blocks, as_then), check=earlier, is_selected=True), None)
+            check.saved = earlier.saved
+        return shuffle(source, check=check, is_selected=node.depends_on_functions or check.saved is not None)
 
     def _as_excluded_then(self, node: Node, context: Context, state: State) -> Stream:
         exclusions = EarlierExclusions(node, context)
@@ -173,6 +180,13 @@ class _Shuffle(TracedByRank):
         first = first_input(self.size, step, input_state)
         wanted = self.size + start.given + more - first
         return start, first, first + node.input.count_after(context, input_state, wanted, survey)
+
+
+class _Recorder(ReplayCheck):
+    """It takes what the stage finds on resume for what had been saved."""
+
+    def verify(self, found: Any) -> None:
+        self.saved = found
 
 
 def _shuffle_whole(

@@ -125,8 +125,12 @@ class Split(SplitStage, Operator):
     def _deal_items(self, node: Node, context: Context, state: State) -> Blocks:
         """Deal the items to the ranks in turn."""
         context.run.deals_under_todays_keys[id(node)] = context.excluded is None
+
+        def source(context: Context, before: State) -> Blocks:
+            return _being_dealt(node.input.blocks(_unsplit(context), before))
+
         yield from deal_by_number(
-            lambda before: _being_dealt(node.input.blocks(_unsplit(context), before)),
+            partial(source, context),
             lambda numbers: range(
                 (context.rank - numbers.start) % context.world_size, len(numbers), context.world_size
             ),
@@ -135,6 +139,9 @@ class Split(SplitStage, Operator):
             context.world_size,
             depends_on_functions=node.depends_on_functions,
             in_whole_rounds=node.upstream.has_object,
+            without_exclusions=partial(source, replace(context, excluded=frozenset()))
+            if node.upstream.drops_placeholders
+            else None,
         )
 
     def _cut_shards(self, node: Node, context: Context, state: State) -> Stream:

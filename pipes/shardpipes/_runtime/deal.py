@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate, islice
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from shardpipes._model.blocks import (
     Blocks,
     Cursor,
     last_state,
+    one_by_one,
     part_of,
     restated,
 )
@@ -59,13 +60,15 @@ def deal_by_number(
     *,
     depends_on_functions: bool,
     in_whole_rounds: bool = False,
+    without_exclusions: Callable[[State], Blocks] | None = None,
 ) -> Blocks:
     """Give this rank's items from `start` on. `ours_among` gives their positions among a range of numbers.
 
     Ranks stop at different places in the stream. If a changed filter drops an item between two of those
     places, the ranks number all later items differently, and some then go to two ranks and others to none. So
     each rank reads the last stretch of the stream again on resume, and checks that it arrives where it was.
-    If a user's function selects the items, they must also have the recorded digest.
+    If a user's function selects the items, they must also have the recorded digest. A state has none if an
+    `exclude` that selects them has been added since, so they are then compared with `without_exclusions`.
 
     With `in_whole_rounds` an item is given only when all ranks' items of its round have been read. Ranks that
     stop at the same step then leave the user's objects at the same place.
@@ -78,6 +81,10 @@ def deal_by_number(
     # The digest of all items so far is kept at the last two multiples of `stretch`.
     older = newer = (count, before, 0) if check.saved is None else tuple(check.saved[0])
     number, reached, so_far = older
+    has_digest = depends_on_functions or (check.saved is not None and check.saved[1] is not None)
+    if check.saved is not None and check.saved[1] is None and has_digest and without_exclusions is not None:
+        earlier_items = one_by_one(Cursor(without_exclusions(reached)).first(count - number))
+        check.saved = older, reduce(extend_digest, (item_identity(item) for item, _ in earlier_items), so_far)
     inputs = Cursor(source(reached))
 
     def read(most: int) -> Block | None:
@@ -86,7 +93,7 @@ def deal_by_number(
         if (block := inputs.take(min(most, -(number + 1) % stretch or 1))) is None:
             return None
         digests = None
-        if depends_on_functions:
+        if has_digest:
             digests = list(accumulate(map(item_identity, block[0]), extend_digest, initial=so_far))[1:]
             so_far = digests[-1]
         earlier, number = number, number + len(block[0])
@@ -102,7 +109,7 @@ def deal_by_number(
             reached = take_notes(last_state(block))[1][1]
         if number < count or not is_same_position(reached, before):
             raise check.failure()
-        check.verify((None, so_far if depends_on_functions else None))
+        check.verify((None, so_far if has_digest else None))
     held = None
     while (block := read(1 if in_whole_rounds else stretch)) is not None:
         if positions := ours_among(range(number - len(block[0]), number)):
