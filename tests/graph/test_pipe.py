@@ -51,6 +51,13 @@ def test_seed_false_leaves_the_global_generators_unseeded():
     assert list(pipe) != list(pipe)
 
 
+@pytest.mark.parametrize("other", [lambda item: item, lambda item: (item, draw(item))[0]])
+def test_an_unseeded_function_draws_anew_for_each_item_beside_a_seeded_one(other):
+    source = sp.from_iterable(range(3))
+    for pipe in source.map(draw, seed=False).map(other), source.map(other).map(draw, seed=False):
+        assert len({value for row in pipe for value in row}) == 9
+
+
 def test_a_samples_draws_do_not_depend_on_its_neighbours(numbered):
     def augmented(pipe):
         return dict(pipe.map(lambda sample: (number(sample), draw(sample))))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from contextlib import nullcontext
 from typing import Any
 
 from shardpipes._build.tree import build
@@ -27,13 +26,12 @@ def read(pipe: Pipe, context: Context, state: State = None) -> Generator[tuple[A
         is_resized=bool(context.resizes),
         is_earlier=context.is_from_an_earlier_format,
     )
-    guard = globals_kept if plan.root.upstream.seeds_globals else nullcontext
     stream = with_downloads(build(plan.root), context, state)
     counts = traffic.get() if context.run.meter is None else context.run.meter.traffic
     while True:
         token = traffic.set(counts)  # set for each item, as another loader may be read between two items
         try:
-            with guard():
+            with globals_kept(once_seeded=True):
                 pair = next(stream, None)
             if pair is None:
                 return

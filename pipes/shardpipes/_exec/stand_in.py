@@ -5,7 +5,6 @@ from __future__ import annotations
 from shardpipes._build.tree import build
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._plan.nodes import Site
 from shardpipes._plan.place import Target
 from shardpipes._plan.planner import make_plan
 from shardpipes._runtime.context import Context
@@ -23,9 +22,7 @@ class StandIn(Operator):
         self.plan = make_plan(pipe, target)
         self._root = build(self.plan.root)
         drops = Drops.BY_FUNCTION if self._root.depends_on_functions else Drops.NOTHING
-        # A user's iterator is seeded in the trainer's process, if that is where it runs.
-        seeds = any(n.stage.behaviour.seeds_globals and n.site is Site.TRAINER for n in self._root.walk())
-        self.behaviour = Behaviour(Effect.DELEGATES, drops, seeds, can_run_twice=False)
+        self.behaviour = Behaviour(Effect.DELEGATES, drops, can_run_twice=False)
 
     def length(self, node: Node, context: Context) -> int | None:
         return self._root.length(context)

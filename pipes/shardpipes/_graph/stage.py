@@ -66,7 +66,7 @@ class Behaviour(NamedTuple):
     effect: Effect
     drops: Drops = Drops.NOTHING
     seeds_globals: bool = False
-    """It seeds the global random generators, which must therefore be restored for the caller."""
+    """The global random generators are seeded ahead of each call of its user's code."""
     can_run_twice: bool = True
     """A second stream of it may be read while the first is still open."""
 

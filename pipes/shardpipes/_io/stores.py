@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, cast
@@ -189,8 +189,11 @@ def read_each(stores: Sequence[Store], which: Numbers, offsets: Numbers, sizes: 
     if (found := _read_local(stores, which, offsets, sizes)) is not None:
         traffic.get().read += int(sizes.sum())
         return found
-    ranges = zip(which.tolist(), offsets.tolist(), sizes.tolist(), strict=True)
-    return [stores[store].read_fields([(at, size)])[0] for store, at, size in ranges]
+    owners, places = which.tolist(), defaultdict[int, list[ByteRange]](list)
+    for owner, place in zip(owners, zip(offsets.tolist(), sizes.tolist(), strict=True), strict=True):
+        places[owner].append(place)
+    by_owner = {owner: iter(stores[owner].read_fields(own)) for owner, own in places.items()}
+    return list(map(next, map(by_owner.__getitem__, owners)))
 
 
 def _read_local(
@@ -225,7 +228,7 @@ class LocalCopy:
     """A store whose bytes are in local copies of parts of a shard, such as spool segments or a cache entry.
 
     Each part is `(path, start, stop)`, with offsets in the shard, and the parts are in order. The files are
-    opened anew for each sample, because a cached descriptor would keep the disk space of a deleted file.
+    opened anew for each call, because a cached descriptor would keep the disk space of a deleted file.
     """
 
     __slots__ = ("_held", "_parts")
@@ -248,6 +251,8 @@ class LocalCopy:
         def read(offset: int, size: int) -> bytes:
             data, end = b"", offset + size
             for fd, start, stop in files:
+                if start <= offset and end <= stop:
+                    return _read(fd, offset - start, size)
                 if start <= (at := offset + len(data)) < min(stop, end):
                     data += _read(fd, at - start, min(stop, end) - at)
             return data

@@ -81,7 +81,7 @@ class WeightedMux(Operator):
     gives_blocks = True
 
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:
-        note, has_tokens = note_name(SOURCES, node.salt), self.tokens is not None or _row_length(node) > 0
+        note, has_tokens = note_name(SOURCES, node.salt), self.tokens is not None or node.row_length > 0
         has_laps = [source.upstream.has_laps for source in node.inputs]
         # Finding a lap takes long, and most inputs have not moved since the last state.
         known = [(source.input_state, source.repeats) for source in self._sources(node, state)]
@@ -143,10 +143,10 @@ class WeightedMux(Operator):
         if self.tokens is not None and node.info.remote:
             inputs = [downloaded(Cursor(blocks), 1) for blocks in inputs]
         merge = Merge(self.weights, phase_of_rank(context.rank, context.world_size), self.shortest)
-        if self.tokens is not None or any(map(_row_length, node.inputs)):
+        if self.tokens is not None or any(source.row_length for source in node.inputs):
             merge.count_tokens = partial(self._tokens_of, node)
-        if (row_length := _row_length(node)) or self.tokens is not None:
-            merge.usual_tokens = (lambda _: row_length) if self.tokens is None else _mean_tokens
+        if node.row_length or self.tokens is not None:
+            merge.usual_tokens = (lambda _: node.row_length) if self.tokens is None else _mean_tokens
         return merge.blocks(inputs, start, [index for index, weight in enumerate(self.weights) if not weight])
 
     def _tokens_of(self, node: Node, item: Item) -> int:
@@ -170,12 +170,6 @@ def _named(node: Node, name: str, blocks: Blocks) -> Blocks:
 
 def _mean_tokens(at: Standing) -> float:
     return sum(at.tokens) / (sum(at.given) or 1) or 1
-
-
-def _row_length(node: Node) -> int:
-    """Return the length of the shortest rows if all of a node's items are packed rows, and otherwise 0."""
-    hands_on = node.effect in (Effect.NONE, Effect.PASSES, Effect.RENUMBERS)
-    return min(map(_row_length, node.inputs)) if hands_on else node.stage.row_length
 
 
 def _lap_in(state: State) -> int:

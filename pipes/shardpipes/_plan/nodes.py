@@ -53,7 +53,6 @@ class Upstream(NamedTuple):
     has_laps: bool = False
     runs_only_once: bool = False
     """No second stream of it may be read while the first is still open."""
-    seeds_globals: bool = False
     drops_placeholders: bool = False
     changes_shards: bool = False
     """It does more to a list of shards than to reorder, repeat or split it."""
@@ -72,7 +71,7 @@ class FusedStages(Stage):
     name = "program"
 
     def __post_init__(self) -> None:
-        self.behaviour = Behaviour(Effect.COMPUTES, self.program.drops, self.program.seeds_globals)
+        self.behaviour = Behaviour(Effect.COMPUTES, self.program.drops)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +103,8 @@ class PlanNode:
     """How many earlier branches of the graph would make the same random draws as this node."""
     fast_paths: Mapping[str, str | None] = field(default_factory=dict)
     """By name, each fast path that could apply here, with the reason why it does not, or else `None`."""
+    row_length: int = 0
+    """The length of its shortest rows if all of its items are packed rows, and otherwise 0."""
     upstream: Upstream = Upstream()  # noqa: RUF009 (it is a tuple)
 
     gives_references: bool = field(init=False)

@@ -52,10 +52,6 @@ class Program:
         return functools.reduce(or_, [step.stage.behaviour.drops for step in self.steps], Drops.NOTHING)
 
     @cached_property
-    def seeds_globals(self) -> bool:
-        return any(step.stage.seeded for step in self.steps) or bool(self.each and self.each.seeds_globals)
-
-    @cached_property
     def fans_out(self) -> bool:
         """Whether one input may give several outputs."""
         return any(step.stage.returns is Returns.ITEMS for step in self.steps)

@@ -16,9 +16,10 @@ def sum_up(root: PlanNode) -> PlanNode:
 
 def _summed_up(node: PlanNode) -> PlanNode:
     parts = zip(*(source.upstream for source in node.inputs), _of_itself(node), strict=True)
-    return replace(
-        node, upstream=Upstream._make(any(one) if type(one[0]) is bool else sum(one, ()) for one in parts)
-    )
+    upstream = Upstream._make(any(one) if type(one[0]) is bool else sum(one, ()) for one in parts)
+    hands_on = node.effect in (Effect.NONE, Effect.PASSES, Effect.RENUMBERS)
+    row_length = min(source.row_length for source in node.inputs) if hands_on else node.stage.row_length
+    return replace(node, row_length=row_length, upstream=upstream)
 
 
 def _of_itself(node: PlanNode) -> Upstream:
@@ -34,7 +35,6 @@ def _of_itself(node: PlanNode) -> Upstream:
         has_users_iterator=node.effect in (Effect.ITERATES, Effect.OPAQUE),
         has_laps=stage.counts_laps,
         runs_only_once=not stage.behaviour.can_run_twice,
-        seeds_globals=stage.behaviour.seeds_globals,
         drops_placeholders=isinstance(stage, DropStage)
         or (node.gets_placeholders and stage.drops_placeholders),
         changes_shards=changes_shards and not is_split,

@@ -36,6 +36,27 @@ def test_a_null_in_one_list_leaves_the_other_arrays_as_they_are(tmp_path, kind):
     assert values(rows_with(tmp_path, pa.array(lists, kind), arrays=True)) == expected
 
 
+@pytest.mark.parametrize("arrays", [False, True])
+@pytest.mark.parametrize("count", [10, 300], ids=["few rows", "many rows"])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "lists"),
+    [
+        (pa.list_(pa.uint64()), "uint64", [[2**63 + 1, 0], [], [7]]),
+        (pa.large_list(pa.int16()), "int16", [[], [-1, 2, 3]]),
+        (pa.list_(pa.float32(), 2), "float32", [[0.5, -2.0], [1.25, 3.0], [0.0, 8.0]]),
+        (pa.list_(pa.int32()), "int32", [[]]),
+    ],
+)
+def test_lists_of_numbers_are_the_rows_own(tmp_path, kind, dtype, lists, count, arrays):
+    lists = [lists[at % len(lists)] for at in range(count)]
+    pipe = rows_with(tmp_path, pa.array(lists, kind), arrays=arrays)
+    expected = [(dtype, row) if arrays else row for row in lists]
+    alone = [row["x"] for row in pipe]
+    assert list(map(described, alone)) == expected
+    assert [described(row["x"]) for batch in pipe.batch(100) for row in batch] == expected
+    assert not arrays or all(row.flags.owndata and row.flags.writeable for row in alone)
+
+
 def test_lists_of_lists_of_one_shape_are_arrays(tmp_path):
     square, others = [[1, 2], [3, 4]], [[[1], [2, 3]], [[1], None], [[1], [None]], None, []]
     column = pa.array([square, *others, square], pa.list_(pa.list_(pa.int16())))

@@ -7,12 +7,10 @@ running again up to the saved position.
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info, graph_settings
 from torch.utils.data._utils import worker as torch_worker
@@ -33,7 +31,7 @@ from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._loader.dataloader import identity
-from shardpipes._model.global_generators import may_seed, seed_globals
+from shardpipes._model.global_generators import global_states, resume_globals, seed_globals
 from shardpipes._model.item import State, Stream
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.stream_info import StreamInfo
@@ -73,7 +71,7 @@ class DatapipeGraph(Operator):
     """A whole graph of torch datapipes, as the single stage of a pipe."""
 
     name = "datapipe"
-    behaviour = Behaviour(Effect.OPAQUE, seeds_globals=True, can_run_twice=False)
+    behaviour = Behaviour(Effect.OPAQUE, can_run_twice=False)
 
     def __init__(
         self,
@@ -239,9 +237,6 @@ def _seeded_once(items: Iterator[Any], seed: int) -> Iterator[Any]:
     """
     seed_globals(seed)
     for item in items:
-        python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+        states = global_states()
         yield item
-        if may_seed.get():
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(cpu)
+        resume_globals(states)

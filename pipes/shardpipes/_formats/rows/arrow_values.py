@@ -37,16 +37,20 @@ def values_of(column: Any, *, arrays: bool) -> list[Any]:
     return _arrays(column) if arrays and _holds_numbers(kind) else _values(column)
 
 
-def single_values(column: Any) -> Callable[[int], Any] | None:
-    """For text, bytes or numbers without nulls, return a function that gives one row's value.
+def single_values(column: Any, *, arrays: bool) -> Callable[[int], Any] | None:
+    """For text, bytes, numbers or lists of numbers without nulls, return a function that gives a row's value.
 
     It reads Arrow's buffers itself, which takes a tenth of the time that slicing the column does.
     """
     pa, kind = arrow(), column.type
     if column.null_count:
         return None
-    if pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64()):
+    if _is_plain_number(kind):
         return column.to_numpy().item  # type: ignore[no-any-return]
+    if _is_list(kind) and _is_plain_number(kind.value_type) and not (items := column.flatten()).null_count:
+        numbers, stops = items.to_numpy(), memoryview(np.r_[0, column.value_lengths().to_numpy()].cumsum())
+        make: Any = np.ndarray.copy if arrays else np.ndarray.tolist
+        return lambda row: make(numbers[stops[row] : stops[row + 1]])
     is_text, is_large = (
         kind in (pa.string(), pa.large_string()),
         kind in (pa.large_string(), pa.large_binary()),
@@ -162,6 +166,10 @@ def _is_foreign(kind: Any) -> bool:
 
 def _has_nanoseconds(kind: Any) -> bool:
     return getattr(kind, "unit", None) == "ns"
+
+
+def _is_plain_number(kind: Any) -> bool:
+    return bool(arrow().types.is_integer(kind) or kind in (arrow().float32(), arrow().float64()))
 
 
 def _is_list(kind: Any) -> bool:

@@ -72,10 +72,10 @@ class ArrowBlock:
         self._names = self._names or tuple(self.batch().schema.names)
         return self._names
 
-    def single_values(self, name: str) -> Callable[[int], Any] | None:
+    def single_values(self, name: str, *, arrays: bool) -> Callable[[int], Any] | None:
         """Return a function from a row's place to its value in this column, if that is a simple one."""
         if name not in self._readers and self._batch is not None and self.names.count(name) == 1:
-            self._readers[name] = single_values(self._batch.column(name))
+            self._readers[name] = single_values(self._batch.column(name), arrays=arrays)
         return self._readers.get(name)
 
     def read_fields(self, places: Iterable[ByteRange]) -> list[bytes]:
@@ -127,7 +127,7 @@ class ParquetFormat(RowFormat):
         columns: dict[str, Any] = {}
         if are_mapped and len({store.names for store in stores}) == 1:
             for name in stores[0].names:
-                readers = np.array([store.single_values(name) for store in stores], object)
+                readers = np.array([one.single_values(name, arrays=self.arrays) for one in stores], object)
                 with _naming_column(name):
                     columns[name] = list(map(call, readers[which].tolist(), places)) if all(readers) else None
             if None not in columns.values():
