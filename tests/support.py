@@ -230,8 +230,9 @@ def film(count, first=0, size=(48, 32), format="mp4", codec="libx264"):
 
     with av.open(stream := io.BytesIO(), "w", format=format) as container:
         video = container.add_stream(codec, rate=10)
-        video.width, video.height, video.pix_fmt, video.gop_size = *size, "yuv420p", 8
-        video.options = {"sc_threshold": "0", "crf": "8", "bf": "2"} if codec == "libx264" else {}
+        encoder = video.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt, encoder.gop_size = *size, "yuv420p", 8
+        encoder.options = {"sc_threshold": "0", "crf": "8", "bf": "2"} if codec == "libx264" else {}
         for n in range(count):
             pixels = np.full((size[1], size[0], 3), 4 * (first + n), np.uint8)
             container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))

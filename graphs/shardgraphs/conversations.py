@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 import shardpipes as sp
 from shardgraphs._chat.batches import Collator
-from shardgraphs._chat.encoder import Encoder, length_of
+from shardgraphs._chat.encoder import Encoder
 from shardgraphs._chat.stages import encoded, with_decoded_images
+from shardgraphs._chat.tokens import length_of
 from shardgraphs._shared import Weights, mixed
 
 

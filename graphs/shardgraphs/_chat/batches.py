@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardgraphs._chat.encoder import Tokens
+from shardgraphs._chat.tokens import Tokens
 from shardgraphs._chat.vision import Vision
 
 Sample = dict[str, Any]

@@ -1,4 +1,4 @@
-"""Turning a sample into the tokens and labels of its conversations, and fitting those to a row."""
+"""Turning a sample into the tokens and labels of its conversations."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -20,24 +20,10 @@ from shardgraphs._chat.images import images_in, with_marks_as_places, with_place
 from shardgraphs._chat.marks import Span
 from shardgraphs._chat.messages import ImagePlace, MessageReader
 from shardgraphs._chat.records import Conversation, RecordReader
-from shardgraphs._chat.template import Template
+from shardgraphs._chat.template_choice import chosen_templates
 from shardgraphs._chat.tokenized import SpanTokenizer
+from shardgraphs._chat.tokens import Tokens
 from shardgraphs._chat.vision import vision_of
-
-
-class Tokens(NamedTuple):
-    """One conversation. It crosses between processes twice, which is quicker as bytes than as arrays."""
-
-    input_ids: bytes
-    """An int32 for each token."""
-    has_loss: bytes
-    """A bool for each token."""
-    images: list[Span]
-    """The tokens of each image."""
-
-    @property
-    def length(self) -> int:
-        return len(self.has_loss)
 
 
 class Encoder:
@@ -70,22 +56,9 @@ class Encoder:
         self.vision = vision_of(processor, image_token, image_tokens, transform, exif_rotate)
         self._image_token = self.vision.token if self.vision else None
         self._folder = None if image_folder is None else os.fspath(image_folder)
-        if not isinstance(variables := chat_template_kwargs or {}, Mapping):
-            raise sp.GraphError(f"chat_template_kwargs must be a dict, not {variables!r:.40}.")
-        plain, for_tools = _template_sources(processor, chat_template, "tools" in variables)
-        if unread := [name for name in variables if name not in plain + for_tools]:
-            raise sp.GraphError(
-                f"The chat template has no variable {unread[0]!r}, which chat_template_kwargs sets."
-            )
-        try:
-            day = date if isinstance(date, datetime.date) else datetime.date.fromisoformat(date)
-        except (TypeError, ValueError):
-            raise sp.GraphError(f'date must be a date, or text such as "2024-07-26", not {date!r}.') from None
-        templates = {
-            source: Template(self.tokenizer, source, variables, day, self._image_token)
-            for source in {plain, for_tools}
-        }
-        self._plain, self._for_tools = templates[plain], templates[for_tools]
+        self._plain, self._for_tools = chosen_templates(
+            processor, chat_template, chat_template_kwargs, date, self._image_token
+        )
         ignored = frozenset(ignore_fields.split(";") if isinstance(ignore_fields, str) else ignore_fields)
         fields = self._plain.fields | self._for_tools.fields
         self._reader = RecordReader(MessageReader(ignored, fields), messages_field.split(";"), encoding)
@@ -185,43 +158,3 @@ class _ExpandedText:
 
     def _position(self, before: int) -> int:
         return before + self._shifts[bisect_right(self._ends, before) - 1]
-
-
-def _template_sources(processor: Any, given: str | None, has_tools: bool) -> tuple[str, str]:
-    """Return the chat templates for conversations without tools and with them, which few models set apart."""
-    own = processor.chat_template or getattr(processor, "tokenizer", processor).chat_template or {}
-    named: Mapping[str, str] = own if isinstance(own, Mapping) else {"default": own}
-    if given is not None:
-        if given not in named and "{" not in str(given):
-            raise sp.GraphError(
-                f"chat_template must be the text of a template, not a name or a path: {given!r}."
-            )
-        return named.get(given, given), named.get(given, given)
-    if "default" not in named:
-        raise sp.GraphError(
-            "The tokenizer has no chat template. Use an instruction model's, or pass chat_template."
-        )
-    for_tools = named.get("tool_use", named["default"])
-    return for_tools if has_tools else named["default"], for_tools
-
-
-def length_of(sample: Mapping[str, Any]) -> int:
-    conversations: list[Tokens] = sample["tokens"]
-    return max(tokens.length for tokens in conversations)
-
-
-def fit_to_row(length: int, sample: dict[str, Any], *, truncates: bool) -> dict[str, Any]:
-    """Return the sample, cut to a row if it may be, or raise if it is too long."""
-    if (total := length_of(sample)) <= length:
-        return sample
-    problem = f"the conversation has {total:,} tokens, and a row holds {length:,}"
-    if not truncates:
-        raise sp.SampleError(f'{problem}. Raise length, or set overlong to "truncate" or "drop".')
-    cut = []
-    for ids, has_loss, images in sample["tokens"]:
-        kept = [image for image in images if image[1] <= length]  # an image is kept whole or not at all
-        stop = min([length, *(start for start, _ in images[len(kept) :])])
-        if not any(has_loss[:stop]):
-            raise sp.SampleError(f"{problem}, which end before its first answer.")
-        cut.append(Tokens(ids[: 4 * stop], has_loss[:stop], kept))
-    return sample | {"tokens": cut, "images": msgpack.packb(msgpack.unpackb(sample["images"])[: len(kept)])}

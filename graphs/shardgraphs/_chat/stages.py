@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 import shardpipes as sp
-from shardgraphs._chat.encoder import fit_to_row
+from shardgraphs._chat.tokens import fit_to_row
 from shardgraphs._chat.vision import Vision
 
 Overlong = Literal["raise", "truncate", "drop"]

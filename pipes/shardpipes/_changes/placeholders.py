@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from shardpipes._graph.stage import ExcludeStage
-from shardpipes._model.blocks import (
-    Blocks,
-    part_of,
-)
+from shardpipes._model.blocks import Blocks, part_of
 from shardpipes._model.item import State
 from shardpipes._model.reference_table import origins_of, placeholders_in, with_placeholders
 from shardpipes._plan.exclusions import DropStage

@@ -16,11 +16,7 @@ import numpy as np
 
 from shardpipes._changes.base_streams import BaseStreams, CountedBaseStreams
 from shardpipes._changes.old_ranks import OldRank, shares_of
-from shardpipes._model.blocks import (
-    Blocks,
-    in_blocks,
-    one_by_one,
-)
+from shardpipes._model.blocks import Blocks, in_blocks, one_by_one
 from shardpipes._model.item import State, Stream
 from shardpipes._model.shares import Share
 from shardpipes._model.state import Count, ItemsSeen, base_number

@@ -15,13 +15,13 @@ from __future__ import annotations
 
 from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from PIL import Image
 
-from shardpipes._errors import PipeError
+from shardpipes._errors import PipeError, SampleError, summary
 from shardpipes._model.columns import Values
 
 Origin: TypeAlias = Any
@@ -182,6 +182,13 @@ def view(item: Item) -> Any:
 def view_all(items: Sequence[Item]) -> list[Any]:
     """A form that reads the whole value for a filter anyway may have a quicker way for many."""
     return getattr(items[0][2], "view_all", lambda _: None)(items) or list(map(view, items))
+
+
+def raise_located(error: Exception, stage: str, origin: Origin) -> NoReturn:
+    """Raise what a user's code has raised on an item, as an error that names the stage and the item."""
+    if isinstance(error, PipeError):
+        raise locate(error, stage, origin)
+    raise locate(SampleError(summary(error)), stage, origin) from error
 
 
 def locate(error: PipeError, stage: str, origin: Origin, value: Any = None) -> PipeError:

@@ -13,14 +13,7 @@ from numpy.typing import NDArray
 
 from shardpipes._errors import SampleError, ShardError
 from shardpipes._formats.rows.partitions import partitions_of
-from shardpipes._formats.rows.row_format import (
-    UNREADABLE,
-    Block,
-    Records,
-    RowFormat,
-    Rows,
-    UnreadableRows,
-)
+from shardpipes._formats.rows.row_format import UNREADABLE, Block, Records, RowFormat, Rows, UnreadableRows
 from shardpipes._io.stores import LocalFile, Store
 from shardpipes._model.blocks import Items
 from shardpipes._model.columns import Columns, Values, as_columns

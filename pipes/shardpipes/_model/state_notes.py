@@ -44,6 +44,10 @@ def note_name(kind: str, salt: int) -> str:
     return f"{kind} {salt & 0xFFFFFF:06x}"
 
 
+def with_notes(state: State, notes: dict[str, Any]) -> State:
+    return {POSITION: state, **notes} if notes else state
+
+
 def take_notes(state: State) -> tuple[dict[str, Any], State]:
     """Separate a state into its outermost notes and the plain position that they wrap."""
     notes: dict[str, Any] = {}

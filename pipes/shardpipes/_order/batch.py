@@ -11,12 +11,7 @@ from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import BatchStage
-from shardpipes._model.blocks import (
-    Blocks,
-    Cursor,
-    alone,
-    last_state,
-)
+from shardpipes._model.blocks import Blocks, Cursor, alone, last_state
 from shardpipes._model.item import State, snapshot
 from shardpipes._model.lists import make_batch
 from shardpipes._model.stream_info import Kind

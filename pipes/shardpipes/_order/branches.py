@@ -9,11 +9,7 @@ from itertools import compress, repeat, starmap
 from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.stage import Effect, Stage
-from shardpipes._model.blocks import (
-    Blocks,
-    one_by_one,
-    renumbered,
-)
+from shardpipes._model.blocks import Blocks, one_by_one, renumbered
 from shardpipes._model.item import State, Stream
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.stream_info import Kind, StreamInfo

@@ -15,10 +15,7 @@ from shardpipes._graph.pipe import Pipe, inputs_of, salt_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.rewrite import flattened
 from shardpipes._graph.stage import Behaviour, Effect
-from shardpipes._model.blocks import (
-    Blocks,
-    with_states,
-)
+from shardpipes._model.blocks import Blocks, with_states
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import Count

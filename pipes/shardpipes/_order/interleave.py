@@ -9,12 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from shardpipes._errors import PipeError
-from shardpipes._model.blocks import (
-    Block,
-    Blocks,
-    Cursor,
-    Items,
-)
+from shardpipes._model.blocks import Block, Blocks, Cursor, Items
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import MASK
 from shardpipes._model.reference_table import woven

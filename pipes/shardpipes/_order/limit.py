@@ -11,11 +11,7 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.blocks import (
-    Blocks,
-    Cursor,
-    part_of,
-)
+from shardpipes._model.blocks import Blocks, Cursor, part_of
 from shardpipes._model.item import State
 from shardpipes._model.state import ItemsSeen
 from shardpipes._runtime.compaction import compacted

@@ -6,10 +6,7 @@ from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
 
-from shardpipes._model.blocks import (
-    Blocks,
-    with_states,
-)
+from shardpipes._model.blocks import Blocks, with_states
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read

@@ -12,10 +12,7 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.blocks import (
-    Blocks,
-    with_states,
-)
+from shardpipes._model.blocks import Blocks, with_states
 from shardpipes._model.item import State
 from shardpipes._model.state import Count
 from shardpipes._order.branches import (

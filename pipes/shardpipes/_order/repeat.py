@@ -13,11 +13,7 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.blocks import (
-    Blocks,
-    renumbered,
-    with_states,
-)
+from shardpipes._model.blocks import Blocks, renumbered, with_states
 from shardpipes._model.item import Item, State, Stream, reusable
 from shardpipes._model.keyed_random import digest, mix
 from shardpipes._model.state import Count

@@ -5,9 +5,7 @@ from __future__ import annotations
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import ReplicateStage
-from shardpipes._model.blocks import (
-    Blocks,
-)
+from shardpipes._model.blocks import Blocks
 from shardpipes._model.item import State
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.node import Node, Operator

@@ -8,11 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.blocks import (
-    Blocks,
-    Cursor,
-    last_state,
-)
+from shardpipes._model.blocks import Blocks, Cursor, last_state
 from shardpipes._model.item import State
 from shardpipes._model.ledger import ShortEpoch
 from shardpipes._model.state import ItemsSeen

@@ -15,11 +15,7 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin, definition, register
 from shardpipes._graph.stage import Behaviour, Effect
-from shardpipes._model.blocks import (
-    Blocks,
-    in_blocks,
-    one_by_one,
-)
+from shardpipes._model.blocks import Blocks, in_blocks, one_by_one
 from shardpipes._model.item import Excluded, Item, State, Stream
 from shardpipes._model.keyed_random import digest, permutation
 from shardpipes._model.state_notes import take_notes

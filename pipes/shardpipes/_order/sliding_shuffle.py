@@ -9,16 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes._model.blocks import (
-    Blocks,
-    Cursor,
-    Items,
-    Numbered,
-    StateAfter,
-    joined,
-    last_state,
-    taken,
-)
+from shardpipes._model.blocks import Blocks, Cursor, Items, Numbered, StateAfter, joined, last_state, taken
 from shardpipes._model.digests import item_identity
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import MASK, digest, draws, permutation

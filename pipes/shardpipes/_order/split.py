@@ -13,11 +13,7 @@ from shardpipes._errors import GraphError
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Effect, SplitStage
-from shardpipes._model.blocks import (
-    Block,
-    Blocks,
-    in_blocks,
-)
+from shardpipes._model.blocks import Block, Blocks, in_blocks
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.ledger import Given, to_bits

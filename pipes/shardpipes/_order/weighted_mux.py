@@ -11,16 +11,11 @@ from itertools import compress
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
-from shardpipes._errors import GraphError, PipeError, SampleError, summary
+from shardpipes._errors import GraphError, PipeError
 from shardpipes._graph import checks
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.blocks import (
-    Blocks,
-    Cursor,
-    one_by_one,
-    with_states,
-)
-from shardpipes._model.item import Item, State, locate, view
+from shardpipes._model.blocks import Blocks, Cursor, one_by_one, with_states
+from shardpipes._model.item import Item, State, raise_located, view
 from shardpipes._model.packed_rows import PackedRow
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import POSITION, SOURCES, note_name, parts_of
@@ -156,8 +151,7 @@ class WeightedMux(Operator):
             # An item counts for at least one token, or an endless pipe of empty ones would take every turn.
             return max(operator.index(self.tokens(view(item))), 1)
         except Exception as error:
-            failure = error if isinstance(error, PipeError) else SampleError(summary(error))
-            raise locate(failure, node.label, item[1]) from error
+            raise_located(error, node.label, item[1])
 
 
 def _named(node: Node, name: str, blocks: Blocks) -> Blocks:

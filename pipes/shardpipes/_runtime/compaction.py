@@ -11,12 +11,7 @@ from functools import partial
 from itertools import starmap
 
 from shardpipes._io.compaction import Compactor
-from shardpipes._model.blocks import (
-    Block,
-    Blocks,
-    Items,
-    StateAfter,
-)
+from shardpipes._model.blocks import Block, Blocks, Items, StateAfter
 from shardpipes._model.item import detached
 from shardpipes._model.reference_table import forms_of
 from shardpipes._runtime.node import Node

@@ -9,15 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardpipes._model.blocks import (
-    Block,
-    Blocks,
-    Cursor,
-    last_state,
-    one_by_one,
-    part_of,
-    restated,
-)
+from shardpipes._model.blocks import Block, Blocks, Cursor, last_state, one_by_one, part_of, restated
 from shardpipes._model.digests import extend_digest, item_identity
 from shardpipes._model.item import State, Stream
 from shardpipes._model.shares import Share

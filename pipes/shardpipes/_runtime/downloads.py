@@ -9,10 +9,7 @@ from typing import NamedTuple
 
 from shardpipes._errors import PipeError, ShardError
 from shardpipes._formats.registry import format_of
-from shardpipes._model.blocks import (
-    Blocks,
-    Cursor,
-)
+from shardpipes._model.blocks import Blocks, Cursor
 from shardpipes._model.item import NO_VALUE, Download, Item, Origin, State, Stream, downloads, locate
 from shardpipes._model.lists import list_item
 from shardpipes._runtime.context import Context

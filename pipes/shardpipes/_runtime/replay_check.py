@@ -11,12 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from shardpipes._errors import StateError
-from shardpipes._model.blocks import (
-    Blocks,
-    Items,
-    joined,
-    last_state,
-)
+from shardpipes._model.blocks import Blocks, Items, joined, last_state
 from shardpipes._model.digests import item_identity, sequence_digest
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest

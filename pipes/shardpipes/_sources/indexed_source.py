@@ -8,10 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes._io.urls import Shard
-from shardpipes._model.blocks import (
-    Blocks,
-    Numbered,
-)
+from shardpipes._model.blocks import Blocks, Numbered
 from shardpipes._model.item import Item, Origin, State
 from shardpipes._model.ledger import Given, SourceRecord, to_bits, to_flags
 from shardpipes._model.shard_slice import ShardSlice

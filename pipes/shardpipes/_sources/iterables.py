@@ -18,9 +18,7 @@ import torch
 from shardpipes._errors import SampleError
 from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io.urls import Shard, common_folder
-from shardpipes._model.blocks import (
-    one_by_one,
-)
+from shardpipes._model.blocks import one_by_one
 from shardpipes._model.digests import sequence_digest, text_identity, value_identity
 from shardpipes._model.item import Copied, Item, Origin, State, Stream, locate
 from shardpipes._runtime.context import Context

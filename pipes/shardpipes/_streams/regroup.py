@@ -9,10 +9,9 @@ from itertools import chain, islice, repeat
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from shardpipes._changes.excluded_now import ExcludedNow
-from shardpipes._errors import PipeError, SampleError, summary
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.epoch_argument import current_epoch
-from shardpipes._model.item import Excluded, Item, State, Stream, locate, view
+from shardpipes._model.item import Excluded, Item, State, Stream, raise_located, view
 from shardpipes._model.state_notes import take_notes
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.downloads import with_downloads
@@ -77,11 +76,8 @@ class Regrouper(TracedByRank, Generic[T]):
             outer_epoch = current_epoch.set(context.epoch)
             try:
                 found = None if item[2] is Excluded else self.measure(view(item))
-            except PipeError as error:
-                locate(error, node.label, item[1])
-                raise
             except Exception as error:
-                raise locate(SampleError(summary(error)), node.label, item[1]) from error
+                raise_located(error, node.label, item[1])
             finally:
                 current_epoch.reset(outer_epoch)
             yield item, found, after

@@ -12,13 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardpipes._changes.earlier_exclusions import EarlierExclusions
-from shardpipes._errors import GraphError, PipeError, SampleError, summary
+from shardpipes._errors import GraphError
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model import user_state
 from shardpipes._model.digests import extend_digest, origin_identity
 from shardpipes._model.epoch_argument import takes_epoch
 from shardpipes._model.global_generators import seed_globals, takes_rng
-from shardpipes._model.item import Copied, Excluded, Origin, State, Stream, load, locate, snapshot
+from shardpipes._model.item import (
+    Copied,
+    Excluded,
+    Origin,
+    State,
+    Stream,
+    load,
+    raise_located,
+    snapshot,
+)
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import TAKEN, take_notes
@@ -168,11 +177,8 @@ class StatefulStage(Operator):
         context.run.inside = node.label, origin
         try:
             yield
-        except PipeError as error:
-            locate(error, node.label, origin)
-            raise
         except Exception as error:
-            raise locate(SampleError(summary(error)), node.label, origin) from error
+            raise_located(error, node.label, origin)
         finally:
             context.run.inside = None
 

@@ -13,12 +13,7 @@ from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.item import Composite, Origin, State, Stream, load
 from shardpipes._model.origins import made_of
-from shardpipes._order.branches import (
-    branch_salts,
-    combine,
-    input_lengths,
-    run_inputs,
-)
+from shardpipes._order.branches import branch_salts, combine, input_lengths, run_inputs
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.node import Node, Operator
 from shardpipes._streams.pairing import are_parallel, check_pair

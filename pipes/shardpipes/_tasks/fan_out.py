@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import accumulate
 
 from shardpipes._graph.item_stage import Returns
+from shardpipes._model.blocks import Block
 from shardpipes._model.digests import extend_digest, origin_identity
 from shardpipes._model.item import Item, State
 from shardpipes._model.keyed_random import MASK
 from shardpipes._model.ledger import Given, Piece
 from shardpipes._model.state import PartlyGiven
-from shardpipes._model.state_notes import is_same_position
+from shardpipes._model.state_notes import is_same_position, with_notes
 from shardpipes._plan.program import Program, Step
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.node import Node
 from shardpipes._runtime.replay_check import ReplayCheck
 from shardpipes._runtime.survey import GIVEN, NOT_GIVEN, CannotSurvey, Survey
+from shardpipes._tasks.outputs import Boundary
 
 _UIDS_IN_A_PIECE = 1024
 """The outputs of one input have consecutive uids, so one piece of a ledger has the bits for so many."""
@@ -30,29 +33,28 @@ class FanOut:
         step = _first_fan_out(program)
         self.check = ReplayCheck(step.label, step.salt, context)
 
-    def states(
-        self, outputs: list[Item], given: int, before: State, after: State, *, complete: bool
-    ) -> list[tuple[State, bool]]:
-        """The state after each output but the first `given`, each with whether it finishes the input."""
-        total = len(outputs) if complete else None
+    def block(
+        self, outputs: list[Item], given: int, before: Boundary, after: Boundary, *, complete: bool
+    ) -> Block:
+        """Return the outputs of one input but for the first `given`, which a resume has found again."""
+        total, check = len(outputs) if complete else None, self.check
         members = origin_identity(outputs[0][1]) if outputs and self._input_is_selected else None
-        states, so_far = [], 0
-        for count, item in enumerate(outputs, 1):
-            so_far = extend_digest(so_far, item[0])
-            if count == given:
-                self.check.verify((so_far, total, members, None))
-                if self.check.saved is not None and not is_same_position(self.check.saved[-1], after):
-                    raise self.check.failure()
-            elif count == total:
-                states.append((PartlyGiven(after, 0), True))
-            elif count > given:
-                state = self.check.record(PartlyGiven(before, count), (so_far, total, members, after))
-                states.append((state, False))
-        if given > len(outputs):
-            if complete:
-                raise self.check.failure()
-            return []
-        return states
+        digests = list(accumulate([item[0] for item in outputs], extend_digest, initial=0))
+        if given > len(outputs) and complete:
+            raise check.failure()
+        if 0 < given <= len(outputs):
+            check.verify((digests[given], total, members, None))
+            if check.saved is not None and not is_same_position(check.saved[-1], after.state):
+                raise check.failure()
+
+        def state_after(at: int) -> State:
+            if (count := given + at + 1) == total:
+                return with_notes(PartlyGiven(after.state, 0), after.notes)
+            # A resume runs an unfinished input again, and so counts its failures again.
+            found = digests[count], total, members, after.state
+            return with_notes(check.record(PartlyGiven(before.state, count), found), before.notes)
+
+        return outputs[given:], state_after
 
 
 def new_outputs(program: Program, context: Context) -> Callable[[Item], bool]:

@@ -6,17 +6,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from shardpipes._model.blocks import (
-    Block,
-    StateAfter,
-    alone,
-    one_by_one,
-    with_states,
-)
+from shardpipes._model.blocks import Block, StateAfter, alone, one_by_one, with_states
 from shardpipes._model.item import State
-from shardpipes._model.state_notes import POSITION
+from shardpipes._model.state_notes import with_notes
 from shardpipes._runtime.context import Run
 from shardpipes._runtime.error_budget import ErrorBudget
 from shardpipes._tasks.program_calls import Skipped
@@ -25,11 +19,19 @@ from shardpipes._tasks.tasks import Task
 Budgets: TypeAlias = dict[int, ErrorBudget]
 """The error budget of each step that may skip, by the step's index."""
 Notes: TypeAlias = dict[str, Any]
-Stretch: TypeAlias = tuple[Iterable[Block], int, Callable[[], tuple[State, Notes]], bool]
+
+
+class Boundary(NamedTuple):
+    """The place between two inputs of a program, as the input's state and the budgets' notes."""
+
+    state: State
+    notes: Notes
+
+
+Stretch: TypeAlias = tuple[Iterable[Block], int, Callable[[], Boundary], bool]
 """The outputs of some neighbouring inputs, and how many of the last of those inputs have given none.
 
-A function gives the input's state and the budgets' notes after the stretch. The last part is false if an
-error has cut the stretch short.
+A function gives the place after the stretch. The last part is false if an error has cut the stretch short.
 """
 
 
@@ -72,8 +74,7 @@ def stretches(task: Task, budgets: Budgets, run: Run, *, singly: bool = False) -
 
 def _placeholders(block: Block, notes: Notes) -> Iterator[Stretch]:
     for item, state in one_by_one(iter([block])):
-        ending: Any = partial(tuple, (state, notes))
-        yield [alone(item, {POSITION: state, **notes} if notes else state)], 0, ending, True
+        yield [alone(item, with_notes(state, notes))], 0, partial(Boundary, state, notes), True
 
 
 def _notes(tries: dict[int, list[int]], earlier: dict[int, int], budgets: list[Any], parent: int) -> Notes:
@@ -85,8 +86,8 @@ def _notes(tries: dict[int, list[int]], earlier: dict[int, int], budgets: list[A
 
 
 def _noted_state(state_after: StateAfter, notes_after: Callable[[int], Notes], parent: int) -> State:
-    return {POSITION: state_after(parent), **notes_after(parent)}
+    return with_notes(state_after(parent), notes_after(parent))
 
 
-def _ending(state_after: StateAfter, notes_after: Callable[[int], Notes], parent: int) -> tuple[State, Notes]:
-    return state_after(parent), notes_after(parent)
+def _ending(state_after: StateAfter, notes_after: Callable[[int], Notes], parent: int) -> Boundary:
+    return Boundary(state_after(parent), notes_after(parent))

@@ -5,20 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from shardpipes._changes.earlier_exclusions import EarlierExclusions
 from shardpipes._changes.excluded_now import ExcludedNow
 from shardpipes._errors import Unfetched
-from shardpipes._model.blocks import (
-    Blocks,
-    Cursor,
-    Numbered,
-    in_blocks,
-)
-from shardpipes._model.item import NO_VALUE, Excluded, Item, State, Stream, view
+from shardpipes._model.blocks import Blocks, Cursor, Numbered, in_blocks, one_by_one
+from shardpipes._model.item import NO_VALUE, Excluded, Item, State, view
 from shardpipes._model.state import PartlyGiven
-from shardpipes._model.state_notes import POSITION
 from shardpipes._plan.nodes import DownloadMode, FusedStages, Site
 from shardpipes._runtime.compaction import compacted
 from shardpipes._runtime.context import Context, Run, Trial
@@ -29,7 +22,7 @@ from shardpipes._runtime.meter import Meter
 from shardpipes._runtime.node import Node, OneForOne
 from shardpipes._runtime.survey import Progress, Survey, padded
 from shardpipes._tasks.fan_out import FanOut, label_of_input, new_outputs
-from shardpipes._tasks.outputs import Budgets, stretches
+from shardpipes._tasks.outputs import Boundary, Budgets, stretches
 from shardpipes._tasks.tasks import Feed, Task, run_here
 from shardpipes._tasks.unseen_fields import warning_of_unseen_fields
 
@@ -44,9 +37,9 @@ class RunProgram(FusedStages, OneForOne):
             blocks = self._one_for_one(node, context, state)
             return compacted(node, blocks) if self.program.only_filters else blocks
         if not node.notes_exclusions or ExcludedNow(node, context).sees_placeholders:
-            return in_blocks(self._several_for_one(node, context, state))
+            return self._several_for_one(node, context, state)
         stream = EarlierExclusions(node, context).finishing_an_input(
-            lambda then, before: self._several_for_one(node, *then.with_notes_of(before)), state
+            lambda then, before: one_by_one(self._several_for_one(node, *then.with_notes_of(before))), state
         )
         return in_blocks(stream)
 
@@ -96,19 +89,17 @@ class RunProgram(FusedStages, OneForOne):
         if context.is_whole_pass(state) and not gave_any:
             guard.report_empty_pass()
 
-    def _several_for_one(self, node: Node, context: Context, state: State) -> Stream:
-        before, given = node.load_state(state, PartlyGiven(None, 0))
+    def _several_for_one(self, node: Node, context: Context, state: State) -> Blocks:
+        start, given = node.load_state(state, PartlyGiven(None, 0))
         budgets, guard = self._budgets(node, context, state), self._guard(node, context)
-        counts = {budget.name: budget.note for budget in budgets.values()}
+        before = Boundary(start, {budget.name: budget.note for budget in budgets.values()})
         fan_out, gave_any = FanOut(node, self.program, context), False
-        for outputs, after, later_counts, is_complete in self._by_input(node, context, before, budgets):
+        for outputs, after, is_complete in self._by_input(node, context, start, budgets):
             if outputs and outputs[0][2] is Excluded:
                 given = 0  # the input that was partly given may have been excluded since
-            states = fan_out.states(outputs, given, before, after, complete=is_complete)
-            for item, (now, is_last) in zip(outputs[given:], states, strict=True):
-                # A resume runs an unfinished input again, and so counts its failures again.
-                yield item, {POSITION: now, **(later_counts if is_last else counts)} if counts else now
-            before, given, counts = after, 0, later_counts
+            if (block := fan_out.block(outputs, given, before, after, complete=is_complete))[0]:
+                yield block
+            before, given = after, 0
             if outputs:
                 gave_any, guard.misses = True, 0
             else:
@@ -122,13 +113,13 @@ class RunProgram(FusedStages, OneForOne):
 
     def _by_input(
         self, node: Node, context: Context, state: State, budgets: Budgets
-    ) -> Iterator[tuple[list[Item], State, dict[str, Any], bool]]:
-        """Give each input's outputs, the state and the budgets' notes after it, and whether it is done."""
+    ) -> Iterator[tuple[list[Item], Boundary, bool]]:
+        """Give each input's outputs, the place after it, and whether it is done."""
         is_new = new_outputs(self.program, context)
         for task in self._tasks(node, context, state, Cursor(node.input.blocks(context, state))):
             for blocks, _, ending, is_complete in stretches(task, budgets, context.run, singly=True):
                 outputs = [item for items, _ in blocks for item in items if is_new(item)]
-                yield outputs, *ending(), is_complete
+                yield outputs, ending(), is_complete
 
     def _guard(self, node: Node, context: Context) -> EmptyStreamGuard:
         advice = partial(self._advice_on_dropping, node, context)

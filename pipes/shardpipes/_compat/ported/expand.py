@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from shardpipes._errors import PipeError, SampleError, summary
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.digests import extend_digest, value_identity
-from shardpipes._model.item import Copied, Item, Origin, State, Stream, load, locate
+from shardpipes._model.item import Copied, Item, Origin, State, Stream, load, raise_located
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
@@ -82,11 +81,8 @@ class _Expand(Operator):
         origin = (path, None) if isinstance(path, str) else item[1]
         try:
             yield from self.outputs(value)
-        except PipeError as error:
-            locate(error, node.label, origin)
-            raise
         except Exception as error:
-            raise locate(SampleError(summary(error)), node.label, origin) from error
+            raise_located(error, node.label, origin)
 
     def length(self, node: Node, context: Context) -> int | None:
         if self.outputs_per_item is None or (inputs := node.input.length(context)) is None:

@@ -15,10 +15,7 @@ from shardpipes._graph import checks
 from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.blocks import (
-    Blocks,
-    in_blocks,
-)
+from shardpipes._model.blocks import Blocks, in_blocks
 from shardpipes._model.item import State, Stream
 from shardpipes._model.state import ItemsSeen
 from shardpipes._model.stream_info import Kind

@@ -20,10 +20,7 @@ from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, recipe_o
 from shardpipes._io.spooled_download import SpooledDownload
 from shardpipes._io.stores import ByteRange, Fields, Read
 from shardpipes._io.urls import Options
-from shardpipes._model.blocks import (
-    Blocks,
-    one_by_one,
-)
+from shardpipes._model.blocks import Blocks, one_by_one
 from shardpipes._model.item import Item, Origin, State, Stream, locate
 from shardpipes._model.references import StoredSample
 from shardpipes._model.shard_slice import slice_to_read

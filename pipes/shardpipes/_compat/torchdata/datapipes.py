@@ -71,7 +71,7 @@ class DatapipeGraph(Operator):
     """A whole graph of torch datapipes, as the single stage of a pipe."""
 
     name = "datapipe"
-    behaviour = Behaviour(Effect.OPAQUE, can_run_twice=False)
+    behaviour = Behaviour(Effect.OPAQUE, seeds_globals=True, can_run_twice=False)
 
     def __init__(
         self,

@@ -13,9 +13,7 @@ from shardpipes._graph.item_stage import ItemStage
 from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, label_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect, Stage
-from shardpipes._model.blocks import (
-    one_by_one,
-)
+from shardpipes._model.blocks import one_by_one
 from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Deferred, Form, Item, Move, Origin, State, Stream, detached, load
 from shardpipes._model.references import labels

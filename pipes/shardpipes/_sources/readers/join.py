@@ -21,10 +21,7 @@ from shardpipes._graph.rewrite import rewritten
 from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage, SplitStage, Stage
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard, common_folder
-from shardpipes._model.blocks import (
-    Blocks,
-    in_blocks,
-)
+from shardpipes._model.blocks import Blocks, in_blocks
 from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
 from shardpipes._model.references import StoredSample
 from shardpipes._model.shard_table import plain_names

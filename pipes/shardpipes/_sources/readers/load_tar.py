@@ -9,9 +9,7 @@ from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph.pipe import Pipe, add_stage, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.skip_policy import OnError
-from shardpipes._model.blocks import (
-    one_by_one,
-)
+from shardpipes._model.blocks import one_by_one
 from shardpipes._model.item import State, Stream
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.references import StoredMember

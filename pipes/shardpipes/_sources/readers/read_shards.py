@@ -21,11 +21,7 @@ from shardpipes._graph.stage import Behaviour, Effect
 from shardpipes._io import settings, urls
 from shardpipes._io.stores import close_files
 from shardpipes._io.urls import Shard
-from shardpipes._model.blocks import (
-    Block,
-    Blocks,
-    restated,
-)
+from shardpipes._model.blocks import Block, Blocks, restated
 from shardpipes._model.item import Item, State
 from shardpipes._model.keyed_random import mix
 from shardpipes._model.shard_slice import shard_identity, slice_to_read

@@ -15,23 +15,14 @@ from typing import Any
 from shardpipes._errors import Damage, ShardError
 from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.routes import ReadOptions
-from shardpipes._formats.rows.row_format import (
-    Block,
-    Blocks,
-    NoRows,
-    RowFormat,
-    Selection,
-    key_prefix,
-)
+from shardpipes._formats.rows.row_format import Block, Blocks, NoRows, RowFormat, Selection, key_prefix
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._io.disk import spool
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard, protocol
 from shardpipes._model.blank_lines import BlankLines
-from shardpipes._model.blocks import (
-    Items,
-)
+from shardpipes._model.blocks import Items
 from shardpipes._model.reference_table import Names
 from shardpipes._model.rows import references_to
 from shardpipes._model.shard_slice import ShardSlice

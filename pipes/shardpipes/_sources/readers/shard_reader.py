@@ -22,9 +22,7 @@ from shardpipes._graph.stage import Drops
 from shardpipes._io import urls
 from shardpipes._io.compaction import Compactor
 from shardpipes._io.urls import Shard
-from shardpipes._model.blocks import (
-    Items,
-)
+from shardpipes._model.blocks import Items
 from shardpipes._model.item import Item
 from shardpipes._model.reference_table import Heading, Names, References, widened
 from shardpipes._model.references import PackedSample, RemoteRecord, StoredSample
