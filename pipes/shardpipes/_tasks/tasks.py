@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from time import perf_counter
 from typing import Any
@@ -112,7 +113,7 @@ class Feed:
             return Task(self.program, self._key, [block[0][0]], block[1], [])
         run, unit, deadline = self._run, self.program.chunk_size or 1, perf_counter() + seconds
         parts, states, self._count, self._ahead = [], InputStates(), 0, []
-        self._outer, run.report_to = run.report_to, self._hold
+        outer, run.report_to = run.report_to, partial(self._hold, run.report_to or run.report_now)
         try:
             while self._count < count and (block := self._source.take(count - self._count)) is not None:
                 for items, state_after in (
@@ -129,15 +130,15 @@ class Feed:
             self._ahead.append((self._count, error))
             self.has_ended = True
         finally:
-            run.report_to = self._outer
+            run.report_to = outer
         task = Task(self.program, self._key, joined(parts), states, self._ahead)
         if not parts:
             task.finish(Outcome())
         return task
 
-    def _hold(self, report: Message) -> None:
+    def _hold(self, report_at_once: Callable[[Message], None], report: Message) -> None:
         if type(report) is Report and report.kind == "warning":  # it may be that no item ever follows
-            (self._outer or self._run.report_now)(report)
+            report_at_once(report)
         else:
             self._ahead.append((self._count, report))
 
