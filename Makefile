@@ -10,10 +10,11 @@ GRAPHS ?= 2000
 demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
 
+# Many tests wait for other processes, so two cores can run three at a time.
 test: $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers build/site/index.html
 	SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9) \
 	SHARDPIPES_OLDEST_TRAINERS=$(abspath $(VENV)/oldest-trainers) \
-		$(BIN)/pytest --numprocesses 2 --dist loadfile
+		$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

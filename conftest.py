@@ -15,10 +15,26 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only
 os.environ["GCSFS_NO_TELEMETRY"] = "1"  # or gcsfs may ask the cloud's metadata address, even when anonymous
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer that is built
 
+LONGEST_FILES = {
+    "test_doc_examples.py",
+    "test_examples.py",
+    "test_language_models.py",
+    "test_notebooks.py",
+    "test_random_graphs.py",
+    "test_torchrun.py",
+    "test_trainers.py",
+    "test_trl.py",
+}
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Begin with the files that take minutes, so that none of them runs alone at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 def pytest_collection_finish():
