@@ -36,6 +36,12 @@ def _ctrl_c_works():
     signal.signal(signal.SIGINT, handler)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _no_file_inherits_an_accelerator():
+    yield
+    support.forget_accelerates_settings()
+
+
 @pytest.fixture(autouse=True)
 def _scripts_end_with_their_test(monkeypatch, request):
     """Only `support` gets the other `Popen`, so the library's own handling of its children stays in view."""

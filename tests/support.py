@@ -38,6 +38,13 @@ def tar_bytes(members, format=tarfile.USTAR_FORMAT):
     return stream.getvalue()
 
 
+def forget_accelerates_settings():
+    """All accelerators of a process share the device and the settings of the first."""
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        state.AcceleratorState._reset_state(True)
+        state.GradientState._reset_state()
+
+
 def write_tar(path, members, **options):
     path.write_bytes(tar_bytes(members, **options))
     return path

@@ -19,7 +19,7 @@ from shardpipes._loader.trainers.callers import (
 )
 from shardpipes._loader.trainers.handle import FABRIC_ITER, LIGHTNING_RESTORER
 from shardpipes._loader.trainers.lightning_resume import LIGHTNING_SETUP
-from support import run_script, until_error
+from support import forget_accelerates_settings, run_script, until_error
 
 LOOPS = "lightning.pytorch.loops"
 RELIED_ON = {
@@ -140,12 +140,11 @@ def test_importing_shardpipes_imports_no_trainer_ray_or_s3fs():
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    from accelerate import Accelerator, state
+    from accelerate import Accelerator
 
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "meta")
     yield Accelerator()
-    state.AcceleratorState._reset_state(True)
-    state.GradientState._reset_state()
+    forget_accelerates_settings()
 
 
 def test_accelerate_puts_batches_on_its_device(accelerator):

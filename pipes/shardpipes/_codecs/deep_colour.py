@@ -98,7 +98,7 @@ def _read_with_ffmpeg(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uin
         streams = container.streams.video
         # An AVIF file keeps alpha as a second picture, and a large image as a grid of pictures.
         modes = ["RGB", "L"] if is_avif and image.mode == "RGBA" else [image.mode]
-        size = streams[0].width, streams[0].height
+        size = streams[0].codec_context.width, streams[0].codec_context.height
         if image.mode not in _FFMPEG_FORMATS or len(streams) < len(modes) or size != image.size:
             raise ValueError(
                 f"this {image.format} image has more than 8 bits a value, in a layout that only Pillow "
