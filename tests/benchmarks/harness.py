@@ -14,6 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 DATA = Path(os.environ.get("SHARDPIPES_BENCH_DATA", Path(tempfile.gettempdir()) / "shardpipes-bench"))
+SCALE = max(1, os.cpu_count() // 4)
+"""A machine with many cores reads so many times the shards, so that its epochs are not too short."""
 PILOT_SECONDS = 25
 """Worker counts are tried for at least so long, or noise would choose among them where epochs are short."""
 

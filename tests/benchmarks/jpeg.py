@@ -23,7 +23,7 @@ import shardpipes as sp
 from shardpipes._codecs.crops import decode_crop
 from shardpipes._transforms.crop import _random_crop
 
-SHARDS, PER_SHARD, BATCH = 16, 384, 64
+SHARDS, PER_SHARD, BATCH = 16 * harness.SCALE, 384, 64
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "hubble_deep_field")
 SIZES = ((500, 375), (500, 375), (500, 375), (375, 500), (500, 333), (500, 400))
 

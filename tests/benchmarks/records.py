@@ -11,7 +11,7 @@ import torch
 
 import shardpipes as sp
 
-SHARDS, PER_SHARD, BATCH = 32, 5000, 256
+SHARDS, PER_SHARD, BATCH = 32 * harness.SCALE, 5000, 256
 FEW = 4
 """webdataset and Energon read so many shards, since an epoch of all would take them minutes."""
 

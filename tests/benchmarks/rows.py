@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from functools import partial
+from multiprocessing import Pool
 
 import harness
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 
 import shardpipes as sp
 
-FILES, PER_FILE, BATCH, ROW_GROUP = 16, 12_500, 256, 1000
+FILES, PER_FILE, BATCH, ROW_GROUP = 16 * harness.SCALE, 12_500, 256, 1000
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
@@ -33,15 +34,18 @@ def documents(first, count):
         }
 
 
+def write_file(kind, per_file, folder, file):
+    rows, path = documents(file * per_file, per_file), f"{folder}/{file:03d}.{kind}"
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(list(rows)), path, row_group_size=ROW_GROUP)
+    else:
+        with pa.output_stream(path) as lines:  # it compresses as the extension says
+            lines.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+
+
 def write(kind, files, per_file, folder):
-    for file in range(files):
-        rows = documents(file * per_file, per_file)
-        if kind == "parquet":
-            table = pa.Table.from_pylist(list(rows))
-            pq.write_table(table, f"{folder}/{file:03d}.parquet", row_group_size=ROW_GROUP)
-        else:
-            with open(f"{folder}/{file:03d}.jsonl", "w", encoding="utf-8") as lines:
-                lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    with Pool() as pool:
+        pool.map(partial(write_file, kind, per_file, folder), range(files))
 
 
 def data(kind, files=FILES, per_file=PER_FILE):
