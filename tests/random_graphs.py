@@ -55,6 +55,7 @@ class Case:
     """The numbers of the samples that `exclude` drops."""
     extension: str = "tar"
     """It chooses the format of the shards. With "mixed", each has another."""
+    lanes: int | None = None
 
 
 def steps_of(*names):
@@ -103,6 +104,7 @@ cases = st.builds(
     skip=st.sampled_from([UNLIMITED, sp.Skip(), sp.Skip(share=0.4, allowance=1)]),
     seed=st.integers(0, 99),
     extension=st.sampled_from(["tar"] * 5 + [*ROW_FORMATS, "mixed"]),
+    lanes=st.sampled_from([None] * 6 + [1, 2, 4, 6]),
 )
 
 
@@ -353,6 +355,11 @@ def reads_shards(case):
     return case.source not in SOURCES_OF_ITEMS
 
 
+def keeps_default_lanes(case):
+    """A rank could take turns between lanes only slowly if an object of the user's has the position."""
+    return case.source != "stateful"
+
+
 def first_step_of(case):
     """`join` must come right after `group_by_key`, and needs listed shards."""
     if (
@@ -378,7 +385,7 @@ def read_samples(case, folder):
     if not reads_shards(case):
         items = [{"cls": n} for numbers in numbers_by_shard(case) for n in numbers]
         pipe = sp.from_iterable(SOURCES_OF_ITEMS[case.source](items))
-        return pipe.sharding_filter() if case.split_at < 0 else pipe
+        return pipe.sharding_filter(lanes=case.lanes) if case.split_at < 0 else pipe
     if case.source == "mixture":
         pipe = sp.mix(
             [{"shard_path": data, "name": "twice", "repeat": 2}, {"shard_path": data, "name": "once"}],
@@ -390,7 +397,7 @@ def read_samples(case, folder):
         pipe = sp.list_shards(data, index=index if case.source == "indexed" else False)
     for step in case.shard_steps:
         pipe = add_shard_step(pipe, step)
-    pipe = pipe.sharding_filter() if case.split_at < 0 else pipe
+    pipe = pipe.sharding_filter(lanes=case.lanes) if case.split_at < 0 else pipe
     is_damaged = any(shard.kind not in ("whole", "gzip") for shard in case.shards)
     options = {"interleave": case.interleave, "on_error": case.skip if is_damaged else "raise"}
     if case.extension != "tar":
@@ -418,9 +425,9 @@ def build(case, folder):
     pipe, is_split = read_samples(case, folder), case.split_at < 0
     for index, step in enumerate(case.steps):
         if index == case.split_at:
-            pipe, is_split = pipe.sharding_filter(), True
+            pipe, is_split = pipe.sharding_filter(lanes=case.lanes), True
         pipe = add_step(pipe, step, case.skip, is_split)
-    pipe = pipe if is_split else pipe.sharding_filter()
+    pipe = pipe if is_split else pipe.sharding_filter(lanes=case.lanes)
     pipe = pipe.map(lambda sample, rng: (number(sample), (sample.get("drawn"), int(rng.integers(10**6)))))
     if case.excluded is not None:
         pipe = pipe.exclude(sample_keys(case)[n] for n in case.excluded)
@@ -508,7 +515,7 @@ def changeable_cases(draw):
 
 @st.composite
 def continued(draw, case):
-    """The case with any of its batch size, shuffle buffers, interleave and list of shards changed."""
+    """The case with any of its batch size, lanes, shuffle buffers, interleave and list of shards changed."""
 
     def maybe(value, others):
         return draw(st.just(value) | others)
@@ -523,6 +530,7 @@ def continued(draw, case):
         case,
         batch_size=case.batch_size and maybe(case.batch_size, st.integers(1, 5)),
         interleave=maybe(case.interleave, st.integers(1, 4)),
+        lanes=draw(st.sampled_from([case.lanes] * 6 + [None, 3])),
         steps=reshuffled(case.steps),
         shard_steps=reshuffled(case.shard_steps),
         left_out=maybe(case.left_out, some_shards)

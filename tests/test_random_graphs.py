@@ -137,7 +137,8 @@ def check_exclusion(case, data, folder, expected):
     for steps in *data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=2), label="steps"), None:
         excluded = states and data.draw(st.frozensets(st.sampled_from(of_shards)), label="excluded")
         pipe = build(replace(case, excluded=excluded), folder)
-        found, errors, states = run_ranks(pipe, case.seed, 2, states, steps)
+        world_size = data.draw(st.sampled_from([2, 2, 4, 1, 3]), label="ranks of the exclusion")
+        found, errors, states = run_ranks(pipe, case.seed, world_size, states, steps)
         if errors:  # all that a stage has left may be bad
             return
         assert not found.keys() & (excluded or ())
@@ -162,7 +163,30 @@ def run_leg(pipe, seed, world_size, states, steps, lag):
             lagging.skip(lag)
             del iterator
         saved.append(json.loads(json.dumps((lagging if steps else twin).state_dict())))
-    return numbers_in(batches), saved
+    return batches, saved
+
+
+def check_global_batches(case, data, folder):
+    """Whatever ranks a run is resumed on, its global batches are those of one rank for each lane.
+
+    That holds until the first lane runs out. A graph that names no lanes needs ranks that divide them.
+    """
+    lanes, size = case.lanes or data.draw(st.sampled_from([2, 4, 6]), label="first ranks"), 12
+    singly = replace(case, batch_size=1)
+    runs = [run(build(singly, folder), case.seed, "in process", lane, lanes) for lane in range(lanes)]
+    expected = [item for in_turn in zip(*(items for items, _, _ in runs), strict=False) for [item] in in_turn]
+    sizes = [n for n in (1, 2, 3, 4, 6) if case.lanes or lanes % n == 0]
+    states, compared = None, 0
+    while len(expected) >= size and compared < 4:
+        world_size = data.draw(st.sampled_from(sizes if states or case.lanes else [lanes]), label="ranks")
+        lag = data.draw(st.integers(0, min(len(expected) // size - 1, 1)), label="lag")
+        pipe = build(replace(case, batch_size=size // world_size), folder)
+        batches, states = run_leg(pipe, case.seed, world_size, states, 1, lag)
+        for step in range(1 + lag):
+            found, due, expected = sum(batches[step :: 1 + lag], []), expected[:size], expected[size:]
+            assert Counter(found) == Counter(due)
+        compared += 1 + lag
+    return compared
 
 
 def check_chain_of_changes(case, data, folder):
@@ -181,7 +205,8 @@ def check_chain_of_changes(case, data, folder):
         pipe, listed = built(case, folder), expected_numbers(case)
         if run(pipe, case.seed)[1] is not None:
             return
-        found, states = run_leg(pipe, case.seed, world_size, states, steps, lag)
+        batches, states = run_leg(pipe, case.seed, world_size, states, steps, lag)
+        found = numbers_in(batches)
         assert found.keys() <= listed.keys()
         seen, ever_missing = seen + found, ever_missing | (due.keys() - listed.keys())
         assert seen <= due
@@ -205,6 +230,7 @@ def test_every_way_of_running_a_graph_gives_its_samples():
 
     check_graphs()
     print(outcomes)
+    assert outcomes["global batches"] >= GRAPHS / 5
     for kind, least_share in LEAST_ACCEPTED.items():
         accepted, refused = outcomes[kind, "accepted"], outcomes[kind, "refused"]
         assert accepted >= max(GRAPHS / 10, least_share * (accepted + refused)), outcomes
@@ -259,6 +285,8 @@ def check(case, data, folder, outcomes):
     check_ranks_resume(pipe, case, data)
     if error is None:
         check_skips(pipe, case, data, whole)
+    if error is None and (case.lanes or random_graphs.keeps_default_lanes(case)):
+        outcomes["global batches"] += check_global_batches(case, data, folder)
     if error is None and (expected := expected_numbers(case)) is not None:
         assert numbers_in(whole) == expected
         check_ranks(pipe, case, data, expected)

@@ -11,7 +11,7 @@ import torch
 import shardpipes as sp
 
 Normalize: TypeAlias = bool | tuple[Sequence[float], Sequence[float]]
-Weights: TypeAlias = Sequence[float] | Mapping[str, float] | None
+Weights: TypeAlias = Sequence[float] | Mapping[str, float] | sp.Schedule | None
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -43,9 +43,10 @@ def mixed(
 
 def _sources(urls: Any, weights: Weights) -> list[Any]:
     """Return the sources in the order of their weights."""
-    if isinstance(urls, Mapping) and isinstance(weights, Mapping) and urls and urls.keys() == weights.keys():
-        return [urls[name] for name in weights]
-    if isinstance(urls, list | tuple) and urls and not isinstance(weights, Mapping):
+    first = weights.phases[0] if isinstance(weights, sp.Schedule) else weights
+    if isinstance(urls, Mapping) and isinstance(first, Mapping) and urls and urls.keys() == first.keys():
+        return [urls[name] for name in first]
+    if isinstance(urls, list | tuple) and urls and not isinstance(first, Mapping):
         return list(urls)
     raise sp.GraphError(
         "Give a list of sources with a list of weights, or two dicts that have the same names."

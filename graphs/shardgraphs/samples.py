@@ -15,7 +15,8 @@ def samples(
     train: bool = True,
     split: str | None = None,
     interleave: int | None = None,
-    shuffle_buffer: int | None = 20_000,
+    shuffle_buffer: int | Literal["auto"] | None = "auto",
+    lanes: int | None = None,
     join: Any = None,
     missing: Literal["raise", "skip", "keep"] = "raise",
     prefix: str = "",
@@ -37,8 +38,10 @@ def samples(
         train: Shuffle shards and samples. Otherwise keep their order.
         split: Take only the files of this split of a folder, as for `list_shards`.
         interleave: How many shards are read at a time. The default is 32 for training, and otherwise 1.
-        shuffle_buffer: The size of the buffer that shuffles samples for training. `None` shuffles the
-            rank's whole share.
+        shuffle_buffer: The size of the buffer that shuffles samples for training, which is 20,000 by default.
+            `None` shuffles the rank's whole share.
+        lanes: Give the same global batches on any number of ranks, as for `sharding_filter`. The two options
+            above then count for each lane. Their defaults are divided by the lanes, down to 4 and 2,000.
         join: Parallel shards, whose fields are added to the samples that have the same key.
         missing: What to do with a sample whose key those shards lack.
         prefix: It goes before the names of their fields.
@@ -60,21 +63,23 @@ def samples(
             raise sp.GraphError(
                 f"The source has been read already, so pass {unused[0]} to the stage that reads it."
             )
-        pipe: sp.Pipe = urls
+        if given.is_split and lanes is not None:
+            raise sp.GraphError("The source has been split already, so pass lanes to its sharding_filter.")
+        pipe: sp.Pipe = urls if given.is_split else urls.sharding_filter(lanes=lanes)
     else:
         shards = sp.list_shards(urls, split=split)
         shards = shards.detshuffle() if train else shards
-        pipe = shards.sharding_filter().load_by_extension(
+        pipe = shards.sharding_filter(lanes=lanes).load_by_extension(
             key=key,
             columns=columns,
             encoding=encoding,
             arrays=arrays,
-            interleave=(32 if train else 1) if interleave is None else interleave,
+            interleave=(max(32 // (lanes or 1), 4) if train else 1) if interleave is None else interleave,
             on_error=on_error,
             **reading,
         )
-    pipe = pipe.sharding_filter() if given.has_samples and not given.is_split else pipe
-    pipe = pipe.detshuffle(shuffle_buffer) if train and not given.has_shuffled_samples else pipe
+    buffer = max(20_000 // (lanes or 1), 2000) if shuffle_buffer == "auto" else shuffle_buffer
+    pipe = pipe.detshuffle(buffer) if train and not given.has_shuffled_samples else pipe
     pipe = pipe if exclude is None else pipe.exclude(exclude)
     return pipe if join is None else pipe.join(_partners(join, split), prefix=prefix, missing=missing)
 

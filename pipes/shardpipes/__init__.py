@@ -20,6 +20,7 @@ from shardpipes._inspect.dry_run_view import DryRun
 from shardpipes._loader.dataloader import DataLoader2
 from shardpipes._loader.profile_view import Profile
 from shardpipes._loader.random_access import open_dataset
+from shardpipes._order.schedule import Schedule
 from shardpipes._sources.list_shards import list_shards
 from shardpipes._sources.mix import mix
 from shardpipes._streams.compose import functional_datapipe
@@ -42,6 +43,7 @@ __all__ = [
     "RayReadingService",
     "ReadingServiceInterface",
     "SampleError",
+    "Schedule",
     "SeedGenerator",
     "SequentialReadingService",
     "ShardError",

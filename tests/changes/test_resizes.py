@@ -1,6 +1,5 @@
 """Resizes must not add up."""
 
-import logging
 from collections import Counter
 from itertools import islice
 from operator import itemgetter
@@ -222,28 +221,14 @@ def test_resizes_do_not_add_up_over_an_object_that_has_one_position(source, is_e
     assert is_endless or len(seen) == 1200
 
 
-def test_a_first_resize_reads_the_old_streams_in_turn_only_if_they_may_never_end():
-    numbers = sp.from_iterable(range(12)).sharding_filter()
-
-    def after_a_resize(pipe):
-        return run(pipe, 1, run(pipe, 2, steps=1)[1], 6)[0]
-
-    assert after_a_resize(OPAQUE["zip"](numbers)) == [2, 4, 6, 8, 10, 3]  # the order of the first release
-    assert after_a_resize(numbers.cycle().compose(iter)) == [2, 3, 4, 5, 6, 7]
-
-
-def test_a_change_may_follow_resizes_for_which_a_survey_was_too_costly(data, monkeypatch, caplog):
-    monkeypatch.setattr("shardpipes._changes.resize._MOST_ITEMS_TO_READ", -1)
-
+def test_a_change_may_follow_any_resizes(data):
     def pipe(buffer):
         return (
             shuffled(data).filter(lambda sample: number(sample) % 7).detshuffle(buffer).map(number).batch(2)
         )
 
     states, seen = None, []
-    with caplog.at_level(logging.INFO, "shardpipes"):
-        for world_size, buffer, steps in (2, 5, 4), (3, 5, 4), (2, 5, 4), (5, 5, 4), (3, 3, None):
-            found, states = run(pipe(buffer), world_size, states, steps, lag=1 if steps else 0)
-            seen += flat(found)
-    assert "stand far apart" in caplog.text
+    for world_size, buffer, steps in (4, 5, 4), (2, 5, 4), (3, 5, 4), (1, 5, 4), (5, 5, 4), (3, 3, None):
+        found, states = run(pipe(buffer), world_size, states, steps, lag=1 if steps else 0)
+        seen += flat(found)
     assert sorted(seen) == [n for n in range(400) if n % 7]

@@ -38,7 +38,7 @@ def test_a_plan_cannot_be_changed_and_planning_leaves_the_pipe_alone():
         program.steps = ()
     with pytest.raises(dataclasses.FrozenInstanceError):
         make_plan(doubled).root.site = Site.WORKER
-    assert steps(doubled) == ["from_iterable", "resize", "map(abs)"]
+    assert steps(doubled) == ["from_iterable", "resize", "lanes", "map(abs)"]
 
 
 # Validate
@@ -91,9 +91,16 @@ def test_only_a_list_of_shards_on_its_way_to_a_reader_is_cut(numbered, graph, me
 
 def test_a_resize_deals_ahead_of_the_last_stages_that_have_no_state():
     pipe = NUMBERS.detshuffle(2).map(abs).batch(2).batch(3).with_length(2)
-    assert steps(pipe)[:4] == ["from_iterable", "detshuffle", "resize", "batch"]
+    assert steps(pipe)[:5] == ["from_iterable", "detshuffle", "resize", "lanes", "batch"]
     assert nodes(pipe)[2].stage.batch_sizes == (3, 2)
-    assert steps(NUMBERS.batch(2).unbatch())[-2:] == ["unbatch", "resize"]
+    assert steps(NUMBERS.batch(2).unbatch())[-3:] == ["unbatch", "resize", "lanes"]
+
+
+def test_lanes_are_dealt_after_the_last_stage_that_drops_items_and_ahead_of_one_that_counts_steps():
+    assert steps(NUMBERS.filter(bool).batch(2))[1:] == ["resize", "filter(bool)", "lanes", "batch"]
+    lanes = NUMBERS.sharding_filter(lanes=2)
+    assert steps(lanes.header(3).batch(2).header(1))[2:] == ["header", "lanes", "batch", "header"]
+    assert steps(lanes.batch(2).cycle().header(9))[2:] == ["cycle", "lanes", "batch", "header"]
 
 
 def test_copies_in_another_loaders_workers_take_turns_ahead_of_the_work():
@@ -121,13 +128,13 @@ def test_copies_in_another_loaders_workers_take_turns_ahead_of_the_work():
     ],
 )
 def test_item_stages_are_fused_and_batch_moves_ahead_of_those_that_drop_nothing(pipe, expected):
-    assert [title for title in steps(pipe)[1:] if title != "resize"] == expected
+    assert [title for title in steps(pipe)[1:] if title not in ("resize", "lanes")] == expected
 
 
 def test_the_reader_is_fused_with_a_grouping_that_follows_it_directly(numbered):
     members = sp.list_shards(numbered).load_tar()
-    assert steps(members.group_by_key())[1:-1] == ["load_tar, group_by_key"]
-    assert steps(members.filter(bool).group_by_key())[1:-1] == ["load_tar", "filter(bool)", "group_by_key"]
+    assert steps(members.group_by_key())[1:-2] == ["load_tar, group_by_key"]
+    assert steps(members.filter(bool).group_by_key())[1:-2] == ["load_tar", "filter(bool)", "group_by_key"]
 
 
 # Place
@@ -143,7 +150,7 @@ def test_the_reader_is_fused_with_a_grouping_that_follows_it_directly(numbered):
 )
 def test_programs_go_to_the_workers_and_all_else_stays_in_order(target, ordering, programs):
     sites = [node.site for node in nodes(NUMBERS.map(abs).detshuffle(2).map(str), target)]
-    assert sites == [ordering, programs, ordering, ordering, programs]
+    assert sites == [ordering, programs, ordering, ordering, ordering, programs]
 
 
 def test_chunks_are_joined_by_the_planner_unless_more_work_follows():

@@ -82,7 +82,7 @@ def test_a_misspelt_field_is_noticed_in_an_epoch_that_a_later_stage_ends(workers
 
 
 def test_a_rank_with_nothing_to_repeat_is_told_why():
-    with pytest.raises(sp.SampleError, match="rank 1 of 2 is empty.*sharding_filter after"):
+    with pytest.raises(sp.SampleError, match="rank 1 of 2 has been empty.*sharding_filter after"):
         list(ranked(SPLIT.filter(lambda n: n % 2 == 0).with_epoch(3), 1, 2))
 
 

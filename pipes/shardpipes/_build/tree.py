@@ -8,6 +8,8 @@ from typing import Any
 from shardpipes._graph.stage import ExcludeStage, Stage
 from shardpipes._model.traversal import fold
 from shardpipes._plan.exclusions import DropStage
+from shardpipes._changes.lanes import Lanes
+from shardpipes._plan.lanes import LanesStage
 from shardpipes._plan.nodes import FusedStages, PlanNode
 from shardpipes._plan.split import ResizeStage, TurnsStage
 from shardpipes._plan.users_objects import NoteObjectsStage
@@ -38,6 +40,8 @@ def _operator_for(stage: Stage) -> Any:
         return RunProgram(stage.program)
     if isinstance(stage, ResizeStage):
         return Resize(stage.batch_sizes)
+    if isinstance(stage, LanesStage):
+        return Lanes(stage.count)
     if isinstance(stage, ExcludeStage):
         return Exclude(**vars(stage))
     if isinstance(stage, DropStage):

@@ -8,13 +8,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from shardpipes._changes.lane_cursors import EVERYTHING
 from shardpipes._model.shares import Share, spread_share
 from shardpipes._model.state import ItemsSeen, RankPosition, ResizeRecord
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.node import Node
 from shardpipes._runtime.noted_objects import starts_in
-
-EVERYTHING = Share(0, 1, 1)
 
 
 class OldRank(NamedTuple):

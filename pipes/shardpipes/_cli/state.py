@@ -99,7 +99,9 @@ def _description(saved: SavedState) -> Iterator[str]:
         else ""
     )
     yield f"It was saved on {plural(position.world_size, 'rank')}.{lacking}"
-    if position.resizes or position.ledger is not None:
+    if position.lanes:
+        yield f"The run has {plural(position.lanes, 'lane')}."
+    if position.resizes or position.dealt or position.ledger is not None:
         yield "The run has been changed earlier in this epoch."
     if position.exclusions.digest:
         keys = position.exclusions.keys

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -84,6 +85,10 @@ class Stage:
     """The same shards, by the dataset that each belongs to."""
     changeable: ClassVar[Mapping[str, str]] = {}
     """The keys of its signature that may change within an epoch, each with the name of its field."""
+    changes_in_place: ClassVar[Set[str]] = frozenset()
+    """Those of the keys after whose change it can go on from a state that it has saved in this format."""
+    cuts_epochs: bool = False
+    """Whether it makes epochs of an endless stream."""
     carries: bool = False
     """Whether each epoch goes on where the one before it has stopped."""
     row_length: int = 0
@@ -108,6 +113,12 @@ class Stage:
     """How many of its inputs it takes items from, if the later ones are tables to look in."""
     counts_a_ranks_items: bool = False
     """Whether it would give other items if each worker of another loader acted as a rank."""
+    follows_a_schedule: bool = False
+    """Whether what it does depends on how many items it has given in the run."""
+    limits_items: bool = False
+    """Whether one of its options says how many items it gives."""
+    keeps_first_items: bool = False
+    """Whether all that it does is to end its input after so many items. Its state is an `ItemsSeen`."""
     counts_laps: bool = False
     """Whether its state has the number of the lap that it is in."""
     makes_several_passes: bool = False
@@ -125,6 +136,11 @@ class Stage:
     def files(self) -> Sequence[Shard]:
         """The files whose names it gives, if it is a source that a reader follows."""
         return self.shards
+
+    @cached_property
+    def least_items(self) -> int:
+        """How many samples a source has at least, where a shard with no count has one. 0 means unknown."""
+        return sum(1 if shard.samples is None else shard.samples for shard in self.shards)
 
     def signature(self) -> dict[str, Any] | None:
         """The JSON-safe parameters that a saved state depends on, or `None` to stay out of the state."""
@@ -218,4 +234,6 @@ class SplitStage(Stage):
 
     input_is_a_list: bool
     """Its input has a known end, so it can be listed whole and then cut into stretches."""
+    lanes: int | None = None
+    changeable: ClassVar = {"lanes": "lanes"}
     behaviour = Behaviour(Effect.PASSES, Drops.BY_RANK)

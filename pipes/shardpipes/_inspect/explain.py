@@ -18,6 +18,7 @@ from shardpipes._markup import clipped, page, tag
 from shardpipes._model.stream_info import DeviceStage, Kind
 from shardpipes._model.traversal import fold, inputs_first
 from shardpipes._plan.exclusions import DropStage
+from shardpipes._plan.lanes import LanesStage
 from shardpipes._plan.nodes import PlanNode, Site, SplitMethod, nodes_of
 from shardpipes._plan.planner import make_plan
 from shardpipes._plan.split import ResizeStage
@@ -82,6 +83,10 @@ def _boxes(root: PlanNode) -> Box:
             return _boxes(node.stage.plan.root)
         if isinstance(node.stage, ResizeStage | DropStage | NoteObjectsStage):  # the planner's own
             return inputs[0]
+        if isinstance(node.stage, LanesStage):
+            note = "The steps up to here run once for each lane. The lanes' items go to the ranks in turn."
+            lanes = Box("lanes", f"({node.stage.count})", node.site.value, inputs, [note])
+            return lanes if node.stage.count else inputs[0]
         notes = _wrapped(_notes(node))
         only_loads = node.program is not None and node.program.only_loads
         return Box(READING if only_loads else node.title, _options(node), node.site.value, inputs, notes)

@@ -19,7 +19,7 @@ from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.loader import Loader
 from shardpipes._loader.profile_view import Profile
 from shardpipes._loader.resuming.continuation import OnChange, checked_on_change
-from shardpipes._loader.schedule import Schedule
+from shardpipes._loader.schedule import PassSchedule
 from shardpipes._loader.service_session import ServiceSession, checked_graph
 from shardpipes._loader.trainers.accelerate import apply_accelerator
 from shardpipes._loader.trainers.handle import LoaderHandle
@@ -96,7 +96,7 @@ class DataLoader2(DataLoader[Any]):
                 if follows_torch
                 else whole_number("DataLoader2", "seed", 0 if seed is None else seed)
             )
-            schedule = Schedule(seed, carries=carries(session.pipe), has_own_seed=follows_torch)
+            schedule = PassSchedule(seed, carries=carries(session.pipe), has_own_seed=follows_torch)
             placement = Placement(device, pin_memory or "pin_memory" in loader_options_of(session.pipe))
             mark_padding = flag("DataLoader2", "mark_padding", mark_padding)
             handle = LoaderHandle(

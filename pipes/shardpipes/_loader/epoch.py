@@ -250,6 +250,7 @@ class Epoch:
             "use of an index": self.start.counted,
             "uneven": self._ranks.uneven,
             "list of filters": filters,
+            "number of lanes": self.start.lane_count,
             "number of resizes": len(self.start.resizes),
             "digest of the samples given before a change": self.start.ledger and self.start.ledger.digest,
             "digest of the excluded keys": self.start.exclusions.digest,
@@ -291,7 +292,7 @@ class Epoch:
         `own_count` is the number of the rank's own items, and `padding_given` that of its padding steps so
         far.
         """
-        this_rank = self._objects.in_context(replace(self.context, run=Run()))
+        this_rank = self._objects.in_context(replace(self.context, dealt=(), run=Run()))
         if own_count:
             sources, skip = [(self._served, this_rank)], padding_given % own_count
         else:

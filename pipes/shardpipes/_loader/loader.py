@@ -26,7 +26,8 @@ from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks.rendezvous import seed_of_rank_0
 from shardpipes._loader.resuming.continuation import OnChange, continued, on_ranks
-from shardpipes._loader.schedule import Schedule
+from shardpipes._loader.resuming.handover import started_on
+from shardpipes._loader.schedule import PassSchedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.statistics import PassStatistics
 from shardpipes._loader.users_objects import (
@@ -51,7 +52,7 @@ class Loader:
     def __init__(
         self,
         session: ServiceSession,
-        schedule: Schedule,
+        schedule: PassSchedule,
         placement: Placement | None = None,
         mark_padding: bool = False,
         on_change: OnChange = "raise",
@@ -83,7 +84,7 @@ class Loader:
         """A position that has been loaded, or at which a pass may have ended, until a pass has used it."""
         self._has_left_objects = False
         self._length: int | None = None
-        self._length_context: tuple[Context, str | None] | None = None
+        self._length_for: tuple[Context, int, str | None] | None = None
         graph = digest(fingerprint(session.pipe))
         _loaders_by_graph[graph] += 1
         self._instance_number = _loaders_by_graph[graph]
@@ -154,16 +155,17 @@ class Loader:
         """
         ranks, start = self.session.ranks, self.schedule.running or self.schedule.upcoming
         pipe = self.session.pipe_with_added_stages()
-        context = context_of(pipe, ranks, start._replace(resizes=(), ledger=None))
-        if (context, ranks.uneven) != self._length_context:
-            self._length, self._length_context = epoch_length(pipe, ranks, context), (context, ranks.uneven)
+        start = start._replace(resizes=(), ledger=None)
+        if (wanted := (context_of(pipe, ranks, start), start.lane_count, ranks.uneven)) != self._length_for:
+            context = context_of(pipe, ranks, started_on(start, pipe, ranks.world_size))
+            self._length, self._length_for = epoch_length(pipe, ranks, context), wanted
         return self._length
 
     def steps_left(self) -> int | None:
         """Return how many steps the next pass has, if it goes on after a change and that is known."""
         pipe, ranks = self.session.pipe_with_added_stages(), self.session.ranks
         start = self._on_todays_ranks(self.schedule.upcoming)
-        if not start.under_way or not (start.resizes or start.ledger):
+        if not start.under_way or not (start.resizes or start.ledger or start.dealt):
             return None
         length = epoch_length(pipe, ranks, context_of(pipe, ranks, start))
         return None if length is None else max(length - start.rank_positions[ranks.rank].steps, 0)
@@ -311,7 +313,7 @@ class Loader:
 def temporary_loader(pipe: Pipe, service: ReadingServiceInterface, seed: int = 0) -> Iterator[Loader]:
     """Make a loader for a tool that reads a pipe once, in the epoch that the pipe is set to."""
     session = ServiceSession(pipe, copy.copy(check_service(service)), is_for_a_tool=True)
-    loader = Loader(session, Schedule(seed, carries=carries(pipe)))
+    loader = Loader(session, PassSchedule(seed, carries=carries(pipe)))
     loader.schedule.set_epoch(shared_epoch_of(pipe).epoch)
     try:
         yield loader

@@ -37,6 +37,15 @@ class LoaderPosition(NamedTuple):
     is_from_an_earlier_format: bool = False
     """Whether the epoch began under state format 1 or 2."""
 
+    lanes: int = 0
+    dealt: tuple[int | None, ...] = ()
+    """These two are explained at `Context`."""
+
+    @property
+    def lane_count(self) -> int:
+        """The number of lanes of a graph that names none."""
+        return self.lanes or self.world_size
+
     @property
     def under_way(self) -> bool:
         return self.counted is not None and not self.finished
@@ -60,7 +69,8 @@ class LoaderPosition(NamedTuple):
 
     def afresh(self) -> LoaderPosition:
         """Return the position with every rank at the start of its stream."""
-        return self._replace(rank_positions=dict.fromkeys(range(self.world_size), RankPosition()))
+        starts = dict.fromkeys(range(self.world_size), RankPosition())
+        return self._replace(rank_positions=starts, dealt=())
 
     def on(self, world_size: int) -> LoaderPosition:
         """Return the position on this many ranks. On a new number, none may have taken a step yet."""
@@ -73,6 +83,8 @@ class LoaderPosition(NamedTuple):
         """Return the context in which a rank runs this epoch. `counted` says if the shards have counts."""
         counted = counted and self.counted is not False
         context = Context(self.seed, self.epoch, rank, world_size, counted, resizes=self.resizes)
+        if world_size == self.world_size:
+            context = replace(context, lanes=self.lanes, dealt=self.dealt)
         return replace(context, ledger=self.ledger, is_from_an_earlier_format=self.is_from_an_earlier_format)
 
     def skipping(self, count: int, world_size: int, *, counted: bool) -> LoaderPosition:

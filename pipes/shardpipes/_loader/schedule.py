@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from shardpipes._errors import StateError
 from shardpipes._loader.position import LoaderPosition
@@ -10,7 +11,7 @@ from shardpipes._loader.users_objects import has_own_states
 from shardpipes._model.state import RankPosition
 
 
-class Schedule:
+class PassSchedule:
     """Keeps track of a loader's seed and epoch, and of a loaded state until a pass has used it."""
 
     def __init__(self, seed: int, *, carries: bool = False, has_own_seed: bool = False) -> None:
@@ -45,7 +46,7 @@ class Schedule:
         if self._restored is not None and self._restored.epoch == epoch:
             self.current = self.upcoming = self._restored
         else:
-            self.current = self.upcoming = LoaderPosition(self.upcoming.seed, epoch)
+            self.current = self.upcoming = self._start_of(self.upcoming.seed, epoch)
 
     def set_seed(self, seed: int) -> None:
         """Start over at epoch 0 of this seed, unless it is the seed of the loaded state."""
@@ -57,7 +58,7 @@ class Schedule:
                     f"seed({seed}) would drop it. Call seed before load_state_dict, or with the state's own "
                     "seed. To give up the rest of that epoch, call set_epoch(loader.epoch + 1) first."
                 )
-            self.current = self.upcoming = LoaderPosition(seed, 0)
+            self.current = self.upcoming = self._start_of(seed, 0)
             self._restored = None
 
     def agree_on(self, seed: int) -> None:
@@ -68,7 +69,7 @@ class Schedule:
         """Make the next pass continue from a position, or start the next epoch if that one is finished."""
         self.current = self._restored = position
         self._reached, self.has_own_seed = [position], False
-        self.upcoming = LoaderPosition(position.seed, position.epoch + 1) if position.finished else position
+        self.upcoming = self._start_of(position.seed, position.epoch + 1) if position.finished else position
 
     def begin(self) -> LoaderPosition:
         """Note that a pass begins, and return its start."""
@@ -109,9 +110,9 @@ class Schedule:
             else position
         )
 
-    def detached(self) -> Schedule:
+    def detached(self) -> PassSchedule:
         """Return a copy that starts where the next pass would, and refers to no running one."""
-        copy = Schedule(self.upcoming.seed, carries=self._carries, has_own_seed=self.has_own_seed)
+        copy = PassSchedule(self.upcoming.seed, carries=self._carries, has_own_seed=self.has_own_seed)
         copy.current = copy.upcoming = self.carried(self.upcoming)
         copy._restored = self._restored
         return copy
@@ -119,5 +120,11 @@ class Schedule:
     def count_pass(self, start: LoaderPosition) -> None:
         """Move on to the next epoch, because the pass from `start` is more than a peek at its first item."""
         if self.upcoming is start:  # otherwise the user has already chosen what comes next
-            self.upcoming = LoaderPosition(start.seed, start.epoch + 1)
+            self.upcoming = self._start_of(start.seed, start.epoch + 1)
             self._restored = None
+
+    def _start_of(self, seed: int, epoch: int) -> LoaderPosition:
+        """Return the start of an epoch that has the lanes of the latest pass, or of the loaded state."""
+        latest: Any = self._reached[0] if self._reached else self.upcoming
+        lanes = 0 if latest.service_digest or latest.lane_count == 1 else latest.lane_count
+        return LoaderPosition(seed, epoch, lanes=lanes)

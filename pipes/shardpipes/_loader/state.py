@@ -35,7 +35,7 @@ from shardpipes._model.garbage_collector import collector_paused
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Ledger, from_text, to_text
 from shardpipes._model.shard_table import ShardTable, tables_of
-from shardpipes._model.state import RankPosition, ResizeRecord, base_number
+from shardpipes._model.state import Count, RankPosition, ResizeRecord, base_number
 from shardpipes._plan.fingerprint import difference, fingerprint
 
 FORMAT = "shardpipes"
@@ -84,6 +84,8 @@ class StateWriter:
             ]
         if (base := base_number(position.resizes)) is not None:
             fields["base era"] = base
+        if position.lanes or position.dealt:
+            fields["lanes"], fields["dealt"] = position.lanes, position.dealt
         if position.is_from_an_earlier_format:
             fields["earlier format"] = True
         if position.exclusions.digest:
@@ -307,6 +309,8 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
         service_digest=record.get("served"),
         exclusions=Exclusions(record.get("excluded", 0), None if keys is None else tuple(keys)),
         is_from_an_earlier_format=bool(record.get("earlier format")),
+        lanes=msgspec.convert(record.get("lanes", 0), Count),
+        dealt=tuple(record.get("dealt", ())),
     )
 
 

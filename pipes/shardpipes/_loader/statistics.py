@@ -13,6 +13,7 @@ from shardpipes._model.item import State
 from shardpipes._model.state_notes import SOURCES, notes_in
 from shardpipes._runtime.context import Run
 from shardpipes._runtime.meter import DISPATCHING, READING, Meter, Readings, Row
+from shardpipes._runtime.node import total
 
 _SMALL_WAIT_SHARE = 0.1
 """A consumer that waits for less than this share of the time is itself the bottleneck."""
@@ -141,9 +142,13 @@ class PassStatistics:
 def _sources(state: State) -> dict[str, dict[str, int | None]]:
     """Return what each input of the last weighted `mux` has given. A state may hold earlier counts too."""
     notes = list(notes_in(state, SOURCES))
-    own = (note for name, note in notes if name == notes[0][0])
-    latest = max(own, key=lambda note: sum(items for _, items, *_ in note), default=())
-    return {name: dict(zip(("items", "tokens", "repeats"), given, strict=True)) for name, *given in latest}
+    own = (pair for pair in notes if pair[0].split()[:2] == notes[0][0].split()[:2])
+    latest_of_lane = dict(sorted(own, key=lambda pair: sum(items for _, items, *_ in pair[1])))
+    sources = {}
+    for of_lanes in zip(*latest_of_lane.values(), strict=True):
+        names, items, tokens, repeats = zip(*of_lanes, strict=True)
+        sources[names[0]] = {"items": sum(items), "tokens": total(tokens), "repeats": min(repeats)}
+    return sources
 
 
 def _seconds(rows: list[Row]) -> float:

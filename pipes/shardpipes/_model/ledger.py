@@ -129,7 +129,8 @@ class Ledger(msgspec.Struct, dict=True):
     laps: dict[int, tuple[int, int]] = {}
     """For each `cycle`, this has the first lap that is unfinished, and the last one that has been begun."""
     draws: dict[int, int] = {}
-    """For each `resample`, this has a number of draws that no rank has gone beyond."""
+    """For each `resample`, this has a number of draws that no rank has gone beyond. For a weighted `mux` it
+    has the items that all ranks have given, by which a schedule goes."""
     short_epochs: dict[int, ShortEpoch] = {}
     follows_a_change: bool = False
     """Whether the graph has changed, and not only the number of ranks."""

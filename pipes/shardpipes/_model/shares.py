@@ -27,7 +27,10 @@ class Share(NamedTuple):
 
     def flags(self, count: int) -> NDArray[np.bool_]:
         """For each of the first `count` items, whether it belongs to this share."""
-        places = np.arange(count) * self.stride % self.units
+        return self.has_each(np.arange(count))
+
+    def has_each(self, numbers: NDArray[np.intp]) -> NDArray[np.bool_]:
+        places = numbers * self.stride % self.units
         return (self.least <= places) & (places < self.most)
 
     def length(self, whole: int) -> int:

@@ -74,8 +74,11 @@ class _Slice(Operator):
     input_is_endless: bool
     """An endless input always reaches `stop`, so the slice has a length even though its input has none."""
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
-    counts_a_ranks_items = True
+    counts_a_ranks_items = limits_items = True
     gives_blocks = True
+
+    def __post_init__(self) -> None:
+        self.keeps_first_items = (self.start, self.step) == (0, 1)
 
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         blocks = self._select(node, context, state)

@@ -12,9 +12,9 @@ from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state import Count
 from shardpipes._order.interleave import Start, interleaved
-from shardpipes._order.merge import Merge, Standing, phase_of_rank
 from shardpipes._order.repeat import CycleState
 from shardpipes._runtime.context import Context
+from shardpipes._runtime.merge import Merge, Standing, phase_of_rank
 from shardpipes._runtime.node import Node
 from shardpipes._runtime.replay_check import ReplayCheck
 

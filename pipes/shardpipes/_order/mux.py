@@ -23,9 +23,10 @@ from shardpipes._order.branches import (
     input_lengths,
     survey_inputs,
 )
-from shardpipes._order.merge import Merge, Standing
+from shardpipes._order.schedule import Schedule
 from shardpipes._order.weighted_mux import weighted_mux
 from shardpipes._runtime.context import Context
+from shardpipes._runtime.merge import Merge, Standing
 from shardpipes._runtime.node import Node, Operator
 from shardpipes._runtime.survey import Progress, Survey, dealt_in_turn
 
@@ -35,7 +36,7 @@ def mux(
     pipe: Pipe,
     *others: Pipe,
     shortest: bool = False,
-    weights: Sequence[float] | Mapping[str, float] | None = None,
+    weights: Sequence[float] | Mapping[str, float] | Schedule | None = None,
     tokens: Callable[[Any], int] | None = None,
 ) -> Pipe:
     """Take one item from each pipe in turn, until all have ended, or with `shortest` until one has.
@@ -43,7 +44,8 @@ def mux(
     Args:
         weights: Take the items in these proportions instead, with a number for each pipe. Directly after
             `pack` they are proportions of tokens. They hold until a pipe ends, so `cycle` each one to keep
-            them. A dict also names the pipes, in their order, for `stats()`.
+            them. A dict also names the pipes, in their order, for `stats()`. A `Schedule` changes them
+            during the run.
         tokens: A function that counts an item's tokens, so that `weights` are proportions of tokens for any
             items. It runs in the planner, so keep it cheap.
 
@@ -56,7 +58,8 @@ def mux(
     if weights is None and tokens is None:
         return combine(_Mux(shortest), pipe, others, shortest=shortest)
     stage = weighted_mux(weights, 1 + len(others), tokens, shortest=shortest)
-    return combine(stage, pipe, others, shortest=shortest, is_read=[weight > 0 for weight in stage.weights])
+    is_read = [weight > 0 for weight in stage.all_weights[-1]]
+    return combine(stage, pipe, others, shortest=shortest, is_read=is_read)
 
 
 class MuxState(NamedTuple):

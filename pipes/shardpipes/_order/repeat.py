@@ -24,6 +24,9 @@ from shardpipes._runtime.noted_objects import with_own_places
 from shardpipes._runtime.replay_check import ReplayCheck, read_whole_input
 from shardpipes._runtime.survey import Progress, Survey
 
+_LAPS_BEFORE_ROTATING = 8
+"""Lanes keep their own shares for so many laps, which is all that most runs have."""
+
 
 @builtin
 def resample(pipe: Pipe, n: int | None = None, *, seed: int = 0) -> Pipe:
@@ -84,7 +87,7 @@ class _Resample(Operator):
     reorders = True
 
     def __post_init__(self) -> None:
-        self.seed_of_draws = self.seed
+        self.seed_of_draws, self.limits_items = self.seed, self.draws is not None
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         seed = context.order_seed(node.salt)
@@ -145,7 +148,7 @@ class Cycle(Operator):
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         unfinished, last_begun = _changed_laps(node, context)
         first, before = node.load_state(state, CycleState(unfinished, None))
-        unwanted, context = context.unwanted, with_own_places(context)
+        unwanted, context, empty_laps = context.unwanted, with_own_places(context), 0
         for lap in _numbers(first, self.laps):
             salt, lap_context = self._start_lap(node, replace(context, unwanted=max(unwanted, 0)), lap)
             is_empty = before is None
@@ -153,7 +156,8 @@ class Cycle(Operator):
                 unwanted, is_empty = unwanted - len(block[0]), False
                 yield (renumbered(block[0], salt), block[1]) if lap else block
                 del block  # its bytes may leave the spool
-            if is_empty and self.laps is None and lap > last_begun:
+            empty_laps = empty_laps + 1 if is_empty and lap > last_begun else 0
+            if self.laps is None and empty_laps > self._most_empty_laps(node, context):
                 raise SampleError(_empty_lap_message(node, context), stage=node.label)
             context.run.laps += 1
             before = None
@@ -186,11 +190,12 @@ class Cycle(Operator):
     ) -> Iterator[tuple[int, State, int]]:
         """Give each lap in which any of the next `limit` items may lie, with its state and how many do."""
         unfinished, last_begun = _changed_laps(node, context)
-        first, before = node.load_state(state, CycleState(unfinished, None))
+        (first, before), empty_laps = node.load_state(state, CycleState(unfinished, None)), 0
         for lap in _numbers(first, self.laps):
             count = node.input.count_after(self._start_lap(node, context, lap)[1], before, limit, survey)
             yield lap, before, count
-            is_empty_for_ever = not count and before is None and self.laps is None and lap > last_begun
+            empty_laps = empty_laps + 1 if not count and before is None and lap > last_begun else 0
+            is_empty_for_ever = self.laps is None and empty_laps > self._most_empty_laps(node, context)
             if not (limit := limit - count) or is_empty_for_ever:
                 return
             before = None
@@ -212,12 +217,25 @@ class Cycle(Operator):
         The first lap keeps the seeds as they are, so that it equals a plain pass.
         """
         salt = digest(node.salt, lap)
+        shift = lap if lap >= _LAPS_BEFORE_ROTATING and self._rotates(node, context) else 0
         return salt, replace(
             context,
+            rank=(context.rank + shift) % context.world_size,
             laps=(*context.laps, salt) if lap else context.laps,
             passes_before=context.pass_number * (self.laps or 1) + lap,
             ledger=context.ledger if lap <= _changed_laps(node, context)[1] else None,
         )
+
+    def _rotates(self, node: Node, context: Context) -> bool:
+        """Whether the lanes take turns at the shares, because there may be too few items for all of them."""
+        is_split = self.laps is None and node.info.split and not context.is_from_an_earlier_format
+        return is_split and any(0 < least < context.world_size for least in node.upstream.least_items)
+
+    def _most_empty_laps(self, node: Node, context: Context) -> int:
+        """Another lap gives a lane another share, if the shards are shuffled or the lanes rotate."""
+        if context.world_size == 1 or not node.info.split:
+            return 0
+        return _LAPS_BEFORE_ROTATING + (context.world_size if self._rotates(node, context) else 0)
 
     def items_of_lap(self, node: Node, context: Context, lap: int) -> list[Item]:
         """List the items of one lap, without running the laps before it."""
@@ -243,9 +261,8 @@ def _empty_lap_message(node: Node, context: Context) -> str:
     if context.world_size == 1 or not node.info.split:
         return f"{problem} Check what the stages ahead of it drop."
     return (
-        f"{problem} The share of rank {context.rank} of {context.world_size} is empty, or a filter drops all "
-        "of it. To give every rank samples, filter first, then cycle(), and put sharding_filter after that. "
-        "In a named graph, give each source at least as many samples as there are ranks."
+        f"{problem} The share of rank {context.rank} of {context.world_size} has been empty in many laps, "
+        "or a filter drops all of it. Filter first, then cycle(), and put sharding_filter after that."
     )
 
 

@@ -29,7 +29,7 @@ class WithEpoch(Operator):
     size: int
     carries: bool
     name = "with_epoch"
-    counts_a_ranks_items = True
+    counts_a_ranks_items = limits_items = keeps_first_items = cuts_epochs = True
     behaviour = Behaviour(Effect.PASSES, Drops.BY_POSITION)
     changeable: ClassVar = {"stop": "size"}
     gives_blocks = True
@@ -54,6 +54,9 @@ class WithEpoch(Operator):
 
     def length(self, node: Node, context: Context) -> int:
         return len(self._stretch(node, context, context.epoch))
+
+    def first_item(self, node: Node, context: Context) -> int:
+        return self._stretch(node, context, context.epoch).start
 
     def signature(self) -> dict[str, Any]:
         return {"start": 0, "stop": self.size, "step": 1, "carry": self.carries}

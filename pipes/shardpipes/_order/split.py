@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from shardpipes._build.lengths import length_of
 from shardpipes._errors import GraphError
+from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Effect, SplitStage
@@ -35,22 +37,35 @@ from shardpipes._runtime.survey import GIVEN, CannotSurvey, Progress, Survey, pa
 is_being_dealt = ContextVar("is_being_dealt", default=False)
 _CountAll = Callable[[Context], int | None]
 _MOST_SHARDS_TO_SURVEY = 5_000_000
+_MOST_LANES = 65_536
 
 
 @builtin
-def sharding_filter(pipe: Pipe) -> Pipe:
+def sharding_filter(pipe: Pipe, *, lanes: int | None = None) -> Pipe:
     """Keep this rank's part of the stream. Workers need no split, because they share one stream.
 
     Before `load_tar` each rank gets an equal stretch of the shards, and ranks that share a shard take
     different samples of it. Anywhere else, items are dealt to the ranks in turn.
+
+    Args:
+        lanes: Split the stream into so many parts, whatever the number of ranks, and deal their items to the
+            ranks in turn. The global batches are then the same on any number of ranks. Every later stage up
+            to the last `batch` runs once for each lane, with a buffer of its own. The default is the number
+            of ranks with which the run began.
+
+    >>> list(sp.from_iterable(range(6)).sharding_filter(lanes=2).header(2).batch(4))
+    [[0, 1, 2, 3]]
     """
     info = info_of(pipe)
+    lanes = None if lanes is None else checks.whole_number(Split.name, "lanes", lanes, least=1)
+    if lanes is not None and lanes > _MOST_LANES:
+        raise GraphError(f"lanes may be at most {_MOST_LANES:,}, not {lanes:,}.", stage=Split.name)
     if info.split:
         problem = "the stream is already split, and a second split would drop data. Keep one."
         raise GraphError(problem, stage=Split.name)
     has_length = info.kind is Kind.UNKNOWN and length_of(pipe, Context()) is not None
     is_list = info.kind is Kind.SHARDS or has_length
-    return add_stage(pipe, Split(is_list and not info.endless), split=True)
+    return add_stage(pipe, Split(is_list and not info.endless, lanes), split=True)
 
 
 class Split(SplitStage, Operator):
@@ -70,6 +85,9 @@ class Split(SplitStage, Operator):
 
     def length(self, node: Node, context: Context) -> int | None:
         return self.count_for_rank(context, "length", node.input.length)
+
+    def signature(self) -> dict[str, Any]:
+        return {} if self.lanes is None else {"lanes": self.lanes}
 
     def count_for_rank(self, context: Context, name: str, count: _CountAll) -> int | None:
         """Return this rank's share of the number that `count` finds for the unsplit stream.

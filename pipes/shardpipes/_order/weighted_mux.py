@@ -4,31 +4,44 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from operator import add, sub
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from shardpipes._errors import GraphError, PipeError
 from shardpipes._graph import checks
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.blocks import Blocks, Cursor, one_by_one, with_states
+from shardpipes._model.blocks import Block, Blocks, Cursor, one_by_one, restated, with_states
 from shardpipes._model.item import Item, State, raise_located, view
 from shardpipes._model.packed_rows import PackedRow
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import POSITION, SOURCES, note_name, parts_of
 from shardpipes._order.branches import blocks_of_inputs, branch_salts, in_branch, survey_inputs
-from shardpipes._order.merge import Merge, Standing, phase_of_rank
 from shardpipes._order.repeat import CycleState
+from shardpipes._order.schedule import Schedule
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.downloads import downloaded
+from shardpipes._runtime.merge import Merge, Standing, phase_of_rank
 from shardpipes._runtime.node import Node, Operator, total
-from shardpipes._runtime.survey import Progress, Survey
+from shardpipes._runtime.survey import ALL, Progress, Survey
+
+T = TypeVar("T")
+_PHASE = "phase"
 
 
 def weighted_mux(weights: Any, inputs: int, tokens: Any, *, shortest: bool) -> WeightedMux:
+    phases = weights.phases if isinstance(weights, Schedule) else {0: weights}
+    (_, first), *later = ([start, _checked(one, inputs)] for start, one in phases.items())
+    names = map(str, phases[0] if isinstance(phases[0], Mapping) else range(inputs))
+    tokens = None if tokens is None else checks.function(WeightedMux.name, tokens)
+    return WeightedMux(cast(list[float], first), tuple(names), shortest, tokens, later)
+
+
+def _checked(weights: Any, inputs: int) -> list[float]:
     numbers = list(
         weights.values() if isinstance(weights, Mapping) else weights if isinstance(weights, Iterable) else ()
     )
@@ -39,9 +52,17 @@ def weighted_mux(weights: Any, inputs: int, tokens: Any, *, shortest: bool) -> W
             f"{weights!r}.",
             stage=WeightedMux.name,
         )
-    names = map(str, weights if isinstance(weights, Mapping) else range(inputs))
-    tokens = None if tokens is None else checks.function(WeightedMux.name, tokens)
-    return WeightedMux(list(map(float, numbers)), tuple(names), shortest, tokens)
+    return list(map(float, numbers))
+
+
+class Phase(NamedTuple):
+    """The part of a schedule that a mux is in, with what each input had given when that began."""
+
+    number: Count
+    weights: list[float]
+    """Those of the phase. If today's differ, the inputs start level again."""
+    items: tuple[Count, ...]
+    tokens: tuple[Count, ...]
 
 
 class Source(NamedTuple):
@@ -69,41 +90,60 @@ class WeightedMux(Operator):
     names: tuple[str, ...]
     shortest: bool
     tokens: Callable[[Any], int] | None
+    later: list[Any]
+    """For each later phase of a schedule, the count of items at which it begins, and its weights."""
     name = "mux"
     counts_a_ranks_items = True
     behaviour = Behaviour(Effect.RENUMBERS, Drops.BY_POSITION)
-    changeable: ClassVar = {"weights": "weights"}
+    changeable: ClassVar = {"weights": "weights", "schedule": "later"}
+    changes_in_place: ClassVar = {"weights"}
     gives_blocks = True
 
+    def __post_init__(self) -> None:
+        self.follows_a_schedule = bool(self.later)
+        self.all_weights: list[list[float]] = [self.weights, *(weights for _, weights in self.later)]
+
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:
-        note, has_tokens = note_name(SOURCES, node.salt), self.tokens is not None or node.row_length > 0
+        note, has_tokens = (
+            f"{note_name(SOURCES, node.salt)} {context.rank}",
+            self.tokens is not None or node.row_length > 0,
+        )
         has_laps = [source.upstream.has_laps for source in node.inputs]
         # Finding a lap takes long, and most inputs have not moved since the last state.
         known = [(source.input_state, source.repeats) for source in self._sources(node, state)]
 
-        def state_at(at: Standing) -> State:
-            sources, counts = [], []
+        def state_at(place: tuple[Standing, Phase]) -> State:
+            (at, phase), sources, counts = place, [], []
             for index, (name, items, tokens, after) in enumerate(
                 zip(self.names, at.given, at.tokens, at.states, strict=True)
             ):
+                items, tokens = items + phase.items[index], tokens + phase.tokens[index]
                 if has_laps[index] and known[index][0] is not after:
                     known[index] = after, _lap_in(after)
                 sources.append(Source(items, tokens, known[index][1], index in at.ended, after))
                 counts.append((name, items, tokens if has_tokens else None, known[index][1]))
-            return {POSITION: WeightedMuxState(tuple(sources)), note: counts}
+            state = {POSITION: WeightedMuxState(tuple(sources)), note: counts}
+            return state | {note_name(_PHASE, node.salt): phase}
 
         return with_states(self._merged(node, context, state), state_at)
 
     def length(self, node: Node, context: Context) -> int | None:
-        branches = zip(node.inputs, branch_salts(node), self.weights, strict=True)
-        lengths = (source.length(in_branch(context, salt)) for source, salt, weight in branches if weight)
+        if self._is_ever_read != [weight > 0 for weight in self.all_weights[-1]]:
+            return None
+        branches = zip(node.inputs, branch_salts(node), self._is_ever_read, strict=True)
+        lengths = (source.length(in_branch(context, salt)) for source, salt, is_read in branches if is_read)
         return None if self.shortest else total(lengths)
 
     def signature(self) -> dict[str, Any]:
-        return {"shortest": self.shortest, "weights": self.weights, "tokens": self.tokens is not None}
+        options = {"shortest": self.shortest, "weights": self.weights, "tokens": self.tokens is not None}
+        return options | {"schedule": self.later} if self.later else options
 
     def may_change(self, key: str, earlier: Any) -> bool:
-        return key == "weights" and len(earlier or ()) == len(self.weights)
+        return key == "schedule" or (key == "weights" and len(earlier or ()) == len(self.weights))
+
+    @property
+    def _is_ever_read(self) -> list[bool]:
+        return list(map(any, zip(*self.all_weights, strict=True)))
 
     def check_surveyable(self, node: Node) -> None:
         if self.shortest:
@@ -111,20 +151,23 @@ class WeightedMux(Operator):
         super().check_surveyable(node)
 
     def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
+        given = (sum(one.items for one in self._sources(node, own.state)) + len(own.labels) for own in ranks)
+        context = ranks[0].context
+        survey.ledger.draws[context.scope(node.salt)] = _given_before_a_change(node, context) + sum(given)
         survey_inputs(node, [self._in_each_input(node, own) for own in ranks], survey)
 
     def _in_each_input(self, node: Node, own: Progress) -> list[Progress]:
         """The order depends on the rows' tokens, so the stage runs on for as far as the labels reach."""
         labels: list[list[int]] = [[] for _ in node.inputs]
         turns = one_by_one(self._merged(node, own.context, own.state))
-        for label, (_, at) in zip([] if own.is_complete else own.labels.tolist(), turns, strict=False):
+        for label, (_, (at, _)) in zip([] if own.is_complete else own.labels.tolist(), turns, strict=False):
             labels[at.latest].append(label)
         inputs = []
         for index, (salt, source) in enumerate(
             zip(branch_salts(node), self._sources(node, own.state), strict=True)
         ):
             progress = Progress(in_branch(own.context, salt)).at(source.input_state, labels[index])
-            is_complete = source.has_ended or (own.is_complete and self.weights[index] > 0)
+            is_complete = source.has_ended or (own.is_complete and self._is_ever_read[index])
             inputs.append(progress._replace(is_complete=is_complete))
         return inputs
 
@@ -132,17 +175,43 @@ class WeightedMux(Operator):
         return list(node.load_state(state, WeightedMuxState((Source(),) * len(node.inputs))).sources)
 
     def _merged(self, node: Node, context: Context, state: State) -> Blocks:
+        """Each state is a `Standing`, which counts from the start of its `Phase`, with that phase."""
         items, tokens, _, has_ended, states = zip(*self._sources(node, state), strict=True)
-        start = Standing(items, states, tuple(compress(range(len(items)), has_ended)), tokens)
+        nothing = (0,) * len(items)
+        start = Phase(0, self.weights, nothing, nothing)
+        phase = node.load_state(context.notes.get(note_name(_PHASE, node.salt)), start)
+        items, tokens = tuple(map(sub, items, phase.items)), tuple(map(sub, tokens, phase.tokens))
+        at: Standing | None = Standing(items, states, tuple(compress(count(), has_ended)), tokens)
         inputs = list(map(partial(_named, node), self.names, blocks_of_inputs(node, context, states)))
         if self.tokens is not None and node.info.remote:
             inputs = [downloaded(Cursor(blocks), 1) for blocks in inputs]
-        merge = Merge(self.weights, phase_of_rank(context.rank, context.world_size), self.shortest)
+        sources = list(map(Cursor, inputs))
+        for number, weights in list(enumerate(self.all_weights))[phase.number :]:
+            if at is None:
+                return
+            if (number, weights) != phase[:2]:
+                earlier = tuple(map(add, phase.items, at.given)), tuple(map(add, phase.tokens, at.tokens))
+                phase, at = Phase(number, weights, *earlier), at._replace(given=nothing, tokens=nothing)
+            most = self._end_of_phase(node, context, number) - sum(phase.items) - sum(at.given)
+            unread = [index for index, weight in enumerate(weights) if not weight]
+            at = yield from _in_phase(
+                self._merge(node, context, weights).first(most, sources, at, unread), phase
+            )
+
+    def _merge(self, node: Node, context: Context, weights: list[float]) -> Merge:
+        merge = Merge(weights, phase_of_rank(context.rank, context.world_size), self.shortest)
         if self.tokens is not None or any(source.row_length for source in node.inputs):
             merge.count_tokens = partial(self._tokens_of, node)
         if node.row_length or self.tokens is not None:
             merge.usual_tokens = (lambda _: node.row_length) if self.tokens is None else _mean_tokens
-        return merge.blocks(inputs, start, [index for index, weight in enumerate(self.weights) if not weight])
+        return merge
+
+    def _end_of_phase(self, node: Node, context: Context, number: int) -> int:
+        """Count this lane's items up to there. Its item `k` is item `k * lanes + lane` of the run."""
+        if number == len(self.later):
+            return ALL
+        end = self.later[number][0] - _given_before_a_change(node, context)
+        return len(range(context.rank, end, context.world_size))
 
     def _tokens_of(self, node: Node, item: Item) -> int:
         if self.tokens is None:
@@ -152,6 +221,19 @@ class WeightedMux(Operator):
             return max(operator.index(self.tokens(view(item))), 1)
         except Exception as error:
             raise_located(error, node.label, item[1])
+
+
+def _given_before_a_change(node: Node, context: Context) -> int:
+    return context.ledger.draws.get(context.scope(node.salt), 0) if context.ledger else 0
+
+
+def _in_phase(blocks: Generator[Block, None, T], phase: Phase) -> Generator[Block, None, T]:
+    """Add the phase to each state, and return what the blocks' generator returns."""
+    while True:
+        try:
+            yield restated(next(blocks), lambda _, at: (at, phase))
+        except StopIteration as end:
+            return cast(T, end.value)
 
 
 def _named(node: Node, name: str, blocks: Blocks) -> Blocks:

@@ -13,6 +13,7 @@ from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage, Stage
 from shardpipes._model.stream_info import Kind
 from shardpipes._model.traversal import fold
+from shardpipes._plan.lanes import LanesStage
 from shardpipes._plan.nodes import PlanNode, SplitMethod
 
 _HAND_ON_SAMPLES = Effect.NONE, Effect.PASSES, Effect.RENUMBERS, Effect.WRAPS
@@ -90,5 +91,6 @@ def _with_notes(root: PlanNode) -> PlanNode:
 def _hands_them_on(node: PlanNode) -> bool:
     if node.program is not None or node.stage.keeps_placeholders:
         return True
-    counts_items = node.effect is Effect.PASSES and Drops.BY_POSITION in node.drops  # as `with_epoch` does
+    is_limited = node.effect is Effect.PASSES and Drops.BY_POSITION in node.drops  # as `with_epoch` is
+    counts_items = is_limited or isinstance(node.stage, LanesStage)
     return node.effect in (Effect.NONE, Effect.PASSES, Effect.RENUMBERS) and not counts_items

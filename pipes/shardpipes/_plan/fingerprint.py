@@ -10,14 +10,16 @@ from shardpipes._graph.stage import Effect
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits, splits_ahead_of
 
-_UNLESS_RECORDED = {
+_UNLESS_RECORDED: dict[tuple[str, str], Any] = {
     ("resample", "seed"): 0,
     ("with_epoch", "carry"): False,
     ("mix", "carry"): False,
     ("bucket", "max_total"): None,
     ("mux", "weights"): None,
     ("mux", "tokens"): False,
+    ("mux", "schedule"): [],
     ("split_by_key", "by"): "__key__",
+    ("sharding_filter", "lanes"): None,
 }
 """Options that an earlier release did not have, with the values that its states imply."""
 
@@ -99,10 +101,11 @@ def changed_keys(then: list[Any], now: list[Any]) -> dict[str, Any]:
     A parameter that either side has not recorded is no change.
     """
     (name, before), (_, after) = then, now
+    after = {key: _UNLESS_RECORDED[name, key] for key in before if (name, key) in _UNLESS_RECORDED} | after
     earlier = {key: before.get(key, _UNLESS_RECORDED.get((name, key), value)) for key, value in after.items()}
     return {key: value for key, value in earlier.items() if value != after[key]}
 
 
 def describe(now: list[Any], key: str, earlier: Any) -> str:
     option = "n" if (now[0], key) == ("with_epoch", "stop") else key
-    return f"{now[0]}'s {option} changed from {earlier!r} to {now[1][key]!r}"
+    return f"{now[0]}'s {option} changed from {earlier!r} to {now[1].get(key)!r}"

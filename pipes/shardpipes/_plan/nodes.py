@@ -61,6 +61,8 @@ class Upstream(NamedTuple):
     holders: tuple[tuple[str, int], ...] = ()
     """The label and the salt of each user's stage that may hold a sample from before it was excluded."""
     damaged_shards: tuple[Shard, ...] = ()
+    least_items: tuple[int, ...] = ()
+    """For each source, how many samples it has at least, as far as it knows."""
 
 
 @dataclass

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shardpipes._graph.stage import Behaviour, Drops, Effect, SplitStage, Stage
+from shardpipes._plan.lanes import add_lanes, lane_counts
 from shardpipes._plan.nodes import PlanNode, SplitMethod
 
 
 @dataclass(eq=False)
 class ResizeStage(Stage):
-    """It deals out the rest of an epoch that began on another number of ranks. Otherwise it does nothing."""
+    """It divides the lanes with which an epoch began into another number. Otherwise it does nothing."""
 
     batch_sizes: tuple[int, ...]
     """The sizes of the batches that the later stages make of its items, from the output backwards."""
@@ -54,8 +55,11 @@ def splits_ahead_of(reader: PlanNode) -> Iterator[PlanNode]:
 
 def add_later_splits(root: PlanNode, *, takes_turns: bool) -> PlanNode:
     """Add the splits that no user writes. Both come as early as they can, so that no work is done twice."""
-    if not any(node.is_whole_graph for node in root.walk()):  # such a graph is resized where it runs
+    if named := lane_counts(root):
+        root = add_lanes(root, max(named))
+    elif not any(node.is_whole_graph for node in root.walk()):  # such a graph is resized where it runs
         root = _with_resize(root, ())
+        root = root if takes_turns else add_lanes(root, 0)
     return _with_turns(root) if takes_turns else root
 
 

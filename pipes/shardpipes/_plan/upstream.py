@@ -44,4 +44,5 @@ def _of_itself(node: PlanNode) -> Upstream:
         if node.notes_exclusions and node.effect is Effect.ITERATES
         else (),
         damaged_shards=tuple(stage.damaged_shards),
+        least_items=() if node.inputs else (stage.least_items,),
     )

@@ -16,6 +16,7 @@ from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.stage import Drops, Effect, ExcludeStage, ReplicateStage, SplitStage
 from shardpipes._model.keys import Files
+from shardpipes._plan.lanes import lane_counts
 from shardpipes._plan.nodes import PlanNode, nodes_of
 
 
@@ -42,8 +43,12 @@ def validate(root: PlanNode) -> Iterator[Problem]:
     yield from _state_after_carrying(root)
     yield from _frozen_shuffles(root)
     yield from _keys_that_cannot_match(root)
+    if len(counts := lane_counts(root)) > 1:
+        message = f"a graph has one number of lanes, and its splits name {sorted(counts)}."
+        yield Problem(When.ALWAYS, "sharding_filter", message)
     for node in root.walk():
         yield from _second_split(node)
+        yield from _schedule_that_restarts(node)
         yield from _parts_that_overlap(node)
         if node.stage.stands_for is not None:
             yield from validate(nodes_of(node.stage.stands_for))
@@ -151,6 +156,16 @@ def _parts_that_overlap(node: PlanNode) -> Iterator[Problem]:
     elif node.info.split:
         cause = "a sharding_filter ahead of it moves the items when the number of ranks changes"
         yield Problem(When.ON_SEVERAL_RANKS, node.label, message.format(cause), was_allowed=True)
+
+
+def _schedule_that_restarts(node: PlanNode) -> Iterator[Problem]:
+    if (
+        node.stage.cuts_epochs
+        and not node.stage.carries
+        and any(n.stage.follows_a_schedule for n in node.walk())
+    ):
+        message = "it starts each epoch afresh, and so would the Schedule ahead of it. Pass carry=True."
+        yield Problem(When.ALWAYS, node.label, message)
 
 
 def _second_split(node: PlanNode) -> Iterator[Problem]:

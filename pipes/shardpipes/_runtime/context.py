@@ -174,6 +174,13 @@ class Context:
     counted: bool = False
     """Whether shards are split by their numbers of samples. States keep it, so a new index changes no epoch.
     """
+    lanes: int = 0
+    """The run's number of lanes, unless the graph names it or each rank has had one lane all this epoch.
+
+    The stages ahead of the one that deals the lanes see their lane as `rank`, and this as `world_size`.
+    """
+    dealt: tuple[int | None, ...] = ()
+    """If the lanes have been handed over in this epoch, how many of their items each rank then had left."""
     laps: tuple[int, ...] = ()
     """A number for the lap of each `cycle` downstream. A first lap adds none, and equals a plain pass."""
     branches: tuple[int, ...] = ()
@@ -218,7 +225,7 @@ class Context:
 
     def for_all_data(self) -> Context:
         """The context of a single rank that reads the whole epoch."""
-        return replace(self, rank=0, world_size=1, resizes=(), ledger=None)
+        return replace(self, rank=0, world_size=1, lanes=0, dealt=(), resizes=(), ledger=None)
 
     def is_whole_pass(self, state: State) -> bool:
         """Whether a stage that starts from this state sees all of its input."""

@@ -41,6 +41,10 @@ class Operator(Stage):
         """Whether two laps of a `cycle` downstream may differ in length."""
         return node.is_whole_graph or any(source.length_varies_by_lap(context) for source in node.inputs)
 
+    def first_item(self, node: Node, context: Context) -> int:
+        """For a stage that `keeps_first_items`, how many items of its input come ahead of this epoch's."""
+        return 0
+
     def spares_unwanted_items(self, node: Node) -> bool:
         """Whether it may see `Context.unwanted`, because it gives one item for each of its input's."""
         return node.effect in (Effect.NONE, Effect.DELEGATES)

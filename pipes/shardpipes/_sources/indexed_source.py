@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,10 @@ class IndexedSource(Operator):
 
     def size(self) -> int:
         raise NotImplementedError
+
+    @cached_property
+    def least_items(self) -> int:
+        return int((self.signature() or {}).get("length") or 0)
 
     def item_maker(self, node: Node, context: Context) -> Callable[[int, Origin], Item]:
         """Return the function that makes the item with an index and an origin."""

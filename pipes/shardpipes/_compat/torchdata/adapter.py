@@ -22,7 +22,7 @@ from shardpipes._exec.services.seed_generator import SeedGenerator
 from shardpipes._graph.pipe import Pipe
 from shardpipes._loader.loader import Loader
 from shardpipes._loader.position import LoaderPosition
-from shardpipes._loader.schedule import Schedule
+from shardpipes._loader.schedule import PassSchedule
 from shardpipes._loader.service_session import ServiceSession, as_pipe, checked_graph
 
 
@@ -54,7 +54,7 @@ class TorchdataAdapter:
                 "Combine shardpipes' services with sp.SequentialReadingService, not torchdata's."
             )
         session = _HostedSession(checked_graph(graph, "The reading service was given"), service)
-        self._loader = Loader(session, Schedule(0))
+        self._loader = Loader(session, PassSchedule(0))
         self._resuming = False
         session.begin(None)
 

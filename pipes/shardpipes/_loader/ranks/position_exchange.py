@@ -33,7 +33,12 @@ class PositionExchange:
         # Neighbouring epochs have separate keys, since another rank may be in the next epoch already.
         self._prefix = f"positions/{loader_name}/{start.epoch % 2}"
         self._pass_digest = digest(
-            start.seed, start.epoch, start.counted, start.resizes, start.ledger and start.ledger.digest
+            start.seed,
+            start.epoch,
+            start.counted,
+            start.resizes,
+            start.ledger and start.ledger.digest,
+            start.dealt,
         )
         self._start_positions = start.rank_positions
         self._recent: deque[RankPosition] = deque(maxlen=_POSITIONS_KEPT)
@@ -74,7 +79,7 @@ class PositionExchange:
             published = self._store.values_by_rank(self._prefix, self._ranks.world_size)
         positions = {}
         for rank in range(self._ranks.world_size):
-            known = [self._start_positions.get(rank, RankPosition()), RankPosition()]
+            known = [RankPosition(), self._start_positions.get(rank, RankPosition())]
             pass_digest, recent = published.get(rank, (None, ()))
             if pass_digest == self._pass_digest:
                 known += [RankPosition(*fields) for fields in recent]

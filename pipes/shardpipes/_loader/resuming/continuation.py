@@ -1,9 +1,9 @@
 """Choosing how an epoch goes on after a change, and making the position from which it does.
 
-There are two ways. A *resize record* keeps the old ranks' streams and deals them out anew. It works for any
-graph, but it covers only the number of ranks and the final batch size, and ranks that share a stream must
-each read it. A *ledger* covers every change and adds no work, but it needs stages that can be surveyed. So a
-record is used for the first change of an epoch where it can be, and when no ledger can be made.
+A new number of ranks or a new batch size only *hands the lanes over*. Any other change needs a *ledger* of
+the samples that have been given. So does a new number of lanes, which a graph that names none gets if the
+ranks do not divide them. There a *resize record* can take the ledger's place: it keeps the old lanes, and
+each new lane is a share of them. It works for any graph, but lanes that share an old one must each read it.
 """
 
 from __future__ import annotations
@@ -23,6 +23,14 @@ from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of
 from shardpipes._graph.stage import BatchStage, Drops, Effect
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.resuming.comparison import Comparison
+from shardpipes._loader.resuming.handover import (
+    Handover,
+    batches_after_lanes,
+    can_hand_over,
+    earlier_options,
+    named_lanes,
+    started_on,
+)
 from shardpipes._loader.resuming.remaining import (
     SampleCount,
     samples_left,
@@ -69,7 +77,7 @@ def continued(
         raise _refusal(comparison, position, on_change)
     if in_stream.under_way:
         try:
-            in_stream = _changed(in_stream, comparison)
+            in_stream = _changed(in_stream, comparison, ranks)
         except PipeError as obstacle:
             comparison.obstacles.append(_in_words(obstacle))
             raise _refusal(comparison, position, on_change) from None
@@ -84,11 +92,22 @@ def continued(
 def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_stages: bool) -> LoaderPosition:
     """Return the position from which this rank continues, on today's number of ranks."""
     position.check_has(ranks.rank, ranks.world_size)
-    if not position.under_way or position.world_size == ranks.world_size or position.has_just_changed:
-        return position.on(ranks.world_size)
+    if not position.under_way or position.has_just_changed:
+        return started_on(position, pipe, ranks.world_size)
+    if position.world_size == ranks.world_size:
+        return position
+    if has_added_stages and (position.lanes or named_lanes(pipe)):
+        raise StateError(
+            "The reading service changes the graph or keeps a position of its own, so its lanes cannot go to "
+            'another number of ranks. Load the state with on_resize="restart_epoch".'
+        )
+    if can_hand_over(position, pipe, ranks.world_size) and not has_added_stages:
+        return Handover(position, nodes_of(pipe), pipe).to(ranks.world_size)
     if _prefers_a_ledger(position, pipe) and not has_added_stages:
         try:
-            return _with_ledger(position, nodes_of(pipe), pipe, is_resize=True).on(ranks.world_size)
+            return started_on(
+                _with_ledger(position, nodes_of(pipe), pipe, is_resize=True), pipe, ranks.world_size
+            )
         except CannotSurvey as obstacle:
             log.info(
                 "The old ranks' streams are dealt out again, which takes more work, since %s",
@@ -99,7 +118,7 @@ def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_st
             "This graph has with_epoch(carry=True) and stages that cannot tell which samples have been "
             "given, so it cannot go on with another number of ranks."
         )
-    return _with_record(position, pipe).on(ranks.world_size)
+    return _with_record(position, nodes_of(pipe), pipe).on(ranks.world_size)
 
 
 def _with_new_exclusions(position: LoaderPosition, pipe: Pipe, ranks: Ranks) -> LoaderPosition:
@@ -111,10 +130,13 @@ def _with_new_exclusions(position: LoaderPosition, pipe: Pipe, ranks: Ranks) -> 
     is_complete = position.under_way and len(position.rank_positions) == position.world_size
     if not is_complete or position.exclusions == exclusions_of(pipe):
         return position
-    if exclusions_of(pipe).adds_to(position.exclusions) and _shuffles_combined_samples(pipe):
-        with suppress(PipeError):  # the shuffle then raises if it does hold an excluded sample
+    is_held = exclusions_of(pipe).adds_to(position.exclusions) and _shuffles_combined_samples(pipe)
+    if is_held or (position.resizes and _resizes_shifted_items(pipe)):
+        with suppress(PipeError):  # the stage then raises if the keys do concern it
             return _with_ledger(position, nodes_of(pipe), pipe, is_resize=True)
-    if position.world_size == 1 or _resumes_in_turn(position, pipe):
+    shares_lanes = named_lanes(pipe) and Handover(position, nodes_of(pipe), pipe).shares_lanes()
+    has_one_lane = (named_lanes(pipe) or position.lane_count) == 1
+    if not shares_lanes and (has_one_lane or _resumes_in_turn(position, pipe)):
         return position
     try:
         changed = _with_ledger(position, nodes_of(pipe), pipe, is_resize=True)
@@ -144,6 +166,11 @@ def _shuffles_combined_samples(pipe: Pipe) -> bool:
     )
 
 
+def _resizes_shifted_items(pipe: Pipe) -> bool:
+    nodes = planned(nodes_of(pipe)).walk()
+    return any(isinstance(node.stage, ResizeStage) and node.upstream.drops_placeholders for node in nodes)
+
+
 def _resumes_in_turn(position: LoaderPosition, pipe: Pipe) -> bool:
     """Try the first rank and the last. The others stand between them, so they read the same samples again.
 
@@ -169,25 +196,25 @@ def _resumes_in_turn(position: LoaderPosition, pipe: Pipe) -> bool:
     return True
 
 
-def _changed(position: LoaderPosition, comparison: Comparison) -> LoaderPosition:
+def _changed(position: LoaderPosition, comparison: Comparison, ranks: Ranks) -> LoaderPosition:
     if missing := set(range(position.world_size)) - set(position.rank_positions):
         raise StateError(f"the state lacks rank {min(missing)}. Load a list of all ranks' states.")
     pipe, saved_graph = comparison.pipe, comparison.saved_graph()
-    batch_sizes, last_batches = _final_batches(saved_graph), _final_batches(nodes_of(pipe))
-    only_batches_differ = all(
-        any(node.stage is batch for batch in last_batches) for node in comparison.changed_nodes
-    )
-    if not only_batches_differ or _prefers_a_ledger(position, pipe):
+    changed = {id(node.stage) for node in comparison.changed_nodes}
+    sizes = tuple(batch.size for batch in _final_batches(saved_graph))
+    records = tuple(one._replace(batch_sizes=one.batch_sizes or sizes) for one in position.resizes)
+    position = position._replace(resizes=records)
+    if (options := earlier_options(position, comparison)) is not None:
+        handed_over = Handover(position, saved_graph, pipe).to(position.world_size, options)
+        return _with_new_exclusions(handed_over, pipe, ranks)
+    may_keep_lanes = changed <= set(map(id, _final_batches(nodes_of(pipe)))) and not named_lanes(pipe)
+    if not may_keep_lanes or _prefers_a_ledger(position, pipe):
         try:
             return _with_ledger(position, saved_graph, pipe, is_resize=False)
         except CannotSurvey:
-            if not only_batches_differ or carries(pipe):
+            if not may_keep_lanes or carries(pipe):
                 raise
-    sizes = tuple(batch.size for batch in batch_sizes)
-    position = _with_record(position, pipe)
-    return position._replace(
-        resizes=tuple(one._replace(batch_sizes=one.batch_sizes or sizes) for one in position.resizes)
-    )
+    return _with_record(position, saved_graph, pipe)
 
 
 def _prefers_a_ledger(position: LoaderPosition, pipe: Pipe) -> bool:
@@ -209,13 +236,19 @@ def _final_batches(graph: PlanNode) -> list[BatchStage]:
     return batches
 
 
-def _with_record(position: LoaderPosition, pipe: Pipe) -> LoaderPosition:
+def _with_record(position: LoaderPosition, saved_graph: PlanNode, pipe: Pipe) -> LoaderPosition:
+    sizes = [batch.size for batch in _final_batches(saved_graph)]
+    if position.lanes:
+        position, count = (
+            Handover(position, saved_graph, pipe).as_ranks(),
+            len(batches_after_lanes(saved_graph)),
+        )
+        sizes[:count] = [1] * count
     stops = tuple(position.rank_positions[rank] for rank in range(position.world_size))
     records, base = position.resizes, base_number(position.resizes)
     if base is not None and all(stop.stream is not None for stop in stops):
         records = records[: base + 1]  # these stops say all that the records after the base have said
-    is_base = base is None and (bool(records) or _may_be_endless(nodes_of(pipe)))
-    record = ResizeRecord(stops, excluded=position.exclusions.keys, is_base=is_base)
+    record = ResizeRecord(stops, tuple(sizes), position.exclusions.keys, is_base=base is None)
     return position.afresh()._replace(resizes=(*records, record))
 
 
@@ -265,7 +298,7 @@ def _what_remains(before: LoaderPosition, after: LoaderPosition, comparison: Com
     count = None
     with suppress(PipeError):  # the epoch itself reports what cannot be read
         count = samples_left(pipe, after)
-        if count is None and after.resizes and not before.resizes:
+        if count is None and (after.resizes or after.dealt) and not before.resizes:
             count = _estimate_from_first_rank(before, comparison)
     if count is None:
         return f"Epoch {after.epoch} goes on with the samples that remain, whose number is not known ahead."
@@ -279,6 +312,8 @@ def _estimate_from_first_rank(position: LoaderPosition, comparison: Comparison) 
     """Survey one rank, which takes no longer than a resume, and assume that all have given as much."""
     pipe, start = comparison.pipe, position.afresh()
     graph, first = up_to_users_stage(comparison.saved_graph(), position.rank_positions[0])
+    if first is not position.rank_positions[0] and (position.lanes or named_lanes(pipe)):
+        return None
     only_first = start._replace(rank_positions={**start.rank_positions, 0: first})
     rest = samples_left(pipe, _with_ledger(only_first, graph, pipe, is_resize=False))
     if rest is None or (whole := samples_left(pipe, start)) is None:

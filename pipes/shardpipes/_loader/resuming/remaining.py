@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from shardpipes._build.lengths import length_of
 from shardpipes._build.tree import build
+from shardpipes._changes.lanes import Lanes
 from shardpipes._changes.resize import Resize
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._loader.position import LoaderPosition
+from shardpipes._loader.resuming.handover import Handover
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.shard_slice import slice_to_read
 from shardpipes._model.state import RankPosition
@@ -19,7 +21,7 @@ from shardpipes._order.short_epochs import WithEpoch
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.planner import planned
 from shardpipes._runtime.context import Context, Run
-from shardpipes._runtime.node import Node, Operator
+from shardpipes._runtime.node import Node, Operator, total
 from shardpipes._sources.readers.read_shards import ReadShards
 
 
@@ -32,14 +34,21 @@ def steps_of_short_epoch(pipe: Pipe, start: LoaderPosition, world_size: int) -> 
     """Return the steps that each rank has left, if `with_epoch` decides that."""
     if not any(isinstance(node.stage, WithEpoch) for node in nodes_of(pipe).walk()):
         return None
-    return length_of(pipe, start.context(0, world_size, counted=True))
+    if start.dealt:
+        start = Handover(start, nodes_of(pipe), pipe).to(world_size)
+    length = length_of(pipe, start.context(0, world_size, counted=True))
+    return None if length is None else length - start.rank_positions[0].steps
 
 
 def samples_left(pipe: Pipe, start: LoaderPosition) -> SampleCount | None:
     """Count the samples that all ranks have yet to read, from a position just after a change."""
     root = build(planned(nodes_of(pipe)))
-    context = replace(start.context(0, 1, counted=True), run=Run(memo={}))
+    context = replace(start.context(0, 1, counted=True), lanes=0, run=Run(memo={}))
     with globals_kept():
+        if start.dealt:
+            lanes = next(node for node in root.walk() if isinstance(node.stage, Lanes))
+            count = None if lanes.info.batched or start.rank_positions[0].steps else total(start.dealt)
+            return None if count is None else SampleCount(count, is_exact=not start.exclusions.digest)
         if start.resizes:  # a record counts the items at the resize, which must therefore be single samples
             resize = next(node for node in root.walk() if isinstance(node.stage, Resize))
             count = None if resize.info.batched else resize.length(context)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardpipes._model.blocks import Blocks, Cursor, StateAfter
+from shardpipes._model.blocks import Block, Blocks, Cursor, StateAfter
 from shardpipes._model.item import Item, State
 from shardpipes._model.reference_table import woven
+from shardpipes._runtime.survey import ALL
 
 Numbers: TypeAlias = NDArray[np.intp]
 _LAST = 1e30
@@ -46,16 +47,23 @@ class Merge:
 
     def blocks(self, inputs: Sequence[Blocks], at: Standing, unread: Iterable[int] = ()) -> Blocks:
         """Give the items that follow a standing, with the standing after each as its state."""
-        sources, left_out = list(map(Cursor, inputs)), {*at.ended, *unread}
+        return self.first(ALL, list(map(Cursor, inputs)), at, unread)
+
+    def first(
+        self, most: int, sources: list[Cursor], at: Standing, unread: Iterable[int]
+    ) -> Generator[Block, None, Standing | None]:
+        """Give so many of them. Return the standing then, or `None` if the shortest input has ended all."""
+        left_out = {*at.ended, *unread}
         queue = sorted(self._due(at, one) for one in range(len(sources)) if one not in left_out)
-        while queue:
+        while queue and most > 0:
             if not sources[first := queue[0][1]].has_more():
                 if self.shortest:
-                    return
+                    return None
                 at = at._replace(ended=(*at.ended, heapq.heappop(queue)[1]))
                 continue
             is_alone = sources[first].at_hand == 1 or self.count_tokens is not None
-            owners = [first] if is_alone else self._at_hand(at, sources, [one for _, one in queue])
+            owners = [first] if is_alone else self._at_hand(at, sources, [one for _, one in queue])[:most]
+            most -= len(owners)
             counts = {first: 1} if is_alone else Counter(owners)
             parts: dict[int, Any] = {one: sources[one].take(count) for one, count in counts.items()}
             places = [np.equal(owners, one).nonzero()[0] for one in parts] if len(parts) > 1 else []
@@ -73,6 +81,7 @@ class Merge:
             else:
                 usual = 1.0 if self.usual_tokens is None else self.usual_tokens(at)
                 queue = sorted(self._due(at, one, usual) for _, one in queue)
+        return at
 
     def order(self, given: ArrayLike, counts: ArrayLike) -> Numbers:
         """Return the input of each of the next items, where each input has so many more to give."""

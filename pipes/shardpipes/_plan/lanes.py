@@ -1,0 +1,81 @@
+"""The pass that decides where the lanes of a run are dealt to the ranks. See `_changes/lanes.py`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage, ReplicateStage, SplitStage, Stage
+from shardpipes._plan.nodes import PlanNode
+
+
+@dataclass(eq=False)
+class LanesStage(Stage):
+    """The stages ahead of it run once for each lane, and those after it once for each rank."""
+
+    count: int
+    """The number of lanes that the graph names, or 0 if it is that of the ranks with which the run began."""
+    name = "lanes"
+    behaviour = Behaviour(Effect.PASSES)
+
+
+def lane_counts(root: PlanNode) -> set[int]:
+    """Return the numbers of lanes that the splits of a graph name."""
+    return {
+        node.stage.lanes for node in root.walk() if isinstance(node.stage, SplitStage) and node.stage.lanes
+    }
+
+
+def add_lanes(root: PlanNode, count: int) -> PlanNode:
+    """Deal after the last stage that remembers or drops anything, so that the ranks only batch and map.
+
+    If the graph names its lanes, a `with_epoch` or `header` at its end still counts a rank's steps. An
+    endless `cycle` after the last batch then moves into the lanes.
+    """
+    later: list[PlanNode] = []
+    node, cycle = root, None
+    while True:
+        is_last = count and cycle is None and not any(one.batch for one in later)
+        if is_last and node.stage.counts_laps and node.info.endless:
+            cycle = node
+        elif (is_last and node.stage.keeps_first_items) or not _belongs_in_lanes(node):
+            later.append(node if cycle is None else replace(node, info=replace(node.info, endless=True)))
+        else:
+            break
+        node = node.input
+    if cycle is not None:
+        node = replace(cycle, inputs=(node,), info=replace(node.info, endless=True, mixed=False))
+    node = PlanNode(LanesStage(count), (node,), node.info)
+    for one in reversed(later):
+        node = replace(one, inputs=(node,))
+    return node
+
+
+def _belongs_in_lanes(node: PlanNode) -> bool:
+    return node.has_state or bool(node.drops) or isinstance(node.stage, ExcludeStage)
+
+
+def last_with_state(node: PlanNode) -> PlanNode:
+    """Return the last of the user's stages that has a state. No later one reads its items again on resume."""
+    while node.inputs and not (node.label and node.has_state):
+        node = node.input
+    return node
+
+
+def can_deal_lanes_again(root: PlanNode) -> bool:
+    """Whether a rank can read several lanes of a graph that names none, as quickly as it reads one."""
+    return root.info.differs_by_rank and not any(
+        node.is_whole_graph
+        or node.stage.carries
+        or node.upstream.has_object
+        or node.upstream.runs_only_once
+        or (Drops.BY_RANK in node.drops and not isinstance(node.stage, SplitStage))
+        for node in root.walk()
+    )
+
+
+def keeps_its_lanes(root: PlanNode) -> bool:
+    """Whether a later epoch may have more lanes than ranks, because no stage speaks of each rank."""
+    return can_deal_lanes_again(root) and not any(
+        isinstance(node.stage, ReplicateStage) or (node.stage.limits_items and node.info.differs_by_rank)
+        for node in root.walk()
+    )
