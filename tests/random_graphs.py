@@ -56,6 +56,8 @@ class Case:
     extension: str = "tar"
     """It chooses the format of the shards. With "mixed", each has another."""
     lanes: int | None = None
+    has_large_files: bool = False
+    """Whether the limits are so low that its files of rows are cut into sections, if they are shuffled."""
 
 
 def steps_of(*names):
@@ -105,6 +107,7 @@ cases = st.builds(
     seed=st.integers(0, 99),
     extension=st.sampled_from(["tar"] * 5 + [*ROW_FORMATS, "mixed"]),
     lanes=st.sampled_from([None] * 6 + [1, 2, 4, 6]),
+    has_large_files=st.booleans(),
 )
 
 
@@ -264,7 +267,7 @@ def hold_back(step, held, sample):
 
 def tokens(step, sample):
     """Only a document's first token is positive, so it can be found again in a row."""
-    return [number(sample) + 1] + [-1] * ((number(sample) + step.b) % 7)
+    return [number(sample) + 1] + [-1] * ((n := number(sample) + step.b) % 7 + 40 * (n % 11 == 0))
 
 
 def documents_in(row):
@@ -330,8 +333,8 @@ def add_step(pipe, step, skip, is_split):
         "binned bucket": lambda: pipe.bucket(
             key, batch_size=3, boundaries=[1, 3], buffer_size=3 * step.a
         ).unbatch(),
-        "pack": lambda: packed(window=2),
-        "pack concat": lambda: packed(method="concat"),
+        "pack": lambda: packed(window=2, mix=step.b > 2),
+        "pack concat": lambda: packed(method="concat", mix=step.b > 2),
         "compose": lambda: pipe.compose(lambda samples: (s for s in samples if is_kept(step, number(s)))),
         "scan": lambda: pipe.scan(functools.partial(hold_back, step), [], flush=list),
         "concat": lambda: pipe.concat(other),
@@ -395,6 +398,7 @@ def read_samples(case, folder):
         pipe = sp.from_iterable(data)
     else:
         pipe = sp.list_shards(data, index=index if case.source == "indexed" else False)
+    pipe = pipe.detshuffle() if case.has_large_files and case.extension != "tar" else pipe
     for step in case.shard_steps:
         pipe = add_shard_step(pipe, step)
     pipe = pipe.sharding_filter(lanes=case.lanes) if case.split_at < 0 else pipe

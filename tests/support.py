@@ -251,6 +251,14 @@ def frame_numbers(clip):
     return ((clip.float().mean((-3, -2, -1)) + 0.75) / 4).round().int().tolist()
 
 
+def shrink_sections(monkeypatch, cache):
+    """Make a file of over four samples a large one, and let a section have two."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    monkeypatch.setattr("shardpipes._formats.sections.LARGE_FILE", 4)
+    for module in "sections", "rows.text":
+        monkeypatch.setattr(f"shardpipes._formats.{module}.LEAST_SECTION", 2)
+
+
 def built_in_methods(package="shardpipes._"):
     """The methods of `Pipe` that come from this package, by name, without those that examples have added."""
     return {

@@ -20,8 +20,13 @@ from hypothesis import strategies as st
 import random_graphs
 import shardpipes as sp
 from random_graphs import build, cases, changeable_cases, changed, continued, expected_numbers, write_data
+from shardpipes._build.tree import build as build_tree
+from shardpipes._exec.read import read
+from shardpipes._graph.pipe import info_of
+from shardpipes._plan.planner import make_plan
 from shardpipes._registered import STAGE_PACKAGES
-from support import built_in_methods, ranked
+from shardpipes._runtime.context import Context
+from support import built_in_methods, ranked, shrink_sections
 
 GRAPHS = int(os.environ.get("SHARDPIPES_FUZZ_GRAPHS") or 60)
 SERVICES = {
@@ -112,6 +117,19 @@ def check_skips(pipe, case, data, whole):
         state = json.loads(json.dumps(loader.state_dict()))
         assert first + list(iterator) == whole[:before] + whole[before + count :]
     assert run(pipe, 0, state=state)[0] == whole[before + count :]
+
+
+def check_seeking(pipe, case, data):
+    """The states that `keys_at` computes lead to the items that a run has there."""
+    world_size = data.draw(st.integers(1, 3), label="ranks of the seek")
+    whole, error, _ = run(pipe, case.seed, "in process", world_size - 1, world_size)
+    context = Context(case.seed, 0, world_size - 1, world_size, info_of(pipe).counted)
+    root, state, done = build_tree(make_plan(pipe).root), None, 0
+    for count in () if error else data.draw(st.tuples(st.integers(0, 40), st.integers(1, 9)), label="seeks"):
+        state, passed = root.skipped(context, state, count)
+        assert passed == len(whole[done : done + count])
+        done += passed
+        assert [value for value, _ in read(pipe, context, state)] == whole[done:]
 
 
 def check_change(pipe, case, data, folder, expected):
@@ -249,7 +267,9 @@ def test_a_run_goes_on_after_any_chain_of_changes(case, data):
 def data_of(case):
     logging.disable(logging.WARNING)  # the skips
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+            if case.has_large_files:
+                shrink_sections(patch, folder)
             write_data(case, folder)
             yield folder
     finally:
@@ -283,6 +303,8 @@ def check(case, data, folder, outcomes):
     assert error is None or any(words in error for words in ("have failed", "nothing to", "nothing passed"))
     check_services_and_resume(lambda: build(case, folder), case, data, whole, error)
     check_ranks_resume(pipe, case, data)
+    if case.source != "stateful":  # the loader, and not the stream, puts such an object in its place
+        check_seeking(pipe, case, data)
     if error is None:
         check_skips(pipe, case, data, whole)
     if error is None and (case.lanes or random_graphs.keeps_default_lanes(case)):

@@ -70,7 +70,8 @@ def text_packed(
             )
         if labels:
             pipe = pipe.map(_with_labels, seed=False)
-        return pipe.pack(length, method=method, pad_id=pad_id, fields={"labels": -100} if labels else None)
+        fields = {"labels": -100} if labels else None
+        return pipe.pack(length, method=method, pad_id=pad_id, fields=fields, mix=train)
 
     return mixed(rows_of, urls, weights, train=train).batch(batch_size, drop_last).collate()
 

@@ -11,6 +11,8 @@ from shardpipes._plan.exclusions import DropStage
 from shardpipes._changes.lanes import Lanes
 from shardpipes._plan.lanes import LanesStage
 from shardpipes._plan.nodes import FusedStages, PlanNode
+from shardpipes._runtime.sections import CutIntoSections
+from shardpipes._plan.sections import SectionsStage
 from shardpipes._plan.split import ResizeStage, TurnsStage
 from shardpipes._plan.users_objects import NoteObjectsStage
 from shardpipes._runtime.deal import TakeTurns
@@ -42,6 +44,8 @@ def _operator_for(stage: Stage) -> Any:
         return Resize(stage.batch_sizes)
     if isinstance(stage, LanesStage):
         return Lanes(stage.count)
+    if isinstance(stage, SectionsStage):
+        return CutIntoSections(stage.sizes, stage.offsets)
     if isinstance(stage, ExcludeStage):
         return Exclude(**vars(stage))
     if isinstance(stage, DropStage):

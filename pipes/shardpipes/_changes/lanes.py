@@ -103,6 +103,14 @@ class Lanes(LanesStage, Operator):
             [progress_in_lane(node.input, first.in_lane(n), own, survey) for n, own in lanes], survey
         )
 
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        if (reader := self.reader(node, context)) is None:
+            return node.input.skipped(context, state, count)
+        start = reader.placed(reader.loaded(state))
+        if (later := reader.skipped(start, count)) is None:
+            return super().skipped(node, context, start, count)
+        return later, count
+
     def reader(self, node: Node, context: Context) -> LaneReader | None:
         return LaneReader(node, context, count) if (count := self.count or context.lanes) else None
 
@@ -179,6 +187,23 @@ class LaneReader:
             for one, numbers, n in zip(cursors, due, taken, strict=True)
         )
         return LanesState(tuple(later), tuple(np.add(turns, taken).tolist()))
+
+    def skipped(self, state: LanesState, count: int) -> LanesState | None:
+        """Move each lane on by its share of so many items. That fails if a lane ends on the way."""
+        if max(state.turns) - min(state.turns) > 1:
+            return None
+        cursors, turns = list(state.cursors), list(state.turns)
+        for lag, at in enumerate(np.argsort(turns, kind="stable").tolist()):
+            if own := len(range(lag, count, len(turns))):
+                lane, share, *_ = cursors[at]
+                seen, before = (cursor := successor(lane, share, [cursors[at]])).position
+                first = int(cursor.due_before(cursor.horizon + share.units)[0])
+                end = first + (own - 1) * share.units + 1
+                after, passed = self.node.input.skipped(self.in_lane(lane), before, end - seen)
+                if passed < end - seen or first < cursor.horizon:
+                    return None
+                cursors[at], turns[at] = LaneCursor(lane, share, ItemsSeen(end, after)), turns[at] + own
+        return LanesState(tuple(cursors), tuple(turns))
 
     def count_after(self, survey: Survey, cursor: LaneCursor, limit: int) -> int:
         state = successor(cursor.lane, cursor.share, [cursor]).position.input_state

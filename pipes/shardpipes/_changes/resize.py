@@ -48,6 +48,11 @@ class Resize(ResizeStage, Operator):
             return node.input.count_after(context, state, limit, survey)
         return super().count_after(node, context, state, limit, survey)
 
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        if not context.resizes:
+            return node.input.skipped(context, state, count)
+        return super().skipped(node, context, state, count)
+
     @property
     def _stored(self) -> StoredDeal:
         return StoredDeal(self.root, self.batch_sizes)

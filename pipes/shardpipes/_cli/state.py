@@ -35,9 +35,7 @@ def state(
     """Show where a saved state stands, and what differs from a given graph."""
     if (graph is None) != (urls is None) or (graph is None and (batch_size or option)):
         raise typer.BadParameter("to compare the state with a graph, pass both --graph and --shards.")
-    found = [one for file in files for one in _states_in(_read(file))]
-    if not found:
-        raise StateError(f"There is no loader state in {', '.join(map(str, files))}.")
+    found = states_in_files(files)
     pipe = None if graph is None or urls is None else named_graph(graph, urls, batch_size, option)
     by_loader: dict[str, list[Mapping[str, Any]]] = {}
     for one in found:
@@ -45,13 +43,19 @@ def state(
     reports, is_refused = [], False
     for states in by_loader.values():
         saved = restore(states)
-        comparison = None if pipe is None else Comparison(saved, pipe)
+        comparison = None if pipe is None else Comparison(saved.with_its_sections(pipe), pipe)
         lines = [*_description(saved), *(() if comparison is None else _differences(comparison))]
         is_refused |= comparison is not None and bool(comparison.obstacles)
         reports.append("\n".join(lines))
     typer.echo(printable("\n\n".join(reports)))
     if is_refused:
         raise typer.Exit(1)
+
+
+def states_in_files(files: list[Path]) -> list[Mapping[str, Any]]:
+    if not (found := [one for file in files for one in _states_in(_read(file))]):
+        raise StateError(f"There is no loader state in {', '.join(map(str, files))}.")
+    return found
 
 
 class _Ignored:

@@ -75,6 +75,12 @@ class Catalog:
         for page in map(_unpacked, self.pages):
             yield from [uniform] if (uniform := _if_uniform(page)) else _as_arrays(page)
 
+    def part(self, start: int, count: int) -> Catalog:
+        """Return the catalog of so many samples from the start of a page on. All its pages must be full."""
+        return Catalog(
+            count=count, pages=self.pages[start // PAGE_SAMPLES : -(-(start + count) // PAGE_SAMPLES)]
+        )
+
     def fields_at(self, end: Literal[0, -1]) -> Fields:
         """Return the fields of the first sample, or of the last, without unpacking any others."""
         [(_, layouts, numbers, records)] = Catalog(pages=[self.pages[end]]).columns()

@@ -48,6 +48,14 @@ def with_counts(shards: list[Shard], root: str | None) -> list[Shard]:
     return [found.get(shard.url, shard) for shard in shards]
 
 
+def counted_in_the_cache(shards: list[Shard]) -> list[Shard]:
+    """Return the shards with counts and offsets from the user's cache folder, to which they are added."""
+    found: dict[str, Shard] = {}
+    for location, group in _group_by_index(shards, settings.index_folder()):
+        found |= _look_up_or_scan(location, group, is_the_users=False)
+    return [found.get(shard.url, shard) for shard in shards]
+
+
 def write_index(shards: list[Shard], root: str | None) -> Iterator[tuple[Shard, int, ShardError | None]]:
     """Scan and index each shard, and yield it with its number of complete samples and any damage.
 

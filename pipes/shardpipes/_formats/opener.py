@@ -63,9 +63,9 @@ class ShardOpener:
         self._cache_commits: list[Future[None]] = []
         self._segments_read = 0
 
-    def open(self, shard: Shard) -> Future[OpenedShard]:
+    def open(self, shard: Shard, *, in_sections: bool = False) -> Future[OpenedShard]:
         """Start to open a shard. Pass the future to `wait` or `samples` when the shard is needed."""
-        future = self._open_pool.submit(partial(self._open, shard, self._local.get(shard.url)))
+        future = self._open_pool.submit(partial(self._open, shard, self._local.get(shard.url), in_sections))
         if protocol(shard.url):
             self._add_spare_threads()
         else:
@@ -150,11 +150,11 @@ class ShardOpener:
         read_ahead(downloads, width, self._segments_read + sum(download.reached for download in downloads))
         return self._tick()
 
-    def _open(self, shard: Shard, earlier: Future[OpenedShard] | None) -> OpenedShard:
+    def _open(self, shard: Shard, earlier: Future[OpenedShard] | None, in_sections: bool) -> OpenedShard:
         # If a local shard is asked for again while it is still open, reuse its scan.
         if earlier is not None and isinstance(opened := earlier.result(), LocalShard):
             return opened
-        return self._router.open(shard)
+        return self._router.open(shard, in_sections=in_sections)
 
 
 def _finishes_quickly(future: Future[OpenedShard]) -> bool:

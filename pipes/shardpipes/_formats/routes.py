@@ -42,6 +42,15 @@ class ReadOptions(NamedTuple):
     cache_size: int | None = None
     whole_shards: bool | None = None
 
+    def for_sections_of(self, shard: Shard, cancel: threading.Event) -> ReadOptions:
+        """Fill the cache with a file whose sections will be read, and do without it if that fails."""
+        if self.cache_dir is None or not protocol(shard.url):
+            return self
+        cache, source = Cache(self.cache_dir, self.cache_size), source_of(shard, cancel)
+        check_as_listed(shard, *source.stat[:2])
+        cache.fill(source)
+        return self if cache.find(source) else self._replace(cache_dir=None)
+
 
 @dataclass
 class LocalShard:
@@ -99,10 +108,11 @@ class Router:
         self._scanner = LocalScanner(shard_format, cancel, offer)
         self._cache: Cache | None = None
 
-    def open(self, shard: Shard) -> OpenedShard:
+    def open(self, shard: Shard, *, in_sections: bool = False) -> OpenedShard:
         try:
             if protocol(shard.url):
-                return self._open_remote(shard)
+                options = self._options.for_sections_of(shard, self._cancel) if in_sections else self._options
+                return self._open_remote(shard, options)
             stat = os.stat(shard.path)
             check_as_listed(shard, stat.st_size, str(stat.st_mtime_ns))
             return self._open_file(shard.path, partial(index.read_offsets, shard))
@@ -125,7 +135,7 @@ class Router:
         store = LocalCopy(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
         return LocalShard(catalog, store)
 
-    def _open_remote(self, shard: Shard) -> OpenedShard:
+    def _open_remote(self, shard: Shard, options: ReadOptions) -> OpenedShard:
         """Open a remote shard from the cache, or else by its index, or else as a spooled download."""
         source = source_of(shard, self._cancel)
         draft = None
@@ -134,8 +144,8 @@ class Router:
             get_offsets = ThreadPool(1).submit(get_offsets).result
         size, version, ranged, head = source.stat[:4]
         check_as_listed(shard, size, version)
-        if self._options.cache_dir is not None:
-            self._cache = self._cache or Cache(self._options.cache_dir, self._options.cache_size)
+        if options.cache_dir is not None:
+            self._cache = self._cache or Cache(options.cache_dir, options.cache_size)
             if pin := self._cache.find(source):
                 return self._open_file(pin.path, get_offsets, pin)
             draft = self._cache.begin(source)

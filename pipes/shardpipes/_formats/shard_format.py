@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 from shardpipes._errors import Damage, ShardError, shown
-from shardpipes._formats.catalog import Catalog
+from shardpipes._formats.catalog import PAGE_SAMPLES, Catalog
 from shardpipes._io import urls
 from shardpipes._io.compression import Corrupt
 from shardpipes._io.spooled_download import SpooledDownload
@@ -21,6 +21,10 @@ Samples: TypeAlias = Iterator[tuple[str, Store, Fields]]
 """For each sample of a shard: its key, the store that has its bytes, and where its fields are."""
 COMPRESSED = r"\.(gz|bz2|xz|zstd?)"
 """A pattern for the extensions of compressed files."""
+
+
+LEAST_SECTION = 1024
+"""A large file is cut into sections of no fewer samples than this."""
 
 
 def file_name(url: str) -> str:
@@ -127,6 +131,15 @@ class ShardFormat:
     def published_count(self, shard: Shard) -> int | None:
         """The number of samples, if the tool that wrote the shard has recorded it nearby."""
         return None
+
+    def estimated_count(self, shard: Shard, least: int) -> int:
+        """Guess the samples of a shard that has no count, if it could be cut and may have over `least`."""
+        return 0
+
+    def seek_points(self, shard: Shard) -> list[int]:
+        """The numbers of the samples at which reading can start at little cost, and then their count."""
+        count = shard.samples or 0
+        return [*range(0, count, PAGE_SAMPLES), count] if shard.offsets else []
 
     def stored_size(self, size: int) -> int:
         """How many bytes a field of this size takes in a shard. It is used for estimates alone.

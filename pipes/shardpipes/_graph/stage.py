@@ -125,6 +125,10 @@ class Stage:
     """Whether it reads an input again, or reads its inputs one after another."""
     reads_parts_of_shards: bool = True
     """For a reader, whether ranks may share a shard, because each of its items stands by itself."""
+    sections: str = ""
+    """For a reader, how it wants large files to be cut, as the text that states record."""
+    section_offsets: Any = None
+    """By URL, the indexes with which it finds those sections."""
     loader_options: Mapping[str, Any] = MappingProxyType({})
     """What it asks of the loader that reads the graph: `pin_memory`, or the ranks' `uneven` and `timeout`."""
     stands_for: Pipe | None = None

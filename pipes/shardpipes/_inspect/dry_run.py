@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 from shardpipes._build.tree import build
 from shardpipes._errors import GraphError
@@ -53,19 +55,33 @@ def dry_run(
     plan = make_plan(pipe)
     root = build(_without_unneeded_programs(plan.root))
     raise_problems(plan.problems, world_size=world_size, is_resized=False, is_earlier=False)
-    shard_numbers: dict[object, int] = {}
-
-    def number_of(url: object) -> int:
-        return shard_numbers.setdefault(url, len(shard_numbers))
-
-    for shard in shards_of(pipe):  # so that shards are numbered in the order of the listing
-        number_of(shard.url)
+    numbers = {url: number for number, url in enumerate(dict.fromkeys(one.url for one in shards_of(pipe)))}
     ranks = []
     with globals_kept():
         for rank in range(world_size):
             stream = islice(root.run(Context(seed, epoch, rank, world_size, info_of(pipe).counted)), steps)
-            ranks.append([list(map(number_of, _shard_urls(origin))) for (_, origin, _, _), _ in stream])
-    return DryRun(ranks, uneven)
+            ranks.append([list(_samples_of(origin)) for (_, origin, _, _), _ in stream])
+    keys = defaultdict(set)
+    for url, key in (sample for own in ranks for batch in own for sample in batch):
+        keys[url].add(key)
+    places = {url: _places(own) for url, own in keys.items()}
+    return DryRun(
+        [
+            [
+                [(numbers.setdefault(url, len(numbers)), places[url][key]) for url, key in batch]
+                for batch in own
+            ]
+            for own in ranks
+        ],
+        uneven,
+    )
+
+
+def _places(keys: set[Any]) -> dict[Any, int]:
+    """Return where these keys are in their file. A row's key says so, and a tar's are taken as sorted."""
+    if all(re.fullmatch(r"(?s).*/[0-9]+", str(key)) for key in keys):
+        return {key: int(key.rpartition("/")[2]) % 2**40 for key in keys}
+    return {key: place for place, key in enumerate(sorted(keys, key=lambda key: (len(str(key)), str(key))))}
 
 
 def _without_unneeded_programs(node: PlanNode) -> PlanNode:
@@ -78,10 +94,10 @@ def _without_unneeded_programs(node: PlanNode) -> PlanNode:
     return replace(node, inputs=tuple(map(_without_unneeded_programs, node.inputs)))
 
 
-def _shard_urls(origin: Origin) -> Iterator[object]:
-    """Give the URL of the shard of each sample in an item, which may be a batch."""
+def _samples_of(origin: Origin) -> Iterator[tuple[Any, Any]]:
+    """Give the URL and the key of each sample in an item, which may be a batch."""
     if type(origin) is not tuple:
         for member in origin:
-            yield from _shard_urls(member)
+            yield from _samples_of(member)
     else:
-        yield origin[0]
+        yield origin[0], origin[0] and origin[1]

@@ -13,6 +13,7 @@ from shardpipes._model.keyed_random import draws
 _HEADINGS = "Rank", "Samples", "Steps", "Padding", "Dropped"
 _NUMERIC_COLUMNS = 1, 2, 3, 4
 _LEAST_WINDOW = 32
+_STRETCH = 1000
 _MOST_COLUMNS, _MOST_ROWS = 96, 32
 _PLOT_SIZE = 480, 160
 
@@ -25,10 +26,12 @@ class DryRun:
             many further steps were `dropped`.
         mixing: The effective number of shards, exp(entropy), in a global batch of at least 32 samples.
         best_mixing: What `mixing` would be after a uniform shuffle of the epoch.
+        mixing_within: The same for stretches of 1,000 neighbouring samples of a file, in place of shards.
+        best_mixing_within: What that would be after a uniform shuffle.
     """
 
-    def __init__(self, shards: list[list[list[int]]], uneven: str) -> None:
-        """Summarise `shards[rank][step]`, which holds each sample's shard as its index in the listing."""
+    def __init__(self, shards: list[list[list[tuple[int, int]]]], uneven: str) -> None:
+        """Summarise `shards[rank][step]`, which has each sample's place in the listing and in its shard."""
         lengths = [len(steps) for steps in shards]
         common = {"pad": max(lengths), "drop": min(lengths)}.get(uneven)
         self.ranks = []
@@ -38,11 +41,14 @@ class DryRun:
             padding, dropped = max(taken - len(steps), 0), max(len(steps) - taken, 0)
             self.ranks.append({"samples": samples, "steps": taken, "padding": padding, "dropped": dropped})
         together = zip_longest(*(steps[:common] for steps in shards), fillvalue=())
-        self._order = np.fromiter(chain.from_iterable(chain.from_iterable(together)), np.int64)
+        self._order, places = np.fromiter(chain.from_iterable(chain.from_iterable(together)), (np.int64, 2)).T
+        stretches = (self._order << 32) + places // _STRETCH
         window = max(sum(len(steps[0]) for steps in shards if steps), _LEAST_WINDOW)
         self.mixing = _effective_shards(self._order, window)
-        shuffled = self._order[np.argsort(draws(0, 0, len(self._order)))]
-        self.best_mixing = _effective_shards(shuffled, window)
+        uniform = np.argsort(draws(0, 0, len(self._order)))
+        self.best_mixing = _effective_shards(self._order[uniform], window)
+        self.mixing_within = _effective_shards(stretches, window)
+        self.best_mixing_within = _effective_shards(stretches[uniform], window)
 
     def __repr__(self) -> str:
         return f"{text_table(_HEADINGS, self._rows(), _NUMERIC_COLUMNS)}\n\n{self._summary()}"
@@ -63,14 +69,20 @@ class DryRun:
         return rows
 
     def _summary(self) -> str:
-        total = f"{len(self._order):,} samples in all."
-        if not self._order.any():
-            return total
-        advice = " To mix more, raise load_tar's interleave and the shuffle buffer."
-        return (
-            f"{total} A global batch draws on {self.mixing:.1f} shards in effect, and after a uniform "
-            f"shuffle it would draw on {self.best_mixing:.1f}."
-        ) + (advice if self.mixing < 0.8 * self.best_mixing else "")
+        sentences = [f"{len(self._order):,} samples in all."]
+        if self._order.any():
+            sentences.append(
+                f"A global batch draws on {self.mixing:.1f} shards in effect, and after a uniform shuffle it "
+                f"would draw on {self.best_mixing:.1f}."
+            )
+        if self.best_mixing_within > self.best_mixing:
+            sentences.append(
+                f"Within the files, it draws on {self.mixing_within:.1f} stretches of {_STRETCH:,} samples, "
+                f"where a uniform shuffle would give {self.best_mixing_within:.1f}."
+            )
+        if self.mixing < 0.8 * self.best_mixing or self.mixing_within < 0.5 * self.best_mixing_within:
+            sentences.append("To mix more, raise the reader's interleave and the shuffle buffer.")
+        return " ".join(sentences)
 
     def _plot(self) -> Html:
         """Draw a heat map of when in the epoch each shard's samples come."""

@@ -21,6 +21,7 @@ from shardpipes._plan.exclusions import DropStage
 from shardpipes._plan.lanes import LanesStage
 from shardpipes._plan.nodes import PlanNode, Site, SplitMethod, nodes_of
 from shardpipes._plan.planner import make_plan
+from shardpipes._plan.sections import SectionsStage
 from shardpipes._plan.split import ResizeStage
 from shardpipes._plan.users_objects import NoteObjectsStage
 from shardpipes._plan.validate import is_divided
@@ -83,6 +84,12 @@ def _boxes(root: PlanNode) -> Box:
             return _boxes(node.stage.plan.root)
         if isinstance(node.stage, ResizeStage | DropStage | NoteObjectsStage):  # the planner's own
             return inputs[0]
+        if isinstance(node.stage, SectionsStage):
+            sizes = node.stage.sizes
+            detail = f"({sum(map(len, sizes.values())):,} of {plural(len(sizes), 'large file')})"
+            return Box(
+                "sections", detail, node.site.value, inputs, ["They are shuffled and split as shards are."]
+            )
         if isinstance(node.stage, LanesStage):
             note = "The steps up to here run once for each lane. The lanes' items go to the ranks in turn."
             lanes = Box("lanes", f"({node.stage.count})", node.site.value, inputs, [note])

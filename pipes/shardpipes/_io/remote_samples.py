@@ -145,7 +145,8 @@ class RemoteSample:
         if self._held or self._fetch(self._neighbours(), 0.5):
             return True
         # The spool is short of room. Fetching samples one by one takes more requests but less space.
-        return self._fetch([self], None if needed else 0.75)
+        # Small ones would fill it with thousands of files, so they wait until their neighbours fit.
+        return (needed or self.size > _CHEAP_GAP) and self._fetch([self], None if needed else 0.75)
 
     def wait(self) -> None:
         """Block until the sample has been downloaded, starting the download if necessary."""

@@ -112,7 +112,7 @@ class Loader:
     def load(self, saved: Any, *, restart_on_resize: bool = False, on_change: OnChange | None = None) -> None:
         """End any running pass, and make the next one continue from a state or a list of states."""
         session, ranks = self.session, self.session.ranks
-        restored = state.restore(saved).upgraded_for(session.pipe)
+        restored = state.restore(saved).upgraded_for(session.pipe).with_its_sections(session.pipe)
         position = restored.position
         if restart_on_resize and position.under_way and position.world_size != ranks.world_size:
             restored = restored._replace(position=LoaderPosition(position.seed, position.epoch))

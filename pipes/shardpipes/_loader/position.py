@@ -37,9 +37,12 @@ class LoaderPosition(NamedTuple):
     is_from_an_earlier_format: bool = False
     """Whether the epoch began under state format 1 or 2."""
 
+    keeps_files_whole: bool = False
     lanes: int = 0
     dealt: tuple[int | None, ...] = ()
-    """These two are explained at `Context`."""
+    """These three are explained at `Context`."""
+    handed_over: Mapping[int, RankPosition] = {}
+    """If the lanes have been handed over in this epoch, where the ranks then began."""
 
     @property
     def lane_count(self) -> int:
@@ -70,7 +73,7 @@ class LoaderPosition(NamedTuple):
     def afresh(self) -> LoaderPosition:
         """Return the position with every rank at the start of its stream."""
         starts = dict.fromkeys(range(self.world_size), RankPosition())
-        return self._replace(rank_positions=starts, dealt=())
+        return self._replace(rank_positions=starts, dealt=(), handed_over={})
 
     def on(self, world_size: int) -> LoaderPosition:
         """Return the position on this many ranks. On a new number, none may have taken a step yet."""
@@ -83,6 +86,7 @@ class LoaderPosition(NamedTuple):
         """Return the context in which a rank runs this epoch. `counted` says if the shards have counts."""
         counted = counted and self.counted is not False
         context = Context(self.seed, self.epoch, rank, world_size, counted, resizes=self.resizes)
+        context = replace(context, keeps_files_whole=self.keeps_files_whole)
         if world_size == self.world_size:
             context = replace(context, lanes=self.lanes, dealt=self.dealt)
         return replace(context, ledger=self.ledger, is_from_an_earlier_format=self.is_from_an_earlier_format)

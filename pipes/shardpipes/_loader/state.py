@@ -36,7 +36,7 @@ from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Ledger, from_text, to_text
 from shardpipes._model.shard_table import ShardTable, tables_of
 from shardpipes._model.state import Count, RankPosition, ResizeRecord, base_number
-from shardpipes._plan.fingerprint import difference, fingerprint
+from shardpipes._plan.fingerprint import difference, fingerprint, has_sections
 
 FORMAT = "shardpipes"
 VERSION = 3
@@ -86,6 +86,11 @@ class StateWriter:
             fields["base era"] = base
         if position.lanes or position.dealt:
             fields["lanes"], fields["dealt"] = position.lanes, position.dealt
+        if position.handed_over and position.under_way:
+            own = {rank: at for rank, at in position.handed_over.items() if rank in position.rank_positions}
+            fields["handed over"] = sorted(own.items())
+        if position.keeps_files_whole:
+            fields["whole files"] = True
         if position.is_from_an_earlier_format:
             fields["earlier format"] = True
         if position.exclusions.digest:
@@ -165,6 +170,12 @@ class SavedState(NamedTuple):
         )
         return self._replace(position=position, version=VERSION)
 
+    def with_its_sections(self, pipe: Pipe) -> SavedState:
+        """An epoch that has begun with whole files ends so, even if the pipe would cut them now."""
+        if self.position.counted is None or has_sections(self.graph) or not has_sections(fingerprint(pipe)):
+            return self
+        return self._replace(position=self.position._replace(keeps_files_whole=True))
+
     def shard_tables(self) -> list[list[ShardTable]] | None:
         """Return the tables of each source of shards, if the state has them."""
         return None if self.tables_text is None else from_text(self.tables_text, list[list[ShardTable]])
@@ -225,7 +236,8 @@ def _merged(positions: list[LoaderPosition]) -> LoaderPosition:
         if len(position.rank_positions) == position.world_size:
             return position  # it covers all ranks and is consistent in itself, so it is used alone
     merged = {rank: at for position in positions for rank, at in position.rank_positions.items()}
-    return unfinished[0]._replace(rank_positions=merged)
+    starts = {rank: at for position in positions for rank, at in position.handed_over.items()}
+    return unfinished[0]._replace(rank_positions=merged, handed_over=starts)
 
 
 def _whole_text(records: list[_Record], line: int, expected: int) -> str | None:
@@ -309,6 +321,8 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
         service_digest=record.get("served"),
         exclusions=Exclusions(record.get("excluded", 0), None if keys is None else tuple(keys)),
         is_from_an_earlier_format=bool(record.get("earlier format")),
+        keeps_files_whole=bool(record.get("whole files")),
+        handed_over={rank: RankPosition(*fields) for rank, fields in record.get("handed over", ())},
         lanes=msgspec.convert(record.get("lanes", 0), Count),
         dealt=tuple(record.get("dealt", ())),
     )

@@ -19,6 +19,14 @@ from shardpipes._model.ledger import Flags, Given, Pick, picked
 from shardpipes._model.shares import Share
 
 
+class Section(NamedTuple):
+    """Where a stretch of a large file lies. It is read as if it were a shard with only its own samples."""
+
+    start: int
+    total: int
+    """The number of samples in the whole file."""
+
+
 class ShardSlice(NamedTuple):
     shard: Shard
     share: Share | None = None
@@ -30,6 +38,7 @@ class ShardSlice(NamedTuple):
     """The samples to read, if a mixture wants only some."""
     given: Given | None = None
     """The samples to leave out of those that remain, since they were given before the run was changed."""
+    section: Section | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -103,6 +112,8 @@ def carried_slice(item: Item) -> ShardSlice | None:
 def shard_identity(item: Item) -> int:
     """A number that stands for a shard's item, and for the part of the shard that is to be read."""
     carried = carried_slice(item)
+    if carried is not None and carried.section is not None:
+        return digest(item[0], carried.share, carried.section, carried.shard.samples)
     if carried is not None and carried.share is None and carried.pick is None:
         return mix(item[0])
     # The names of shards that were not listed are no part of the graph's fingerprint.

@@ -71,6 +71,10 @@ class _Batch(BatchStage, TracedByRank):
     def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
         return self._batches_of(node.input.count_after(context, state, limit * self.size, survey))
 
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        state, items = node.input.skipped(context, state, count * self.size)
+        return state, self._batches_of(items)
+
     def _batches_of(self, items: int) -> int:
         return items // self.size if self.drop_last else -(-items // self.size)
 

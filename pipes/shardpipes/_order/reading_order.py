@@ -7,6 +7,7 @@ of one shard straight to the next. That also works for a shard that has been del
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -86,6 +87,22 @@ class Interleaving:
     @property
     def count(self) -> int:
         return min(sum(self._rounds) - self._given, self.limit)
+
+    def state_at_limit(self) -> InterleaveState:
+        """Return a state of the reader after `count` samples. It has none of the digests that check it."""
+        total, lengths = self._given + self.count, np.array(self._rounds)
+        rounds = bisect_left(range(total + 1), total, key=lambda rounds: np.minimum(lengths, rounds).sum())
+        given = np.minimum(lengths, rounds - 1)
+        in_last_round = (lengths >= rounds).nonzero()[0][: total - given.sum()]
+        given[in_last_round] += 1
+        visits = {visit.slot: visit for visit in self._visits}.values()
+        positions = tuple(visit.position + int(given[visit.slot]) - visit.start for visit in visits)
+        numbers = tuple(visit.number for visit in visits)
+        pulled = max(self._anchor.pulled, max(numbers) + 1)
+        turn = int(in_last_round[-1]) + 1
+        return InterleaveState(
+            OpenShards(self.source_state, numbers, pulled, positions, turn % len(numbers)), 0
+        )
 
     def labels_of_shards(self, labels: Labels, survey: Survey) -> Labels:
         """Turn labels of the samples into labels of the shards that follow `source_state`."""

@@ -185,6 +185,16 @@ class Cycle(Operator):
     def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
         return sum(count for _, _, count in self._laps_ahead(node, context, state, limit, survey))
 
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        if node.depends_on_functions or node.upstream.has_users_iterator or node.upstream.has_object:
+            return super().skipped(node, context, state, count)
+        *earlier, (lap, before, last) = [
+            (0, None, 0),
+            *self._laps_ahead(node, context, state, count, Survey()),
+        ]
+        after, _ = node.input.skipped(self._start_lap(node, context, lap)[1], before, last)
+        return CycleState(lap, after), last + sum(length for *_, length in earlier)
+
     def _laps_ahead(
         self, node: Node, context: Context, state: State, limit: int, survey: Survey
     ) -> Iterator[tuple[int, State, int]]:

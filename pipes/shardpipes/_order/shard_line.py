@@ -110,7 +110,10 @@ def _weights(slices: list[ShardSlice]) -> list[int]:
     Shards within a factor of two of the median get the same weight. So small a difference says more about the
     sizes of the samples than about their number.
     """
-    sizes = [shard_slice.shard.size for shard_slice in slices]
+    sizes = [
+        shard.size if section is None else (shard.size or 0) * (shard.samples or 0) / section.total
+        for shard, *_, section in slices
+    ]
     median = statistics.median([size or 0 for size in sizes] or [0])
     weights = [
         _USUAL_WEIGHT

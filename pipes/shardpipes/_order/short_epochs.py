@@ -55,6 +55,19 @@ class WithEpoch(Operator):
     def length(self, node: Node, context: Context) -> int:
         return len(self._stretch(node, context, context.epoch))
 
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        (seen, before), stretch = (
+            node.load_state(state, ItemsSeen(0, None)),
+            self._stretch(node, context, context.epoch),
+        )
+        if seen < stretch.start and node.depends_on_functions:  # those may go by the number of the epoch
+            return super().skipped(node, context, state, count)
+        start = max(seen, stretch.start)
+        stop = min(start + count, stretch.stop)
+        return ItemsSeen(
+            stop, node.input.skipped(self._upstream(context), before, stop - seen)[0]
+        ), stop - start
+
     def first_item(self, node: Node, context: Context) -> int:
         return self._stretch(node, context, context.epoch).start
 

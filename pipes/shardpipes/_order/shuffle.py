@@ -26,6 +26,7 @@ from shardpipes._order.sliding_shuffle import (
     first_input,
     in_order,
     later_outputs,
+    latest_anchor,
     shuffle_sliding,
 )
 from shardpipes._runtime.context import Context
@@ -149,6 +150,21 @@ class _Shuffle(TracedByRank):
             return min(node.input.count_after(context, None, ALL, survey) - node.load_state(state, 0), limit)
         start, _, taken = self._taken(node, context, state, limit, survey)
         return min(taken - start.given, limit)
+
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        """The state needs only an anchor from which the buffer can be filled again."""
+        if self.size is None or node.depends_on_functions:
+            return super().skipped(node, context, state, count)
+        given, anchor, _ = node.load_state(state, ShuffleState(0, Anchor(0, None)))
+        first = first_input(self.size, *anchor)
+        wanted = self.size + given + count - first
+        taken = first + node.input.skipped(context, anchor.input_state, wanted)[1]
+        passed = min(taken - given, count)
+        if (step := latest_anchor(self.size, min(given + passed, taken - self.size))) > anchor.step:
+            anchor = Anchor(
+                step, node.input.skipped(context, anchor.input_state, self.size + step - first)[0]
+            )
+        return ShuffleState(given + passed, anchor), passed
 
     def _verify(self, node: Node, context: Context, state: State) -> None:
         try:

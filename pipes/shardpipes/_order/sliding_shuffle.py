@@ -45,6 +45,15 @@ def first_input(size: int, step: int, input_state: State) -> int:
     return 0 if input_state is None else size + step
 
 
+def latest_anchor(size: int, step: int) -> int:
+    """Return the last step from which the buffer that a later step uses can be filled again."""
+    return (step - _SWEEP_PERIOD * size) // _spacing(size) * _spacing(size)
+
+
+def _spacing(size: int) -> int:
+    return min(max(size // 4, 8), 4096)
+
+
 def shuffle_sliding(
     source: Source, seed: int, size: int, start: ShuffleState, check: ReplayCheck, *, is_selected: bool
 ) -> Blocks:
@@ -75,7 +84,7 @@ def shuffle_sliding(
             return lambda at: (step + at + 1, anchor, input_after(at))
         return lambda at: check.record((step + at + 1, anchor, input_after(at)), digests[at])
 
-    spacing = min(max(size // 4, 8), 4096)
+    spacing = _spacing(size)
     while True:
         while len(anchors) > 1 and anchors[1][0] <= step - _SWEEP_PERIOD * size:
             anchors.popleft()

@@ -126,14 +126,14 @@ class Split(SplitStage, Operator):
         unsplit = _unsplit(ranks[0].context)
         if node.uses(LAZY_LISTING) and (node.input.length(unsplit) or 0) > _MOST_SHARDS_TO_SURVEY:
             raise CannotSurvey("its list of shards is too long. Cycle after the split.", stage=node.label)
-        parts: defaultdict[int, list[tuple[Item, int]]] = defaultdict(list)
+        parts: defaultdict[object, list[tuple[Item, int]]] = defaultdict(list)
         for own in ranks:
             items = list(self._own_shards(node, own.context))
             labels = own.labels_from(len(items) if own.is_complete else node.load_state(own.state, 0))
             for item, label in zip(items, padded(labels, len(items)).tolist(), strict=True):
-                parts[item[0]].append((item, label))
+                parts[_whole_of(item)].append((item, label))
         return Progress(unsplit).at(
-            None, [_joined(parts[item[0]], survey) for item, _ in node.input.run(unsplit)]
+            None, [_joined(parts[_whole_of(item)], survey) for item, _ in node.input.run(unsplit)]
         )
 
     def _deal_items(self, node: Node, context: Context, state: State) -> Blocks:
@@ -212,6 +212,11 @@ def _being_dealt(blocks: Blocks) -> Blocks:
             is_being_dealt.reset(token)
 
     return iter(next_block, None)
+
+
+def _whole_of(item: Item) -> object:
+    """Return what the parts into which the split has cut one of its inputs have in common."""
+    return item[0], (part := carried_slice(item)) and part.section
 
 
 def _is_not_begun(item: Item) -> bool:

@@ -10,7 +10,9 @@ from shardpipes._graph.stage import Effect
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits, splits_ahead_of
 
+_ANY_READER = "*"
 _UNLESS_RECORDED: dict[tuple[str, str], Any] = {
+    (_ANY_READER, "sections"): "",
     ("resample", "seed"): 0,
     ("with_epoch", "carry"): False,
     ("mix", "carry"): False,
@@ -81,6 +83,14 @@ def between_epochs(stages: list[list[Any]]) -> list[list[Any]]:
     ]
 
 
+def has_sections(stages: list[list[Any]]) -> bool:
+    return any("sections" in parameters for _, parameters in stages)
+
+
+def without_sections(stages: list[list[Any]]) -> list[list[Any]]:
+    return [[name, {key: value for key, value in own.items() if key != "sections"}] for name, own in stages]
+
+
 def difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:
     """The first change, in words."""
     if stage_names(saved) != stage_names(current):
@@ -101,11 +111,14 @@ def changed_keys(then: list[Any], now: list[Any]) -> dict[str, Any]:
     A parameter that either side has not recorded is no change.
     """
     (name, before), (_, after) = then, now
-    after = {key: _UNLESS_RECORDED[name, key] for key in before if (name, key) in _UNLESS_RECORDED} | after
-    earlier = {key: before.get(key, _UNLESS_RECORDED.get((name, key), value)) for key, value in after.items()}
+    implied = {key: value for (stage, key), value in _UNLESS_RECORDED.items() if stage in (name, _ANY_READER)}
+    after = {key: value for key, value in implied.items() if key in before} | after
+    earlier = {key: before.get(key, implied.get(key, value)) for key, value in after.items()}
     return {key: value for key, value in earlier.items() if value != after[key]}
 
 
 def describe(now: list[Any], key: str, earlier: Any) -> str:
+    if key == "sections":
+        return f"{now[0]} cuts its large files into other sections"
     option = "n" if (now[0], key) == ("with_epoch", "stop") else key
     return f"{now[0]}'s {option} changed from {earlier!r} to {now[1].get(key)!r}"

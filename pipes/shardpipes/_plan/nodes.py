@@ -176,7 +176,9 @@ class PlanNode:
 
     def decide(self, decisions: Mapping[Self, Mapping[str, Any]]) -> Self:
         """A new tree, in which these nodes have these values in their fields."""
-        return fold(self, lambda n: n.inputs, lambda n, new: replace(n, inputs=new, **decisions.get(n, {})))
+        return fold(
+            self, lambda n: n.inputs, lambda n, new: replace(n, **{"inputs": new, **decisions.get(n, {})})
+        )
 
 
 def nodes_of(pipe: Pipe) -> PlanNode:

@@ -15,6 +15,7 @@ from shardpipes._plan.fuse import fuse
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.place import IN_PROCESS, Target, place
 from shardpipes._plan.program import Program
+from shardpipes._plan.sections import cut_into_sections
 from shardpipes._plan.split import add_later_splits, choose_splits
 from shardpipes._plan.upstream import sum_up
 from shardpipes._plan.users_objects import note_users_objects
@@ -60,6 +61,7 @@ def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
     root = defer_row_checks(root)
     root = defer_conversions(root)
     root = fuse(root)
+    root = cut_into_sections(root)
     root = add_later_splits(root, takes_turns=target.takes_turns)
     root = drop_placeholders_late(root)
     root = defer_look_ups(root)

@@ -207,6 +207,8 @@ class Context:
     """Whether several ranks read this very stream, in order to divide it."""
     is_from_an_earlier_format: bool = field(default=False, compare=False)
     """Whether the epoch began under state format 1 or 2. It then ends with the order that it had there."""
+    keeps_files_whole: bool = field(default=False, compare=False)
+    """Whether the epoch began without sections, under an earlier format or before a tar had its index."""
     is_one_of_several: bool = field(default=False, compare=False)
     """Whether the rank reads other streams of the same stages side by side with this one."""
     only_shard: int | None = None

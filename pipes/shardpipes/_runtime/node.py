@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from shardpipes._graph.stage import Effect, Stage
-from shardpipes._model.blocks import Blocks, Cursor, in_blocks, one_by_one
+from shardpipes._model.blocks import Blocks, Cursor, in_blocks, last_state, one_by_one
 from shardpipes._model.item import State, Stream
 from shardpipes._model.state import load_state
 from shardpipes._plan.nodes import PlanNode
@@ -71,6 +71,15 @@ class Operator(Stage):
         """Count the items that follow a state, up to a limit. A stage may know a way that reads less."""
         return sum(len(items) for items, _ in Cursor(node.blocks(context, state)).first(limit))
 
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        """Return the state after up to `count` more items, and how many there are. Some stages compute it."""
+        if node.effect is Effect.NONE and not node.upstream.has_object:
+            return node.input.skipped(context, state, count)
+        passed = 0
+        for block in Cursor(node.blocks(context, state)).first(count):
+            state, passed = last_state(block), passed + len(block[0])
+        return state, passed
+
 
 class TracedByRank(Operator):
     """A stage with one input, for which a survey can take each rank by itself."""
@@ -95,6 +104,11 @@ class OneForOne(TracedByRank):
         if node.drops:
             return super().count_after(node, context, state, limit, survey)
         return node.input.count_after(context, state, limit, survey)
+
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        if node.drops or node.upstream.has_object:
+            return super().skipped(node, context, state, count)
+        return node.input.skipped(context, state, count)
 
 
 def traced_by_uids(node: Node, run: Callable[[Context, State], Stream], progress: Progress) -> Progress:
@@ -158,6 +172,12 @@ class Node(PlanNode):
 
     def count_after(self, context: Context, state: State, limit: int, survey: Survey) -> int:
         return self.stage.count_after(self, *context.with_notes_of(state), limit, survey) if limit else 0
+
+    def skipped(self, context: Context, state: State, count: int) -> tuple[State, int]:
+        if not count:
+            return state, 0
+        after, passed = self.stage.skipped(self, *context.with_notes_of(state), count)
+        return after if passed else state, passed
 
     def with_proven_lengths(self) -> Node:
         """The same tree, whose lengths rest neither on a declaration nor on a user's function."""

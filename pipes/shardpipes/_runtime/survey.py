@@ -61,10 +61,10 @@ class Progress(NamedTuple):
 class Survey:
     """The ledger that is being written, and what the stages share while they work it out."""
 
-    counts: dict[str, int]
+    counts: dict[str, int] = field(default_factory=dict)
     """The numbers of samples that the states have noted for shards with no index."""
-    is_resize: bool
-    """Whether only the number of ranks has changed. There is then another way, so the survey may give up."""
+    is_resize: bool = False
+    """Whether only the number of ranks has changed."""
     ledger: Ledger = field(default_factory=Ledger)
     reading_orders: dict[object, Any] = field(default_factory=dict)
     """A reader keeps here what it has worked out for counting, because it needs the same for tracing."""

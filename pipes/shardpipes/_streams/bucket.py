@@ -124,7 +124,7 @@ class _Bucket(Regrouper[float]):
     def input_state(self, node: Node, state: State) -> State:
         return self._load_state(node, state).input_state
 
-    def held(self, node: Node, state: State, inputs: Inputs[float]) -> Inputs[float]:
+    def held(self, node: Node, context: Context, state: State, inputs: Inputs[float]) -> Inputs[float]:
         if isinstance(saved := self._load_state(node, state), BucketState):
             return islice(inputs, saved.seen - saved.oldest)
         return self._next_window(inputs) if saved.given else iter(())

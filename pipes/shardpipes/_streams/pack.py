@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, count, islice, tee
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Item, Origin, State, locate
-from shardpipes._model.keyed_random import MASK, mix
+from shardpipes._model.keyed_random import MASK, digest, mix, permuted
 from shardpipes._model.ledger import Given, Piece, to_bits, to_flags
 from shardpipes._model.origins import made_of
 from shardpipes._model.packed_rows import PackedRow, RowParts
@@ -27,13 +28,16 @@ from shardpipes._runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._runtime.node import Node
 from shardpipes._runtime.replay_check import ReplayCheck
 from shardpipes._runtime.survey import NOT_GIVEN, Survey
-from shardpipes._streams.best_fit import best_fit, filling
+from shardpipes._streams.best_fit import best_fit
 from shardpipes._streams.documents import Tokens, checked_fields, token_sequence, with_fields
 from shardpipes._streams.regroup import Group, Groups, Inputs, Regrouper
 from shardpipes._streams.windows import windows
 from shardpipes._transforms.fields import find_field
 
 _OVERLONG = "split", "truncate", "drop", "raise"
+_MIXED = "mixed"
+_LONG_ROWS, _DILUTION, _MOST_TOKENS_TO_MIX = 4, 16, 1 << 24
+"""A document of more than four rows is shuffled among 16 times its tokens."""
 _DROPPED = np.zeros(0, np.int64)
 """This very array stands for the tokens of a document that is too long."""
 _Chunk: TypeAlias = tuple[int, Origin, int, Tokens]
@@ -53,6 +57,7 @@ def pack(
     window: int = 256,
     fields: Mapping[str, float] | None = None,
     overlong: Literal["split", "truncate", "drop", "raise"] = "split",
+    mix: bool = False,
 ) -> Pipe:
     """Pack documents of any length into rows of exactly `length` tokens. By default no token is lost.
 
@@ -71,6 +76,8 @@ def pack(
             at which its documents begin and end.
         overlong: What to do with a document that is longer than a row. Dropped ones are logged, and counted
             among the skipped items of `stats()`.
+        mix: Shuffle the rows of a long document among 16 times as many others, up to 16 million tokens, so
+            that no document fills a batch.
 
     >>> [row["input_ids"].tolist() for row in sp.from_iterable([[1, 2, 3], [4, 5]]).pack(4, method="concat")]
     [[1, 2, 3, 4], [5, 0, 0, 0]]
@@ -87,6 +94,7 @@ def pack(
         checks.whole_number("pack", "pad_id", pad_id, least=-(2**63)),
         None if fields is None else checked_fields(fields),
         overlong,
+        checks.flag("pack", "mix", mix),
     )
     return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
 
@@ -102,6 +110,8 @@ class _Pack(Regrouper[Tokens]):
     fields: dict[str, Any] | None
     overlong: str
     """States do not record it. A resume checks the lengths of the documents that were held."""
+    mixes: bool
+    """States do not record this either."""
     name = "pack"
     changeable: ClassVar = {"length": "size", "window": "window"}
 
@@ -113,17 +123,25 @@ class _Pack(Regrouper[Tokens]):
         documents, stretches = _guarded(node, context, state, inputs), _stretches(node, context)
         start, check = node.load_state(state, PartlyGiven(None, 0)), ReplayCheck.of(node, context)
         if self.window is None:
-            return self._concatenate(documents, stretches, start, check)
+            return chain.from_iterable(self._mixed_rows(node, context, documents, start))
         work = partial(self._best_fit, node.salt, stretches)
-        return windows(partial(self._next_window, documents), work, start, check, len)
+        return windows(partial(self._next_window, context, documents), work, start, check, len)
 
     def input_state(self, node: Node, state: State) -> State:
         return node.load_state(state, PartlyGiven(None, 0)).input_state
 
-    def held(self, node: Node, state: State, inputs: Inputs[Tokens]) -> Inputs[Tokens]:
-        if not node.load_state(state, PartlyGiven(None, 0)).given:
+    def held(self, node: Node, context: Context, state: State, inputs: Inputs[Tokens]) -> Inputs[Tokens]:
+        start = node.load_state(state, PartlyGiven(None, 0))
+        if ReplayCheck(node.label, node.salt, context, _MIXED).saved is not None:
+            ahead, again = tee(inputs)
+            counter = count()
+            next(
+                self._mixed_rows(node, context, (one for one, _ in zip(ahead, counter, strict=False)), start)
+            )
+            return islice(again, next(counter))
+        if not start.given:
             return iter(())
-        return islice(inputs, 1) if self.window is None else self._next_window(inputs)
+        return islice(inputs, 1) if self.window is None else self._next_window(context, inputs)
 
     def label_of_unfinished(
         self, node: Node, context: Context, item: Item, measurement: Tokens, waiting: Group, survey: Survey
@@ -137,9 +155,51 @@ class _Pack(Regrouper[Tokens]):
     def signature(self) -> dict[str, Any]:
         return {"length": self.size, "window": self.window, "field": self.field}
 
-    def _next_window(self, documents: Inputs[Tokens]) -> Inputs[Tokens]:
+    def _next_window(self, context: Context, documents: Inputs[Tokens]) -> Inputs[Tokens]:
         """Take documents until they fill a window of rows."""
-        return filling((self.window or 0) * self.size, documents, lambda tokens: len(tokens) or 1)
+        room, used = (self.window or 0) * self.size, 0
+        for document in documents:
+            yield document
+            room = max(room, self._tokens_to_mix(context, len(document[1])))
+            if (used := used + (len(document[1]) or 1)) >= room:
+                return
+
+    def _tokens_to_mix(self, context: Context, length: int) -> int:
+        """Return among how many tokens the rows of a document of this length are to be shuffled."""
+        is_long = self.mixes and length > _LONG_ROWS * self.size and not context.is_from_an_earlier_format
+        return min(_DILUTION * length, _MOST_TOKENS_TO_MIX) if is_long else 0
+
+    def _mixed_rows(
+        self, node: Node, context: Context, documents: Inputs[Tokens], start: PartlyGiven
+    ) -> Iterator[Groups]:
+        """Give the concatenated rows in shuffled windows, which have one row unless a document is long.
+
+        Within a window, the state is that ahead of it, with a note of how many of its rows have been given.
+        """
+        check, notes = ReplayCheck.of(node, context), ReplayCheck(node.label, node.salt, context, _MIXED)
+        given, lengths = (notes.saved or [0])[0], deque([0], maxlen=1)
+        noted = (lengths.append(len(one[1])) or one for one in documents)  # type: ignore[func-returns-value]
+        rows = self._concatenate(noted, _stretches(node, context), start, check)
+        before: State = start if check.saved is None else check.record(start, check.saved)
+        while True:
+            window, wanted = [], 0
+            for chunks, after in rows:  # noqa: B007
+                window.append(chunks)
+                wanted = max(wanted, self._tokens_to_mix(context, lengths[0]))
+                if len(window) * self.size >= wanted:
+                    break
+            if len(window) > 1 or given:
+                found = digest([(uid, len(part)) for chunks in window for uid, _, _, part in chunks])
+                if given:
+                    notes.verify((None, found))
+                states = [notes.record(before, (number, found)) for number in range(1, len(window))]
+                mixed = permuted(window, mix(node.salt + found))
+                yield islice(zip(mixed, [*states, after], strict=True), given, None)
+            elif window:
+                yield iter([(window[0], after)])
+            else:
+                return
+            before, given = after, 0
 
     def measure(self, value: Any) -> Tokens:
         """Return the tokens of a document that are to be packed, along with its other fields."""

@@ -51,7 +51,7 @@ class Regrouper(TracedByRank, Generic[T]):
         """Return the input's state ahead of the oldest item that is held at this state."""
         raise NotImplementedError
 
-    def held(self, node: Node, state: State, inputs: Inputs[T]) -> Inputs[T]:
+    def held(self, node: Node, context: Context, state: State, inputs: Inputs[T]) -> Inputs[T]:
         """Take from `inputs` exactly those that had been taken at this state."""
         raise NotImplementedError
 
@@ -169,7 +169,7 @@ class _Reading(Generic[T]):
         if has_changed or self._only_held:
             as_noted = replace(self._context, excluded=frozenset(keys)) if has_changed else self._context
             yield from self._stage.held(
-                self._node, self._state, self._read(as_noted, is_as_noted=has_changed)
+                self._node, self._context, self._state, self._read(as_noted, is_as_noted=has_changed)
             )
         if not self._only_held:
             yield from self._read(self._context, is_as_noted=False)

@@ -7,9 +7,11 @@ time and they go into the spool in Arrow's own format, from which a worker takes
 from __future__ import annotations
 
 import io
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from operator import call
 from typing import Any
 
@@ -93,20 +95,26 @@ class ParquetFormat(RowFormat):
     holds_its_count = True
 
     def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
-        reader, start = _open(file), 0
+        reader = _open(file)
         try:
             columns = self.chosen_columns(reader.schema_arrow.names)
         except ValueError as error:
             raise ShardError(error.args[0]) from None
         groups = RowGroups(file, reader, columns, _block, self.spooled_ahead)
-        for group, count in enumerate(_rows_in_groups(reader)):
-            yield from groups.blocks(group, start, wanted.among(start, start + count))
-            start += count
-        yield Block(start)
+        starts = file.known.get("starts") or file.known.setdefault("starts", _starts_of_groups(reader))
+        end = (
+            len(starts) - 1 if wanted.stop is None else min(bisect_left(starts, wanted.stop), len(starts) - 1)
+        )
+        for group in range(bisect_right(starts, wanted.first) - 1, end):
+            yield from groups.blocks(group, starts[group], wanted.among(*starts[group : group + 2]))
+        yield Block(starts[-1])
+
+    def seek_points(self, shard: Shard) -> list[int]:
+        return _starts_of_groups(_open(open_alone(shard)))
 
     def catalog(self, file: ShardFile) -> Catalog:
         try:
-            return Catalog(count=sum(_rows_in_groups(_open(file))))
+            return Catalog(count=_starts_of_groups(_open(file))[-1])
         except Damage as damage:
             return Catalog(damage=damage)
 
@@ -114,7 +122,7 @@ class ParquetFormat(RowFormat):
         """Read the count from the file's footer, unless that takes a whole download."""
         with errors_name_shard(shard), suppress(Damage):
             if (file := open_alone(shard)).size is not None:
-                return sum(_rows_in_groups(_open(file)))
+                return _starts_of_groups(_open(file))[-1]
         return None
 
     def store_in(self, segment: Segment) -> Store:
@@ -177,8 +185,9 @@ def _open(file: ShardFile) -> Any:
     """Read a file's footer. Pages are then read as they are needed."""
     pa, (read, size) = arrow(), file.random_access()
     try:
-        return pa.parquet.ParquetFile(
+        reader = pa.parquet.ParquetFile(
             pa.PythonFile(_RandomAccessFile(read, size), "r"),
+            metadata=file.known.get("footer"),
             buffer_size=CHUNK_BYTES if file.is_local else LARGEST_REQUEST,
             pre_buffer=False,
             page_checksum_verification=True,
@@ -194,12 +203,14 @@ def _open(file: ShardFile) -> Any:
         kind = resemblance(start) if start else "an empty file."
         found = f"it starts with {start[:40]!r}." if kind is None else f"it looks like {kind}"
         raise Damage(f"it is not a Parquet file: {found}") from None
+    file.known["footer"] = reader.metadata
+    return reader
 
 
-def _rows_in_groups(reader: Any) -> list[int]:
-    """The footer has a total too, which some writers leave at 0."""
+def _starts_of_groups(reader: Any) -> list[int]:
+    """The last number is that of all rows. The footer has a total too, which some writers leave at 0."""
     metadata = reader.metadata
-    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    return [0, *accumulate(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))]
 
 
 def _block(batch: Any, start: int, numbers: NDArray[np.intp]) -> Block:

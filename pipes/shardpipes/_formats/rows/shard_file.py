@@ -6,6 +6,7 @@ import threading
 import zlib
 from collections import deque
 from itertools import count
+from typing import Any
 
 from shardpipes._formats.routes import ReadOptions, check_as_listed
 from shardpipes._io.compression import compression, decompressed
@@ -28,6 +29,10 @@ class ShardFile:
 
     def __init__(self, shard: Shard, options: ReadOptions, cancel: threading.Event) -> None:
         self.shard = shard
+        self.known: dict[str, Any] = {}
+        """What a format has found out about the file. Those who read its sections share this."""
+        self.wanted_end: int | None = None
+        """The offset from which no more is likely to be read."""
         self.cancel = cancel
         self.size: int | None = None
         """The size of the file, if it can be read from any offset and needs no unpacking."""
@@ -132,6 +137,7 @@ class ShardFile:
             return
         request = CHUNK_BYTES
         while start < size:
+            request = min(request, max((self.wanted_end or size) - start, CHUNK_BYTES // 8))
             yield self._source.read(start, start + request)
             start, request = start + request, min(2 * request, LARGEST_REQUEST)
 

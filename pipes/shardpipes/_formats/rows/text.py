@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import msgpack
@@ -29,11 +30,12 @@ from shardpipes._formats.rows.row_format import (
     RowFormat,
     Rows,
     Selection,
+    open_alone,
     records_from,
 )
 from shardpipes._formats.rows.shard_file import CHUNK_BYTES, ShardFile
 from shardpipes._formats.rows.splitters import Spans, Splitter, Stretch, split_lines
-from shardpipes._formats.shard_format import COMPRESSED, ShardFormat
+from shardpipes._formats.shard_format import COMPRESSED, LEAST_SECTION, ShardFormat
 from shardpipes._formats.signatures import LFS_POINTER, resemblance
 from shardpipes._formats.tar.diagnosis import TAR_SUFFIX, describe_shard_list
 from shardpipes._io.compression import ChunkReader
@@ -42,6 +44,7 @@ from shardpipes._io.stores import CHECKED_BYTES, Store, read_each, stale_index
 from shardpipes._io.urls import Shard, protocol
 
 LONGEST_ROW = 64 << 20
+_MOST_STARTS_IN_A_STRETCH = 8
 _CR_FOR_LF = bytes.maketrans(b"\r\n", b"\n\r")
 _SHARD_NAME = re.compile(rf"(?i)({TAR_SUFFIX}|\.parquet|\.jsonl|\.json{COMPRESSED})\b".encode())
 
@@ -82,7 +85,13 @@ class LinesFormat(RowFormat):
     encoding: str = "utf-8"
 
     def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
-        stretches = self._scan(file, self._bookmark_for(file, wanted.first))
+        bookmarks = self._bookmarks(file) if wanted.first else []
+        at, end = (
+            bisect_right(bookmarks, row, key=itemgetter(0)) for row in (wanted.first, wanted.stop or 0)
+        )
+        if wanted.stop is not None and end < len(bookmarks):
+            file.wanted_end = Bookmark(*bookmarks[end]).offset
+        stretches = self._scan(file, Bookmark(*bookmarks[at - 1]) if bookmarks else Bookmark())
         for block in map(partial(_block, None if self._is_wide else file.store, wanted), stretches):
             yield block
             if wanted.stop is not None and block.stop >= wanted.stop and not file.fills_cache:
@@ -101,6 +110,22 @@ class LinesFormat(RowFormat):
 
     def read_rows(self, stores: Sequence[Store], which: NDArray[np.intp], records: Records) -> Rows:
         return self._parse(read_each(stores, which, records[:, 0], records[:, 1]))
+
+    def estimated_count(self, shard: Shard, least: int) -> int:
+        if (shard.size or 0) <= 2 * least or (file := open_alone(shard)).size is None:
+            return 0
+        start = file.random_access()[0](0, CHUNK_BYTES // 8)
+        return file.size * max(start.count(b"\n"), start.count(b"\r")) // len(start)
+
+    def seek_points(self, shard: Shard) -> list[int]:
+        """Where rows are short, it pays to start within a stretch, although that is read from its start."""
+        catalog = found[1] if (found := index.read_offsets(shard)) else self.catalog(open_alone(shard))
+        if catalog.damage is not None:
+            raise catalog.damage
+        starts, points = [row for row, *_ in msgpack.unpackb(catalog.pages[0])], list[int]()
+        for start, stop in pairwise([*starts, catalog.count]):
+            points += range(start, stop, max(LEAST_SECTION, -(-(stop - start) // _MOST_STARTS_IN_A_STRETCH)))
+        return [*points, catalog.count]
 
     def waits_while_reading(self, shard: Shard) -> bool:
         return bool(protocol(shard.url) or re.search(f"{COMPRESSED}$", shard.url))
@@ -134,14 +159,14 @@ class LinesFormat(RowFormat):
         """Whether a line feed takes several bytes, as in UTF-16. Such text is converted as it is read."""
         return not "a\n".encode(self.encoding).endswith(b"a\n")
 
-    def _bookmark_for(self, file: ShardFile, row: int) -> Bookmark:
-        """Return the last place ahead of a row from which the index lets the file be read."""
-        if not row or file.size is None or self._is_wide or not (found := index.read_offsets(file.shard)):
-            return Bookmark()
-        if found[0] != file.size:
-            raise stale_index()
-        bookmarks = msgpack.unpackb(found[1].pages[0])
-        return Bookmark(*bookmarks[bisect_right(bookmarks, row, key=lambda bookmark: bookmark[0]) - 1])
+    def _bookmarks(self, file: ShardFile) -> list[list[int]]:
+        """Return the places from which the index lets the file be read, if it has one."""
+        if "bookmarks" not in file.known:
+            found = None if file.size is None or self._is_wide else index.read_offsets(file.shard)
+            if found and found[0] != file.size:
+                raise stale_index()
+            file.known["bookmarks"] = msgpack.unpackb(found[1].pages[0]) if found else []
+        return file.known["bookmarks"]  # type: ignore[no-any-return]
 
     def _chunks(self, file: ShardFile, offset: int) -> Chunks:
         return _as_utf8(file.chunks(), self.encoding) if self._is_wide else file.chunks(offset)

@@ -17,6 +17,8 @@ import shutil
 import threading
 import time
 import weakref
+from collections import deque
+from itertools import takewhile
 
 from shardpipes._errors import ShardError
 from shardpipes._io.disk import ownership
@@ -71,6 +73,14 @@ class Cache:
         name = _file_name(source)
         target = os.path.join(self.folder, name)
         return Draft(self, self._private_path(name, "draft"), target, source.stat.size)
+
+    def fill(self, source: Source) -> None:
+        """Download a whole source into the cache, unless it is there already or there is no room for it."""
+        if self.find(source) is None:
+            draft = self.begin(source)
+            with contextlib.closing(draft.copy(source.chunks(), 0)) as chunks:
+                deque(takewhile(lambda _: draft.is_wanted, chunks), maxlen=0)
+            draft.commit()
 
     def reserve(self, draft: str, size: int) -> bool:
         """Evict entries until a draft of `size` bytes fits, and claim the space by extending its file.
@@ -129,6 +139,11 @@ class Draft:
         self._capacity = self._written = 0
         self._lock = threading.Lock()
         self._remove = weakref.finalize(self, ownership.remove_quietly, path, os.getpid())
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether it has not been given up."""
+        return self._remove.alive
 
     def copy(self, chunks: Chunks, offset: int) -> Chunks:
         """Yield the chunks, and write them to the draft on the way, starting at `offset`."""

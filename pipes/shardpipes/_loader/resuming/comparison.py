@@ -15,7 +15,14 @@ from shardpipes._loader.resuming.shards import compare_shards
 from shardpipes._loader.state import SavedState
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.shard_table import Dataset, ShardTable, match, plain_names
-from shardpipes._plan.fingerprint import between_epochs, changed_keys, describe, recorded_nodes, stage_names
+from shardpipes._plan.fingerprint import (
+    between_epochs,
+    changed_keys,
+    describe,
+    recorded_nodes,
+    stage_names,
+    without_sections,
+)
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits
 from shardpipes._sources.list_shards import ListShards
@@ -47,6 +54,8 @@ class Comparison:
         nodes, stages = zip(*recorded_nodes(self._root, alone=True), strict=True)
         is_in_epoch = self.saved.position.under_way
         before, after = self.saved.graph, list(stages) if is_in_epoch else between_epochs(list(stages))
+        if self.saved.position.keeps_files_whole or not is_in_epoch:
+            before, after = without_sections(before), without_sections(after)
         if _kinds(before) != _kinds(after):
             self.changes.append(f"its stages were {stage_names(before)}, and are now {stage_names(after)}")
             self.obstacles += ["stages may not be added, removed or moved within an epoch."] * is_in_epoch

@@ -283,7 +283,11 @@ def _with_ledger(
     with globals_kept():
         root.survey(ranks, survey)
     return position.afresh()._replace(
-        counted=info_of(pipe).counted, resizes=(), ledger=survey.ledger, exclusions=exclusions_of(pipe)
+        keeps_files_whole=False,
+        counted=info_of(pipe).counted,
+        resizes=(),
+        ledger=survey.ledger,
+        exclusions=exclusions_of(pipe),
     )
 
 

@@ -119,7 +119,8 @@ class Handover:
             positions[rank] = RankPosition(steps, steps, state)
         lanes = 0 if named_lanes(self._pipe) else self._lanes
         dealt = self._lengths(starts, steps)
-        return position._replace(world_size=world_size, rank_positions=positions, lanes=lanes, dealt=dealt)
+        position = position._replace(world_size=world_size, lanes=lanes, dealt=dealt)
+        return position._replace(rank_positions=positions, handed_over=positions)
 
     def shares_lanes(self) -> bool:
         """Whether any rank goes by the numbers of a lane's items, which excluding a sample would shift."""
@@ -130,7 +131,7 @@ class Handover:
     def as_ranks(self) -> LoaderPosition:
         """Return the position as that of one rank for each lane, whose steps are single items."""
         reader = LaneReader(self._node, self._context, self._lanes)
-        available, positions = partial(reader.count_after, Survey({}, is_resize=True)), {}
+        available, positions = partial(reader.count_after, Survey()), {}
         with globals_kept():
             for stop in self._own_stops:
                 for cursor in reader.counted_on(stop.state, stop.behind, available).cursors:

@@ -76,7 +76,7 @@ class _Group(Operator):
         if not isinstance(earlier, LoadTar):
             return None
         reader = ReadShards if self.shard_format.rule in KEY_RULES.values() else _ReadWithUsersKeys
-        return reader(self.shard_format, earlier.width, earlier.skip, earlier.options)
+        return earlier.as_kind(reader, self.shard_format)
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         return _group_neighbours(node.input.run(context, state))

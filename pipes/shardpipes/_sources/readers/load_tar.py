@@ -47,7 +47,7 @@ def load_tar(
         pipe, TarFormat(whole_names=True), interleave, on_error, cache_dir, cache_size, whole_shards
     )
     reader = cast(ReadShards, stage_of(samples))
-    stage = LoadTar(reader.shard_format, reader.width, reader.skip, reader.options)
+    stage = reader.as_kind(LoadTar, reader.shard_format)
     return add_stage(pipe, stage, kind=Kind.MEMBERS, shard_format=stage.shard_format)
 
 

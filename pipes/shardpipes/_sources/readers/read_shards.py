@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from shardpipes._errors import GraphError, ShardError
 from shardpipes._formats.opener import OPEN_AHEAD, ShardOpener
+from shardpipes._formats.registry import FORMATS
 from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.rows.row_format import RowFormat
+from shardpipes._formats.sections import find_sections
 from shardpipes._formats.shard_format import ShardFormat
+from shardpipes._formats.tar.tar_format import TarFormat
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import failures_dropped
 from shardpipes._graph.pipe import Pipe, add_stage, info_of
@@ -24,6 +27,7 @@ from shardpipes._io.urls import Shard
 from shardpipes._model.blocks import Block, Blocks, restated
 from shardpipes._model.item import Item, State
 from shardpipes._model.keyed_random import mix
+from shardpipes._model.ledger import to_text
 from shardpipes._model.shard_slice import shard_identity, slice_to_read
 from shardpipes._model.state_notes import POSITION
 from shardpipes._model.stream_info import Kind
@@ -32,6 +36,8 @@ from shardpipes._order.mixture_interleave import interleave_mixture
 from shardpipes._order.reading_order import Interleaving, Measured, Mixing
 from shardpipes._order.recent_counts import tag_of
 from shardpipes._order.split import count_samples, samples_vary_by_lap
+from shardpipes._plan.nodes import nodes_of
+from shardpipes._plan.sections import shuffled_list
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.error_budget import ErrorBudget, SingleRank
 from shardpipes._runtime.node import Node, TracedByRank
@@ -70,6 +76,11 @@ def read_shards(
     )
     skip = skip_policy(name, on_error)
     stage = ReadShards(replace(shard_format, skips_bad_samples=skip is not None), width, skip, options)
+    if (source := shuffled_list(nodes_of(pipe))) is not None:
+        # Whether a tar's members will be grouped as its index has them is not known yet.
+        counted_as = FORMATS[0] if isinstance(shard_format, TarFormat) else shard_format
+        sizes, stage.section_offsets = find_sections(source.stage.shards, counted_as)
+        stage.sections = to_text(sizes) if sizes else ""
     return add_stage(pipe, stage, kind=Kind.SAMPLES, shard_format=stage.shard_format)
 
 
@@ -82,7 +93,9 @@ class ReadShards(TracedByRank):
     """How many shards are open at a time."""
     skip: Skip | None
     options: ReadOptions
-    changeable: ClassVar = {"interleave": "width"}
+    sections: str = field(default="", kw_only=True)
+    section_offsets: Any = field(default=None, kw_only=True)
+    changeable: ClassVar = {"interleave": "width", "sections": "sections"}
     gives_blocks = True
 
     def __post_init__(self) -> None:
@@ -124,7 +137,12 @@ class ReadShards(TracedByRank):
         return samples_vary_by_lap(node.input, context)
 
     def signature(self) -> dict[str, Any]:
-        return {"interleave": self.width}
+        return {"interleave": self.width} | ({"sections": self.sections} if self.sections else {})
+
+    def as_kind(self, kind: type[ReadShards], shard_format: ShardFormat) -> ReadShards:
+        """Return a reader of another class and format, with the same options."""
+        cuts = {"sections": self.sections, "section_offsets": self.section_offsets}
+        return kind(shard_format, self.width, self.skip, self.options, **cuts)
 
     def _budgets(self, node: Node, context: Context, *, resumed: bool) -> Budgets | None:
         if self.skip is None:
@@ -154,6 +172,13 @@ class ReadShards(TracedByRank):
         survey.reading_orders[node, context] = state, order
         return order.count
 
+    def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
+        is_plain = self.gives_blocks and not (node.drops or node.info.mixed)
+        if not (is_plain and (node.info.counted or self.sections)):
+            return super().skipped(node, context, state, count)
+        order = cast(Interleaving, self._order(node, context, state, count, Survey()))
+        return order.state_at_limit() if order.count else state, order.count
+
     def _order(
         self, node: Node, context: Context, state: State, limit: int, survey: Survey
     ) -> Interleaving | Mixing:
@@ -169,7 +194,7 @@ class ReadShards(TracedByRank):
         shard_format = self.shard_format.for_shard(shard.url)
         count = survey.counts.get(tag_of(shard_identity(item), context.scope()))
         # Skipping takes samples out of a tar's count, but a broken row keeps its place.
-        is_indexed_alike = not node.drops or isinstance(shard_format, RowFormat)
+        is_indexed_alike = not node.drops or isinstance(shard_format, RowFormat) or shard_slice.section
         if count is None and is_indexed_alike and not shard_format.obstacle_to_index():
             count = shard.samples
         if count is not None:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -28,7 +29,7 @@ from shardpipes._model.rows import references_to
 from shardpipes._model.shard_slice import ShardSlice
 from shardpipes._order.interleave import OpenShard
 from shardpipes._runtime.context import Run
-from shardpipes._sources.readers.row_selection import selection_of
+from shardpipes._sources.readers.row_selection import InSection, selection_of
 from shardpipes._sources.readers.shard_log import ShardLog
 from shardpipes._sources.readers.shard_reader import as_indexed_for
 
@@ -53,6 +54,15 @@ def _let_threads_finish() -> None:
         thread.join(max(deadline - time.monotonic(), 0))
 
 
+@dataclass
+class _SharedFile:
+    """What the sections of one file have in common."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    options: ReadOptions | None = None
+    known: dict[str, Any] = field(default_factory=dict)
+
+
 class RowReader:
     """Reads the files of one format of rows, in one pass. A thread keeps a block ahead in each file."""
 
@@ -70,11 +80,15 @@ class RowReader:
         self._cancel = threading.Event()
         self._local_threads, self._remote_threads = ThreadPool(_LOCAL_THREADS), ThreadPool(_REMOTE_THREADS)
         self._spool = cache(spool.current)
+        self._in_sections: dict[str, _SharedFile] = {}
 
     def start(self, first_uid: int, wanted: ShardSlice, skipped: int) -> OpenShard:
         """Begin to read a slice of a file, without its first `skipped` rows."""
         shard = as_indexed_for(self._format, wanted.shard)
         selection = selection_of(wanted, shard.samples, skipped)
+        if wanted.section is not None:
+            selection = InSection(selection, wanted.section, shard.samples or 0)
+            self._in_sections.setdefault(shard.url, _SharedFile())
         start_digest: Future[int | None] = Future()
         blocks: Iterator[Block] = self._blocks(shard, selection, start_digest)
         if self._format.waits_while_reading(shard):
@@ -113,12 +127,21 @@ class RowReader:
     ) -> Blocks:
         found = None
         try:
-            file = ShardFile(shard, self._options, self._cancel)
+            file = self._opened(shard)
             found = file.digest_of_start() if start_digest is not None and protocol(shard.url) else None
         finally:
             if start_digest is not None:
                 start_digest.set_result(found)
         yield from self._format.blocks(file, selection)
+
+    def _opened(self, shard: Shard) -> ShardFile:
+        if (shared := self._in_sections.get(shard.url)) is None:
+            return ShardFile(shard, self._options, self._cancel)
+        with shared.lock:
+            shared.options = shared.options or self._options.for_sections_of(shard, self._cancel)
+        file = ShardFile(shard, shared.options, self._cancel)
+        file.known = shared.known
+        return file
 
     def _one_ahead(self, blocks: Iterator[Block], threads: ThreadPool) -> Iterator[Block]:
         def next_block() -> Block | None:
@@ -174,6 +197,8 @@ class RowReader:
                 found.damage = damage
         if found.damage is None and selection.stop is not None and found.count >= selection.stop:
             found.count = shard.samples or 0  # the rest of the file is another rank's to check
+        elif wanted.section is not None:
+            found.count = max(found.count - wanted.section.start, 0)
         note_count(found.count)
         self._log.finish(shard, found, found.count, has_given)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardpipes._formats.rows.row_format import RowRange, Selection
 from shardpipes._model.ledger import Flags
-from shardpipes._model.shard_slice import ShardSlice
+from shardpipes._model.shard_slice import Section, ShardSlice
 
 
 def selection_of(part: ShardSlice, count: int | None, skipped: int) -> Selection:
@@ -26,6 +26,22 @@ def selection_of(part: ShardSlice, count: int | None, skipped: int) -> Selection
     if (units, stride, part.pick, part.given) == (count, 1, None, None):
         return RowRange(least + skipped, None if most == count else most)
     return _Flagged(part.flags(count), skipped)
+
+
+class InSection:
+    """The rows of a whole file that a selection from one of its sections stands for."""
+
+    def __init__(self, selection: Selection, section: Section, count: int) -> None:
+        self._selection, self._start, self._count = selection, section.start, count
+        self.first = section.start + selection.first
+        is_to_the_end = selection.stop is None and section.start + count == section.total
+        self.stop = (
+            None if is_to_the_end else section.start + (count if selection.stop is None else selection.stop)
+        )
+
+    def among(self, start: int, stop: int) -> NDArray[np.intp]:
+        start, stop = (min(max(row - self._start, 0), self._count) for row in (start, stop))
+        return self._selection.among(start, stop) + self._start
 
 
 class _Flagged:

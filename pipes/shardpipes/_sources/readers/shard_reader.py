@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cache, partial
 from itertools import compress, count, groupby, islice
 from operator import attrgetter
@@ -13,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from shardpipes._errors import ShardError
-from shardpipes._formats.catalog import Catalog, FieldNames, PageArrays, places_in
+from shardpipes._formats.catalog import PAGE_SAMPLES, Catalog, FieldNames, PageArrays, places_in
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import IndexedRemoteShard, LocalShard, OpenedShard, SpooledShard
@@ -21,6 +22,7 @@ from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._graph.stage import Drops
 from shardpipes._io import urls
 from shardpipes._io.compaction import Compactor
+from shardpipes._io.stores import stale_index
 from shardpipes._io.urls import Shard
 from shardpipes._model.blocks import Items
 from shardpipes._model.item import Item
@@ -54,13 +56,19 @@ class ShardReader:
         self._opener = opener
         self._log = log
         self._compactor = Compactor(opener.shard_format.stored_size)
+        self._in_sections: dict[str, Future[OpenedShard]] = {}
 
     def close(self) -> None:
         self._opener.close()
 
     def start(self, first_uid: int, wanted: ShardSlice, skipped: int) -> OpenShard:
         """Begin to open a shard. Its samples, less the first `skipped`, are read when they are asked for."""
-        opening = self._opener.open(as_indexed_for(self._opener.shard_format, wanted.shard))
+        if wanted.section is None:
+            opening = self._opener.open(as_indexed_for(self._opener.shard_format, wanted.shard))
+        else:
+            if (url := wanted.shard.url) not in self._in_sections:
+                self._in_sections[url] = self._opener.open(wanted.shard, in_sections=True)
+            opening, first_uid = self._in_sections[url], first_uid + wanted.section.start
         final_count: list[int] = []
         pages = self._pages(first_uid, wanted, skipped, opening, final_count.append)
         catalog = cache(partial(self._known_catalog, opening))
@@ -79,6 +87,8 @@ class ShardReader:
             )
 
         def length() -> int | None:
+            if wanted.section is not None:
+                return wanted.shard.samples
             found = None if urls.protocol(wanted.shard.url) else catalog()
             return final_count[0] if final_count else None if found is None else found.count
 
@@ -115,7 +125,7 @@ class ShardReader:
         names, choices, given = Names(wanted.shard.url, wanted.source), wanted.choices(), False
         numbers = count()  # it ends up at the number of samples that the shard has
         with self._log.naming(names.url):
-            opened = self._opener.wait(opening)
+            opened = _section_of(self._opener.wait(opening), wanted)
             if isinstance(opened, LocalShard) and self._node.info.kind is Kind.SAMPLES:
                 pages, numbers = _references(opened, names, first_uid, choices), count(opened.catalog.count)
             elif isinstance(opened, IndexedRemoteShard) and self._node.info.kind is Kind.SAMPLES:
@@ -160,6 +170,15 @@ class ShardReader:
             rows = zip(stores.of_page(*places_in(records)), keys, numbers, records, uids, strict=False)
             for store, key, layout, record, uid in rows if choices is None else compress(rows, choices):
                 yield (uid, names.origin(key), RemoteRecord, (store, layouts[layout], record)), store.size
+
+
+def _section_of(opened: OpenedShard, wanted: ShardSlice) -> OpenedShard:
+    if wanted.section is None:
+        return opened
+    catalog, (start, total) = opened.catalog, wanted.section
+    if catalog.damage or catalog.count != total or len(catalog.pages) != -(-total // PAGE_SAMPLES):
+        raise stale_index()
+    return replace(opened, catalog=catalog.part(start, wanted.shard.samples or 0))
 
 
 def _references(opened: LocalShard, names: Names, first_uid: int, choices: Choices) -> Iterator[Items]:
