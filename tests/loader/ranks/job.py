@@ -285,6 +285,36 @@ def changed():
             dcp.save({"loader": running}, checkpoint_id=out / name)
 
 
+def language_model():
+    """Two ranks take the first steps and save. Four ranks take all steps, and then go on from that save."""
+    sources = {name: f"{data}/{name}" for name in ("web", "code")}
+    weights = sp.Schedule({0: {"web": 1}, 20: {"web": 1, "code": 2}})
+    pipe = sp.graph("text_packed", sources, weights=weights, lanes=8, length=16, batch_size=8 // world_size)
+
+    def train_from(checkpoint, steps):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(256, 8), torch.nn.Linear(8, 256))
+        running, seen = loader(pipe, workers=1, on_change="continue"), []
+        if checkpoint is not None:
+            model.load_state_dict(checkpoint["model"]), running.load_state_dict(checkpoint["loader"])
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(parallel.parameters(), lr=1)
+        for batch, _ in islice(running, steps):
+            tokens = batch["input_ids"]
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(parallel(tokens[:, :-1]).mT, tokens[:, 1:]).backward()
+            optimizer.step()
+            seen.append(tokens.tolist())
+        if world_size == 2 and rank == 0:
+            torch.save({"model": model.state_dict(), "loader": running.state_dict()}, out / "model.pt")
+        dist.barrier()
+        return {"rows": seen, "bias": model[1].bias.tolist()}
+
+    results["fresh"] = train_from(None, 4 if world_size == 2 else 9)
+    if world_size == 4:
+        results["resumed"] = train_from(torch.load(out / "model.pt"), 5)
+
+
 globals()[script]()
 report()
 dist.destroy_process_group()

@@ -67,6 +67,22 @@ def test_a_plain_loop_evaluates_each_sample_once(ranks):
     assert sorted(n for batches in of(ranks, "evaluated") for batch in batches for n in batch) == EVERY
 
 
+def test_a_language_model_gets_the_same_data_on_four_ranks_and_on_two_and_then_four(tmp_path):
+    for name in "web", "code":
+        numbered_files(
+            tmp_path / name, "jsonl", [90, 70, 80], lambda n, name=name: f"{name}{n} " * (1 + n % 4)
+        )
+    two, four = (job("language_model", ranks, tmp_path, tmp_path) for ranks in (2, 4))
+
+    def steps(ranks, case):
+        return [sorted(sum(rows, [])) for rows in zip(*(rank[case]["rows"] for rank in ranks), strict=True)]
+
+    assert steps(two, "fresh") + steps(four, "resumed") == steps(four, "fresh")
+    assert list(map(len, steps(four, "fresh"))) == [8] * 9
+    assert four[0]["resumed"]["bias"] == pytest.approx(four[0]["fresh"]["bias"], abs=1e-5)
+    assert four[0]["fresh"]["bias"] != pytest.approx(two[0]["fresh"]["bias"], abs=1e-2)
+
+
 def test_a_job_opens_each_remote_parquet_file_once_for_its_count(web, tmp_path):
     numbered_files(tmp_path, "parquet", [300, 400, 500])
 
