@@ -4,12 +4,14 @@ import json
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
+import torch
 
 import shardpipes as sp
 from changes.runs import flat, run
 from row_files import numbered_files, row_number
-from support import number, numbered_shards, ranked
+from support import epochs, number, numbered_shards, ranked
 
 SIZE = 12
 """The size of a global batch."""
@@ -88,7 +90,7 @@ def test_a_run_keeps_its_batches_on_ranks_that_divide_its_first_ones(data, name)
 def test_a_run_keeps_its_lanes_in_later_epochs_and_its_length_follows(data):
     graph = samples(sp.list_shards(data, index=True), None).map(drawn).batch
 
-    def epochs(world_size, states):
+    def two_epochs(world_size, states):
         by_rank = []
         for rank in range(world_size):
             loader = ranked(graph(SIZE // world_size), rank, world_size, uneven="pad", on_change="continue")
@@ -99,8 +101,8 @@ def test_a_run_keeps_its_lanes_in_later_epochs_and_its_length_follows(data):
 
     for steps in 5, None:
         _, states = run(graph(3), 4, None, steps, uneven="pad")
-        assert epochs(2, states) == epochs(4, states)
-        assert len(epochs(1, states)) == (35 if steps else 40)
+        assert two_epochs(2, states) == two_epochs(4, states)
+        assert len(two_epochs(1, states)) == (35 if steps else 40)
 
 
 @pytest.mark.parametrize("carry", [False, True])
@@ -121,6 +123,17 @@ def test_with_epoch_after_the_last_batch_counts_steps(data, carry):
 def test_one_rank_reads_all_lanes_and_resumes_anywhere(data, workers):
     pipe = GRAPHS["skip"](data / "000.tar", 3).batch(8)
     sp.testing.assert_resumable(pipe, resume_service=sp.MultiProcessingReadingService(workers), epochs=1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_rows_that_workers_have_stacked_are_collated_in_the_order_of_the_lanes(data, workers):
+    def row(sample):
+        n = fail_on_some(sample, np.random.default_rng())[0]
+        return {"array": np.full(3, n), "tensor": torch.full((2,), n), "key": sample["__key__"]}
+
+    rows = samples(data, 3).map(row, on_error=sp.Skip(share=1))
+    expected = rows.detshuffle(1).batch(16).collate(list).map(torch.utils.data.default_collate)
+    sp.testing.assert_same(epochs(rows.batch(16).collate(), 1, workers)[0], list(expected))
 
 
 @pytest.mark.parametrize("index", [False, True])

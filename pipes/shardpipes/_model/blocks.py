@@ -40,6 +40,12 @@ class ItemArray(Sequence[Item]):
         """Join parts that are all of this class."""
         return list(chain.from_iterable(parts))
 
+    @classmethod
+    def woven(cls, parts: Sequence[Any], places: Sequence[Any], count: int) -> Items:
+        """Merge parts that are all of this class, so that the items of each have the given places."""
+        arrays = [np.fromiter(part, object, len(part)) for part in parts]
+        return cast(Items, merged_arrays(arrays, places, count).tolist())
+
 
 class Numbered(ItemArray):
     """Items that a function makes from their numbers, such as those of a list."""
@@ -97,6 +103,24 @@ def joined(parts: Sequence[Any]) -> Any:
         return parts[0]
     kinds: set[Any] = set(map(type, parts))
     return kinds.pop().joined(parts) if len(kinds) == 1 and list not in kinds else list(chain(*parts))
+
+
+def woven(parts: list[Any], places: Sequence[slice | NDArray[np.intp]], count: int) -> Items:
+    """Merge several runs of items into one, in which those of each have the given places."""
+    if len(parts) == 1:
+        return cast(Items, parts[0])
+    kinds: set[Any] = set(map(type, parts))
+    return cast(
+        Items,
+        (kinds.pop() if len(kinds) == 1 and list not in kinds else ItemArray).woven(parts, places, count),
+    )
+
+
+def merged_arrays(arrays: Sequence[Any], places: Sequence[Any], count: int) -> NDArray[Any]:
+    merged = np.empty((count, *arrays[0].shape[1:]), arrays[0].dtype)
+    for array, place in zip(arrays, places, strict=True):
+        merged[place] = array
+    return merged
 
 
 def renumbered(items: Items, salt: int) -> Items:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardpipes._model import batch_memory, encoded_images
 
@@ -36,6 +37,12 @@ class Columns:
 
     def __getitem__(self, rows: slice) -> Columns:
         return Columns({name: column[rows] for name, column in self.fields.items()}, self.are_tuples)
+
+    def taken(self, rows: NDArray[np.intp]) -> Columns:
+        """Return these rows, with the arrays in the memory that batches are made in."""
+        return Columns(
+            {name: _rows_of(column, rows) for name, column in self.fields.items()}, self.are_tuples
+        )
 
     def where(self, is_kept: list[bool]) -> Columns:
         """Return the samples for which the mask is true. It may end early."""
@@ -118,6 +125,19 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     """Whether a tensor is an ordinary one in the CPU's memory, which a copy of its values replaces."""
     is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
     return tensor.is_cpu and tensor.layout is torch.strided and not is_special
+
+
+def _rows_of(column: Any, rows: NDArray[np.intp]) -> Any:
+    if type(column) is list:
+        return list(map(column.__getitem__, rows.tolist()))
+    shape = len(rows), *column.shape[1:]
+    if isinstance(column, torch.Tensor):
+        return torch.index_select(
+            column, 0, torch.from_numpy(rows), out=batch_memory.empty(shape, column.dtype)
+        )
+    return column.take(
+        rows, 0, batch_memory.empty_array(shape, column.dtype), mode="clip"
+    )  # it is unbuffered
 
 
 def _stack(arrays: list[Any]) -> Any:

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes._model.blocks import ItemArray, Items, Positions
+from shardpipes._model.blocks import ItemArray, Items, Positions, merged_arrays
 from shardpipes._model.item import Excluded, Form, Item, Origin
 from shardpipes._model.keyed_random import MASK, mixed
 
@@ -190,6 +190,11 @@ class References(ItemArray):
         tables, headings = widened([part.table for part in parts]), [part.headings for part in parts]
         return References(np.concatenate(tables), np.concatenate(headings))
 
+    @classmethod
+    def woven(cls, parts: Sequence[References], places: Sequence[Any], count: int) -> References:
+        tables, headings = widened([part.table for part in parts]), [part.headings for part in parts]
+        return References(merged_arrays(tables, places, count), merged_arrays(headings, places, count))
+
 
 def widened(tables: list[Table]) -> list[Table]:
     """Return the tables, each as wide as the widest."""
@@ -197,23 +202,6 @@ def widened(tables: list[Table]) -> list[Table]:
     return [
         one if one.shape[1] == width else np.pad(one, ((0, 0), (0, width - one.shape[1]))) for one in tables
     ]
-
-
-def woven(parts: list[Any], places: Sequence[slice | NDArray[np.intp]], count: int) -> Items:
-    """Merge several runs of samples into one, in which those of each have the given places."""
-    if len(parts) == 1:
-        return parts[0]  # type: ignore[no-any-return]
-    if set(map(type, parts)) != {References}:
-        return _merged([np.fromiter(part, object, len(part)) for part in parts], places, count).tolist()  # type: ignore[no-any-return]
-    tables, headings = widened([part.table for part in parts]), [part.headings for part in parts]
-    return References(_merged(tables, places, count), _merged(headings, places, count))
-
-
-def _merged(arrays: list[NDArray[Any]], places: Sequence[Any], count: int) -> NDArray[Any]:
-    merged = np.empty((count, *arrays[0].shape[1:]), arrays[0].dtype)
-    for array, place in zip(arrays, places, strict=True):
-        merged[place] = array
-    return merged
 
 
 def with_placeholders(items: Items, keys: dict[int, str]) -> Items:

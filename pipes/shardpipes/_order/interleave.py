@@ -9,10 +9,9 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from shardpipes._errors import PipeError
-from shardpipes._model.blocks import Block, Blocks, Cursor, Items
+from shardpipes._model.blocks import Block, Blocks, Cursor, Items, woven
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import MASK
-from shardpipes._model.reference_table import woven
 from shardpipes._model.shard_slice import shard_identity
 from shardpipes._model.state import Count, load_state
 from shardpipes._model.state_notes import CONTENTS, COUNTS, POSITION, STARTS, is_same_position

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardpipes._model.blocks import Block, Blocks, Cursor, StateAfter
+from shardpipes._model.blocks import Block, Blocks, Cursor, StateAfter, woven
 from shardpipes._model.item import Item, State
-from shardpipes._model.reference_table import woven
 from shardpipes._runtime.survey import ALL
 
 Numbers: TypeAlias = NDArray[np.intp]
