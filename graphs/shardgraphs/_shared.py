@@ -48,8 +48,12 @@ def _sources(urls: Any, weights: Weights) -> list[Any]:
         return [urls[name] for name in first]
     if isinstance(urls, list | tuple) and urls and not isinstance(first, Mapping):
         return list(urls)
+    problem = ""
+    if isinstance(urls, Mapping) and isinstance(first, Mapping):
+        problem = f" The sources are {list(urls)}, and the weights name {list(first)}."
+        problem += " Pass weights that change as sp.Schedule({...})." * (0 in first)
     raise sp.GraphError(
-        "Give a list of sources with a list of weights, or two dicts that have the same names."
+        f"Give a list of sources with a list of weights, or two dicts that have the same names.{problem}"
     )
 
 

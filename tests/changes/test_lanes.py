@@ -241,6 +241,35 @@ def test_lanes_that_cannot_apply_are_refused(data):
             run(samples(data, after), 1, run(samples(data, before), 1, None, 1)[1], on_change="raise")
 
 
+@pytest.mark.parametrize(
+    "follow",
+    [lambda pipe: pipe.cycle(2), lambda pipe: pipe.detshuffle(4), lambda pipe: pipe.collate().compose(iter)],
+)
+def test_a_stage_that_would_keep_the_batches_within_their_lanes_is_refused(follow):
+    with pytest.raises(sp.GraphError, match="follows the last batch.*Put it ahead of the batch"):
+        list(follow(sp.from_iterable(range(48)).sharding_filter(lanes=4).batch(8)))
+
+
+def test_a_filter_of_batches_leaves_the_global_batches_alone_and_loses_nothing_in_a_resize(data):
+    def graph(size):
+        return samples(data, 4).map(number).batch(size).filter(bool)
+
+    assert global_batches(graph, [(1, 3, 0), (2, 3, 0)])[0] == global_batches(graph, [(4, 6, 0)])[0]
+    dropped = []
+    pipe = graph(2).filter(lambda batch: batch[0] % 3 or dropped.extend(batch))
+    first, states = run(pipe, 2, None, 9, lag=4)
+    rest = flat(first, run(pipe, 3, states)[0])
+    assert len(set(rest)) == len(rest)
+    assert {*rest, *dropped} == set(range(240))
+
+
+def test_a_small_source_is_used_evenly_from_the_start(tmp_path):
+    rows = sp.graph("samples", numbered_files(tmp_path, "jsonl", [28]), lanes=64).map(row_number).cycle()
+    counts = Counter(rows.peek(3 * 64))
+    assert len(counts) == 28
+    assert max(counts.values()) <= 3 * min(counts.values())
+
+
 def test_explain_shows_where_the_lanes_end(data):
     lines = [
         line.split()[2] for line in samples(data, 4).batch(2).explain().splitlines() if line[0].isdigit()

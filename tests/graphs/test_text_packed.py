@@ -60,9 +60,17 @@ def test_token_shares_keep_to_the_weights_also_across_a_resize(sources):
     assert repeats["short"] > 10
 
 
-def test_a_source_that_has_nothing_for_a_rank_is_named(sources):
-    with pytest.raises(sp.SampleError, match=r"as many samples as there are ranks.*the source 'long'"):
-        list(ranked(sp.graph("text_packed", sources, weights=WEIGHTS, length=64), 70, 80))
+def test_a_source_that_has_nothing_for_any_rank_is_named(sources):
+    nothing = [f"{sources['long'][0].stem}/{n}" for n in range(60)]
+    long = sp.graph("samples", sources["long"]).exclude(nothing)
+    pipe = sp.graph("text_packed", sources | {"long": long}, weights=WEIGHTS, length=64)
+    with pytest.raises(sp.SampleError, match=r"gave nothing to repeat.*the source 'long'"):
+        list(islice(ranked(pipe, 70, 80), 3))
+
+
+def test_a_source_may_have_fewer_documents_than_there_are_ranks(sources):
+    pipe = sp.graph("text_packed", sources, weights=WEIGHTS, length=64)
+    assert any((batch["input_ids"] == ord("b")).any() for batch in islice(ranked(pipe, 70, 80), 3))
 
 
 def test_without_training_each_source_is_read_once(sources):

@@ -7,7 +7,7 @@ import pytest
 
 import shardpipes as sp
 from changes.runs import flat, run
-from row_files import numbered_files, row_number
+from row_files import numbered_files, parquet_bytes, row_number
 from support import ROOT, command, ranked, shrink_sections, write_tar
 
 COUNT = 60_000
@@ -103,6 +103,15 @@ def test_a_sample_draws_the_same_numbers_whether_or_not_its_file_is_cut(large):
 )
 def test_a_file_stays_whole_unless_its_list_is_only_shuffled_and_split(large, graph):
     assert graph(sp.list_shards(large["parquet"])).map(number).peek(3) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.json"])
+def test_a_table_that_is_saved_as_one_group_or_on_one_line_is_mixed_too(tmp_path, name):
+    rows = [{"text": str(n)} for n in range(COUNT)]
+    (tmp_path / name).write_bytes(parquet_bytes(rows) if name == "a.parquet" else json.dumps(rows).encode())
+    batches = list(numbers(tmp_path / name))
+    assert len({n // 1000 for n in batches[0]}) > 16
+    assert sorted(flat(batches)) == list(range(COUNT))
 
 
 def test_enough_files_stay_whole(tmp_path, monkeypatch):

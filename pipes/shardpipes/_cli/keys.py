@@ -21,7 +21,9 @@ def keys(
     state: Annotated[
         list[Path] | None,
         typer.Option(
-            exists=True, dir_okay=False, help="A checkpoint of the run, in place of the next three."
+            exists=True,
+            dir_okay=False,
+            help="A checkpoint of the run, in place of the next three. Give one for each rank if need be.",
         ),
     ] = None,
     epoch: Annotated[int | None, typer.Option(min=0, help="Default: 0.")] = None,

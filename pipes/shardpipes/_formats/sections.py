@@ -48,13 +48,14 @@ def find_sections(shards: Sequence[Shard], shard_format: ShardFormat) -> Section
 
     def seek_points(shard: Shard) -> list[int]:
         with errors_name_shard(shard), contextlib.suppress(Damage):  # the reader reports that in its place
-            return shard_format.for_shard(shard.url).seek_points(shard)
+            return shard_format.for_shard(shard.url).seek_points(shard, ENOUGH_FILES // len(shards))
         return []
 
     candidates = shards if len(shards) < ENOUGH_FILES else ()
     large = _counted({place: shard for place, shard in enumerate(candidates) if may_be_large(shard)})
     points = dict(zip(large, concurrently(seek_points, large.values()), strict=True))
-    least = max(sum(own[-1] for own in points.values() if own) // _SECTIONS, LEAST_SECTION)
+    points = {place: own for place, own in points.items() if own and own[-1] > LARGE_FILE}
+    least = max(sum(own[-1] for own in points.values()) // _SECTIONS, LEAST_SECTION)
     sizes = {
         place: [stop - start for start, stop in pairwise(_spaced(own, least))]
         for place, own in points.items()

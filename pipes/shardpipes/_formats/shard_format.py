@@ -136,8 +136,11 @@ class ShardFormat:
         """Guess the samples of a shard that has no count, if it could be cut and may have over `least`."""
         return 0
 
-    def seek_points(self, shard: Shard) -> list[int]:
-        """The numbers of the samples at which reading can start at little cost, and then their count."""
+    def seek_points(self, shard: Shard, wanted: int) -> list[int]:
+        """The numbers of the samples at which reading can start at little cost, and then their count.
+
+        To have as many as are `wanted` is worth some cost.
+        """
         count = shard.samples or 0
         return [*range(0, count, PAGE_SAMPLES), count] if shard.offsets else []
 

@@ -84,7 +84,10 @@ def position_for(pipe: Pipe, state: Any, epoch: Any, seed: Any, world_size: Any)
 
 
 def keys_in_run(pipe: Pipe, position: LoaderPosition, rank: int, step: int) -> list[str]:
-    whole_number(_NAME, "world_size", position.world_size, least=rank + 1)
+    if rank >= position.world_size:
+        raise GraphError(
+            f"there is no rank {rank} where the world_size is {position.world_size}.", stage=_NAME
+        )
     root = build(make_plan(pipe).root)
     context = position.context(rank, position.world_size, counted=info_of(pipe).counted)
     start, to_skip = _nearest_start(position, rank, step)

@@ -147,7 +147,11 @@ def _sources(state: State) -> dict[str, dict[str, int | None]]:
     sources = {}
     for of_lanes in zip(*latest_of_lane.values(), strict=True):
         names, items, tokens, repeats = zip(*of_lanes, strict=True)
-        sources[names[0]] = {"items": sum(items), "tokens": total(tokens), "repeats": min(repeats)}
+        sources[names[0]] = {
+            "items": sum(items),
+            "tokens": total(tokens),
+            "repeats": sum(repeats) // len(repeats),
+        }
     return sources
 
 

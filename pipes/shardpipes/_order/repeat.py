@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from shardpipes._errors import SampleError
@@ -15,7 +15,7 @@ from shardpipes._graph.registry import builtin
 from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.blocks import Blocks, renumbered, with_states
 from shardpipes._model.item import Item, State, Stream, reusable
-from shardpipes._model.keyed_random import digest, mix
+from shardpipes._model.keyed_random import digest, mix, permutation
 from shardpipes._model.state import Count
 from shardpipes._order.short_epochs import WithEpoch
 from shardpipes._runtime.context import Context
@@ -25,7 +25,7 @@ from shardpipes._runtime.replay_check import ReplayCheck, read_whole_input
 from shardpipes._runtime.survey import Progress, Survey
 
 _LAPS_BEFORE_ROTATING = 8
-"""Lanes keep their own shares for so many laps, which is all that most runs have."""
+"""Unless the graph names its lanes, they keep their shares for so many laps, as in the first releases."""
 
 
 @builtin
@@ -227,7 +227,9 @@ class Cycle(Operator):
         The first lap keeps the seeds as they are, so that it equals a plain pass.
         """
         salt = digest(node.salt, lap)
-        shift = lap if lap >= _LAPS_BEFORE_ROTATING and self._rotates(node, context) else 0
+        first = 1 if any(split.lanes for split in node.upstream.splits) else _LAPS_BEFORE_ROTATING
+        rotates = lap >= first and self._rotates(node, context)
+        shift = _shifts(context.world_size)[lap % context.world_size] if rotates else 0
         return salt, replace(
             context,
             rank=(context.rank + shift) % context.world_size,
@@ -264,6 +266,12 @@ class Cycle(Operator):
 
     def signature(self) -> dict[str, Any]:
         return {"count": self.laps}
+
+
+@cache
+def _shifts(lanes: int) -> list[int]:
+    """A regular step would lead all lanes whose shares are empty to the same sample."""
+    return list(map(int, permutation(lanes, lanes)))
 
 
 def _empty_lap_message(node: Node, context: Context) -> str:

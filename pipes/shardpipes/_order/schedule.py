@@ -22,13 +22,14 @@ class Schedule:
     """
 
     def __init__(self, phases: Mapping[int, Sequence[float] | Mapping[str, float]]) -> None:
-        if not isinstance(phases, Mapping) or 0 not in phases:
+        given = phases if isinstance(phases, Mapping) else {}
+        counts = {checks.whole_number("Schedule", "a count", count): one for count, one in given.items()}
+        if 0 not in counts:
             raise GraphError(
                 "it takes a dict from counts of items to weights, with the count 0 among them, as in "
                 f"{{0: [3, 1], 1_000_000: [1, 1]}}, not {phases!r:.80}.",
                 stage="Schedule",
             )
-        counts = {checks.whole_number("Schedule", "a count", count): one for count, one in phases.items()}
         self.phases: dict[int, Any] = dict(sorted(counts.items()))
         """The weights from each count on. Where they are dicts, each has all the names, in one order."""
         if len({isinstance(weights, Mapping) for weights in self.phases.values()}) > 1:

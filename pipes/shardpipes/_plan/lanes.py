@@ -28,8 +28,8 @@ def lane_counts(root: PlanNode) -> set[int]:
 def add_lanes(root: PlanNode, count: int) -> PlanNode:
     """Deal after the last stage that remembers or drops anything, so that the ranks only batch and map.
 
-    If the graph names its lanes, a `with_epoch` or `header` at its end still counts a rank's steps. An
-    endless `cycle` after the last batch then moves into the lanes.
+    If the graph names its lanes, a `with_epoch` or `header` at its end still counts a rank's steps. A
+    filter of batches stays with the rank too, and an endless `cycle` of them moves into the lanes.
     """
     later: list[PlanNode] = []
     node, cycle = root, None
@@ -37,7 +37,11 @@ def add_lanes(root: PlanNode, count: int) -> PlanNode:
         is_last = count and cycle is None and not any(one.batch for one in later)
         if is_last and node.stage.counts_laps and node.info.endless:
             cycle = node
-        elif (is_last and node.stage.keeps_first_items) or not _belongs_in_lanes(node):
+        elif (
+            (is_last and node.stage.keeps_first_items)
+            or not _belongs_in_lanes(node)
+            or (count and _drops_batches(node))
+        ):
             later.append(node if cycle is None else replace(node, info=replace(node.info, endless=True)))
         else:
             break
@@ -52,6 +56,31 @@ def add_lanes(root: PlanNode, count: int) -> PlanNode:
 
 def _belongs_in_lanes(node: PlanNode) -> bool:
     return node.has_state or bool(node.drops) or isinstance(node.stage, ExcludeStage)
+
+
+def _drops_batches(node: PlanNode) -> bool:
+    """Whether it is a filter, or a function that may skip, of the batches that a `batch` has made."""
+    return node.program is not None and not node.has_state and bool(_batch_behind(node.input))
+
+
+def _batch_behind(node: PlanNode) -> PlanNode | None:
+    """Return the `batch` whose batches a node gives, if it does."""
+    while node.inputs and node.batch is None and node.effect is not Effect.REGROUPS:
+        if not node.info.batched or (node.program is not None and node.program.fans_out):
+            return None
+        node = node.input
+    return node if node.batch is not None else None
+
+
+def stage_after_last_batch(root: PlanNode) -> PlanNode | None:
+    """In a plan that names its lanes, return any stage that makes each lane form batches of its own."""
+    node = root
+    while not isinstance(node.stage, LanesStage):
+        if node.batch is not None:
+            return None
+        node = node.input
+    batch = _batch_behind(node.input)
+    return last_with_state(node.input) if batch is not None and batch.info.split else None
 
 
 def last_with_state(node: PlanNode) -> PlanNode:

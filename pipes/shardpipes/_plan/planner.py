@@ -19,7 +19,7 @@ from shardpipes._plan.sections import cut_into_sections
 from shardpipes._plan.split import add_later_splits, choose_splits
 from shardpipes._plan.upstream import sum_up
 from shardpipes._plan.users_objects import note_users_objects
-from shardpipes._plan.validate import Problem, validate
+from shardpipes._plan.validate import Problem, batches_within_lanes, validate
 
 _WORK_ON_VALUES = Effect.COMPUTES, Effect.REGROUPS, Effect.ITERATES, Effect.OPAQUE
 
@@ -50,7 +50,10 @@ def make_plan(pipe: Pipe, target: Target = IN_PROCESS) -> Plan:
     """The target decides where the stages run and which fast paths they take, but never which items come."""
     root = nodes_of(pipe)
     problems = tuple(validate(root))
-    return Plan(planned(root, target), target, problems, tuple(sorted(info_of(pipe).device_stages)))
+    root = planned(root, target)
+    return Plan(
+        root, target, (*problems, *batches_within_lanes(root)), tuple(sorted(info_of(pipe).device_stages))
+    )
 
 
 def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:

@@ -16,7 +16,7 @@ from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.pipe import Pipe
 from shardpipes._graph.stage import Drops, Effect, ExcludeStage, ReplicateStage, SplitStage
 from shardpipes._model.keys import Files
-from shardpipes._plan.lanes import lane_counts
+from shardpipes._plan.lanes import lane_counts, stage_after_last_batch
 from shardpipes._plan.nodes import PlanNode, nodes_of
 
 
@@ -52,6 +52,15 @@ def validate(root: PlanNode) -> Iterator[Problem]:
         yield from _parts_that_overlap(node)
         if node.stage.stands_for is not None:
             yield from validate(nodes_of(node.stage.stands_for))
+
+
+def batches_within_lanes(plan: PlanNode) -> Iterator[Problem]:
+    if lane_counts(plan) and (stage := stage_after_last_batch(plan)) is not None:
+        message = (
+            "it follows the last batch, so each lane would make batches of its own, and the global batches "
+            "would depend on the number of ranks. Put it ahead of the batch, or leave out lanes."
+        )
+        yield Problem(When.ALWAYS, stage.label, message)
 
 
 def raise_problems(

@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import call
 from typing import Any
 
@@ -42,6 +42,7 @@ from shardpipes._io.stores import CHECKED_BYTES, ByteRange, Read, Store
 from shardpipes._io.urls import Shard
 from shardpipes._traffic import traffic
 
+_SMALL_GROUP = 32 << 20
 _FEW_ROWS = 32
 """A block with so few rows is mapped anew for each read, since large rows would otherwise fill the memory."""
 
@@ -109,8 +110,14 @@ class ParquetFormat(RowFormat):
             yield from groups.blocks(group, starts[group], wanted.among(*starts[group : group + 2]))
         yield Block(starts[-1])
 
-    def seek_points(self, shard: Shard) -> list[int]:
-        return _starts_of_groups(_open(open_alone(shard)))
+    def seek_points(self, shard: Shard, wanted: int) -> list[int]:
+        """To start within a group takes decoding it from its start, which pays only if it is small."""
+        starts, points = _starts_of_groups(reader := _open(open_alone(shard))), list[int]()
+        for group, (start, stop) in enumerate(pairwise(starts)):
+            is_small = reader.metadata.row_group(group).total_byte_size <= _SMALL_GROUP
+            pieces = max(wanted // (len(starts) - 1) * is_small, 1)
+            points += range(start, stop, -(-(stop - start) // pieces) or 1)
+        return [*points, starts[-1]]
 
     def catalog(self, file: ShardFile) -> Catalog:
         try:

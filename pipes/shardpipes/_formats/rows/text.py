@@ -115,9 +115,9 @@ class LinesFormat(RowFormat):
         if (shard.size or 0) <= 2 * least or (file := open_alone(shard)).size is None:
             return 0
         start = file.random_access()[0](0, CHUNK_BYTES // 8)
-        return file.size * max(start.count(b"\n"), start.count(b"\r")) // len(start)
+        return file.size * max(map(start.count, (b"\n", b"\r", b"},"))) // len(start)
 
-    def seek_points(self, shard: Shard) -> list[int]:
+    def seek_points(self, shard: Shard, wanted: int) -> list[int]:
         """Where rows are short, it pays to start within a stretch, although that is read from its start."""
         catalog = found[1] if (found := index.read_offsets(shard)) else self.catalog(open_alone(shard))
         if catalog.damage is not None:

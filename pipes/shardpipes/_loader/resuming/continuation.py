@@ -103,6 +103,10 @@ def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_st
         )
     if can_hand_over(position, pipe, ranks.world_size) and not has_added_stages:
         return Handover(position, nodes_of(pipe), pipe).to(ranks.world_size)
+    if named_lanes(pipe):
+        return started_on(
+            _with_ledger(position, nodes_of(pipe), pipe, is_resize=True), pipe, ranks.world_size
+        )
     if _prefers_a_ledger(position, pipe) and not has_added_stages:
         try:
             return started_on(

@@ -38,8 +38,12 @@ def named_lanes(pipe: Pipe) -> int:
 
 
 def can_hand_over(position: LoaderPosition, pipe: Pipe, world_size: int) -> bool:
-    fits = position.lane_count % world_size == 0
-    return bool(named_lanes(pipe)) or (fits and can_deal_lanes_again(planned(nodes_of(pipe))))
+    root = planned(nodes_of(pipe))
+    if not named_lanes(pipe):
+        return position.lane_count % world_size == 0 and can_deal_lanes_again(root)
+    # If batches may have been dropped, the steps by which a position is behind do not tell the items.
+    is_behind = any(at.steps > at.taken for at in position.rank_positions.values())
+    return not (is_behind and any(node.program and node.drops for node in _trunk(build(root))))
 
 
 def started_on(position: LoaderPosition, pipe: Pipe, world_size: int) -> LoaderPosition:
