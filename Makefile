@@ -45,7 +45,8 @@ gpu: $(VENV)/peers/.installed
 	PYTHONPATH=tests $(VENV)/peers/bin/python tests/benchmarks/gpu.py
 
 fuzz: $(VENV)/.installed-dev
-	SHARDPIPES_FUZZ_GRAPHS=$(GRAPHS) $(BIN)/pytest --hypothesis-show-statistics tests/test_random_graphs.py
+	SHARDPIPES_FUZZ_GRAPHS=$(GRAPHS) $(BIN)/pytest --hypothesis-show-statistics tests/test_random_graphs.py \
+		tests/changes/test_own_share.py
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/shards.py
 
 $(BIN)/python:

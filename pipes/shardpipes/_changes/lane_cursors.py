@@ -32,6 +32,12 @@ class LaneCursor(NamedTuple):
     """An `ItemsSeen`, perhaps with notes. `None` stands for the end of the lane."""
     given_earlier: tuple[tuple[Share, Count], ...] = ()
     """Shares that earlier ranks had given, each up to an item number, which is `ALL` for a whole share."""
+    ledger: str = ""
+    """The lane's `LaneLedger` as text, if a change has restarted any of its branches."""
+
+    @property
+    def input_state(self) -> State:
+        return take_notes(self.position)[1][1]
 
     @property
     def seen(self) -> int:
@@ -98,7 +104,8 @@ def successor(lane: int, share: Share, cursors: Iterable[LaneCursor]) -> LaneCur
         for given, end in (*cursor.given_earlier, (cursor.share, cursor.seen)):
             if end > ends.get(given, hindmost.seen):
                 ends[given] = end
-    return LaneCursor(lane, share, ItemsSeen(*take_notes(hindmost.position)[1]), tuple(ends.items()))
+    position = ItemsSeen(hindmost.seen, hindmost.input_state)
+    return LaneCursor(lane, share, position, tuple(ends.items()), hindmost.ledger)
 
 
 def progress_in_lane(source: Node, context: Context, cursors: list[LaneCursor], survey: Survey) -> Progress:

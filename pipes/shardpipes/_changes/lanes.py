@@ -11,19 +11,18 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from shardpipes._changes.lane_cursors import LaneCursor, by_lane, progress_in_lane, successor
+from shardpipes._changes.lane_cursors import EVERYTHING, LaneCursor, by_lane, progress_in_lane, successor
 from shardpipes._errors import StateError
-from shardpipes._graph.stage import exclusions_in
 from shardpipes._model.blocks import Blocks, Cursor, last_state, with_states
-from shardpipes._model.exclusions import NO_EXCLUSIONS, Exclusions
 from shardpipes._model.item import State
+from shardpipes._model.lane_ledger import lane_ledger_in
 from shardpipes._model.shares import Share
 from shardpipes._model.state import Count, ItemsSeen
-from shardpipes._plan.lanes import LanesStage, last_with_state
+from shardpipes._plan.lanes import LanesStage
 from shardpipes._runtime.compaction import compacted
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.merge import Merge, Standing
@@ -34,26 +33,10 @@ Available: TypeAlias = Callable[[LaneCursor, int], int]
 """It counts the items of a lane that follow a cursor's position, up to a limit."""
 
 
-class Stop(NamedTuple):
-    """Where a rank stood when it handed its lanes over."""
-
-    rank: Count
-    state: State
-    """Its `LanesState`."""
-    behind: Count
-    """How many items it had given beyond that state."""
-
-
 class LanesState(NamedTuple):
     cursors: tuple[LaneCursor, ...] = ()
     turns: tuple[Count, ...] = ()
     """For each cursor, how many turns it has had. The one with the fewest gives the next item."""
-    stops: tuple[Stop, ...] = ()
-    """Until a rank's first item after a handover, these say where it begins, and the fields above do not."""
-    exclusions: Exclusions = NO_EXCLUSIONS
-    """The keys that were excluded up to those stops."""
-    options: dict[str, Any] = {}  # noqa: RUF012 (it is never changed)
-    """The fields that the stage ahead of the lanes had up to those stops, where they were not today's."""
 
     def fits(self, inputs: int) -> bool:
         return len(self.cursors) == len(self.turns)
@@ -100,13 +83,13 @@ class Lanes(LanesStage, Operator):
             cursors += reader.counted_on(reader.loaded(own.state), len(own.labels), available).cursors
         lanes = sorted(by_lane(cursors).items())
         node.input.survey(
-            [progress_in_lane(node.input, first.in_lane(n), own, survey) for n, own in lanes], survey
+            [progress_in_lane(node.input, first.in_lane(own[0]), own, survey) for _, own in lanes], survey
         )
 
     def skipped(self, node: Node, context: Context, state: State, count: int) -> tuple[State, int]:
         if (reader := self.reader(node, context)) is None:
             return node.input.skipped(context, state, count)
-        start = reader.placed(reader.loaded(state))
+        start = reader.loaded(state)
         if (later := reader.skipped(start, count)) is None:
             return super().skipped(node, context, start, count)
         return later, count
@@ -123,8 +106,9 @@ class LaneReader:
     context: Context
     count: int
 
-    def in_lane(self, lane: int) -> Context:
-        return replace(self.context, rank=lane, world_size=self.count, lanes=0, dealt=(), notes={})
+    def in_lane(self, cursor: LaneCursor) -> Context:
+        context = replace(self.context, rank=cursor.lane, world_size=self.count, lanes=0, dealt=(), notes={})
+        return replace(context, lane_ledger=lane_ledger_in(cursor.ledger))
 
     def loaded(self, state: State) -> LanesState:
         if state is None and self.context.dealt:
@@ -133,45 +117,24 @@ class LaneReader:
         return start or self.node.load_state(state, LanesState())
 
     def blocks(self, state: LanesState) -> Blocks:
-        cursors, turns, *_ = self.placed(state)
+        cursors, turns = state
         source = self.node.input
         inputs = [
             compacted(self.node, blocks) if cursor.share.units > 1 else blocks
             for cursor in cursors
-            for blocks in [cursor.blocks(source, self.in_lane(cursor.lane))]
+            for blocks in [cursor.blocks(source, self.in_lane(cursor))]
         ]
 
         def state_at(at: Standing) -> State:
             moved = zip(cursors, at.states, strict=True)
-            return [(one.lane, one.share, position, one.given_earlier) for one, position in moved], at.given
+            return [(*one[:2], position, *one[3:]) for one, position in moved], at.given
 
         start = Standing(turns, tuple(cursor.position for cursor in cursors))
         yield from with_states(Merge([1] * len(cursors), 0).blocks(inputs, start), state_at)
 
-    def placed(self, state: LanesState, available: Available | None = None) -> LanesState:
-        """Return the state with its cursors where the ranks of its stops have left the lanes.
-
-        The items that they had given beyond their states are counted with `available`, or else read again.
-        """
-        if not state.stops:
-            return state
-        earlier, left = self._as_excluded_then(state)._with_options(state.options), list[LaneCursor]()
-        for _, saved, behind in state.stops:
-            old = self.node.load_state(saved, LanesState())
-            if available is None or earlier is not self:
-                left += earlier._read_on(old, behind).cursors
-            else:
-                left += self.counted_on(old, behind, available).cursors
-        lanes = by_lane(left)
-        cursors = tuple(successor(own.lane, own.share, lanes[own.lane]) for own in state.cursors)
-        for cursor in cursors if available is None else ():
-            for old_cursor in lanes[cursor.lane]:
-                old_cursor.verify(self.node.input, self.in_lane(cursor.lane))
-        return LanesState(cursors, tuple(map(_turns_before, cursors)))
-
     def counted_on(self, state: LanesState, count: int, available: Available) -> LanesState:
         """Return a state whose cursors pass over the next so many items, without reading any."""
-        cursors, turns, *_ = state = self.placed(state, available)
+        cursors, turns = state
         if not count:
             return state
         due = []
@@ -199,18 +162,18 @@ class LaneReader:
                 seen, before = (cursor := successor(lane, share, [cursors[at]])).position
                 first = int(cursor.due_before(cursor.horizon + share.units)[0])
                 end = first + (own - 1) * share.units + 1
-                after, passed = self.node.input.skipped(self.in_lane(lane), before, end - seen)
+                after, passed = self.node.input.skipped(self.in_lane(cursor), before, end - seen)
                 if passed < end - seen or first < cursor.horizon:
                     return None
-                cursors[at], turns[at] = LaneCursor(lane, share, ItemsSeen(end, after)), turns[at] + own
+                cursors[at] = LaneCursor(lane, share, ItemsSeen(end, after), ledger=cursor.ledger)
+                turns[at] += own
         return LanesState(tuple(cursors), tuple(turns))
 
     def count_after(self, survey: Survey, cursor: LaneCursor, limit: int) -> int:
-        state = successor(cursor.lane, cursor.share, [cursor]).position.input_state
-        return self.node.input.count_after(self.in_lane(cursor.lane), state, limit, survey)
+        return self.node.input.count_after(self.in_lane(cursor), cursor.input_state, limit, survey)
 
     def length_of(self, lane: int) -> int | None:
-        context = self.in_lane(lane)
+        context = self.in_lane(LaneCursor(lane, EVERYTHING))
         return context.run.once((self.node, context), partial(self.node.input.length, context))
 
     def items_left(self, cursors: Iterable[LaneCursor]) -> int | None:
@@ -221,34 +184,13 @@ class LaneReader:
             count += cursor.items_left(length)
         return count
 
-    def _read_on(self, state: LanesState, count: int) -> LanesState:
-        state = self.placed(state)
+    def read_on(self, state: LanesState, count: int) -> LanesState:
         for block in Cursor(self.blocks(state)).first(count):
             state = self.node.load_state(last_state(block), LanesState())
         return state
 
-    def _with_options(self, options: dict[str, Any]) -> LaneReader:
-        if not options:
-            return self
-        changed: Any = last_with_state(self.node.input)
-        return replace(self, node=self.node.decide({changed: {"stage": replace(changed.stage, **options)}}))
 
-    def _as_excluded_then(self, state: LanesState) -> LaneReader:
-        then, today = state.exclusions, exclusions_in(self.node.upstream.excludes)
-        if then.digest == today.digest and self.context.excluded is None:
-            return self
-        if then.keys is not None:
-            return replace(self, context=replace(self.context, excluded=frozenset(then.keys)))
-        if then.digest != today.digest and any(stop.behind for stop in state.stops):
-            raise StateError(
-                "The excluded keys have changed, and the state has a rank's position as it was some steps "
-                "before it was saved. The earlier keys were too many to save, so load a list of all ranks' "
-                "states, or resume with the earlier keys and change them between two epochs."
-            )
-        return self
-
-
-def _turns_before(cursor: LaneCursor) -> int:
+def turns_before(cursor: LaneCursor) -> int:
     """Count the items of a rank's share that lie ahead of the first one that is due."""
     due = cursor.due_before(cursor.horizon + cursor.share.units)
     return cursor.share.length(int(due[0]))

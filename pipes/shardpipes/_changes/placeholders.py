@@ -39,6 +39,7 @@ class Exclude(ExcludeStage, OneForOne):
 
 
 class DropPlaceholders(DropStage, OneForOne):
+    passes_states_on = True
     gives_blocks = True
 
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:

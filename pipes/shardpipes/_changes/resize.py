@@ -18,7 +18,7 @@ class Resize(ResizeStage, Operator):
     root: Node
     """The last node of the graph, in whose items the positions of the old ranks are counted."""
 
-    gives_blocks = True
+    gives_blocks = passes_states_on = True  # a run that has been resized is never adapted
 
     def blocks(self, node: Node, context: Context, state: State) -> Blocks:
         if not context.resizes:

@@ -26,7 +26,7 @@ from shardpipes._loader.trainers.callers import (
 from shardpipes._loader.users_objects import ObjectsInPass
 from shardpipes._migrations.states import upgraded
 from shardpipes._model.item import Origin, State
-from shardpipes._plan.fingerprint import difference, fingerprint, has_sections, without_sections
+from shardpipes._plan.fingerprint import difference, fingerprint, has_sections, without_keys
 from shardpipes._plan.validate import refuse_unsplit
 from shardpipes._runtime.context import Context
 
@@ -94,7 +94,7 @@ class PipeIterator(Iterator[Any]):
             raise StateError(f"This is not a pipe iterator's state in format version 1 to {VERSION}.")
         then, now = json.loads(state["graph"]), json.loads(self._graph)
         is_whole = not has_sections(then)  # such an epoch ends with whole files
-        if changed := difference(then, without_sections(now) if is_whole else now):
+        if changed := difference(then, without_keys(now, "sections") if is_whole else now):
             raise StateError(f"The state is from another graph or other data: {changed}.")
         if state["reader"] != self._reader_name:
             raise StateError(
@@ -107,7 +107,7 @@ class PipeIterator(Iterator[Any]):
             self._state = upgraded(self._state, self._pipe)
         context = replace(self._context, is_from_an_earlier_format=is_earlier or state["earlier format"])
         self._context = replace(context, seed=seed, epoch=epoch, counted=counted, keeps_files_whole=is_whole)
-        vars(self)["_graph"] = json.dumps(without_sections(now)) if is_whole else self._graph
+        vars(self)["_graph"] = json.dumps(without_keys(now, "sections")) if is_whole else self._graph
         if self._passes is not None:
             self._passes.note_loaded(epoch)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -85,8 +85,10 @@ class Stage:
     """The same shards, by the dataset that each belongs to."""
     changeable: ClassVar[Mapping[str, str]] = {}
     """The keys of its signature that may change within an epoch, each with the name of its field."""
-    changes_in_place: ClassVar[Set[str]] = frozenset()
-    """Those of the keys after whose change it can go on from a state that it has saved in this format."""
+    input_names: Sequence[str] = ()
+    """The names of its inputs, if inputs may be added and removed within an epoch."""
+    successors: Sequence[int | None] | None = None
+    """If it is such a stage of a saved graph, the place that each of its inputs has today, or `None`."""
     cuts_epochs: bool = False
     """Whether it makes epochs of an endless stream."""
     carries: bool = False

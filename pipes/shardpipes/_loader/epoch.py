@@ -26,7 +26,7 @@ from shardpipes._loader.users_objects import ObjectsInPass, has_own_states, own_
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import RankPosition
-from shardpipes._plan.fingerprint import fingerprint, without_sections
+from shardpipes._plan.fingerprint import INPUTS, fingerprint, without_keys
 from shardpipes._runtime.context import Context, Run
 
 _MUCH_PADDING = 0.02
@@ -84,8 +84,8 @@ def _checked_service_digest(pipe: Pipe, served: Pipe, start: LoaderPosition) -> 
 
     An epoch that is under way must continue with the digest that was saved, or this raises a `StateError`.
     """
-    stages = without_sections(fingerprint(served))
-    found = "" if stages == without_sections(fingerprint(pipe)) else f"{digest(stages):016x}"
+    stages, own = (without_keys(fingerprint(one), "sections", INPUTS) for one in (served, pipe))
+    found = "" if stages == own else f"{digest(stages):016x}"
     if start.under_way and start.service_digest not in (None, found):
         raise StateError(
             "The state was saved with a reading service that changes the graph in another way than this one "

@@ -56,10 +56,9 @@ class LoaderPosition(NamedTuple):
     @property
     def has_just_changed(self) -> bool:
         """Whether no rank has taken a step since a change, so that their number does not matter yet."""
-        is_at_start = all(at == RankPosition() for at in self.rank_positions.values())
-        return (
-            is_at_start and len(self.rank_positions) == self.world_size and bool(self.resizes or self.ledger)
-        )
+        is_whole = len(self.rank_positions) == self.world_size and not self.dealt
+        is_at_start = is_whole and all(at == RankPosition() for at in self.rank_positions.values())
+        return is_at_start and bool(self.resizes or self.ledger)
 
     def check_has(self, rank: int, world_size: int) -> None:
         """Raise if the state lacks a position that this rank needs."""

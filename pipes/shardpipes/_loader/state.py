@@ -28,6 +28,7 @@ import msgspec
 from shardpipes._errors import StateError
 from shardpipes._exec.services.distributed import Ranks
 from shardpipes._graph.pipe import Pipe, carries, pipes_in, stage_of
+from shardpipes._loader.on_demand import PositionsOnDemand
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._migrations.states import upgraded
 from shardpipes._model.exclusions import Exclusions
@@ -60,9 +61,12 @@ class StateWriter:
         self._pipe = pipe
         self._carries = carries(pipe)
         self._latest_appendix: tuple[object, _Appendix] | None = None
+        self._latest_starts: tuple[object, list[int], str] | None = None
 
     def save(self, position: LoaderPosition, ranks: Ranks, *, is_own: bool) -> dict[str, Any]:
         """Return the state for a position, where `is_own` says that it is of no use to another rank."""
+        if is_own and isinstance(position.rank_positions, PositionsOnDemand):
+            position = position._replace(rank_positions={ranks.rank: position.rank_positions[ranks.rank]})
         progress = {
             "seed": position.seed,
             "epoch": position.epoch,
@@ -87,8 +91,7 @@ class StateWriter:
         if position.lanes or position.dealt:
             fields["lanes"], fields["dealt"] = position.lanes, position.dealt
         if position.handed_over and position.under_way:
-            own = {rank: at for rank, at in position.handed_over.items() if rank in position.rank_positions}
-            fields["handed over"] = sorted(own.items())
+            fields["handed over"] = self._starts_as_text(position)
         if position.keeps_files_whole:
             fields["whole files"] = True
         if position.is_from_an_earlier_format:
@@ -114,6 +117,15 @@ class StateWriter:
             else _SHARED_KEY: f"{_checksum(record)} {record}{appendix.text}",
             "checksum": _checksum(graph),
         }
+
+    def _starts_as_text(self, position: LoaderPosition) -> str:
+        """Encode where the ranks of a position began after a handover, which is the same at every step."""
+        starts = position.handed_over
+        ranks = sorted(filter(starts.__contains__, position.rank_positions))
+        if (latest := self._latest_starts) is None or latest[0] is not starts or latest[1] != ranks:
+            latest = starts, ranks, to_text(_to_json([(rank, starts[rank]) for rank in ranks]))
+        self._latest_starts = latest
+        return latest[2]
 
     def _appendix(self, ledger: Ledger | None, part: int, parts: int) -> _Appendix:
         """Return the appendix of one of so many states that together hold all of it."""
@@ -304,6 +316,7 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
         raise ValueError("seed, epoch, step and world_size must be whole numbers")
     graphs = record.get("graphs of eras", [(None, ())] * len(record["eras"]))
     keys = record.get("excluded keys", None if "excluded" in record else ())
+    starts = json.loads(from_text(record["handed over"], str)) if "handed over" in record else ()
     return LoaderPosition(
         **numbers,
         counted=list(_SPLIT_NAMES)[list(_SPLIT_NAMES.values()).index(record["split"])],
@@ -322,7 +335,7 @@ def _parse_record(record: Mapping[str, Any]) -> LoaderPosition:
         exclusions=Exclusions(record.get("excluded", 0), None if keys is None else tuple(keys)),
         is_from_an_earlier_format=bool(record.get("earlier format")),
         keeps_files_whole=bool(record.get("whole files")),
-        handed_over={rank: RankPosition(*fields) for rank, fields in record.get("handed over", ())},
+        handed_over={rank: RankPosition(*fields) for rank, fields in starts},
         lanes=msgspec.convert(record.get("lanes", 0), Count),
         dealt=tuple(record.get("dealt", ())),
     )

@@ -10,7 +10,9 @@ Its records are found by a *scope*, a number that stands for one stage in one la
 from __future__ import annotations
 
 import base64
+import copy
 import zlib
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -134,12 +136,17 @@ class Ledger(msgspec.Struct, dict=True):
     short_epochs: dict[int, ShortEpoch] = {}
     follows_a_change: bool = False
     """Whether the graph has changed, and not only the number of ranks."""
+    branches: dict[int, list[int]] = {}
+    """For each `mux` whose inputs have changed, the numbers that seed them, and then the next free one."""
+
+    def copy(self) -> Ledger:
+        """Return a copy whose records may be replaced."""
+        return Ledger(*map(copy.copy, msgspec.structs.astuple(self)))
 
     @cached_property
     def pieces(self) -> dict[int, bytes]:
         """The bits of all pieces, by their keys."""
-        partly_given = (given for record in self.sources.values() for given in record.given.values() if given)
-        return {key: bits for given in partly_given for _, key, bits in given.pieces}
+        return with_pieces_of((given for one in self.sources.values() for given in one.given.values()), {})
 
     @cached_property
     def text(self) -> str:
@@ -151,6 +158,13 @@ class Ledger(msgspec.Struct, dict=True):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_text, (self.text, Ledger)  # this is far quicker than pickling an object for each shard
+
+
+def with_pieces_of(records: Iterable[Given | None], earlier: dict[int, bytes]) -> dict[int, bytes]:
+    """Add the pieces in some records to the bits of earlier ones, by their keys."""
+    pieces = (piece for given in records if given for piece in given.pieces)
+    added = {key: _union(bits, earlier.get(key, b"")) for _, key, bits in pieces}
+    return earlier | added if added else earlier
 
 
 def to_text(value: Any) -> str:

@@ -46,12 +46,13 @@ def combine(
     return type(pipe)(stage, (pipe, *others), info)
 
 
-def branch_salts(node: Node) -> list[int | None]:
+def branch_salts(node: Node, numbers: Sequence[int] = ()) -> list[int | None]:
     """Return a salt for each input. It keeps its order, but each after the first gets other random draws.
 
-    That is why `p.zip(p)` gives two differently augmented views of each sample.
+    That is why `p.zip(p)` gives two differently augmented views of each sample. Unless a change has
+    given the inputs other `numbers`, they go by their places.
     """
-    return [None, *(digest(node.salt, index) for index in range(1, len(node.inputs)))]
+    return [digest(node.salt, n) if n else None for n in numbers or range(len(node.inputs))]
 
 
 def in_branch(context: Context, salt: int | None) -> Context:
@@ -66,8 +67,10 @@ def salted_blocks(node: Node, salt: int | None, context: Context, state: State) 
     )
 
 
-def blocks_of_inputs(node: Node, context: Context, states: Sequence[State]) -> list[Blocks]:
-    inputs = zip(node.inputs, branch_salts(node), states, strict=True)
+def blocks_of_inputs(
+    node: Node, context: Context, states: Sequence[State], numbers: Sequence[int] = ()
+) -> list[Blocks]:
+    inputs = zip(node.inputs, branch_salts(node, numbers), states, strict=True)
     return [salted_blocks(source, salt, context, state) for source, salt, state in inputs]
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -37,6 +37,17 @@ class Measured(NamedTuple):
     shard_slice: ShardSlice
     samples: int
     error: ShardError | None = None
+    is_partial: bool = False
+    """Whether the count has stopped early, because the shard has as many samples as were asked for."""
+
+    @property
+    def length(self) -> int:
+        """How many of those samples the slice has."""
+        return self.samples if self.shard_slice.is_whole else int(self.shard_slice.flags(self.samples).sum())
+
+
+Measure: TypeAlias = Callable[[Item, int], Measured]
+"""It counts a shard's samples. It may stop once the item's slice has so many."""
 
 
 class _Visit(NamedTuple):
@@ -58,7 +69,7 @@ class Interleaving:
     """The next samples that `interleaved` gives from a state, up to a limit."""
 
     shards: Callable[[State], Stream]
-    measure: Callable[[Item], Measured]
+    measure: Measure
     width: int
     state: State
     limit: int
@@ -68,17 +79,29 @@ class Interleaving:
     def __post_init__(self) -> None:
         start = InterleaveState(OpenShards(None, (), 0, (), 0), 0)
         self._anchor, self._given = load_state(self.state, start, self.stage)
+        total = self._given + self.limit
+        self._horizon = total // (len(self._anchor.numbers) or self.width) + 1
+        self._lay_out()
+        # If slots have run empty, the others take more rounds.
+        while going_on := sum(visit.shard.is_partial for visit in self._visits):
+            if (missing := total - int(np.minimum(self._rounds, self._horizon).sum())) <= 0:
+                break
+            self._horizon += missing // going_on + 1
+            self._lay_out()
+        self._check_errors()
+
+    def _lay_out(self) -> None:
+        """Put the shards into the slots. Each is counted up to the round that `_horizon` has, at least."""
         inputs = enumerate(item for item, _ in self.shards(self._anchor.source_state))
         opened = self._open_shards(inputs)
-        self._rounds = [0] * len(opened)
+        self._rounds, self._visits = [0] * len(opened), []
         ends = [self._visit(slot, *shard) for slot, shard in enumerate(opened)]
         heapq.heapify(ends)
         # The shard that ends first is replaced first. Until the shards run out, no slot is empty.
         while ends and ends[0][0] * len(ends) + ends[0][1] < self._given + self.limit:
-            if (following := next(inputs, None)) is None:
+            if ends[0][0] > self._horizon or (following := next(inputs, None)) is None:
                 break
             heapq.heapreplace(ends, self._visit(ends[0][1], *following, 0))
-        self._check_errors()
 
     @property
     def source_state(self) -> State:
@@ -127,10 +150,9 @@ class Interleaving:
 
     def _visit(self, slot: int, number: int, item: Item, position: int) -> tuple[int, int]:
         """Put a shard into a slot. Return the round in which it has no sample left, and the slot."""
-        shard, start = self.measure(item), self._rounds[slot]
-        length = (
-            shard.samples if shard.shard_slice.is_whole else int(shard.shard_slice.flags(shard.samples).sum())
-        )
+        start = self._rounds[slot]
+        shard = self.measure(item, position + self._horizon + 1 - start)
+        length = shard.length
         if length < position:
             raise shard.error or replay_failure(self.stage)
         self._rounds[slot] += length - position
@@ -148,7 +170,7 @@ class Interleaving:
 
 def _label_of(visit: _Visit, labels: Labels, survey: Survey) -> int:
     """Return the label of a shard, from the labels of the samples that it gives in a visit."""
-    (shard_slice, count, error), is_given = visit.shard, labels == GIVEN
+    (shard_slice, count, error, is_partial), is_given = visit.shard, labels == GIVEN
     given_count, touched_count = np.count_nonzero(is_given), np.count_nonzero(labels)
     if error is None and given_count == visit.stop - visit.start:
         return GIVEN
@@ -160,7 +182,7 @@ def _label_of(visit: _Visit, labels: Labels, survey: Survey) -> int:
         numbers, among_all = shard_slice.flags(count).nonzero()[0].tolist(), np.zeros(count, bool)
         among_all[numbers[: len(samples)]] = samples
         samples = among_all
-    given = Given(to_bits(samples), count=None if error else count)
+    given = Given(to_bits(samples), count=None if error or is_partial else count)
     if touched_count > given_count:
         pieces = (
             piece._replace(sample=numbers[visit.position + at])
@@ -180,7 +202,7 @@ class Mixing:
         self,
         node: Node,
         context: Context,
-        measure: Callable[[Item], Measured],
+        measure: Measure,
         width: int,
         state: State,
         limit: int,

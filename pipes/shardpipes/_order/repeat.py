@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -17,7 +17,9 @@ from shardpipes._model.blocks import Blocks, renumbered, with_states
 from shardpipes._model.item import Item, State, Stream, reusable
 from shardpipes._model.keyed_random import digest, mix, permutation
 from shardpipes._model.state import Count
+from shardpipes._model.state_notes import take_notes
 from shardpipes._order.short_epochs import WithEpoch
+from shardpipes._runtime.change import Adapter, CannotAdapt, Change
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.node import Node, Operator, total
 from shardpipes._runtime.noted_objects import with_own_places
@@ -181,6 +183,59 @@ class Cycle(Operator):
                 for own, laps in zip(ranks, reached, strict=True)
             ]
             node.input.survey(within, survey)
+
+    def adapter(self, node: Node, earlier: Node, change: Change) -> Adapter:
+        def loaded(state: State) -> CycleState:
+            start = CycleState(_changed_laps(node, change.context)[0], None)
+            return node.load_state(take_notes(state)[1], start)
+
+        def adapted(progress: Progress, survey: Survey) -> State:
+            lap, before = loaded(progress.state)
+            return CycleState(lap, adapter(progress.at(before), survey))
+
+        try:
+            adapter = replace(change, may_restart=False).adapter(earlier.input, node.input)
+        except CannotAdapt:
+            return self._restart(node, earlier, change, loaded)
+        return adapted
+
+    def _restart(
+        self, node: Node, earlier: Node, change: Change, loaded: Callable[[State], CycleState]
+    ) -> Adapter:
+        """Restart each lap that any lane is in, since all lanes must divide a lap by the same list of shards.
+
+        A lane whose state is behind may have begun one more.
+        """
+        if self.laps is not None and change.is_behind:
+            raise CannotAdapt
+        reached = [loaded(state).lap for state in change.states]
+        unfinished, last_begun = _changed_laps(node, change.context)
+        laps = range(min(reached), max(max(reached) + change.is_behind, last_begun) + 1)
+        change.ledger.laps[change.context.scope(node.salt)] = laps[0], laps[-1]
+
+        def in_lap(context: Context, lap: int) -> Context:
+            return self._start_lap(earlier, context, lap)[1]
+
+        over = [
+            in_lap(change.context, lap).scope() for lap in range(unfinished, min(laps[0], last_begun + 1))
+        ]
+        for scope in over:
+            change.ledger.sources.pop(scope, None)
+        change = replace(change, is_endless=change.is_endless or self.laps is None)
+        restarts = [
+            replace(change, context=in_lap(change.context, lap)).restart(earlier.input, node.input)
+            for lap in laps
+        ]
+
+        def restarted(progress: Progress, survey: Survey) -> None:
+            own, before = loaded(progress.state)
+            for lap, restart in zip(laps, restarts, strict=True):
+                context = in_lap(progress.context, lap)
+                restart(Progress(context, before if lap == own else None, is_complete=lap < own), survey)
+            for scope in over:
+                (survey.lane_ledger or {}).pop(scope, None)
+
+        return restarted
 
     def count_after(self, node: Node, context: Context, state: State, limit: int, survey: Survey) -> int:
         return sum(count for _, _, count in self._laps_ahead(node, context, state, limit, survey))

@@ -12,6 +12,8 @@ from shardpipes._model.blocks import Blocks, Cursor, last_state
 from shardpipes._model.item import State
 from shardpipes._model.ledger import ShortEpoch
 from shardpipes._model.state import ItemsSeen
+from shardpipes._model.state_notes import take_notes
+from shardpipes._runtime.change import Adapter, CannotAdapt, Change, has_same_options
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.deal import counted
 from shardpipes._runtime.node import Node, Operator
@@ -89,6 +91,22 @@ class WithEpoch(Operator):
         whole = None if survey.is_resize and not self.carries else self.size * len(ranks)
         survey.ledger.short_epochs[context.scope(node.salt)] = ShortEpoch(context.epoch, left, whole)
         node.input.survey(traced, survey)
+
+    def adapter(self, node: Node, earlier: Node, change: Change) -> Adapter:
+        if self.carries or not has_same_options(earlier, node):
+            raise CannotAdapt
+
+        def loaded(state: State) -> ItemsSeen:
+            return node.load_state(take_notes(state)[1], ItemsSeen(0, None))
+
+        inner = replace(change, states=[loaded(state).input_state for state in change.states])
+        adapter = inner.adapter(earlier.input, node.input)
+
+        def adapted(progress: Progress, survey: Survey) -> State:
+            seen, before = loaded(progress.state)
+            return ItemsSeen(seen, adapter(progress.at(before), survey))
+
+        return adapted
 
     def _upstream(self, context: Context) -> Context:
         return replace(context, carries_on=True) if self.carries else context

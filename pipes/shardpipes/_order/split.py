@@ -18,15 +18,18 @@ from shardpipes._graph.stage import Effect, SplitStage
 from shardpipes._model.blocks import Block, Blocks, in_blocks
 from shardpipes._model.digests import extend_digest
 from shardpipes._model.item import Item, State, Stream
+from shardpipes._model.lane_ledger import LanePart
 from shardpipes._model.ledger import Given, to_bits
 from shardpipes._model.shard_slice import ShardSlice, carried_slice, shard_identity, slice_to_read
 from shardpipes._model.shares import Share
 from shardpipes._model.state import ItemsSeen
 from shardpipes._model.stream_info import Kind
+from shardpipes._order.kept_shards import added_shards, items_of_lane, parts_of_lane, with_given
 from shardpipes._order.repeat import Cycle
 from shardpipes._order.shard_line import make_shard_lines, share_of_laps
 from shardpipes._plan.choose import LAZY_LISTING
 from shardpipes._plan.nodes import SplitMethod
+from shardpipes._runtime.change import Change
 from shardpipes._runtime.compaction import compacted
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.deal import Hand, deal_by_number, gathered, own_count_after
@@ -103,6 +106,12 @@ class Split(SplitStage, Operator):
 
     def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
         unsplit = _unsplit(ranks[0].context)
+        if survey.lane_ledger is not None:
+            survey.lane_ledger[unsplit.scope()] = self._parts_of_lane(node, ranks[0], survey)
+            return None
+        if unsplit.scope() in unsplit.lane_ledger:
+            parts = (part for own in ranks for part in self._parts_of_lane(node, own, survey))
+            return node.input.survey([Progress(with_given(unsplit, parts))], survey)
         if node.split is SplitMethod.CUT_SHARDS:
             return node.input.survey([self._gather_shards(node, ranks, survey)], survey)
         for own in ranks if node.depends_on_functions else ():
@@ -128,13 +137,25 @@ class Split(SplitStage, Operator):
             raise CannotSurvey("its list of shards is too long. Cycle after the split.", stage=node.label)
         parts: defaultdict[object, list[tuple[Item, int]]] = defaultdict(list)
         for own in ranks:
-            items = list(self._own_shards(node, own.context))
-            labels = own.labels_from(len(items) if own.is_complete else node.load_state(own.state, 0))
-            for item, label in zip(items, padded(labels, len(items)).tolist(), strict=True):
+            for item, label in self._labelled(node, own):
                 parts[_whole_of(item)].append((item, label))
         return Progress(unsplit).at(
             None, [_joined(parts[_whole_of(item)], survey) for item, _ in node.input.run(unsplit)]
         )
+
+    def _labelled(self, node: Node, own: Progress) -> list[tuple[Item, int]]:
+        items = list(self._own_shards(node, own.context))
+        labels = own.labels_from(len(items) if own.is_complete else node.load_state(own.state, 0))
+        return list(zip(items, padded(labels, len(items)).tolist(), strict=True))
+
+    def _parts_of_lane(self, node: Node, own: Progress, survey: Survey) -> list[LanePart]:
+        return parts_of_lane(own.context, self._labelled(node, own), survey)
+
+    def shards_added_since(
+        self, earlier: Node, node: Node, change: Change
+    ) -> Callable[[Context, Survey], None]:
+        """Return a function that gives a lane which has been surveyed its share of the new shards."""
+        return added_shards(earlier.input, node.input, replace(change, context=_unsplit(change.context)))
 
     def _deal_items(self, node: Node, context: Context, state: State) -> Blocks:
         """Deal the items to the ranks in turn."""
@@ -181,6 +202,8 @@ class Split(SplitStage, Operator):
         After a change, those that have been begun come first. Otherwise each change would leave more shards
         half read, and the ledger would grow.
         """
+        if context.scope() in context.lane_ledger:
+            return items_of_lane(node.input, _unsplit(context))
         shards = self._stretch_of_shards(node, context)
         return shards if context.ledger is None else iter(sorted(shards, key=_is_not_begun))
 

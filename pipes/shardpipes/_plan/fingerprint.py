@@ -10,6 +10,9 @@ from shardpipes._graph.stage import Effect
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits, splits_ahead_of
 
+INPUTS = "sources"
+"""The parameter with the name of each input and its number of entries. It is never a change by itself."""
+
 _ANY_READER = "*"
 _UNLESS_RECORDED: dict[tuple[str, str], Any] = {
     (_ANY_READER, "sections"): "",
@@ -66,8 +69,11 @@ def recorded_nodes(root: PlanNode, *, alone: bool) -> list[tuple[PlanNode, list[
     return entries[::-1]
 
 
-def _decisions(node: PlanNode) -> dict[str, str]:
-    """What the planner has decided for this node that affects the order of its items."""
+def _decisions(node: PlanNode) -> dict[str, Any]:
+    """What a resume must know about the node's place in the graph."""
+    if names := node.stage.input_names:
+        counts = (len(recorded_nodes(source, alone=False)) for source in node.inputs)
+        return {INPUTS: [list(pair) for pair in zip(names, counts, strict=True)]}
     methods = [split.split.value for split in splits_ahead_of(node) if split.split]
     return {"split of the shards": ", ".join(methods)} if node.effect is Effect.READS else {}
 
@@ -87,8 +93,8 @@ def has_sections(stages: list[list[Any]]) -> bool:
     return any("sections" in parameters for _, parameters in stages)
 
 
-def without_sections(stages: list[list[Any]]) -> list[list[Any]]:
-    return [[name, {key: value for key, value in own.items() if key != "sections"}] for name, own in stages]
+def without_keys(stages: list[list[Any]], *keys: str) -> list[list[Any]]:
+    return [[name, {key: value for key, value in own.items() if key not in keys}] for name, own in stages]
 
 
 def difference(saved: list[list[Any]], current: list[list[Any]]) -> str | None:
@@ -114,7 +120,7 @@ def changed_keys(then: list[Any], now: list[Any]) -> dict[str, Any]:
     implied = {key: value for (stage, key), value in _UNLESS_RECORDED.items() if stage in (name, _ANY_READER)}
     after = {key: value for key, value in implied.items() if key in before} | after
     earlier = {key: before.get(key, implied.get(key, value)) for key, value in after.items()}
-    return {key: value for key, value in earlier.items() if value != after[key]}
+    return {key: value for key, value in earlier.items() if value != after[key] and key != INPUTS}
 
 
 def describe(now: list[Any], key: str, earlier: Any) -> str:

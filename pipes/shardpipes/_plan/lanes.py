@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage, ReplicateStage, SplitStage, Stage
 from shardpipes._plan.nodes import PlanNode
@@ -16,6 +17,9 @@ class LanesStage(Stage):
     """The number of lanes that the graph names, or 0 if it is that of the ranks with which the run began."""
     name = "lanes"
     behaviour = Behaviour(Effect.PASSES)
+
+    def signature(self) -> dict[str, Any]:
+        return {"count": self.count} if self.count else {}
 
 
 def lane_counts(root: PlanNode) -> set[int]:

@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 from shardpipes._model.blank_lines import BlankLines
 from shardpipes._model.item import Origin, State
 from shardpipes._model.keyed_random import digest
-from shardpipes._model.ledger import Ledger
+from shardpipes._model.lane_ledger import LaneLedger
+from shardpipes._model.ledger import Ledger, with_pieces_of
 from shardpipes._model.state import ResizeRecord
 from shardpipes._model.state_notes import take_notes
 from shardpipes._plan.program import ProgramKey
@@ -191,6 +192,8 @@ class Context:
     """The earlier parts of this epoch that ran on other numbers of ranks, from the oldest."""
     ledger: Ledger | None = field(default=None, compare=False)
     """What had been given of this epoch when the run was changed, and is therefore left out."""
+    lane_ledger: LaneLedger = field(default_factory=dict, compare=False)
+    """The shards that this lane has kept through changes. They take the place of its usual share."""
     carries_on: bool = field(default=False, compare=False)
     """Whether the stream goes on from epoch to epoch, so that its seeds must not depend on the epoch."""
     passes_before: int | None = field(default=None, compare=False)
@@ -227,7 +230,12 @@ class Context:
 
     def for_all_data(self) -> Context:
         """The context of a single rank that reads the whole epoch."""
-        return replace(self, rank=0, world_size=1, lanes=0, dealt=(), resizes=(), ledger=None)
+        return replace(self, rank=0, world_size=1, lanes=0, dealt=(), resizes=(), ledger=None, lane_ledger={})
+
+    def pieces(self) -> dict[int, bytes]:
+        """Return the bits of all pieces that were given before the run was changed, by their keys."""
+        own = (part.given for parts in self.lane_ledger.values() for part in parts)
+        return with_pieces_of(own, self.ledger.pieces) if self.ledger else {}
 
     def is_whole_pass(self, state: State) -> bool:
         """Whether a stage that starts from this state sees all of its input."""

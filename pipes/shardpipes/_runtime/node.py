@@ -12,6 +12,7 @@ from shardpipes._model.blocks import Blocks, Cursor, in_blocks, last_state, one_
 from shardpipes._model.item import State, Stream
 from shardpipes._model.state import load_state
 from shardpipes._plan.nodes import PlanNode
+from shardpipes._runtime.change import Adapter, Change, has_same_options
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.survey import GIVEN, CannotSurvey, Progress, Survey
 
@@ -23,6 +24,8 @@ class Operator(Stage):
 
     gives_blocks = False
     """Whether it defines `blocks` in place of `run`. Any stage may ask its input for either."""
+    passes_states_on = False
+    """Whether its state is that of its input, although the plan counts it among the stages with one."""
 
     def run(self, node: Node, context: Context, state: State) -> Stream:
         """Give the items that follow `state`, each with the state after it. `None` stands for the start."""
@@ -56,6 +59,12 @@ class Operator(Stage):
     def survey(self, node: Node, ranks: list[Progress], survey: Survey) -> None:
         """Pass what each rank has given of this stage's items on to its inputs. See `survey.py`."""
         node.input.survey(ranks, survey)
+
+    def adapter(self, node: Node, earlier: Node, change: Change) -> Adapter:
+        """Say how a lane goes on after a change in this stage or ahead of it. See `change.py`."""
+        if not has_same_options(earlier, node) or (node.has_state and not self.passes_states_on):
+            return change.restart(earlier, node)
+        return change.adapter(earlier.input, node.input)
 
     def check_surveyable(self, node: Node) -> None:
         """Raise if this stage or one ahead of it has no survey, before any work is spent on one."""

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from shardpipes._errors import StateError
 from shardpipes._model.item import State
+from shardpipes._model.lane_ledger import LaneLedger
 from shardpipes._model.ledger import Given, Ledger
 from shardpipes._runtime.context import Context
 
@@ -66,6 +67,8 @@ class Survey:
     is_resize: bool = False
     """Whether only the number of ranks has changed."""
     ledger: Ledger = field(default_factory=Ledger)
+    lane_ledger: LaneLedger | None = None
+    """If the survey is of one lane, its splits write here, and it does not go on to the sources."""
     reading_orders: dict[object, Any] = field(default_factory=dict)
     """A reader keeps here what it has worked out for counting, because it needs the same for tracing."""
     _partly_given: list[Given] = field(default_factory=list)

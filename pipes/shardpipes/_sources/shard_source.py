@@ -7,11 +7,13 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from shardpipes._graph.stage import Behaviour, Effect
+from shardpipes._io.urls import Shard
 from shardpipes._model.item import Item, State, Stream
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.ledger import Given, Numbering, SourceRecord
 from shardpipes._model.shard_slice import ShardSlice, carried_slice
 from shardpipes._model.shard_table import Dataset, ShardTable, match
+from shardpipes._runtime.change import CannotAdapt, Change
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.node import Node, Operator
 from shardpipes._runtime.survey import GIVEN, CannotSurvey, Progress, Survey, not_split
@@ -98,6 +100,23 @@ class ShardSource(Operator):
             record = _renumbered(record, self._numberings(record), self.succession)
         survey.ledger.sources[own.context.scope()] = record
 
+    def note_change(self, node: Node, change: Change) -> None:
+        """Number today's shards in the ledger, for lanes that each keep what they have of them."""
+        context, removed = change.context, list[Shard]()
+        for dataset, successor in zip(self.datasets, self.succession.successors if self.succession else ()):  # noqa: B905
+            removed += [
+                one for one, place in zip(dataset.shards, successor.places, strict=True) if place is None
+            ]
+            if successor.rewritten:
+                raise CannotAdapt
+        self.survey(node, [Progress(context)], Survey(ledger=change.ledger))
+        records = source_record(context), change.ledger.sources[context.scope()]
+        before, after = (sum(len(numbering.shards) for _, numbering in one.removed) for one in records)
+        if after < before + len(removed):  # a shard is back, and only its lanes know what it has left
+            raise CannotAdapt
+        if not change.is_endless:
+            change.removed_shares.append(_size_of(removed) / max(_size_of(self.shards), 1))
+
     def _check_rewritten(
         self, node: Node, context: Context, record: SourceRecord, succession: Succession
     ) -> None:
@@ -114,6 +133,10 @@ class ShardSource(Operator):
                     "nothing says which of today's those are. Leave it out for the rest of this epoch.",
                     stage=node.label,
                 )
+
+
+def _size_of(shards: Sequence[Shard]) -> int:
+    return sum(shard.size or 1 for shard in shards)
 
 
 def source_record(context: Context) -> SourceRecord:

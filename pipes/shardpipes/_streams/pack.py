@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count, islice, tee
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -18,16 +18,18 @@ from shardpipes._graph.registry import builtin
 from shardpipes._model.digests import item_identity
 from shardpipes._model.item import Item, Origin, State, locate
 from shardpipes._model.keyed_random import MASK, digest, mix, permuted
-from shardpipes._model.ledger import Given, Piece, to_bits, to_flags
+from shardpipes._model.ledger import Flags, Given, Piece, to_bits, to_flags
 from shardpipes._model.origins import made_of
 from shardpipes._model.packed_rows import PackedRow, RowParts
-from shardpipes._model.state import PartlyGiven
+from shardpipes._model.state import Count, PartlyGiven
+from shardpipes._model.state_notes import note_name, take_notes, with_notes
 from shardpipes._model.stream_info import Kind
+from shardpipes._runtime.change import Adapter, Change, differs
 from shardpipes._runtime.context import Context
 from shardpipes._runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._runtime.node import Node
 from shardpipes._runtime.replay_check import ReplayCheck
-from shardpipes._runtime.survey import NOT_GIVEN, Survey
+from shardpipes._runtime.survey import NOT_GIVEN, Progress, Survey
 from shardpipes._streams.best_fit import best_fit
 from shardpipes._streams.documents import Tokens, checked_fields, token_sequence, with_fields
 from shardpipes._streams.regroup import Group, Groups, Inputs, Regrouper
@@ -35,7 +37,7 @@ from shardpipes._streams.windows import windows
 from shardpipes._transforms.fields import find_field
 
 _OVERLONG = "split", "truncate", "drop", "raise"
-_MIXED = "mixed"
+_MIXED, _LAYOUTS = "mixed", "layouts"
 _LONG_ROWS, _DILUTION, _MOST_TOKENS_TO_MIX = 4, 16, 1 << 24
 """A document of more than four rows is shuffled among 16 times its tokens."""
 _DROPPED = np.zeros(0, np.int64)
@@ -99,6 +101,14 @@ def pack(
     return add_stage(pipe, stage, kind=Kind.UNKNOWN, batched=False)
 
 
+class _Layout(NamedTuple):
+    """Options under which a window has been packed, with the rows that have been given since they changed."""
+
+    size: Count
+    window: int | None
+    given: Count = 0
+
+
 @dataclass
 class _Pack(Regrouper[Tokens]):
     """Packs tokens into rows of `size`. `window` is `None` for the method `"concat"`."""
@@ -120,28 +130,103 @@ class _Pack(Regrouper[Tokens]):
         self._paddings = {"labels": -100} | (self.fields or {})
 
     def groups(self, node: Node, context: Context, state: State, inputs: Inputs[Tokens]) -> Groups:
-        documents, stretches = _guarded(node, context, state, inputs), _stretches(node, context)
-        start, check = node.load_state(state, PartlyGiven(None, 0)), ReplayCheck.of(node, context)
+        documents, start = (
+            _guarded(node, context, state, inputs),
+            node.load_state(state, PartlyGiven(None, 0)),
+        )
+        if (layouts := context.notes.get(note_name(_LAYOUTS, node.salt))) is None:
+            return self._rows(node, context, start, documents)
+        return self._rows_after_a_change(node, context, start, documents, layouts)
+
+    def adapter(self, node: Node, earlier: Node, change: Change) -> Adapter:
+        """With another length or window, the documents that it held need only be laid out again."""
+        then = cast(_Pack, earlier.stage)
+        has_same_documents = self.overlong == "split" and not differs(earlier.input, node.input)
+        if not has_same_documents or (then.window is None) != (self.window is None):
+            return change.restart(earlier, node)
+
+        def adapted(progress: Progress, _: Survey) -> State:
+            notes, position = take_notes(progress.state)
+            layouts = notes.get(name := note_name(_LAYOUTS, node.salt), [_Layout(then.size, then.window)])
+            return position and with_notes(
+                position, notes | {name: [*layouts, _Layout(self.size, self.window)]}
+            )
+
+        return adapted
+
+    def _rows(self, node: Node, context: Context, start: PartlyGiven, documents: Inputs[Tokens]) -> Groups:
         if self.window is None:
             return chain.from_iterable(self._mixed_rows(node, context, documents, start))
-        work = partial(self._best_fit, node.salt, stretches)
+        work = partial(self._best_fit, node.salt, _stretches(node, context))
+        check = ReplayCheck.of(node, context)
         return windows(partial(self._next_window, context, documents), work, start, check, len)
+
+    def _rows_after_a_change(
+        self, node: Node, context: Context, start: PartlyGiven, inputs: Inputs[Tokens], layouts: list[Any]
+    ) -> Groups:
+        """Form the rows that were under way as they were, and give what is left of them in today's layout."""
+        first, *later = (node.load_state(one, _Layout(0, None)) for one in layouts)
+        names = (note_name(kind, node.salt) for kind in ("check", _MIXED))
+        before = after = with_notes(
+            start, {name: context.notes[name] for name in names if name in context.notes}
+        )
+        documents, rows = list[tuple[Item, Tokens, State]](), list[Group]()
+        noted = (documents.append(one) or one for one in inputs)  # type: ignore[func-returns-value]
+        earlier = self._laid_out(first)._rows(node, context, start, noted)
+        while self._is_within_a_window(node, after):
+            row, after = next(earlier)
+            rows.append(row)
+        for layout in later if rows else ():
+            rows = self._laid_out(layout)._packed_again(node, context, documents, rows)[layout.given :]
+        for given, row in enumerate(rows, later[-1].given + 1):
+            note = {note_name(_LAYOUTS, node.salt): [first, *later[:-1], later[-1]._replace(given=given)]}
+            yield row, after if row is rows[-1] else with_notes(before, note)
+        context, start = replace(context, notes={}).with_notes_of(after)
+        cut_document = documents[-1:] if start.given else []
+        del documents[:], rows[:]
+        yield from self._rows(node, context, start, chain(cut_document, inputs))
+
+    def _laid_out(self, layout: _Layout) -> _Pack:
+        return replace(self, size=layout.size, window=layout.window)
+
+    def _is_within_a_window(self, node: Node, state: State) -> bool:
+        notes, position = take_notes(state)
+        return bool(position.given) if self.window else note_name(_MIXED, node.salt) in notes
+
+    def _packed_again(
+        self, node: Node, context: Context, documents: list[tuple[Item, Tokens, State]], rows: list[Group]
+    ) -> list[Group]:
+        """Pack the tokens that some rows have of these documents."""
+        given = {item[0]: np.ones(len(tokens), bool) for item, tokens, _ in documents}
+        for uid, _, start, tokens in chain.from_iterable(rows):
+            given[uid][start : start + len(tokens)] = False
+
+        def stretches(uid: int, _: int) -> list[tuple[int, int]]:
+            return _stretches_between(given[uid])
+
+        if self.window is not None:
+            return self._best_fit(node.salt, stretches, [one[:2] for one in documents])
+        unchecked = ReplayCheck(node.label, node.salt, replace(context, notes={}))
+        packed = self._concatenate(iter(documents), stretches, PartlyGiven(None, 0), unchecked)
+        return permuted([row for row, _ in packed], node.salt)
 
     def input_state(self, node: Node, state: State) -> State:
         return node.load_state(state, PartlyGiven(None, 0)).input_state
 
     def held(self, node: Node, context: Context, state: State, inputs: Inputs[Tokens]) -> Inputs[Tokens]:
-        start = node.load_state(state, PartlyGiven(None, 0))
+        start, stage = node.load_state(state, PartlyGiven(None, 0)), self
+        if layouts := context.notes.get(note_name(_LAYOUTS, node.salt)):
+            stage = self._laid_out(node.load_state(layouts[0], _Layout(0, None)))
         if ReplayCheck(node.label, node.salt, context, _MIXED).saved is not None:
             ahead, again = tee(inputs)
             counter = count()
             next(
-                self._mixed_rows(node, context, (one for one, _ in zip(ahead, counter, strict=False)), start)
+                stage._mixed_rows(node, context, (one for one, _ in zip(ahead, counter, strict=False)), start)
             )
             return islice(again, next(counter))
         if not start.given:
             return iter(())
-        return islice(inputs, 1) if self.window is None else self._next_window(context, inputs)
+        return islice(inputs, 1) if self.window is None else stage._next_window(context, inputs)
 
     def label_of_unfinished(
         self, node: Node, context: Context, item: Item, measurement: Tokens, waiting: Group, survey: Survey
@@ -295,12 +380,16 @@ def _guarded(node: Node, context: Context, state: State, documents: Inputs[Token
 
 def _stretches(node: Node, context: Context) -> _Stretches:
     """A document is one stretch, unless some of its tokens were given before the run was changed."""
-    pieces, scope = context.ledger.pieces if context.ledger else {}, context.scope(node.salt)
+    pieces, scope = context.pieces(), context.scope(node.salt)
 
     def stretches(uid: int, length: int) -> list[tuple[int, int]]:
         if not pieces or (bits := pieces.get(uid + scope & MASK)) is None:
             return [(0, length)]
-        edges = np.diff(to_flags(bits, length), prepend=True, append=True).nonzero()[0].tolist()
-        return list(zip(edges[::2], edges[1::2], strict=True))
+        return _stretches_between(to_flags(bits, length))
 
     return stretches
+
+
+def _stretches_between(is_given: Flags) -> list[tuple[int, int]]:
+    edges = np.diff(is_given, prepend=True, append=True).nonzero()[0].tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))

@@ -59,7 +59,7 @@ class FanOut:
 
 def new_outputs(program: Program, context: Context) -> Callable[[Item], bool]:
     """Return the test that leaves out the outputs which were given before the run was changed."""
-    if not program.fans_out or context.ledger is None or not (pieces := context.ledger.pieces):
+    if not program.fans_out or not (pieces := context.pieces()):
         return bool
     scope = context.scope(_first_fan_out(program).salt)
 

@@ -8,6 +8,7 @@ from collections import deque
 
 from shardpipes._errors import WorkerError
 from shardpipes._exec.services.distributed import Ranks
+from shardpipes._loader.on_demand import PositionsOnDemand
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks.rank_store import rank_store_of
 from shardpipes._loader.users_objects import has_own_states
@@ -39,6 +40,7 @@ class PositionExchange:
             start.resizes,
             start.ledger and start.ledger.digest,
             start.dealt,
+            start.step if start.dealt else 0,
         )
         self._start_positions = start.rank_positions
         self._recent: deque[RankPosition] = deque(maxlen=_POSITIONS_KEPT)
@@ -46,6 +48,10 @@ class PositionExchange:
         self._next_publication = 0.0
         self._first: list[RankPosition] = []
         self._wait_until: float | None = None
+        if isinstance(start.rank_positions, PositionsOnDemand):
+            with contextlib.suppress(WorkerError):
+                own = [self._pass_digest, start.rank_positions[ranks.rank]]
+                self._store.put(f"{self._prefix}/starts/{ranks.rank}", own)
 
     def publish(self, position: RankPosition, *, at_once: bool = False) -> bool:
         """Publish the position unless it is too soon after the last one, and return whether it was time."""
@@ -72,11 +78,21 @@ class PositionExchange:
             positions = self._published(own)
         return positions
 
+    def _learn_starts(self) -> None:
+        """Take the other ranks' word for where they began, which would be costly to work out here."""
+        starts = self._start_positions
+        if isinstance(starts, PositionsOnDemand) and len(starts.known) < len(starts):
+            published = self._store.values_by_rank(f"{self._prefix}/starts", len(starts))
+            for rank, (pass_digest, fields) in published.items():
+                if pass_digest == self._pass_digest:
+                    starts.known.setdefault(rank, RankPosition(*fields))
+
     def _published(self, own: RankPosition) -> dict[int, RankPosition]:
         published = {}
         # If the store has gone, older positions are used. The state is then slower to resume, but exact.
         with contextlib.suppress(WorkerError):
             published = self._store.values_by_rank(self._prefix, self._ranks.world_size)
+            self._learn_starts()
         positions = {}
         for rank in range(self._ranks.world_size):
             known = [RankPosition(), self._start_positions.get(rank, RankPosition())]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from shardpipes._formats.registry import format_of
 from shardpipes._graph.pipe import Pipe, info_of
 from shardpipes._graph.stage import Effect
 from shardpipes._io.urls import common_folder
+from shardpipes._loader.resuming.pairing import SHARD_SOURCES, Entry, OtherInputs, paired, with_earlier_inputs
 from shardpipes._loader.resuming.shards import compare_shards
 from shardpipes._loader.state import SavedState
 from shardpipes._model.keyed_random import digest
@@ -21,15 +23,13 @@ from shardpipes._plan.fingerprint import (
     describe,
     recorded_nodes,
     stage_names,
-    without_sections,
+    without_keys,
 )
 from shardpipes._plan.nodes import PlanNode, nodes_of
 from shardpipes._plan.split import choose_splits
 from shardpipes._sources.list_shards import ListShards
 from shardpipes._sources.mix import Mix
 from shardpipes._sources.shard_source import ShardSource
-
-_SHARD_SOURCES = ListShards.name, Mix.name
 
 
 @dataclass
@@ -50,37 +50,74 @@ class Comparison:
     """The nodes of today's graph that have changed, each with the fields that it had."""
 
     def __post_init__(self) -> None:
+        self._surplus: Counter[PlanNode] = Counter()
         self._root = choose_splits(nodes_of(self.pipe))
         nodes, stages = zip(*recorded_nodes(self._root, alone=True), strict=True)
         is_in_epoch = self.saved.position.under_way
         before, after = self.saved.graph, list(stages) if is_in_epoch else between_epochs(list(stages))
         if self.saved.position.keeps_files_whole or not is_in_epoch:
-            before, after = without_sections(before), without_sections(after)
-        if _kinds(before) != _kinds(after):
+            before, after = without_keys(before, "sections"), without_keys(after, "sections")
+        tables = iter(self.saved.shard_tables() or ())
+        earlier = [
+            Entry(name, own, next(tables, None) if name in SHARD_SOURCES else None) for name, own in before
+        ]
+        pairs = paired(
+            earlier, [Entry(name, own, node) for (name, own), node in zip(after, nodes, strict=True)]
+        )
+        if pairs is None:
             self.changes.append(f"its stages were {stage_names(before)}, and are now {stage_names(after)}")
             self.obstacles += ["stages may not be added, removed or moved within an epoch."] * is_in_epoch
             return
-        tables = iter(self.saved.shard_tables() or ())
-        for node, then, now in zip(nodes, before, after, strict=True):
+        for then, now, inputs in pairs:
+            node, entries = now.subject, (list(then[:2]), list(now[:2]))
             if isinstance(node.stage, ShardSource):
-                self._compare_source(node, then, now, next(tables, None))
+                self._compare_source(node, *entries, then.subject)
             else:
-                self._compare_options(node, then, now)
+                self._compare_options(node, *entries, inputs)
 
     def saved_graph(self) -> PlanNode:
         """Return the graph as it was saved, with today's functions."""
-        return self._root.decide(self.changed_nodes).transform(_described_anew)
+        graph = self._root.decide(self.changed_nodes).transform(with_earlier_inputs)
+        return graph.transform(_described_anew)
 
-    def _compare_options(self, node: PlanNode, then: list[Any], now: list[Any]) -> None:
-        if not (changed := changed_keys(then, now)):
-            return
-        self.changes += [describe(now, key, earlier) for key, earlier in changed.items()]
+    def _compare_options(
+        self, node: PlanNode, then: list[Any], now: list[Any], inputs: OtherInputs | None
+    ) -> None:
         stage: Any = node.stage
+        changed = changed_keys(then, now)
+        self.changes += [describe(now, key, earlier) for key, earlier in changed.items()]
+        if inputs is not None:
+            self.changes += inputs.description
+            stage = replace(
+                stage, input_names=inputs.names, successors=inputs.places, inputs_today=len(node.inputs)
+            )
+            self._keep_later_salts(node, inputs)
+        elif not changed:
+            return
         if not (fixed := [key for key in changed if not stage.may_change(key, changed[key])]):
             earlier = replace(stage, **{stage.changeable[key]: value for key, value in changed.items()})
-            self.changed_nodes[node] = {"stage": earlier}
+            self.changed_nodes.setdefault(node, {})["stage"] = earlier
         elif self.saved.position.under_way:
             self.obstacles.append(f"{stage.name}'s {fixed[0]} may not change within an epoch.")
+
+    def _keep_later_salts(self, mux: PlanNode, inputs: OtherInputs) -> None:
+        """A stage's salt goes by the number of its namesakes upstream, which other inputs may change."""
+        upstream = {one.stage.name for source in mux.inputs for one in source.walk()} | inputs.surplus.keys()
+        for node in self._root.walk():
+            name = node.stage.name
+            if name not in upstream or mux not in node.walk():
+                continue
+            if node.stage.is_a_shuffle:
+                self._surplus[node] += inputs.surplus[name]
+                count = sum(one.stage.name == name for one in node.walk()) + self._surplus[node]
+                self.changed_nodes.setdefault(node, {})["salt"] = digest(name, count)
+            elif self.saved.position.under_way and (
+                node.drops or (node.stage.signature() is not None and not node.batch)
+            ):
+                self.obstacles.append(
+                    f"sources may not be added or removed within an epoch, where {name} is both in a source "
+                    "and after it. Give a source the weight 0 instead."
+                )
 
     def _compare_source(
         self, node: PlanNode, then: list[Any], now: list[Any], tables: list[ShardTable] | None
@@ -153,11 +190,6 @@ def _has_other_sources(tables: list[ShardTable] | None, datasets: Sequence[Datas
         or (table.name_digest != digest(one.name) and not match(table, one).found)
         for table, one in zip(tables or (), datasets, strict=False)
     )
-
-
-def _kinds(stages: list[list[Any]]) -> list[str]:
-    """Return the names of the stages, where a list of shards may have become a mixture or the reverse."""
-    return [_SHARD_SOURCES[0] if name in _SHARD_SOURCES else name for name, _ in stages]
 
 
 def _described_anew(node: PlanNode) -> PlanNode:

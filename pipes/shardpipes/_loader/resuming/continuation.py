@@ -27,7 +27,6 @@ from shardpipes._loader.resuming.handover import (
     Handover,
     batches_after_lanes,
     can_hand_over,
-    earlier_options,
     named_lanes,
     started_on,
 )
@@ -46,6 +45,7 @@ from shardpipes._order.recent_counts import noted_counts
 from shardpipes._plan.nodes import PlanNode, SplitMethod, nodes_of
 from shardpipes._plan.planner import planned
 from shardpipes._plan.split import ResizeStage
+from shardpipes._runtime.change import CannotAdapt
 from shardpipes._runtime.context import Run, Trial, log
 from shardpipes._runtime.survey import GIVEN, CannotSurvey, Progress, Survey
 
@@ -125,7 +125,9 @@ def on_ranks(position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, has_added_st
     return _with_record(position, nodes_of(pipe), pipe).on(ranks.world_size)
 
 
-def _with_new_exclusions(position: LoaderPosition, pipe: Pipe, ranks: Ranks) -> LoaderPosition:
+def _with_new_exclusions(
+    position: LoaderPosition, pipe: Pipe, ranks: Ranks, *, shares_lanes: bool | None = None
+) -> LoaderPosition:
     """Start the rest of the epoch anew if the ranks' positions would not do for the new keys.
 
     Ranks that take items in turn go by their numbers, which a newly excluded sample may have shifted. And a
@@ -138,7 +140,8 @@ def _with_new_exclusions(position: LoaderPosition, pipe: Pipe, ranks: Ranks) -> 
     if is_held or (position.resizes and _resizes_shifted_items(pipe)):
         with suppress(PipeError):  # the stage then raises if the keys do concern it
             return _with_ledger(position, nodes_of(pipe), pipe, is_resize=True)
-    shares_lanes = named_lanes(pipe) and Handover(position, nodes_of(pipe), pipe).shares_lanes()
+    if shares_lanes is None or not named_lanes(pipe):
+        shares_lanes = named_lanes(pipe) > 0 and Handover(position, nodes_of(pipe), pipe).shares_lanes()
     has_one_lane = (named_lanes(pipe) or position.lane_count) == 1
     if not shares_lanes and (has_one_lane or _resumes_in_turn(position, pipe)):
         return position
@@ -208,9 +211,16 @@ def _changed(position: LoaderPosition, comparison: Comparison, ranks: Ranks) -> 
     sizes = tuple(batch.size for batch in _final_batches(saved_graph))
     records = tuple(one._replace(batch_sizes=one.batch_sizes or sizes) for one in position.resizes)
     position = position._replace(resizes=records)
-    if (options := earlier_options(position, comparison)) is not None:
-        handed_over = Handover(position, saved_graph, pipe).to(position.world_size, options)
-        return _with_new_exclusions(handed_over, pipe, ranks)
+    if can_hand_over(position, pipe, ranks.world_size):
+        try:
+            handover = Handover(position, saved_graph, pipe)
+            handed_over = handover.through_change(ranks.world_size, may_pad=ranks.uneven != "drop")
+        except (CannotAdapt, CannotSurvey):
+            pass
+        else:
+            handed_over.rank_positions[ranks.rank]  # whatever cannot be read fails now
+            is_shared = handover.shares_lanes() or named_lanes(pipe) % ranks.world_size > 0
+            return _with_new_exclusions(handed_over, pipe, ranks, shares_lanes=is_shared)
     may_keep_lanes = changed <= set(map(id, _final_batches(nodes_of(pipe)))) and not named_lanes(pipe)
     if not may_keep_lanes or _prefers_a_ledger(position, pipe):
         try:
@@ -324,7 +334,10 @@ def _estimate_from_first_rank(position: LoaderPosition, comparison: Comparison) 
         return None
     only_first = start._replace(rank_positions={**start.rank_positions, 0: first})
     rest = samples_left(pipe, _with_ledger(only_first, graph, pipe, is_resize=False))
-    if rest is None or (whole := samples_left(pipe, start)) is None:
+    if (
+        rest is None
+        or (whole := samples_left(pipe, _with_ledger(start, graph, pipe, is_resize=False))) is None
+    ):
         return None
     given = (whole.samples - rest.samples) * position.world_size
     is_exact = rest.is_exact and position.world_size == 1 and first is position.rank_positions[0]

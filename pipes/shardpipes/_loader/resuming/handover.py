@@ -1,7 +1,6 @@
-"""Handing the lanes of a run over to another number of ranks, or to batches of another size.
+"""Handing the lanes of a run over to another number of ranks, or to a graph that has changed.
 
-Each new rank gets the states of the old ranks that had its lanes, and goes on from those when it starts. So
-it reads nothing of any other lane.
+Each new rank starts from the states of the old ranks that had its lanes, so it reads nothing of other lanes.
 """
 
 from __future__ import annotations
@@ -10,26 +9,33 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardpipes._build.tree import build
 from shardpipes._changes.lane_cursors import EVERYTHING, LaneCursor, by_lane, successor
-from shardpipes._changes.lanes import LaneReader, Lanes, LanesState, Stop, first_state
-from shardpipes._graph.pipe import Pipe, exclusions_of
+from shardpipes._changes.lanes import LaneReader, Lanes, LanesState, first_state, turns_before
+from shardpipes._errors import StateError
+from shardpipes._graph.pipe import Pipe, exclusions_of, info_of
 from shardpipes._graph.rewrite import without
 from shardpipes._graph.stage import BatchStage, ExcludeStage
+from shardpipes._loader.on_demand import PositionsOnDemand
 from shardpipes._loader.position import LoaderPosition
-from shardpipes._loader.resuming.comparison import Comparison
 from shardpipes._model.global_generators import globals_kept
 from shardpipes._model.item import State
+from shardpipes._model.ledger import Ledger, to_text
 from shardpipes._model.state import ItemsSeen, RankPosition
 from shardpipes._model.state_notes import take_notes
-from shardpipes._plan.lanes import can_deal_lanes_again, keeps_its_lanes, lane_counts, last_with_state
-from shardpipes._plan.nodes import PlanNode, nodes_of
+from shardpipes._order.recent_counts import noted_counts
+from shardpipes._plan.lanes import can_deal_lanes_again, keeps_its_lanes, lane_counts
+from shardpipes._plan.nodes import PlanNode, SplitMethod, nodes_of
 from shardpipes._plan.planner import planned
+from shardpipes._runtime.change import Adapter, CannotAdapt, Change, differs
 from shardpipes._runtime.context import Run, Trial
 from shardpipes._runtime.node import Node
-from shardpipes._runtime.survey import Survey
+from shardpipes._runtime.survey import Progress, Survey
+
+_MOST_PADDING = 0.02
+"""A lane that loses shards is padded for them. For a larger share of the data, all lanes are evened out."""
 
 
 def named_lanes(pipe: Pipe) -> int:
@@ -53,27 +59,6 @@ def started_on(position: LoaderPosition, pipe: Pipe, world_size: int) -> LoaderP
     return position.on(world_size)._replace(lanes=lanes if is_kept and not named_lanes(pipe) else 0, dealt=())
 
 
-def earlier_options(position: LoaderPosition, comparison: Comparison) -> dict[str, Any] | None:
-    """If the lanes can go on from their states after a change, return the options for `Handover.to`."""
-    today, options = nodes_of(comparison.pipe), {}
-    if not can_hand_over(position, comparison.pipe, position.world_size):
-        return None
-    batches, last = batches_after_lanes(today), last_with_state(_trunk(build(planned(today)))[-1]).stage
-    for node, fields in comparison.changed_nodes.items():
-        if any(node.stage is batch for batch in batches):
-            continue
-        then, now = fields["stage"].signature(), node.stage.signature() or {}
-        keys = {key for key in then.keys() | now.keys() if then.get(key) != now.get(key)}
-        # Its length must not matter, no record may number its items, and its states must have their notes.
-        is_as_saved = node.info.endless and not (position.resizes or position.is_from_an_earlier_format)
-        if not (node.stage is last and is_as_saved and keys and keys <= last.changes_in_place):
-            return None
-        options = {last.changeable[key]: then[key] for key in keys}
-    if options and Handover(position, comparison.saved_graph(), comparison.pipe).shares_lanes():
-        return None
-    return options
-
-
 def batches_after_lanes(graph: PlanNode) -> list[BatchStage]:
     """Return the batch stages that a rank runs on the items of its lanes, from the output backwards."""
     return [node.batch for node in _trunk(build(planned(graph))) if node.batch is not None]
@@ -87,97 +72,165 @@ def _trunk(root: Node) -> list[Node]:
     return nodes if nodes[-1].inputs else []
 
 
+class _Stop(NamedTuple):
+    """Where a rank stood when it handed its lanes over."""
+
+    state: LanesState
+    behind: int
+    """How many items it had given beyond that state."""
+
+
 class Handover:
-    """The ranks of a position, which was saved with `graph`, and the lanes that they leave."""
+    """The ranks of a position, which was saved with `graph`, and the lanes that they leave to `pipe`."""
 
     def __init__(self, position: LoaderPosition, graph: PlanNode, pipe: Pipe) -> None:
         self._position, self._pipe = position, pipe
-        *later, self._node = _trunk(build(planned(graph)))
-        self._items_per_step = math.prod(node.batch.size for node in later if node.batch is not None)
-        self._counters: list[Any] = [node for node in later if node.stage.keeps_first_items]
+        *self._later, self._node = _trunk(build(planned(graph)))
+        self._counters: list[Any] = [node for node in self._later if node.stage.keeps_first_items]
         self._lanes = named_lanes(pipe) or position.lane_count
-        self._context = replace(
+        context = replace(
             position.context(0, position.world_size, counted=True),
             excluded=position.exclusions.stand_in(exclusions_of(pipe)),
             run=Run(memo={}, trial=Trial("", 0)),
         )
+        self._reader = LaneReader(self._node, context, self._lanes)
+        self._read_on: dict[int, LanesState] = {}
 
-    def to(self, world_size: int, options: dict[str, Any] | None = None) -> LoaderPosition:
-        """Return the position from which so many ranks go on. `LanesState` explains the `options`."""
-        position, (stops, earlier) = self._position, self._stops
-        earlier = earlier._replace(options=(options or {}) | earlier.options)
-        readers = defaultdict(set)
-        for stop in stops:
-            for cursor in stop.state.cursors:
-                readers[cursor.lane].add(stop.rank)
+    def to(
+        self, world_size: int, adapter: Adapter | None = None, ledger: Ledger | None = None
+    ) -> LoaderPosition:
+        """Return the position from which so many ranks go on. The last two arguments are for a change."""
+        ledger = ledger or self._position.ledger
         # A stage that counts the steps goes on counting. Otherwise the new ranks count from the handover.
-        steps = max(at.steps for at in position.rank_positions.values()) if self._counters else 0
-        starts, positions = [first_state(rank, world_size, self._lanes) for rank in range(world_size)], {}
-        for rank, start in enumerate(starts):
-            own = sorted(set().union(*(readers[cursor.lane] for cursor in start.cursors)))
-            state: State = earlier._replace(
-                cursors=start.cursors, turns=start.turns, stops=tuple(stops[old] for old in own)
-            )
+        steps = max(at.steps for at in self._position.rank_positions.values()) if self._counters else 0
+        starts = [first_state(rank, world_size, self._lanes) for rank in range(world_size)]
+
+        def position_of(rank: int) -> RankPosition:
+            with globals_kept():
+                cursors = [self._taken_over(cursor, adapter) for cursor in starts[rank].cursors]
+            state: State = LanesState(tuple(cursors), tuple(map(turns_before, cursors)))
             for node in reversed(self._counters):
-                state = ItemsSeen(node.stage.first_item(node, self._context) + steps, state)
-            positions[rank] = RankPosition(steps, steps, state)
-        lanes = 0 if named_lanes(self._pipe) else self._lanes
-        dealt = self._lengths(starts, steps)
-        position = position._replace(world_size=world_size, lanes=lanes, dealt=dealt)
-        return position._replace(rank_positions=positions, handed_over=positions)
+                state = ItemsSeen(node.stage.first_item(node, self._reader.context) + steps, state)
+            return RankPosition(steps, steps, state)
+
+        positions = PositionsOnDemand(world_size, position_of)
+        return self._position._replace(
+            world_size=world_size,
+            lanes=0 if named_lanes(self._pipe) else self._lanes,
+            dealt=self._lengths(starts, steps, ledger),
+            ledger=ledger,
+            rank_positions=positions,
+            handed_over=positions,
+        )
+
+    def through_change(self, world_size: int, *, may_pad: bool) -> LoaderPosition:
+        """Return the position from which the changed graph goes on in the same lanes, or raise."""
+        position, root = self._position, build(planned(nodes_of(self._pipe)))
+        *_, node = trunk = _trunk(root)
+        if _options_but_batches(trunk) != _options_but_batches([*self._later, self._node]):
+            raise CannotAdapt
+        if not differs(self._node.input, node.input):
+            return self.to(world_size)
+        has_lost_counts = position.counted and not info_of(self._pipe).counted
+        needs_other_lanes = world_size != position.world_size and not (
+            named_lanes(self._pipe) or keeps_its_lanes(root)
+        )
+        if position.resizes or has_lost_counts or needs_other_lanes or self.shares_lanes():
+            raise CannotAdapt
+        cursors = [cursor for stop in self._stops.values() for cursor in stop.state.cursors]
+        change = Change(
+            (position.ledger or Ledger()).copy(),
+            self._reader.in_lane(cursors[0]),
+            [cursor.input_state for cursor in cursors],
+            is_behind=any(stop.behind for stop in self._stops.values()),
+        )
+        adapter = change.adapter(self._node.input, node.input)
+        if change.ledger == (position.ledger or Ledger()) and not change.removed_shares:
+            return self.to(world_size, adapter)
+        # Under a ledger, the laps of shards ahead of a split are listed all at once.
+        lists_laps = any(one.split is SplitMethod.CUT_SHARDS and one.upstream.has_laps for one in root.walk())
+        if lists_laps or sum(change.removed_shares) > (_MOST_PADDING if may_pad else 0):
+            raise CannotAdapt
+        change.ledger.follows_a_change = True
+        changed = self.to(world_size, adapter, change.ledger)
+        if change.removed_shares and changed.dealt[0] is not None:
+            raise CannotAdapt  # each rank must know the lengths of all
+        return changed
 
     def shares_lanes(self) -> bool:
         """Whether any rank goes by the numbers of a lane's items, which excluding a sample would shift."""
-        stops = (*self._own_stops, *self._stops[0])
-        cursors = (cursor for stop in stops for cursor in stop.state.cursors)
+        cursors = (cursor for stop in self._stops.values() for cursor in stop.state.cursors)
         return any(cursor.share != EVERYTHING or cursor.horizon > cursor.seen for cursor in cursors)
 
     def as_ranks(self) -> LoaderPosition:
         """Return the position as that of one rank for each lane, whose steps are single items."""
-        reader = LaneReader(self._node, self._context, self._lanes)
-        available, positions = partial(reader.count_after, Survey()), {}
+        available, positions = partial(self._reader.count_after, Survey()), {}
         with globals_kept():
-            for stop in self._own_stops:
-                for cursor in reader.counted_on(stop.state, stop.behind, available).cursors:
+            for stop in self._stops.values():
+                for cursor in self._reader.counted_on(*stop, available).cursors:
+                    if cursor.ledger:
+                        raise self._node.stage.cannot_survey(self._node)
                     rest = successor(cursor.lane, EVERYTHING, [cursor])
                     positions[cursor.lane] = RankPosition(rest.horizon, *rest.position)
         return self._position._replace(world_size=self._lanes, rank_positions=positions, lanes=0, dealt=())
 
-    @cached_property
-    def _own_stops(self) -> list[Stop]:
-        return [self._stop(*pair) for pair in sorted(self._position.rank_positions.items())]
+    def _taken_over(self, own: LaneCursor, adapter: Adapter | None) -> LaneCursor:
+        """Return the cursor for a share of a lane, from where its old ranks have left that lane."""
+        states = map(self._state_at_stop, self._ranks_by_lane[own.lane])
+        left = [cursor for state in states for cursor in state.cursors if cursor.lane == own.lane]
+        for cursor in left:
+            cursor.verify(self._node.input, self._reader.in_lane(cursor))
+        cursor = successor(own.lane, own.share, left)
+        if adapter is None:
+            return cursor
+        context = self._reader.in_lane(cursor)
+        survey = Survey(noted_counts(cursor.position), lane_ledger=dict(context.lane_ledger))
+        state = adapter(Progress(context, cursor.input_state), survey)
+        ledger = to_text(survey.lane_ledger) if survey.lane_ledger else ""
+        return cursor._replace(position=ItemsSeen(cursor.seen, state), ledger=ledger)
+
+    def _state_at_stop(self, rank: int) -> LanesState:
+        """Read the items again that an old rank had given beyond its saved state."""
+        (state, behind), then = self._stops[rank], self._position.exclusions
+        if behind and then.keys is None and then.digest != exclusions_of(self._pipe).digest:
+            raise StateError(
+                "The excluded keys have changed, and the state has a rank's position as it was some steps "
+                "before it was saved. The earlier keys were too many to save, so load a list of all ranks' "
+                "states, or resume with the earlier keys and change them between two epochs."
+            )
+        if rank not in self._read_on:
+            self._read_on[rank] = self._reader.read_on(state, behind)
+        return self._read_on[rank]
 
     @cached_property
-    def _stops(self) -> tuple[list[Stop], LanesState]:
-        """If no rank has given an item since the last handover, this one starts from the same stops.
+    def _ranks_by_lane(self) -> dict[int, list[int]]:
+        ranks = defaultdict(list)
+        for rank, stop in self._stops.items():
+            for cursor in stop.state.cursors:
+                ranks[cursor.lane].append(rank)
+        return ranks
 
-        They come with a state that says how the graph was up to them.
-        """
-        own = self._own_stops
-        if not all(stop.state.stops and not stop.behind for stop in own):
-            return own, LanesState(exclusions=self._position.exclusions)
-        earlier = {inner.rank: inner for stop in own for inner in stop.state.stops}
-        load = partial(self._node.load_state, start=LanesState())
-        stops = [stop._replace(state=load(stop.state)) for _, stop in sorted(earlier.items())]
-        return stops, own[0].state
+    @cached_property
+    def _stops(self) -> dict[int, _Stop]:
+        return {rank: self._stop(rank, at) for rank, at in sorted(self._position.rank_positions.items())}
 
-    def _stop(self, rank: int, at: RankPosition) -> Stop:
-        state, steps_behind = at.stream, at.steps - at.taken
-        context = replace(self._context, rank=rank)
-        if not (context.lanes or named_lanes(self._pipe)):
-            only = LaneCursor(rank, EVERYTHING, ItemsSeen(at.taken * self._items_per_step, state))
-            return Stop(rank, LanesState((only,), (only.seen,)), steps_behind * self._items_per_step)
+    def _stop(self, rank: int, at: RankPosition) -> _Stop:
+        state, steps_behind, per_step = at.stream, at.steps - at.taken, _items_per_step(self._later)
+        if not (self._reader.context.lanes or self._node.stage.signature()):
+            only = LaneCursor(rank, EVERYTHING, ItemsSeen(at.taken * per_step, state))
+            return _Stop(LanesState((only,), (only.seen,)), steps_behind * per_step)
         for node in self._counters:
             seen, state = node.load_state(take_notes(state)[1], ItemsSeen(0, None))
-            steps_behind = node.stage.first_item(node, context) + at.steps - seen
-        loaded = LaneReader(self._node, context, self._lanes).loaded(take_notes(state)[1])
-        return Stop(rank, loaded, steps_behind * self._items_per_step)
+            steps_behind = node.stage.first_item(node, self._reader.context) + at.steps - seen
+        if state is None:
+            return _Stop(first_state(rank, self._position.world_size, self._lanes), steps_behind * per_step)
+        return _Stop(self._reader.loaded(take_notes(state)[1]), steps_behind * per_step)
 
-    def _lengths(self, starts: list[LanesState], steps: int) -> tuple[int | None, ...]:
+    def _lengths(self, starts: list[LanesState], steps: int, ledger: Ledger | None) -> tuple[int | None, ...]:
         """Count each new rank's items. Excluded samples count too, since the keys may change again."""
         root = build(planned(nodes_of(without(self._pipe, lambda stage: isinstance(stage, ExcludeStage)))))
         *later, node = _trunk(root.with_proven_lengths())
-        reader = LaneReader(node, replace(self._context, excluded=None), self._lanes)
+        reader = LaneReader(node, replace(self._reader.context, excluded=None, ledger=ledger), self._lanes)
 
         def available(cursor: LaneCursor, limit: int) -> int:
             return min((reader.length_of(cursor.lane) or 0) - cursor.seen, limit)
@@ -185,21 +238,18 @@ class Handover:
         with globals_kept():
             if reader.length_of(0) is None:
                 return (None,) * len(starts)
-            stops = (stop._replace(state=_without_exclusions(node, stop.state)) for stop in self._stops[0])
-            left = by_lane(
-                cursor
-                for stop in stops
-                for cursor in reader.counted_on(stop.state, stop.behind, available).cursors
-            )
-            given = steps * math.prod(one.batch.size for one in later if one.batch is not None)
+            stops = self._stops.values()
+            left = by_lane(cursor for stop in stops for cursor in reader.counted_on(*stop, available).cursors)
             counts = (
                 reader.items_left(successor(own.lane, own.share, left[own.lane]) for own in start.cursors)
                 for start in starts
             )
-            return tuple(None if count is None else given + count for count in counts)
+            return tuple(None if n is None else steps * _items_per_step(later) + n for n in counts)
 
 
-def _without_exclusions(node: Node, saved: State) -> LanesState:
-    state = node.load_state(saved, LanesState())
-    stops = tuple(stop._replace(state=_without_exclusions(node, stop.state)) for stop in state.stops)
-    return LanesState(state.cursors, state.turns, stops)
+def _items_per_step(later: list[Node]) -> int:
+    return math.prod(node.batch.size for node in later if node.batch is not None)
+
+
+def _options_but_batches(nodes: list[Node]) -> list[Any]:
+    return [options for node in nodes if node.batch is None and (options := node.stage.signature())]

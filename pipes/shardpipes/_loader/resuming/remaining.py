@@ -34,7 +34,7 @@ def steps_of_short_epoch(pipe: Pipe, start: LoaderPosition, world_size: int) -> 
     """Return the steps that each rank has left, if `with_epoch` decides that."""
     if not any(isinstance(node.stage, WithEpoch) for node in nodes_of(pipe).walk()):
         return None
-    if start.dealt:
+    if start.dealt and start.world_size != world_size:
         start = Handover(start, nodes_of(pipe), pipe).to(world_size)
     length = length_of(pipe, start.context(0, world_size, counted=True))
     return None if length is None else length - start.rank_positions[0].steps

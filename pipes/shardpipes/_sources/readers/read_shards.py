@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -162,6 +163,8 @@ class ReadShards(TracedByRank):
 
     def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
         context, state, labels, _ = progress
+        if state is None and not len(labels):
+            return progress
         counted_from, order = survey.reading_orders.pop((node, context), (None, None))
         if order is None or counted_from is not state or order.count < len(labels):
             order = self._order(node, context, state, len(labels), survey)
@@ -187,7 +190,7 @@ class ReadShards(TracedByRank):
             return Mixing(node, context, measure, self.width, state, limit)
         return Interleaving(partial(node.input.run, context), measure, self.width, state, limit, node.label)
 
-    def _measure(self, node: Node, context: Context, survey: Survey, item: Item) -> Measured:
+    def _measure(self, node: Node, context: Context, survey: Survey, item: Item, enough: int) -> Measured:
         """Find a shard's number of samples in the state's notes, in its index, or else by reading it."""
         shard_slice = slice_to_read(item, node.label)
         shard = shard_slice.shard
@@ -199,12 +202,32 @@ class ReadShards(TracedByRank):
             count = shard.samples
         if count is not None:
             return Measured(shard_slice, count)
-        read = partial(self.count_by_reading, node, context, shard)
-        return Measured(shard_slice, *context.run.once((id(self), shard.url), read))
+        counted, key = context.run.once(self.name, dict[Any, Measured]), (id(self), shard.url)
+        known = counted.get(key, Measured(shard_slice, 0, is_partial=True))._replace(shard_slice=shard_slice)
+        if known.is_partial and known.length < enough:
 
-    def count_by_reading(self, node: Node, context: Context, shard: Shard) -> tuple[int, ShardError | None]:
+            def is_enough(count: int) -> bool:
+                return (
+                    count >= max(enough, 2 * known.samples) and Measured(shard_slice, count).length >= enough
+                )
+
+            count, error = self.count_by_reading(node, context, shard, is_enough)
+            known = counted[key] = Measured(shard_slice, count, error, error is None and is_enough(count))
+        return known
+
+    def count_by_reading(
+        self, node: Node, context: Context, shard: Shard, is_enough: Callable[[int], bool] = lambda _: False
+    ) -> tuple[int, ShardError | None]:
+        """Count a shard's samples. If that ends with an error, return it with the count so far."""
+        count = 0
         with closing(_Readers(self, node, context, ShardLog(node, context, None))) as readers:
-            return readers.of(shard).count(shard)
+            try:
+                for count in readers.of(shard).counts(shard):
+                    if is_enough(count):
+                        break
+            except ShardError as error:
+                return count, error
+        return count, None
 
 
 class _Readers:

@@ -100,16 +100,10 @@ class RowReader:
         contents = cache(partial(self._digest_of_start, shard, start_digest))
         return OpenShard(pages, contents, lambda: final_count[0] if final_count else None)
 
-    def count(self, shard: Shard) -> tuple[int, ShardError | None]:
-        """Count a file's rows. If that ends with an error, return it with the count so far."""
-        count = 0
-        try:
-            with self._log.naming(shard.url), suppress(*[Damage] * self._format.skips_bad_samples):
-                for block in self._blocks(shard, NoRows()):
-                    count = block.stop
-        except ShardError as error:
-            return count, error
-        return count, None
+    def counts(self, shard: Shard) -> Iterator[int]:
+        """Go through a file, and give the number of its rows so far from time to time."""
+        with self._log.naming(shard.url), suppress(*[Damage] * self._format.skips_bad_samples):
+            yield from (block.stop for block in self._blocks(shard, NoRows()))
 
     def close(self) -> None:
         self._cancel.set()

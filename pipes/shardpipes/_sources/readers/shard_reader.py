@@ -13,7 +13,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from shardpipes._errors import ShardError
 from shardpipes._formats.catalog import PAGE_SAMPLES, Catalog, FieldNames, PageArrays, places_in
 from shardpipes._formats.opener import ShardOpener
 from shardpipes._formats.registry import format_of
@@ -94,19 +93,13 @@ class ShardReader:
 
         return OpenShard(pages, cache(contents), length, cache(start))
 
-    def count(self, shard: Shard) -> tuple[int, ShardError | None]:
-        """Count a shard's samples. If that ends with an error, return it with the count so far."""
-        samples = 0
-        try:
-            with self._log.naming(shard.url):
-                opening = self._opener.open(as_indexed_for(self._opener.shard_format, shard))
-                for _ in self._opener.samples(opening):
-                    samples += 1
-                if (damage := opening.result().catalog.damage) and Drops.BAD_ITEMS not in self._node.drops:
-                    raise damage
-        except ShardError as error:
-            return samples, error
-        return samples, None
+    def counts(self, shard: Shard) -> Iterator[int]:
+        """Go through a shard, and give the number of its samples so far."""
+        with self._log.naming(shard.url):
+            opening = self._opener.open(as_indexed_for(self._opener.shard_format, shard))
+            yield from (count for count, _ in enumerate(self._opener.samples(opening), 1))
+            if (damage := opening.result().catalog.damage) and Drops.BAD_ITEMS not in self._node.drops:
+                raise damage
 
     def _known_catalog(self, opening: Future[OpenedShard]) -> Catalog | None:
         if self._opener.fails_to_open(opening):
