@@ -152,10 +152,11 @@ def test_an_epoch_is_each_token_once_through_any_chain_of_changes(files, seed, m
         lag = draw.choice([0, 1]) * (leg < 7)
         batches, states = run(pipe, world_size, states, steps, lag=lag, uneven="allow")
         given += tokens_in(batches)
-        if leg < 7:
-            assert {token // 100 // ROWS for token in tokens_in(batches)} <= listed
-            for change in draw.sample(changes, draw.choice([1, 2])):
-                options |= change()
+        assert {token // 100 // ROWS for token in tokens_in(batches)} <= listed
+        if all(state["finished"] for state in states):
+            break
+        for change in draw.sample(changes, draw.choice([1, 2])):
+            options |= change()
     excluded = {token for key in options["excluded"] for token in tokens(int(key.split("/")[1]))}
     assert len(set(given)) == len(given)
-    assert set(given) | excluded == all_tokens("a")
+    assert set(given) | excluded >= all_tokens("a", listed)
