@@ -1,13 +1,17 @@
 """What the tests share: making shards, and running pipes and scripts."""
 
+import atexit
 import contextlib
+import functools
 import inspect
 import io
+import json
 import os
 import signal
 import subprocess
 import sys
 import tarfile
+import tempfile
 import textwrap
 import time
 import zlib
@@ -19,6 +23,7 @@ import pytest
 from PIL import Image
 
 import shardpipes as sp
+from children import Script
 from servers import free_port
 
 ROOT = Path(__file__).parent.parent
@@ -207,10 +212,27 @@ def oldest_trainers():
     return path
 
 
+@functools.cache
+def _command_server():
+    """It outlives the test that starts it, so it does not use the `Popen` that tests give this module."""
+    line = [sys.executable, ROOT / "tests" / "forking_command.py"]
+    server = Script(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(server.communicate)
+    return server
+
+
 def command(*arguments):
-    """Run the `shardpipes` command."""
-    line = [sys.executable, "-m", "shardpipes", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=False)
+    """Run the `shardpipes` command in a process of its own."""
+    server, line = _command_server(), list(map(str, arguments))
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+        request = line, os.getcwd(), dict(os.environ), [out.name, err.name]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        try:
+            return subprocess.CompletedProcess(line, int(server.stdout.readline()), out.read(), err.read())
+        except BaseException:  # such as the test's time limit
+            server.kill_with_descendants()
+            _command_server.cache_clear()
+            raise
 
 
 def eventually(condition):
