@@ -160,3 +160,54 @@ def test_an_epoch_is_each_token_once_through_any_chain_of_changes(files, seed, m
     excluded = {token for key in options["excluded"] for token in tokens(int(key.split("/")[1]))}
     assert len(set(given)) == len(given)
     assert set(given) | excluded >= all_tokens("a", listed)
+
+
+def test_a_renamed_source_goes_on_even_if_it_loses_a_shard(files):
+    first, states = run(weighted(files, {"a": 1, "b": 1}), 4, None, 4)
+    renamed = {"a": files["a"], "x": files["b"][1:]}
+    given = tokens_in(first + run(weighted(renamed, {"x": 1, "a": 1}), 4, states, 8)[0])
+    assert len(set(given)) == len(given)
+
+
+def test_a_source_is_removed_only_where_it_is_not_needed_to_tell_what_was_given(files):
+    first, behind = run(weighted(files, EVEN), 4, None, 4, lag=3)
+    with pytest.raises(sp.StateError, match=r"the source 'a' has been removed.*with the weight 0"):
+        run(weighted(files, {"b": 1, "c": 1}), 4, behind, 1)
+    second, behind = run(weighted(files, EVEN | {"a": 0}), 4, behind, 4, lag=3)
+    third = run(weighted(files, {"b": 1, "c": 1}), 4, behind, 4)[0]
+    given = tokens_in(first + second + third)
+    assert len(set(given)) == len(given)
+    assert set(tokens_in(second + third)) <= all_tokens("b") | all_tokens("c")
+
+
+def test_a_source_may_be_added_ahead_of_a_shuffle(files):
+    def graph(weights):
+        return weighted(files, weights, after=lambda rows: rows.detshuffle(6))
+
+    first, states = run(graph({"b": 1, "c": 1}), 4, None, 4)
+    given = tokens_in(first + run(graph(EVEN), 4, states, 10)[0])
+    assert len(set(given)) == len(given)
+    assert set(given) & all_tokens("a")
+
+
+def test_a_schedule_goes_on_counting_the_items_of_a_removed_source(files):
+    def graph(phases):
+        first, *others = (packed(files[name]).cycle() for name in sp.Schedule(phases).phases[0])
+        return batched(first.mux(*others, weights=sp.Schedule(phases)))
+
+    _, states = run(graph({0: {"a": 1, "b": 1}, 40: {"c": 1}}), 4, None, 3)
+    rest, _ = run(graph({0: {"b": 1}, 40: {"c": 1}}), 4, states, 4)
+    assert [{token // 100 // SOURCE for token in flat(batch)} for batch in rest] == [{1}, {1}, {2}, {2}] * 4
+
+
+def test_a_small_removal_from_an_epoch_is_left_to_the_lanes_and_a_large_one_is_evened_out(tmp_path):
+    paths, seen = numbered_files(tmp_path, "jsonl", [4] * 100), set()
+    _, states = run(batched(packed(paths)), 4, None, 2)
+    list(ranked(packed(paths, seen=seen), 1, 4))
+    own = set(seen)
+    for removed, stays_in_its_lane in (1, True), (30, False):
+        seen.clear()
+        loader = ranked(batched(packed(paths[:-removed], seen=seen)), 1, 4, on_change="continue")
+        loader.load_state_dict(states)
+        assert list(loader)
+        assert (seen <= own) == stays_in_its_lane

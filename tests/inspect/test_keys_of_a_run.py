@@ -83,3 +83,12 @@ def test_the_command_takes_a_checkpoint(pictures, tmp_path):
     assert command("keys", "image_classification", pictures, *arguments).stdout.split() == list(
         map(str, labels.tolist())
     )
+
+
+@pytest.mark.parametrize("world_size", [1, 3, 4])
+def test_a_state_from_before_the_first_step_on_other_ranks_has_their_keys(world_size):
+    pipe = sp.from_iterable(range(100)).sharding_filter().detshuffle(5).batch(2)
+    _, states = run(pipe, 2, None, 3)
+    _, unmoved = run(pipe, world_size, states, 0)
+    batches, _ = run(pipe, world_size, states, 1)
+    assert [pipe.keys_at(3, state=unmoved, rank=rank) for rank in range(world_size)] == batches

@@ -14,6 +14,7 @@ from shardpipes._cli.arguments import BatchSize, GraphOptions, named_graph
 from shardpipes._errors import StateError, plural, printable
 from shardpipes._loader.resuming.comparison import Comparison
 from shardpipes._loader.state import FORMAT, SavedState, restore
+from shardpipes._plan.fingerprint import INPUTS
 
 _MOST_RANKS_SHOWN = 16
 
@@ -126,6 +127,11 @@ def _description(saved: SavedState) -> Iterator[str]:
             yield f"It reads {plural(len(table.names), 'shard')} ({span}) {samples}{wanted}."
     yield "Its stages, as far as they decide the order:"
     for name, options in saved.graph:
+        options = (
+            options | {INPUTS: [input_name for input_name, _ in options[INPUTS]]}
+            if INPUTS in options
+            else options
+        )
         shown = [f"{key}={value}" for key, value in options.items() if isinstance(value, int | float | list)]
         yield f"  {name}({', '.join(shown)})"
 

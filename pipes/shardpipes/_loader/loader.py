@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -104,6 +104,9 @@ class Loader:
         session, ranks, position = self.session, self.session.ranks, self.schedule.current
         if not isinstance(position, LoaderPosition):
             position = position(before_last_item=self.trainer_reads_ahead)
+        elif position.under_way and position.world_size != ranks.world_size:
+            with suppress(StateError):  # the next pass reports that
+                position = self._on_todays_ranks(position)
         is_own = ranks.world_size > 1 and (ranks.group is None or session.service_may_keep_position)
         return self._writer.save(
             session.with_checkpoint(self.schedule.to_save(position)), ranks, is_own=is_own

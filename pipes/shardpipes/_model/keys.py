@@ -182,7 +182,8 @@ class Files:
             return None
         if not self.tars:
             example = self._long_form(next(iter(self.rows.values())), "0")
-            return f"names no row of these files, whose keys are such as {example!r}"
+            advice = "If you have removed its file, remove the key too"
+            return f"names no row of these files, whose keys are such as {example!r}. {advice}"
         if key[:1] in ('"', "'", "["):
             return "is in quotes or brackets. Write one bare key on each line"
         if ".tar/" in key:

@@ -325,8 +325,8 @@ def _salts(node: Node, context: Context) -> list[int | None]:
 def _named(node: Node, name: str, place: int | None, blocks: Blocks) -> Blocks:
     if place is None:
         raise CannotSurvey(
-            f"the source {name!r} has been removed, and its last items must be read once more. Keep it with "
-            "the weight 0, and remove it when you next resume.",
+            f"the source {name!r} has been removed, but is needed to tell which items the ranks had given. "
+            "Keep it with the weight 0, and remove it when you next resume.",
             stage=node.label,
         )
     try:

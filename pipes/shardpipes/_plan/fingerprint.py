@@ -126,5 +126,7 @@ def changed_keys(then: list[Any], now: list[Any]) -> dict[str, Any]:
 def describe(now: list[Any], key: str, earlier: Any) -> str:
     if key == "sections":
         return f"{now[0]} cuts its large files into other sections"
+    if key == "schedule":
+        return f"{now[0]}'s schedule has changed"
     option = "n" if (now[0], key) == ("with_epoch", "stop") else key
     return f"{now[0]}'s {option} changed from {earlier!r} to {now[1].get(key)!r}"

@@ -74,6 +74,7 @@ class Comparison:
                 self._compare_source(node, *entries, then.subject)
             else:
                 self._compare_options(node, *entries, inputs)
+        self.changes = list(dict.fromkeys(self.changes))  # the sources of a mux have the same stages
 
     def saved_graph(self) -> PlanNode:
         """Return the graph as it was saved, with today's functions."""
@@ -85,15 +86,16 @@ class Comparison:
     ) -> None:
         stage: Any = node.stage
         changed = changed_keys(then, now)
-        self.changes += [describe(now, key, earlier) for key, earlier in changed.items()]
-        if inputs is not None:
+        if inputs is None and not changed:
+            return
+        if inputs is None:
+            self.changes += [describe(now, key, earlier) for key, earlier in changed.items()]
+        else:
             self.changes += inputs.description
             stage = replace(
                 stage, input_names=inputs.names, successors=inputs.places, inputs_today=len(node.inputs)
             )
             self._keep_later_salts(node, inputs)
-        elif not changed:
-            return
         if not (fixed := [key for key in changed if not stage.may_change(key, changed[key])]):
             earlier = replace(stage, **{stage.changeable[key]: value for key, value in changed.items()})
             self.changed_nodes.setdefault(node, {})["stage"] = earlier

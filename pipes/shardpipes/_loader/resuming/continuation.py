@@ -308,7 +308,7 @@ def _with_ledger(
 def _what_remains(before: LoaderPosition, after: LoaderPosition, comparison: Comparison, ranks: Ranks) -> str:
     pipe = comparison.pipe
     if not after.under_way:
-        return "All samples of the next epoch remain."
+        return f"All samples of the {'next ' * after.finished}epoch remain."
     if (steps := steps_of_short_epoch(pipe, after, ranks.world_size)) is not None:
         return f"Of epoch {after.epoch}, {_remain(steps, 'step')} on each rank."
     if _may_be_endless(nodes_of(pipe)):
@@ -355,8 +355,8 @@ def _in_words(obstacle: PipeError) -> str:
         )
     return (
         f"it must read the samples that were in flight again, and that has failed ({obstacle}). For this one "
-        "resume, a removed shard must stay in its place, and in a folder beside the shards that remain. A "
-        "source from elsewhere can stay in the mixture with repeat: 0."
+        "resume, a removed shard must stay in its place and be unchanged, so restore it if you can. If it "
+        "lies far from the shards that remain, keep its source listed with a weight or a repeat of 0."
     )
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
+from shardpipes._model.shard_table import match
 from shardpipes._plan.fingerprint import INPUTS
 from shardpipes._plan.nodes import PlanNode
 from shardpipes._sources.list_shards import ListShards
@@ -68,15 +70,20 @@ def _take_inputs(entries: list[Entry], stage: Entry) -> dict[str, list[Entry]]:
 
 
 def _heirs(old: dict[str, list[Entry]], new: dict[str, list[Entry]]) -> dict[str, str]:
-    """Return today's name for each input that remains. One with the same source may have been renamed."""
+    """Return today's name for each input that remains. One with the same data may have been renamed."""
     heirs: dict[str, str] = {}
-    for wanted in (True, True), (False, True), (True, False):
-        for then in old:
-            for now in new:
-                is_free = then not in heirs and now not in heirs.values()
-                if is_free and (then == now, old[then][0][:2] == new[now][0][:2]) == wanted:
-                    heirs[then] = now
+    for has_same_name, needs_same_data in (True, True), (False, True), (True, False):
+        for then, now in product(old, new):
+            is_candidate = (then == now) == has_same_name and then not in heirs and now not in heirs.values()
+            if is_candidate and (not needs_same_data or _has_same_data(old[then][0], new[now][0])):
+                heirs[then] = now
     return heirs
+
+
+def _has_same_data(then: Entry, now: Entry) -> bool:
+    """Whether two sources are alike, or have any shard in common."""
+    matches = (match(table, one) for table in then.subject or () for one in now.subject.stage.datasets)
+    return then[:2] == now[:2] or any(found.found and not found.has_moved for found in matches)
 
 
 def _other_inputs(
