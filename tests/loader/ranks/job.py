@@ -313,6 +313,33 @@ def language_model():
     results["fresh"] = train_from(None, 4 if world_size == 2 else 9)
     if world_size == 4:
         results["resumed"] = train_from(torch.load(out / "model.pt"), 5)
+        results["changed"] = documents_read_for_a_change(sources)
+
+
+def documents_read_for_a_change(sources):
+    """Return the documents of this rank's lane, and those that it reads to go on and to save a state."""
+    read = []
+
+    def rows(buffer):
+        options = {"weights": {"web": 1, "code": 1}, "length": 16, "batch_size": 2, "shuffle_buffer": buffer}
+        pipe = sp.graph(
+            "text_packed", sources, tokenizer=lambda text: read.append(text) or [1] * 5, **options
+        )
+        return sp.DataLoader2(pipe, on_change="continue")
+
+    def state_after_two_steps(running):
+        list(islice(running, 2))
+        dist.barrier()
+        dist.broadcast_object_list(states := [running.state_dict()])
+        return states[0]
+
+    own = [row["text"] for url in sources.values() for row in sp.DataLoader2(sp.graph("samples", url))]
+    state = state_after_two_steps(rows(10))
+    read.clear()
+    changed = rows(20)
+    changed.load_state_dict(state)
+    state_after_two_steps(changed)
+    return {"own": own, "read": read}
 
 
 globals()[script]()

@@ -81,6 +81,7 @@ def test_a_language_model_gets_the_same_data_on_four_ranks_and_on_two_and_then_f
     assert list(map(len, steps(four, "fresh"))) == [8] * 9
     assert four[0]["resumed"]["bias"] == pytest.approx(four[0]["fresh"]["bias"], abs=1e-5)
     assert four[0]["fresh"]["bias"] != pytest.approx(two[0]["fresh"]["bias"], abs=1e-2)
+    assert all(set() < set(rank["changed"]["read"]) <= set(rank["changed"]["own"]) for rank in four)
 
 
 def test_a_job_opens_each_remote_parquet_file_once_for_its_count(web, tmp_path):
