@@ -11,9 +11,10 @@ demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
 
 # Many tests wait for other processes, so two cores can run three at a time.
-test: $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers build/site/index.html
+test: $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers $(VENV)/tokenizers-1 build/site/index.html
 	SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9) \
 	SHARDPIPES_OLDEST_TRAINERS=$(abspath $(VENV)/oldest-trainers) \
+	SHARDPIPES_TOKENIZERS_1=$(abspath $(VENV)/tokenizers-1) \
 		$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
@@ -70,6 +71,10 @@ $(VENV)/torchdata-0.9: | $(BIN)/python
 $(VENV)/oldest-trainers: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --target $@ \
 		lightning==2.4.0 transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.1.1
+
+# transformers needs an older version.
+$(VENV)/tokenizers-1: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --target $@ tokenizers==1.0.1
 
 # The other loaders and what they need. This environment sees the main one, so all sides use the same torch.
 # MosaicML Streaming would bring an older NumPy for all of them, so its dependencies are named here instead.

@@ -3,24 +3,40 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+import importlib
+import os
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
 import shardpipes as sp
 
+BatchCall: TypeAlias = Callable[[list[str]], Iterable[Any]]
 
-def without_limits(tokenizer: Any) -> Any:
+
+def usable(tokenizer: Any) -> Any:
     """Return a tokenizer, or a method of one, that neither truncates nor pads. The user's stays as it is.
 
     A `tokenizer.json` stores both settings. transformers ignores them, but clears them when it is called.
     """
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _loaded(tokenizer)
     owner = getattr(tokenizer, "__self__", tokenizer)
+    # From tokenizers 1 on, only a compiled tokenizer encodes, and each call can turn both settings off.
+    if hasattr(tokenizer, "compile") and hasattr(tokenizer, "to_str"):
+        return tokenizer.compile()
+    if hasattr(owner, "decode_stream") and getattr(tokenizer, "__name__", "") == "encode":
+        return owner
     backend = _backend(owner)
     if not hasattr(backend, "no_truncation") or not (backend.truncation or backend.padding):
         return tokenizer
+    if hasattr(owner, "encode_batch_flat"):  # that of fastokens cannot be copied
+        raise sp.GraphError(
+            "The tokenizer truncates or pads. Call its no_truncation() and no_padding() first."
+        )
     own = _backend(copied := copy.deepcopy(owner))
     own.no_truncation()
     own.no_padding()
@@ -29,19 +45,41 @@ def without_limits(tokenizer: Any) -> Any:
     return copied if owner is tokenizer else getattr(copied, tokenizer.__name__)
 
 
+def _loaded(name: str | os.PathLike[str]) -> Any:
+    path = Path(name).expanduser()
+    try:
+        tokenizer = importlib.import_module("tokenizers").Tokenizer
+        if not path.exists():
+            return tokenizer.from_pretrained(os.fspath(name))
+        return tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+    except Exception as error:
+        raise sp.GraphError(
+            f"The tokenizer {os.fspath(name)!r} cannot be loaded ({error}). Install tokenizers, and name a "
+            "tokenizer.json, a folder that has one, or a model on the Hugging Face Hub."
+        ) from error
+
+
 def _backend(tokenizer: Any) -> Any:
     return getattr(tokenizer, "backend_tokenizer", tokenizer)
 
 
-def batch_call(tokenizer: Any) -> Callable[[list[str]], Any] | None:
-    """The tokenizer's function for a list of texts, if it has one that gives each text its usual tokens."""
-    if hasattr(tokenizer, "encode_batch_fast"):  # this call does not work out the offsets of the tokens
-        return partial(_encodings, tokenizer)
-    is_fast = getattr(tokenizer, "is_fast", False) and callable(tokenizer)
-    return partial(_input_ids, tokenizer) if is_fast else None
+def batch_call(tokenizer: Any) -> BatchCall | None:
+    """Return a function for a list of texts, if the tokenizer is of a library that has a quick one."""
+    if getattr(tokenizer, "is_fast", False) and callable(tokenizer):
+        return partial(_input_ids, tokenizer)
+    by_method = {
+        "encode_batch_fast": _encodings,
+        "decode_stream": _compiled_ids,
+        "encode_to_numpy": _tiktoken_ids,
+        "encode_batch_flat": _fastokens_ids,
+    }
+    return next(
+        (partial(call, tokenizer) for name, call in by_method.items() if hasattr(tokenizer, name)), None
+    )
 
 
 def _encodings(tokenizer: Any, texts: list[str]) -> Any:
+    """This call of tokenizers 0.x does not work out the offsets of the tokens."""
     return tokenizer.encode_batch_fast(texts)
 
 
@@ -50,10 +88,31 @@ def _input_ids(tokenizer: Any, texts: list[str]) -> Any:
     return tokenizer(texts, verbose=False)["input_ids"]
 
 
+def _compiled_ids(tokenizer: Any, texts: list[str]) -> Any:
+    """tokenizers 1 does not read the variable by which each worker is kept to one thread."""
+    library, threads = importlib.import_module("tokenizers"), os.environ.get("RAYON_NUM_THREADS")
+    if threads == "1" and library.get_max_threads() > 1:
+        library.set_max_threads(1)
+    encodings = tokenizer.encode_batch(texts, padding=None, truncation=None)
+    return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+
+
+def _tiktoken_ids(tokenizer: Any, texts: list[str]) -> Any:
+    """Its call for a list only adds threads to this one. The text of a special token stays text."""
+    return [tokenizer.encode_to_numpy(text, disallowed_special=()) for text in texts]
+
+
+def _fastokens_ids(tokenizer: Any, texts: list[str]) -> Any:
+    ids, offsets = tokenizer.encode_batch_flat(texts)
+    return np.split(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")[1:-1])
+
+
 def checked_call(tokenize: Callable[[str], Any], text: str) -> Any:
     """Call a function, which may hide a tokenizer that has settings. An `Encoding` shows their effect."""
     result = tokenize(text)
-    if hasattr(result, "overflowing") and (result.overflowing or 0 in result.attention_mask):
+    if getattr(result, "overflowing", None) or (
+        hasattr(result, "ids") and 0 in getattr(result, "attention_mask", ())
+    ):
         raise sp.SampleError(
             "the tokenizer has truncated or padded this document. Pass the tokenizer itself in place of a "
             "function, or call its no_truncation() and no_padding() first."
@@ -63,13 +122,17 @@ def checked_call(tokenize: Callable[[str], Any], text: str) -> Any:
 
 def tokens_in(result: Any, eos_id: int | None) -> Any:
     """Return the tokens in a tokenizer's result as an array that ends in `eos_id`, if there is one."""
-    tokens = np.asarray(
-        result["input_ids"] if isinstance(result, Mapping) else getattr(result, "ids", result)
-    )
+    if type(result) is not np.ndarray:
+        result = result["input_ids"] if isinstance(result, Mapping) else getattr(result, "ids", result)
+    tokens = np.asarray(result)
     if tokens.size and tokens.dtype.kind not in "iu":
         raise TypeError(f"the tokenizer must give whole numbers, not {result!r:.60}")
     return tokens if tokens.size and tokens.flat[-1] == eos_id else ended(tokens, eos_id)
 
 
 def ended(tokens: Any, eos_id: int | None) -> Any:
-    return tokens if eos_id is None else np.append(tokens.astype(np.int64), eos_id)
+    if eos_id is None:
+        return tokens
+    longer = np.empty(tokens.size + 1, np.int64)
+    longer[:-1], longer[-1] = tokens.ravel(), eos_id
+    return longer

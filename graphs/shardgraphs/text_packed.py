@@ -10,7 +10,7 @@ import numpy as np
 
 import shardpipes as sp
 from shardgraphs._shared import Weights, columns_for, mixed, with_decoded
-from shardgraphs._tokens import batch_call, checked_call, ended, tokens_in, without_limits
+from shardgraphs._tokens import batch_call, checked_call, ended, tokens_in, usable
 
 _TEXTS_A_CALL = 64
 
@@ -36,10 +36,9 @@ def text_packed(
     """Batches of packed rows: a dict of int64 `input_ids`, `position_ids` and `document_ids`, N×length.
 
     Args:
-        tokenizer: A function from a text to its tokens, or to a result with `input_ids` or `ids`. A
-            `tokenizers.Tokenizer`, or a fast tokenizer of transformers, is given many texts at a time, which
-            is quicker. Its settings for truncation and padding are ignored. By default the tokens are the
-            text's UTF-8 bytes.
+        tokenizer: A tokenizer of tokenizers, transformers, tiktoken or fastokens, or a model's name or
+            folder. Its settings for truncation and padding are ignored. A function from a text to its tokens
+            works too, but is slower. By default the tokens are the text's UTF-8 bytes.
         method: How documents are fitted into rows, as for the `pack` stage.
         eos_id: A token to end each document with, unless the tokenizer has ended it so.
         json_key: Decode the text field as JSON, and take the text from this key.
@@ -48,10 +47,10 @@ def text_packed(
             with the sources' names. For training, each source is repeated for ever.
         **reading: Any other option goes to the `samples` graph.
     """
-    tokenizer = without_limits(tokenizer)
+    tokenizer = usable(tokenizer)
     tokenize_many = batch_call(tokenizer)
     if tokenizer is not None and tokenize_many is None and not callable(tokenizer):
-        raise sp.GraphError(f"tokenizer must be a function, such as a tokenizer's encode: {tokenizer!r:.40}")
+        raise sp.GraphError(f"tokenizer must be a tokenizer, its name, or a function: {tokenizer!r:.40}")
     reading = {"columns": columns_for(text_field)} | reading
     paths = (f"{name.strip()}.{json_key}" for name in text_field.split(";"))
     path = text_field if json_key is None else ";".join(paths)
