@@ -7,6 +7,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -128,6 +129,20 @@ def tokens_in(result: Any, eos_id: int | None) -> Any:
     if tokens.size and tokens.dtype.kind not in "iu":
         raise TypeError(f"the tokenizer must give whole numbers, not {result!r:.60}")
     return tokens if tokens.size and tokens.flat[-1] == eos_id else ended(tokens, eos_id)
+
+
+def all_ended(results: Iterable[Any], eos_id: int | None) -> list[Any]:
+    """Do the same for the results of a batch call, with one copy for all of them."""
+    documents = [one if type(one) is np.ndarray else tokens_in(one, None) for one in results]
+    if eos_id is None:
+        return documents
+    end, parts, stops = np.array([eos_id]), [], [0]
+    for tokens in documents:
+        lacks_end = not (length := len(tokens)) or tokens.item(-1) != eos_id
+        parts += (tokens, end) if lacks_end else (tokens,)
+        stops.append(stops[-1] + length + lacks_end)
+    joined = np.concatenate(parts, dtype=np.int64, casting="unsafe")
+    return [joined[start:stop] for start, stop in pairwise(stops)]
 
 
 def ended(tokens: Any, eos_id: int | None) -> Any:

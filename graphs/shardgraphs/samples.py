@@ -29,6 +29,9 @@ def samples(
     columns: str | Sequence[str] | None = None,
     encoding: str = "utf-8",
     arrays: bool = False,
+    dtype: Any = None,
+    eos_id: int | None = None,
+    piece_length: int = 32_768,
 ) -> sp.Pipe:
     """This rank's samples, still encoded, for stages of your own. Each shard's extension chooses its reader.
 
@@ -50,12 +53,14 @@ def samples(
         columns: The only fields to read of JSONL and Parquet files.
         encoding: The encoding of JSONL and text files. The other graphs also use it for text in tars.
         arrays: Give the lists of numbers in JSONL and Parquet files as NumPy arrays.
+        dtype: This, `eos_id` and `piece_length` describe flat token files, as for `load_tokens`.
     """
     given = sp.describe(urls)
     reading: dict[str, Any] = {"cache_dir": cache_dir, "cache_size": cache_size, "whole_shards": whole_shards}
     if given.has_samples:
         chosen = reading | {
             "split": split,
+            "dtype": dtype,
             "interleave": interleave,
             "key": None if key == "first_dot" else key,
         }
@@ -74,6 +79,9 @@ def samples(
             columns=columns,
             encoding=encoding,
             arrays=arrays,
+            dtype=dtype,
+            eos_id=eos_id,
+            piece_length=piece_length,
             interleave=(max(32 // (lanes or 1), 4) if train else 1) if interleave is None else interleave,
             on_error=on_error,
             **reading,

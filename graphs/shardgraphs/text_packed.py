@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from itertools import count
 from typing import Any, Literal
 
-import numpy as np
-
 import shardpipes as sp
-from shardgraphs._shared import Weights, columns_for, mixed, with_decoded
-from shardgraphs._tokens import batch_call, checked_call, ended, tokens_in, usable
+from shardgraphs._shared import Weights, mixed
+from shardgraphs._tokens import usable
+from shardgraphs.tokenized import USUAL_FIELDS
 
-_TEXTS_A_CALL = 64
+_LEAST_PIECE_LENGTH = 32_768
 
 
 def text_packed(
@@ -25,10 +23,12 @@ def text_packed(
     method: Literal["best_fit", "concat"] = "best_fit",
     eos_id: int | None = None,
     pad_id: int = 0,
-    text_field: str = "txt;text",
+    text_field: str = USUAL_FIELDS,
     json_key: str | None = None,
     drop_last: bool = False,
     labels: bool = False,
+    shift_labels: bool = False,
+    multiple_of: int = 1,
     weights: Weights = None,
     on_error: sp.OnError = "raise",
     **reading: Any,
@@ -36,58 +36,42 @@ def text_packed(
     """Batches of packed rows: a dict of int64 `input_ids`, `position_ids` and `document_ids`, N×length.
 
     Args:
-        tokenizer: A tokenizer of tokenizers, transformers, tiktoken or fastokens, or a model's name or
-            folder. Its settings for truncation and padding are ignored. A function from a text to its tokens
-            works too, but is slower. By default the tokens are the text's UTF-8 bytes.
+        tokenizer: This, `eos_id` and `json_key` are as for the `tokenized` graph. Token files and a field
+            `input_ids` need no tokenizer.
         method: How documents are fitted into rows, as for the `pack` stage.
-        eos_id: A token to end each document with, unless the tokenizer has ended it so.
-        json_key: Decode the text field as JSON, and take the text from this key.
-        labels: Add `labels` for a causal language model, and `cu_seqlens` and `max_seqlen` for attention.
+        labels: Add `labels` for a causal language model, each row's number of `loss_tokens`, and `cu_seqlens`
+            and `max_seqlen` for attention.
+        shift_labels: Add `shift_labels` too, for context parallelism.
+        multiple_of: Pad each document to a multiple of this length.
         weights: The share of the tokens for each source. `urls` is then a list of sources, or both are dicts
-            with the sources' names. For training, each source is repeated for ever.
-        **reading: Any other option goes to the `samples` graph.
+            with the sources' names. For training, each source is repeated for ever. A batch has each row's
+            place among the weights in `source_ids`.
+        **reading: Any other option goes to the `samples` graph, such as the `dtype` of flat token files.
     """
-    tokenizer = usable(tokenizer)
-    tokenize_many = batch_call(tokenizer)
-    if tokenizer is not None and tokenize_many is None and not callable(tokenizer):
-        raise sp.GraphError(f"tokenizer must be a tokenizer, its name, or a function: {tokenizer!r:.40}")
-    reading = {"columns": columns_for(text_field)} | reading
-    paths = (f"{name.strip()}.{json_key}" for name in text_field.split(";"))
-    path = text_field if json_key is None else ";".join(paths)
+    text = {"tokenizer": usable(tokenizer), "eos_id": eos_id, "text_field": text_field, "json_key": json_key}
+    if isinstance(length, int) and length > _LEAST_PIECE_LENGTH:
+        reading = {"piece_length": length} | reading
+    places = count()
 
     def rows_of(source: Any) -> sp.Pipe:
-        pipe = sp.graph("samples", source, train=train, on_error=on_error, **reading)
-        codec = "txt" if json_key is None else "json"
-        pipe = with_decoded(pipe, {text_field: codec}, on_error, reading)
-        pipe = pipe.to_tuple(path, expect=["text"], on_error=on_error)
-        if tokenize_many is None:
-            pipe = pipe.map(partial(_tokenize, tokenizer, eos_id), on_error=on_error)
-        else:
-            pipe = pipe.map(_text, seed=False)
-            pipe = pipe.map_batches(
-                partial(_tokenize_many, tokenize_many, eos_id), _TEXTS_A_CALL, on_error=on_error
-            )
-        if labels:
-            pipe = pipe.map(_with_labels, seed=False)
-        fields = {"labels": -100} if labels else None
-        return pipe.pack(length, method=method, pad_id=pad_id, fields=fields, mix=train)
+        documents = sp.graph(
+            "tokenized",
+            source,
+            train=train,
+            labels=labels or shift_labels,
+            on_error=on_error,
+            **text,
+            **reading,
+        )
+        return documents.pack(
+            length,
+            method=method,
+            pad_id=pad_id,
+            mix=train,
+            labels=labels,
+            shift_labels=shift_labels,
+            multiple_of=multiple_of,
+            source_id=None if weights is None else next(places),
+        )
 
     return mixed(rows_of, urls, weights, train=train).batch(batch_size, drop_last).collate()
-
-
-def _with_labels(tokens: Any) -> dict[str, Any]:
-    return {"input_ids": tokens, "labels": tokens}
-
-
-def _tokenize(tokenizer: Callable[[str], Any] | None, eos_id: int | None, fields: tuple[str]) -> Any:
-    if tokenizer is None:
-        return ended(np.frombuffer(fields[0].encode(), np.uint8), eos_id)
-    return tokens_in(checked_call(tokenizer, fields[0]), eos_id)
-
-
-def _text(fields: tuple[str]) -> str:
-    return fields[0]
-
-
-def _tokenize_many(tokenize: Callable[[list[str]], Any], eos_id: int | None, texts: list[str]) -> list[Any]:
-    return [tokens_in(result, eos_id) for result in tokenize(texts)]

@@ -10,6 +10,7 @@ from shardpipes._formats.dataset_card import CARD, check_one_configuration
 from shardpipes._formats.folder_rule import EVERY_FILE, one_split, shards_in_folder
 from shardpipes._formats.registry import FORMATS, format_of
 from shardpipes._formats.shard_format import file_name
+from shardpipes._formats.tokens.token_format import index_url
 from shardpipes._io import listing, urls
 from shardpipes._io.urls import Options, Shard
 
@@ -27,7 +28,7 @@ def discover_shards(given: listing.Urls, options: Options = None, split: str | N
         from_folders.update(urls.join(folder, name) for name in chosen)
         return chosen
 
-    shards = listing.find_files(names, options, choose)
+    shards = _without_token_indexes(listing.find_files(names, options, choose))
     if not shards:
         raise ShardError("the list of shards is empty.")
     if split not in (None, EVERY_FILE) and (
@@ -37,6 +38,12 @@ def discover_shards(given: listing.Urls, options: Options = None, split: str | N
         shards = [shard for shard in shards if shard.url in wanted]
     _reject_non_shards(shards, {name for name, _ in names if not name.endswith(FORMATS[0].extension)})
     return shards
+
+
+def _without_token_indexes(shards: list[Shard]) -> list[Shard]:
+    """A glob such as `corpus/*` matches the `.idx` of each `.bin` too."""
+    indexes = {index_url(shard.url) for shard in shards if shard.url.endswith(".bin")}
+    return [shard for shard in shards if shard.url not in indexes] if indexes else shards
 
 
 def _of_split(named: list[str], split: str) -> set[str]:

@@ -16,6 +16,7 @@ from shardpipes._formats.catalog import Catalog
 from shardpipes._formats.registry import FORMATS
 from shardpipes._formats.shard_format import COMPRESSED
 from shardpipes._formats.splits import ONE_OF_MANY, files_of_split, split_in, splits_of
+from shardpipes._formats.tokens.token_format import TokenFormat
 from shardpipes._io import urls
 
 _DOCUMENT = re.compile(
@@ -57,7 +58,7 @@ def stray_damage(catalog: Catalog) -> Damage | None:
 def shards_in_folder(folder: str, names: list[str], split: str | None) -> list[str]:
     """Choose among the sorted paths of a folder's files, which are relative to it."""
     formats = {name: kind for name in names if not is_document(name) and (kind := format_in_name(name))}
-    data = _without_descriptions(formats)
+    data = _without_descriptions(_tokens_or_others(formats))
     readable = _READ_AS_JSONL, *(known.extension for known in FORMATS)
     if log := next((name for name in names if "_delta_log/" in name), None):
         raise ShardError(
@@ -72,7 +73,7 @@ def shards_in_folder(folder: str, names: list[str], split: str | None) -> list[s
             advice = "Read what `datasets` has saved with sp.from_iterable(datasets.load_from_disk(folder))."
         raise ShardError(
             f"the folder {shown(folder)!r} holds no file that ends in .tar, .parquet, .jsonl, .json or .txt, "
-            f"compressed or not.{found} {advice}"
+            f"compressed or not, or in .bin or .npy.{found} {advice}"
         )
     if split is EVERY_FILE:
         return [name for name in data if formats[name] in readable]
@@ -107,6 +108,14 @@ def format_in_name(name: str) -> str | None:
     if (other := _OTHER_FORMATS.search(name)) and not other[0].lower().startswith(".json."):  # as C4 is named
         return other[1].lower()
     return next((known.extension for known in FORMATS if known.has_own_extension(name)), None)
+
+
+def _tokens_or_others(formats: dict[str, str]) -> dict[str, str]:
+    """Many other things are named `.bin` or `.npy`, so such files count only where there is no other data."""
+    others = {name: kind for name, kind in formats.items() if kind != TokenFormat.extension}
+    has_data = not all(_DESCRIPTION.fullmatch(name.rpartition("/")[2]) for name in others)
+    tokens = {name: kind for name, kind in formats.items() if name not in others}
+    return others if has_data or not tokens else tokens
 
 
 def _without_descriptions(formats: dict[str, str]) -> list[str]:

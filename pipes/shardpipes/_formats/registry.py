@@ -9,8 +9,9 @@ from shardpipes._formats.rows.parquet import ParquetFormat
 from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._formats.tar.tar_format import TarFormat
+from shardpipes._formats.tokens.token_format import TokenFormat
 
-FORMATS: list[ShardFormat] = [TarFormat(), ParquetFormat(), JsonLinesFormat(), LinesFormat()]
+FORMATS: list[ShardFormat] = [TarFormat(), ParquetFormat(), JsonLinesFormat(), LinesFormat(), TokenFormat()]
 """The first is also that of the shards whose names suggest none."""
 
 

@@ -51,6 +51,8 @@ class ShardFormat:
 
     holds_its_count: ClassVar[bool] = False
     """Whether `published_count` opens the shard itself."""
+    holds_tokens: ClassVar[bool] = False
+    """Whether its samples are documents whose references say how many tokens they have."""
 
     with_checksums: bool = False
     """Whether each place must have a checksum, because it will go into an index."""

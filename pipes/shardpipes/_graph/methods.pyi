@@ -23,6 +23,7 @@ from shardpipes._sources.readers import group_by_key as _group_by_key
 from shardpipes._sources.readers import join as _join
 from shardpipes._sources.readers import load_rows as _load_rows
 from shardpipes._sources.readers import load_tar as _load_tar
+from shardpipes._sources.readers import load_tokens as _load_tokens
 from shardpipes._streams import bucket as _bucket
 from shardpipes._streams import cache as _cache
 from shardpipes._streams import compose as _compose
@@ -69,6 +70,7 @@ class PipeMethods:
     load_lines = _load_rows.load_lines
     load_parquet = _load_rows.load_parquet
     load_tar = _load_tar.load_tar
+    load_tokens = _load_tokens.load_tokens
     map = _functions.map
     map_batches = _functions.map_batches
     map_dict = _functions.map_dict

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -95,6 +95,8 @@ class Stage:
     """Whether each epoch goes on where the one before it has stopped."""
     row_length: int = 0
     """The length of its items if they are packed rows, whose tokens a later stage can count."""
+    joins_inputs: Callable[[Any], Any] | None = None
+    """For `pack`, the function with which the workers ahead of it put many documents into one array."""
     drops_placeholders: bool = False
     """Whether it wants to see the placeholders of excluded samples, and drops them itself."""
     keeps_placeholders: bool = False

@@ -20,6 +20,8 @@ class Description(NamedTuple):
     is_split: bool
     """Whether each rank already gets other items, or is meant to get all of them."""
     has_shuffled_samples: bool
+    has_token_files: bool = False
+    """Whether its samples are the documents of token files."""
 
 
 def describe(source: Any) -> Description:
@@ -28,7 +30,7 @@ def describe(source: Any) -> Description:
     If a pipe starts from a list or a map-style dataset, its first item is read to find out.
 
     >>> sp.describe(sp.from_iterable([{"txt": b"a"}]).sharding_filter())
-    Description(has_samples=True, is_split=True, has_shuffled_samples=False)
+    Description(has_samples=True, is_split=True, has_shuffled_samples=False, has_token_files=False)
     """
     if not isinstance(source, Pipe):
         return Description(has_samples=False, is_split=False, has_shuffled_samples=False)
@@ -40,4 +42,5 @@ def describe(source: Any) -> Description:
         has_samples = may_be_dicts and isinstance(next(iter(source), None), Mapping)
     shuffles = [info_of(part) for part in parts if stage_of(part).reorders]
     is_shuffled = any(one.shard_format is info.shard_format is None or one.shard_format for one in shuffles)
-    return Description(has_samples, is_divided(nodes_of(source)), has_samples and is_shuffled)
+    has_tokens = info.shard_format is not None and info.shard_format.holds_tokens
+    return Description(has_samples, is_divided(nodes_of(source)), has_samples and is_shuffled, has_tokens)

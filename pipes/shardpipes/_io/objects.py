@@ -8,6 +8,7 @@ import os
 import secrets
 import tempfile
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from shardpipes._errors import ShardError
@@ -62,11 +63,12 @@ def remove(url: str, options: Options) -> None:
         raise ShardError(f"cannot be deleted: {error.strerror}.", url=url) from None
 
 
-def write(url: str, options: Options, data: bytes) -> None:
+def write(url: str, options: Options, data: bytes | Iterable[bytes]) -> None:
     """Write a whole file, replacing any file that has the same name."""
     file = NewFile(url, options, overwrite=True)
     try:
-        file.write(data)
+        for piece in [data] if isinstance(data, bytes) else data:
+            file.write(piece)
         file.publish()
     finally:
         file.discard()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -148,9 +148,9 @@ class RemoteSample:
         # Small ones would fill it with thousands of files, so they wait until their neighbours fit.
         return (needed or self.size > _CHEAP_GAP) and self._fetch([self], None if needed else 0.75)
 
-    def wait(self) -> None:
+    def wait(self, size: int | None = None) -> None:
         """Block until the sample has been downloaded, starting the download if necessary."""
-        self._block.downloader.delivered += self.size
+        self._block.downloader.delivered += self.size if size is None else size
         if self._held is None:
             self.request(needed=True)
         assert self._held is not None
@@ -209,6 +209,19 @@ class RemoteSample:
             own = [next(remaining) for _ in request]
             block.downloader.threads.submit(partial(_download, block.source, own, weakref.ref(block)))
         return True
+
+
+class PartOfSample(NamedTuple):
+    """The download of a few of the bytes that a `RemoteSample` stands for, such as one of its documents."""
+
+    whole: RemoteSample
+    size: int
+
+    def request(self, needed: bool) -> bool:
+        return self.whole.request(needed)
+
+    def wait(self) -> None:
+        self.whole.wait(self.size)
 
 
 class UnfetchedStore:

@@ -32,7 +32,7 @@ class Shipment:
         """Return the store from which the other machine can read these places of `store`."""
         try:
             if type(store) is RemoteSample:
-                return self._remote_store(store)
+                return self._remote_store(store, list(places))
             if not self._carry:
                 return UnfetchedStore()
             wanted = list(places)
@@ -41,12 +41,14 @@ class Shipment:
         except ShardError as error:
             return _InlineStore({}, error.args[0])  # raised when the sample is read
 
-    def _remote_store(self, sample: RemoteSample) -> Store:
+    def _remote_store(self, sample: RemoteSample, places: list[ByteRange]) -> Store:
+        """Places that have no checksums are those of documents, many of which share one store."""
         if sample.source not in self._source_numbers:
             self._downloads.wanted.append((sample.source.for_another_machine(), []))
             self._source_numbers[sample.source] = len(self._source_numbers)
         number = self._source_numbers[sample.source]
-        self._downloads.wanted[number][1].extend(sample.ranges)
+        ranges = [(max(place[0] - 1, 0), max(sum(place), 1)) for place in places if len(place) == 2]
+        self._downloads.wanted[number][1].extend(ranges or sample.ranges)
         return _RemoteStore(self._downloads, number)
 
 

@@ -7,6 +7,7 @@ only what is at hand: whatever may wait, fail or report happens between two bloc
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, starmap
 from typing import Any, TypeAlias, cast
@@ -204,6 +205,13 @@ class Cursor:
         if not self.at_hand:
             self._block = None
         return items
+
+    def peek(self) -> Items:
+        """Return the items that are at hand, without taking them."""
+        return self._block[0][self._start :]  # type: ignore[no-any-return]
+
+    def rest(self) -> Blocks:
+        return self.first(sys.maxsize)
 
     def close(self) -> None:
         self._blocks, self._block, self.at_hand = iter(()), None, 0

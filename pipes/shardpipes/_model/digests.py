@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numbers
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardpipes._model.item import Item, Origin
@@ -37,6 +38,13 @@ def item_identity(item: Item) -> int:
     if type(origin) is tuple and type(key := origin[1]) is str:  # the usual case, without two further calls
         return item[0] + zlib.crc32(key.encode("utf-8", "surrogatepass"))
     return item[0] + origin_identity(origin)
+
+
+def items_digest(items: Sequence[Item]) -> int:
+    """Return the `sequence_digest` of the items' identities."""
+    factors = np.full(len(items), _MULTIPLIER, np.uint64).cumprod()[::-1]
+    terms = np.array([item_identity(item) + 1 & MASK for item in items], np.uint64)
+    return int(terms @ factors)
 
 
 def origin_identity(origin: Origin) -> int:

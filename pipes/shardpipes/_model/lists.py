@@ -17,7 +17,7 @@ from shardpipes._model.blocks import ItemArray, Items, joined, merged_arrays, ta
 from shardpipes._model.columns import Columns, join_columns, join_rows, owns_its_arrays
 from shardpipes._model.item import Composite, Download, Form, Item, Origin, load, load_all
 from shardpipes._model.keyed_random import mix
-from shardpipes._model.reference_table import References, origins_of
+from shardpipes._model.reference_table import References, forms_of, origins_of
 
 
 @dataclass(eq=False)
@@ -30,10 +30,13 @@ class Chunk:
     """Whether the plan has made it for the `batch` that comes next, which then leaves it in one piece."""
     is_stacked: bool
     """Whether they are `Columns` that have no arrays but stacked ones."""
+    lengths: list[int] | None
+    """Their lengths, if they are `JoinedDocuments`."""
 
     @cached_property
     def values(self) -> list[Any]:
-        return list(load((0, None, self.form, self.data)))
+        values = load((0, None, self.form, self.data))
+        return list(values if self.lengths is None else values.each())
 
 
 @dataclass(eq=False)
@@ -125,6 +128,13 @@ def _order_of_parts(runs: list[Any]) -> NDArray[np.intp]:
     return np.concatenate(owners).argsort(kind="stable").argsort()
 
 
+def load_for_collating(item: Item) -> Any:
+    """Load a batch, as stacked columns if the form of its members can make those."""
+    _, _, form, members = item
+    load_columns = getattr(members[0][2], "load_columns", None) if form is _ListOfItems else None
+    return (load_columns and load_columns(members)) or load(item)
+
+
 def keeping_members(batch: Item, is_kept: list[bool]) -> Item | None:
     """Return a batch with only some of its members, or `None` if there are none."""
     uid, origins, form, data = batch
@@ -142,7 +152,9 @@ class _ListOfItems(Composite):
 
     @staticmethod
     def downloads(origin: Origin, data: Any) -> list[tuple[Download, Origin]]:
-        return [] if type(data) is References else Composite.downloads(origin, data)
+        if type(data) is References and not any(getattr(f, "may_download", False) for f in forms_of(data)[0]):
+            return []
+        return Composite.downloads(origin, data)
 
 
 class RowsOfChunks(Composite):

@@ -1,8 +1,8 @@
-"""The form of the rows of text and Parquet files that are still in their stores."""
+"""The form of the rows of text, Parquet and token files that are still in their stores."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from shardpipes._errors import SampleError, ShardError
 from shardpipes._formats.rows.partitions import partitions_of
 from shardpipes._formats.rows.row_format import UNREADABLE, Block, Records, RowFormat, Rows, UnreadableRows
+from shardpipes._formats.tokens.dtypes import WIDTHS
+from shardpipes._io.remote_samples import PartOfSample, RemoteSample, RemoteSamples
 from shardpipes._io.stores import LocalFile, Store
 from shardpipes._model.blocks import Items
 from shardpipes._model.columns import Columns, Values, as_columns
@@ -30,6 +32,8 @@ from shardpipes._model.reference_table import (
 from shardpipes._model.references import label_columns, labels
 
 _FIRST = np.zeros(1, np.intp)
+_FETCHED_TOGETHER = 64 << 10
+_WIDTHS = np.array([WIDTHS.get(code, 0) for code in range(max(WIDTHS) + 1)])
 
 
 class BrokenRow(NamedTuple):
@@ -38,10 +42,31 @@ class BrokenRow(NamedTuple):
     error: SampleError
 
 
-def references_to(block: Block, row_format: RowFormat, names: Names, first_uid: int) -> References:
-    """Return the rows of a block that has a store."""
-    heading = Heading(names._replace(record_length=3), StoredRows(row_format, cast(Store, block.contents)))
-    return References.of_shard([heading], 0, first_uid, block.numbers, block.records)
+def references_to(
+    block: Block, row_format: RowFormat, names: Names, first_uid: int, remote: RemoteSamples | None
+) -> References:
+    """Return the rows of a block. If they are still `remote`, neighbours share a store."""
+    stores: Iterable[Any] = [block.contents]
+    which: Any = 0
+    if remote is not None:
+        offsets, sizes, _ = block.records.T
+        _, firsts, which = np.unique(offsets // _FETCHED_TOGETHER, return_index=True, return_inverse=True)
+        ends = np.maximum.reduceat(offsets + sizes, firsts)
+        stores = remote.of_page(np.stack([offsets[firsts], ends - offsets[firsts]], 1), np.ones_like(firsts))
+    names = names._replace(record_length=3)
+    headings = [Heading(names, StoredRows(row_format, store)) for store in stores]
+    return References.of_shard(headings, which, first_uid, block.numbers, block.records)
+
+
+def places_of_tokens(items: References) -> tuple[list[Any], list[int], list[int], list[int]] | None:
+    """If the items are all documents of token files, return the four parts of their places as columns."""
+    forms, which = forms_of(items)
+    if not all(type(form) is StoredRows and form.row_format.holds_tokens for form in forms):
+        return None
+    offsets, sizes, codes = cast(Records, records_of(items)).T
+    stores, widths = [form.store for form in forms], _WIDTHS[codes]
+    firsts, counts = (offsets // widths).tolist(), (sizes // widths).tolist()
+    return list(map(stores.__getitem__, which.tolist())), firsts, counts, codes.tolist()
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +82,10 @@ class StoredRows:
     @property
     def may_be_spooled(self) -> bool:
         return type(self.store) is not LocalFile
+
+    @property
+    def may_download(self) -> bool:
+        return type(self.store) is RemoteSample
 
     def load(self, origin: Origin, data: bytes) -> Any:
         try:
@@ -88,7 +117,9 @@ class StoredRows:
         return list(map(_read_only, self.load_all(items))) if are_rows else None
 
     def downloads(self, origin: Origin, data: bytes) -> list[tuple[Download, Origin]]:
-        return []
+        if type(self.store) is not RemoteSample:
+            return []
+        return [(PartOfSample(self.store, int(_record_in(data)[0, 1])), origin)]
 
     def detached(self, data: bytes, move: Move) -> tuple[Form, Any]:
         [[place, size, _]] = _record_in(data).tolist()

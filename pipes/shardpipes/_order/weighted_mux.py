@@ -18,7 +18,7 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect
 from shardpipes._model.blocks import Block, Blocks, Cursor, one_by_one, restated, with_states
 from shardpipes._model.item import Item, State, raise_located, view
 from shardpipes._model.ledger import Ledger
-from shardpipes._model.packed_rows import PackedRow
+from shardpipes._model.packed_rows import PackedRow, tokens_in
 from shardpipes._model.state import Count
 from shardpipes._model.state_notes import POSITION, SOURCES, note_name, parts_of, take_notes
 from shardpipes._order.branches import blocks_of_inputs, branch_salts, in_branch
@@ -291,7 +291,7 @@ class WeightedMux(Operator):
 
     def _tokens_of(self, node: Node, item: Item) -> int:
         if self.tokens is None:
-            return sum(map(len, item[3].documents)) if item[2] is PackedRow else 0
+            return tokens_in(item[3]) if item[2] is PackedRow else 0
         try:
             # An item counts for at least one token, or an endless pipe of empty ones would take every turn.
             return max(operator.index(self.tokens(view(item))), 1)

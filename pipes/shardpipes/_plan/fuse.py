@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.stage import BatchStage
 from shardpipes._plan.nodes import FusedStages, PlanNode
 from shardpipes._plan.program import Program, Step
+
+_DOCUMENTS_IN_A_CHUNK = 64
 
 
 def fuse(root: PlanNode) -> PlanNode:
@@ -24,9 +28,22 @@ def _fused_with_input(node: PlanNode) -> PlanNode:
         return _with_step(node.input, Step(node.stage, node.salt, node.label))
     if isinstance(node.stage, BatchStage) and (program := node.input.program) is not None:
         return _batched(node, node.stage, program)
+    if node.stage.joins_inputs is not None and not node.input.info.batched:
+        return replace(node, inputs=(_giving_documents(node.input, node.stage.joins_inputs),))
     if node.inputs and (both := node.stage.fused_with(node.input.stage)) is not None:
         return replace(node.input, stage=both, info=node.info, fused=(node.input, node))
     return node
+
+
+def _giving_documents(source: PlanNode, join: Callable[[Any], Any]) -> PlanNode:
+    """Have the workers measure the documents for `pack`, unless an index has their lengths."""
+    program, shard_format = source.program, source.info.shard_format
+    if source.gives_references and shard_format is not None and not shard_format.holds_tokens:
+        return then_run(source, Program(chunk_size=_DOCUMENTS_IN_A_CHUNK, joins_documents=join))
+    if program is None or program.only_filters or program.needs_single_items:
+        return source
+    size = program.chunk_size or _DOCUMENTS_IN_A_CHUNK
+    return then_run(source.input, replace(program, chunk_size=size, joins_documents=join))
 
 
 def _with_step(source: PlanNode, step: Step) -> PlanNode:

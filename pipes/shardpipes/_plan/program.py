@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardpipes._graph.item_stage import ItemStage, Returns
 from shardpipes._graph.stage import Drops
@@ -36,6 +37,8 @@ class Program:
     """The values of a chunk are stacked into columns, because `collate` will join them."""
     joins_chunks: bool = False
     """Its first step is that `collate`."""
+    joins_documents: Callable[[Any], Any] | None = None
+    """It turns the values of a chunk into `JoinedDocuments`, of which `pack` needs only the lengths."""
 
     @property
     def only_joins(self) -> bool:

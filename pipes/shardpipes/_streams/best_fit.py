@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from shardpipes._model.item import Item, State
@@ -15,7 +15,7 @@ BINS_IN_A_WINDOW = 256
 
 
 def best_fit(
-    sized: list[tuple[T, float]], capacity: float, seed: int, most: int | None = None
+    things: Sequence[T], sizes: Sequence[float], capacity: float, seed: int, most: int | None = None
 ) -> list[list[T]]:
     """Put each thing, largest first, into the fullest bin that has room for it and holds fewer than `most`.
 
@@ -23,13 +23,14 @@ def best_fit(
     """
     bins: list[list[T]] = []
     rooms: list[tuple[float, int]] = []  # each bin's free space and its number, in ascending order
-    for thing, size in sorted(sized, key=lambda pair: -pair[1]):
-        at = bisect_left(rooms, (size, 0))
-        if at == len(rooms):
-            rooms.append((capacity, len(bins)))
-            bins.append([])
-        room, number = rooms.pop(at)
-        bins[number].append(thing)
+    for at in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        size = sizes[at]
+        if rooms and rooms[-1][0] >= size:
+            room, number = rooms.pop(bisect_left(rooms, (size, 0)))
+            bins[number].append(things[at])
+        else:
+            room, number = capacity, len(bins)
+            bins.append([things[at]])
         if len(bins[number]) != most:
             insort(rooms, (room - size, number))
     return permuted(bins, seed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, pairwise
@@ -14,6 +14,7 @@ from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
+from shardpipes._model.blocks import StateAfter
 from shardpipes._model.epoch_argument import with_current_epoch
 from shardpipes._model.item import Item, State
 from shardpipes._model.keyed_random import mix, permuted
@@ -26,7 +27,7 @@ from shardpipes._runtime.replay_check import ReplayCheck
 from shardpipes._streams.best_fit import BINS_IN_A_WINDOW, best_fit, filling
 from shardpipes._streams.bucket_filling import BucketState, NextList, fill_buckets
 from shardpipes._streams.regroup import Group, Groups, Inputs, Regrouper
-from shardpipes._streams.windows import windows
+from shardpipes._streams.windows import Window, windows
 
 
 @builtin
@@ -116,7 +117,7 @@ class _Bucket(Regrouper[float]):
             )
         start, check = node.load_state(state, PartlyGiven(None, 0)), ReplayCheck.of(node, context)
         work = partial(self._sort_into_batches if self.max_total is None else self._fit_into_lists, node.salt)
-        return windows(partial(self._next_window, inputs), work, start, check, float)
+        return _let_go_one_by_one(windows(lambda: _in_columns(self._next_window(inputs)), work, start, check))
 
     def assemble(self, group: Group) -> Item:
         return list_item(group)
@@ -161,9 +162,8 @@ class _Bucket(Regrouper[float]):
             )
         return found
 
-    def _fit_into_lists(self, salt: int, window: list[tuple[Item, float]]) -> list[Group]:
-        (first_uid, _, _, _), _ = window[0]
-        return best_fit(window, self.max_total or 0, mix(salt + first_uid), self.batch_size)
+    def _fit_into_lists(self, salt: int, items: list[Item], keys: list[float]) -> list[Group]:
+        return best_fit(items, keys, self.max_total or 0, mix(salt + items[0][0]), self.batch_size)
 
     def _next_list(self, keys: Iterable[float] = ()) -> NextList:
         """Offer keys to a new list until it is full."""
@@ -174,14 +174,26 @@ class _Bucket(Regrouper[float]):
                 break
         return next_list
 
-    def _sort_into_batches(self, salt: int, window: list[tuple[Item, float]]) -> list[Group]:
+    def _sort_into_batches(self, salt: int, window: list[Item], found: list[float]) -> list[Group]:
         """Sort a window of items by key, cut it into lists, and shuffle those lists."""
-        items, keys = zip(*sorted(window, key=lambda pair: pair[1]), strict=True)
+        items, keys = zip(*sorted(zip(window, found, strict=True), key=lambda pair: pair[1]), strict=True)
         batches, start = [], 0
         while count := self._next_list(map(keys.__getitem__, range(start, len(keys)))).count:
             batches.append(list(items[start : start + count]))
             start += count
         # The seed comes from the first item and not from the epoch, so that an input that is not shuffled
         # gives the same batches in the same order in every epoch.
-        (first_uid, _, _, _), _ = window[0]
-        return permuted(batches, mix(salt + first_uid))
+        return permuted(batches, mix(salt + window[0][0]))
+
+
+def _in_columns(inputs: Inputs[float]) -> Window:
+    entries = list(inputs)
+    return [one[0] for one in entries], [one[1] for one in entries], entries[-1][2] if entries else None
+
+
+def _let_go_one_by_one(blocks: Iterator[tuple[list[Group], StateAfter]]) -> Groups:
+    """The bytes of a group that has been given may leave the spool."""
+    for groups, state_after in blocks:
+        groups.reverse()
+        for at in range(len(groups)):
+            yield groups.pop(), state_after(at)

@@ -1,20 +1,130 @@
-"""Checking the documents that `pack` is given, and making arrays of their tokens and other fields."""
+"""Checking the documents that `pack` is given, and finding the length and the place of each."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from shardpipes._errors import GraphError, SampleError
-from shardpipes._model.packed_rows import OWN_FIELDS
+from shardpipes._model import batch_memory
+from shardpipes._model.blocks import Blocks, Cursor, Items, alone, one_by_one
+from shardpipes._model.columns import Values
+from shardpipes._model.item import Excluded, Item, Origin, State, raise_located, view
+from shardpipes._model.lists import ChunkRows
+from shardpipes._model.packed_rows import IGNORED, OWN_FIELDS
+from shardpipes._model.reference_table import References
+from shardpipes._model.rows import places_of_tokens
+from shardpipes._model.token_places import Checked, ChunkTokens, JoinedDocuments, Place, Tokens
+from shardpipes._runtime.context import Context
+from shardpipes._runtime.downloads import downloaded
+from shardpipes._runtime.node import Node
 from shardpipes._transforms.fields import find_field
 
+Piece: TypeAlias = tuple[int, Origin, int, int, Place]
+"""A document or a part of one: its uid and origin, the part's start and length, and the document's place.
+
+A length includes the padding to a multiple.
+"""
+DROPPED = np.zeros(0, np.int64)
+"""This very array stands for the tokens of a document that is too long."""
 _DTYPES = {int: np.int64, float: np.float32, bool: np.bool_}
 """The type of a field's padding value decides that of its tensor."""
-Tokens: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Documents:
+    """The options of `pack` that concern each document by itself."""
+
+    row_length: int
+    field: str
+    fields: dict[str, Any] | None
+    overlong: str
+    multiple_of: int
+
+    @property
+    def paddings(self) -> dict[str, Any]:
+        return {"labels": IGNORED} | (self.fields or {})
+
+    def blocks(self, node: Node, context: Context, state: State) -> Blocks:
+        """Give the documents of a node's input as pieces. A placeholder has its key in place of a count."""
+        for block in node.input.blocks(context, state):
+            if (pieces := self._unread(block[0])) is not None:
+                yield pieces, block[1]  # type: ignore[misc]
+                continue
+            blocks: Blocks = iter([block])
+            if node.info.remote and node.input.gives_references:
+                blocks = downloaded(Cursor(blocks), 1)
+            for item, after in one_by_one(blocks):
+                yield alone(self._piece(node, item), after)  # type: ignore[arg-type]
+
+    def joined(self, values: Values) -> JoinedDocuments | None:
+        """Put documents into one array, on a worker. If any is unusual, the planner sees to them."""
+        try:
+            arrays = list(map(self._tokens, values))
+        except Exception:
+            return None
+        dtypes, lengths = {array.dtype for array in arrays}, list(map(len, arrays))
+        if not all(lengths) or len({dtype.names for dtype in dtypes}) != 1:
+            return None
+        dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)
+        out = batch_memory.empty((sum(lengths) * dtype.itemsize,), torch.uint8).numpy().view(dtype)
+        return JoinedDocuments(np.concatenate(arrays, out=out, casting="unsafe"), lengths)
+
+    def _unread(self, items: Items) -> list[Piece] | None:
+        """Return the pieces of a block whose lengths are known without its tokens."""
+        if type(items) is ChunkRows and (lengths := items.chunk.lengths) is not None:
+            rows, chunk = slice(items.rows.start, items.rows.stop, items.rows.step), items.chunk
+            firsts, counts = list(accumulate(lengths[:-1], initial=0))[rows], lengths[rows]
+            places = zip(repeat(ChunkTokens(chunk.form, chunk.data)), firsts, counts, repeat(0))
+        elif type(items) is References and self.field == "input_ids" and not self.fields:
+            if (found := places_of_tokens(items)) is None:
+                return None
+            stores, firsts, counts, codes = found
+            if self.overlong != "split" and max(counts) > self.row_length:
+                if self.overlong != "truncate":
+                    return None
+                counts = [min(count, self.row_length) for count in counts]
+            places = zip(stores, firsts, counts, codes, strict=True)
+        else:
+            return None
+        lengths = counts if self.multiple_of == 1 else list(map(self._padded, counts))
+        return list(zip(items.uids, items.origins, repeat(0), lengths, places, strict=False))
+
+    def _piece(self, node: Node, item: Item) -> Piece:
+        if item[2] is Excluded:
+            return item[0], item[1], 0, 0, (Excluded, 0, item[3], 0)
+        try:
+            tokens = self._tokens(view(item))
+        except Exception as error:
+            raise_located(error, node.label, item[1])
+        return item[0], item[1], 0, self._padded(len(tokens)), (tokens, 0, len(tokens), 0)
+
+    def _padded(self, count: int) -> int:
+        return count + -count % self.multiple_of
+
+    def _tokens(self, value: Any) -> Tokens:
+        """Return the tokens of a document that are to be packed, along with its other fields."""
+        if type(value) is Checked:
+            return value.tokens
+        is_sample = type(value) is not np.ndarray and isinstance(value, Mapping)
+        tokens = _token_sequence(value[find_field(value, (self.field,))] if is_sample else value)
+        has_labels = is_sample and "labels" in value and self.field != "labels"
+        if fields := self.paddings if has_labels else self.fields:
+            tokens = _with_fields(tokens, value, fields)
+        if self.overlong == "split" or len(tokens) <= self.row_length:
+            return tokens
+        if self.overlong == "raise":
+            raise SampleError(
+                f"the document has {len(tokens):,} tokens, and a row holds {self.row_length:,}. Make the "
+                'rows longer, or set overlong to "truncate", "drop" or "split".'
+            )
+        return tokens[: self.row_length] if self.overlong == "truncate" else DROPPED
 
 
 def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +145,7 @@ def _flat(value: Any) -> NDArray[Any]:
     return values[0] if values.ndim == 2 and len(values) == 1 else values  # as return_tensors= gives
 
 
-def token_sequence(value: Any) -> Tokens:
+def _token_sequence(value: Any) -> Tokens:
     tokens = _flat(value)
     if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
         raise SampleError(
@@ -45,7 +155,7 @@ def token_sequence(value: Any) -> Tokens:
     return tokens
 
 
-def with_fields(tokens: Tokens, sample: Any, fields: Mapping[str, Any]) -> Tokens:
+def _with_fields(tokens: Tokens, sample: Any, fields: Mapping[str, Any]) -> Tokens:
     """Return a structured array of the tokens and their other fields, so that all are cut alike."""
     dtypes = {name: _DTYPES[type(padding)] for name, padding in fields.items()}
     document = np.empty(len(tokens), [("input_ids", np.int64), *dtypes.items()])

@@ -1,18 +1,21 @@
-"""Laying documents out in the rows of `pack`, a window at a time."""
+"""Laying documents out in the rows of `pack`, by their lengths alone.
+
+The blocks that come in hold the `Piece` of each document, and those that go out hold a list for each row.
+"""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count, islice, tee
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from shardpipes._model.blocks import Block, Blocks, Cursor, StateAfter, in_blocks, one_by_one
 from shardpipes._model.digests import item_identity
-from shardpipes._model.item import Item, Origin, State
+from shardpipes._model.item import State
 from shardpipes._model.keyed_random import MASK, digest, mix, permuted
 from shardpipes._model.ledger import Flags, to_flags
 from shardpipes._model.state import Count, PartlyGiven
@@ -21,17 +24,20 @@ from shardpipes._runtime.context import Context
 from shardpipes._runtime.node import Node
 from shardpipes._runtime.replay_check import ReplayCheck
 from shardpipes._streams.best_fit import best_fit
-from shardpipes._streams.documents import Tokens
-from shardpipes._streams.regroup import Group, Groups, Inputs
-from shardpipes._streams.windows import windows
+from shardpipes._streams.documents import Piece
+from shardpipes._streams.regroup import Group, Inputs
+from shardpipes._streams.windows import Window, windows
 
 _MIXED, _STEPS = "mixed", "layouts"
 _LONG_ROWS, _DILUTION, _MOST_TOKENS_TO_MIX = 4, 16, 1 << 24
 """A document of more than four rows is shuffled among 16 times its tokens."""
-Chunk: TypeAlias = tuple[int, Origin, int, Tokens]
-"""A part of a document that goes into a row: the document's uid and origin, its start, and its tokens."""
-_Stretches: TypeAlias = Callable[[int, int], list[tuple[int, int]]]
-"""From a document's uid and length, this gives the start and the end of each stretch that is to be packed."""
+_Stretches: TypeAlias = Callable[[int, int], list[tuple[int, int]]] | None
+"""From a document's uid and length, this gives the start and the end of each stretch that is to be packed.
+
+`None` stands for the whole of every document.
+"""
+_Row: TypeAlias = tuple[Group, int, Callable[[], State]]
+"""A row's pieces, the length of the document in which it ends, and a function for the state after it."""
 
 
 class _Step(NamedTuple):
@@ -42,6 +48,11 @@ class _Step(NamedTuple):
     given: Count = 0
 
 
+def singly(inputs: Inputs[Piece]) -> Blocks:
+    """Give documents in blocks of one, so that a layout takes no more of them than it needs."""
+    return in_blocks((piece, after) for _, piece, after in inputs)  # type: ignore[misc]
+
+
 @dataclass(frozen=True)
 class RowLayout:
     """Rows of `size` tokens. `window` is `None` for the method `"concat"`."""
@@ -50,25 +61,24 @@ class RowLayout:
     window: int | None
     mixes: bool
 
-    def rows(self, node: Node, context: Context, start: PartlyGiven, documents: Inputs[Tokens]) -> Groups:
-        """Give the chunks of each row that follows `start`."""
+    def rows(self, node: Node, context: Context, start: PartlyGiven, documents: Blocks) -> Blocks:
+        """Give the rows that follow `start`."""
         if steps := _steps(node, context):
-            return self._rows_after_a_change(node, context, start, documents, steps)
+            return self._rows_after_a_change(node, context, start, Cursor(documents), steps)
         return self._rows(node, context, start, documents)
 
-    def held(
-        self, node: Node, context: Context, start: PartlyGiven, inputs: Inputs[Tokens]
-    ) -> Inputs[Tokens]:
+    def held(self, node: Node, context: Context, start: PartlyGiven, inputs: Inputs[Piece]) -> Inputs[Piece]:
         """Take from `inputs` exactly the documents that had been taken at this state."""
         layout = self._as_at(steps[0]) if (steps := _steps(node, context)) else self
+        (ahead, again), counter = tee(inputs), count()
+        counted = singly(one for one, _ in zip(ahead, counter, strict=False))
         if note_name(_MIXED, node.salt) in context.notes:
-            (ahead, again), counter = tee(inputs), count()
-            counted = (one for one, _ in zip(ahead, counter, strict=False))
             next(layout._mixed_rows(node, context, counted, start))
-            return islice(again, next(counter))
-        if not start.given:
-            return iter(())
-        return islice(inputs, 1) if self.window is None else layout._next_window(context, inputs)
+        elif start.given and self.window is None:
+            next(counted, None)
+        elif start.given:
+            layout._next_window(context, Cursor(counted))
+        return islice(again, next(counter))
 
     def followed_by(self, later: RowLayout, node: Node, state: State) -> State:
         """Return one of this layout's states as one from which another layout goes on."""
@@ -76,34 +86,38 @@ class RowLayout:
         steps = [*notes.get(name, [_Step(self.size, self.window)]), _Step(later.size, later.window)]
         return position and with_notes(position, notes | {name: steps})
 
-    def _rows(self, node: Node, context: Context, start: PartlyGiven, documents: Inputs[Tokens]) -> Groups:
+    def _rows(self, node: Node, context: Context, start: PartlyGiven, documents: Blocks) -> Blocks:
         if self.window is None:
-            return chain.from_iterable(self._mixed_rows(node, context, documents, start))
-        work = partial(self._best_fit, node.salt, _stretches(node, context))
-        check = ReplayCheck.of(node, context)
-        return windows(partial(self._next_window, context, documents), work, start, check, len)
+            return self._mixed_rows(node, context, documents, start)
+        stretches = _stretches(node, context)
+        return windows(  # type: ignore[return-value]
+            partial(self._next_window, context, Cursor(documents)),
+            lambda window, _: self._best_fit(node.salt, stretches, window),
+            start,
+            ReplayCheck.of(node, context),
+        )
 
     def _rows_after_a_change(
-        self, node: Node, context: Context, start: PartlyGiven, inputs: Inputs[Tokens], steps: list[_Step]
-    ) -> Groups:
+        self, node: Node, context: Context, start: PartlyGiven, source: Cursor, steps: list[_Step]
+    ) -> Blocks:
         """Form the rows that were under way as they were, and give what is left of them in this layout."""
         names = {note_name(kind, node.salt) for kind in ("check", _MIXED)} & context.notes.keys()
         before = after = with_notes(start, {name: context.notes[name] for name in sorted(names)})
-        documents, rows = list[tuple[Item, Tokens, State]](), list[Group]()
-        noted = (documents.append(one) or one for one in inputs)  # type: ignore[func-returns-value]
-        earlier = self._as_at(steps[0])._rows(node, context, start, noted)
+        taken, rows = list[Block](), list[Any]()
+        noted = (taken.append(one) or one for one in iter(partial(source.take, 1), None))  # type: ignore[func-returns-value]
+        earlier = one_by_one(self._as_at(steps[0])._rows(node, context, start, noted))
         while self._is_within_a_window(node, after):
             row, after = next(earlier)
             rows.append(row)
         for step in steps[1:] if rows else ():
-            rows = self._as_at(step)._packed_again(node, context, documents, rows)[step.given :]
+            rows = self._as_at(step)._packed_again(node, context, taken, rows)[step.given :]
         for given, row in enumerate(rows, steps[-1].given + 1):
             note = {note_name(_STEPS, node.salt): [*steps[:-1], steps[-1]._replace(given=given)]}
-            yield row, after if row is rows[-1] else with_notes(before, note)
+            yield [row], (after if row is rows[-1] else with_notes(before, note),).__getitem__
         context, start = replace(context, notes={}).with_notes_of(after)
-        cut_document = documents[-1:] if start.given else []
-        del documents[:], rows[:]
-        yield from self._rows(node, context, start, chain(cut_document, inputs))
+        cut_document = taken[-1:] if start.given else []
+        del taken[:], rows[:]
+        yield from self._rows(node, context, start, chain(cut_document, source.rest()))
 
     def _as_at(self, step: _Step) -> RowLayout:
         return replace(self, size=step.size, window=step.window)
@@ -112,111 +126,143 @@ class RowLayout:
         notes, position = take_notes(state)
         return bool(position.given) if self.window else note_name(_MIXED, node.salt) in notes
 
-    def _packed_again(
-        self, node: Node, context: Context, documents: list[tuple[Item, Tokens, State]], rows: list[Group]
-    ) -> list[Group]:
-        """Pack the tokens that some rows have of these documents."""
-        given = {item[0]: np.ones(len(tokens), bool) for item, tokens, _ in documents}
-        for uid, _, start, tokens in chain.from_iterable(rows):
-            given[uid][start : start + len(tokens)] = False
+    def _packed_again(self, node: Node, context: Context, taken: list[Any], rows: list[Group]) -> list[Group]:
+        """Pack the tokens that some rows have of the documents in these blocks."""
+        documents = [document for [document], _ in taken]
+        given = {uid: np.ones(length, bool) for uid, _, _, length, _ in documents}
+        for uid, _, start, length, _ in chain.from_iterable(rows):
+            given[uid][start : start + length] = False
 
         def stretches(uid: int, _: int) -> list[tuple[int, int]]:
             return _stretches_between(given[uid])
 
         if self.window is not None:
-            return self._best_fit(node.salt, stretches, [one[:2] for one in documents])
+            return self._best_fit(node.salt, stretches, documents)
         unchecked = ReplayCheck(node.label, node.salt, replace(context, notes={}))
-        packed = self._concatenate(iter(documents), stretches, PartlyGiven(None, 0), unchecked)
-        return permuted([row for row, _ in packed], node.salt)
+        packed = self._concatenate(iter(taken), stretches, PartlyGiven(None, 0), unchecked)
+        return permuted([row for row, _, _ in chain.from_iterable(packed)], node.salt)
 
-    def _next_window(self, context: Context, documents: Inputs[Tokens]) -> Inputs[Tokens]:
+    def _next_window(self, context: Context, source: Cursor) -> Window:
         """Take documents until they fill a window of rows."""
-        room, used = (self.window or 0) * self.size, 0
-        for document in documents:
-            yield document
-            room = max(room, self._tokens_to_mix(context, len(document[1])))
-            if (used := used + (len(document[1]) or 1)) >= room:
-                return
+        room, long = (self.window or 0) * self.size, self._longest_unmixed(context)
+        used, window, block = 0, list[Any](), None
+        while used < room and source.has_more():
+            wanted = 0
+            for _, _, _, length, _ in source.peek():  # type: ignore[misc]
+                room = room if length <= long else max(room, _tokens_to_mix(length))
+                used, wanted = used + (length or 1), wanted + 1
+                if used >= room:
+                    break
+            window += (block := source.take(wanted))[0]  # type: ignore[index]
+        return window, [piece[3] for piece in window], block and block[1](len(block[0]) - 1)
 
-    def _tokens_to_mix(self, context: Context, length: int) -> int:
-        """Return among how many tokens the rows of a document of this length are to be shuffled."""
-        is_long = self.mixes and length > _LONG_ROWS * self.size and not context.is_from_an_earlier_format
-        return min(_DILUTION * length, _MOST_TOKENS_TO_MIX) if is_long else 0
+    def _longest_unmixed(self, context: Context) -> float:
+        return _LONG_ROWS * self.size if self.mixes and not context.is_from_an_earlier_format else np.inf
 
-    def _mixed_rows(
-        self, node: Node, context: Context, documents: Inputs[Tokens], start: PartlyGiven
-    ) -> Iterator[Groups]:
+    def _mixed_rows(self, node: Node, context: Context, documents: Blocks, start: PartlyGiven) -> Blocks:
         """Give the concatenated rows in shuffled windows, which have one row unless a document is long.
 
         Within a window, the state is that ahead of it, with a note of how many of its rows have been given.
         """
         check, notes = ReplayCheck.of(node, context), ReplayCheck(node.label, node.salt, context, _MIXED)
-        given, lengths = (notes.saved or [0])[0], deque([0], maxlen=1)
-        noted = (lengths.append(len(one[1])) or one for one in documents)  # type: ignore[func-returns-value]
-        rows = self._concatenate(noted, _stretches(node, context), start, check)
-        before: State = start if check.saved is None else check.record(start, check.saved)
-        while True:
-            window, wanted = [], 0
-            for chunks, after in rows:  # noqa: B007
-                window.append(chunks)
-                wanted = max(wanted, self._tokens_to_mix(context, lengths[0]))
+        given, long = (notes.saved or [0])[0], self._longest_unmixed(context)
+        before: Callable[[], State] = lambda: (
+            start if check.saved is None else check.record(start, check.saved)
+        )
+        window, wanted = list[_Row](), 0
+
+        def closed() -> list[_Row]:
+            if len(window) == 1 and not given:
+                return window
+            found = digest([(uid, length) for pieces, _, _ in window for uid, _, _, length, _ in pieces])
+            if given:
+                notes.verify((None, found))
+            ahead = before()
+            states = [partial(notes.record, ahead, (number, found)) for number in range(1, len(window))]
+            mixed = permuted([pieces for pieces, _, _ in window], mix(node.salt + found))
+            return [(row, 0, state) for row, state in zip(mixed, [*states, window[-1][2]], strict=True)][
+                given:
+            ]
+
+        for rows in self._concatenate(documents, _stretches(node, context), start, check):
+            ready = list[_Row]()
+            for row in rows:
+                window.append(row)
+                wanted = wanted if row[1] <= long else max(wanted, _tokens_to_mix(row[1]))
                 if len(window) * self.size >= wanted:
-                    break
-            if len(window) > 1 or given:
-                found = digest([(uid, len(part)) for chunks in window for uid, _, _, part in chunks])
-                if given:
-                    notes.verify((None, found))
-                states = [notes.record(before, (number, found)) for number in range(1, len(window))]
-                mixed = permuted(window, mix(node.salt + found))
-                yield islice(zip(mixed, [*states, after], strict=True), given, None)
-            elif window:
-                yield iter([(window[0], after)])
-            else:
-                return
-            before, given = after, 0
+                    ready += closed()
+                    window, wanted, given, before = [], 0, 0, row[2]
+            if ready:
+                yield _block_of(ready)
+        if given and not window:
+            raise notes.failure()
+        if window:
+            yield _block_of(closed())
 
     def _concatenate(
-        self, documents: Inputs[Tokens], stretches: _Stretches, saved: PartlyGiven, check: ReplayCheck
-    ) -> Groups:
-        """Lay the documents end to end, and cut them wherever a row is full."""
+        self, documents: Blocks, stretches: _Stretches, saved: PartlyGiven, check: ReplayCheck
+    ) -> Iterator[list[_Row]]:
+        """Lay the documents end to end, and give the rows that each block of them completes."""
         before, start = saved
-        chunks, room = list[Chunk](), self.size
-        for item, tokens, after in documents:
-            uid, origin, document = item[0], item[1], (item_identity(item), len(tokens))
-            if start:
-                check.verify(document)
-            for first, end in stretches(uid, len(tokens)):
-                start = max(start, first)
-                while start < end:
-                    part = tokens[start : min(start + room, end)]
-                    chunks.append((uid, origin, start, part))
-                    start, room = start + len(part), room - len(part)
-                    if not room:
-                        is_cut = start < len(tokens)
-                        yield (
-                            chunks,
-                            check.record(PartlyGiven(before, start), document)
-                            if is_cut
-                            else PartlyGiven(after, 0),
-                        )
-                        chunks, room = [], self.size
-            before, start = after, 0
+        pieces, room = list[Any](), self.size
+        for block, state_after in documents:
+            rows, ahead_of = list[_Row](), partial(_state_ahead_of, before, state_after)
+            for at, document in enumerate(block):
+                uid, origin, _, length, place = document  # type: ignore[misc]
+                if start:
+                    check.verify((item_identity(document), length))
+                elif 0 < length < room and stretches is None:
+                    pieces.append(document)
+                    room -= length
+                    continue
+                for first, end in ((0, length),) if stretches is None else stretches(uid, length):
+                    start = max(start, first)
+                    while start < end:
+                        pieces.append((uid, origin, start, size := min(room, end - start), place))
+                        start, room = start + size, room - size
+                        if not room:
+                            after = partial(_state_in, check, ahead_of, at, document[:4], start)
+                            rows.append((pieces, length, after))
+                            pieces, room = [], self.size
+                start = 0
+            before = state_after(len(block) - 1)
+            yield rows
         if start:
             raise check.failure()  # the input no longer has the document that was cut
-        if chunks:
-            yield chunks, PartlyGiven(before, 0)
+        if pieces:
+            yield [(pieces, 0, partial(PartlyGiven, before, 0))]
 
-    def _best_fit(
-        self, salt: int, stretches: _Stretches, documents: list[tuple[Item, Tokens]]
-    ) -> list[Group]:
-        chunks = [
-            (uid, origin, start, tokens[start : min(start + self.size, end)])
-            for (uid, origin, _, _), tokens in documents
-            for first, end in stretches(uid, len(tokens))
-            for start in range(first, end, self.size)
-        ]
-        (first_uid, _, _, _), _ = documents[0]
-        return best_fit([(chunk, len(chunk[3])) for chunk in chunks], self.size, mix(salt + first_uid))
+    def _best_fit(self, salt: int, stretches: _Stretches, documents: list[Piece]) -> list[Group]:
+        size, pieces = self.size, list[Piece]()
+        for document in documents:
+            uid, origin, _, length, place = document
+            if 0 < length <= size and stretches is None:
+                pieces.append(document)
+                continue
+            for first, end in ((0, length),) if stretches is None else stretches(uid, length):
+                pieces += [(uid, origin, at, min(size, end - at), place) for at in range(first, end, size)]
+        return best_fit(pieces, [piece[3] for piece in pieces], size, mix(salt + documents[0][0]))
+
+
+def _tokens_to_mix(length: int) -> int:
+    """Return among how many tokens the rows of a long document are to be shuffled."""
+    return min(_DILUTION * length, _MOST_TOKENS_TO_MIX)
+
+
+def _block_of(rows: list[_Row]) -> Block:
+    pieces, _, states = zip(*rows, strict=True)
+    return list(pieces), lambda at: states[at]()
+
+
+def _state_ahead_of(before: State, state_after: StateAfter, at: int) -> State:
+    return state_after(at - 1) if at else before
+
+
+def _state_in(check: ReplayCheck, ahead_of: StateAfter, at: int, document: Any, given: int) -> State:
+    """Return the state when so many tokens of the document at a position of its block have been given."""
+    if given == document[3]:
+        return PartlyGiven(ahead_of(at + 1), 0)
+    return check.record(PartlyGiven(ahead_of(at), given), (item_identity(document), document[3]))
 
 
 def _steps(node: Node, context: Context) -> list[_Step]:
@@ -230,11 +276,10 @@ def _stretches(node: Node, context: Context) -> _Stretches:
     pieces, scope = context.pieces(), context.scope(node.salt)
 
     def stretches(uid: int, length: int) -> list[tuple[int, int]]:
-        if not pieces or (bits := pieces.get(uid + scope & MASK)) is None:
-            return [(0, length)]
-        return _stretches_between(to_flags(bits, length))
+        bits = pieces.get(uid + scope & MASK)
+        return [(0, length)] if bits is None else _stretches_between(to_flags(bits, length))
 
-    return stretches
+    return stretches if pieces else None
 
 
 def _stretches_between(is_given: Flags) -> list[tuple[int, int]]:

@@ -2,48 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
-from shardpipes._model.digests import item_identity, sequence_digest
-from shardpipes._model.item import Item
+from shardpipes._model.blocks import StateAfter
+from shardpipes._model.digests import items_digest
+from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.state_notes import comparable
 from shardpipes._runtime.replay_check import ReplayCheck
-from shardpipes._streams.regroup import Group, Groups, Inputs
+from shardpipes._streams.regroup import Group
 
-T = TypeVar("T")
+Window = tuple[list[Any], list[float], State]
+"""Some inputs that each start with a uid and an origin, their sizes, and the input's state after them."""
 
 
 def windows(
-    take_window: Callable[[], Inputs[T]],
-    work: Callable[[list[tuple[Item, T]]], list[Group]],
+    take_window: Callable[[], Window],
+    work: Callable[[list[Any], list[Any]], list[Group]],
     start: PartlyGiven,
     check: ReplayCheck,
-    summarise: Callable[[T], float],
-) -> Groups:
-    """Give the groups that `work` makes of each window.
-
-    `summarise` gives the part of a measurement that `work` goes by. A resume checks that it is unchanged.
-    """
+) -> Iterator[tuple[list[Group], StateAfter]]:
+    """Give a block of the groups that `work` makes of each window. A resume checks that it is unchanged."""
     before, given = start
     while True:
-        window, after = [], None
-        for item, found, after in take_window():  # noqa: B007
-            window.append((item, found))
-        identities = sequence_digest([item_identity(item) for item, _ in window])
-        contents = digest(identities, [summarise(found) for _, found in window], comparable(after))
+        members, sizes, after = take_window()
+        contents = digest(items_digest(members), sizes, comparable(after))
         if given:
             check.verify(contents)
-        if not window:
+        if not members:
             return
-        results = work(window)[::-1]  # to be let go one by one, so that their bytes may leave the spool
-        total = len(results)
-        del window, results[total - given :]
-        while results:
-            count = total - len(results) + 1
-            is_last = count == total
-            now = PartlyGiven(after, 0) if is_last else check.record(PartlyGiven(before, count), contents)
-            yield results.pop(), now
+        groups = work(members, sizes)[given:]
+        del members
+        if groups:
+            yield groups, partial(_state, check, contents, PartlyGiven(before, given), after, len(groups))
+        del groups
         before, given = after, 0
+
+
+def _state(check: ReplayCheck, contents: int, start: PartlyGiven, after: State, count: int, at: int) -> State:
+    if at + 1 == count:
+        return PartlyGiven(after, 0)
+    return check.record(PartlyGiven(start.input_state, start.given + at + 1), contents)

@@ -21,6 +21,7 @@ from shardpipes._model.columns import Columns, Values, join_columns, join_rows, 
 from shardpipes._model.epoch_argument import current_epoch
 from shardpipes._model.item import Item, load, load_all, locate, view, view_all
 from shardpipes._model.keyed_random import MASK, mix
+from shardpipes._model.lists import load_for_collating
 from shardpipes._model.pure_functions import is_pure
 from shardpipes._model.reference_table import uids_of
 from shardpipes._plan.program import Program, ProgramKey, Step
@@ -52,8 +53,8 @@ class Outcome(msgspec.Struct):
     uids: list[int] = []
     values: list[Any] = []
     """The value of each output, or that of each chunk. A program of filters alone gives none."""
-    chunks: list[tuple[int, bool]] = []
-    """For each chunk, its number of outputs and whether they are stacked."""
+    chunks: list[tuple[int, bool, list[int] | None]] = []
+    """For each chunk, its number of outputs, whether they are stacked, and the lengths of joined documents."""
     tries: dict[int, list[int]] = {}
     """For the index of each step that may skip, the parent of each of its calls."""
     skips: list[Skipped] = []
@@ -121,9 +122,10 @@ def _add_chunk(
     stacked = join_columns(groups) if program.stacks_results else None
     is_stacked = stacked is not None and owns_its_arrays(stacked)
     values = stacked if stacked is not None and is_stacked else join_rows(groups)
+    documents = program.joins_documents and program.joins_documents(values)
     try:
-        outcome.values.append(values if pack is None else pack(values))
-        outcome.chunks.append((len(values), is_stacked))
+        outcome.values.append(documents or values if pack is None else pack(documents or values))
+        outcome.chunks.append((len(values), is_stacked, documents.lengths if documents else None))
     except PipeError as error:
         first = len(outcome.parents) - len(values)
         count = _first_that_fails(pack, values) or 0
@@ -234,6 +236,8 @@ class _Group:
 
     def _value_of(self, item: Item, clock: Clock) -> Any:
         if (program := self._program).each is None or clock.each is None:
+            if program.steps and program.steps[0].stage.takes_columns:
+                return load_for_collating(item)
             return view(item) if program.only_filters else load(item)
         outcome = Outcome()
         groups = list(_groups(program.each, self._seed, item[3], len(item[3]), clock.each, outcome))

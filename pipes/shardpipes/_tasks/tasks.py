@@ -67,9 +67,9 @@ class Task:
             ]
         else:
             origins, stop = taken(origins_of(self.items), parents), 0
-            for value, (count, is_stacked) in zip(values, outcome.chunks, strict=True):
+            for value, (count, is_stacked, lengths) in zip(values, outcome.chunks, strict=True):
                 start, stop = stop, stop + count
-                chunk = Chunk(form, value, self.program.feeds_a_batch, is_stacked)
+                chunk = Chunk(form, value, self.program.feeds_a_batch, is_stacked, lengths)
                 self.outputs.append(ChunkRows(chunk, range(count), uids[start:stop], origins[start:stop]))
         self.outcome, self.items, outcome.values = outcome, [], []
 

@@ -51,7 +51,8 @@ def _collate_batch(items: Any) -> Any:
     if isinstance(items, Columns):
         if not has_cumulative_lengths(items.fields):
             return _collate_columns(items)
-        items = list(items)
+        others = Columns({name: column for name, column in items.fields.items() if name != "cu_seqlens"})
+        return _collate_columns(others) | joined_lengths(items.fields["cu_seqlens"])
     if not isinstance(items, list) or not items:
         raise SampleError(f"expected a list of items, not {type(items).__name__}. Put .batch(n) before it.")
     if all(map(has_cumulative_lengths, items)):

@@ -22,6 +22,7 @@ from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._formats.shard_format import COMPRESSED, ShardFormat, file_name
 from shardpipes._io.disk.spool import Segment, Spool
+from shardpipes._io.remote.source import Source
 from shardpipes._io.stores import ByteRange, LocalCopy, Store
 from shardpipes._io.urls import Shard
 
@@ -32,7 +33,7 @@ Rows: TypeAlias = list[dict[str, Any]] | dict[str, list[Any]]
 Pieces: TypeAlias = list[bytes | memoryview]
 UNREADABLE = ValueError, OverflowError, RecursionError
 """What `read_rows` raises for a row whose bytes have arrived and are wrong."""
-_EXTENSIONS = re.compile(rf"(?i)(\.(jsonl?|ndjson|txt|parquet))?({COMPRESSED})?$")
+_EXTENSIONS = re.compile(rf"(?i)(\.(jsonl?|ndjson|txt|parquet|bin|npy))?({COMPRESSED})?$")
 
 
 def records_from(places: ArrayLike, sizes: ArrayLike, numbers: ArrayLike) -> Records:
@@ -76,8 +77,8 @@ class Block(NamedTuple):
     """The number of rows in the file up to the end of the stretch."""
     numbers: NDArray[np.intp] = np.zeros(0, np.intp)
     records: Records = np.zeros((0, 3), np.int64)
-    contents: Store | Pieces = []  # noqa: RUF012 (it is never changed)
-    """The store that has the rows, or else the bytes that must go into the spool for them."""
+    contents: Store | Pieces | Source = []  # noqa: RUF012 (it is never changed)
+    """The store that has the rows, the bytes that must go into the spool, or a remote file to fetch from."""
 
 
 Blocks: TypeAlias = Generator[Block, None, None]

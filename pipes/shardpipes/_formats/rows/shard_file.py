@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from shardpipes._formats.routes import ReadOptions, check_as_listed
+from shardpipes._formats.shard_format import file_name
 from shardpipes._io.compression import compression, decompressed
 from shardpipes._io.disk import spool
 from shardpipes._io.disk.cache import Cache, Pin
@@ -22,6 +23,8 @@ CHUNK_BYTES = 512 << 10
 LARGEST_REQUEST = 4 << 20
 """Remote files are read in requests that grow to this size, so no connection waits for the reader."""
 _DIGESTED_BYTES = 4096
+_OF_TOKENS = ".bin", ".npy", ".idx"
+"""Such a file is never taken for a compressed one, whatever bytes its first tokens have."""
 
 
 class ShardFile:
@@ -42,9 +45,9 @@ class ShardFile:
         self._cache: Cache | None = None
         """The cache that is to be filled with the file, if there is one and it lacks the file."""
         if protocol(shard.url):
-            self._source: Source = source_of(shard, cancel)
-            self._source.head_bytes = _DIGESTED_BYTES
-            check_as_listed(shard, *self._source.stat[:2])
+            self.source: Source = source_of(shard, cancel)
+            self.source.head_bytes = _DIGESTED_BYTES
+            check_as_listed(shard, *self.source.stat[:2])
             self._cache = Cache(options.cache_dir, options.cache_size) if options.cache_dir else None
             self._open_remote()
         else:
@@ -64,10 +67,10 @@ class ShardFile:
         """A file whose lines have been shuffled keeps its size and its count, but not its first bytes."""
         if self._file is not None:
             return zlib.crc32(self._read(0, _DIGESTED_BYTES))
-        size, _, ranged, head = self._source.stat
+        size, _, ranged, head = self.source.stat
         if not ranged or not size:
             return None if head is None else zlib.crc32(head[:_DIGESTED_BYTES])
-        return zlib.crc32(self._source.read(0, min(_DIGESTED_BYTES, size)))
+        return zlib.crc32(self.source.read(0, min(_DIGESTED_BYTES, size)))
 
     def chunks(self, start: int = 0) -> Chunks:
         """Yield the unpacked bytes. Only a file that has a `size` can start elsewhere than at 0."""
@@ -101,7 +104,7 @@ class ShardFile:
         except OSError as error:
             raise unreadable(error) from error
         self._pin = pin
-        if not compression(self._read(0, HEAD_BYTES)):
+        if not self._is_compressed():
             self.size = size = file.stat.st_size
             self.store = (
                 LocalCopy(((path, 0, size),), pin) if pin else LocalFile(path, size, file.stat.st_mtime_ns)
@@ -110,19 +113,23 @@ class ShardFile:
 
     def _open_remote(self) -> None:
         self._use_cached_copy()
-        size, _, ranged, _ = self._source.stat
+        size, _, ranged, _ = self.source.stat
         is_read_by_ranges = self._file is None and self._cache is None and ranged and size
-        if is_read_by_ranges and not compression(self._read(0, HEAD_BYTES)):
+        if size == 0 or (is_read_by_ranges and not self._is_compressed()):
             self.size = size
 
+    def _is_compressed(self) -> bool:
+        is_of_tokens = file_name(self.shard.url).lower().endswith(_OF_TOKENS)
+        return not is_of_tokens and bool(compression(self._read(0, HEAD_BYTES)))
+
     def _use_cached_copy(self) -> None:
-        if self._cache is not None and (pin := self._cache.find(self._source)) is not None:
+        if self._cache is not None and (pin := self._cache.find(self.source)) is not None:
             self._cache = None
             self._open_local(pin.path, pin)
 
     def _read(self, offset: int, size: int) -> bytes:
         if self._file is None:
-            return self._source.read(offset, offset + size)
+            return self.source.read(offset, offset + size)
         try:
             data = self._file.read(offset, size)
             self._file.check_unchanged()
@@ -131,18 +138,18 @@ class ShardFile:
         return data
 
     def _remote_chunks(self, start: int) -> Chunks:
-        size, _, ranged, _ = self._source.stat
+        size, _, ranged, _ = self.source.stat
         if not ranged or size is None:
-            yield from self._source.chunks()
+            yield from self.source.chunks()
             return
         request = CHUNK_BYTES
         while start < size:
             request = min(request, max((self.wanted_end or size) - start, CHUNK_BYTES // 8))
-            yield self._source.read(start, start + request)
+            yield self.source.read(start, start + request)
             start, request = start + request, min(2 * request, LARGEST_REQUEST)
 
     def _caching(self, cache: Cache) -> Chunks:
-        draft = cache.begin(self._source)
+        draft = cache.begin(self.source)
         try:
             yield from draft.copy(self._remote_chunks(0), 0)
             draft.commit()

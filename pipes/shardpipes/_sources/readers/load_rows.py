@@ -16,6 +16,7 @@ from shardpipes._formats.rows.partitions import partitions_of
 from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._formats.shard_format import ShardFormat
 from shardpipes._formats.tar.tar_format import TarFormat
+from shardpipes._formats.tokens.token_format import PIECE_LENGTH
 from shardpipes._graph import checks
 from shardpipes._graph.item_stage import RowCheck
 from shardpipes._graph.pipe import Pipe, add_stage, shards_of
@@ -110,6 +111,9 @@ def load_by_extension(
     columns: str | Sequence[str] | None = None,
     encoding: str = "utf-8",
     arrays: bool = False,
+    dtype: Any = None,
+    eos_id: int | None = None,
+    piece_length: int = PIECE_LENGTH,
     interleave: int | None = None,
     on_error: OnError = "raise",
     cache_dir: str | os.PathLike[str] | None = None,
@@ -119,9 +123,22 @@ def load_by_extension(
     """Read each shard in the format that its extension suggests, so that a mixture may have several.
 
     Where all shards are tars, this is `load_tar().group_by_key(key)`. Each option goes to the formats that
-    have it.
+    have it. Token files cannot be in one list with others.
     """
     name, skips = FormatByName.stage_name, on_error != "raise"
+    reading: dict[str, Any] = {"cache_dir": cache_dir, "cache_size": cache_size, "whole_shards": whole_shards}
+    reading |= {"interleave": interleave, "on_error": on_error}
+    examples = {format_of(shard.url).holds_tokens: shown(shard.url) for shard in shards_of(pipe)}
+    if len(examples) > 1:
+        raise GraphError(
+            f"token files such as {examples[True]!r} cannot be read together with others, such as "
+            f"{examples[False]!r}. Make each kind a source of its own, and give them weights.",
+            stage=name,
+        )
+    if True in examples:
+        return pipe.load_tokens(dtype, eos_id, piece_length=piece_length, **reading)
+    if dtype is not None:
+        raise GraphError("dtype is for token files, which end in .bin or .npy. Name those.", stage=name)
     encoding, arrays = _encoding(name, encoding), checks.flag(name, "arrays", arrays)
     chosen = _columns(name, columns)
     formats = (
@@ -133,14 +150,7 @@ def load_by_extension(
     if not all(isinstance(format_of(shard.url), TarFormat) for shard in shards_of(pipe)):
         by_name = FormatByName(formats=formats)
         return _read_rows(pipe, by_name, interleave, on_error, cache_dir, cache_size, whole_shards)
-    members = pipe.load_tar(
-        interleave=interleave,
-        on_error=on_error,
-        cache_dir=cache_dir,
-        cache_size=cache_size,
-        whole_shards=whole_shards,
-    )
-    return members.group_by_key(key)
+    return pipe.load_tar(**reading).group_by_key(key)
 
 
 def _read_rows(

@@ -20,6 +20,8 @@ from shardpipes._formats.rows.row_format import Block, Blocks, NoRows, RowFormat
 from shardpipes._formats.rows.shard_file import ShardFile
 from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._io.disk import spool
+from shardpipes._io.remote.source import Source
+from shardpipes._io.remote_samples import RemoteSamples, SampleDownloader
 from shardpipes._io.thread_pool import ThreadPool
 from shardpipes._io.urls import Shard, protocol
 from shardpipes._model.blank_lines import BlankLines
@@ -80,6 +82,7 @@ class RowReader:
         self._cancel = threading.Event()
         self._local_threads, self._remote_threads = ThreadPool(_LOCAL_THREADS), ThreadPool(_REMOTE_THREADS)
         self._spool = cache(spool.current)
+        self._downloader = SampleDownloader(self._remote_threads, run.tick, row_format.stored_size)
         self._in_sections: dict[str, _SharedFile] = {}
 
     def start(self, first_uid: int, wanted: ShardSlice, skipped: int) -> OpenShard:
@@ -175,7 +178,7 @@ class RowReader:
     ) -> Iterator[Items]:
         shard, found = as_indexed_for(self._format, wanted.shard), Catalog()
         prefix = (self._has_long_keys and shard.key_prefix) or key_prefix(shard.url)
-        names = Names(shard.url, wanted.source, prefix)
+        names, remote = Names(shard.url, wanted.source, prefix), None
         with self._log.naming(shard.url):
             try:
                 for block in blocks:
@@ -185,7 +188,9 @@ class RowReader:
                         self._note_lines(self._run.blank_lines.setdefault(shard.url, BlankLines()), block)
                     if len(block.numbers):
                         has_given, self._log.guard.misses = True, 0
-                        yield references_to(block, self._format, names, first_uid)
+                        if remote is None and isinstance(block.contents, Source):
+                            remote = RemoteSamples(block.contents, self._spool(), self._downloader)
+                        yield references_to(block, self._format, names, first_uid, remote)
                     del block  # its bytes may leave the spool
             except Damage as damage:
                 found.damage = damage

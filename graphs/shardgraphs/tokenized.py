@@ -1,0 +1,87 @@
+"""Documents as tokens, whether they are stored as text or as tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import shardpipes as sp
+from shardgraphs._shared import columns_for, with_decoded
+from shardgraphs._tokens import BatchCall, all_ended, batch_call, checked_call, ended, tokens_in, usable
+
+USUAL_FIELDS = "txt;text"
+_IDS, _LABELS = (f"{name};{name}.npy;{name}.json" for name in ("input_ids", "labels"))
+_TEXTS_A_CALL = 256
+
+
+def tokenized(
+    urls: Any,
+    *,
+    tokenizer: Any = None,
+    train: bool = True,
+    eos_id: int | None = None,
+    text_field: str = USUAL_FIELDS,
+    json_key: str | None = None,
+    labels: bool = False,
+    on_error: sp.OnError = "raise",
+    **reading: Any,
+) -> sp.Pipe:
+    """Each document's tokens, for `pack`: an array, or a dict that has them as `input_ids`.
+
+    Args:
+        tokenizer: A tokenizer of tokenizers, transformers, tiktoken or fastokens, or a model's name or
+            folder. Its settings for truncation and padding are ignored. A function from a text to its tokens
+            works too, but is slower. With none, token files and a field `input_ids` are taken as they are,
+            and a text's tokens are its UTF-8 bytes.
+        eos_id: A token to end each document with, unless it ends so already. Token files stay as they are,
+            and flat ones are divided into documents at this token.
+        json_key: Decode the text field as JSON, and take the text from this key.
+        labels: Keep the field `labels` of documents that have it beside `input_ids`.
+        **reading: Any other option goes to the `samples` graph.
+    """
+    tokenizer = usable(tokenizer)
+    tokenize_many = batch_call(tokenizer)
+    if tokenizer is not None and tokenize_many is None and not callable(tokenizer):
+        raise sp.GraphError(f"tokenizer must be a tokenizer, its name, or a function: {tokenizer!r:.40}")
+    finds_ids = tokenizer is None and (text_field, json_key) == (USUAL_FIELDS, None)
+    paths = (f"{name.strip()}.{json_key}" for name in text_field.split(";"))
+    path = f"{_IDS};{text_field}" if finds_ids else text_field if json_key is None else ";".join(paths)
+    fields = [path, f"{_LABELS};{path}"] if finds_ids and labels else [path]
+    columns = columns_for(fields[-1] if finds_ids else text_field)
+    reading = {"columns": columns, "arrays": tokenizer is None} | reading
+    pipe = sp.graph("samples", urls, train=train, on_error=on_error, eos_id=eos_id, **reading)
+    if sp.describe(pipe).has_token_files:
+        if tokenizer is not None:
+            raise sp.GraphError("The source has token files, which are tokenized already. Pass no tokenizer.")
+        return pipe
+    if finds_ids:
+        pipe = pipe.decode(only=fields[-1], encoding=reading.get("encoding", "utf-8"), on_error=on_error)
+    else:
+        pipe = with_decoded(pipe, {text_field: "txt" if json_key is None else "json"}, on_error, reading)
+    if tokenizer is None:
+        pipe = pipe.to_tuple(*fields, expect=["tokens", None][: len(fields)], on_error=on_error)  # type: ignore[arg-type]
+        return pipe.map(partial(_as_stored, eos_id), seed=False)
+    pipe = pipe.to_tuple(path, expect=["text"], on_error=on_error)
+    if tokenize_many is None:
+        return pipe.map(partial(_tokenize, tokenizer, eos_id), on_error=on_error)
+    return pipe.map_batches(partial(_tokenize_many, tokenize_many, eos_id), _TEXTS_A_CALL, on_error=on_error)
+
+
+def _as_stored(eos_id: int | None, fields: tuple[Any, ...]) -> Any:
+    if (tokens := fields[0]).dtype == np.uint8:  # these are the bytes of a text
+        return ended(tokens, eos_id)
+    whole = tokens_in(tokens, eos_id)
+    if len(fields) == 1:
+        return whole
+    return {"input_ids": whole, "labels": np.concatenate([fields[1], whole[len(tokens) :]])}
+
+
+def _tokenize(tokenizer: Callable[[str], Any], eos_id: int | None, fields: tuple[str]) -> Any:
+    return tokens_in(checked_call(tokenizer, fields[0]), eos_id)
+
+
+def _tokenize_many(tokenize: BatchCall, eos_id: int | None, rows: list[tuple[str]]) -> list[Any]:
+    return all_ended(tokenize([text for (text,) in rows]), eos_id)

@@ -1,0 +1,1 @@
+"""Files of token ids: those of Megatron, and flat ones."""
