@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= jpeg records text conversations rows large_files audio bucket map_style planner many_workers scaling lanes metering remote resume changes own_share ported mixing trainer accelerated
+BENCHMARKS ?= jpeg records text raw_text token_files conversations rows large_files audio bucket map_style planner many_workers scaling lanes metering remote resume changes own_share ported mixing trainer accelerated
 GRAPHS ?= 2000
 
 .PHONY: demo test lint docs notebooks bench gpu fuzz
@@ -11,10 +11,11 @@ demo: $(VENV)/.installed
 	$(BIN)/shardpipes demo
 
 # Many tests wait for other processes, so two cores can run three at a time.
-test: $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers $(VENV)/tokenizers-1 build/site/index.html
+test: $(VENV)/torchdata-0.9 $(VENV)/oldest-trainers $(VENV)/tokenizers-1 $(VENV)/pretrainers build/site/index.html
 	SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9) \
 	SHARDPIPES_OLDEST_TRAINERS=$(abspath $(VENV)/oldest-trainers) \
 	SHARDPIPES_TOKENIZERS_1=$(abspath $(VENV)/tokenizers-1) \
+	SHARDPIPES_PRETRAINERS=$(abspath $(VENV)/pretrainers) \
 		$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
@@ -34,8 +35,10 @@ build/site/index.html: $(VENV)/.installed-dev $(shell find docs notebooks -type 
 notebooks: $(VENV)/.installed-dev
 	$(BIN)/python tests/notebook_runs.py
 
-bench: $(VENV)/peers/.installed $(VENV)/torchdata-0.9
-	export SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9); \
+bench: $(VENV)/peers/.installed $(VENV)/torchdata-0.9 $(VENV)/tokenizers-1 $(VENV)/pretrainers
+	export SHARDPIPES_TORCHDATA_09=$(abspath $(VENV)/torchdata-0.9) \
+		SHARDPIPES_TOKENIZERS_1=$(abspath $(VENV)/tokenizers-1) \
+		SHARDPIPES_PRETRAINERS=$(abspath $(VENV)/pretrainers); \
 	status=0; for name in $(BENCHMARKS); do \
 		PYTHONPATH=tests $(VENV)/peers/bin/python tests/benchmarks/$$name.py || status=1; \
 	done; exit $$status
@@ -49,6 +52,7 @@ fuzz: $(VENV)/.installed-dev
 	SHARDPIPES_FUZZ_GRAPHS=$(GRAPHS) $(BIN)/pytest --hypothesis-show-statistics tests/test_random_graphs.py \
 		tests/changes/test_own_share.py
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/shards.py
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/token_indexes.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -76,6 +80,11 @@ $(VENV)/oldest-trainers: | $(BIN)/python
 $(VENV)/tokenizers-1: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --target $@ tokenizers==1.0.1
 
+# Only their code for data is run, which imports few of their dependencies.
+$(VENV)/pretrainers: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --target $@ megatron-core==0.16.1 torchtitan==0.5.0 \
+		grain==0.2.18 absl-py array_record etils portpicker einops spmd_types==0.3.1 torch_remat==0.2.2 attn-gym==0.0.17
+
 # The other loaders and what they need. This environment sees the main one, so all sides use the same torch.
 # MosaicML Streaming would bring an older NumPy for all of them, so its dependencies are named here instead.
 $(VENV)/peers/.installed: $(VENV)/.installed-dev Makefile
@@ -83,6 +92,6 @@ $(VENV)/peers/.installed: $(VENV)/.installed-dev Makefile
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 	$(@D)/bin/python -m pip install litdata==0.2.76 megatron-energon==7.4.1 spdl==0.8.0 \
-		datasets==5.2.0 polars Brotli catalogue python-snappy xxhash zstd
+		datasets==5.2.0 grain==0.2.19 zephon==0.2.0 polars Brotli catalogue python-snappy xxhash zstd
 	$(@D)/bin/python -m pip install --no-deps mosaicml-streaming==0.13.0
 	touch $@

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch.distributed import run
 
-LIBRARIES = {"accelerate", "lightning", "shardpipes", "torch", "torchdata", "transformers"}
+LIBRARIES = {"accelerate", "lightning", "shardpipes", "torch", "torchdata", "torchtitan", "transformers"}
 
 
 def import_libraries_of(script):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from row_files import file_bytes
+from row_files import file_bytes, write_megatron
 from support import encoded, film, noise_image, number, sound, tar_bytes, tone
 
 UNLIMITED = sp.Skip(share=1)
@@ -85,6 +85,8 @@ STEPS = (
     ),
     *("header", "slice", "resample", "with_epoch"),
 )
+TAKE_TOKENS = "pack", "pack concat", "detshuffle", "detshuffle whole", "cycle", "header", "slice"
+"""These get the documents of token files unread."""
 COUNTING = {"header", "slice", "resample", "with_epoch"}
 """Which items these give depends on the order, and on how many a rank has."""
 
@@ -105,7 +107,7 @@ cases = st.builds(
     batch_size=st.none() | st.integers(1, 5),
     skip=st.sampled_from([UNLIMITED, sp.Skip(), sp.Skip(share=0.4, allowance=1)]),
     seed=st.integers(0, 99),
-    extension=st.sampled_from(["tar"] * 5 + [*ROW_FORMATS, "mixed"]),
+    extension=st.sampled_from(["tar"] * 5 + [*ROW_FORMATS, "mixed", "bin", "bin"]),
     lanes=st.sampled_from([None] * 6 + [1, 2, 4, 6]),
     has_large_files=st.booleans(),
 )
@@ -176,6 +178,13 @@ def rows_bytes(extension, shard, numbers):
     return gzip.compress(data, mtime=0) if shard.kind == "gzip" and extension != "parquet" else data
 
 
+def write_tokens(path, shard, numbers, step):
+    """A damaged token file is left out whole, so this cuts only one of which nothing is to be read."""
+    write_megatron(path, [tokens(step, {"cls": n}) for n in readable(shard, numbers)])
+    if shard.kind == "garbage":
+        path.write_bytes(b"\1")
+
+
 def sample_keys(case):
     """Map the number of each sample that can be read to its key."""
     keys = {}
@@ -190,6 +199,9 @@ def write_data(case, folder):
         Path(folder, name).mkdir()
     for index, (shard, numbers) in enumerate(zip(case.shards, numbers_by_shard(case), strict=True)):
         extension = extension_of(case, index)
+        if extension == "bin":
+            write_tokens(Path(folder, "data", f"{index}.bin"), shard, numbers, case.steps[0])
+            continue
         Path(folder, "data", f"{index}.{extension}").write_bytes(
             shard_bytes(shard, numbers, case.first_step)
             if extension == "tar"
@@ -295,7 +307,9 @@ def add_shard_step(pipe, step):
     }[step.name]()
 
 
-def add_step(pipe, step, skip, is_split):
+def add_step(pipe, step, skip, is_split, has_tokens=False):
+    if has_tokens and step.name not in TAKE_TOKENS:
+        pipe, has_tokens = pipe.map(with_class), False
     other = sp.from_iterable([{"cls": n} for n in SECOND_BRANCH])
     other = other.sharding_filter() if is_split else other
     constant = sp.from_iterable([0]).cycle()
@@ -305,7 +319,8 @@ def add_step(pipe, step, skip, is_split):
         return (number(sample) * 3 + step.b) % 5
 
     def packed(**options):
-        return pipe.map(functools.partial(tokens, step)).pack(4 + step.a, **options).flatmap(documents_in)
+        documents = pipe if has_tokens else pipe.map(functools.partial(tokens, step))
+        return documents.pack(4 + step.a, **options).flatmap(documents_in)
 
     return {
         "detshuffle": lambda: pipe.detshuffle(step.a, seed=step.b),
@@ -375,6 +390,8 @@ def first_step_of(case):
 
 
 def with_class(sample):
+    if "input_ids" in sample:
+        return {"__key__": sample["__key__"], "cls": int(sample["input_ids"][0]) - 1}
     return sample if "cls" in sample else {**sample, "cls": int(sample["text"])}
 
 
@@ -404,6 +421,8 @@ def read_samples(case, folder):
     pipe = pipe.sharding_filter(lanes=case.lanes) if case.split_at < 0 else pipe
     is_damaged = any(shard.kind not in ("whole", "gzip") for shard in case.shards)
     options = {"interleave": case.interleave, "on_error": case.skip if is_damaged else "raise"}
+    if case.extension == "bin":
+        return pipe.load_tokens(**options)
     if case.extension != "tar":
         readers = {"parquet": pipe.load_parquet, "txt": pipe.load_lines, "mixed": pipe.load_by_extension}
         rows = readers.get(case.extension, pipe.load_jsonl)(**options)
@@ -427,10 +446,13 @@ def read_samples(case, folder):
 def build(case, folder):
     """Its items are lists of `(sample number, random draws)`."""
     pipe, is_split = read_samples(case, folder), case.split_at < 0
+    has_tokens = case.extension == "bin" and reads_shards(case)
     for index, step in enumerate(case.steps):
         if index == case.split_at:
             pipe, is_split = pipe.sharding_filter(lanes=case.lanes), True
-        pipe = add_step(pipe, step, case.skip, is_split)
+        pipe = add_step(pipe, step, case.skip, is_split, has_tokens)
+        has_tokens &= step.name in TAKE_TOKENS[2:]
+    pipe = pipe.map(with_class) if has_tokens else pipe
     pipe = pipe if is_split else pipe.sharding_filter(lanes=case.lanes)
     pipe = pipe.map(lambda sample, rng: (number(sample), (sample.get("drawn"), int(rng.integers(10**6)))))
     if case.excluded is not None:

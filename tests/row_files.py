@@ -3,7 +3,9 @@
 import gzip
 import io
 import json
+import struct
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -49,6 +51,23 @@ def numbered_files(folder, extension, sizes, text=str, **options):
         )
         first += size
     return paths
+
+
+def write_megatron(path, documents, dtype="<i4"):
+    """Write a `.bin` and its `.idx` by hand. A document is a list of tokens, or a tuple of such lists."""
+    documents = [one if isinstance(one, tuple) else (one,) for one in documents]
+    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
+    code = {"<u2": 8, "<i4": 4, "<i8": 5}[dtype]
+    tables = (
+        np.array(list(map(len, sequences)), "<i4"),
+        np.cumsum([0, *(one.nbytes for one in sequences)], dtype="<i8")[:-1],
+        np.cumsum([0, *map(len, documents)], dtype="<i8"),
+    )
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sequences), len(documents) + 1)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"".join(one.tobytes() for one in sequences))
+    path.with_suffix(".idx").write_bytes(header + b"".join(table.tobytes() for table in tables))
+    return path
 
 
 def row_number(row):

@@ -212,6 +212,13 @@ def oldest_trainers():
     return path
 
 
+def pretrainers():
+    """The folder with megatron-core and torchtitan."""
+    if not (path := os.environ.get("SHARDPIPES_PRETRAINERS")):
+        pytest.skip("SHARDPIPES_PRETRAINERS names no folder with megatron-core, as `make test` does")
+    return path
+
+
 @functools.cache
 def _command_server():
     """It outlives the test that starts it, so it does not use the `Popen` that tests give this module."""
@@ -277,7 +284,7 @@ def shrink_sections(monkeypatch, cache):
     """Make a file of over four samples a large one, and let a section have two."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     monkeypatch.setattr("shardpipes._formats.sections.LARGE_FILE", 4)
-    for module in "sections", "rows.text":
+    for module in "sections", "rows.text", "tokens.token_format":
         monkeypatch.setattr(f"shardpipes._formats.{module}.LEAST_SECTION", 2)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import importlib
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +17,8 @@ import numpy as np
 
 import shardpipes as sp
 
-BatchCall: TypeAlias = Callable[[list[str]], Iterable[Any]]
+BatchCall: TypeAlias = Callable[..., Iterable[Any]]
+"""It takes a list of texts. That of tokenizers also takes `add_special_tokens`."""
 
 
 def usable(tokenizer: Any) -> Any:
@@ -79,9 +82,10 @@ def batch_call(tokenizer: Any) -> BatchCall | None:
     )
 
 
-def _encodings(tokenizer: Any, texts: list[str]) -> Any:
+def _encodings(tokenizer: Any, texts: list[str], **options: bool) -> Any:
     """This call of tokenizers 0.x does not work out the offsets of the tokens."""
-    return tokenizer.encode_batch_fast(texts)
+    encodings = tokenizer.encode_batch_fast(texts, **options)
+    return [np.fromiter(encoding.ids, np.int64, len(encoding)) for encoding in encodings]
 
 
 def _input_ids(tokenizer: Any, texts: list[str]) -> Any:
@@ -89,12 +93,12 @@ def _input_ids(tokenizer: Any, texts: list[str]) -> Any:
     return tokenizer(texts, verbose=False)["input_ids"]
 
 
-def _compiled_ids(tokenizer: Any, texts: list[str]) -> Any:
+def _compiled_ids(tokenizer: Any, texts: list[str], **options: bool) -> Any:
     """tokenizers 1 does not read the variable by which each worker is kept to one thread."""
     library, threads = importlib.import_module("tokenizers"), os.environ.get("RAYON_NUM_THREADS")
     if threads == "1" and library.get_max_threads() > 1:
         library.set_max_threads(1)
-    encodings = tokenizer.encode_batch(texts, padding=None, truncation=None)
+    encodings = tokenizer.encode_batch(texts, padding=None, truncation=None, **options)
     return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
 
@@ -136,12 +140,13 @@ def all_ended(results: Iterable[Any], eos_id: int | None) -> list[Any]:
     documents = [one if type(one) is np.ndarray else tokens_in(one, None) for one in results]
     if eos_id is None:
         return documents
-    end, parts, stops = np.array([eos_id]), [], [0]
+    end, parts, stops = np.array([eos_id]), list[Any](), [0]
     for tokens in documents:
         lacks_end = not (length := len(tokens)) or tokens.item(-1) != eos_id
         parts += (tokens, end) if lacks_end else (tokens,)
         stops.append(stops[-1] + length + lacks_end)
-    joined = np.concatenate(parts, dtype=np.int64, casting="unsafe")
+    out = np.empty(stops[-1], np.int32 if abs(eos_id) < 2**31 else np.int64)
+    joined = np.concatenate(parts, out=out, casting="unsafe")
     return [joined[start:stop] for start, stop in pairwise(stops)]
 
 
@@ -151,3 +156,22 @@ def ended(tokens: Any, eos_id: int | None) -> Any:
     longer = np.empty(tokens.size + 1, np.int64)
     longer[:-1], longer[-1] = tokens.ravel(), eos_id
     return longer
+
+
+def end_token_of(name: str, tokenizer: Any) -> int | None:
+    """Look for the token that ends a text in the settings that a model keeps beside its `tokenizer.json`."""
+    token = _settings(name, "tokenizer_config.json").get("eos_token")
+    if token := token.get("content") if isinstance(token, dict) else token:
+        return tokenizer.token_to_id(token)  # type: ignore[no-any-return]
+    number = _settings(name, "config.json").get("eos_token_id")
+    return number if isinstance(number, int) else None
+
+
+def _settings(name: str, file: str) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    with suppress(OSError, ValueError):  # the Hub's errors are of these kinds too
+        if path.exists():
+            return dict(json.loads(((path if path.is_dir() else path.parent) / file).read_bytes()))
+        downloaded = importlib.import_module("huggingface_hub").hf_hub_download(name, file)
+        return dict(json.loads(Path(downloaded).read_bytes()))
+    return {}

@@ -49,21 +49,13 @@ def text_packed(
         **reading: Any other option goes to the `samples` graph, such as the `dtype` of flat token files.
     """
     text = {"tokenizer": usable(tokenizer), "eos_id": eos_id, "text_field": text_field, "json_key": json_key}
+    text["labels"] = labels or shift_labels
     if isinstance(length, int) and length > _LEAST_PIECE_LENGTH:
         reading = {"piece_length": length} | reading
     places = count()
 
     def rows_of(source: Any) -> sp.Pipe:
-        documents = sp.graph(
-            "tokenized",
-            source,
-            train=train,
-            labels=labels or shift_labels,
-            on_error=on_error,
-            **text,
-            **reading,
-        )
-        return documents.pack(
+        return sp.graph("tokenized", source, train=train, on_error=on_error, **text, **reading).pack(
             length,
             method=method,
             pad_id=pad_id,

@@ -14,7 +14,7 @@ from shardgraphs._tokens import BatchCall, all_ended, batch_call, checked_call, 
 
 USUAL_FIELDS = "txt;text"
 _IDS, _LABELS = (f"{name};{name}.npy;{name}.json" for name in ("input_ids", "labels"))
-_TEXTS_A_CALL = 256
+_TEXTS_A_CALL = 128
 
 
 def tokenized(
@@ -51,7 +51,8 @@ def tokenized(
     path = f"{_IDS};{text_field}" if finds_ids else text_field if json_key is None else ";".join(paths)
     fields = [path, f"{_LABELS};{path}"] if finds_ids and labels else [path]
     columns = columns_for(fields[-1] if finds_ids else text_field)
-    reading = {"columns": columns, "arrays": tokenizer is None} | reading
+    defaults: dict[str, Any] = {"columns": columns, "arrays": tokenizer is None}
+    reading = defaults | reading
     pipe = sp.graph("samples", urls, train=train, on_error=on_error, eos_id=eos_id, **reading)
     if sp.describe(pipe).has_token_files:
         if tokenizer is not None:

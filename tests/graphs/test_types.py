@@ -66,7 +66,9 @@ def test_documents_are_text(tmp_path, kind):
     options = {"text_field": field, "length": 3, "train": False}
     [batch] = sp.graph("text_packed", source, on_error="skip", **options)
     assert bytes(batch["input_ids"][0].tolist()) == b"abd"
-    with pytest.raises(sp.SampleError, match=f"field '{field}': it must be text, not None"):
+    with pytest.raises(
+        sp.SampleError, match=f"field '{field}': it must be text or a list of tokens, not None"
+    ):
         list(sp.graph("text_packed", source, **options))
 
 

@@ -1,3 +1,4 @@
+import traceback
 from collections import Counter
 
 import pytest
@@ -6,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from support import epochs, ranked, until_error
+from shardpipes._exec.processes import shared_values
+from support import epochs, loader, ranked, until_error
 
 LENGTHS = st.lists(st.integers(0, 20), max_size=14)
 
@@ -150,3 +152,40 @@ def test_a_field_that_does_not_fit_its_tokens_is_named(sample, words):
 def test_wrong_options_are_refused(options):
     with pytest.raises(sp.GraphError, match=next(iter(options))):
         sp.from_iterable([[1]]).pack(4, **options)
+
+
+@pytest.mark.parametrize("as_batch", [False, True])
+def test_labels_are_made_shifted_and_counted_in_documents_that_are_padded_to_a_multiple(as_batch):
+    documents = sp.from_iterable([[1, 2, 3], [4, 5, 6, 7, 8, 9], [10]])
+    rows = documents.pack(8, method="concat", pad_id=-1, shift_labels=True, multiple_of=4, source_id=3)
+    rows = rows.batch(2) if as_batch else rows.map(dict).batch(2)
+    [batch] = rows.collate()
+    assert {name: torch.as_tensor(value).tolist() for name, value in batch.items()} == {
+        "input_ids": [[1, 2, 3, -1, 4, 5, 6, 7], [8, 9, -1, -1, 10, -1, -1, -1]],
+        "position_ids": [[0, 1, 2, 3, 0, 1, 2, 3]] * 2,
+        "document_ids": [[1, 1, 1, 0, 2, 2, 2, 2], [1, 1, 0, 0, 2, 0, 0, 0]],
+        "labels": [[-100, 2, 3, -100, -100, 5, 6, 7], [-100, 9, *[-100] * 6]],
+        "shift_labels": [[2, 3, -100, -100, 5, 6, 7, -100], [9, *[-100] * 7]],
+        "loss_tokens": [5, 1],
+        "source_ids": [3, 3],
+        "cu_seqlens": [0, 4, 8, 12, 16],
+        "max_seqlen": 4,
+    }
+    with pytest.raises(sp.GraphError, match="multiple_of must divide"):
+        documents.pack(10, multiple_of=4)
+
+
+def test_the_planner_unpacks_no_tokens(monkeypatch):
+    def only_in_workers(data, buffers, unpack=shared_values.unpack):
+        assert "Planner.serve" not in [frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None)]
+        return unpack(data, buffers)
+
+    monkeypatch.setattr(shared_values, "unpack", only_in_workers)
+    documents = sp.from_iterable(range(500)).map(lambda n: [n + 1] * (n % 70))
+    with loader(documents.pack(64).batch(4).collate(), 2, "fork") as batches:
+        assert sum(int(batch["input_ids"].count_nonzero()) for batch in batches) == sum(map(len, documents))
+    with (
+        loader(documents.flatmap(lambda one: [one]).pack(64), 2, "fork") as rows,
+        pytest.raises(sp.PipeError),
+    ):
+        list(rows)  # these documents are measured one by one

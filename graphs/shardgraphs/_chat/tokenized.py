@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardgraphs._chat.marks import Span
+from shardgraphs._tokens import BatchCall, batch_call
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -32,7 +33,7 @@ class SpanTokenizer:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._ids_of = tokenizer, cast(BatchCall, batch_call(tokenizer.backend_tokenizer))
 
     def __call__(self, text: str, spans: list[Span]) -> Tokenized:
         edges = [edge for span in spans for edge in span]
@@ -58,8 +59,7 @@ class SpanTokenizer:
         backend, (lengths, first_bytes) = self._tokenizer.backend_tokenizer, self._vocabulary
         if backend.encode_special_tokens:  # an earlier call of the user's may have left this set
             return None
-        [encoding] = backend.encode_batch_fast([text], add_special_tokens=False)
-        ids = np.fromiter(encoding.ids, np.int64, len(encoding))
+        [ids] = self._ids_of([text], add_special_tokens=False)
         sizes = lengths.take(ids, mode="clip")  # a token may have been added since, and then fails the check
         data, ends = np.frombuffer(text.encode(), np.uint8), sizes.cumsum()
         starts, expected = ends - sizes, first_bytes.take(ids, mode="clip")

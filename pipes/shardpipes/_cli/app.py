@@ -16,6 +16,7 @@ from shardpipes._cli.keys import keys
 from shardpipes._cli.pack import pack
 from shardpipes._cli.run import run
 from shardpipes._cli.state import state
+from shardpipes._cli.tokenize import tokenize
 from shardpipes._errors import PipeError, printable
 
 app = typer.Typer(
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, pack, index, check, inspect, graphs, explain, run, state, keys):
+for command in (demo, pack, tokenize, index, check, inspect, graphs, explain, run, state, keys):
     app.command()(command)
 
 

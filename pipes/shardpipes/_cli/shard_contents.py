@@ -8,16 +8,19 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardpipes._codecs import table
 from shardpipes._codecs.files import decode_each, decode_file, holds_files
 from shardpipes._errors import Damage, PipeError
 from shardpipes._formats.each_shard import each_shard
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import OpenedShard
-from shardpipes._formats.rows.row_format import RowFormat, RowRange, key_prefix, open_alone
+from shardpipes._formats.rows.row_format import Block, RowFormat, RowRange, key_prefix, open_alone
 from shardpipes._formats.rows.text import LinesFormat
 from shardpipes._formats.shard_format import Samples, errors_name_shard
 from shardpipes._io.disk import spool
+from shardpipes._io.remote.source import Source
 from shardpipes._io.remote_samples import RemoteSample
 from shardpipes._io.stores import ByteRange, Store
 from shardpipes._io.urls import Shard
@@ -52,7 +55,9 @@ def rows_in(shard: Shard, row_format: RowFormat, encoding: str) -> Contents:
     try:
         with errors_name_shard(shard):
             for block in row_format.blocks(open_alone(shard), RowRange()):
-                stored = row_format.spooled(block, lambda ranges: spool.current().allocate(ranges, bool))
+                stored = row_format.spooled(
+                    _fetched(block), lambda ranges: spool.current().allocate(ranges, bool)
+                )
                 for row in (
                     load_all(references_to(stored, row_format, names, 0)) if len(block.numbers) else ()
                 ):
@@ -61,12 +66,22 @@ def rows_in(shard: Shard, row_format: RowFormat, encoding: str) -> Contents:
         yield damage
 
 
+def _fetched(block: Block) -> Block:
+    if not isinstance(block.contents, Source):
+        return block
+    start, stop = int(block.records[0, 0]), int(block.records[-1, :2].sum())
+    data = block.contents.read(start, stop) if stop > start else b"\0"
+    return block._replace(records=block.records - [start, 0, 0], contents=[data])
+
+
 def _fields_of_row(row: dict[str, Any]) -> dict[str, Field]:
     names = [name for name in row if name not in ("__key__", "__url__")]
     return {name: Field(_size(row[name]), partial(row.__getitem__, name)) for name in names}
 
 
 def _size(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.nbytes
     if isinstance(value, list | dict):
         return sum(map(_size, value.values() if isinstance(value, dict) else value))
     return len(value if isinstance(value, bytes) else str(value).encode(errors="replace"))

@@ -15,7 +15,7 @@ from shardpipes._graph.checks import whole_number
 from shardpipes._graph.pipe import Pipe, info_of, shared_epoch_of
 from shardpipes._graph.registry import attach, builtin
 from shardpipes._graph.shared_epoch import SharedEpoch
-from shardpipes._loader.trainers.callers import refuse_wrong_caller
+from shardpipes._loader.trainers.callers import is_within_a_trainer, refuse_wrong_caller
 from shardpipes._runtime.context import Context
 
 
@@ -29,7 +29,7 @@ def iterate(pipe: Pipe) -> Iterator[Any]:
 
 @attach("__len__")
 def length(pipe: Pipe) -> int:
-    return known_length(pipe, length_of(pipe, bare_context(pipe)))
+    return known_length(pipe, length_of(pipe, bare_context(pipe), counts_rows=not is_within_a_trainer()))
 
 
 @builtin

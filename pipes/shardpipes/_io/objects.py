@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import hashlib
 import io
 import os
 import secrets
@@ -74,6 +76,19 @@ def write(url: str, options: Options, data: bytes | Iterable[bytes]) -> None:
         file.discard()
 
 
+def remove_drafts(url: str) -> None:
+    """Remove the hidden files that killed processes have left of their attempts to write this file."""
+    for path in glob.glob(f"{glob.escape(_start_of_drafts(url))}*.partial"):
+        with contextlib.suppress(OSError):
+            os.remove(path)
+
+
+def _start_of_drafts(url: str) -> str:
+    folder = tempfile.gettempdir() if protocol(url) else os.path.dirname(url)
+    name = hashlib.blake2b(ascii(url).encode(), digest_size=8).hexdigest()
+    return os.path.join(folder, f".shardpipes-{name}")
+
+
 class _OwnFile(io.FileIO):
     """A forked child flushes its copy of a buffer when it ends, which would write those bytes twice."""
 
@@ -93,10 +108,9 @@ class NewFile:
         self._options = options
         self._overwrite = overwrite
         self._check_overwrite()
-        folder = tempfile.gettempdir() if protocol(url) else os.path.dirname(url)
-        self._path = os.path.join(folder, f".shardpipes-{secrets.token_hex(8)}.partial")
+        self._path = f"{_start_of_drafts(url)}{secrets.token_hex(8)}.partial"
         try:
-            os.makedirs(folder or ".", exist_ok=True)
+            os.makedirs(os.path.dirname(self._path) or ".", exist_ok=True)
             opener = open_privately if protocol(url) else None  # a local file keeps this file's permissions
             self._file = io.BufferedWriter(_OwnFile(self._path, "x", opener=opener), 1 << 20)
         except OSError as error:

@@ -49,6 +49,13 @@ def epoch_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
     return length_of(pipe, context)
 
 
+def counted_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
+    """Return the same where it takes laying out the rows of token files, which no epoch waits for."""
+    whose = range(ranks.world_size) if needs_equal_steps(pipe, ranks) else [context.rank]
+    lengths = lengths_of(pipe, context, whose, proven=True, counts_rows=True)
+    return None if lengths is None else max(lengths) if ranks.uneven == "pad" else min(lengths)
+
+
 def needs_equal_steps(pipe: Pipe, ranks: Ranks) -> bool:
     """Return whether the ranks must pad or drop items so that all take the same number of steps."""
     return ranks.world_size > 1 and ranks.uneven != "allow" and _is_split(pipe, ranks)

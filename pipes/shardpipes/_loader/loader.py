@@ -21,7 +21,7 @@ from shardpipes._graph.pipe import Pipe, carries, exclusions_of, info_of, object
 from shardpipes._loader import state
 from shardpipes._loader.devices.placement import Placement
 from shardpipes._loader.devices.prefetch import prefetcher_for
-from shardpipes._loader.epoch import Epoch, Steps, context_of, epoch_length, most_dropped
+from shardpipes._loader.epoch import Epoch, Steps, context_of, counted_length, epoch_length, most_dropped
 from shardpipes._loader.iterator import DataLoader2Iterator
 from shardpipes._loader.position import LoaderPosition
 from shardpipes._loader.ranks.rendezvous import seed_of_rank_0
@@ -30,6 +30,7 @@ from shardpipes._loader.resuming.handover import started_on
 from shardpipes._loader.schedule import PassSchedule
 from shardpipes._loader.service_session import ServiceSession
 from shardpipes._loader.statistics import PassStatistics
+from shardpipes._loader.trainers.callers import is_within_a_trainer
 from shardpipes._loader.users_objects import (
     ObjectsInPass,
     check_has_own_states,
@@ -159,9 +160,13 @@ class Loader:
         ranks, start = self.session.ranks, self.schedule.running or self.schedule.upcoming
         pipe = self.session.pipe_with_added_stages()
         start = start._replace(resizes=(), ledger=None)
-        if (wanted := (context_of(pipe, ranks, start), start.lane_count, ranks.uneven)) != self._length_for:
+        may_count = not is_within_a_trainer()
+        wanted = context_of(pipe, ranks, start), start.lane_count, ranks.uneven, may_count
+        if wanted != self._length_for:
             context = context_of(pipe, ranks, started_on(start, pipe, ranks.world_size))
-            self._length, self._length_for = epoch_length(pipe, ranks, context), wanted
+            if (length := epoch_length(pipe, ranks, context)) is None and may_count:
+                length = counted_length(pipe, ranks, context)
+            self._length, self._length_for = length, wanted
         return self._length
 
     def steps_left(self) -> int | None:

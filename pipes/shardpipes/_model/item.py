@@ -44,7 +44,8 @@ Move: TypeAlias = Callable[[Any, Iterable[Any]], Any]
 class Download(Protocol):
     """Bytes of an item that must arrive before it can be loaded."""
 
-    size: int
+    @property
+    def size(self) -> int: ...
 
     def request(self, needed: bool) -> bool:
         """Start the download if the spool has room or it is `needed` now. Return whether it has started."""
@@ -126,13 +127,16 @@ class Copied(Deferred):
         return snapshot(data)
 
 
+_IMMUTABLE = frozenset({int, str})
+
+
 def copied(data: Any, other: Callable[[Any], Any]) -> Any:
     """Copy plain containers, arrays and tensors, and apply `other` to any other object within them."""
     kind = type(data)
     if kind is dict:
         return {name: copied(part, other) for name, part in data.items()}
     if kind is list or kind is tuple or (isinstance(data, tuple) and hasattr(kind, "_make")):
-        return getattr(kind, "_make", kind)([p if type(p) is int else copied(p, other) for p in data])
+        return getattr(kind, "_make", kind)([p if type(p) in _IMMUTABLE else copied(p, other) for p in data])
     if kind is torch.Tensor:
         return data.clone()
     if kind is np.ndarray:

@@ -146,7 +146,8 @@ def _built(rows: list[RowParts], documents: list[Tokens]) -> dict[str, Any]:
     starts = (ends := lengths.cumsum()) - lengths
     flat = {name: batch_memory.empty_array((size,), _INT64) for name in OWN_FIELDS[:3]}
     ids, positions, document_ids = flat.values()
-    runs.padded([one["input_ids"] for one in documents] if names else documents, shape.pad_id, ids)
+    tokens = [one["input_ids"] for one in documents] if names else documents
+    runs.padded(tokens, shape.pad_id, ids)
     np.subtract(_ramp(size), starts.repeat(lengths), out=positions)
     document_ids[:] = numbers.repeat(lengths)
     for start, end in zip(starts[numbers == 0].tolist(), ends[numbers == 0].tolist(), strict=True):
@@ -160,9 +161,7 @@ def _built(rows: list[RowParts], documents: list[Tokens]) -> dict[str, Any]:
         runs.padded([one[name] for one in documents], shape.paddings[name], flat[name])
     if shape.labels and "labels" not in flat:
         flat["labels"] = batch_memory.empty_array((size,), _INT64)
-        runs.padded(
-            documents if not names else [one["input_ids"] for one in documents], IGNORED, flat["labels"]
-        )
+        runs.padded(tokens, shape.paddings["labels"], flat["labels"])
     if "labels" in flat:  # a model would predict each of these from the document before it
         flat["labels"][starts] = shape.paddings["labels"]
     if shape.shifts_labels:

@@ -73,7 +73,12 @@ class Origins(UserList[Origin]):
 
     @cached_property
     def data(self) -> list[Origin]:  # type: ignore[override]
-        return list(map(Names.origin, self.each(self.names), self.keys))
+        return list(self.lazily())
+
+    def lazily(self) -> Iterator[Origin]:
+        if any(one.source is not None for one in self.names.values()):
+            return map(Names.origin, self.each(self.names), self.keys)
+        return zip(self.each({at: one.url for at, one in self.names.items()}), self.keys, strict=True)
 
     def each(self, by_heading: dict[int, Any]) -> list[Any]:
         """Return the value that belongs to each row's heading."""

@@ -43,7 +43,7 @@ class BrokenRow(NamedTuple):
 
 
 def references_to(
-    block: Block, row_format: RowFormat, names: Names, first_uid: int, remote: RemoteSamples | None
+    block: Block, row_format: RowFormat, names: Names, first_uid: int, remote: RemoteSamples | None = None
 ) -> References:
     """Return the rows of a block. If they are still `remote`, neighbours share a store."""
     stores: Iterable[Any] = [block.contents]

@@ -90,6 +90,8 @@ class Run:
     """How often a repeating stage has gone round its input."""
     memo: dict[object, Any] | None = None
     """While lengths are worked out, this keeps the results that are the same for every rank."""
+    counts_rows: bool = False
+    """Whether a length is worth going through the index of token files for, as it is if the user asks."""
     inside: tuple[str, Origin] | None = None
     """While a user's iterator runs, this has its stage and its latest input, in a new tuple for each call."""
     latest_origin: Origin = None

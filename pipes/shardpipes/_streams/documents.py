@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, repeat
+from functools import partial
+from itertools import accumulate, islice, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,12 +14,12 @@ from numpy.typing import NDArray
 
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._model import batch_memory
-from shardpipes._model.blocks import Blocks, Cursor, Items, alone, one_by_one
+from shardpipes._model.blocks import Blocks, Cursor, Items, StateAfter, alone, one_by_one
 from shardpipes._model.columns import Values
 from shardpipes._model.item import Excluded, Item, Origin, State, raise_located, view
 from shardpipes._model.lists import ChunkRows
 from shardpipes._model.packed_rows import IGNORED, OWN_FIELDS
-from shardpipes._model.reference_table import References
+from shardpipes._model.reference_table import Origins, References
 from shardpipes._model.rows import places_of_tokens
 from shardpipes._model.token_places import Checked, ChunkTokens, JoinedDocuments, Place, Tokens
 from shardpipes._runtime.context import Context
@@ -33,6 +34,8 @@ A length includes the padding to a multiple.
 """
 DROPPED = np.zeros(0, np.int64)
 """This very array stands for the tokens of a document that is too long."""
+_PIECES_IN_A_BLOCK = 64
+"""With many more at a time, Python's garbage collector takes longer than the packing."""
 _DTYPES = {int: np.int64, float: np.float32, bool: np.bool_}
 """The type of a field's padding value decides that of its tensor."""
 
@@ -55,7 +58,8 @@ class Documents:
         """Give the documents of a node's input as pieces. A placeholder has its key in place of a count."""
         for block in node.input.blocks(context, state):
             if (pieces := self._unread(block[0])) is not None:
-                yield pieces, block[1]  # type: ignore[misc]
+                for start in range(0, len(block[0]), _PIECES_IN_A_BLOCK):
+                    yield list(islice(pieces, _PIECES_IN_A_BLOCK)), partial(_further_on, block[1], start)  # type: ignore[arg-type]
                 continue
             blocks: Blocks = iter([block])
             if node.info.remote and node.input.gives_references:
@@ -70,13 +74,13 @@ class Documents:
         except Exception:
             return None
         dtypes, lengths = {array.dtype for array in arrays}, list(map(len, arrays))
-        if not all(lengths) or len({dtype.names for dtype in dtypes}) != 1:
+        if any(array is DROPPED for array in arrays) or len({dtype.names for dtype in dtypes}) != 1:
             return None
         dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)
         out = batch_memory.empty((sum(lengths) * dtype.itemsize,), torch.uint8).numpy().view(dtype)
         return JoinedDocuments(np.concatenate(arrays, out=out, casting="unsafe"), lengths)
 
-    def _unread(self, items: Items) -> list[Piece] | None:
+    def _unread(self, items: Items) -> Iterator[Piece] | None:
         """Return the pieces of a block whose lengths are known without its tokens."""
         if type(items) is ChunkRows and (lengths := items.chunk.lengths) is not None:
             rows, chunk = slice(items.rows.start, items.rows.stop, items.rows.step), items.chunk
@@ -94,7 +98,8 @@ class Documents:
         else:
             return None
         lengths = counts if self.multiple_of == 1 else list(map(self._padded, counts))
-        return list(zip(items.uids, items.origins, repeat(0), lengths, places, strict=False))
+        origins = items.origins.lazily() if type(items.origins) is Origins else items.origins
+        return zip(items.uids, origins, repeat(0), lengths, places, strict=False)
 
     def _piece(self, node: Node, item: Item) -> Piece:
         if item[2] is Excluded:
@@ -125,6 +130,10 @@ class Documents:
                 'rows longer, or set overlong to "truncate", "drop" or "split".'
             )
         return tokens[: self.row_length] if self.overlong == "truncate" else DROPPED
+
+
+def _further_on(state_after: StateAfter, start: int, at: int) -> State:
+    return state_after(start + at)
 
 
 def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:

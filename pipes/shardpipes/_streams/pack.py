@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 
+from shardpipes._build.lengths import MOST_DOCUMENTS_TO_COUNT
 from shardpipes._errors import GraphError, SampleError
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
@@ -145,6 +146,16 @@ class _Pack(Regrouper[Piece]):
         documents = self._documents.blocks(node, context, self.input_state(node, state))
         rows = self._rows(node, context, state, documents)
         return ((list(map(self.assemble, groups)), state_after) for groups, state_after in rows)
+
+    def length(self, node: Node, context: Context) -> int | None:
+        source = node.input
+        has_lengths = source.gives_references and source.info.shard_format and not source.upstream.has_program
+        if not (context.run.counts_rows and has_lengths) or self.overlong in ("drop", "raise"):
+            return None
+        if (count := source.length(context)) is None or count * context.world_size > MOST_DOCUMENTS_TO_COUNT:
+            return None
+        documents = self._documents.blocks(node, context, None)
+        return sum(len(rows) for rows, _ in self._layout.rows(node, context, PartlyGiven(None, 0), documents))
 
     def groups(self, node: Node, context: Context, state: State, inputs: Inputs[Piece]) -> Groups:
         return one_by_one(self._rows(node, context, state, singly(inputs)))  # type: ignore[return-value]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, count, islice, tee
+from itertools import chain, count, islice, repeat, tee
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -166,9 +166,8 @@ class RowLayout:
         """
         check, notes = ReplayCheck.of(node, context), ReplayCheck(node.label, node.salt, context, _MIXED)
         given, long = (notes.saved or [0])[0], self._longest_unmixed(context)
-        before: Callable[[], State] = lambda: (
-            start if check.saved is None else check.record(start, check.saved)
-        )
+        first = start if check.saved is None else check.record(start, check.saved)
+        before: Callable[[], State] = repeat(first).__next__
         window, wanted = list[_Row](), 0
 
         def closed() -> list[_Row]:
@@ -178,11 +177,9 @@ class RowLayout:
             if given:
                 notes.verify((None, found))
             ahead = before()
-            states = [partial(notes.record, ahead, (number, found)) for number in range(1, len(window))]
+            states: list[Any] = [partial(notes.record, ahead, (at, found)) for at in range(1, len(window))]
             mixed = permuted([pieces for pieces, _, _ in window], mix(node.salt + found))
-            return [(row, 0, state) for row, state in zip(mixed, [*states, window[-1][2]], strict=True)][
-                given:
-            ]
+            return list(zip(mixed, repeat(0), [*states, window[-1][2]], strict=False))[given:]
 
         for rows in self._concatenate(documents, _stretches(node, context), start, check):
             ready = list[_Row]()

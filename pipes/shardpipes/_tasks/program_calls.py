@@ -54,7 +54,7 @@ class Outcome(msgspec.Struct):
     values: list[Any] = []
     """The value of each output, or that of each chunk. A program of filters alone gives none."""
     chunks: list[tuple[int, bool, list[int] | None]] = []
-    """For each chunk, its number of outputs, whether they are stacked, and the lengths of joined documents."""
+    """For each chunk, its number of outputs, whether they are stacked, and any documents' lengths."""
     tries: dict[int, list[int]] = {}
     """For the index of each step that may skip, the parent of each of its calls."""
     skips: list[Skipped] = []

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import compress
 from typing import Any
 
-from shardpipes._errors import GraphError, plural, shown
+from shardpipes._errors import GraphError, ShardError, plural, shown
 from shardpipes._exec.read import read
 from shardpipes._formats.shard_format import COMPRESSED, file_name
 from shardpipes._graph import checks
@@ -42,7 +42,7 @@ def is_for_each_shard(pattern: Any) -> bool:
     )
 
 
-def output_names(pipe: Pipe, pattern: str | os.PathLike[str]) -> list[str]:
+def output_names(pipe: Pipe, pattern: str | os.PathLike[str], stage: str = "save") -> list[str]:
     """Return the output of each input shard, after checking that the graph can run on each by itself."""
     for part in pipes_in(pipe):
         if not _suits_single_shards(part):
@@ -63,7 +63,7 @@ def output_names(pipe: Pipe, pattern: str | os.PathLike[str]) -> list[str]:
     for shard, stem, output in zip(shards, stems, outputs, strict=True):
         if _real(output) in taken or not stem or ".." in stem.split("/"):
             problem = f"its output would be {shown(output)!r}, which is an input, or is not its alone."
-            raise GraphError(f"{problem} Save under other names.", stage="save", url=shard.url)
+            raise GraphError(f"{problem} Save under other names.", stage=stage, url=shard.url)
         taken.add(_real(output))
     return outputs
 
@@ -95,44 +95,68 @@ def save_each_shard(
     """Write this rank's outputs that are missing. The loader's pipe gives encoded samples."""
     if others:
         raise GraphError(f"with {_MARK} in the pattern, there is no option {min(others)!r}.", stage="save")
-    session, start, run = loader.session, loader.schedule.upcoming, Run()
-    # The shards are dealt before any is looked for, since a quicker rank may have written some by now.
-    own = range(session.ranks.rank, len(outputs), session.ranks.world_size)
-    sources = shards_of(session.pipe)
-    targets = {place: urls.Shard(outputs[place], options=storage_options) for place in own}
-    kept = [False] * len(own)
-    if not checks.flag("save", "overwrite", overwrite):
-        kept = concurrently(lambda place: _is_done(targets[place], sources[place]), list(own))
-    if any(kept):
+    job = EachShard(loader, outputs, storage_options, overwrite=checks.flag("save", "overwrite", overwrite))
+    if job.kept:
         log.warning(
-            "save keeps %s from before. To write them again, pass overwrite=True.", plural(sum(kept), "shard")
+            "save keeps %s from before. To write them again, pass overwrite=True.",
+            plural(len(job.kept), "shard"),
         )
-    context, served = start.context(0, 1, counted=info_of(session.pipe).counted), session.begin(start)
     try:
-        for place in compress(own, kept) if index else ():
-            note_indexed(targets[place])  # an earlier call may have been killed before it wrote the counts
-        for place in (place for place, is_kept in zip(own, kept, strict=True) if not is_kept):
-            write_receipt(targets[place], sources[place], is_done=False)
-            with (
-                TarWriter(
-                    outputs[place], overwrite=True, index=index, storage_options=storage_options
-                ) as writer,
-                closing(read(served, replace(context, only_shard=place, run=run))) as samples,
-            ):
-                for sample, _ in samples:
-                    writer._add(sample)
-            if post is not None:
-                post(outputs[place])
-            write_receipt(targets[place], sources[place], is_done=True)
+        for target in job.kept if index else ():
+            note_indexed(target)  # an earlier call may have been killed before it wrote the counts
+        with closing(job.missing()) as missing:
+            for output, samples in missing:
+                with TarWriter(
+                    output, overwrite=True, index=index, storage_options=storage_options
+                ) as writer:
+                    for sample in samples:
+                        writer._add(sample)
+                if post is not None:
+                    post(output)
     finally:
         write_waiting_counts()
-    run.finish()
-    return [outputs[place] for place in own]
+    return [target.url for target in job.targets.values()]
 
 
-def _is_done(output: urls.Shard, source: urls.Shard) -> bool:
-    """An output that has no receipt is not known to be this library's, and is never written over unasked."""
-    if not objects.exists(output.url, output.options):
-        return False
-    receipt = read_receipt(output)
-    return receipt is None or (receipt.is_done and receipt.is_for(source))
+class EachShard:
+    """This rank's part of a job that has an output for each input shard of the loader's pipe."""
+
+    def __init__(
+        self, loader: Loader, outputs: list[str], options: urls.Options, *, overwrite: bool, recipe: str = ""
+    ) -> None:
+        """`recipe` stands for all that the outputs depend on besides their inputs, if that is known."""
+        self._loader, self._recipe, self._sources = loader, recipe, shards_of(loader.session.pipe)
+        # The shards are dealt before any is looked for, since a quicker rank may have written some by now.
+        own = range(loader.session.ranks.rank, len(outputs), loader.session.ranks.world_size)
+        self.targets = {place: urls.Shard(outputs[place], options=options) for place in own}
+        are_done = [False] * len(own) if overwrite else concurrently(self._is_done, list(own))
+        self.kept = list(compress(self.targets.values(), are_done))
+        self._missing = [place for place, is_done in zip(own, are_done, strict=True) if not is_done]
+
+    def missing(self) -> Generator[tuple[str, Iterator[Any]], None, None]:
+        """Give each missing output with its items. It counts as done once the next is asked for."""
+        session, start, run = self._loader.session, self._loader.schedule.upcoming, Run()
+        context, served = start.context(0, 1, counted=info_of(session.pipe).counted), session.begin(start)
+        for place in self._missing:
+            target, source = self.targets[place], self._sources[place]
+            if read_receipt(target) is not None:
+                objects.remove_drafts(target.url)
+            write_receipt(target, source, self._recipe, is_done=False)
+            with closing(read(served, replace(context, only_shard=place, run=run))) as items:
+                yield target.url, (item for item, _ in items)
+            write_receipt(target, source, self._recipe, is_done=True)
+        run.finish()
+
+    def _is_done(self, place: int) -> bool:
+        """An output with no receipt is not known to be this library's, and is never written over unasked."""
+        output = self.targets[place]
+        if not objects.exists(output.url, output.options):
+            return False
+        receipt = read_receipt(output)
+        if self._recipe and (receipt is None or (receipt.is_done and receipt.recipe != self._recipe)):
+            raise ShardError(
+                "it exists, and was not written with this tokenizer and these options. Choose another "
+                "folder, or pass --overwrite.",
+                url=output.url,
+            )
+        return receipt is None or (receipt.is_done and receipt.is_for(self._sources[place]))

@@ -24,6 +24,8 @@ class Receipt(msgspec.Struct):
     checksum: int | None
     """A local input has one, since a copy of it has another version."""
     format: Literal["shardpipes-receipt 1"] = "shardpipes-receipt 1"
+    recipe: str = ""
+    """A digest of the tokenizer and the options of `shardpipes tokenize`."""
 
     def is_for(self, source: Shard) -> bool:
         if self.size != source.size:
@@ -43,8 +45,10 @@ def read_receipt(output: Shard) -> Receipt | None:
         return Receipt(False, None, None, None)
 
 
-def write_receipt(output: Shard, source: Shard, *, is_done: bool) -> None:
-    receipt = Receipt(is_done, source.size, source.version, _checksum(source) if is_done else None)
+def write_receipt(output: Shard, source: Shard, recipe: str, *, is_done: bool) -> None:
+    receipt = Receipt(
+        is_done, source.size, source.version, _checksum(source) if is_done else None, recipe=recipe
+    )
     objects.write(_url(output), output.options, msgspec.json.encode(receipt))
 
 

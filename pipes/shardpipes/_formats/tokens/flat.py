@@ -70,9 +70,7 @@ def flat_layout(read: Read, size: int, code: int | None, length: int) -> Flat:
     if count is not None and size != (due := start + count * WIDTHS[code]):
         raise Damage(f"it has {size:,} bytes, and its header says {due:,}. Copy it again.")
     if (size - start) % WIDTHS[code]:
-        raise Damage(
-            f"its {size:,} bytes are no whole number of {DTYPES[code]}. It is cut short, or of another type."
-        )
+        raise Damage(f"its {size:,} bytes do not divide into {DTYPES[code]}. Check dtype, or copy it again.")
     return Flat(code, range(start, size), row or length, row > 0)
 
 

@@ -92,7 +92,9 @@ class TokenFormat(RowFormat):
         """Return the shard with the number of its documents, or with what is wrong with it."""
         with errors_name_shard(shard):
             catalog = self.catalog(open_alone(shard))
-        return shard._replace(samples=catalog.count, damage=catalog.damage and catalog.damage.args[0])
+        return shard._replace(
+            samples=catalog.count, damage=catalog.damage.args[0] if catalog.damage else None
+        )
 
     def seek_points(self, shard: Shard, wanted: int) -> list[int]:
         count = shard.samples or 0

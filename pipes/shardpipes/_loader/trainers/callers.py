@@ -60,6 +60,11 @@ def is_split_by_a_caller() -> bool:
     return is_being_dealt.get() or any("ranks" in SPLITTERS.get(name, ()) for name, _ in callers())
 
 
+def is_within_a_trainer() -> bool:
+    """A trainer ends each epoch at a length that it was once told, though that of packed rows varies."""
+    return find_caller(TRAINER_RUN, TRAINER_LOOP) is not None
+
+
 def batches_to_skip() -> int:
     """Return how many batches Accelerate's `skip_first_batches` is about to drop, if it is the caller."""
     frame = find_caller(ACCELERATE_SKIPPER)

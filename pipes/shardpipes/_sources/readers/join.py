@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from types import MappingProxyType
+from itertools import takewhile
 from typing import Any, Literal
 
-from shardpipes._errors import GraphError, SampleError, ShardError, plural, shown
-from shardpipes._formats.opener import ShardOpener
+from shardpipes._errors import GraphError, SampleError, plural, shown
+from shardpipes._formats.counts import counted_in_the_cache
+from shardpipes._formats.registry import format_of
+from shardpipes._formats.rows.row_format import RowFormat
 from shardpipes._formats.shard_format import ShardFormat
+from shardpipes._graph.item_stage import RowCheck
 from shardpipes._graph.pipe import Pipe, add_stage, info_of, inputs_of, pipes_in, shards_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.rewrite import rewritten
@@ -22,8 +24,7 @@ from shardpipes._graph.stage import Behaviour, Drops, Effect, ExcludeStage, Spli
 from shardpipes._io import listing
 from shardpipes._io.urls import Shard, common_folder
 from shardpipes._model.blocks import Blocks, in_blocks
-from shardpipes._model.item import Composite, Item, Origin, State, Stream, load, view
-from shardpipes._model.references import StoredSample
+from shardpipes._model.item import Composite, Origin, State, Stream, load, view
 from shardpipes._model.shard_table import plain_names
 from shardpipes._model.stream_info import Kind
 from shardpipes._runtime.compaction import compacted
@@ -32,7 +33,8 @@ from shardpipes._runtime.empty_stream_guard import EmptyStreamGuard
 from shardpipes._runtime.node import Node, OneForOne
 from shardpipes._sources.list_shards import list_shards
 from shardpipes._sources.readers.read_shards import ReadShards
-from shardpipes._sources.readers.shard_reader import as_indexed_for
+from shardpipes._sources.readers.row_partners import RowPartners
+from shardpipes._sources.readers.tar_partners import TarPartners
 from shardpipes._sources.shard_lists import shards_signature
 
 _SUSPICIOUSLY_MANY_MISSES = 100
@@ -49,7 +51,8 @@ def join(
     """Add to each sample the fields under its key in another set of shards, such as captions or embeddings.
 
     Shards are paired by their names, or by the part in which the names of each set differ, such as a number.
-    Within a shard the keys may be in any order.
+    Within a tar the keys may be in any order. Rows are paired by their numbers, as in Dolma's attribute
+    files, and a field that both rows have must be equal in them. With a prefix, that concerns `id` alone.
 
     Args:
         urls: As for `list_shards`, or its result.
@@ -70,10 +73,14 @@ def _may_follow_a_join(stage: Stage) -> bool:
 
 def _add_join(pipe: Pipe, urls: listing.Urls | Pipe, prefix: str, missing: str, *, has_moved: bool) -> Pipe:
     name, parts = _Join.name, list(pipes_in(pipe))
-    stages = [stage_of(part).name for part in parts]
-    if "group_by_key" not in stages or set(stages[stages.index("group_by_key") + 1 :]) - {name}:
+    earlier = list(takewhile(lambda stage: not isinstance(stage, ReadShards), map(stage_of, parts[::-1])))
+    has_rows = bool(shards_of(pipe)) and all(
+        _has_rows(info_of(pipe).shard_format, s) for s in shards_of(pipe)
+    )
+    later = {stage.name for stage in earlier if not isinstance(stage, RowCheck)} - {name}
+    if len(earlier) == len(parts) or later != (set() if has_rows else {"group_by_key"}):
         raise GraphError(
-            "it joins tars, so put it after group_by_key with only shuffles and filters in between.",
+            "put it after group_by_key or a reader of rows, with only shuffles and filters in between.",
             stage=name,
         )
     if missing not in ("raise", "skip", "keep"):
@@ -83,8 +90,43 @@ def _add_join(pipe: Pipe, urls: listing.Urls | Pipe, prefix: str, missing: str, 
     reader = next(stage for stage in map(stage_of, parts) if isinstance(stage, ReadShards))
     shard_format = replace(info_of(pipe).shard_format or reader.shard_format, skips_bad_samples=False)
     sources = sum(len(stage_of(part).datasets) for part in parts if info_of(part).mixed)
-    stage = _Join(_paired(own, extra), prefix.lower(), missing, reader, shard_format, sources, has_moved)
+    if has_rows:
+        partners = _of_rows(_paired(own, extra), shards_of(pipe), missing, in_sections=bool(reader.sections))
+        stage = _Join(partners, prefix, missing, reader, None, sources, has_moved)
+    else:
+        stage = _Join(_paired(own, extra), prefix.lower(), missing, reader, shard_format, sources, has_moved)
     return add_stage(pipe, stage, remote=info_of(pipe).remote or info_of(other).remote)
+
+
+def _has_rows(shard_format: ShardFormat | None, shard: Shard) -> bool:
+    return shard_format is not None and isinstance(shard_format.for_shard(shard.url), RowFormat)
+
+
+def _of_rows(
+    partners: dict[str, Shard], own: Sequence[Shard], missing: str, *, in_sections: bool
+) -> dict[str, Shard]:
+    """Check the partners of files of rows. Those that will be entered in the middle get an index."""
+    if in_sections:
+        uncounted = {url: partner for url, partner in partners.items() if partner.samples is None}
+        partners = partners | dict(
+            zip(uncounted, counted_in_the_cache(list(uncounted.values())), strict=True)
+        )
+    for shard in own:
+        partner = partners[shard.url]
+        if not _has_rows(format_of(partner.url), partner):
+            problem = f"its partner {shown(partner.url)!r} is not named as a file of rows is."
+        elif (
+            None not in (shard.samples, partner.samples)
+            and shard.samples != partner.samples
+            and missing == "raise"
+        ):
+            problem = (
+                f"it has {shard.samples:,} rows, and its partner {shown(partner.url)!r} {partner.samples:,}."
+            )
+        else:
+            continue
+        raise GraphError(problem, stage=_Join.name, url=shard.url)
+    return partners
 
 
 def _paired(own: list[str], extra: Sequence[Shard]) -> dict[str, Shard]:
@@ -121,21 +163,6 @@ def _differing_parts(paths: list[str]) -> list[str]:
     return [" ".join(one[start : len(one) - end]) for one in words]
 
 
-class _Joined(Composite):
-    """The form of a joined sample, whose data is the sample's own item and its partner's."""
-
-    may_be_spooled = True
-
-    @staticmethod
-    def load(origin: Origin, data: Any) -> dict[str, Any]:
-        sample: dict[str, Any] = load(data[0])
-        return sample | _added(origin, sample, load(data[1]))
-
-    @classmethod
-    def view(cls, origin: Origin, data: Any) -> Mapping[str, Any]:
-        return MappingProxyType(ChainMap(view(data[0]), view(data[1])))
-
-
 class _WithoutPartner(Composite):
     """The form of a sample that lacks a partner, which is an error unless a later stage drops the sample.
 
@@ -153,22 +180,14 @@ class _WithoutPartner(Composite):
         return view(data[0])
 
 
-def _added(origin: Origin, sample: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
-    """The partner's fields, once it is clear that none of them would replace one of the sample's own."""
-    del extra["__key__"], extra["__url__"]
-    if both := sample.keys() & extra.keys():
-        problem = 'both sets of shards have this field. Tell them apart with prefix="extra.".'
-        raise SampleError(problem, stage=_Join.name, url=origin[0], key=origin[1], field=min(both))
-    return extra
-
-
 @dataclass
 class _Join(OneForOne):
     partners: dict[str, Shard]
     prefix: str
     missing: str
     reader: ReadShards
-    shard_format: ShardFormat
+    shard_format: ShardFormat | None
+    """That of the partners if they are tars."""
     mixed_sources: int
     """How many sources a mixture ahead of it has. Each of them keeps shards open."""
     has_moved: bool
@@ -187,18 +206,21 @@ class _Join(OneForOne):
         advice = "The other shards have none of these keys. Check that the two sets are a pair."
         guard = EmptyStreamGuard(context.run, node.label, endless=node.info.endless, advice=lambda: advice)
         found_any = False
-        options = self.reader.options._replace(whole_shards=True)
-        opener = ShardOpener(self.shard_format, 1, options, context.run.tick)
-        recent: dict[str, dict[str, Item]] = {}
+        most_open, options = self.reader.width + 2 * self.mixed_sources, self.reader.options
+        partners: RowPartners | TarPartners = (
+            RowPartners(node, context, options, self.prefix, most_open)
+            if self.shard_format is None
+            else TarPartners(node, context, self.shard_format, options, self.prefix, most_open)
+        )
         misses: dict[str, int] = {}
-        with closing(opener):
+        with closing(partners):
             for item, after in node.input.run(context, state):
                 url, key = item[1][:2]
-                table = recent.pop(url, None)
-                recent[url] = table = self._partner_samples(node, opener, url) if table is None else table
-                if len(recent) > self.reader.width + 2 * self.mixed_sources:
-                    del recent[next(iter(recent))]
-                misses[url] = 0 if key in table else misses.get(url, 0) + 1
+                if url not in self.partners:
+                    problem = "a stage has changed the shards' names, so they cannot be paired."
+                    raise GraphError(problem, stage=node.label)
+                joined = partners.joined(item, self.partners[url])
+                misses[url] = 0 if joined else misses.get(url, 0) + 1
                 if misses[url] == _SUSPICIOUSLY_MANY_MISSES:
                     log.warning(
                         "join: %r has none of %d keys in a row of %r. Are they a pair?",
@@ -206,9 +228,9 @@ class _Join(OneForOne):
                         _SUSPICIOUSLY_MANY_MISSES,
                         shown(url),
                     )
-                if key in table:
+                if joined:
                     found_any, guard.misses = True, 0
-                    yield (item[0], item[1], _Joined, (item, table[key])), after
+                    yield joined, after
                 elif self.missing == "keep":
                     yield item, after
                 elif self.missing == "skip":
@@ -233,24 +255,3 @@ class _Join(OneForOne):
         """The partner shards decide which samples are skipped, so a state depends on them."""
         partners = shards_signature(list(self.partners.values()))
         return {"missing": self.missing} | {f"partner {name}": value for name, value in partners.items()}
-
-    def _partner_samples(self, node: Node, opener: ShardOpener, url: str) -> dict[str, Item]:
-        """References to the samples in the partner of this shard, by their keys."""
-        if url not in self.partners:
-            raise GraphError(
-                "a stage has changed the shards' names, so they cannot be paired.", stage=node.label
-            )
-        shard = self.partners[url]
-        try:
-            opening = opener.open(as_indexed_for(self.shard_format, shard))
-            table: dict[str, Item] = {}
-            for key, store, fields in opener.samples(opening):
-                prefixed = {self.prefix + field: place for field, place in fields.items()}
-                table[key] = 0, (shard.url, key), StoredSample, (store, prefixed)
-            if damage := opening.result().catalog.damage:
-                raise damage
-        except ShardError as error:
-            raise ShardError(
-                error.args[0], stage=node.label, url=shard.url, key=error.key
-            ) from error.__cause__
-        return table

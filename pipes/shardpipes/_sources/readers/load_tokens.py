@@ -12,7 +12,7 @@ from shardpipes._errors import GraphError, ShardError
 from shardpipes._formats.tokens.dtypes import CODES
 from shardpipes._formats.tokens.token_format import PIECE_LENGTH, TokenFormat
 from shardpipes._graph import checks
-from shardpipes._graph.pipe import Pipe, stage_of
+from shardpipes._graph.pipe import Pipe, info_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.rewrite import rewritten
 from shardpipes._graph.skip_policy import OnError
@@ -58,9 +58,7 @@ def load_tokens(
     )
 
     def counted(part: Pipe) -> Pipe | None:
-        if not isinstance(stage := stage_of(part), ListShards) or None not in [
-            s.samples for s in stage.shards
-        ]:
+        if not isinstance(stage := stage_of(part), ListShards) or info_of(part).counted:
             return None
         shards = _counted(stage.shards, tokens, may_be_damaged=on_error != "raise")
         return type(part)(ListShards(shards), (), info_of_shards(shards))
@@ -81,9 +79,9 @@ def _counted(shards: list[Shard], tokens: TokenFormat, *, may_be_damaged: bool) 
     remote_bytes = sum(shard.size or 0 for shard in uncounted.values() if protocol(shard.url))
     if tokens.eos_id is not None and remote_bytes > _MOST_REMOTE_BYTES_TO_SCAN:
         raise GraphError(
-            f"to find eos_id in files that have no .idx, each node would first download {remote_bytes >> 30:,} "
-            f"GiB, and the limit is {_MOST_REMOTE_BYTES_TO_SCAN >> 30}. Leave out eos_id, or copy the files "
-            "to a disk.",
+            "to find eos_id in files that have no .idx, each node would first download "
+            f"{remote_bytes >> 30:,} GiB, and the limit is {_MOST_REMOTE_BYTES_TO_SCAN >> 30}. Leave out "
+            "eos_id, or copy the files to a disk.",
             stage=_NAME,
         )
     try:

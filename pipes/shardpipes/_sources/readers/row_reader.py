@@ -189,7 +189,9 @@ class RowReader:
                     if len(block.numbers):
                         has_given, self._log.guard.misses = True, 0
                         if remote is None and isinstance(block.contents, Source):
-                            remote = RemoteSamples(block.contents, self._spool(), self._downloader)
+                            remote = RemoteSamples(
+                                block.contents.with_own_cancel(), self._spool(), self._downloader
+                            )
                         yield references_to(block, self._format, names, first_uid, remote)
                     del block  # its bytes may leave the spool
             except Damage as damage:
