@@ -5,7 +5,7 @@ import re
 import shutil
 from itertools import pairwise
 
-from support import ROOT, encoded, film, noise_image, sound, tone, write_tar
+from support import ROOT, command, encoded, film, noise_image, sound, tone, write_tar
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
@@ -57,3 +57,10 @@ def write_data(folder, pictures):
     for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
         tokenizer.save_pretrained(folder / "HuggingFaceTB" / name)
         chat_models.language_model().save_pretrained(folder / "HuggingFaceTB" / name)
+    (folder / "books").mkdir()
+    (folder / "books" / "0.txt").write_text("".join(f"the user of {n} " * 40 + "\n" for n in range(20)))
+    for source, out in ("corpus", "tokens"), ("books", "book-tokens"):
+        result = command(
+            "tokenize", folder / source, folder / out, "--tokenizer", folder / "HuggingFaceTB" / name
+        )
+        assert result.returncode == 0, result.stderr

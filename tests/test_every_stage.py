@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardpipes as sp
-from row_files import numbered_files
+from row_files import numbered_files, write_megatron
 from shardpipes._registered import STAGE_PACKAGES
 from support import built_in_methods, film, number, samples, sound, tone
 
@@ -154,10 +154,16 @@ def test_readers_of_rows_resume(stage, tmp_path):
     assert_resumable_both_ways(getattr(shards, stage)(interleave=2).shuffle(3).batch(2))
 
 
+def test_load_tokens_resumes(tmp_path):
+    files = [write_megatron(tmp_path / f"{n}.bin", [[n] * length for length in range(5)]) for n in range(3)]
+    documents = sp.list_shards(files).detshuffle().load_tokens(interleave=2).shuffle(3)
+    assert_resumable_both_ways(documents.pack(3, window=2).batch(2).collate())
+
+
 def test_no_built_in_stage_is_left_out():
     stages = set(built_in_methods(STAGE_PACKAGES))
     assert "map" in stages
-    assert stages <= {case.split()[0] for case in (*VALUES, *RANDOM, *ROW_READERS)}
+    assert stages <= {case.split()[0] for case in (*VALUES, *RANDOM, *ROW_READERS, "load_tokens")}
 
 
 def test_a_torchdata_node_is_a_source():

@@ -23,6 +23,7 @@ OPTIONS = {
     "image_text": {"image_size": 16, "batch_size": 3},
     "image_text in buckets": {"image_size": 32, "batch_size": 3, "aspect_ratios": [1, 2, 0.5]},
     "embeddings": {"batch_size": 3},
+    "tokenized": {},
     "text_packed": {"length": 16, "batch_size": 2},
     "text_packed by concat": {"length": 16, "batch_size": 2, "method": "concat"},
     "conversations": {

@@ -71,7 +71,7 @@ def _fetched(block: Block) -> Block:
         return block
     start, stop = int(block.records[0, 0]), int(block.records[-1, :2].sum())
     data = block.contents.read(start, stop) if stop > start else b"\0"
-    return block._replace(records=block.records - [start, 0, 0], contents=[data])
+    return block._replace(records=block.records - np.array([start, 0, 0]), contents=[data])
 
 
 def _fields_of_row(row: dict[str, Any]) -> dict[str, Field]:

@@ -85,7 +85,7 @@ class Loader:
         """A position that has been loaded, or at which a pass may have ended, until a pass has used it."""
         self._has_left_objects = False
         self._length: int | None = None
-        self._length_for: tuple[Context, int, str | None] | None = None
+        self._length_for: tuple[Context, int, str | None, bool] | None = None
         graph = digest(fingerprint(session.pipe))
         _loaders_by_graph[graph] += 1
         self._instance_number = _loaders_by_graph[graph]

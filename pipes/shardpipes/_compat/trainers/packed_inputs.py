@@ -11,7 +11,7 @@ import torch
 from shardpipes._errors import GraphError
 
 IGNORED = -100
-_UNKNOWN_TO_MODELS = "document_ids", "cu_seqlens", "max_seqlen"
+_UNKNOWN_TO_MODELS = "document_ids", "cu_seqlens", "max_seqlen", "loss_tokens", "source_ids"
 _FLASH_ARGUMENTS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 
 
