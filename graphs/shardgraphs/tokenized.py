@@ -68,6 +68,7 @@ def tokenized(
     pipe = pipe.to_tuple(path, expect=["text"], on_error=on_error)
     if tokenize_many is None:
         return pipe.map(partial(_tokenize, tokenizer, eos_id), on_error=on_error)
+    pipe = pipe.map(_text, seed=False)  # the draws of a later map depend on how many come ahead of it
     return pipe.map_batches(partial(_tokenize_many, tokenize_many, eos_id), _TEXTS_A_CALL, on_error=on_error)
 
 
@@ -84,5 +85,9 @@ def _tokenize(tokenizer: Callable[[str], Any], eos_id: int | None, fields: tuple
     return tokens_in(checked_call(tokenizer, fields[0]), eos_id)
 
 
-def _tokenize_many(tokenize: BatchCall, eos_id: int | None, rows: list[tuple[str]]) -> list[Any]:
-    return all_ended(tokenize([text for (text,) in rows]), eos_id)
+def _text(fields: tuple[str]) -> str:
+    return fields[0]
+
+
+def _tokenize_many(tokenize: BatchCall, eos_id: int | None, texts: list[str]) -> list[Any]:
+    return all_ended(tokenize(texts), eos_id)

@@ -28,8 +28,8 @@ def with_labels(model: Any, inputs: Any) -> Any:
     """Give packed rows that have no labels those of a causal language model, if the model takes any."""
     if not is_packed(inputs) or "labels" in inputs or "labels" not in _parameters(model):
         return inputs
-    is_first = inputs["position_ids"] == 0  # as padding is too
-    return {**inputs, "labels": inputs["input_ids"].masked_fill(is_first, IGNORED)}
+    has_no_loss = (inputs["position_ids"] == 0) | (inputs["document_ids"] == 0)
+    return {**inputs, "labels": inputs["input_ids"].masked_fill(has_no_loss, IGNORED)}
 
 
 def for_model(model: Any, inputs: Any) -> Any:
