@@ -21,7 +21,6 @@ class ShardpipesLoader(BaseDataLoader):
     class Config(BaseDataLoader.Config):
         sources: dict[str, str]
         weights: dict[str, float]
-        is_tokenized: bool = False
         lanes: int | None = None
         workers: int = 2
 
@@ -38,7 +37,7 @@ class ShardpipesLoader(BaseDataLoader):
             "text_packed",
             config.sources,
             weights=config.weights,
-            tokenizer=None if config.is_tokenized else tokenizer.tokenizer,
+            tokenizer=tokenizer.tokenizer,
             eos_id=tokenizer.eos_id,
             length=max_context_length,
             batch_size=num_tokens_per_microbatch // max_context_length,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import count
 from typing import Any, Literal
 
 import shardpipes as sp
@@ -52,10 +51,17 @@ def text_packed(
     text["labels"] = labels or shift_labels
     if isinstance(length, int) and length > _LEAST_PIECE_LENGTH:
         reading = {"piece_length": length} | reading
-    places = count()
+    have_token_files: list[bool] = []
 
     def rows_of(source: Any) -> sp.Pipe:
-        return sp.graph("tokenized", source, train=train, on_error=on_error, **text, **reading).pack(
+        documents = sp.graph("tokenized", source, train=train, on_error=on_error, **text, **reading)
+        have_token_files.append(sp.describe(documents).has_token_files)
+        if len(set(have_token_files)) > 1 and tokenizer is None and text_field == USUAL_FIELDS:
+            raise sp.GraphError(
+                "Some sources are token files and others are not. Pass the tokenizer for their text, or "
+                'text_field="input_ids" if they have tokens too.'
+            )
+        return documents.pack(
             length,
             method=method,
             pad_id=pad_id,
@@ -63,7 +69,7 @@ def text_packed(
             labels=labels,
             shift_labels=shift_labels,
             multiple_of=multiple_of,
-            source_id=None if weights is None else next(places),
+            source_id=None if weights is None else len(have_token_files) - 1,
         )
 
     return mixed(rows_of, urls, weights, train=train).batch(batch_size, drop_last).collate()

@@ -80,6 +80,22 @@ def test_other_options_do_not_mix_with_earlier_files(corpus, model, expected):
     assert stored(corpus.parent / "out")[0] == expected[0][:-1]
 
 
+def test_a_folder_never_gets_a_document_twice_or_loses_another_sources(tmp_path, model):
+    for language in "en", "de":
+        (tmp_path / "in" / language).mkdir(parents=True)
+        (path := tmp_path / "in" / language / "a.jsonl").write_text(json.dumps({"text": language}))
+        os.utime(path, (1, 1))
+    out = tmp_path / "out"
+    assert tokenize(tmp_path / "in" / "en", model, out=out).returncode == 0
+    english = stored(out)
+    assert "has the tokens of another file" in tokenize(tmp_path / "in" / "de", model, out=out).stderr
+    assert "this command would not write" in tokenize(tmp_path / "in", model, out=out).stderr
+    (out / "a.idx").unlink()
+    (tmp_path / "in" / "en").rename(moved := tmp_path / "moved")
+    assert "to 1 file" in tokenize(moved, model, out=out).stdout
+    assert stored(out) == english
+
+
 def test_a_large_vocabulary_gets_wide_tokens_and_an_unknown_end_token_is_asked_for(corpus, tmp_path):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "end": 70_000}, unk_token="?"))
     words.save(path := str(tmp_path / "tokenizer.json"))
@@ -96,6 +112,7 @@ def test_a_damaged_input_is_named_and_leaves_no_output(corpus, model, expected, 
     path.write_bytes(whole[:-9] if damage == "cut" else gzip.compress(b'{"text": "a"}\n{"text\n'))
     result = tokenize(corpus, model)
     assert (result.returncode, "b.jsonl.gz" in result.stderr, problem in result.stderr) == (1, True, True)
+    assert "Traceback" not in result.stderr
     assert files_in(corpus.parent / "out") == ["a.bin", "a.idx"]
     path.write_bytes(whole)
     assert "Kept 1 file" in tokenize(corpus, model).stdout
@@ -187,7 +204,7 @@ dcp.save({"dataloader": first}, checkpoint_id="saved")
 dcp.load({"dataloader": resumed}, checkpoint_id="saved")
 assert (later := inputs(batches)) == inputs(resumed)
 assert (both := of_ranks(later))[0] != both[1]
-sharing_a_model = build("out", None, is_tokenized=True)
+sharing_a_model = build("out", None)
 assert (both := of_ranks(inputs(sharing_a_model)))[0] == both[1]
 for loader in first, resumed, sharing_a_model:
     loader.close()

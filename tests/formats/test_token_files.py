@@ -45,7 +45,7 @@ def write_corpus(folder, files, per_file, first=1, longest=40):
 def test_megatrons_documents_may_have_any_number_of_sequences(tmp_path, dtype):
     write_megatron(tmp_path / "a.bin", [([1, 2], [3]), (), [4], ([], [5, 6]), ()], dtype)
     (tmp_path / "tokenizer.json").write_text("{}")
-    for source in tmp_path, tmp_path / "a.*", tmp_path / "a.bin":
+    for source in tmp_path, tmp_path / "a.*", tmp_path / "a.bin", tmp_path / "a":
         assert documents(source) == [[1, 2, 3], [], [4], [5, 6], []]
     pipe = sp.list_shards(tmp_path).load_tokens()
     assert len(pipe) == 5
@@ -94,8 +94,21 @@ def test_a_folder_with_other_data_keeps_its_meaning(tmp_path):
         sp.graph("text_packed", tmp_path, dtype="uint16")
     with pytest.raises(sp.GraphError, match="cannot be read together"):
         sp.graph("text_packed", tmp_path / "a*")
-    with pytest.raises(sp.GraphError, match="tokenized already"):
-        sp.graph("text_packed", tmp_path / "*.bin", tokenizer=list)
+    sources = {"weights": [1, 1], "urls": [tmp_path / "*.bin", tmp_path / "a.jsonl"], "length": 16}
+    with pytest.raises(sp.GraphError, match="Pass the tokenizer for their text"):
+        sp.graph("text_packed", **sources)
+    assert set(tokens_of(sp.graph("text_packed", tokenizer=lambda _: [77], **sources).peek())) == {
+        *TOKENS,
+        77,
+    }
+
+
+def test_an_index_that_has_lost_its_tokens_is_an_error(tmp_path):
+    write_megatron(tmp_path / "a.bin", DOCUMENTS)
+    write_megatron(tmp_path / "b.bin", DOCUMENTS).unlink()
+    for source, problem in (tmp_path, r"lacks 'b\.bin'"), (tmp_path / "*", "it is an index"):
+        with pytest.raises(sp.ShardError, match=problem):
+            documents(source)
 
 
 def cut(path, count=1):
@@ -115,10 +128,9 @@ def test_a_damaged_pair_is_named_before_anything_is_read(tmp_path, problem):
     write_megatron(tmp_path / "a.bin", DOCUMENTS)
     FAULTS[problem](write_megatron(tmp_path / "b.bin", DOCUMENTS))
     with pytest.raises(sp.ShardError, match=rf"b\.bin.*{problem}"):
-        sp.graph("text_packed", tmp_path)
+        sp.graph("text_packed", tmp_path, dtype="uint8")
     assert command("check", tmp_path).returncode == 1
-    if "beside" not in problem:
-        assert documents(tmp_path, on_error=sp.Skip(share=1)) == DOCUMENTS
+    assert documents(tmp_path, "uint8", on_error=sp.Skip(share=1)) == DOCUMENTS
 
 
 @pytest.mark.parametrize(
@@ -170,6 +182,12 @@ def test_stored_labels_are_kept(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [4, 5, 6], "labels": [-100, -100, 6]}))
     [batch] = sp.graph("text_packed", tmp_path, length=5, labels=True, eos_id=9)
     assert batch["labels"].tolist() == [[-100, -100, 6, 9, -100]]
+    (tmp_path / "a.jsonl").write_text('{"input_ids": []}\n{"input_ids": "[1, 2]"}')
+    with pytest.raises(sp.SampleError, match="key 'a/1', field 'input_ids': it must be a list of tokens"):
+        list(sp.graph("text_packed", tmp_path, train=False))
+    assert tokens_of(sp.graph("text_packed", tmp_path, labels=True, eos_id=9, on_error=sp.Skip(share=1))) == [
+        9
+    ]
 
 
 @pytest.mark.parametrize("method", ["best_fit", "concat"])
@@ -224,7 +242,7 @@ def test_weighted_sources_give_the_same_global_batches_on_any_ranks_and_name_eac
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_store_gives_the_same_batches_and_is_read_once(tmp_path, s3, workers):
     write_corpus(tmp_path / "data", 3, 3000, longest=400)
-    np.array(TOKENS, np.uint16).tofile(tmp_path / "data" / "flat.bin")
+    np.array(TOKENS, np.uint16).tofile(tmp_path / "data" / "flat.npy")
     url, options = s3.upload(tmp_path / "data"), {"dtype": "uint16", "eos_id": 0, "length": 512}
     local = tokens_of(loader(sp.graph("text_packed", tmp_path / "data", **options)))
     with loader(sp.graph("text_packed", url, **options), workers) as remote:

@@ -66,16 +66,17 @@ def test_rows_in_another_order_are_an_error(tmp_path):
             list(sp.list_shards(own).load_jsonl().join(other, prefix=prefix))
 
 
-def test_a_partner_that_is_too_short_follows_the_option_and_a_broken_row_keeps_its_place(tmp_path):
+def test_a_partner_that_is_too_short_is_an_error_and_a_broken_row_keeps_its_place(tmp_path):
     own = write(tmp_path / "documents", "jsonl", document)
     other = write(tmp_path / "attributes", "jsonl", attributes, (21, 0, 9))
     (own / "2.jsonl").write_text((own / "2.jsonl").read_text().replace('{"id": 203', "{broken"))
     rows = sp.list_shards(own).load_jsonl(on_error=sp.Skip(share=1))
-    with pytest.raises(sp.SampleError, match=r"key '0/21'.*lacks this key"):
+    with pytest.raises(sp.ShardError, match=r"0\.jsonl' has fewer rows"):
         list(rows.join(other))
-    assert [row["id"] for row in rows.join(other, missing="skip")] == [
-        n for n in NUMBERS if n not in (21, 22, 203)
-    ]
+    with pytest.raises(sp.GraphError, match="none may be missing"):
+        rows.join(other, missing="skip")
+    whole = write(tmp_path / "whole", "jsonl", attributes)
+    assert [row["id"] for row in rows.join(whole)] == [n for n in NUMBERS if n != 203]
     with pytest.raises(sp.GraphError, match=r"it has 23 rows, and its partner .* 21"):
         sp.list_shards(own, index=tmp_path / "i").load_jsonl().join(
             sp.list_shards(other, index=tmp_path / "i")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Annotated, Any
 
@@ -15,7 +17,7 @@ from shardgraphs._tokens import end_token_of, usable
 from shardpipes._cli.arguments import AsJson, Shards, Split, Workers
 from shardpipes._cli.terminal import finish, progress_bar
 from shardpipes._errors import plural, shown
-from shardpipes._io import urls
+from shardpipes._io import listing, urls
 from shardpipes._loader.loader import temporary_loader
 from shardpipes._model.keyed_random import digest
 from shardpipes._writing.each_shard import EachShard, output_names
@@ -54,6 +56,7 @@ def tokenize(
     pipe = sp.graph("tokenized", source, train=False, **options).batch(_DOCUMENTS_IN_A_PART)
     pipe = pipe.map(partial(joined, dtype), seed=False)
     outputs = output_names(pipe, urls.join(urls.absolute(out), "{shard}.bin"), "tokenize")
+    _refuse_other_token_files(urls.absolute(out), outputs)
     rank, world_size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     service = sp.SequentialReadingService(
         sp.DistributedReadingService(rank=rank, world_size=world_size),
@@ -63,7 +66,7 @@ def tokenize(
     with temporary_loader(pipe, service, 0) as loader, progress_bar() as bar:
         job = EachShard(loader, outputs, None, overwrite=overwrite, recipe=recipe)
         task, last_drawn = bar.add_task("files", total=len(job.targets), note=""), 0.0
-        with closing(job.missing()) as missing:
+        with closing(job.missing()) as missing, _without_tracebacks():
             for done, (output, parts) in enumerate(missing, len(job.kept)):
                 for part, lengths in write_tokens(output, dtype, parts):
                     documents, tokens = documents + len(lengths), tokens + len(part)
@@ -79,6 +82,29 @@ def tokenize(
     lines += [f"That is the share of rank {rank} of {world_size}."] * (world_size > 1)
     report = {"files": [shown(one.url) for one in job.targets.values()], "kept": len(job.kept)}
     finish(report | {"documents": documents, "tokens": tokens, "eos_id": eos_id}, lines, [], as_json)
+
+
+def _refuse_other_token_files(folder: str, outputs: list[str]) -> None:
+    """Whoever trains on the folder would read them too, such as those of an input that was renamed."""
+    found: list[urls.Shard] = []
+    with suppress(sp.ShardError):  # nothing matches
+        pattern = urls.join(folder if urls.protocol(folder) else glob.escape(folder), "**/*.bin")
+        found = listing.find_files([(pattern, pattern)], None, lambda _, names: names)
+    if others := {shard.url for shard in found}.difference(outputs):
+        raise sp.ShardError(
+            f"it is one of {plural(len(others), 'token file')} in the folder that this command would not "
+            "write, and its documents may come twice. Delete such files, or choose another folder.",
+            url=min(others),
+        )
+
+
+@contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    try:
+        yield
+    except (sp.SampleError, sp.ShardError) as error:
+        error.__notes__ = ["The files that were finished are kept. --skip leaves out damaged input."]
+        raise
 
 
 def _end_token(name: str, tokenizer: Any, given: int | None, largest: int, *, is_wanted: bool) -> int | None:

@@ -19,7 +19,7 @@ _MOST_PEEKS = 4
 
 def discover_shards(given: listing.Urls, options: Options = None, split: str | None = None) -> list[Shard]:
     """Expand paths, URLs and patterns into a list of shards, in the order in which they were given."""
-    names, from_folders = listing.expand_names(given), set[str]()
+    names, from_folders = [(_with_bin(name), part) for name, part in listing.expand_names(given)], set[str]()
 
     def choose(folder: str, files: list[str]) -> list[str]:
         chosen = shards_in_folder(folder, files, split)
@@ -40,10 +40,19 @@ def discover_shards(given: listing.Urls, options: Options = None, split: str | N
     return shards
 
 
+def _with_bin(name: str) -> str:
+    """Megatron names a pair of local files by the prefix that they share."""
+    is_prefix = not (name.endswith(".tar") or os.path.lexists(name)) and os.path.isfile(f"{name}.idx")
+    return f"{name}.bin" if is_prefix else name
+
+
 def _without_token_indexes(shards: list[Shard]) -> list[Shard]:
     """A glob such as `corpus/*` matches the `.idx` of each `.bin` too."""
     indexes = {index_url(shard.url) for shard in shards if shard.url.endswith(".bin")}
-    return [shard for shard in shards if shard.url not in indexes] if indexes else shards
+    others = [shard for shard in shards if shard.url not in indexes] if indexes else shards
+    if lone := next((shard for shard in others if shard.url.endswith(".idx")), None):
+        raise ShardError("it is an index, and no .bin of that name is among the shards.", url=lone.url)
+    return others
 
 
 def _of_split(named: list[str], split: str) -> set[str]:

@@ -79,6 +79,8 @@ def shards_in_folder(folder: str, names: list[str], split: str | None) -> list[s
         return [name for name in data if formats[name] in readable]
     data = one_split(folder, data, split)
     _check_one_format(folder, {name: formats[name] for name in data})
+    if formats[data[0]] == TokenFormat.extension:
+        _check_no_lone_index(folder, names)
     _check_no_copies(folder, data)
     _check_no_gaps(folder, data)
     return data
@@ -150,6 +152,11 @@ def _check_one_format(folder: str, formats: dict[str, str]) -> None:
             f"{shown(folder)!r} has files of several formats ({found}). Choose with a glob, such as {globs}, "
             "or pass a list of globs."
         )
+
+
+def _check_no_lone_index(folder: str, names: list[str]) -> None:
+    if lone := sorted({f"{name[:-4]}.bin" for name in names if name.endswith(".idx")}.difference(names)):
+        raise ShardError(f"{shown(folder)!r} lacks {_some(lone)}, whose .idx it has. Complete the copy.")
 
 
 def _check_no_copies(folder: str, names: list[str]) -> None:

@@ -180,7 +180,7 @@ class Epoch:
             warnings.warn(
                 f"More than {_MUCH_PADDING:.0%} of this rank's steps were padding, which repeats batches. "
                 "With an index (`shardpipes index`), ranks get equal numbers of samples, unless a filter "
-                "drops some.",
+                "drops some. The numbers of their packed rows still differ.",
                 stacklevel=4,
             )
         self.context.run.finish()

@@ -16,7 +16,7 @@ from PIL import Image
 
 from shardpipes._codecs.json_values import as_array
 
-Expected: TypeAlias = Literal["text", "tokens", "integer", "image", "stackable"]
+Expected: TypeAlias = Literal["text", "integer", "image", "stackable"]
 _NUMBERS = frozenset({int, float, bool})
 _STACKED = _NUMBERS | {np.ndarray, torch.Tensor}
 
@@ -42,15 +42,6 @@ def _text(value: Any) -> str:
     except UnicodeEncodeError:  # JSON can hold half of an emoji, which no tokenizer takes
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return value
-
-
-def _tokens(value: Any) -> Any:
-    if isinstance(value, str):
-        return np.frombuffer(_text(value).encode(), np.uint8)
-    with suppress(ValueError, TypeError):
-        if (tokens := np.asarray(value)).ndim == 1 and (tokens.dtype.kind in "iu" or not tokens.size):
-            return tokens.astype(np.int64, copy=False)
-    raise _wrong("text or a list of tokens", value)
 
 
 def _integer(value: Any) -> int:
@@ -89,7 +80,6 @@ def _wrong(wanted: str, value: Any) -> ValueError:
 
 CONVERTERS: dict[Expected, Callable[[Any], Any]] = {
     "text": _text,
-    "tokens": _tokens,
     "integer": _integer,
     "image": _image,
     "stackable": _stackable,

@@ -92,10 +92,9 @@ def to_tuple(
 
     Args:
         expect: What each field must be, or `None` for anything. Another value is an error. `"text"` is a
-            string, in which half of a surrogate pair becomes U+FFFD. `"tokens"` makes an int64 array of
-            whole numbers, and a uint8 array of a text's UTF-8. `"integer"` makes an int of `"3"` or `3.0`
-            too. `"image"` is a PIL image. `"stackable"` makes an array of a list of numbers, and refuses
-            other lists and `None`.
+            string, in which half of a surrogate pair becomes U+FFFD. `"integer"` makes an int of `"3"` or
+            `3.0` too. `"image"` is a PIL image. `"stackable"` makes an array of a list of numbers, and
+            refuses other lists and `None`.
 
     >>> samples = sp.from_iterable([{"png": b"", "cls": "3"}])
     >>> list(samples.to_tuple("jpg;png", "cls", expect=[None, "integer"]))

@@ -17,6 +17,7 @@ from typing import Any
 from shardpipes._errors import GraphError, ShardError, plural, shown
 from shardpipes._exec.read import read
 from shardpipes._formats.shard_format import COMPRESSED, file_name
+from shardpipes._formats.tokens.token_format import TokenFormat
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, info_of, inputs_of, label_of, pipes_in, shards_of, stage_of
 from shardpipes._graph.stage import BatchStage, Drops, Effect
@@ -28,7 +29,7 @@ from shardpipes._model.shard_table import plain_names
 from shardpipes._runtime.context import Run, log
 from shardpipes._sources.list_shards import ListShards
 from shardpipes._writing.counts_file import note_indexed, write_waiting_counts
-from shardpipes._writing.receipts import read_receipt, write_receipt
+from shardpipes._writing.receipts import Receipt, read_receipt, write_receipt
 from shardpipes._writing.shard_writer import NUMBER
 from shardpipes._writing.tar_writer import TarWriter
 
@@ -152,11 +153,20 @@ class EachShard:
         output = self.targets[place]
         if not objects.exists(output.url, output.options):
             return False
-        receipt = read_receipt(output)
-        if self._recipe and (receipt is None or (receipt.is_done and receipt.recipe != self._recipe)):
-            raise ShardError(
-                "it exists, and was not written with this tokenizer and these options. Choose another "
-                "folder, or pass --overwrite.",
-                url=output.url,
-            )
-        return receipt is None or (receipt.is_done and receipt.is_for(self._sources[place]))
+        receipt, source = read_receipt(output), self._sources[place]
+        if self._recipe:
+            return self._has_the_tokens_of(source, output, receipt)
+        return receipt is None or (receipt.is_done and receipt.is_for(source))
+
+    def _has_the_tokens_of(self, source: urls.Shard, output: urls.Shard, receipt: Receipt | None) -> bool:
+        if receipt is None or (receipt.is_done and receipt.recipe != self._recipe):
+            problem = "was not written with this tokenizer and these options"
+        elif receipt.is_done and receipt.is_for(source):
+            return TokenFormat().published_count(output) is not None
+        elif receipt.has_the_name_of(source):
+            return False
+        else:
+            problem = f"has the tokens of another file than {shown(source.url)!r}"
+        raise ShardError(
+            f"it exists, and {problem}. Choose another folder, or pass --overwrite.", url=output.url
+        )

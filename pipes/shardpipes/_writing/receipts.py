@@ -26,13 +26,20 @@ class Receipt(msgspec.Struct):
     format: Literal["shardpipes-receipt 1"] = "shardpipes-receipt 1"
     recipe: str = ""
     """A digest of the tokenizer and the options of `shardpipes tokenize`."""
+    source: int | None = None
+    """A checksum of the input's URL."""
 
     def is_for(self, source: Shard) -> bool:
         if self.size != source.size:
             return False
-        return self.version == source.version or (
+        # A store's version is of the contents, but two local files may have been written at one time.
+        is_vouched_for = bool(urls.protocol(source.url)) or self.has_the_name_of(source)
+        return (self.version == source.version and is_vouched_for) or (
             self.checksum is not None and self.checksum == _checksum(source)
         )
+
+    def has_the_name_of(self, source: Shard) -> bool:
+        return self.source in (None, _checksum_of_name(source))
 
 
 def read_receipt(output: Shard) -> Receipt | None:
@@ -46,14 +53,19 @@ def read_receipt(output: Shard) -> Receipt | None:
 
 
 def write_receipt(output: Shard, source: Shard, recipe: str, *, is_done: bool) -> None:
+    checksum = _checksum(source) if is_done else None
     receipt = Receipt(
-        is_done, source.size, source.version, _checksum(source) if is_done else None, recipe=recipe
+        is_done, source.size, source.version, checksum, recipe=recipe, source=_checksum_of_name(source)
     )
     objects.write(_url(output), output.options, msgspec.json.encode(receipt))
 
 
 def _url(output: Shard) -> str:
     return urls.join(indexes.beside(output).folder, f"{indexes.entry_name(output)}.receipt")
+
+
+def _checksum_of_name(source: Shard) -> int:
+    return zlib.crc32(ascii(urls.without_query(source.path)).encode())
 
 
 def _checksum(source: Shard) -> int | None:

@@ -62,8 +62,8 @@ def flat_layout(read: Read, size: int, code: int | None, length: int) -> Flat:
         raise Damage(f"it is {resemblance(LFS_POINTER)}")
     elif code is None:
         raise ShardError(
-            "it has no .idx beside it, and no header. Copy the .idx too. If it is a flat file of tokens, "
-            "name their type for load_tokens or the graph, as in dtype='uint16'."
+            "it has no .idx beside it that can be read, and no header. Copy the .idx too. If it is a flat "
+            "file of tokens, name their type for load_tokens or the graph, as in dtype='uint16'."
         )
     else:
         start = 0
@@ -86,7 +86,7 @@ def _array_header(head: bytes) -> tuple[int, int, tuple[int, ...]]:
     if dtype not in CODES or len(shape) not in (1, 2) or min(shape) < 0 or is_by_columns:
         raise ShardError(
             f"it is an array of {dtype} with the shape {shape}{', in Fortran order' * is_by_columns}. Tokens "
-            "must be whole numbers, in one dimension or with a row for each document."
+            "must be little-endian whole numbers, in one dimension or with a row for each document."
         )
     return CODES[dtype], stream.tell(), shape
 

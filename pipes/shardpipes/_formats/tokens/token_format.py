@@ -58,6 +58,8 @@ class TokenFormat(RowFormat):
     piece_length: int = PIECE_LENGTH
 
     def blocks(self, file: ShardFile, wanted: Selection) -> Blocks:
+        if file.shard.damage is not None:
+            raise Damage(file.shard.damage)
         layout = self._layout(file)
         stop = layout.count if wanted.stop is None else min(wanted.stop, layout.count)
         for start in range(wanted.first, stop, _DOCUMENTS_IN_A_BLOCK):
@@ -127,6 +129,10 @@ class TokenFormat(RowFormat):
 
 def index_url(url: str) -> str:
     return re.sub(r"\.\w+$", "", without_query(url)) + ".idx"
+
+
+def has_index(shard: Shard) -> bool:
+    return _index_beside(shard) is not None
 
 
 def _index_beside(shard: Shard) -> ShardFile | None:

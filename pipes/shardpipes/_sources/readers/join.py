@@ -85,13 +85,15 @@ def _add_join(pipe: Pipe, urls: listing.Urls | Pipe, prefix: str, missing: str, 
         )
     if missing not in ("raise", "skip", "keep"):
         raise GraphError(f'missing must be "raise", "skip" or "keep", not {missing!r}.', stage=name)
+    if has_rows and missing != "raise":
+        raise GraphError("rows are paired by their numbers, so none may be missing.", stage=name)
     other = list_shards(urls)
     own, extra = list(dict.fromkeys(shard.url for shard in shards_of(pipe))), stage_of(other).shards
     reader = next(stage for stage in map(stage_of, parts) if isinstance(stage, ReadShards))
     shard_format = replace(info_of(pipe).shard_format or reader.shard_format, skips_bad_samples=False)
     sources = sum(len(stage_of(part).datasets) for part in parts if info_of(part).mixed)
     if has_rows:
-        partners = _of_rows(_paired(own, extra), shards_of(pipe), missing, in_sections=bool(reader.sections))
+        partners = _of_rows(_paired(own, extra), shards_of(pipe), in_sections=bool(reader.sections))
         stage = _Join(partners, prefix, missing, reader, None, sources, has_moved)
     else:
         stage = _Join(_paired(own, extra), prefix.lower(), missing, reader, shard_format, sources, has_moved)
@@ -102,9 +104,7 @@ def _has_rows(shard_format: ShardFormat | None, shard: Shard) -> bool:
     return shard_format is not None and isinstance(shard_format.for_shard(shard.url), RowFormat)
 
 
-def _of_rows(
-    partners: dict[str, Shard], own: Sequence[Shard], missing: str, *, in_sections: bool
-) -> dict[str, Shard]:
+def _of_rows(partners: dict[str, Shard], own: Sequence[Shard], *, in_sections: bool) -> dict[str, Shard]:
     """Check the partners of files of rows. Those that will be entered in the middle get an index."""
     if in_sections:
         uncounted = {url: partner for url, partner in partners.items() if partner.samples is None}
@@ -115,11 +115,7 @@ def _of_rows(
         partner = partners[shard.url]
         if not _has_rows(format_of(partner.url), partner):
             problem = f"its partner {shown(partner.url)!r} is not named as a file of rows is."
-        elif (
-            None not in (shard.samples, partner.samples)
-            and shard.samples != partner.samples
-            and missing == "raise"
-        ):
+        elif None not in (shard.samples, partner.samples) and shard.samples != partner.samples:
             problem = (
                 f"it has {shard.samples:,} rows, and its partner {shown(partner.url)!r} {partner.samples:,}."
             )

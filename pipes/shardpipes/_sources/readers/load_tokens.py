@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from shardpipes._errors import GraphError, ShardError
+from shardpipes._formats.shard_format import file_name
 from shardpipes._formats.tokens.dtypes import CODES
-from shardpipes._formats.tokens.token_format import PIECE_LENGTH, TokenFormat
+from shardpipes._formats.tokens.token_format import PIECE_LENGTH, TokenFormat, has_index
 from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, info_of, stage_of
 from shardpipes._graph.registry import builtin
 from shardpipes._graph.rewrite import rewritten
 from shardpipes._graph.skip_policy import OnError
 from shardpipes._io.thread_pool import concurrently
-from shardpipes._io.urls import Shard, protocol
+from shardpipes._io.urls import Shard, protocol, split
 from shardpipes._sources.list_shards import ListShards
 from shardpipes._sources.readers.read_shards import read_shards
 from shardpipes._sources.shard_lists import info_of_shards
@@ -74,6 +75,23 @@ def _code_of(dtype: Any) -> int:
     raise GraphError(f"dtype must be a type of whole numbers, such as 'uint16', not {dtype!r}.", stage=_NAME)
 
 
+def _lacking_their_indexes(shards: list[Shard], uncounted: list[Shard]) -> dict[str, Shard]:
+    """A `.bin` among Megatron's files is not a flat one, and to read it as one could give wrong tokens."""
+    unknown = [shard for shard in uncounted if file_name(shard.url).endswith(".bin")]
+    bare = {one.url for one, has in zip(unknown, concurrently(has_index, unknown), strict=True) if not has}
+    indexed = {
+        split(one.url)[0] for one in shards if file_name(one.url).endswith(".bin") and one.url not in bare
+    }
+    problem = (
+        "it has no .idx beside it that can be read, as the other files of its folder have. Copy that too."
+    )
+    return {
+        one.url: one._replace(samples=0, damage=problem)
+        for one in unknown
+        if one.url in bare and split(one.url)[0] in indexed
+    }
+
+
 def _counted(shards: list[Shard], tokens: TokenFormat, *, may_be_damaged: bool) -> list[Shard]:
     uncounted = {shard.url: shard for shard in shards if shard.samples is None}
     remote_bytes = sum(shard.size or 0 for shard in uncounted.values() if protocol(shard.url))
@@ -85,7 +103,9 @@ def _counted(shards: list[Shard], tokens: TokenFormat, *, may_be_damaged: bool) 
             stage=_NAME,
         )
     try:
-        found = dict(zip(uncounted, concurrently(tokens.counted, uncounted.values()), strict=True))
+        found = _lacking_their_indexes(shards, list(uncounted.values()))
+        rest = {url: shard for url, shard in uncounted.items() if url not in found}
+        found |= zip(rest, concurrently(tokens.counted, rest.values()), strict=True)
         for shard in found.values():
             if shard.damage is not None and not may_be_damaged:
                 raise ShardError(shard.damage, url=shard.url)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipes._errors import PipeError, SampleError, shown
+from shardpipes._errors import PipeError, SampleError, ShardError, shown
 from shardpipes._formats.registry import format_of
 from shardpipes._formats.routes import ReadOptions
 from shardpipes._formats.rows.row_format import RowFormat
@@ -48,12 +48,17 @@ class RowPartners:
         self._places: list[_Place] = []
         """The one that was used last is at the end."""
 
-    def joined(self, item: Item, partner: Shard) -> Item | None:
+    def joined(self, item: Item, partner: Shard) -> Item:
         place = self._place_for(partner, number := int(item[1][1].rpartition("/")[2]))
         deque(place.rows.first(number - place.next_row), maxlen=0)
         rows = [items[0] for items, _ in place.rows.first(1)]
         place.next_row = number + 1
-        return (*item[:2], _JoinedRows, (item, rows[0], (0, None, None, self._prefix))) if rows else None
+        if not rows:
+            problem = (
+                f"its partner {shown(partner.url)!r} has fewer rows, so they cannot be paired row by row."
+            )
+            raise ShardError(problem, stage="join", url=item[1][0])
+        return *item[:2], _JoinedRows, (item, rows[0], (0, None, None, self._prefix))
 
     def close(self) -> None:
         for reader in self._readers.values():
