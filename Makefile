@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= jpeg records text raw_text token_files conversations rows large_files audio bucket map_style planner many_workers scaling lanes metering remote resume changes own_share ported mixing trainer accelerated
+BENCHMARKS ?= jpeg records text raw_text token_files token_memory conversations rows large_files audio bucket map_style planner many_workers scaling lanes metering remote resume changes own_share ported mixing trainer accelerated
 GRAPHS ?= 2000
 
 .PHONY: demo test lint docs notebooks bench gpu fuzz

@@ -18,7 +18,7 @@ from corpus import BATCH, EOS, LENGTH
 
 import shardpipes as sp
 
-COPIES = 4
+COPIES = 2
 """The corpus is stored so many times, or an epoch would be too short to time."""
 
 

@@ -11,7 +11,7 @@ import trl
 import chat_models
 import language_trainers
 import shardpipes as sp
-from row_files import file_bytes
+from row_files import file_bytes, write_megatron
 from shardpipes._compat.trainers.packed_inputs import for_model
 from shardpipes.huggingface import ShardTrainer
 from shardpipes.trl import SFTTrainer
@@ -182,3 +182,18 @@ def test_a_model_that_lets_documents_see_each_other_is_refused(tmp_path, name, o
     )
     with pytest.raises(sp.GraphError, match="see each other.*packing=False") if is_refused else nullcontext():
         assert running.train().global_step == 1
+
+
+def test_a_trainer_ends_no_epoch_of_token_files_at_the_length_of_the_first(tmp_path):
+    write_megatron(tmp_path / "a.bin", [[5] * (n * 7 % 13 + 2) for n in range(60)])
+    documents = sp.list_shards(tmp_path / "a.bin").sharding_filter().load_tokens().detshuffle()
+    pipe = documents.pack(16, window=2, shift_labels=True, source_id=0).batch(1).collate()
+    loader = sp.DataLoader2(pipe, seed=42)
+    lengths = [loader.set_epoch(epoch) or len(loader) for epoch in range(3)]
+    assert max(lengths) > lengths[0]
+    model, seen = chat_models.language_model(), []
+    model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
+    trainer(model, pipe, tmp_path / "out", max_steps=sum(lengths), save_strategy="no").train()
+    assert sum(int((ids == 5).sum()) for ids in seen if ids.shape[1] == 16) == 3 * sum(
+        n * 7 % 13 + 2 for n in range(60)
+    )

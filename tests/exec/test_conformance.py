@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import shardpipes as sp
+from row_files import file_bytes, write_megatron
 from servers import ray_cluster
 from support import eventually, number, samples, until_error
 
@@ -51,6 +52,16 @@ def test_batches_and_states(service, pictures, web, route):
         pictures if route == "local" else f"{web.url}/{{0..2}}.tar", index="indexed" in route
     )
     sp.testing.assert_same(run(training(shards), service), run(training(shards), None))
+
+
+@pytest.mark.parametrize("name", ["a.bin", "a.jsonl"])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_packed_rows_and_their_states(service, tmp_path, web, name, is_remote):
+    documents = [list(range(n, n + n % 50)) for n in range(150)]
+    write_megatron(tmp_path / "a.bin", documents)
+    (tmp_path / "a.jsonl").write_bytes(file_bytes("jsonl", [{"input_ids": one} for one in documents]))
+    pipe = sp.graph("text_packed", f"{web.url if is_remote else tmp_path}/{name}", length=32, labels=True)
+    sp.testing.assert_same(run(pipe, service), run(pipe, None))
 
 
 @pytest.mark.parametrize(("one", "other"), list(itertools.permutations(SERVICES, 2)))
