@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -70,6 +71,24 @@ def test_each_file_becomes_a_pair_and_only_what_has_changed_is_done_again(corpus
     report = json.loads(tokenize(corpus, model, "--json").stdout)
     assert (report["kept"], report["documents"]) == (2, 1)
     assert stored(out) == [*expected, [1]]
+    assert "tokenized already" in tokenize(out, model, out=corpus.parent / "again").stderr
+
+
+def test_a_terminal_shows_the_progress(corpus, model):
+    ours, terminal = os.openpty()
+    line = [
+        sys.executable,
+        "-m",
+        "shardpipes",
+        "tokenize",
+        corpus,
+        corpus.parent / "out",
+        "--tokenizer",
+        model,
+    ]
+    with open(ours, "rb", 0) as screen, open(terminal, "wb"):
+        subprocess.run(line, stderr=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "99"}, check=True)
+        assert re.search(rb"0 of 3, [\d,]+ tokens", screen.read(4096))
 
 
 def test_other_options_do_not_mix_with_earlier_files(corpus, model, expected):

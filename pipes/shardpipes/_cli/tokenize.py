@@ -53,8 +53,10 @@ def tokenize(
     recipe = f"{digest(vocabulary, loaded.encode(_PROBE).ids, options):016x}"
     options |= {"tokenizer": loaded, "split": split, "on_error": "skip" if skip else "raise"}
     dtype = dtype_for(largest)
-    pipe = sp.graph("tokenized", source, train=False, **options).batch(_DOCUMENTS_IN_A_PART)
-    pipe = pipe.map(partial(joined, dtype), seed=False)
+    pipe = sp.graph("tokenized", source, train=False, **options)
+    if sp.describe(pipe).has_token_files:
+        raise sp.GraphError("The source has token files, which are tokenized already.")
+    pipe = pipe.batch(_DOCUMENTS_IN_A_PART).map(partial(joined, dtype), seed=False)
     outputs = output_names(pipe, urls.join(urls.absolute(out), "{shard}.bin"), "tokenize")
     _refuse_other_token_files(urls.absolute(out), outputs)
     rank, world_size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
