@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from shardpipes._graph.item_stage import ItemStage, Returns
@@ -14,8 +15,8 @@ from shardpipes._plan.program import Program, Step
 _DOCUMENTS_IN_A_CHUNK = 64
 
 
-def fuse(root: PlanNode) -> PlanNode:
-    return root.transform(_fused_with_input)
+def fuse(root: PlanNode, *, has_workers: bool) -> PlanNode:
+    return root.transform(partial(_fused_with_input, has_workers))
 
 
 def then_run(source: PlanNode, program: Program) -> PlanNode:
@@ -23,25 +24,27 @@ def then_run(source: PlanNode, program: Program) -> PlanNode:
     return PlanNode(FusedStages(program), (source,), source.info, label=program.label)
 
 
-def _fused_with_input(node: PlanNode) -> PlanNode:
+def _fused_with_input(has_workers: bool, node: PlanNode) -> PlanNode:
     if isinstance(node.stage, ItemStage):
         return _with_step(node.input, Step(node.stage, node.salt, node.label))
     if isinstance(node.stage, BatchStage) and (program := node.input.program) is not None:
         return _batched(node, node.stage, program)
     if node.stage.joins_inputs is not None and not node.input.info.batched:
-        return replace(node, inputs=(_giving_documents(node.input, node.stage.joins_inputs),))
+        return replace(node, inputs=(_giving_documents(node.input, node.stage.joins_inputs, has_workers),))
     if node.inputs and (both := node.stage.fused_with(node.input.stage)) is not None:
         return replace(node.input, stage=both, info=node.info, fused=(node.input, node))
     return node
 
 
-def _giving_documents(source: PlanNode, join: Callable[[Any], Any]) -> PlanNode:
+def _giving_documents(source: PlanNode, join: Callable[[Any], Any], has_workers: bool) -> PlanNode:
     """Have the workers measure the documents for `pack`, unless an index has their lengths."""
     program, shard_format = source.program, source.info.shard_format
     if source.gives_references and shard_format is not None and not shard_format.holds_tokens:
         return then_run(source, Program(chunk_size=_DOCUMENTS_IN_A_CHUNK, joins_documents=join))
     if program is None or program.only_filters or program.needs_single_items:
         return source
+    if not (has_workers or program.chunk_size or program.is_unobservable):
+        return source  # here a user's function runs on an item only when that is wanted
     size = program.chunk_size or _DOCUMENTS_IN_A_CHUNK
     return then_run(source.input, replace(program, chunk_size=size, joins_documents=join))
 

@@ -12,7 +12,7 @@ from shardpipes._plan.defer import defer_conversions, defer_look_ups, defer_row_
 from shardpipes._plan.draws import choose_draws
 from shardpipes._plan.exclusions import drop_placeholders_late, exclude_early
 from shardpipes._plan.fuse import fuse
-from shardpipes._plan.nodes import PlanNode, nodes_of
+from shardpipes._plan.nodes import PlanNode, Site, nodes_of
 from shardpipes._plan.place import IN_PROCESS, Target, place
 from shardpipes._plan.program import Program
 from shardpipes._plan.sections import cut_into_sections
@@ -63,7 +63,7 @@ def planned(root: PlanNode, target: Target = IN_PROCESS) -> PlanNode:
     root = choose_splits(root)
     root = defer_row_checks(root)
     root = defer_conversions(root)
-    root = fuse(root)
+    root = fuse(root, has_workers=target.programs is Site.WORKER)
     root = cut_into_sections(root)
     root = add_later_splits(root, takes_turns=target.takes_turns)
     root = drop_placeholders_late(root)
