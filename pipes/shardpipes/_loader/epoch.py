@@ -51,9 +51,9 @@ def epoch_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
 
 def counted_length(pipe: Pipe, ranks: Ranks, context: Context) -> int | None:
     """Return the same where it takes laying out the rows of token files, which no epoch waits for."""
-    whose = range(ranks.world_size) if needs_equal_steps(pipe, ranks) else [context.rank]
-    lengths = lengths_of(pipe, context, whose, proven=True, counts_rows=True)
-    return None if lengths is None else max(lengths) if ranks.uneven == "pad" else min(lengths)
+    if needs_equal_steps(pipe, ranks):
+        return common_length(pipe, ranks, context, proven=True, counts_rows=True)
+    return length_of(pipe, context, proven=True, counts_rows=True)
 
 
 def needs_equal_steps(pipe: Pipe, ranks: Ranks) -> bool:
@@ -61,9 +61,11 @@ def needs_equal_steps(pipe: Pipe, ranks: Ranks) -> bool:
     return ranks.world_size > 1 and ranks.uneven != "allow" and _is_split(pipe, ranks)
 
 
-def common_length(pipe: Pipe, ranks: Ranks, context: Context, *, proven: bool = False) -> int | None:
+def common_length(
+    pipe: Pipe, ranks: Ranks, context: Context, *, proven: bool = False, counts_rows: bool = False
+) -> int | None:
     """Return the number of steps of every rank after padding or dropping, if all lengths are known."""
-    lengths = lengths_of(pipe, context, range(ranks.world_size), proven=proven)
+    lengths = lengths_of(pipe, context, range(ranks.world_size), proven=proven, counts_rows=counts_rows)
     return None if lengths is None else max(lengths) if ranks.uneven == "pad" else min(lengths)
 
 

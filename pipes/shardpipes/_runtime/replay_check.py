@@ -12,7 +12,7 @@ from typing import Any
 
 from shardpipes._errors import StateError
 from shardpipes._model.blocks import Blocks, Items, joined, last_state
-from shardpipes._model.digests import item_identity, sequence_digest
+from shardpipes._model.digests import items_digest
 from shardpipes._model.item import State
 from shardpipes._model.keyed_random import digest
 from shardpipes._model.state_notes import POSITION, comparable, note_name
@@ -74,7 +74,7 @@ def read_whole_input(source: Node, blocks: Blocks, context: Context, check: Repl
                 "from an endless stream. If nothing ends that stream, put .header(n) ahead of this stage.",
             )
     items = joined(parts)
-    identities = sequence_digest(map(item_identity, items)) if source.depends_on_functions else None
+    identities = items_digest(items) if source.depends_on_functions else None
     contents = count, digest(comparable(block and last_state(block))), identities
     check.verify(contents)
     return items, contents

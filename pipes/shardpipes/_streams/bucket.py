@@ -15,13 +15,14 @@ from shardpipes._graph import checks
 from shardpipes._graph.pipe import Pipe, add_stage
 from shardpipes._graph.registry import builtin
 from shardpipes._model.blocks import StateAfter
-from shardpipes._model.epoch_argument import with_current_epoch
-from shardpipes._model.item import Item, State
+from shardpipes._model.epoch_argument import current_epoch, with_current_epoch
+from shardpipes._model.item import Excluded, Item, State, raise_located, view
 from shardpipes._model.keyed_random import mix, permuted
 from shardpipes._model.lists import list_item
 from shardpipes._model.state import PartlyGiven
 from shardpipes._model.stream_info import Kind
 from shardpipes._runtime.context import Context
+from shardpipes._runtime.downloads import with_downloads
 from shardpipes._runtime.node import Node
 from shardpipes._runtime.replay_check import ReplayCheck
 from shardpipes._streams.best_fit import BINS_IN_A_WINDOW, best_fit, filling
@@ -150,7 +151,18 @@ class _Bucket(Regrouper[float]):
         """The names of this class's fields are part of saved states, so they must not change."""
         return {name: value for name, value in vars(self).items() if name != "key"}
 
-    def measure(self, value: Any) -> float:
+    def measured(self, node: Node, context: Context, state: State) -> Inputs[Any]:
+        for item, after in with_downloads(node.input, context, state):
+            outer_epoch = current_epoch.set(context.epoch)
+            try:
+                found = None if item[2] is Excluded else self._measure(view(item))
+            except Exception as error:
+                raise_located(error, node.label, item[1])
+            finally:
+                current_epoch.reset(outer_epoch)
+            yield item, found, after
+
+    def _measure(self, value: Any) -> float:
         """Call the user's `key` on a value, and check that the result is a number."""
         found = self.key(value)
         if isinstance(found, str | bytes) or math.isnan(found := float(found)):

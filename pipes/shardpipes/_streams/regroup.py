@@ -10,11 +10,9 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from shardpipes._changes.excluded_now import ExcludedNow
 from shardpipes._graph.stage import Behaviour, Drops, Effect
-from shardpipes._model.epoch_argument import current_epoch
-from shardpipes._model.item import Excluded, Item, State, Stream, raise_located, view
+from shardpipes._model.item import Excluded, Item, State, Stream
 from shardpipes._model.state_notes import take_notes
 from shardpipes._runtime.context import Context
-from shardpipes._runtime.downloads import with_downloads
 from shardpipes._runtime.node import Node, TracedByRank
 from shardpipes._runtime.replay_check import ReplayCheck
 from shardpipes._runtime.survey import GIVEN, NOT_GIVEN, Progress, Survey, check_whole_groups
@@ -33,9 +31,6 @@ class Regrouper(TracedByRank, Generic[T]):
 
     behaviour = Behaviour(Effect.REGROUPS, Drops.BY_FUNCTION)
     drops_placeholders = True
-
-    def measure(self, value: Any) -> T:
-        raise NotImplementedError
 
     def groups(self, node: Node, context: Context, state: State, inputs: Inputs[T]) -> Groups:
         """Give the groups that follow `state`, where `inputs` starts at `input_state(state)`.
@@ -71,16 +66,8 @@ class Regrouper(TracedByRank, Generic[T]):
         return ((self.assemble(group), after) for group, after in groups)
 
     def measured(self, node: Node, context: Context, state: State) -> Inputs[Any]:
-        """Give the input's items with their measurements. That of a placeholder is `None`."""
-        for item, after in with_downloads(node.input, context, state):
-            outer_epoch = current_epoch.set(context.epoch)
-            try:
-                found = None if item[2] is Excluded else self.measure(view(item))
-            except Exception as error:
-                raise_located(error, node.label, item[1])
-            finally:
-                current_epoch.reset(outer_epoch)
-            yield item, found, after
+        """Give the input's items with their measurements. That of a placeholder is not used."""
+        raise NotImplementedError
 
     def trace(self, node: Node, progress: Progress, survey: Survey) -> Progress:
         """Run on as far as the labels reach, and then end the input, so that all that is held comes out."""
